@@ -1,0 +1,6 @@
+#pragma once
+
+#include "bitlathe/array.hpp"   // IWYU pragma: export
+#include "bitlathe/error.hpp"   // IWYU pragma: export
+#include "bitlathe/matmul.hpp"  // IWYU pragma: export
+#include "bitlathe/weight.hpp"  // IWYU pragma: export

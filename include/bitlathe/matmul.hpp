@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "bitlathe/array.hpp"
+#include "bitlathe/weight.hpp"
+
+namespace bitlathe {
+
+struct MatmulOptions {
+  std::optional<ArrayView> bias = {};     // [N]
+  std::optional<DType> activations = {};  // quantize x to this type on the fly
+  bool batch_invariant = false;           // a row's bits depend neither on the other rows nor on M
+  Stream stream = nullptr;
+};
+
+// out[..., N] = x[..., K] @ w.T + bias. On a GPU the work is queued on `options.stream` and the call returns at once.
+void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options = {});
+
+// The same, into a new array of x's dtype.
+Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options = {});
+
+}  // namespace bitlathe

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "bitlathe/array.hpp"
+
+namespace bitlathe {
+
+// What turns codes into values: value = (decode(code) - zero) * scale * global_scale + offset.
+struct CodeOptions {
+  std::optional<ArrayView> scales = {};  // each of these three: [ceil(N / block_rows), ceil(K / group_size)]
+  std::optional<ArrayView> zeros = {};
+  std::optional<ArrayView> offsets = {};
+  std::optional<std::int64_t> group_size = {};  // none: one group a row
+  std::int64_t block_rows = 1;                  // how many rows share a scale
+  std::optional<ArrayView> global_scale = {};   // one number, or one for each row
+  std::optional<ArrayView> g_idx = {};          // [K]: the group of each column
+  Stream stream = nullptr;                      // where GPU arrays among the inputs were produced
+};
+
+struct PackedWeight;
+
+// A low-bit matrix [N, K], or a stack of them [E, N, K], packed for one device. It never changes, and copies are cheap.
+class Weight {
+ public:
+  // `codes` holds one bit pattern an element. The weight lives on the device that `codes` is on.
+  static Weight from_codes(const ArrayView& codes, std::string_view format, const CodeOptions& options = {});
+
+  explicit Weight(std::shared_ptr<const PackedWeight> packed) : packed_(std::move(packed)) {}
+
+  [[nodiscard]] const Shape& shape() const;
+  [[nodiscard]] const std::string& dtype() const;  // the format's name
+  [[nodiscard]] const std::string& device() const;
+  [[nodiscard]] std::int64_t nbytes() const;
+
+  // The values as float32: in GPU memory for a CUDA weight, else in host memory.
+  [[nodiscard]] Array dequantize() const;
+
+  // The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". Nothing is lost.
+  [[nodiscard]] Weight to(std::string_view device) const;
+
+  [[nodiscard]] const PackedWeight& packed() const { return *packed_; }
+
+ private:
+  std::shared_ptr<const PackedWeight> packed_;
+};
+
+// Rounds the floats `a` to `format`, with a scale for each `group_size` columns (none: for each row).
+Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = 128,
+                Stream stream = nullptr);
+
+}  // namespace bitlathe

@@ -1,0 +1,27 @@
+#include "support/environment.hpp"
+
+#include <cstdlib>
+#include <iostream>
+
+#include "support/text.hpp"
+
+namespace bitlathe {
+namespace {
+
+std::string log_setting() { return normalized(environment("BITLATHE_LOG").value_or("0")); }
+
+}  // namespace
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+void log(std::string_view message) {
+  if (log_setting() != "0") std::cerr << text("bitlathe: {}\n", message);
+}
+
+bool logging_ir() { return log_setting() == "ir"; }
+
+}  // namespace bitlathe

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace bitlathe {
+
+// The variable's value. An empty one counts as not set.
+std::optional<std::string> environment(const char* name);
+
+// Writes a line to standard error if BITLATHE_LOG is set to anything but 0.
+void log(std::string_view message);
+
+// True if BITLATHE_LOG is "ir": the compiler then logs the IR after each pass.
+bool logging_ir();
+
+}  // namespace bitlathe

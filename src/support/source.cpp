@@ -1,0 +1,48 @@
+#include "support/source.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/text.hpp"
+
+namespace bitlathe {
+namespace {
+
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) != 0x80; }
+
+std::string_view line_before(const Location& where) {
+  const std::string_view before = std::string_view(where.file->text).substr(0, where.offset);
+  return before.substr(before.rfind('\n') + 1);
+}
+
+}  // namespace
+
+std::shared_ptr<const SourceFile> make_source(std::string name, std::string_view text, int first_line) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  std::string clean;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text.substr(i, 2) != "\r\n") clean += text[i] == '\r' ? '\n' : text[i];
+  }
+  return std::make_shared<const SourceFile>(SourceFile{std::move(name), clean + '\n', first_line});
+}
+
+std::string Location::position() const {
+  if (!file) return "<generated>";
+  const auto line = file->first_line + std::count(file->text.begin(), file->text.begin() + offset, '\n');
+  return text("{}:{}:{}", file->name, line, std::ranges::count_if(line_before(*this), starts_character) + 1);
+}
+
+std::string Location::annotate(std::string_view message) const {
+  if (!file) return std::string(message);
+  constexpr std::size_t shown = 160;  // bytes on each side of the caret
+  std::string_view before = line_before(*this);
+  before.remove_prefix(before.size() - std::min(before.size(), shown));
+  const std::string_view after = std::string_view(file->text).substr(offset, shown);
+  std::string indent;
+  for (const char byte : before) {
+    if (starts_character(byte)) indent += byte == '\t' ? '\t' : ' ';
+  }
+  return text("{}: {}\n  {}{}\n  {}^", position(), message, before, after.substr(0, after.find('\n')), indent);
+}
+
+}  // namespace bitlathe

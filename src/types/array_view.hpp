@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "bitlathe/array.hpp"
+
+namespace bitlathe {
+
+Shape row_major_strides(const Shape& shape);
+std::int64_t element_count(const Shape& shape);
+
+// The view with its strides filled in, once its fields are known to agree. Errors call it `name`.
+ArrayView checked(std::string_view name, ArrayView view);
+
+// The bytes that an array's elements span, counted from its first element. Empty if it has none.
+struct Extent {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+Extent extent_of(DType dtype, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides);
+inline Extent extent_of(const ArrayView& view) { return extent_of(view.dtype, view.shape, view.strides); }
+
+bool extents_overlap(const ArrayView& a, const ArrayView& b);
+
+// False if two indices might name the same element, as they do in a broadcast.
+bool elements_are_distinct(const ArrayView& view);
+
+// The first element of a row, where rows are counted across all axes but the last.
+const std::byte* row_address(const ArrayView& view, std::int64_t row);
+
+// The index of an element given as such a row and a column.
+Shape index_of(const Shape& shape, std::int64_t row, std::int64_t column);
+
+// One row of a host array, converted to float32.
+void read_row(const ArrayView& view, std::int64_t row, std::span<float> values);
+
+}  // namespace bitlathe

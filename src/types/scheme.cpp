@@ -1,0 +1,64 @@
+#include "types/scheme.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+#include "support/integers.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+std::vector<float> table_row(const Scheme& scheme, const Slab& slab, Table table, std::int64_t row, float if_absent) {
+  std::vector<float> entries(scheme.groups, if_absent);
+  if (const std::optional<DType> dtype = scheme.tables[table]) {
+    for (std::int64_t group = 0; group < scheme.groups; ++group) {
+      const std::byte* entry = &slab.tables[table][(row * scheme.groups + group) * size_of(*dtype)];
+      entries[group] = static_cast<float>(load_number(entry, *dtype));
+    }
+  }
+  return entries;
+}
+
+}  // namespace
+
+int Scheme::entry_size(Table table) const {
+  const std::optional<DType> dtype = tables[table];
+  return dtype ? size_of(*dtype) : 0;
+}
+
+Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::int64_t> group_size) {
+  if (shape.size() != 2 && shape.size() != 3) {
+    throw value_error("a weight has shape [N, K] or [E, N, K], but this array has shape {}", bracketed(shape));
+  }
+  if (std::ranges::min(shape) < 1 || std::ranges::max(shape) > max_weight_extent) {
+    throw value_error("each extent of a weight must be between 1 and {}, but this array has shape {}", max_weight_extent,
+                      bracketed(shape));
+  }
+  if (group_size && *group_size < min_group_size) {
+    throw value_error("group_size is {} but must be at least {}, or None for one group a row", *group_size,
+                      min_group_size);
+  }
+  const std::int64_t columns = shape.back();
+  const std::int64_t size = std::min(group_size.value_or(columns), columns);
+  return {.format = format, .columns = columns, .group_size = size, .groups = ceil_div(columns, size)};
+}
+
+Slab::Slab(const Scheme& scheme, std::int64_t row_count)
+    : rows(row_count), codes(rows * scheme.columns), global_scales(scheme.has_global_scale ? rows : 0) {
+  for (const Table table : all_tables) tables[table].resize(rows * scheme.groups * scheme.entry_size(table));
+}
+
+void decode_row(const Scheme& scheme, const Slab& slab, std::int64_t row, std::span<float> values) {
+  const std::vector<float> scales = table_row(scheme, slab, scale_table, row, 1);
+  const std::vector<float> zeros = table_row(scheme, slab, zero_table, row, 0);
+  const std::vector<float> offsets = table_row(scheme, slab, offset_table, row, 0);
+  const float global_scale = scheme.has_global_scale ? slab.global_scales[row] : 1;
+  for (std::int64_t column = 0; column < scheme.columns; ++column) {
+    const std::int64_t group = scheme.group_of(column);
+    const float decoded = scheme.format.decode(slab.codes[row * scheme.columns + column]);
+    values[column] = (decoded - zeros[group]) * scales[group] * global_scale + offsets[group];
+  }
+}
+
+}  // namespace bitlathe
