@@ -1,0 +1,48 @@
+#include "ir/target.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+
+namespace bitlathe {
+namespace {
+
+Target gpu(int version, std::int64_t shared_kib) {
+  Target target{text("cuda:sm_{}", version), Family::cuda, {"sm_80"}, 16, shared_kib * 1024};
+  if (version >= 90) target.features.emplace_back("sm_90");
+  return target;
+}
+
+Target cpu(std::string_view name, int vector_size, std::vector<std::string> features, std::vector<std::string> flags) {
+  return {text("cpu:{}", name), Family::cpu, std::move(features), vector_size, 1 << 20, std::move(flags)};
+}
+
+}  // namespace
+
+bool Target::has(std::string_view feature) const { return std::ranges::find(features, feature) != features.end(); }
+
+std::span<const Target> all_targets() {
+  static const std::vector<Target> targets{
+      gpu(80, 163),
+      gpu(86, 99),
+      gpu(89, 99),
+      gpu(90, 227),
+      gpu(100, 227),
+      gpu(120, 99),
+      cpu("scalar", 16, {}, {}),
+      cpu("avx2", 32, {"avx2"}, {"-mavx2", "-mfma", "-mf16c"}),
+      cpu("avxvnni", 32, {"avx2", "avxvnni"}, {"-mavx2", "-mfma", "-mf16c", "-mavxvnni"}),
+      cpu("avx512", 64, {"avx2", "avx512"},
+          {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma", "-mf16c"}),
+  };
+  return targets;
+}
+
+const Target& target_named(std::string_view name) {
+  const auto found = std::ranges::find(all_targets(), normalized(name), &Target::name);
+  if (found != all_targets().end()) return *found;
+  throw value_error("there is no target '{}'; the targets are {}", name,
+                    join(all_targets(), ", ", [](const Target& target) { return target.name; }));
+}
+
+}  // namespace bitlathe
