@@ -1,0 +1,82 @@
+// The part of Python's own builtins that kernels have.
+#include <algorithm>
+
+#include "lang/elaborator.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::lang {
+namespace {
+
+Object range(Elaborator& e, Arguments& arguments) {
+  const Objects bounds = arguments.rest();
+  if (bounds.empty() || bounds.size() > 3) throw e.error("a range takes 1 to 3 arguments, not {}", bounds.size());
+  if (bounds.size() == 1) return share(Range{whole(0), bounds[0]});
+  const std::int64_t step = bounds.size() == 3 ? e.constant_integer(bounds[2]) : 1;
+  if (step == 0) throw e.error("a range cannot have a step of 0");
+  return share(Range{bounds[0], bounds[1], step});
+}
+
+Object extreme(Elaborator& e, Arguments& arguments, std::string_view word) {
+  Objects items = arguments.rest();
+  if (items.size() == 1) items = e.items_of(items[0]);
+  if (items.empty()) throw e.error("{} needs at least one number", word);
+  for (std::size_t i = 1; i < items.size(); ++i) items[0] = e.binary(word, items[0], items[i]);
+  return items[0];
+}
+
+Object sum(Elaborator& e, Arguments& arguments) {
+  const Objects items = e.items_of(arguments.next("items"));
+  std::optional<Object> total = arguments.optional("start");
+  for (const Object& item : items) total = total ? e.binary("+", *total, item) : item;
+  return total.value_or(whole(0));
+}
+
+Object absolute(Elaborator& e, Arguments& arguments) {
+  const Object number = arguments.next("number");
+  return is_unsigned_integer(e.type_of(number).dtype) ? number : e.binary("max", number, e.binary("-", whole(0), number));
+}
+
+Object length(Elaborator& e, Arguments& arguments) {
+  const Object items = arguments.next("items");
+  if (const auto* tensor = items.get<Tensor>()) return tensor->shape[0];
+  return whole(items.is<ir::Value>() ? e.type_of(items).lanes : std::ssize(e.items_of(items)));
+}
+
+Object enumerate(Elaborator& e, Arguments& arguments) {
+  Objects pairs;
+  for (const Object& item : e.items_of(arguments.next("items"))) pairs.push_back(e.tuple({whole(std::ssize(pairs)), item}));
+  return e.tuple(std::move(pairs));
+}
+
+Object zip(Elaborator& e, Arguments& arguments) {
+  const Objects first = e.items_of(arguments.next("first"));
+  const Objects second = e.items_of(arguments.next("second"));
+  if (first.size() != second.size()) throw e.error("zip is given {} and {} items", first.size(), second.size());
+  Objects pairs;
+  for (const Object& item : first) pairs.push_back(e.tuple({item, second[pairs.size()]}));
+  return e.tuple(std::move(pairs));
+}
+
+}  // namespace
+
+void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run, bool takes_place) {
+  scope.names[name] = share(Builtin{name, std::move(run), takes_place});
+}
+
+void add_python_builtins(Scope& scope) {
+  scope.names = {{"None", {}}, {"True", {true}}, {"False", {false}}};
+  scope.names["int"] = {ir::Type{DType::int64}};
+  scope.names["float"] = {ir::Type{DType::float32}};
+  scope.names["bool"] = {ir::Type{DType::boolean}};
+  add_builtin(scope, "abs", absolute);
+  add_builtin(scope, "enumerate", enumerate);
+  add_builtin(scope, "len", length);
+  add_builtin(scope, "max", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "max"); });
+  add_builtin(scope, "min", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "min"); });
+  add_builtin(scope, "range", range);
+  add_builtin(scope, "sum", sum);
+  add_builtin(scope, "tuple", [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(arguments.next("items"))); });
+  add_builtin(scope, "zip", zip);
+}
+
+}  // namespace bitlathe::lang

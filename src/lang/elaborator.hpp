@@ -1,0 +1,172 @@
+// The interpreter that turns a syntax tree into IR. Its methods are spread over the files named below.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ir/builder.hpp"
+#include "lang/lang.hpp"
+#include "lang/object.hpp"
+#include "support/text.hpp"
+
+namespace bitlathe::lang {
+
+// The arguments of one call.
+class Arguments {
+ public:
+  Arguments(Elaborator& elaborator, std::string callee) : elaborator_(&elaborator), callee_(std::move(callee)) {}
+
+  Objects positional;
+  std::vector<std::pair<std::string, Object>> keywords;
+
+  // Each takes the next positional argument, or else the keyword `name`.
+  std::optional<Object> optional(std::string_view name);
+  Object next(std::string_view name);
+  Objects rest();
+  void finish() const;  // throws if any was not taken
+
+ private:
+  Elaborator* elaborator_;
+  std::string callee_;
+  std::size_t taken_ = 0;
+};
+
+class Elaborator {
+ public:
+  explicit Elaborator(const Target& compiled_for) : target(&compiled_for) {}
+  Elaborator(const Elaborator&) = delete;
+  Elaborator& operator=(const Elaborator&) = delete;
+  ~Elaborator() = default;
+
+  const Target* target;
+  ir::Kernel kernel;
+  ir::Builder builder{kernel};
+
+  template <typename... Values>
+  [[nodiscard]] Error error(fmt::format_string<Values...> pattern, Values&&... values) const {
+    return compile_error(builder.where, text(pattern, std::forward<Values>(values)...));
+  }
+
+  // objects.cpp
+  [[nodiscard]] std::string describe(const Object& object) const;
+  [[nodiscard]] Object tuple(Objects items) const;
+  [[nodiscard]] std::int64_t constant_integer(const Object& object) const;
+  Objects items_of(const Object& iterable);
+  Object attribute(const Object& object, const std::string& name);
+  Object subscript(const Object& object, const Object& index);
+  Scope& new_scope(Scope::Kind kind, std::string name, Scope* parent = nullptr);
+  template <typename T>
+  const T& expect(const Object& object, std::string_view what) const {
+    if (const T* found = object.get<T>()) return *found;
+    throw error("expected {}, not {}", what, describe(object));
+  }
+
+  // numbers.cpp
+  Object binary(std::string_view word, const Object& a, const Object& b);
+  Object unary(std::string_view word, const Object& a);
+  Object truth(const Object& object);  // a bool, or a run-time one
+  [[nodiscard]] ir::Type type_of(const Object& number) const;
+  [[nodiscard]] ir::Type common_type(const Object& a, const Object& b) const;
+  ir::Value convert(const Object& number, ir::Type type);  // as a cast does
+  ir::Value coerce(const Object& number, ir::Type type);   // only if nothing can be lost
+  ir::Value value_of(const Object& number) { return convert(number, type_of(number)); }
+
+  // tensors.cpp
+  Object allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled);
+  Object locate(const Shared<Tensor>& tensor, const Object& index);  // a place, or with fewer indices a tensor
+  ir::Value address(const Place& place, std::optional<ir::Type> as = {});
+  Objects apply(const Layout& layout, const Objects& index);
+
+  // expressions.cpp
+  Object evaluate(const Node& node);
+  Object evaluate_place(const Node& node);
+  [[nodiscard]] const Object* find(std::string_view name) const;
+
+  // calls.cpp
+  Object call(const Node& node);
+  Object call(const Object& callee, Arguments& arguments);
+  Objects bind(const Function& function, Arguments& arguments);
+  Object run(const Function& function, const Objects& values);
+
+  // instructions.cpp
+  Object call_instruction(const Function& function, const Objects& values);
+  void add_native_form(const std::string& pattern, const std::string& needs, const std::optional<Object>& updates);
+
+  // statements.cpp
+  enum class Flow : std::uint8_t { next, returned, broke, continued };
+  Flow execute(const Node& node);
+  void assign(const Node& target_node, const Object& value);
+  void run_file(const std::shared_ptr<const SourceFile>& file, Scope& scope);
+  Object import(const std::string& path);
+
+  // control_flow.cpp
+  Object choose(const Object& condition, const std::function<Object()>& if_true, const std::function<Object()>& if_false);
+
+  // kernels.cpp
+  const Function& find_kernel(const Program& program, std::string_view name);
+  void compile(const Function& function, const Constants& constants);
+  [[nodiscard]] bool in_grid() const { return stage_ == Stage::in_grid; }
+
+ private:
+  enum class Stage : std::uint8_t { before_grid, in_grid, after_grid };
+  using Names = std::map<std::string, Object, std::less<>>;
+
+  // Points errors and new operations at a node for a while, and keeps the interpreter within its limits.
+  class Visit {
+   public:
+    Visit(Elaborator& elaborator, const Node& node);
+    ~Visit();
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+
+   private:
+    Elaborator* elaborator_;
+    int outer_offset_;
+  };
+
+  Object number(const Node& node);
+  Object logical(const Node& node);
+  void comprehend(const Node& node, std::size_t clause, Objects& items);
+  Object define(const Node& node);
+  void update(const Node& node);
+  void set_attribute(const Object& object, const std::string& name, const Object& value);
+  void name_after(const std::string& name, Object& value);
+  Flow branch(const Node& node);
+  Flow for_loop(const Node& node);
+  void counted_loop(const Node& node, const Range& range);
+  void while_loop(const Node& node);
+  void execute_at_run_time(const Node& block);
+  Names carry(const Node& loop, const Node& target_node);
+  void load_carried(const Names& cells);
+  void store_carried(const Names& cells);
+  void grid(const Node& node);
+  void assertion(const Node& node);
+  Object argument_for(const Function& function, std::size_t position, Constants& unused);
+
+  std::deque<Scope> scopes_;
+  std::deque<Node> trees_;
+  Names modules_;
+  Scope* scope_ = nullptr;
+  Scope* builtins_ = nullptr;
+  Object returned_;
+  Stage stage_ = Stage::before_grid;
+  std::map<std::string, std::int64_t> specialized_;  // the number of each instruction, by its operands
+  ir::Instruction* instruction_ = nullptr;                   // whose body is being run
+  int depth_ = 0;
+  std::int64_t steps_ = 0;
+};
+
+// builtins.cpp and intrinsics.cpp
+void add_python_builtins(Scope& scope);
+void add_language(Elaborator& elaborator, Scope& scope);
+void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run, bool takes_place = false);
+Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, const std::string& name);
+Object make_layout(Elaborator& elaborator, Arguments& arguments);
+
+}  // namespace bitlathe::lang

@@ -1,0 +1,198 @@
+// The module `bitlathe.lang`, which kernels call T.
+#include <algorithm>
+#include <array>
+
+#include "lang/elaborator.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::lang {
+namespace {
+
+using ir::OpCode;
+
+constexpr std::int64_t max_threads = 1024;
+constexpr std::int64_t max_cluster = 8;
+
+ir::Type next_type(Elaborator& e, Arguments& arguments) { return e.expect<ir::Type>(arguments.next("dtype"), "a type such as T.float32"); }
+Place next_place(Elaborator& e, Arguments& arguments) { return e.expect<Place>(arguments.next("place"), "an element of a tensor"); }
+
+void need_grid(const Elaborator& e) {
+  if (!e.in_grid()) throw e.error("this can only run inside `with T.grid(...)`");
+}
+
+void need_gpu(const Elaborator& e) {
+  need_grid(e);
+  if (e.target->family == Family::cpu) throw e.error("{} has no warps or clusters", e.target->name);
+}
+
+Object grid(Elaborator& e, Arguments& arguments) {
+  const Objects extents = arguments.rest();
+  const std::int64_t threads = e.constant_integer(arguments.optional("threads").value_or(whole(1)));
+  const std::int64_t cluster = e.constant_integer(arguments.optional("cluster").value_or(whole(1)));
+  if (extents.empty() || extents.size() > 3) throw e.error("a grid has 1 to 3 axes, not {}", extents.size());
+  if (threads < 1 || threads > max_threads) throw e.error("a block has 1 to {} threads, not {}", max_threads, threads);
+  const std::int64_t largest = e.target->has("sm_90") ? max_cluster : 1;
+  if (cluster < 1 || cluster > largest) throw e.error("a cluster on {} has 1 to {} blocks, not {}", e.target->name, largest, cluster);
+  Scope& shape = e.new_scope(Scope::Kind::instance, "T.grid");
+  shape.names = {{"extents", e.tuple(extents)}, {"threads", whole(e.target->family == Family::cpu ? 1 : threads)}, {"cluster", whole(cluster)}};
+  return {&shape};
+}
+
+Object tile(Elaborator& e, Arguments& arguments, ir::Space space) {
+  const Object shape = arguments.next("shape");
+  const ir::Type element = next_type(e, arguments);
+  return e.allocate(space, shape, element, arguments.optional("swizzled") == Object{true});
+}
+
+Object load(Elaborator& e, Arguments& arguments) {
+  const Place place = next_place(e, arguments);
+  const std::optional<Object> as = arguments.optional("dtype");
+  return {e.builder.load(e.address(place, as ? std::optional(e.expect<ir::Type>(*as, "a type")) : std::nullopt))};
+}
+
+Object store(Elaborator& e, Arguments& arguments) {
+  const Place place = next_place(e, arguments);
+  const ir::Value value = e.expect<ir::Value>(arguments.next("value"), "a value with a type, such as T.int32(0)");
+  e.builder.store(e.address(place, e.builder.type(value)), value);
+  return {};
+}
+
+Object bitcast(Elaborator& e, Arguments& arguments) {
+  const ir::Value value = e.value_of(arguments.next("value"));
+  const ir::Type from = e.builder.type(value);
+  const ir::Type to = next_type(e, arguments);
+  if (from.size() != to.size() || from.dtype == DType::boolean || to.dtype == DType::boolean) {
+    throw e.error("a bitcast needs number types of one size, not {} and {}", from.to_string(), to.to_string());
+  }
+  return {e.builder.bitcast(value, to)};
+}
+
+Object peer(Elaborator& e, Arguments& arguments) {
+  need_gpu(e);
+  Tensor tensor = e.expect<Tensor>(arguments.next("tile"), "a shared tile");
+  const ir::Value rank = e.convert(arguments.next("rank"), {DType::int32});
+  const ir::Type type = e.builder.type(tensor.pointer);
+  if (type.space != ir::Space::shared) throw e.error("{} is not in shared memory", tensor.name);
+  if (e.kernel.cluster > 1) tensor.pointer = e.builder.emit({OpCode::peer, {tensor.pointer, rank}}, type);
+  return share(std::move(tensor));
+}
+
+Object shuffle(Elaborator& e, Arguments& arguments) {
+  need_gpu(e);
+  const ir::Value value = e.value_of(arguments.next("value"));
+  const ir::Value lane = e.convert(arguments.next("lane"), {DType::int32});
+  return {e.builder.emit({OpCode::shuffle, {value, lane}}, e.builder.type(value))};
+}
+
+Object thread_index(Elaborator& e, Arguments& /*arguments*/) {
+  need_grid(e);
+  return e.kernel.threads == 1 ? whole(0) : Object{e.builder.emit({OpCode::thread_index}, {DType::int32})};
+}
+
+// On a CPU a block is one thread, which has nobody to wait for. A cluster of one needs only a barrier.
+void add_synchronization(Scope& scope, OpCode code) {
+  add_builtin(scope, std::string(ir::name_of(code)), [code](Elaborator& e, Arguments&) {
+    need_grid(e);
+    const bool alone = e.kernel.cluster == 1 && code >= OpCode::cluster_arrive;
+    if (e.target->family == Family::cpu || (alone && code == OpCode::cluster_arrive)) return Object{};
+    e.builder.emit({alone ? OpCode::barrier : code});
+    return Object{};
+  });
+}
+
+Object instruction(Elaborator& elaborator, Arguments& options) {
+  constexpr std::array<std::string_view, 6> effects{"none", "async_copy", "async_commit", "async_wait", "grid_dependency", "hint"};
+  const auto word = [&](std::string_view name, const char* otherwise) {
+    return elaborator.expect<std::string>(options.optional(name).value_or(Object{std::string(otherwise)}), "a string");
+  };
+  const bool bare = options.positional.size() == 1 && options.positional[0].is<Function>();
+  const Objects decorated = bare ? options.rest() : Objects{};
+  const std::string scope = word("scope", "thread");
+  const std::string effect = word("effect", "none");
+  const auto* found = std::ranges::find(effects, effect);
+  if (scope != "thread" && scope != "warp") throw elaborator.error("an instruction's scope is 'thread' or 'warp', not '{}'", scope);
+  if (found == effects.end()) {
+    throw elaborator.error("there is no effect '{}'; the effects are {}", effect, join(effects, ", ", std::identity()));
+  }
+  const auto mark = [whole_warp = scope == "warp", kind = static_cast<ir::Effect>(found - effects.begin())](Elaborator& e, const Object& given) {
+    Function function = e.expect<Function>(given, "a function");
+    function.role = Function::Role::instruction;
+    function.whole_warp = whole_warp;
+    function.effect = kind;
+    return share(std::move(function));
+  };
+  if (bare) return mark(elaborator, decorated[0]);
+  return share(Builtin{"instruction", [mark](Elaborator& e, Arguments& arguments) { return mark(e, arguments.next("function")); }});
+}
+
+// `needs` is a feature of one family's targets, and so picks the family too.
+void add_assembler(Scope& scope, const std::string& name, Family family, const std::string& baseline) {
+  add_builtin(scope, name, [family, baseline](Elaborator& e, Arguments& arguments) {
+    const std::string pattern = e.expect<std::string>(arguments.next("pattern"), "a string");
+    const std::string needs = e.expect<std::string>(arguments.optional("needs").value_or(Object{baseline}), "a feature's name");
+    if (std::ranges::none_of(all_targets(), [&](const Target& target) { return target.family == family && target.has(needs); })) {
+      throw e.error("no target of this kind has the feature '{}'", needs);
+    }
+    e.add_native_form(pattern, needs, arguments.optional("updates"));
+    return Object{};
+  });
+}
+
+Object target_object(Elaborator& elaborator) {
+  Scope& target = elaborator.new_scope(Scope::Kind::instance, "T.target");
+  target.names = {{"is_gpu", {elaborator.target->family == Family::cuda}}, {"vector_size", whole(elaborator.target->vector_size)}};
+  add_builtin(target, "has", [](Elaborator& e, Arguments& arguments) {
+    return Object{e.target->has(e.expect<std::string>(arguments.next("feature"), "a feature's name"))};
+  });
+  return {&target};
+}
+
+}  // namespace
+
+void add_language(Elaborator& elaborator, Scope& scope) {
+  for (int number = 0; number < dtype_count; ++number) {
+    scope.names[std::string(name_of(static_cast<DType>(number)))] = {ir::Type{static_cast<DType>(number)}};
+  }
+  scope.names["const"] = {Annotation{Annotation::Kind::constant}};
+  scope.names["place"] = {Annotation{Annotation::Kind::place}};
+  scope.names["any"] = {Annotation{Annotation::Kind::any}};
+  scope.names["Tensor"] = {Annotation{Annotation::Kind::tensor}};
+  scope.names["Dense"] = {Annotation{Annotation::Kind::dense_tensor}};
+  scope.names["target"] = target_object(elaborator);
+
+  add_builtin(scope, "grid", grid);
+  add_builtin(scope, "thread_index", thread_index);
+  add_builtin(scope, "block_size", [](Elaborator& e, Arguments&) {
+    need_grid(e);
+    return whole(e.kernel.threads);
+  });
+  add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) { return e.binary("%", thread_index(e, arguments), whole(ir::warp_size)); });
+  add_builtin(scope, "unroll", [](Elaborator& e, Arguments& arguments) {
+    Scope python{Scope::Kind::module, ""};
+    add_python_builtins(python);
+    return e.tuple(e.items_of(e.call(python.names["range"], arguments)));
+  });
+  add_builtin(scope, "cdiv", [](Elaborator& e, Arguments& arguments) {
+    const Object value = arguments.next("value");
+    const Object divisor = arguments.next("divisor");
+    return e.binary("//", e.binary("+", value, e.binary("-", divisor, whole(1))), divisor);
+  });
+  add_builtin(scope, "is_tensor", [](Elaborator&, Arguments& arguments) { return Object{arguments.next("object").is<Tensor>()}; });
+
+  add_builtin(scope, "shared", [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::shared); });
+  add_builtin(scope, "local", [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::local); });
+  add_builtin(scope, "load", load, true);
+  add_builtin(scope, "store", store, true);
+  add_builtin(scope, "bitcast", bitcast);
+  add_builtin(scope, "layout", make_layout);
+
+  add_builtin(scope, "peer", peer);
+  add_builtin(scope, "shuffle", shuffle);
+  for (const OpCode code : {OpCode::sync_warp, OpCode::barrier, OpCode::cluster_arrive, OpCode::cluster_wait}) add_synchronization(scope, code);
+
+  add_builtin(scope, "instruction", instruction);
+  add_assembler(scope, "ptx", Family::cuda, "sm_80");
+  add_assembler(scope, "x86", Family::cpu, "avx2");
+}
+
+}  // namespace bitlathe::lang

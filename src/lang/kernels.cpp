@@ -1,0 +1,186 @@
+// A kernel's frame: its parameters, the checks made at launch, and the grid.
+#include <algorithm>
+
+#include "lang/elaborator.hpp"
+#include "support/error.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::lang {
+namespace {
+
+using ir::OpCode;
+
+Object object_of(const Constant& constant) {
+  if (const auto* dtype = std::get_if<DType>(&constant)) return {ir::Type{*dtype}};
+  return std::visit([]<typename T>(const T& value) {
+    if constexpr (std::is_same_v<T, DType>) return Object{};
+    else return Object{value};
+  }, constant);
+}
+
+std::optional<Object> take(Constants& constants, const std::string& name) {
+  const auto entry = constants.extract(name);
+  return entry ? std::optional(object_of(entry.mapped())) : std::nullopt;
+}
+
+Formal::Kind kind_of(const Elaborator& e, const Function& function, std::size_t position) {
+  const Object& given = function.annotations[position];
+  if (given.is<ir::Type>() && given.get<ir::Type>()->lanes == 1) return Formal::Kind::scalar;
+  const auto* annotation = given.get<Annotation>();
+  if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Formal::Kind::constant;
+  if (annotation != nullptr && annotation->rank > 0) return annotation->dtype ? Formal::Kind::tensor : Formal::Kind::tensor_of_any_dtype;
+  const Node& node = function.parameters()[position];
+  throw compile_error({function.file, node.offset},
+                      text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
+                           "T.const, but '{}' is marked {}", node.text, e.describe(given)));
+}
+
+Object constant_argument(Elaborator& e, const Function& function, std::size_t position, Constants& unused) {
+  const std::string& name = function.parameters()[position].text;
+  if (std::optional<Object> given = take(unused, name)) return *given;
+  Scope& record = e.new_scope(Scope::Kind::instance, name);
+  for (auto next = unused.lower_bound(name + "."); next != unused.end() && next->first.starts_with(name + ".");) {
+    record.names[next->first.substr(name.size() + 1)] = object_of(next->second);
+    next = unused.erase(next);
+  }
+  if (!record.names.empty()) return {&record};
+  if (const std::optional<Object>& otherwise = function.defaults[position]) return *otherwise;
+  throw e.error("the constant '{}' has no default, so it must be given a value", name);
+}
+
+Object tensor_argument(Elaborator& e, ir::Parameter& parameter, const Annotation& annotation, Constants& unused) {
+  const std::string& name = parameter.name;
+  if (const auto given = unused.find(name); given != unused.end() && given->second == Constant{}) {
+    unused.erase(given);
+    parameter.kind = ir::Parameter::Kind::absent;
+    return {};
+  }
+  const std::optional<Object> dtype = annotation.dtype ? Object{ir::Type{*annotation.dtype}} : take(unused, name + ".dtype");
+  if (!dtype) throw e.error("'{}' takes any dtype, so the constant {}.dtype must say which", name, name);
+  const bool dense = annotation.kind == Annotation::Kind::dense_tensor;
+  parameter.kind = dense ? ir::Parameter::Kind::dense_tensor : ir::Parameter::Kind::tensor;
+  parameter.dtype = e.expect<ir::Type>(*dtype, "a dtype").dtype;
+  parameter.rank = annotation.rank;
+  Tensor tensor{name, e.builder.fresh({parameter.dtype, 1, ir::Space::global}, name), {}, {}};
+  parameter.values = {tensor.pointer};
+  for (const auto& [word, numbers] : {std::pair("extent", &tensor.shape), {"stride", &tensor.strides}}) {
+    for (int axis = 0; axis < annotation.rank; ++axis) {
+      parameter.values.push_back(e.builder.fresh({DType::int64}, text("{}_{}{}", name, word, axis)));
+      numbers->push_back({parameter.values.back()});
+    }
+  }
+  if (dense) tensor.strides.back() = whole(1);
+  return share(std::move(tensor));
+}
+
+// Adds what a failed assertion should show of the names in its condition, with a {} for each number.
+void quote(Elaborator& e, const Node& node, ir::Op& assertion, std::vector<std::string>& quotes) {
+  for (const Node& child : node.children) quote(e, child, assertion, quotes);
+  const Object* named = node.kind == Node::Kind::name ? e.find(node.text) : nullptr;
+  if (named == nullptr || !(named->is<Tensor>() || (named->is_number() && e.type_of(*named).lanes == 1))) return;
+  const Objects numbers = named->is<Tensor>() ? named->get<Tensor>()->shape : Objects{*named};
+  const std::string holes = join(numbers, ", ", [](const Object&) { return "{}"; });
+  const std::string line = named->is<Tensor>() ? text("{}.shape = ({})", node.text, holes) : text("{} = {}", node.text, holes);
+  if (std::ranges::count(quotes, line) > 0) return;
+  quotes.push_back(line);
+  for (const Object& number : numbers) assertion.operands.push_back(e.value_of(number));
+}
+
+}  // namespace
+
+void Elaborator::assertion(const Node& node) {
+  const Object holds = truth(evaluate(node[0]));
+  if (holds == Object{true}) return;
+  if (holds == Object{false}) throw error("this assertion fails{}", node[1].present() ? ": " + describe(evaluate(node[1])) : "");
+  if (in_grid() || builder.depth() != 1) {
+    throw error("an assertion on run-time values is checked at launch, so it belongs before `with T.grid(...)`, outside any branch");
+  }
+  ir::Op op{OpCode::assertion, {value_of(holds)}};
+  std::vector<std::string> quotes;
+  quote(*this, node[0], op, quotes);
+  op.text = join(quotes, ", ");
+  builder.emit(std::move(op));
+}
+
+void Elaborator::grid(const Node& node) {
+  const Scope* shape = evaluate(node[1]).scope();
+  if (shape == nullptr || shape->name != "T.grid") throw error("the only `with` in a kernel is `with T.grid(...)`");
+  if (in_grid() || builder.depth() != 1) throw error("a kernel has one grid, outside any run-time loop or branch");
+  kernel.threads = static_cast<int>(constant_integer(shape->names.at("threads")));
+  kernel.cluster = static_cast<int>(constant_integer(shape->names.at("cluster")));
+  const Objects extents = items_of(shape->names.at("extents"));
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    kernel.setup.yields.push_back(coerce(axis < extents.size() ? extents[axis] : whole(1), {DType::int64}));
+  }
+  // Threads work out for themselves whatever they need of what the host computed.
+  for (const ir::Op& op : kernel.setup.ops) {
+    if (op.code == OpCode::assertion) continue;
+    if (!kernel.is_pure(op)) throw compile_error(op.where, "this can only run inside `with T.grid(...)`");
+    kernel.body.ops.push_back(op);
+  }
+  stage_ = Stage::in_grid;
+  builder.extend(kernel.body, [&] {
+    Objects block;
+    for (std::int64_t axis = 0; axis < std::ssize(extents); ++axis) {
+      block.push_back({builder.emit({.code = OpCode::block_index, .number = axis}, {DType::int32})});
+    }
+    if (node[0].present()) assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));
+    if (const Flow flow = execute(node[2]); flow == Flow::broke || flow == Flow::continued) throw error("this block has 'break' or 'continue' outside a loop");
+  });
+  stage_ = Stage::after_grid;
+}
+
+Object Elaborator::argument_for(const Function& function, std::size_t position, Constants& unused) {
+  const Node& node = function.parameters()[position];
+  const Visit visit(*this, node);
+  const Formal::Kind kind = kind_of(*this, function, position);
+  if (kind == Formal::Kind::constant) return constant_argument(*this, function, position, unused);
+  ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{node.text});
+  const Object& annotation = function.annotations[position];
+  if (kind != Formal::Kind::scalar) return tensor_argument(*this, parameter, *annotation.get<Annotation>(), unused);
+  parameter.dtype = annotation.get<ir::Type>()->dtype;
+  parameter.values = {builder.fresh({parameter.dtype}, node.text)};
+  return {parameter.values[0]};
+}
+
+const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
+  Scope& scope = new_scope(Scope::Kind::module, "the program");
+  for (const auto& file : program) run_file(file, scope);
+  std::vector<std::string> kernels;
+  for (const auto& [known, object] : scope.names) {
+    if (object.is<Function>() && object.get<Function>()->role == Function::Role::kernel) kernels.push_back(known);
+  }
+  const std::string& file = program.back()->name;
+  if (kernels.empty()) throw value_error("{} has no function marked @bl.kernel", file);
+  if (name.empty() && kernels.size() > 1) throw value_error("{} has several kernels ({}); say which", file, join(kernels, ", "));
+  const auto found = name.empty() ? kernels.begin() : std::ranges::find(kernels, name);
+  if (found == kernels.end()) throw value_error("{} has no kernel '{}'; it has {}", file, name, join(kernels, ", "));
+  return *scope.names[*found].get<Function>();
+}
+
+void Elaborator::compile(const Function& function, const Constants& constants) {
+  kernel.name = function.node->text;
+  builder.where = {function.file, function.node->offset};
+  Constants unused = constants;
+  Objects values;
+  while (values.size() < function.parameters().size()) values.push_back(argument_for(function, values.size(), unused));
+  if (!unused.empty()) throw value_error("the kernel {} has no constant '{}'", kernel.name, unused.begin()->first);
+  builder.extend(kernel.setup, [&] { run(function, values); });
+  if (stage_ != Stage::after_grid) throw error("this kernel never reaches a `with T.grid(...)` block");
+}
+
+ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target) {
+  Elaborator elaborator(target);
+  elaborator.compile(elaborator.find_kernel(program, name), constants);
+  return std::move(elaborator.kernel);
+}
+
+std::vector<Formal> signature(const Program& program, std::string_view name, const Target& target) {
+  Elaborator elaborator(target);
+  const Function& function = elaborator.find_kernel(program, name);
+  std::vector<Formal> formals;
+  for (const Node& parameter : function.parameters()) formals.push_back({parameter.text, kind_of(elaborator, function, formals.size())});
+  return formals;
+}
+
+}  // namespace bitlathe::lang
