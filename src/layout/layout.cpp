@@ -102,12 +102,18 @@ Layout Layout::repeat(std::string_view input, std::string_view output, std::int6
     result.inputs_.push_back({std::string(input)});
     result.bases_.emplace_back();
   }
+  if (std::ranges::find(outputs_, output, &Axis::name) == outputs_.end()) {
+    result.outputs_.push_back({std::string(output)});
+    for (std::vector<Index>& bases : result.bases_) {
+      for (Index& basis : bases) basis.push_back(0);
+    }
+  }
   const int from = result.input_named(input);
-  const int to = axis_named(outputs_, output);
+  const int to = axis_named(result.outputs_, output);
   Axis& source = result.inputs_[from];
   Axis& target = result.outputs_[to];
   for (; count % 2 == 0 && source.atoms == 1 && target.atoms == 1; count /= 2) {  // factors of two join the atom
-    Index basis(outputs_.size());
+    Index basis(result.outputs_.size());
     basis[to] = std::int64_t{1} << target.bits++;
     result.bases_[from].push_back(basis);
     ++source.bits;

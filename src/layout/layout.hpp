@@ -71,7 +71,7 @@ class Layout {
 
   [[nodiscard]] Index apply(std::span<const std::int64_t> index) const;
 
-  // `count` copies side by side along the output, told apart by a new top digit of the input (which may be new).
+  // `count` copies side by side along the output, told apart by a new top digit of the input. Either axis may be new.
   [[nodiscard]] Layout repeat(std::string_view input, std::string_view output, std::int64_t count) const;
 
   // This layout applied to the outputs of `inner`, which are matched to its inputs by name.

@@ -1,0 +1,91 @@
+"""NVIDIA's instructions. Each has its assembly, and a portable body that says what it does."""
+
+import bitlathe.lang as T
+
+QUADS = [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)]  # four lanes to a row
+MMA_A = T.layout(row=16, column=16, element=[(0, 1), (8, 0), (0, 8)], lane=QUADS)
+MMA_B = T.layout(token=8, column=16, element=[(0, 1), (0, 8)], lane=QUADS)
+MMA_C = T.layout(row=16, token=8, element=[(0, 1), (8, 0)], lane=QUADS)
+
+
+@T.instruction(scope="warp")
+def mma(a, b, c):
+    """c + a @ b.T, for 16-bit floats in the layouts MMA_A and MMA_B, and float32 in MMA_C."""
+    kind = a.dtype.short_name
+    T.ptx("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {result}, {a}, {b}, {c};")
+    lane = T.lane()
+    a, b = T.float32[8](a), T.float32[4](b)
+    for part in T.unroll(4):
+        rows = T.shuffle(a, lane // 4 * 4 + part)
+        first, second = [T.shuffle(b, (lane % 4 * 2 + token) * 4 + part) for token in range(2)]
+        for i, j in enumerate((0, 1, 4, 5)):
+            left = T.float32[4]((rows[j], rows[j], rows[j + 2], rows[j + 2]))
+            c += left * T.float32[4]((first[i], second[i], first[i], second[i]))
+    return c
+
+
+@T.instruction(scope="warp")
+def ldmatrix(row: T.place):
+    """Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r names row r of matrix m; each lane gets a pair of each."""
+    T.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {result}, [{row}];")
+    own = T.load(row, T.uint32[4])
+    return T.uint32[4]([T.shuffle(own, 8 * matrix + T.lane() // 4)[T.lane() % 4] for matrix in range(4)])
+
+
+@T.instruction(effect="async_copy")
+def copy_async(target: T.place, source: T.place, wanted):
+    """Starts to copy 16 bytes from global to shared memory. `wanted` is 16, or 0 to write zeros and read nothing."""
+    T.ptx("cp.async.cg.shared.global [{target}], [{source}], 16, {wanted};")
+    T.store(target, T.load(source, T.uint32[4]) if wanted > 0 else T.uint32[4](0))
+
+
+@T.instruction(effect="async_commit")
+def commit_copies():
+    T.ptx("cp.async.commit_group;")
+
+
+@T.instruction(effect="async_wait")
+def wait_for_copies(pending):
+    """Until at most `pending` of this thread's committed groups are in flight."""
+    T.ptx("cp.async.wait_group {pending};")
+
+
+@T.instruction(effect="hint")
+def launch_dependents():
+    """Lets the stream's next kernel start, if it waits for this one itself."""
+    T.ptx("griddepcontrol.launch_dependents;", needs="sm_90")
+
+
+@T.instruction(effect="grid_dependency")
+def wait_for_predecessor():
+    T.ptx("griddepcontrol.wait;", needs="sm_90")
+
+
+@T.instruction
+def and_or(value, mask, other):
+    T.ptx("lop3.b32 {result}, {value}, {mask}, {other}, 0xEA;")
+    return value & mask | other
+
+
+@T.instruction
+def and_xor(value, mask, other):
+    T.ptx("lop3.b32 {result}, {value}, {mask}, {other}, 0x6A;")
+    return value & mask ^ other
+
+
+@T.instruction
+def add_pairs(a, b):
+    """a + b on pairs of 16-bit floats."""
+    if a.dtype == T.float16:
+        T.ptx("add.rn.f16x2 {result}, {a}, {b};")
+    else:
+        T.ptx("add.rn.bf16x2 {result}, {a}, {b};", needs="sm_90")
+        T.ptx("{{ .reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 {result}, {a}, one, {b}; }}")
+    return a + b
+
+
+@T.instruction
+def multiply_add(a, b, c):
+    """a * b + c, rounded once. The portable body can round twice, in about one case in 2^29."""
+    T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
+    return T.float32(T.float64(a) * T.float64(b) + T.float64(c))

@@ -1,0 +1,129 @@
+"""How codes lie in memory, and the kernels that put them there.
+
+A tile's layout says which codes each lane wants. Codes go in units of four, one in each byte of a word, and are cut
+into planes of 8, 4, 2 and 1 bits. So no bit is wasted, no code straddles a word, and one mask serves four codes.
+A word of the 2-bit plane, which holds the units a to d:
+
+    byte 3     byte 2     byte 1     byte 0
+    ddccbbaa   ddccbbaa   ddccbbaa   ddccbbaa
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import MMA_A
+
+# Bytes 0 and 2 are neighbours along K, so that one mask leaves the two halves of an operand's register.
+MMA_WORD = T.layout(element=8, byte=[4, 1], unit=[2]).repeat("lane", "lane", 32)
+GPU_LAYOUT = MMA_A.compose(MMA_WORD).repeat("unit", "column", 8)
+
+# A vector's lanes are rows, so one broadcast of x feeds them all and nothing is summed across lanes.
+CPU_LAYOUT = T.layout(row=1, column=4, byte=[(0, 1), (0, 2)]).repeat("unit", "column", 8).repeat("lane", "row", 16)
+
+
+def shift_right(value, distance):
+    return value >> distance if distance >= 0 else value << -distance
+
+
+class Plane:
+    """The `width` bits of each level that start at bit `low`."""
+
+    def __init__(self, width, low, units, lanes, longest_run):
+        self.width = width
+        self.low = low
+        self.lanes = lanes
+        self.fields = 8 // width
+        self.words = units // self.fields  # that each lane has
+        self.run = min(self.words, longest_run)  # of a lane's words, side by side for one load
+        self.start = lanes * units * low // 8
+        self.mask = ((1 << width) - 1) * 0x01010101
+
+    def address(self, word, lane):
+        return self.start + (word // self.run * self.lanes + lane) * self.run + word % self.run
+
+    def position(self, unit):
+        """The word that holds a unit, and the first bit of its field."""
+        return unit // self.fields, unit % self.fields * self.width
+
+
+class Tile:
+    def __init__(self, bits):
+        self.bits = bits
+        self.layout = GPU_LAYOUT if T.target.is_gpu else CPU_LAYOUT
+        self.rows, self.columns = self.layout.outputs
+        _, self.units, self.lanes = self.layout.inputs
+        self.words = self.lanes * self.units * bits // 8
+        longest_run = 4 if T.target.is_gpu else 1
+        self.planes = [
+            Plane(width, bits & -2 * width, self.units, self.lanes, longest_run)
+            for width in (8, 4, 2, 1)
+            if bits & width
+        ]
+
+    def levels(self, words, unit):
+        """A unit's four levels, one in each byte, from the words of each plane."""
+        result = 0
+        for plane, own in zip(self.planes, words):
+            word, bit = plane.position(unit)
+            mask = plane.mask << plane.low
+            result |= own[word] if plane.width == 8 else shift_right(own[word], bit - plane.low) & mask
+        return result
+
+
+def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
+    """Where a packed code lies among the plain ones, and whether it is one of them or padding."""
+    row, column = tile.layout(byte, unit, lane)
+    row, column = row_tile * tile.rows + row, columns[k_tile * tile.columns + column]
+    return row, column, row < codes.shape[0] and column >= 0
+
+
+@bl.kernel
+def pack(
+    codes: T.Dense[T.uint8, 2],
+    columns: T.Dense[T.int32, 1],
+    packed: T.Dense[T.uint32, 2],
+    flip: T.uint32,
+    bits: T.const,
+):
+    """`columns` gives, for each packed column, the one of `codes` that goes there, or -1."""
+    tile = Tile(bits)
+    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
+    assert packed.shape == (row_tiles, k_tiles * tile.words)
+    with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
+        for lane in range(T.thread_index(), tile.lanes, T.block_size()):
+            units = T.local(tile.units, T.uint32)
+            for unit in range(tile.units):
+                units[unit] = 0
+                for byte in T.unroll(4):
+                    row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
+                    if present:
+                        units[unit] |= (codes[row, column] ^ flip) << 8 * byte
+            for plane in tile.planes:
+                for word in T.unroll(plane.words):
+                    fields = [units[word * plane.fields + i] >> plane.low & plane.mask for i in range(plane.fields)]
+                    merged = sum(field << i * plane.width for i, field in enumerate(fields))
+                    packed[row_tile, k_tile * tile.words + plane.address(word, lane)] = merged
+
+
+@bl.kernel
+def unpack(
+    codes: T.Dense[T.uint8, 2],
+    columns: T.Dense[T.int32, 1],
+    packed: T.Dense[T.uint32, 2],
+    flip: T.uint32,
+    bits: T.const,
+):
+    tile = Tile(bits)
+    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
+    assert packed.shape == (row_tiles, k_tiles * tile.words)
+    with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
+        for lane in range(T.thread_index(), tile.lanes, T.block_size()):
+            own, first = packed[row_tile], k_tile * tile.words
+            planes = [[own[first + plane.address(i, lane)] for i in range(plane.words)] for plane in tile.planes]
+            units = T.local(tile.units, T.uint32)
+            for unit in T.unroll(tile.units):
+                units[unit] = tile.levels(planes, unit)
+            for unit in range(tile.units):
+                for byte in T.unroll(4):
+                    row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
+                    if present:
+                        codes[row, column] = (units[unit] >> 8 * byte) ^ flip

@@ -1,0 +1,45 @@
+"""A record holds what 16 rows need for one span of columns: 16 scales, then 16 zeros, then 16 offsets.
+
+Each table keeps the type that it came in. Its kind is that type's number, or -1 if there is no such table. On a GPU
+kinds are constants; a CPU's kernels are built ahead of time, so there they are arguments.
+"""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.x86 import widen_float16
+
+FLOATS = (T.float16, T.bfloat16, T.float32, T.e4m3, T.e8m0)
+ZEROS = (T.uint8, T.int8, T.float16, T.float32)
+
+
+def widen(numbers):
+    """Any table's or activation's numbers as float32, exactly."""
+    lanes = len(numbers)
+    floats, words = T.float32[lanes], T.uint32[lanes]
+    if numbers.dtype == T.float16 and not T.target.is_gpu:
+        return widen_float16(numbers)
+    if numbers.dtype == T.bfloat16:
+        return T.bitcast(words(T.bitcast(numbers, T.uint16[lanes])) << 16, floats)
+    if numbers.dtype == T.e4m3:  # seeeemmm -> s0eeeemmm0000000, a float16 whose bias is larger by 8
+        code = T.uint16[lanes](T.bitcast(numbers, T.uint8[lanes]))
+        return widen(T.bitcast((code & 0x80) << 8 | (code & 0x7F) << 7, T.float16[lanes])) * 256
+    if numbers.dtype == T.e8m0:  # the code is the exponent, but 2^-127 is subnormal
+        return T.bitcast(max(words(T.bitcast(numbers, T.uint8[lanes])) << 23, 1 << 22), floats)
+    return floats(T.int32[lanes](numbers) if numbers.dtype.size == 1 else numbers)
+
+
+def read_table(records, start, kind, row, lanes, dtypes, otherwise):
+    values = T.float32[lanes](otherwise)
+    for dtype in dtypes:
+        if kind == dtype.number:
+            values = widen(T.load(records[start + row * dtype.size], dtype[lanes]))
+    return values
+
+
+class Record:
+    """The numbers for `lanes` rows from `row` on, of the record at `start`. `tables` has each one's kind and place."""
+
+    def __init__(self, records, start, tables, row, lanes):
+        self.scale, self.zero, self.offset = [
+            read_table(records, start + place, kind, row, lanes, dtypes, otherwise)
+            for (kind, place), (dtypes, otherwise) in zip(tables, ((FLOATS, 1), (ZEROS, 0), (FLOATS, 0)))
+        ]

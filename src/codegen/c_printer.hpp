@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/ir.hpp"
+
+namespace bitlathe::codegen {
+
+// What the C-like targets share: names, scalar arithmetic and control flow.
+class CPrinter {
+ public:
+  CPrinter(const CPrinter&) = delete;
+  CPrinter& operator=(const CPrinter&) = delete;
+  virtual ~CPrinter() = default;
+
+ protected:
+  // `qualifiers` go before each helper function.
+  CPrinter(const ir::Kernel& kernel, std::string qualifiers);
+
+  // The name of a vector type, defined on first use.
+  virtual std::string vector_type(ir::Type type) = 0;
+  // The operations that are not printed here: an expression, or a statement without its semicolon.
+  virtual std::string special(const ir::Op& op) = 0;
+  // The statements of the function that runs an instruction's native form and leaves `result`.
+  virtual std::string assembly(const ir::Instruction& instruction) = 0;
+
+  [[nodiscard]] const ir::Kernel& kernel() const { return *kernel_; }
+  [[nodiscard]] const std::string& definitions() const { return definitions_; }
+
+  std::string type_name(ir::Type type);
+  std::string operand(ir::Value value);                      // safe inside any expression
+  std::string whole(ir::Value value);                        // without outer brackets
+  std::string declare(ir::Value value);                      // "int lane_1"
+  std::string define(const std::string& name, std::string_view definition);  // once, at the top; returns the name
+  std::string helper(const std::string& name, std::string_view head, std::string_view rest);
+  std::string bit_cast(ir::Type to, const std::string& value);
+  std::string statements(const ir::Region& region, int depth = 1);
+
+  // A C string literal.
+  static std::string quoted(std::string_view content);
+
+ private:
+  std::string unique(std::string_view name);
+  std::string literal(DType dtype, ir::Bits bits);
+  std::string arithmetic(const ir::Op& op);
+  std::string cast(const ir::Op& op);
+  std::string call(const ir::Op& op);
+  std::string expression(const ir::Op& op);
+  std::string statement(const ir::Op& op, int depth);
+
+  const ir::Kernel* kernel_;
+  std::string qualifiers_;
+  std::string definitions_;
+  std::set<std::string> defined_;
+  std::vector<int> uses_;
+  std::vector<std::string> spellings_;  // of each value: its variable, or the expression that stands for it
+  std::vector<bool> inlined_;
+  std::map<std::string, int, std::less<>> name_counts_;
+  std::map<std::int64_t, std::string> instruction_names_;
+};
+
+}  // namespace bitlathe::codegen

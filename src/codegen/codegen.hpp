@@ -1,0 +1,24 @@
+// Lowered IR -> source text that includes no header.
+#pragma once
+
+#include <string>
+
+#include "ir/ir.hpp"
+#include "ir/target.hpp"
+
+namespace bitlathe::codegen {
+
+// The entry point takes the values of the kernel's parameters, in order.
+std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol);
+
+// The entry point is `void(const uint64_t* values, int x, int y, int z)` and runs one block. Nothing else in the text
+// has linkage, so kernels for different instruction sets can share a binary.
+std::string cpu_source(const ir::Kernel& kernel, const std::string& symbol);
+
+inline std::string symbol_of(const ir::Kernel& kernel) { return kernel.name + "_kernel"; }
+
+inline std::string source(const ir::Kernel& kernel, const Target& target) {
+  return (target.family == Family::cuda ? cuda_source : cpu_source)(kernel, symbol_of(kernel));
+}
+
+}  // namespace bitlathe::codegen
