@@ -1,0 +1,18 @@
+// The disk cache of compiled kernels. It only ever saves time: whatever goes wrong with it, the binary is built anew.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace bitlathe {
+
+// BITLATHE_CACHE_DIR, else under XDG_CACHE_HOME, else under the home folder.
+std::optional<std::filesystem::path> cache_folder();
+
+// `recipe` holds everything that affects the binary.
+std::string cached(std::string_view recipe, const std::function<std::string()>& build);
+
+}  // namespace bitlathe

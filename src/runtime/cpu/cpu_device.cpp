@@ -1,0 +1,77 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "codegen/codegen.hpp"
+#include "runtime/cpu/cpu.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "support/error.hpp"
+#include "support/files.hpp"
+#include "support/shared_library.hpp"
+
+namespace bitlathe::cpu {
+namespace {
+
+bool has_feature([[maybe_unused]] std::string_view feature) {
+#ifdef __x86_64__
+  if (feature == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  if (feature == "avxvnni") return __builtin_cpu_supports("avxvnni");
+  if (feature == "avx512") {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+  }
+#endif
+  return false;
+}
+
+const Target& chosen_target() {
+  if (const Target* forced = forced_target(Family::cpu)) {
+    if (!can_run(*forced)) throw system_error("BITLATHE_TARGET is {}, but this processor lacks those instructions", forced->name);
+    return *forced;
+  }
+  return *std::ranges::find_if(all_targets().rbegin(), all_targets().rend(), can_run);
+}
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(const Request& request, const Target& target) : Executable(request.lowered(target), "cpu") {
+    const std::string key = request.key();
+    for (const Precompiled& kernel : precompiled_kernels()) {  // some are built for the scalar level alone
+      if (kernel.key == key && (kernel.target == target.name || kernel.target == "cpu:scalar")) entry_ = kernel.entry;
+    }
+    if (entry_ != nullptr) return;
+    const TemporaryFolder folder;
+    write_file_atomically(folder.path() / "kernel.so", compile_binary(kernel(), target));
+    library_.emplace(folder.path() / "kernel.so").bind(entry_, codegen::symbol_of(kernel()).c_str());
+  }
+
+ private:
+  void start(Launch& launch, Stream /*stream*/) const override {
+    const auto& grid = launch.grid;
+    parallel_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
+      entry_(reinterpret_cast<const unsigned long long*>(launch.values.data()), static_cast<int>(block % grid[0]),
+             static_cast<int>(block / grid[0] % grid[1]), static_cast<int>(block / grid[0] / grid[1]));
+    });
+  }
+
+  Entry* entry_ = nullptr;
+  std::optional<SharedLibrary> library_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const Target& target)
+      : Device({"cpu", "cpu", "the host's processor", target, thread_count(), std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
+
+ private:
+  std::unique_ptr<Executable> load(const Request& request) override { return std::make_unique<CpuExecutable>(request, facts.target); }
+};
+
+}  // namespace
+
+bool can_run(const Target& target) { return target.family == Family::cpu && std::ranges::all_of(target.features, has_feature); }
+
+std::unique_ptr<Device> open() { return std::make_unique<CpuDevice>(chosen_target()); }
+
+}  // namespace bitlathe::cpu

@@ -1,0 +1,142 @@
+#include "runtime/cpu/thread_pool.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <fstream>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "support/environment.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+
+namespace bitlathe::cpu {
+namespace {
+
+constexpr std::int64_t max_threads = 1024;
+
+// Long enough to span the gap between a model's layers, since a sleeping thread takes tens of microseconds to wake.
+constexpr std::chrono::microseconds spin_time{300};
+
+int count_threads() {
+  if (const std::optional<std::string> given = environment("BITLATHE_NUM_THREADS")) {
+    const std::int64_t count = parse_integer(normalized(*given)).value_or(0);
+    if (count >= 1 && count <= max_threads) return static_cast<int>(count);
+    throw value_error("BITLATHE_NUM_THREADS is '{}' but must be a whole number from 1 to {}", *given, max_threads);
+  }
+  cpu_set_t allowed;
+  std::int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : max_threads;
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) count = std::min(count, ceil_div(quota, period));
+  return static_cast<int>(std::max<std::int64_t>(count, 1));
+}
+
+// One turn of a wait. Now and then it lets another pool's thread have the core.
+void relax(unsigned turn) {
+  if (turn % 64 == 63) std::this_thread::yield();
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+struct Job {
+  std::int64_t count;
+  const std::function<void(std::int64_t)>* task;
+  const std::atomic<bool>* yield;
+  std::atomic<std::int64_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure = {};
+
+  void work() {
+    try {
+      while (!failed && (yield == nullptr || !*yield)) {
+        const std::int64_t own = next++;
+        if (own >= count) break;
+        (*task)(own);
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+};
+
+// A caller waits only for the threads that joined its job, never for one that is still waking up.
+class Pool {
+ public:
+  void run(Job& job) {
+    if (busy_.exchange(true)) {
+      job.work();
+      return;
+    }
+    if (!std::exchange(started_, true)) start();
+    job_ = &job;
+    ++epoch_;
+    epoch_.notify_all();
+    job.work();
+    job_ = nullptr;
+    for (unsigned turn = 0; inside_ > 0; ++turn) relax(turn);
+    busy_ = false;
+  }
+
+ private:
+  void start() {
+    try {
+      for (int i = 1; i < thread_count(); ++i) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error& error) {
+      log(text("the pool goes on with fewer threads: {}", error.what()));
+    }
+  }
+
+  [[noreturn]] void serve() {
+    for (std::uint32_t seen = 0;;) {
+      const auto sleep_at = std::chrono::steady_clock::now() + spin_time;
+      for (unsigned turn = 0; epoch_ == seen && std::chrono::steady_clock::now() < sleep_at; ++turn) relax(turn);
+      epoch_.wait(seen);
+      seen = epoch_;
+      ++inside_;
+      if (Job* job = job_) job->work();
+      --inside_;
+    }
+  }
+
+  alignas(64) std::atomic<std::uint32_t> epoch_ = 0;
+  std::atomic<Job*> job_ = nullptr;
+  alignas(64) std::atomic<int> inside_ = 0;
+  std::atomic<bool> busy_ = false;
+  bool started_ = false;
+};
+
+// Its threads never end, so it is never destroyed. A forked child has none of them, and starts afresh.
+Pool& pool() {
+  static Pool* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+int thread_count() {
+  static const int count = count_threads();
+  return count;
+}
+
+std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task, const std::atomic<bool>* yield) {
+  Job job{count, &task, yield};
+  if (count > 1 && thread_count() > 1) {
+    pool().run(job);
+  } else {
+    job.work();
+  }
+  if (job.failure) std::rethrow_exception(job.failure);
+  return std::min(job.next.load(), count);
+}
+
+}  // namespace bitlathe::cpu

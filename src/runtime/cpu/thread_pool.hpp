@@ -1,0 +1,18 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace bitlathe::cpu {
+
+// BITLATHE_NUM_THREADS; else the processors that the affinity mask and the container's limit allow.
+int thread_count();
+
+// Runs task(0) ... task(count - 1) on the caller and the pool's threads, and rethrows the first failure. While the pool
+// serves another caller, this one works alone. It works in a forked child too.
+//
+// Once `yield` is set no further task begins. Returns how many did, which are always the first ones.
+std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task, const std::atomic<bool>* yield = nullptr);
+
+}  // namespace bitlathe::cpu

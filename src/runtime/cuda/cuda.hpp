@@ -1,0 +1,20 @@
+// The driver and NVRTC are opened at first use, so nothing of CUDA is needed to build or to import.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "runtime/device.hpp"
+
+namespace bitlathe::cuda {
+
+std::unique_ptr<Device> open(std::int64_t ordinal);
+int device_count();
+std::string driver_version();  // "13.0"
+
+// A cubin for "sm_90". Being machine code, it does not depend on the driver knowing the compiler's PTX.
+std::string compile(const std::string& source, const std::string& architecture);
+std::string compiler_description();
+
+}  // namespace bitlathe::cuda

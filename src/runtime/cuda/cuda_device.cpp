@@ -1,0 +1,217 @@
+#include <algorithm>
+#include <limits>
+
+#include "codegen/codegen.hpp"
+#include "runtime/cuda/cuda.hpp"
+#include "runtime/cuda/driver.hpp"
+#include "support/error.hpp"
+
+namespace bitlathe::cuda {
+namespace {
+
+constexpr int out_of_memory = 2;             // CUresult
+constexpr int relaxed_capture = 2;           // CUstreamCaptureMode
+constexpr int max_dynamic_shared = 8;        // CUfunction_attribute
+constexpr int shared_carveout = 9;           // CUfunction_attribute
+constexpr int programmatic_serialization = 6;  // CUlaunchAttributeID
+constexpr int release_threshold = 4;         // CUmemPool_attribute
+constexpr std::int64_t max_grid_height = 65535;
+
+// Makes a context current for a while, and allows the calls that would otherwise break another stream's capture.
+class Entered {
+ public:
+  explicit Entered(Handle context) {
+    driver().push_context.unchecked(context);
+    driver().exchange_capture_mode.unchecked(&mode_);
+  }
+  ~Entered() {
+    Handle popped = nullptr;
+    api_->exchange_capture_mode.unchecked(&mode_);
+    api_->pop_context.unchecked(&popped);
+  }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+
+ private:
+  const Driver* api_ = &driver();
+  int mode_ = relaxed_capture;
+};
+
+class CudaExecutable final : public Executable {
+ public:
+  CudaExecutable(ir::Kernel lowered, const Device::Facts& facts, const std::string& architecture, Handle context)
+      : Executable(std::move(lowered), facts.memory), context_(context), overlaps_(facts.target.has("sm_90") && kernel().waits_for_predecessor) {
+    const std::string cubin = compile(codegen::source(kernel(), facts.target), architecture);
+    const Entered entered(context_);
+    Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
+    if (const int status = driver().load_module.unchecked(&module, cubin.data()); status != 0) {
+      check(status, text("loading what {} compiled into a driver for CUDA {}", compiler_description(), driver_version()));
+    }
+    driver().module_function(&function_, module, codegen::symbol_of(kernel()).c_str());
+    driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(kernel().shared_size));
+    if (overlaps_) driver().set_function_attribute(function_, shared_carveout, 100);  // kernels that share an SM must agree on it
+  }
+
+ private:
+  // It may start before its predecessor ends if all that it touches until then is read-only and already in place.
+  [[nodiscard]] bool may_overlap(const Launch& launch) const {
+    return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments, [](const ir::Parameter& parameter, const Argument& argument) {
+      return !parameter.used_early || (argument.settled && !parameter.written);
+    });
+  }
+
+  void start(Launch& launch, Stream stream) const override {
+    const auto [x, y, z] = launch.grid;
+    if (std::max(y, z) > max_grid_height) {
+      throw value_error("{} has the grid {}, but on CUDA only its first axis may pass {}", kernel().name, bracketed(launch.grid), max_grid_height);
+    }
+    LaunchAttribute overlap{programmatic_serialization, {1}};
+    const LaunchConfig config{{static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)},
+                              {static_cast<unsigned>(kernel().threads), 1, 1}, static_cast<unsigned>(kernel().shared_size),
+                              stream, &overlap, may_overlap(launch) ? 1U : 0U};
+    std::vector<void*> addresses(value_count());
+    for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.values[i];
+    const Entered entered(context_);
+    driver().launch(&config, function_, addresses.data(), nullptr);
+  }
+
+  Handle context_;
+  bool overlaps_;
+  Handle function_ = nullptr;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(Facts given, int device, std::string architecture) : Device(std::move(given)), device_(device), architecture_(std::move(architecture)) {
+    driver().retain_context(&context_, device);
+  }
+
+  Buffer allocate(std::int64_t size) override {
+    const Entered entered(context_);
+    void* memory = nullptr;
+    check_room(driver().allocate.unchecked(&memory, std::max<std::int64_t>(size, 1)), size);
+    return {memory, [this](void* address) {
+              const Entered again(context_);
+              driver().free.unchecked(address);
+            }};
+  }
+
+  Buffer scratch(std::int64_t size, Stream stream) override {
+    const Entered entered(context_);
+    std::call_once(pool_made_, [&] {
+      const PoolProperties properties{.device = device_};
+      std::uint64_t kept = 256 << 20;
+      driver().create_pool(&pool_, &properties);
+      driver().set_pool_attribute(pool_, release_threshold, &kept);
+    });
+    void* memory = nullptr;
+    check_room(driver().allocate_async.unchecked(&memory, std::max<std::int64_t>(size, 1), pool_, stream), size);
+    return {memory, [this, stream](void* address) {
+              const Entered again(context_);
+              driver().free_async.unchecked(address, stream);
+            }};
+  }
+
+  void upload(void* to, const void* from, std::int64_t size, Stream stream) override { copy(driver().upload, to, from, size, stream); }
+  void download(void* to, const void* from, std::int64_t size, Stream stream) override { copy(driver().download, to, from, size, stream); }
+
+  void synchronize(Stream stream) override {
+    const Entered entered(context_);
+    refuse_capture(stream);
+    driver().synchronize(stream);
+  }
+
+  // The work is captured once, and the graph replayed between two events.
+  std::vector<double> time(int rounds, const std::function<void(Stream)>& enqueue) override {
+    const Entered entered(context_);
+    const Driver& api = driver();
+    const auto made = [](const auto& create, const auto& destroy, auto... arguments) {
+      Handle handle = nullptr;
+      create(&handle, arguments...);
+      return Buffer(handle, destroy.unchecked);
+    };
+    const Buffer stream = made(api.create_stream, api.destroy_stream, 0U);
+    const Buffer before = made(api.create_event, api.destroy_event, 0U);
+    const Buffer after = made(api.create_event, api.destroy_event, 0U);
+    api.begin_capture(stream.get(), relaxed_capture);
+    enqueue(stream.get());
+    const Buffer graph = made([&](Handle* handle) { api.end_capture(stream.get(), handle); }, api.destroy_graph);
+    const Buffer instance = made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
+    std::vector<double> seconds(rounds);
+    for (double& taken : seconds) {
+      api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
+      api.record_event(before.get(), stream.get());
+      api.launch_graph(instance.get(), stream.get());
+      api.record_event(after.get(), stream.get());
+      api.synchronize(stream.get());
+      float milliseconds = 0;
+      api.elapsed(&milliseconds, before.get(), after.get());
+      taken = milliseconds / 1e3;
+    }
+    return seconds;
+  }
+
+ private:
+  std::unique_ptr<Executable> load(const Request& request) override {
+    return std::make_unique<CudaExecutable>(request.lowered(facts.target), facts, architecture_, context_);
+  }
+
+  void check_room(int status, std::int64_t size) const {
+    if (status == out_of_memory) throw system_error("{} has no room for {} bytes", facts.name, size);
+    check(status, "an allocation");
+  }
+
+  static void refuse_capture(Stream stream) {
+    int capturing = 0;
+    driver().is_capturing(stream, &capturing);
+    if (capturing != 0) throw value_error("weights cannot be made, moved or decoded while a CUDA graph is being captured; do that first");
+  }
+
+  template <typename Copy>
+  void copy(const Copy& function, void* to, const void* from, std::int64_t size, Stream stream) {
+    const Entered entered(context_);
+    refuse_capture(stream);
+    if (size > 0) function(to, from, size, stream);
+    driver().synchronize(stream);
+  }
+
+  int device_;
+  std::string architecture_;
+  Handle context_ = nullptr;
+  std::once_flag pool_made_;
+  Handle pool_ = nullptr;
+};
+
+// The newest target that is no newer than the card, or an older one that was asked for.
+Target target_for(int version, const std::string& model) {
+  const Target* forced = forced_target(Family::cuda);
+  const Target* best = nullptr;
+  for (const Target& target : all_targets()) {
+    if (target.family == Family::cuda && std::stoi(target.architecture().substr(3)) <= version && (forced == nullptr || forced == &target)) best = &target;
+  }
+  if (best == nullptr) throw system_error("the {} is sm_{}, but {} or later is needed", model, version, forced != nullptr ? forced->name : "sm_80");
+  return *best;
+}
+
+}  // namespace
+
+std::unique_ptr<Device> open(std::int64_t ordinal) {
+  const int count = device_count();
+  if (ordinal < 0 || ordinal >= count) throw value_error("there is no device cuda:{}; this machine has {} CUDA devices", ordinal, count);
+  int device = 0;
+  driver().device(&device, static_cast<int>(ordinal));
+  const auto attribute = [&](Attribute which) {
+    int value = 0;
+    driver().device_attribute(&value, which, device);
+    return value;
+  };
+  std::array<char, 256> model{};
+  driver().device_name(model.data(), model.size() - 1, device);
+  const int version = 10 * attribute(major_version) + attribute(minor_version);
+  const std::string name = text("cuda:{}", ordinal);
+  Device::Facts facts{name, name, model.data(), target_for(version, model.data()), attribute(multiprocessors), attribute(l2_size)};
+  facts.target.shared_limit = std::min<std::int64_t>(facts.target.shared_limit, attribute(shared_limit));
+  return std::make_unique<CudaDevice>(std::move(facts), device, text("sm_{}", version));
+}
+
+}  // namespace bitlathe::cuda

@@ -1,0 +1,92 @@
+#include "runtime/device.hpp"
+
+#include <sys/mman.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "codegen/codegen.hpp"
+#include "runtime/cpu/cpu.hpp"
+#include "runtime/cuda/cuda.hpp"
+#include "runtime/sim/sim.hpp"
+#include "support/environment.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+
+namespace bitlathe {
+namespace {
+
+std::unique_ptr<Device> open_device(const std::string& name) {
+  if (name == "cpu") return cpu::open();
+  if (name.starts_with("sim:sm_")) return sim::open(name);
+  if (const auto ordinal = name.starts_with("cuda:") ? parse_integer(name.substr(5)) : std::nullopt) {
+    if (name == text("cuda:{}", *ordinal)) return cuda::open(*ordinal);
+  }
+  throw value_error("there is no device '{}'; the devices are cpu, cuda, cuda:N, sim:sm_80 and sim:sm_90", name);
+}
+
+}  // namespace
+
+Buffer Device::allocate(std::int64_t size) {
+  constexpr std::int64_t huge_page = 2 << 20;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, size < huge_page ? 256 : huge_page, std::max<std::int64_t>(size, 1)) != 0) {
+    throw system_error("{} has no room for {} bytes", facts.name, size);
+  }
+  if (size >= huge_page) madvise(memory, size, MADV_HUGEPAGE);
+  return {memory, std::free};
+}
+
+void Device::upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) {
+  if (size > 0) std::memcpy(to, from, size);
+}
+
+std::vector<double> Device::time(int rounds, const std::function<void(Stream)>& enqueue) {
+  std::vector<double> seconds(rounds);
+  for (double& taken : seconds) {
+    const auto start = std::chrono::steady_clock::now();
+    enqueue(nullptr);
+    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  return seconds;
+}
+
+const Executable& Device::executable(const Request& request) {
+  const std::string key = request.key();
+  std::unique_lock lock(mutex_);
+  if (const auto found = executables_.find(key); found != executables_.end()) return *found->second;
+  lock.unlock();  // threads may compile side by side
+  std::unique_ptr<Executable> loaded = load(request);
+  lock.lock();
+  return *executables_.try_emplace(key, std::move(loaded)).first->second;
+}
+
+Device& device_named(std::string_view name) {
+  // Never destroyed: weights may outlive any static, and at exit a driver may be gone already.
+  static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
+  static std::mutex mutex;
+  std::string wanted = normalized(name);
+  if (wanted == "cuda") wanted = "cuda:0";
+  const std::scoped_lock lock(mutex);
+  const auto found = devices.find(wanted);
+  return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
+}
+
+const Target* forced_target(Family family) {
+  const std::optional<std::string> name = environment("BITLATHE_TARGET");
+  if (!name) return nullptr;
+  try {
+    const Target& target = target_named(*name);
+    return target.family == family ? &target : nullptr;
+  } catch (const Error& error) {
+    throw value_error("BITLATHE_TARGET: {}", error.what());
+  }
+}
+
+std::string compile_binary(const ir::Kernel& kernel, const Target& target) {
+  const std::string source = codegen::source(kernel, target);
+  return target.family == Family::cuda ? cuda::compile(source, target.architecture()) : cpu::compile(source, target);
+}
+
+}  // namespace bitlathe

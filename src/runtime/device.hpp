@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ir/target.hpp"
+#include "runtime/executable.hpp"
+#include "runtime/request.hpp"
+
+namespace bitlathe {
+
+using Buffer = std::shared_ptr<void>;  // a device's memory, aligned to at least 64 bytes
+
+// Somewhere that kernels run. Each kind of device has a folder of its own. The defaults suit one with host memory.
+class Device {
+ public:
+  struct Facts {
+    std::string name;    // "cuda:0"
+    std::string memory;  // where its arrays are: "cpu" or its own name
+    std::string model;
+    Target target;
+    int processors = 1;
+    std::int64_t cache_size = 0;  // of the last level, in bytes
+  };
+
+  explicit Device(Facts given) : facts(std::move(given)) {}
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  const Facts facts;
+
+  virtual Buffer allocate(std::int64_t size);
+  // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
+  virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
+
+  // Each follows the stream's earlier work, and is done when it returns.
+  virtual void upload(void* to, const void* from, std::int64_t size, Stream stream);
+  virtual void download(void* to, const void* from, std::int64_t size, Stream stream) { upload(to, from, size, stream); }
+  virtual void synchronize(Stream /*stream*/) {}
+
+  // The seconds that the work queued by `enqueue` takes, for each of `rounds` runs.
+  virtual std::vector<double> time(int rounds, const std::function<void(Stream)>& enqueue);
+
+  // Compiled and loaded on first use, and then kept.
+  const Executable& executable(const Request& request);
+
+ protected:
+  virtual std::unique_ptr<Executable> load(const Request& request) = 0;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::unique_ptr<Executable>> executables_;
+};
+
+// "cpu", "cuda", "cuda:N" or "sim:sm_90". Throws with the reason if there is no such device here.
+Device& device_named(std::string_view name);
+
+// The target that BITLATHE_TARGET asks for, if that is one of this family's.
+const Target* forced_target(Family family);
+
+// What the compiler of the kernel's target makes of it: a cubin or a shared library. It goes through the disk cache.
+std::string compile_binary(const ir::Kernel& kernel, const Target& target);
+
+}  // namespace bitlathe

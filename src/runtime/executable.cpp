@@ -1,0 +1,117 @@
+#include "runtime/executable.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "support/error.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+using ir::OpCode;
+
+ir::Bits scalar_bits(const ir::Parameter& parameter, const Argument& argument) {
+  const auto* integer = std::get_if<std::int64_t>(&argument.value);
+  const auto* real = std::get_if<double>(&argument.value);
+  if (integer != nullptr && !ir::fits(parameter.dtype, *integer)) {
+    throw value_error("{} is {}, which does not fit in {}", parameter.name, *integer, name_of(parameter.dtype));
+  }
+  if (integer != nullptr) return ir::bits_of_integer(parameter.dtype, *integer);
+  if (real != nullptr && is_float(parameter.dtype)) return ir::bits_of_float(parameter.dtype, *real);
+  throw type_error("{} must be a number of type {}", parameter.name, name_of(parameter.dtype));
+}
+
+ir::LaneFunction function_of(const ir::Kernel& kernel, const ir::Op& op) {
+  if (!op.result) return nullptr;
+  const ir::Type to = kernel.type(*op.result);
+  if (to.lanes > 1 || op.code > OpCode::bitcast) throw compile_error(op.where, "a grid's size and a launch's checks can only use scalars");
+  const DType from = kernel.type(op.operands[0]).dtype;
+  if (op.code == OpCode::cast) return ir::cast_function(from, to.dtype);
+  return is_binary(op.code) ? ir::binary_function(op.code, from) : nullptr;
+}
+
+}  // namespace
+
+Executable::Executable(ir::Kernel kernel, std::string memory) : kernel_(std::move(kernel)), memory_(std::move(memory)) {
+  std::map<ir::Value, int> slots;
+  const auto slot = [&](ir::Value value) {
+    const auto [entry, is_new] = slots.try_emplace(value, std::ssize(slots));
+    if (is_new) initial_values_.push_back(kernel_.info(value).constant.value_or(0));
+    return entry->second;
+  };
+  for (const ir::Parameter& parameter : kernel_.parameters) std::ranges::for_each(parameter.values, slot);
+  value_count_ = slots.size();
+  for (const ir::Op& op : kernel_.setup.ops) {
+    Step& step = setup_.emplace_back(Step{&op, function_of(kernel_, op), {}});
+    std::ranges::transform(op.operands, std::back_inserter(step.slots), slot);
+    if (op.result) step.slots.push_back(slot(*op.result));
+  }
+  std::ranges::transform(kernel_.setup.yields, grid_slots_.begin(), slot);
+}
+
+void Executable::bind(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const {
+  if (parameter.kind == ir::Parameter::Kind::absent) return;
+  if (parameter.kind == ir::Parameter::Kind::scalar) {
+    *values++ = scalar_bits(parameter, argument);
+    return;
+  }
+  const std::string& name = parameter.name;
+  if (!std::holds_alternative<const ArrayView*>(argument.value)) throw type_error("{} must be an array", name);
+  const ArrayView& array = *std::get<const ArrayView*>(argument.value);
+  if (array.dtype != parameter.dtype) throw type_error("{} is {} but must be {}", name, name_of(array.dtype), name_of(parameter.dtype));
+  if (std::ssize(array.shape) != parameter.rank) {
+    throw value_error("{} has shape {} but must have {} axes", name, bracketed(array.shape), parameter.rank);
+  }
+  if (array.device != memory_) throw value_error("{} is on {} but must be on {}", name, array.device, memory_);
+  if (parameter.kind == ir::Parameter::Kind::dense_tensor && array.strides.back() != 1 && array.shape.back() > 1) {
+    throw value_error("{} has strides {}, but its last must be 1", name, bracketed(array.strides));
+  }
+  *values = reinterpret_cast<std::uintptr_t>(array.data);
+  if (memory_ != "cpu" && *values % size_of(array.dtype) != 0) {
+    throw value_error("{} starts at {}, which is not aligned to its {} elements", name, array.data, name_of(array.dtype));
+  }
+  values = std::ranges::copy(array.strides, std::ranges::copy(array.shape, values + 1).out).out;
+}
+
+Error Executable::failed(const Step& assertion, const std::vector<ir::Bits>& values) const {
+  std::string quotes = assertion.op->text;
+  for (std::size_t i = 1; i < assertion.slots.size(); ++i) {
+    quotes.replace(quotes.find("{}"), 2, ir::show_number(kernel_.type(assertion.op->operands[i]).dtype, values[assertion.slots[i]]));
+  }
+  return {ErrorKind::value, assertion.op->where.annotate(text("the arguments of {} fail this check: {}", kernel_.name, quotes))};
+}
+
+void Executable::run(std::span<const Argument> arguments, Stream stream) const {
+  if (arguments.size() != kernel_.parameters.size()) {
+    throw type_error("{} takes {} arguments, not {}", kernel_.name, kernel_.parameters.size(), arguments.size());
+  }
+  Launch launch{arguments, initial_values_};
+  std::vector<ir::Bits>& values = launch.values;
+  ir::Bits* next = values.data();
+  for (std::size_t i = 0; i < arguments.size(); ++i) bind(kernel_.parameters[i], arguments[i], next);
+  for (const Step& step : setup_) {
+    const std::vector<int>& slots = step.slots;
+    const ir::Bits first = values[slots[0]];
+    if (step.op->code == OpCode::assertion) {
+      if (first == 0) throw failed(step, values);
+    } else if (step.op->code == OpCode::select) {
+      values[slots[3]] = values[slots[first != 0 ? 1 : 2]];
+    } else {
+      values[slots.back()] = step.function != nullptr ? ir::compute(step.function, first, values[slots[1]]) : first;
+    }
+  }
+  std::ranges::transform(grid_slots_, launch.grid.begin(), [&](int slot) { return static_cast<std::int64_t>(values[slot]); });
+  const auto [x, y, z] = launch.grid;
+  if (std::min({x, y, z}) == 0) return;
+  constexpr double most_blocks = std::numeric_limits<std::int32_t>::max();
+  if (std::min({x, y, z}) < 0 || static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z) > most_blocks || x % kernel_.cluster != 0) {
+    throw value_error("{} cannot run on the grid {}: it may have up to 2^31 - 1 blocks, in whole clusters of {}", kernel_.name,
+                      bracketed(launch.grid), kernel_.cluster);
+  }
+  start(launch, stream);
+}
+
+}  // namespace bitlathe

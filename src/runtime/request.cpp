@@ -1,0 +1,22 @@
+#include "runtime/request.hpp"
+
+#include "passes/passes.hpp"
+#include "support/error.hpp"
+#include "support/hash.hpp"
+
+namespace bitlathe {
+
+std::string Request::key() const {
+  const std::string files = join(program, " ", [](const auto& file) { return text("{}:{}:{}", file->name, file->first_line, hash(file->text)); });
+  return text("{}{}.{} {}", module, files, name, lang::to_string(constants));
+}
+
+ir::Kernel Request::lowered(const Target& target) const {
+  const lang::Program files = module.empty() ? program : lang::Program{lang::library_source(module)};
+  if (files.empty() || !files[0]) throw value_error("the library has no module '{}'", module);
+  ir::Kernel kernel = lang::elaborate(files, name, constants, target);
+  passes::lower(kernel, target);
+  return kernel;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "ir/ir.hpp"
+#include "ir/target.hpp"
+#include "lang/lang.hpp"
+
+namespace bitlathe {
+
+// A kernel, with all that is fixed when it is compiled. Compiling needs no device.
+struct Request {
+  std::string module;  // of the library; or empty, and then the kernel is in `program`
+  std::string name;
+  lang::Constants constants = {};
+  lang::Program program = {};
+
+  // Equal for equal requests.
+  [[nodiscard]] std::string key() const;
+  [[nodiscard]] ir::Kernel lowered(const Target& target) const;
+};
+
+}  // namespace bitlathe

@@ -1,0 +1,77 @@
+#include "runtime/sim/memory.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "support/text.hpp"
+
+namespace bitlathe::sim {
+namespace {
+
+constexpr int widest_access = 16;
+
+}  // namespace
+
+Memory::Memory(std::string name, std::byte* origin, Extent extent, bool watched)
+    : name_(std::move(name)), origin_(origin), extent_(extent), watched_(watched) {}
+
+void Memory::reset() {
+  std::memset(origin_, poison, extent_.end);
+  pages_.clear();
+}
+
+std::span<Memory::History> Memory::histories(std::int64_t offset, int size) {
+  const auto address = reinterpret_cast<std::uintptr_t>(origin_ + offset);
+  return std::span(pages_[address / page_size]).subspan(address % page_size, std::min(size, widest_access));
+}
+
+void Memory::note(History& history, Use use, const Access& access, const Clock& known) const {
+  const char* verb = use == Use::read ? "read" : "write";
+  if (history.in_flight) throw Fault{text("race: this {} of {} meets a copy that has not been waited for", verb, name_), history.write};
+  if (history.write.where != nullptr && !history.write.precedes(access, known)) {
+    throw Fault{text("race: nothing orders this {} of {} after another thread's write", verb, name_), history.write};
+  }
+  if (use != Use::read) {
+    for (const Access& read : history.reads) {
+      if (!read.precedes(access, known)) throw Fault{text("race: nothing orders this write of {} after another thread's read", name_), read};
+    }
+    history.write = access;
+    history.in_flight = use == Use::start_copy;
+    history.reads.clear();
+    return;
+  }
+  // One read stands for each warp of this cluster, and one for all earlier clusters.
+  const auto same = std::ranges::find_if(history.reads, [&](const Access& read) { return read.cluster == access.cluster && read.warp == access.warp; });
+  if (same != history.reads.end()) {
+    const bool ordered = same->precedes(access, known);
+    *same = access;
+    if (!ordered) same->lane = Access::several_lanes;
+  } else if (history.reads.empty() || history.reads[0].cluster == access.cluster) {
+    history.reads.push_back(access);
+  }
+}
+
+std::byte* Memory::use(Use use, std::int64_t offset, int size, const Access& access, const Clock& known) {
+  if (offset < extent_.begin || offset + size > extent_.end) {
+    throw Fault{text("out of bounds: bytes {} to {} of {}, which has bytes {} to {}", offset, offset + size - 1, name_, extent_.begin, extent_.end - 1)};
+  }
+  if (reinterpret_cast<std::uintptr_t>(origin_ + offset) % std::min(size, widest_access) != 0) {
+    throw Fault{text("misaligned: {} bytes at byte {} of {}", size, offset, name_)};
+  }
+  for (int first = 0; watched_ && first < size; first += widest_access) {
+    for (History& history : histories(offset + first, size)) note(history, use, access, known);
+  }
+  return origin_ + offset;
+}
+
+void Memory::finish_copy(std::int64_t offset, int size, const Access& access) {
+  for (int first = 0; watched_ && first < size; first += widest_access) {
+    for (History& history : histories(offset + first, size)) {
+      history.in_flight = false;
+      history.write.time = access.time;
+    }
+  }
+}
+
+}  // namespace bitlathe::sim

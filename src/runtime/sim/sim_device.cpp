@@ -1,0 +1,48 @@
+#include <cstring>
+
+#include "runtime/sim/cluster.hpp"
+#include "runtime/sim/sim.hpp"
+
+namespace bitlathe::sim {
+namespace {
+
+class SimExecutable final : public Executable {
+ public:
+  explicit SimExecutable(ir::Kernel lowered) : Executable(std::move(lowered), "cpu"), program_(kernel()) {}
+
+ private:
+  void start(Launch& launch, Stream /*stream*/) const override {
+    Cluster cluster(program_, launch);
+    const auto [width, height, depth] = launch.grid;
+    for (std::int64_t block = 0; block < width * height * depth; block += kernel().cluster) {
+      cluster.run({block % width, block / width % height, block / width / height});
+    }
+  }
+
+  Program program_;
+};
+
+class SimDevice final : public Device {
+ public:
+  using Device::Device;
+
+  Buffer allocate(std::int64_t size) override {
+    Buffer buffer = Device::allocate(size);
+    std::memset(buffer.get(), poison, size);
+    return buffer;
+  }
+
+ private:
+  std::unique_ptr<Executable> load(const Request& request) override { return std::make_unique<SimExecutable>(request.lowered(facts.target)); }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open(const std::string& name) {
+  Target target = target_named("cuda:" + name.substr(name.find(':') + 1));
+  target.simulated = true;
+  const int processors = target.has("sm_90") ? 132 : 108;  // so that it makes an H100's or an A100's choices
+  return std::make_unique<SimDevice>(Device::Facts{name, "cpu", "the simulator", std::move(target), processors});
+}
+
+}  // namespace bitlathe::sim
