@@ -1,5 +1,6 @@
 // CUDA C++ for NVRTC. A vector is a struct of 32-bit registers, as PTX wants its operands.
 #include <algorithm>
+#include <utility>
 
 #include "codegen/c_printer.hpp"
 #include "codegen/codegen.hpp"

@@ -23,12 +23,14 @@ std::optional<Object> take(Constants& constants, const std::string& name) {
   return entry ? std::optional(object_of(entry.mapped())) : std::nullopt;
 }
 
-Formal::Kind kind_of(const Elaborator& e, const Function& function, std::size_t position) {
+enum class Takes : std::uint8_t { constant, scalar, tensor };
+
+Takes kind_of(const Elaborator& e, const Function& function, std::size_t position) {
   const Object& given = function.annotations[position];
-  if (given.is<ir::Type>() && given.get<ir::Type>()->lanes == 1) return Formal::Kind::scalar;
+  if (given.is<ir::Type>() && given.get<ir::Type>()->lanes == 1) return Takes::scalar;
   const auto* annotation = given.get<Annotation>();
-  if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Formal::Kind::constant;
-  if (annotation != nullptr && annotation->rank > 0) return annotation->dtype ? Formal::Kind::tensor : Formal::Kind::tensor_of_any_dtype;
+  if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Takes::constant;
+  if (annotation != nullptr && annotation->rank > 0) return Takes::tensor;
   const Node& node = function.parameters()[position];
   throw compile_error({function.file, node.offset},
                       text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
@@ -133,11 +135,11 @@ void Elaborator::grid(const Node& node) {
 Object Elaborator::argument_for(const Function& function, std::size_t position, Constants& unused) {
   const Node& node = function.parameters()[position];
   const Visit visit(*this, node);
-  const Formal::Kind kind = kind_of(*this, function, position);
-  if (kind == Formal::Kind::constant) return constant_argument(*this, function, position, unused);
+  const Takes kind = kind_of(*this, function, position);
+  if (kind == Takes::constant) return constant_argument(*this, function, position, unused);
   ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{node.text});
   const Object& annotation = function.annotations[position];
-  if (kind != Formal::Kind::scalar) return tensor_argument(*this, parameter, *annotation.get<Annotation>(), unused);
+  if (kind != Takes::scalar) return tensor_argument(*this, parameter, *annotation.get<Annotation>(), unused);
   parameter.dtype = annotation.get<ir::Type>()->dtype;
   parameter.values = {builder.fresh({parameter.dtype}, node.text)};
   return {parameter.values[0]};
@@ -173,14 +175,6 @@ ir::Kernel elaborate(const Program& program, std::string_view name, const Consta
   Elaborator elaborator(target);
   elaborator.compile(elaborator.find_kernel(program, name), constants);
   return std::move(elaborator.kernel);
-}
-
-std::vector<Formal> signature(const Program& program, std::string_view name, const Target& target) {
-  Elaborator elaborator(target);
-  const Function& function = elaborator.find_kernel(program, name);
-  std::vector<Formal> formals;
-  for (const Node& parameter : function.parameters()) formals.push_back({parameter.text, kind_of(elaborator, function, formals.size())});
-  return formals;
 }
 
 }  // namespace bitlathe::lang

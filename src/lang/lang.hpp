@@ -32,14 +32,6 @@ using Program = std::vector<std::shared_ptr<const SourceFile>>;
 // The kernel called `name`; or, if that is empty, the program's only one.
 ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target);
 
-// The names of a kernel's parameters, and what each takes.
-struct Formal {
-  enum class Kind : std::uint8_t { constant, scalar, tensor, tensor_of_any_dtype };
-  std::string name;
-  Kind kind;
-};
-std::vector<Formal> signature(const Program& program, std::string_view name, const Target& target);
-
 // "64", "True", "None", "0.5" or "float16" as what it spells; any other text as itself.
 Constant parse_constant(std::string_view spelling);
 std::string to_string(const Constants& constants);

@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.25)
+project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
+
+option(BITLATHE_PYTHON "Build the Python module" OFF)
+option(BITLATHE_TESTS "Build the C++ tests" OFF)
+set(BITLATHE_SANITIZE "" CACHE STRING "The sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -ftree-vectorize -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../lib")
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "")
+endif()
+
+# These are all used as headers, so what is built needs none of them.
+include(cmake/headers.cmake)
+find_package(Threads REQUIRED)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE include src)
+target_include_directories(settings SYSTEM INTERFACE ${header_folders})
+target_compile_definitions(settings INTERFACE BITLATHE_VERSION="${PROJECT_VERSION}")
+target_compile_options(settings INTERFACE -Wall -Wextra -ffp-contract=off)
+if(BITLATHE_SANITIZE)
+  target_compile_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  target_link_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE})
+endif()
+
+# The compiler comes first, because the build runs it to make the CPU's kernels.
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.py)
+add_custom_command(
+  OUTPUT kernel_files.cpp
+  COMMAND ${CMAKE_COMMAND} -DKERNELS=${PROJECT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
+  DEPENDS ${kernel_files} cmake/embed_kernels.cmake VERBATIM)
+file(GLOB compiler_sources CONFIGURE_DEPENDS
+  src/support/*.cpp src/types/*.cpp src/layout/*.cpp src/ir/*.cpp src/lang/*.cpp src/passes/*.cpp src/codegen/*.cpp
+  src/runtime/request.cpp src/ops/requests.cpp)
+add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
+target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
+include(cmake/cpu_kernels.cmake)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/runtime/*.cpp src/ops/*.cpp src/api/*.cpp)
+list(REMOVE_ITEM library_sources ${compiler_sources})
+add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
+target_link_libraries(bitlathe PRIVATE compiler cpu_kernels Threads::Threads)
+target_link_options(bitlathe PRIVATE -Wl,-Bsymbolic-functions)
+target_include_directories(bitlathe INTERFACE $<INSTALL_INTERFACE:include>)
+target_compile_features(bitlathe INTERFACE cxx_std_20)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_executable(cli ${cli_sources})
+target_link_libraries(cli PRIVATE bitlathe settings)
+set_target_properties(cli PROPERTIES OUTPUT_NAME bitlathe)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(bitlathe-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS bitlathe EXPORT bitlathe LIBRARY DESTINATION lib)
+install(TARGETS cli RUNTIME DESTINATION bin)
+install(DIRECTORY include/ DESTINATION include)
+install(EXPORT bitlathe NAMESPACE bitlathe:: FILE bitlathe-config.cmake DESTINATION lib/cmake/bitlathe)
+install(FILES ${PROJECT_BINARY_DIR}/bitlathe-config-version.cmake DESTINATION lib/cmake/bitlathe)
+
+if(BITLATHE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  add_subdirectory(python)
+endif()
+if(BITLATHE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,24 @@
+# The CPU's kernels: generated from kernels/, and compiled once for each instruction set with that set's flags alone.
+set(levels scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND levels avx2 avxvnni avx512)
+endif()
+
+add_executable(generate_cpu_kernels tools/generate_cpu_kernels.cpp)
+target_link_libraries(generate_cpu_kernels PRIVATE compiler)
+
+set(folder ${PROJECT_BINARY_DIR}/cpu_kernels)
+set(cpu_kernel_index ${folder}/index.cpp)
+file(MAKE_DIRECTORY ${folder})
+set(sources "")
+foreach(level IN LISTS levels)
+  list(APPEND sources ${folder}/${level}.cpp)
+  set_source_files_properties(${folder}/${level}.cpp PROPERTIES COMPILE_OPTIONS @${folder}/${level}.flags)
+endforeach()
+add_custom_command(
+  OUTPUT ${sources} ${cpu_kernel_index}
+  COMMAND generate_cpu_kernels ${folder} ${levels}
+  DEPENDS generate_cpu_kernels VERBATIM)
+
+add_library(cpu_kernels OBJECT ${sources})
+target_compile_options(cpu_kernels PRIVATE -O2 -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)

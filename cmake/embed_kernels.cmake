@@ -1,0 +1,17 @@
+# Run by the build: writes the files of ${KERNELS} into ${OUTPUT} as string literals.
+file(GLOB_RECURSE files RELATIVE "${KERNELS}" "${KERNELS}/*.py")
+set(entries "")
+foreach(file IN LISTS files)
+  file(READ "${KERNELS}/${file}" content)
+  string(REGEX REPLACE "\\.py$" "" module "${file}")
+  string(REPLACE "/" "." module "${module}")
+  string(APPEND entries "{\"${module}\", R\"kernel(${content})kernel\"},\n")
+endforeach()
+file(WRITE "${OUTPUT}" "#include \"lang/lang.hpp\"
+
+std::span<const bitlathe::lang::LibraryFile> bitlathe::lang::library_files() {
+static constexpr LibraryFile files[] = {
+${entries}};
+return files;
+}
+")

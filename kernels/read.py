@@ -1,0 +1,41 @@
+"""Kernels that only read their input. Their time is the floor for a matmul over the same bytes."""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
+from bitlathe.kernels.instructions.x86 import prefetch
+
+LOADS = 8  # that each thread has in flight
+
+
+@bl.kernel
+def read_on_gpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams: T.int64):
+    """`sums` has a word for each block, which gets the sum of what the block's first thread read."""
+    with T.grid(sums.shape[0], threads=256) as block:
+        launch_dependents()
+        total = T.uint32(0)
+        chunks, threads = words.shape[0] // 4, sums.shape[0] * 256
+        for turn in range(T.cdiv(chunks, LOADS * threads)):
+            for i in T.unroll(LOADS):
+                chunk = (turn * LOADS + i) * threads + block * 256 + T.thread_index()
+                total += sum(T.load(words[4 * chunk], T.uint32[4]) if chunk < chunks else T.uint32[4](0))
+        wait_for_predecessor()
+        if T.thread_index() == 0 or total == streams:  # the second case keeps every thread's loads alive
+            sums[block] = total
+
+
+@bl.kernel
+def read_on_cpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams: T.int64):
+    """Each block reads `streams` runs by turns, four lines of each at a time."""
+    vector = T.uint32[T.target.vector_size // 4]
+    turns = T.cdiv(words.shape[0], 64 * streams * sums.shape[0])
+    with T.grid(sums.shape[0]) as block:
+        total = vector(0)
+        for turn in range(turns):
+            for stream in range(streams):
+                first = ((block * streams + stream) * turns + turn) * 64
+                if first + 64 <= words.shape[0]:
+                    for line in T.unroll(0, 64, 16):
+                        prefetch(words[first + line + 256])
+                    total += sum(T.load(words[first + i], vector) for i in range(0, 64, vector.lanes))
+        sums[block] = sum(total)

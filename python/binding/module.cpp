@@ -1,0 +1,188 @@
+// bitlathe._core. Its functions take positional arguments only; _core.pyi lists them.
+#include <array>
+#include <deque>
+
+#include "arrays.hpp"
+#include "ops/arrays.hpp"
+#include "ops/matmul.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::python {
+namespace {
+
+using Arguments = PyObject* const*;
+
+constexpr const char* weight_name = "bitlathe.Weight";
+constexpr const char* array_name = "bitlathe.Array";
+
+const Weight& weight_of(PyObject* object) { return inside<Weight>(object, weight_name); }
+Stream stream_of(PyObject* object) { return PyLong_AsVoidPtr(object); }
+Reference shape_tuple(const Shape& shape) { return tuple_of(shape, PyLong_FromLongLong); }
+
+std::optional<std::int64_t> group_size_of(PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(integer_of("group_size", object));
+}
+
+bool truth_of(PyObject* object) {
+  const int truth = PyObject_IsTrue(object);
+  if (truth < 0) throw PythonError();
+  return truth != 0;
+}
+
+Reference quantize(Arguments in) {
+  const ArrayView a = view_of("a", in[0]);
+  const std::string format = string_of("the format", in[1]);
+  const std::optional<std::int64_t> group_size = group_size_of(in[2]);
+  const Stream stream = stream_of(in[3]);
+  return capsule(without_lock([&] { return bitlathe::quantize(a, format, group_size, stream); }), weight_name);
+}
+
+Reference from_codes(Arguments in) {
+  const ArrayView codes = view_of("codes", in[0]);
+  const std::string format = string_of("the format", in[1]);
+  const CodeOptions options{optional_view_of("scales", in[2]), optional_view_of("zeros", in[3]), optional_view_of("offsets", in[4]),
+                            group_size_of(in[7]), integer_of("block_rows", in[8]), optional_view_of("global_scale", in[5]),
+                            optional_view_of("g_idx", in[6]), stream_of(in[9])};
+  return capsule(without_lock([&] { return Weight::from_codes(codes, format, options); }), weight_name);
+}
+
+Reference describe_weight(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  return own(Py_BuildValue("OssL", shape_tuple(weight.shape()).get(), weight.dtype().c_str(), weight.device().c_str(),
+                           static_cast<long long>(weight.nbytes())));
+}
+
+Reference move_weight(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const std::string device = string_of("the device", in[1]);
+  return capsule(without_lock([&] { return weight.to(device); }), weight_name);
+}
+
+Reference dequantize(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  return capsule(without_lock([&] { return weight.dequantize(); }), array_name);
+}
+
+GpuPlan plan_of(PyObject* object) {
+  GpuPlan plan;
+  int any_tokens = 0;
+  if (PyArg_ParseTuple(object, "piiiiii", &any_tokens, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles, &plan.split, &plan.stages) == 0) throw PythonError();
+  plan.any_tokens = any_tokens != 0;
+  return plan;
+}
+
+Reference plans(Arguments in) {
+  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), truth_of(in[2])), [](const GpuPlan& plan) {
+    return Py_BuildValue("iiiiiii", static_cast<int>(plan.any_tokens), plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages);
+  });
+}
+
+Reference matmul(Arguments in) {
+  const ArrayView x = view_of("x", in[0]);
+  const Weight& weight = weight_of(in[1]);
+  const ArrayView out = view_of("out", in[2]);
+  MatmulOptions options{.bias = optional_view_of("bias", in[3]), .batch_invariant = truth_of(in[5]), .stream = stream_of(in[6])};
+  if (in[4] != Py_None) options.activations = activations_named(string_of("activations", in[4]));
+  const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
+  without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
+  return none();
+}
+
+Reference empty(Arguments in) {
+  Shape shape;
+  for (PyObject* extent : items_of(in[0])) shape.push_back(integer_of("an extent", extent));
+  return capsule(new_array(device_named(string_of("the device", in[2])), dtype_of("out_dtype", in[1]), shape), array_name);
+}
+
+Reference describe_array(Arguments in) {
+  const ArrayView view = view_of("the array", in[0]);
+  return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(), view.device.c_str()));
+}
+
+Reference export_array(Arguments in) {
+  const Array& array = inside<Array>(in[0], array_name);
+  if (truth_of(in[1])) without_lock([&] { device_named(array.view.device).synchronize(nullptr); });
+  return to_dlpack(array);
+}
+
+lang::Program program_of(PyObject* sources) {
+  lang::Program program;
+  for (PyObject* source : items_of(sources)) {
+    const std::vector<PyObject*> parts = items_of(source);
+    program.push_back(make_source(string_of("a file's name", parts.at(0)), string_of("a source", parts.at(1)), static_cast<int>(integer_of("a line", parts.at(2)))));
+  }
+  return program;
+}
+
+// Dtypes come as one-item tuples, to tell them from strings.
+lang::Constant constant_of(const std::string& name, PyObject* object) {
+  if (object == Py_None) return {};
+  if (PyBool_Check(object) != 0) return object == Py_True;
+  if (PyFloat_Check(object) != 0) return PyFloat_AsDouble(object);
+  if (PyUnicode_Check(object) != 0) return string_of(name, object);
+  if (PyTuple_Check(object) != 0) return dtype_of(name, items_of(object).at(0));
+  return integer_of(name, object);
+}
+
+Reference launch(Arguments in) {
+  Request request{"", string_of("a name", in[1]), {}, program_of(in[0])};
+  for (PyObject* pair : items_of(in[2])) {
+    const std::string name = string_of("a name", items_of(pair).at(0));
+    request.constants[name] = constant_of(name, items_of(pair).at(1));
+  }
+  std::deque<ArrayView> views;
+  std::vector<Argument> arguments;
+  for (PyObject* pair : items_of(in[3])) {
+    const std::string name = string_of("a name", items_of(pair).at(0));
+    PyObject* value = items_of(pair).at(1);
+    if (PyTuple_Check(value) != 0 || PyCapsule_CheckExact(value) != 0) {
+      arguments.emplace_back(views.emplace_back(view_of(name, value)));
+    } else if (value == Py_None) {
+      arguments.emplace_back();
+    } else {
+      arguments.push_back(PyFloat_Check(value) != 0 ? Argument(PyFloat_AsDouble(value)) : Argument(integer_of(name, value)));
+    }
+  }
+  const std::string first_place = views.empty() ? "cpu" : views[0].device;
+  const std::string device = in[4] == Py_None ? first_place : string_of("the device", in[4]);
+  const Stream stream = stream_of(in[5]);
+  without_lock([&] { device_named(device).executable(request).run(arguments, stream); });
+  return none();
+}
+
+template <Reference (*function)(Arguments), Py_ssize_t count>
+PyMethodDef method(const char* name) {
+  PyObject* (*guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* /*module*/, Arguments in, Py_ssize_t given) -> PyObject* {
+    try {
+      if (given != count) throw type_error("this function takes {} arguments, not {}", count, given);
+      return function(in).release();
+    } catch (...) {
+      raise_current();
+      return nullptr;
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded)), METH_FASTCALL, nullptr};
+}
+
+}  // namespace
+}  // namespace bitlathe::python
+
+PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python derives this name from the module's
+  namespace p = bitlathe::python;
+  static std::array methods{p::method<p::quantize, 4>("quantize"),
+                            p::method<p::from_codes, 10>("from_codes"),
+                            p::method<p::describe_weight, 1>("describe_weight"),
+                            p::method<p::move_weight, 2>("move_weight"),
+                            p::method<p::dequantize, 1>("dequantize"),
+                            p::method<p::plans, 3>("plans"),
+                            p::method<p::matmul, 8>("matmul"),
+                            p::method<p::empty, 3>("empty"),
+                            p::method<p::describe_array, 1>("describe_array"),
+                            p::method<p::export_array, 2>("export_array"),
+                            p::method<p::launch, 6>("launch"),
+                            PyMethodDef{}};
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
+  PyObject* module = PyModule_Create(&definition);
+  if (module != nullptr) PyModule_AddStringConstant(module, "version", BITLATHE_VERSION);
+  return module;
+}

@@ -1,0 +1,52 @@
+#include "python.hpp"
+
+#include <array>
+#include <new>
+
+namespace bitlathe::python {
+namespace {
+
+void raise(ErrorKind kind, std::string_view message) {
+  constexpr std::array names{"InvalidValue", "InvalidType", "SystemFailure", "CompileError", "SimulationError"};
+  const Reference errors(PyImport_ImportModule("bitlathe.errors"));
+  const Reference type(errors ? PyObject_GetAttrString(errors.get(), names.at(static_cast<int>(kind))) : nullptr);
+  const Reference words(type ? PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace") : nullptr);
+  if (words) PyErr_SetObject(type.get(), words.get());
+}
+
+}  // namespace
+
+std::string quote(PyObject* object) {
+  PyErr_Clear();
+  const Reference type_name = own(PyObject_GetAttrString(own(PyObject_Type(object)).get(), "__name__"));
+  return string_of("", own(PyUnicode_FromFormat("%U %.80R", type_name.get(), object)).get());
+}
+
+std::string string_of(std::string_view name, PyObject* object) {
+  if (PyUnicode_Check(object) == 0) throw type_error("{} must be a string, not {}", name, quote(object));
+  const Reference bytes = own(PyUnicode_AsEncodedString(object, "utf-8", "backslashreplace"));
+  return {PyBytes_AsString(bytes.get()), static_cast<std::size_t>(PyBytes_Size(bytes.get()))};
+}
+
+std::int64_t integer_of(std::string_view name, PyObject* object) {
+  if (PyIndex_Check(object) == 0) throw type_error("{} must be a whole number, not {}", name, quote(object));
+  const std::int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw value_error("{} must be a whole number within 64 bits, not {}", name, quote(object));
+  return value;
+}
+
+void raise_current() {
+  try {
+    throw;
+  } catch (const PythonError&) {
+    return;
+  } catch (const Error& error) {
+    raise(error.kind(), error.what());
+  } catch (const std::bad_alloc&) {
+    raise(ErrorKind::system, "the host is out of memory");
+  } catch (const std::exception& error) {
+    raise(ErrorKind::system, error.what());
+  }
+}
+
+}  // namespace bitlathe::python

@@ -1,0 +1,80 @@
+// Just enough C++ around Python's limited API.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "support/error.hpp"
+
+namespace bitlathe::python {
+
+// Thrown when Python's own error is already set.
+struct PythonError {};
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DecRef(object); }
+};
+using Reference = std::unique_ptr<PyObject, Release>;
+
+inline Reference own(PyObject* fresh) {
+  if (fresh == nullptr) throw PythonError();
+  return Reference(fresh);
+}
+
+inline Reference none() { return own(Py_NewRef(Py_None)); }
+
+// The items of a tuple.
+inline std::vector<PyObject*> items_of(PyObject* tuple) {
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  if (count < 0) throw PythonError();
+  std::vector<PyObject*> items(count);
+  for (Py_ssize_t i = 0; i < count; ++i) items[i] = PyTuple_GetItem(tuple, i);
+  return items;
+}
+
+template <typename Range, typename Convert>
+Reference tuple_of(const Range& items, const Convert& convert) {
+  Reference tuple = own(PyTuple_New(std::ssize(items)));
+  Py_ssize_t position = 0;
+  for (const auto& item : items) PyTuple_SetItem(tuple.get(), position++, own(convert(item)).release());
+  return tuple;
+}
+
+// "str 'int4'": an object as an error should quote it.
+std::string quote(PyObject* object);
+std::string string_of(std::string_view name, PyObject* object);
+std::int64_t integer_of(std::string_view name, PyObject* object);
+
+// A C++ value that Python holds. `name` tells the kinds apart.
+template <typename T>
+Reference capsule(T value, const char* name) {
+  auto held = std::make_unique<T>(std::move(value));
+  Reference result = own(PyCapsule_New(held.get(), name, [](PyObject* self) {
+    delete static_cast<T*>(PyCapsule_GetPointer(self, PyCapsule_GetName(self)));
+  }));
+  static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value): the capsule has it now
+  return result;
+}
+
+template <typename T>
+T& inside(PyObject* object, const char* name) {
+  void* held = PyCapsule_GetPointer(object, name);
+  if (held == nullptr) throw PythonError();
+  return *static_cast<T*>(held);
+}
+
+template <typename Work>
+auto without_lock(const Work& work) {
+  const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> state(PyEval_SaveThread(), PyEval_RestoreThread);
+  return work();
+}
+
+// Turns the exception in flight into Python's.
+void raise_current();
+
+}  // namespace bitlathe::python

@@ -1,0 +1,140 @@
+"""Between users' arrays and the core: NumPy, PyTorch, and anything else that speaks DLPack."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bitlathe import _core
+from bitlathe.errors import InvalidType, InvalidValue
+
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+
+
+class DeviceArray:
+    """An array that bitlathe owns. Take it with `torch.from_dlpack` or its like."""
+
+    def __init__(self, owned: object) -> None:
+        self._owned = owned
+        self.shape, self.dtype, self.device = _core.describe_array(_core.export_array(owned, False))
+
+    def __dlpack__(self, *, stream: int | None = None) -> Any:
+        return _core.export_array(self._owned, stream not in (None, 1, -1))  # its work is on the default stream
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DLPACK_CPU, 0) if self.device == "cpu" else (DLPACK_CUDA, int(self.device.removeprefix("cuda:")))
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"
+
+
+class _Writable:
+    """NumPy takes an unversioned DLPack array as read-only, but what bitlathe returns is the caller's to change."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self._view = np.from_dlpack(array)
+        self.__array_interface__ = self._view.__array_interface__ | {"data": (self._view.ctypes.data, False)}
+
+
+def to_numpy(array: DeviceArray) -> Any:
+    return np.asarray(_Writable(array))
+
+
+class _Borrowed(tuple[int, str, tuple[int, ...], tuple[int, ...]]):
+    """A NumPy array as the core takes it, kept alive for as long as this is."""
+
+    array: Any
+
+
+def is_torch(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+def _from_numpy(name: str, array: Any, written: bool) -> object:
+    if isinstance(array, np.ma.MaskedArray):
+        raise InvalidType(f"{name} is a masked array; fill it first")
+    if written and not array.flags.writeable:
+        raise InvalidValue(f"{name} is read-only")
+    size = array.itemsize or 1
+    if not array.dtype.isnative or any(stride % size for stride in array.strides):
+        if written:
+            raise InvalidValue(f"{name} has dtype {array.dtype.str} and strides {array.strides}, which cannot be written")
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
+    borrowed.array = array
+    return borrowed
+
+
+def _from_torch(name: str, tensor: Any, written: bool) -> object:
+    if tensor.is_neg() and written:
+        raise InvalidValue(f"{name} is a negated view, which cannot be written")
+    try:
+        return sys.modules["torch"].to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+    except (RuntimeError, BufferError, ValueError) as error:
+        raise InvalidValue(f"{name} is a {tensor.layout} tensor on {tensor.device}: {error}") from None
+
+
+def borrow(name: str, array: Any, written: bool = False) -> object:
+    """The array as the core takes it. Nothing is copied unless its bytes cannot be read as they are."""
+    if is_torch(array):
+        return _from_torch(name, array, written)
+    if isinstance(array, np.ndarray):
+        return _from_numpy(name, array, written)
+    if not hasattr(array, "__dlpack__"):
+        raise InvalidType(f"{name} must be a NumPy, PyTorch or other DLPack array, not {type(array).__name__}")
+    try:
+        return array.__dlpack__(stream=1) if array.__dlpack_device__()[0] == DLPACK_CUDA else array.__dlpack__()
+    except BufferError as error:
+        raise InvalidValue(f"{name} cannot be shared through DLPack: {error}") from None
+
+
+def stream_of(*arrays: Any) -> int:
+    """PyTorch's current stream if one of the arrays is its own and on a GPU, else the default stream."""
+    for array in arrays:
+        if is_torch(array) and array.is_cuda:
+            return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()))
+    return 0
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype given as NumPy's, PyTorch's, or text."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    return name.strip().lower().removeprefix("torch.")
+
+
+def _numpy_dtype(name: str) -> Any:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
+def empty_like(x: Any, columns: int, dtype: Any) -> Any:
+    """[..., columns], of x's kind and on its device. It has x's dtype unless another is given."""
+    try:
+        if is_torch(x):
+            chosen = dtype and getattr(sys.modules["torch"], dtype_name(dtype))
+            return x.new_empty((*x.shape[:-1], columns), dtype=chosen)
+        if isinstance(x, np.ndarray):
+            own = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
+            return np.empty((*x.shape[:-1], columns), own if dtype is None else _numpy_dtype(dtype_name(dtype)))
+    except (AttributeError, TypeError, ImportError) as error:
+        raise InvalidType(f"out_dtype is {dtype!r}, which x's library does not have: {error}") from None
+    shape, own, device = _core.describe_array(borrow("x", x))
+    return DeviceArray(_core.empty((*shape[:-1], columns), own if dtype is None else dtype_name(dtype), device))
+
+
+def as_kind_of(x: Any, array: DeviceArray) -> Any:
+    """The array in x's own library, if that can take it."""
+    if hasattr(x, "__array_namespace__"):
+        return x.__array_namespace__().from_dlpack(array)
+    library = sys.modules.get(type(x).__module__.partition(".")[0])
+    return getattr(library, "from_dlpack", lambda same: same)(array)

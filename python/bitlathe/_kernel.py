@@ -1,0 +1,142 @@
+"""`@bl.kernel`: hands a function's source, and what it uses of its module, to the compiler."""
+
+import functools
+import inspect
+import symtable
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from bitlathe import _core
+from bitlathe._arrays import borrow, dtype_name, stream_of
+from bitlathe.errors import InvalidType, InvalidValue
+from bitlathe.lang import _spell, _Symbol
+
+Source = tuple[str, str, int]  # the file's name, the text, and its first line
+
+
+def _source_of(definition: Any) -> Source:
+    try:
+        lines, first = inspect.getsourcelines(definition)
+    except (OSError, TypeError):
+        raise InvalidValue(f"the source of {definition.__name__} cannot be found; keep kernels in a file") from None
+    return inspect.getfile(definition), "".join(lines), first
+
+
+def _free_names(text: str) -> list[str]:
+    """The names that a definition takes from around it."""
+    names, tables = [], [symtable.symtable("if 1:\n" + text if text[0].isspace() else text, "<kernel>", "exec")]
+    for table in tables:
+        names += [symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()]
+        tables += table.get_children()
+    return names
+
+
+class _Program:
+    """The definitions that a function needs, each before its first use."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = [("<imports>", "import bitlathe as _bitlathe", 1)]
+        self._bound: dict[str, object] = {}
+
+    def add(self, definition: Any, names: dict[str, Any]) -> None:
+        source = _source_of(definition)
+        for word in _free_names(source[1]):
+            if word in names and word != definition.__name__:
+                self._bind(word, names[word])
+        self.sources.append(source)
+
+    def _bind(self, name: str, value: Any) -> None:
+        if name in self._bound:
+            if self._bound[name] is not value and self._bound[name] != value:
+                raise InvalidValue(f"this kernel's functions mean two different things by '{name}'; rename one")
+            return
+        if isinstance(value, ModuleType):
+            text = f"import {value.__name__} as {name}"
+        elif value is kernel:
+            text = f"{name} = _bitlathe.kernel"
+        elif isinstance(value, FunctionType | type):
+            self._bound[name] = value
+            self.add(value, _names_seen_by(value))
+            text = f"{name} = {value.__name__}"
+        else:
+            try:
+                text = f"{name} = {_spell(value.item() if isinstance(value, np.generic) else value)}"
+            except TypeError:
+                raise InvalidType(f"a kernel cannot use '{name}', which is a {type(value).__name__}") from None
+        self._bound[name] = value
+        self.sources.append((f"<{name}>", text, 1))
+
+
+def _names_seen_by(definition: Any) -> dict[str, Any]:
+    if isinstance(definition, type):
+        return vars(inspect.getmodule(definition))
+    cells = zip(definition.__code__.co_freevars, definition.__closure__ or (), strict=True)
+    return {**definition.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+
+
+class Kernel:
+    """A function in the tile language. Calling it compiles it for its arrays' device, once, and launches it."""
+
+    def __init__(self, function: Callable[..., Any], enclosing: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._enclosing = function, enclosing
+
+    @functools.cached_property
+    def _sources(self) -> tuple[Source, ...]:
+        program = _Program()
+        program.add(self._function, self._names)
+        return tuple(program.sources)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, Any]:
+        return _names_seen_by(self._function) | self._enclosing
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._function, globals=self._names, eval_str=True)
+
+    def __call__(self, *values: Any, device: str | None = None, **named: Any) -> None:
+        """`device` is needed only to run host arrays somewhere else than on "cpu", such as on "sim:sm_90"."""
+        try:
+            given = self._signature.bind(*values, **named).arguments
+        except TypeError as error:
+            raise InvalidType(f"{self._function.__name__}: {error}") from None
+        constants: dict[str, object] = {}
+        arguments: dict[str, object] = {}
+        for name, parameter in self._signature.parameters.items():
+            value, kind = given.get(name, parameter.default), repr(parameter.annotation)
+            if kind.endswith(".const"):
+                constants |= {name: _constant(name, value)} if name in given else {}
+            elif ".Tensor[" not in kind and ".Dense[" not in kind:
+                arguments[name] = _number(name, value)
+            elif value is None:
+                constants[name] = arguments[name] = None
+            else:
+                arguments[name] = borrow(name, value)
+                if ".any" in kind:
+                    constants[f"{name}.dtype"] = (_core.describe_array(arguments[name])[1],)
+        stream = stream_of(*given.values())
+        _core.launch(self._sources, self._function.__name__, tuple(constants.items()), tuple(arguments.items()), device, stream)
+
+
+def _number(name: str, value: Any) -> object:
+    if isinstance(value, int | float | np.number):
+        return value.item() if isinstance(value, np.number) else value
+    raise InvalidType(f"{name} must be a number, not {type(value).__name__}")
+
+
+def _constant(name: str, value: Any) -> object:
+    if isinstance(value, _Symbol):
+        return (repr(value).rpartition(".")[2],)
+    if isinstance(value, type) or type(value).__name__.lower().endswith("dtype"):
+        return (dtype_name(value),)
+    return value if value is None or isinstance(value, str) else _number(name, value)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Marks a function as a kernel in the tile language."""
+    caller = inspect.stack(0)[1].frame
+    return Kernel(function, {} if caller.f_locals is caller.f_globals else dict(caller.f_locals))

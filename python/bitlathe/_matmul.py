@@ -1,0 +1,36 @@
+from typing import Any
+
+from bitlathe import _core
+from bitlathe._arrays import DeviceArray, as_kind_of, borrow, dtype_name, empty_like, is_torch, stream_of
+from bitlathe._weight import Weight
+from bitlathe.errors import InvalidType
+
+
+def matmul(
+    x: Any,
+    w: Weight,
+    bias: Any = None,
+    activations: str | None = None,
+    batch_invariant: bool = False,
+    out: Any = None,
+    out_dtype: Any = None,
+) -> Any:
+    """x [..., K] @ w.T + bias, as an array of x's kind.
+
+    `activations="int8"` rounds x on the fly, which is faster and less exact. With `batch_invariant`, a row's bits do
+    not depend on the other rows or on their number. The result has x's dtype unless `out_dtype` or `out` says otherwise.
+    """
+    if not isinstance(w, Weight):
+        raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
+    borrowed = borrow("x", x)
+    y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
+    written = borrow("out", y, written=True)
+    if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
+        raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
+    added = None if bias is None else borrow("bias", bias)
+    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream_of(x, y), None)
+    if is_torch(y) and (out is not None or getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)):
+        from bitlathe._autograd import note_result
+
+        return note_result(y, x, bias)
+    return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y

@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from bitlathe import _core
+from bitlathe._arrays import DeviceArray, borrow, stream_of, to_numpy
+from bitlathe.errors import InvalidType
+
+
+def _table(name: str, given: Any) -> object:
+    if isinstance(given, int | float | list | tuple | np.generic):
+        given = np.asarray(given)
+    return None if given is None else borrow(name, given)
+
+
+class Weight:
+    """A low-bit matrix [N, K], packed for one device. It never changes."""
+
+    __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_shape")
+    _handle: object
+    _shape: tuple[int, ...]
+    _dtype: str
+    _device: str
+    _nbytes: int
+
+    def __init__(self, *_: object) -> None:
+        raise InvalidType("make a Weight with bl.quantize or Weight.from_codes")
+
+    @classmethod
+    def _holding(cls, handle: object) -> Weight:
+        weight = object.__new__(cls)
+        weight._handle = handle
+        weight._shape, weight._dtype, weight._device, weight._nbytes = _core.describe_weight(handle)
+        return weight
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Any,
+        dtype: str,
+        scales: Any = None,
+        zeros: Any = None,
+        group_size: int | None = None,
+        *,
+        offsets: Any = None,
+        global_scale: Any = None,
+        g_idx: Any = None,
+        block_rows: int = 1,
+    ) -> Weight:
+        """A weight with the values (decode(code) - zero) * scale * global_scale + offset, on the device of `codes`.
+
+        `codes` is uint8 [N, K], one bit pattern an element. `scales`, `zeros` and `offsets` are
+        [ceil(N / block_rows), ceil(K / group_size)]; with no `group_size` a row is one group. `global_scale` is one
+        number or one a row, and `g_idx` gives the group of each column.
+        """
+        tables = {"scales": scales, "zeros": zeros, "offsets": offsets, "global_scale": global_scale, "g_idx": g_idx}
+        s, z, o, g, i = (_table(name, given) for name, given in tables.items())
+        stream = stream_of(codes, *tables.values())
+        return cls._holding(_core.from_codes(borrow("codes", codes), dtype, s, z, o, g, i, group_size, block_rows, stream))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> str:
+        """The name of the format."""
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it takes."""
+        return self._nbytes
+
+    def dequantize(self) -> Any:
+        """The values as float32: a NumPy array, or for a weight on CUDA an array for `torch.from_dlpack`."""
+        values = DeviceArray(_core.dequantize(self._handle))
+        return to_numpy(values) if values.device == "cpu" else values
+
+    def to(self, device: Any) -> Weight:
+        """The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". A `torch.device` will do too."""
+        name = str(device) if type(device).__module__ == "torch" else device
+        return self._holding(_core.move_weight(self._handle, name))
+
+    def __copy__(self) -> Weight:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Weight:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Weight(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r}, nbytes={self.nbytes})"
+
+
+def quantize(a: Any, dtype: str, group_size: int | None = 128) -> Weight:
+    """Rounds the floats `a` [N, K] to a format, with a scale for each `group_size` columns (None: for each row)."""
+    return Weight._holding(_core.quantize(borrow("a", a), dtype, group_size, stream_of(a)))

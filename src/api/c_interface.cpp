@@ -1,0 +1,89 @@
+#include "bitlathe/bitlathe.h"
+#include "ops/matmul.hpp"
+#include "support/error.hpp"
+#include "types/dtype.hpp"
+
+struct bl_weight {
+  bitlathe::Weight held;
+};
+
+namespace {
+
+using bitlathe::ArrayView;
+using bitlathe::DType;
+
+static_assert(BL_INT8 == int(DType::int8) && BL_UINT8 == int(DType::uint8) && BL_INT32 == int(DType::int32) &&
+              BL_FLOAT16 == int(DType::float16) && BL_BFLOAT16 == int(DType::bfloat16) && BL_FLOAT32 == int(DType::float32));
+
+thread_local std::string last_error;
+
+template <typename Work>
+int guarded(const Work& work) {
+  try {
+    work();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return 1;
+  }
+}
+
+template <typename T>
+T* given(std::string_view name, T* pointer) {
+  if (pointer == nullptr) throw bitlathe::value_error("{} is NULL", name);
+  return pointer;
+}
+
+ArrayView view_of(std::string_view name, const bl_array* pointer) {
+  const bl_array& array = *given(name, pointer);
+  if (array.rank < 0 || array.rank > 64 || (array.rank > 0 && array.shape == nullptr) || array.dtype < 0 || array.dtype >= bitlathe::dtype_count) {
+    throw bitlathe::value_error("{} has rank {} and dtype {}, which describes no array, or has no shape", name, array.rank, array.dtype);
+  }
+  ArrayView view{array.data, static_cast<DType>(array.dtype), {array.shape, array.shape + array.rank}};
+  if (array.strides != nullptr) view.strides.assign(array.strides, array.strides + array.rank);
+  if (array.device != nullptr) view.device = array.device;
+  return view;
+}
+
+std::optional<ArrayView> optional_view_of(std::string_view name, const bl_array* array) {
+  return array != nullptr ? std::optional(view_of(name, array)) : std::nullopt;
+}
+
+std::optional<std::int64_t> group_size_of(std::int64_t size) { return size != 0 ? std::optional(size) : std::nullopt; }
+
+template <typename Make>
+int make_weight(bl_weight** result, const Make& make) {
+  return guarded([&] {
+    *given("the place for the weight", result) = nullptr;
+    *result = new bl_weight{make()};
+  });
+}
+
+}  // namespace
+
+int bl_quantize(const bl_array* a, const char* format, int64_t group_size, bl_weight** weight) {
+  return make_weight(weight, [&] { return bitlathe::quantize(view_of("a", a), given("format", format), group_size_of(group_size)); });
+}
+
+int bl_weight_from_codes(const bl_array* codes, const char* format, const bl_array* scales, const bl_array* zeros, int64_t group_size, bl_weight** weight) {
+  return make_weight(weight, [&] {
+    return bitlathe::Weight::from_codes(view_of("codes", codes), given("format", format),
+        {.scales = optional_view_of("scales", scales), .zeros = optional_view_of("zeros", zeros), .group_size = group_size_of(group_size)});
+  });
+}
+
+int bl_weight_to(const bl_weight* weight, const char* device, bl_weight** moved) {
+  return make_weight(moved, [&] { return given("weight", weight)->held.to(given("device", device)); });
+}
+
+void bl_weight_free(bl_weight* weight) { delete weight; }
+
+int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, const bl_array* out, const char* activations, void* stream) {
+  return guarded([&] {
+    bitlathe::MatmulOptions options{.bias = optional_view_of("bias", bias), .stream = stream};
+    if (activations != nullptr) options.activations = bitlathe::activations_named(activations);
+    bitlathe::matmul(view_of("x", x), given("weight", weight)->held, view_of("out", out), options);
+  });
+}
+
+const char* bl_last_error() { return last_error.c_str(); }

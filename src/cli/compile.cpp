@@ -1,0 +1,49 @@
+#include <unistd.h>
+
+#include "cli/json.hpp"
+#include "codegen/codegen.hpp"
+#include "ir/print.hpp"
+#include "runtime/device.hpp"
+#include "support/error.hpp"
+#include "support/files.hpp"
+
+namespace bitlathe::cli {
+namespace {
+
+constexpr std::size_t largest_file = 4 << 20;
+
+lang::Constants constants_of(const std::vector<std::string>& definitions) {
+  lang::Constants constants;
+  for (const std::string& definition : definitions) {
+    const std::size_t sign = definition.find('=');
+    if (sign == std::string::npos) throw value_error("-D takes NAME=VALUE, not '{}'", definition);
+    constants[definition.substr(0, sign)] = lang::parse_constant(definition.substr(sign + 1));
+  }
+  return constants;
+}
+
+}  // namespace
+
+void compile(const CompileOptions& options) {
+  const bool binary = options.emit == "binary";
+  if (binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0)) throw value_error("a binary needs a file to go to; name one with -o");
+  if (std::error_code ignored; std::filesystem::equivalent(options.file, options.output, ignored)) {
+    throw value_error("-o names the kernel file '{}' itself", options.file);
+  }
+  const Target& target = target_named(options.target);
+  const Request request{"", options.kernel, constants_of(options.constants), {make_source(options.file, read_file(options.file, largest_file))}};
+  const ir::Kernel kernel = request.lowered(target);
+  const auto readable = [&] { return options.emit == "ir" ? ir::print(kernel) : codegen::source(kernel, target); };
+  const std::string result = binary ? compile_binary(kernel, target) : readable();
+  if (!options.output.empty()) write_file_atomically(options.output, result);
+  if (options.json) {
+    Json report{{"kernel", kernel.name}, {"symbol", codegen::symbol_of(kernel)}, {"target", target.name}, {"threads", kernel.threads},
+                {"cluster", kernel.cluster}, {"shared_bytes", kernel.shared_size}, {"emit", options.emit}};
+    report[options.output.empty() ? "text" : "output"] = options.output.empty() ? result : options.output;
+    print_json(report);
+  } else if (options.output.empty()) {
+    print(result);
+  }
+}
+
+}  // namespace bitlathe::cli

@@ -1,0 +1,52 @@
+#include "cli/json.hpp"
+#include "runtime/cache.hpp"
+#include "runtime/cuda/cuda.hpp"
+#include "support/text.hpp"
+#include "types/format.hpp"
+
+namespace bitlathe::cli {
+namespace {
+
+Json describe(const Device& device) {
+  const Device::Facts& facts = device.facts;
+  return {{"name", facts.name}, {"model", facts.model}, {"target", facts.target.name}, {"processors", facts.processors}};
+}
+
+std::string words(const Json& list) {
+  return join(list, " ", [](const Json& item) { return item.get<std::string>(); });
+}
+
+}  // namespace
+
+void info(const InfoOptions& options) {
+  Json report{{"version", BITLATHE_VERSION}, {"devices", Json::array({describe(device_named("cpu"))})}, {"missing", Json::array()}};
+  const auto attempt = [&](const auto& find) {
+    try {
+      find();
+    } catch (const Error& error) {
+      report["missing"].push_back(error.what());
+    }
+  };
+  attempt([&] {
+    report["cuda_driver"] = cuda::driver_version();
+    for (int ordinal = 0; ordinal < cuda::device_count(); ++ordinal) report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
+  });
+  attempt([&] { report["cuda_compiler"] = cuda::compiler_description(); });
+  for (const char* name : {"sim:sm_80", "sim:sm_90"}) report["devices"].push_back(describe(device_named(name)));
+  for (const Format& format : all_formats()) report["formats"].push_back(format.name);
+  for (const Target& target : all_targets()) report["targets"].push_back(target.name);
+  report["cache"] = cache_folder().value_or("").string();
+  if (options.json) {
+    print_json(report);
+    return;
+  }
+  print(text("bitlathe {}\n\n{:<11}{:<13}{:<12}model\n", BITLATHE_VERSION, "device", "target", "processors"));
+  for (const Json& device : report["devices"]) {
+    print(text("{:<11}{:<13}{:<12}{}\n", device.value("name", ""), device.value("target", ""), device.value("processors", 0), device.value("model", "")));
+  }
+  print(text("\nformats    {}\ntargets    {}\ncache      {}\n", words(report["formats"]), words(report["targets"]), report.value("cache", "")));
+  print(text("driver     {}\ncompiler   {}\n", report.value("cuda_driver", "no CUDA"), report.value("cuda_compiler", "no NVRTC")));
+  for (const Json& reason : report["missing"]) print(text("missing    {}\n", reason.get<std::string>()));
+}
+
+}  // namespace bitlathe::cli

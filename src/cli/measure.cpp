@@ -1,0 +1,110 @@
+#include "cli/measure.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "bitlathe/matmul.hpp"
+#include "ops/arrays.hpp"
+#include "ops/requests.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::cli {
+namespace {
+
+constexpr int rounds = 15;
+constexpr std::int64_t max_copies = 4096;
+
+// Its rows are overlapping windows of one run of random numbers, which takes no memory to speak of.
+Array random_matrix(Device& device, DType dtype, const Shape& shape, std::int64_t row_step) {
+  const std::int64_t count = shape[0] * row_step + shape[1];
+  std::vector<std::byte> bytes(count * size_of(dtype));
+  std::mt19937 generator(count);
+  std::normal_distribution<double> normal(0, 0.25);
+  for (std::int64_t i = 0; i < count; ++i) store_number(&bytes[i * size_of(dtype)], dtype, normal(generator));
+  Array array = new_array(device, dtype, {count});
+  device.upload(array.view.data, bytes.data(), std::ssize(bytes), nullptr);
+  array.view.shape = shape;
+  array.view.strides = {row_step, 1};
+  return array;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+}  // namespace
+
+ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& format, std::optional<std::int64_t> group_size) : device_(&device) {
+  make_scheme(format_named(format), shape, group_size);
+  const Array values = random_matrix(device, DType::float32, shape, 1);
+  copies_.push_back(quantize(values.view, format, group_size));
+  const PackedWeight& first = copies_[0].packed();
+  std::vector<std::byte> bytes(first.size);
+  device.download(bytes.data(), first.memory.get(), first.size, nullptr);
+  for (std::int64_t i = std::min(ceil_div(4 * device.facts.cache_size, first.size), max_copies); i > 0; --i) {
+    const auto copy = std::make_shared<PackedWeight>(first.shape, first.scheme, device);
+    device.upload(copy->memory.get(), bytes.data(), first.size, nullptr);
+    copies_.emplace_back(copy);
+  }
+}
+
+// The last token against the first rows, in float64.
+void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) const {
+  const PackedWeight& weight = copies_[0].packed();
+  const Slab slab = weight.unpack(0, std::min(tile_rows, weight.rows()));
+  std::vector<float> inputs(weight.scheme.columns);
+  std::vector<float> values(weight.scheme.columns);
+  std::vector<float> outputs(weight.rows());
+  read_row(on_host(slice(x, x.shape[0] - 1, 1), nullptr).view, 0, inputs);
+  read_row(on_host(slice(y, y.shape[0] - 1, 1), nullptr).view, 0, outputs);
+  for (std::int64_t row = 0; row < slab.rows; ++row) {
+    decode_row(weight.scheme, slab, row, values);
+    double sum = 0;
+    double squares = 0;
+    for (std::size_t k = 0; k < values.size(); ++k) {
+      const double product = static_cast<double>(inputs[k]) * values[k];
+      sum += product;
+      squares += product * product;
+    }
+    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.05 : 1e-3))) {
+      throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row, outputs[row], sum);
+    }
+  }
+}
+
+ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const {
+  const Shape& shape = copies_[0].shape();
+  const Array x = random_matrix(*device_, dtype, {tokens, shape[1]}, shape[1]);
+  const Array y = new_array(*device_, dtype, {tokens, shape[0]});
+  const std::function<void(Stream)> multiply = [&](Stream stream) {
+    for (const Weight& weight : copies_) matmul(x.view, weight, y.view, {.activations = activations, .stream = stream});
+  };
+  multiply(nullptr);
+  check(x.view, y.view, activations.has_value());
+
+  const bool on_gpu = device_->facts.target.family == Family::cuda;
+  const Executable& reader = device_->executable(read_request(device_->facts.target.family));
+  const Array sums = new_array(*device_, DType::uint32, {std::int64_t{16} * device_->facts.processors});
+  std::vector<std::function<void(Stream)>> contenders{multiply};
+  for (const std::int64_t level : {1, 2, 4, 8, 16}) {  // blocks for each SM, or streams for each thread
+    contenders.emplace_back([&, level](Stream stream) {
+      const ArrayView own = slice(sums.view, 0, device_->facts.processors * (on_gpu ? level : 4));
+      for (const Weight& weight : copies_) {
+        const ArrayView words = view_on(*device_, weight.packed().memory.get(), DType::uint32, {size() / 4});
+        reader.run({{words, true}, own, level}, stream);
+      }
+    });
+  }
+  std::vector<std::vector<double>> seconds(contenders.size());
+  for (int round = 0; round < rounds; ++round) {  // by turns, so that a slow spell hits them all alike
+    for (std::size_t i = 0; i < contenders.size(); ++i) seconds[i].push_back(device_->time(1, contenders[i])[0] / static_cast<double>(copies_.size()));
+  }
+  return {median(seconds[0]), median(std::ranges::min(std::span(seconds).subspan(1), {}, median))};
+}
+
+}  // namespace bitlathe::cli

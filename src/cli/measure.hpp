@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/packed_weight.hpp"
+
+namespace bitlathe::cli {
+
+// Copies of one random weight that together far exceed the device's last cache, so each is cold when its turn comes.
+class ColdWeights {
+ public:
+  ColdWeights(Device& device, const Shape& shape, const std::string& format, std::optional<std::int64_t> group_size);
+
+  struct Times {
+    double matmul;  // median seconds for one weight
+    double read;    // likewise, for the fastest kernel that only reads its bytes
+  };
+
+  // Throws if the matmul's result is wrong.
+  [[nodiscard]] Times measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const;
+  [[nodiscard]] std::int64_t size() const { return copies_[0].nbytes(); }
+
+ private:
+  void check(const ArrayView& x, const ArrayView& y, bool rounded) const;
+
+  Device* device_;
+  std::vector<Weight> copies_;
+};
+
+}  // namespace bitlathe::cli

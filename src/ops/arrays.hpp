@@ -1,0 +1,27 @@
+// Arrays on devices.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bitlathe/array.hpp"
+#include "runtime/device.hpp"
+
+namespace bitlathe {
+
+// A row-major view of a device's memory.
+ArrayView view_on(const Device& device, void* data, DType dtype, Shape shape);
+
+Array new_array(Device& device, DType dtype, const Shape& shape);
+Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stream);
+
+// The array itself if it is on the host, else a copy with the same strides.
+Array on_host(const ArrayView& view, Stream stream);
+
+// `count` entries of the first axis.
+ArrayView slice(const ArrayView& view, std::int64_t first, std::int64_t count);
+
+// The rows of [..., K] in order, as few matrices as their strides allow.
+std::vector<ArrayView> as_matrices(const ArrayView& view);
+
+}  // namespace bitlathe

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "bitlathe/matmul.hpp"
+#include "ops/gpu_plan.hpp"
+#include "ops/packed_weight.hpp"
+
+namespace bitlathe {
+
+// A matmul whose arguments have been checked, and that has something to do.
+struct MatmulCall {
+  std::span<const ArrayView> xs;  // the rows of x, in matrices
+  std::span<const ArrayView> ys;  // likewise
+  std::int64_t tokens;
+  const PackedWeight* weight;
+  std::optional<ArrayView> bias;
+  const MatmulOptions* options;
+  bool overlapping;  // y may overwrite x
+};
+
+// What users write for MatmulOptions::activations.
+DType activations_named(std::string_view name);
+
+void matmul_on_cpu(const MatmulCall& call);
+void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan);
+
+// For tests and benchmarks: the plans that a GPU weight can run, best first, and a matmul that uses a given one.
+std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, bool batch_invariant);
+void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options, const GpuPlan* plan);
+
+}  // namespace bitlathe

@@ -1,0 +1,122 @@
+#include "ops/packed_weight.hpp"
+
+#include <cstring>
+#include <utility>
+
+#include "ops/arrays.hpp"
+#include "ops/requests.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "support/integers.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::int64_t slab_codes = 1 << 20;
+constexpr std::int64_t array_alignment = 128;
+
+std::int64_t bytes_of(const ArrayView& view) { return element_count(view.shape) * size_of(view.dtype); }
+
+// Calls copy(in a table of the slab, in its tiles' records, bytes) for each entry.
+template <typename AnySlab, typename Copy>
+void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> records, const Copy& copy) {
+  const Packing& packing = weight.packing;
+  for (const Table table : all_tables) {
+    const std::int64_t size = weight.scheme.entry_size(table);
+    for (std::int64_t row = 0; row < slab.rows && size > 0; ++row) {
+      std::int64_t place = row / tile_rows * weight.records.shape[1] + packing.table_starts[table] + row % tile_rows * size;
+      for (const std::int32_t group : packing.record_groups) {
+        if (group >= 0) copy(&slab.tables[table][(row * weight.scheme.groups + group) * size], &records[place], size);
+        place += packing.record_size;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device)
+    : shape(std::move(given_shape)), scheme(std::move(given_scheme)), packing(scheme, given_device.facts.target.family), device(&given_device) {
+  const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
+  words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
+  records = view_on(*device, nullptr, DType::uint8, {row_tiles, std::ssize(packing.record_groups) * packing.record_size});
+  global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
+  columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
+  tables = view_on(*device, nullptr, DType::int32, {3, 2});
+  const std::array arrays{&words, &records, &global_scales, &columns, &tables};
+  for (const ArrayView* array : arrays) size += round_up(bytes_of(*array), array_alignment);
+  memory = device->allocate(size);
+  auto* next = static_cast<std::byte*>(memory.get());
+  for (ArrayView* array : arrays) array->data = std::exchange(next, next + round_up(bytes_of(*array), array_alignment));
+
+  std::vector<std::int32_t> kinds;
+  for (const Table table : all_tables) kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
+  device->upload(tables.data, kinds.data(), bytes_of(tables), nullptr);
+  device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), nullptr);
+}
+
+std::int64_t PackedWeight::tile_of(std::int64_t row) const { return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows; }
+
+void PackedWeight::for_each_slab(const SlabVisitor& visit) const {
+  const std::int64_t height = round_up(ceil_div(slab_codes, scheme.columns), tile_rows);
+  const std::int64_t per_expert = ceil_div(rows(), height);
+  cpu::parallel_for(per_expert * (shape.size() == 3 ? shape[0] : 1), [&](std::int64_t slab) {
+    const std::int64_t first = slab % per_expert * height;
+    visit(slab / per_expert * rows() + first, std::min(height, rows() - first));
+  });
+}
+
+void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
+  const std::int64_t first = tile_of(first_row);
+  const std::int64_t count = ceil_div(slab.rows, tile_rows);
+  const Array codes = scratch_array(*device, DType::uint8, {slab.rows, scheme.columns}, nullptr);
+  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), nullptr);
+  device->executable(packing_request("pack", scheme.format.bits))
+      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
+
+  std::vector<std::byte> bytes(count * records.shape[1]);
+  each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) { std::memcpy(packed, plain, length); });
+  device->upload(slice(records, first, count).data, bytes.data(), std::ssize(bytes), nullptr);
+  if (!scheme.has_global_scale) return;
+  std::vector<float> padded = slab.global_scales;
+  padded.resize(count * tile_rows);
+  const ArrayView own = slice(global_scales, first * tile_rows, count * tile_rows);
+  device->upload(own.data, padded.data(), bytes_of(own), nullptr);
+}
+
+Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
+  Slab slab(scheme, row_count);
+  const std::int64_t first = tile_of(first_row);
+  const std::int64_t count = ceil_div(row_count, tile_rows);
+  const Array codes = scratch_array(*device, DType::uint8, {row_count, scheme.columns}, nullptr);
+  device->executable(packing_request("unpack", scheme.format.bits))
+      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
+  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), nullptr);
+
+  std::vector<std::byte> bytes(count * records.shape[1]);
+  device->download(bytes.data(), slice(records, first, count).data, std::ssize(bytes), nullptr);
+  each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) { std::memcpy(plain, packed, length); });
+  if (!scheme.has_global_scale) return slab;
+  const ArrayView own = slice(global_scales, first * tile_rows, row_count);
+  device->download(slab.global_scales.data(), own.data, bytes_of(own), nullptr);
+  return slab;
+}
+
+std::shared_ptr<PackedWeight> PackedWeight::build(const Shape& shape, const Scheme& scheme, Device& device,
+                                                  const std::function<Slab(std::int64_t, std::int64_t)>& make) {
+  auto weight = std::make_shared<PackedWeight>(shape, scheme, device);
+  device.executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+  weight->for_each_slab([&](std::int64_t first_row, std::int64_t rows) { weight->pack(make(first_row, rows), first_row); });
+  device.synchronize(nullptr);  // from here on the weight is settled, on every stream
+  return weight;
+}
+
+const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request) const {
+  const std::scoped_lock lock(mutex_);
+  const Executable*& known = executables_[number];
+  if (known == nullptr) known = &device->executable(request());
+  return *known;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "bitlathe/weight.hpp"
+#include "ops/packing.hpp"
+#include "runtime/device.hpp"
+
+namespace bitlathe {
+
+// A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
+// expert's are padded to whole tiles.
+struct PackedWeight {
+  // Gets rows that lie within one expert. It is called from several threads.
+  using SlabVisitor = std::function<void(std::int64_t first_row, std::int64_t rows)>;
+
+  PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
+
+  // A weight whose rows come from `make`.
+  static std::shared_ptr<PackedWeight> build(const Shape& shape, const Scheme& scheme, Device& device,
+                                             const std::function<Slab(std::int64_t first_row, std::int64_t rows)>& make);
+  void for_each_slab(const SlabVisitor& visit) const;
+  [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;
+
+  // A kernel for this weight. Remembering it by a number spares each call the making of its request.
+  const Executable& executable(std::uint64_t number, const std::function<Request()>& request) const;
+
+  [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
+
+  Shape shape;
+  Scheme scheme;
+  Packing packing;
+  Device* device;
+  std::int64_t size = 0;
+  Buffer memory;
+  ArrayView words;          // uint32 [row tiles, words]
+  ArrayView records;        // uint8 [row tiles, bytes]
+  ArrayView global_scales;  // float32 [16 * row tiles], or [0]
+  ArrayView columns;        // int32: Packing::source_columns
+  ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
+
+ private:
+  void pack(const Slab& slab, std::int64_t first_row);
+  [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
+
+  mutable std::mutex mutex_;
+  mutable std::map<std::uint64_t, const Executable*> executables_;
+};
+
+}  // namespace bitlathe
