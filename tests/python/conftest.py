@@ -1,0 +1,58 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import bitlathe as bl
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parents[2]
+COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def command(*words, **environment):
+    return subprocess.run([COMMAND, *map(str, words)], capture_output=True, env=os.environ | environment, text=True, errors="replace")
+
+
+def python(source, **environment):
+    """Runs a script in a process of its own, for what is decided once in each."""
+    return subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, env=os.environ | environment, text=True)
+
+
+@functools.cache
+def info():
+    return json.loads(command("info", "--json").stdout)
+
+
+def need(device):
+    if device == "cuda" and not any(found["name"] == "cuda:0" for found in info()["devices"]):
+        pytest.skip("there is no CUDA device")
+    return device
+
+
+@pytest.fixture(params=["cpu", "sim:sm_80", "sim:sm_90", "cuda"])
+def device(request):
+    return need(request.param)
+
+
+@pytest.fixture(params=["sim:sm_80", "sim:sm_90", "cuda"])
+def gpu(request):
+    return need(request.param)
+
+
+@pytest.fixture
+def torch_cuda():
+    need("cuda")
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault("BITLATHE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))

@@ -1,0 +1,190 @@
+"""One table of cases, on every device."""
+
+import bitlathe as bl
+import ml_dtypes
+import numpy as np
+import pytest
+from bitlathe import _core
+from bitlathe._arrays import borrow, empty_like
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import DTYPES, FORMATS, Case, assert_product, on, random_x, to_host
+
+SCHEMES = [
+    *[Case(name, zeros="whole" if name.startswith("u") else None) for name in FORMATS],
+    *[Case("uint4", k=1100, group=group, zeros="whole") for group in (16, 17, 32, 48, 64, 96, 100, 256, 384, 512, None)],
+    *[Case(name, zeros=zeros, group=32) for name in ("int3", "uint8") for zeros in (None, "whole", "half", "float")],
+    *[Case(scales=dtype) for dtype in (None, np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)],
+    Case("uint2", group=16, zeros="whole"),
+    Case("uint5", group=32, offsets=np.float16),
+    Case("int6", group=16, zeros="float", offsets=np.float32, global_scale=True),
+    Case("uint4", k=512, zeros="whole", shuffled=True),
+    Case("uint3", k=300, group=64, zeros="half", shuffled=True),
+]
+SHAPES = [(1, 1, 16), (7, 1, 16), (300, 104, 16), (0, 104, 2880), (1, 104, 2880), (7, 104, 7392), (1, 104, 10944), (7, 1, 10944), (300, 104, 2880), (3, 17, 1), (2, 33, 129)]
+
+
+def ways(device):
+    """The dtypes of x, each with what it may be rounded to."""
+    narrow = [("float16", None), ("bfloat16", None)]
+    return [*narrow, ("float32", None), ("float32", "int8")] if device == "cpu" else narrow
+
+
+def with_plan(x, w, plan):
+    y = empty_like(x, w.shape[0], None)
+    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan)
+    return y
+
+
+@pytest.mark.parametrize("case", SCHEMES, ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in vars(case).values()))
+def test_schemes(device, case):
+    w, values = case.make(device)
+    np.testing.assert_array_equal(to_host(w.dequantize()), values)
+    for m in (1, 5):
+        for dtype, activations in ways(device):
+            x = on(device, random_x((m, case.k), dtype))
+            y = bl.matmul(x, w, activations=activations, out_dtype="float32")
+            assert_product(y, x, values, rounded=activations)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+def test_shapes(device, m, n, k):
+    w, values = Case("uint4", n, k, zeros="whole").make(device)
+    for dtype, activations in ways(device):
+        x, bias = on(device, random_x((m, k), dtype)), on(device, random_x(n, dtype, 1))
+        y = bl.matmul(x, w, bias, activations)
+        assert type(y) is type(x) and y.dtype == x.dtype
+        assert_product(y, x, values, bias, rounded=activations)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_identity_shows_every_code_exactly(device, name):
+    w, values = Case(name, n=24, k=64, scales=None).make(device)
+    for dtype, _ in ways(device):
+        y = bl.matmul(on(device, np.eye(64, dtype=DTYPES[dtype])), w)
+        np.testing.assert_array_equal(to_host(y).astype(np.float32), values.T)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("group", [16, 128])
+def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
+    w, values = Case(name, group=group, zeros="whole").make("cpu")
+    for m in (1, 6):
+        x = np.random.default_rng(m).integers(-127, 128, (m, 256)).astype(np.float32)
+        x[:, ::16] = 127
+        assert_product(bl.matmul(x, w, activations="int8"), x, values)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_the_largest_int8_sums_do_not_saturate(bits):
+    w = bl.Weight.from_codes(np.full((16, 64), 2**bits - 1, np.uint8), f"uint{bits}")
+    y = bl.matmul(np.float32([[127] * 64, [-127] * 64]), w, activations="int8")
+    np.testing.assert_array_equal(y, np.float32([[1], [-1]]) * np.full(16, 64 * 127 * (2**bits - 1)))
+
+
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65])
+def test_every_plan_on_both_sides_of_each_segment(gpu, m):
+    w, values = Case("uint4", n=72, k=1160, zeros="whole").make(gpu)
+    x = on(gpu, random_x((m, 1160), "float16"))
+    plans = _core.plans(w._handle, m, False) + _core.plans(w._handle, m, True)
+    assert len(plans) > 1
+    for plan in plans:
+        assert_product(with_plan(x, w, plan), x, values)
+
+
+VIEWS = {
+    "every other column": lambda a: a[0, :5, ::2],
+    "transposed": lambda a: a[0, :160, :5].T,
+    "broadcast row": lambda a: a[0, :1, :160].expand(5, 160) if hasattr(a, "expand") else np.broadcast_to(a[0, 0, :160], (5, 160)),
+    "odd start": lambda a: a[0, 1:6, 3:163],
+    "wide rows": lambda a: a[0, :5, :160],
+    "one row": lambda a: a[0, 0, :160],
+    "ragged batch": lambda a: a[:, :3, :160],
+    "swapped batch": lambda a: a[:, :3, :160].swapaxes(0, 1),
+    "empty batch": lambda a: a[:, :0, :160],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_strides_of_x(device, view):
+    w, values = Case(k=160).make(device)
+    x = VIEWS[view](on(device, random_x((2, 160, 320), "float16")))
+    assert_product(bl.matmul(x, w), x, values)
+
+
+def test_reversed_unaligned_and_big_endian_x():
+    w, values = Case().make("cpu")
+    x = random_x((3, 256), "float32")
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    fields = np.zeros(x.shape, [("x", np.float32), ("other", np.uint8)])
+    fields["x"] = x
+    for same in (x[::-1, ::-1].copy()[::-1, ::-1], unaligned, x.astype(">f4"), fields["x"]):
+        np.testing.assert_array_equal(bl.matmul(same, w), bl.matmul(x, w))
+    assert_product(bl.matmul(x, w), x, values)
+
+
+def test_a_strided_out_is_written_and_nothing_else(device):
+    w, values = Case().make(device)
+    x, whole = on(device, random_x((2, 3, 256), "float16")), on(device, np.full((2, 4, 81), 7, np.float16))
+    out = whole[:, :3, 1::2]
+    assert bl.matmul(x, w, out=out) is out
+    assert_product(out, x, values)
+    assert (whole[:, 3] == 7).all() and (whole[:, :, ::2] == 7).all()
+
+
+def test_out_may_be_x(device):
+    w, values = Case(n=256).make(device)
+    before = random_x((9, 256), "float16")
+    x = on(device, before.copy())
+    assert_product(bl.matmul(x, w, out=x), before, values)
+
+
+@pytest.mark.parametrize("k", [100, 104, 128])
+def test_nan_stays_in_its_row(device, k):
+    w, values = Case(k=k, group=32, zeros="float").make(device)
+    for dtype, activations in ways(device):
+        padded = np.full((4, k + 8), np.nan, DTYPES[dtype])
+        padded[:3, :k] = random_x((3, k), dtype)
+        padded[1, 5] = np.nan
+        y = to_host(bl.matmul(on(device, padded)[:3, :k], w, activations=activations))
+        assert np.isnan(y[1].astype(np.float32)).all()
+        assert_product(y[::2], padded[:3:2, :k], values, rounded=activations)
+
+
+def test_batch_invariance(device):
+    w, _ = Case(n=24, k=1024).make(device)
+    for dtype, activations in ways(device):
+        x = on(device, random_x((301, 1024), dtype))
+        whole, alone, some = (
+            to_host(bl.matmul(rows, w, activations=activations, batch_invariant=True, out_dtype="float32"))
+            for rows in (x, x[300:], x[280:])
+        )
+        np.testing.assert_array_equal(alone, whole[300:])
+        np.testing.assert_array_equal(some, whole[280:])
+
+
+@pytest.mark.parametrize(("size", "scale"), [(3e4, 1e-6), (1e-4, 1e6), (1, 1e-9)])
+def test_nothing_overflows_float16_on_the_way(device, size, scale):
+    scales = np.full((16, 2), scale, ml_dtypes.bfloat16)
+    w = bl.Weight.from_codes(np.full((16, 64), 127, np.uint8), "int8", scales, group_size=32, global_scale=1e-2 / (size * scale)).to(device)
+    x = on(device, np.full((1, 64), size, np.float16))
+    assert_product(bl.matmul(x, w), x, to_host(w.dequantize()))
+
+
+def test_k_smaller_than_a_tile(device):
+    w = bl.Weight.from_codes(np.ones((16, 16), np.uint8), "int4").to(device)
+    for dtype, activations in ways(device):
+        y = bl.matmul(on(device, np.ones((1, 16), DTYPES[dtype])), w, activations=activations)
+        np.testing.assert_array_equal(to_host(y).astype(np.float32), np.full((1, 16), 16))
+
+
+@given(
+    st.builds(Case, st.sampled_from(FORMATS), st.integers(1, 70), st.integers(1, 600), st.none() | st.integers(16, 300),
+              zeros=st.sampled_from([None, "whole", "float"]), shuffled=st.booleans()),
+    st.integers(0, 70),
+)
+def test_any_case(device, case, m):
+    w, values = case.make(device)
+    x = on(device, random_x((m, case.k), "float16"))
+    assert_product(bl.matmul(x, w), x, values)
+    np.testing.assert_array_equal(w.to("cpu").dequantize(), values)
