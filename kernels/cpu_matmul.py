@@ -14,6 +14,7 @@ LANES = min(T.target.vector_size // 4, 16)
 FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
 MAX_STREAMS = 8
 PREFETCH_WORDS = 256
+PREFETCH_RECORDS = 128  # bytes
 
 
 def dot_levels(levels, quads, bits):
@@ -32,49 +33,88 @@ def dot_levels(levels, quads, bits):
     return sum(dot_halves(part, WORDS(0x00010001)) for part in runs)
 
 
-def add_rounded(total, levels, zero, x, summary, first, bits):
-    quads = [WORDS(T.load(x[first + 4 * unit], T.int32)) for unit in range(len(levels))]
-    centred = multiply_add(-zero, FLOATS(summary[1]), FLOATS(dot_levels(levels, quads, bits)))
-    return multiply_add(centred, FLOATS(summary[0]), total)
+class Rows:
+    """A vector's rows over one span: value = (level - zero - remainder) * scale + offset."""
 
+    def __init__(self, weight, row_tile, lane, record):
+        given = Record(weight.records[row_tile], record * weight.record_size, weight.tables, lane, LANES)
+        self.packed, self.lane = weight.packed[row_tile], lane
+        self.zero = given.zero + weight.level_bias
+        self.remainder = given.zero - (self.zero - weight.level_bias)  # what that addition rounded away
+        scaled = weight.global_scales.shape[0] > 0
+        self.scale = given.scale * T.load(weight.global_scales[16 * row_tile + lane], FLOATS) if scaled else given.scale
+        self.offset = given.offset
 
-def add_exact(total, levels, zero, remainder, x, summary, first):
-    sums = [FLOATS(0), -remainder * summary[2]]
-    for unit, level in enumerate(levels):
-        for byte in T.unroll(4):
-            value = FLOATS(level >> 8 * byte & 255) - zero
-            sums = [sums[1], multiply_add(value, FLOATS(x[first + 4 * unit + byte]), sums[0])]
-    return total + sum(sums)
-
-
-def read_levels(tile, packed, first, lane, units):
-    words = [
-        [T.load(packed[first + plane.address(word, lane)], T.uint32[LANES]) for word in range(plane.words)]
-        for plane in tile.planes
-    ]
-    return [T.bitcast(tile.levels(words, unit), WORDS) for unit in units]
-
-
-def span_sums(tile, packed, x, summaries, tokens, record, bias, lane, k_tiles, first_column, step):
-    """For each token: the sum of (level - zero) * x and the sum of x, over one step of each of these tiles."""
-    zero = record.zero + bias
-    remainder = record.zero - (zero - bias)  # what that addition rounded away
-    products, x_sums = [FLOATS(0) for _ in tokens], [0.0 for _ in tokens]
-    for k_tile in k_tiles:
-        for line in T.unroll(0, tile.bits * LANES, 16):
-            prefetch(packed[k_tile * tile.words + lane * tile.bits + line + PREFETCH_WORDS])
-        units = range(first_column // 4, (first_column + step) // 4)
-        levels = read_levels(tile, packed, k_tile * tile.words, lane, units)
-        first = k_tile * tile.columns + first_column
-        own = [summaries[token, first // step] for token in tokens]
-        products = [
-            add_rounded(products[i], levels, zero, x[token], own[i], first, tile.bits)
-            if x.dtype == T.int8
-            else add_exact(products[i], levels, zero, remainder, x[token], own[i], first)
-            for i, token in enumerate(tokens)
+    def levels(self, tile, k_tile, units):
+        first = k_tile * tile.words
+        words = [
+            [T.load(self.packed[first + plane.address(i, self.lane)], T.uint32[LANES]) for i in range(plane.words)]
+            for plane in tile.planes
         ]
-        x_sums = [x_sum + summary[2] for x_sum, summary in zip(x_sums, own)]
-    return products, x_sums
+        for line in T.unroll(0, tile.bits * LANES, 16):  # each vector fetches its share of a later tile
+            prefetch(self.packed[first + self.lane * tile.bits + line + PREFETCH_WORDS])
+        return [T.bitcast(tile.levels(words, unit), WORDS) for unit in units]
+
+
+class Token:
+    """One row of x, as `prepare` left it."""
+
+    def __init__(self, x, summaries, step):
+        self.x, self.summaries, self.step = x, summaries, step
+
+    def add_rounded(self, total, levels, rows, position, bits):
+        quads = [WORDS(T.load(self.x[position * self.step + 4 * unit], T.int32)) for unit in range(len(levels))]
+        products = FLOATS(dot_levels(levels, quads, bits))
+        centred = multiply_add(-rows.zero, FLOATS(self.summaries[position, 1]), products)
+        return multiply_add(centred, FLOATS(self.summaries[position, 0]), total)
+
+    def add_exact(self, total, levels, rows, position, bits):
+        sums = [FLOATS(0), -rows.remainder * self.summaries[position, 2]]
+        for column in T.unroll(self.step):
+            value = FLOATS(levels[column // 4] >> column % 4 * 8 & 255) - rows.zero
+            sums = [sums[1], multiply_add(value, FLOATS(self.x[position * self.step + column]), sums[0])]
+        return total + sum(sums)
+
+    def add_step(self, total, levels, rows, position, bits):
+        """total + the sum of (level - zero) * x over one step."""
+        return (self.add_rounded if self.x.dtype == T.int8 else self.add_exact)(total, levels, rows, position, bits)
+
+
+class Weight:
+    def __init__(self, packed, records, tables, global_scales, level_bias, record_size):
+        self.packed, self.records, self.global_scales = packed, records, global_scales
+        self.tables = [(tables[i, 0], tables[i, 1]) for i in range(3)]
+        self.level_bias, self.record_size = level_bias, record_size
+
+
+def add_span(sums, tile, vectors, tokens, k_tiles, part, has_offsets):
+    """Adds step number `part` of each of these tiles, for which the vectors' rows have one record."""
+    step = tokens[0].step
+    units = range(part * step // 4, (part + 1) * step // 4)
+    products = [[FLOATS(0) for _ in tokens] for _ in vectors]
+    for k_tile in k_tiles:
+        position = k_tile * (tile.columns // step) + part
+        products = [
+            [token.add_step(total, levels, rows, position, tile.bits) for total, token in zip(totals, tokens)]
+            for totals, rows in zip(products, vectors)
+            for levels in [rows.levels(tile, k_tile, units)]
+        ]
+    for i, rows in enumerate(vectors):
+        for j in T.unroll(len(tokens)):
+            sums[i, j] = multiply_add(products[i][j], rows.scale, sums[i, j])
+    if has_offsets:
+        for k_tile in k_tiles:
+            for j, token in enumerate(tokens):
+                x_sum = FLOATS(token.summaries[k_tile * (tile.columns // step) + part, 2])
+                for i, rows in enumerate(vectors):
+                    sums[i, j] = multiply_add(rows.offset, x_sum, sums[i, j])
+
+
+def store(y, bias, sums, first_row):
+    values = T.local(LANES, T.float32)
+    T.store(values[0], sums)
+    for i in range(min(LANES, y.shape[0] - first_row)):
+        y[first_row + i] = values[i] + bias[first_row + i] if bias.shape[0] > 0 else values[i]
 
 
 @bl.kernel
@@ -98,41 +138,30 @@ def matmul(
 ):
     """A span is `span` tiles that share a record; or, where the step is 16, one tile with two records."""
     tile = Tile(bits)
-    m, n = y.shape
-    row_tiles, k_tiles = packed.shape[0], packed.shape[1] // tile.words
+    m, row_tiles, k_tiles = y.shape[0], packed.shape[0], packed.shape[1] // tile.words
+    together = 2 if LANES == 8 and block_tokens == 1 else 1  # vectors that share each broadcast of x
+    height = together * LANES
     assert 1 <= streams <= MAX_STREAMS
     with T.grid(T.cdiv(m, block_tokens), T.cdiv(row_tiles, streams)) as (token_block, row_block):
-        tokens = [min(T.int64(token_block) * block_tokens + i, m - 1) for i in range(block_tokens)]
-        first_tile = row_block * streams
-        vectors = min(streams, row_tiles - first_tile) * (16 // LANES)
-        kinds = [(tables[i, 0], tables[i, 1]) for i in range(3)]
-        sums = T.local((MAX_STREAMS * 16 // LANES, block_tokens), FLOATS)
-        for vector in range(vectors):
-            for i in T.unroll(block_tokens):
-                sums[vector, i] = 0
+        first_token, first_row = T.int64(token_block) * block_tokens, 16 * streams * row_block
+        tokens = [Token(x[i], summaries[i], step) for j in range(block_tokens) for i in [min(first_token + j, m - 1)]]
+        weight = Weight(packed, records, tables, global_scales, level_bias, record_size)
+        strips = min(16 * streams, 16 * row_tiles - first_row) // height
+        sums = T.local((MAX_STREAMS * 16 // height, together, block_tokens), FLOATS)
+        for strip in range(strips):
+            for i in T.unroll(together * block_tokens):
+                sums[strip, i // block_tokens, i % block_tokens] = 0
 
         for position in range(T.cdiv(k_tiles, span)):
             own_tiles = range(position * span, min((position + 1) * span, k_tiles))
             first_record = position // spans_per_record * (tile.columns // step)
-            for vector in range(vectors):
-                row_tile, lane = first_tile + vector * LANES // 16, vector * LANES % 16
+            for strip in range(strips):
+                row_tile, lane = first_row // 16 + strip * height // 16, strip * height % 16
+                prefetch(records[row_tile, first_record * record_size + PREFETCH_RECORDS])
                 for part in T.unroll(tile.columns // step):
-                    record = Record(records[row_tile], (first_record + part) * record_size, kinds, lane, LANES)
-                    scale = record.scale
-                    if global_scales.shape[0] > 0:
-                        scale *= T.load(global_scales[16 * row_tile + lane], FLOATS)
-                    products, x_sums = span_sums(
-                        tile, packed[row_tile], x, summaries, tokens, record, level_bias, lane, own_tiles, part * step, step
-                    )
-                    for i in T.unroll(block_tokens):
-                        sums[vector, i] = multiply_add(products[i], scale, sums[vector, i])
-                    if kinds[2][0] >= 0:
-                        for i in T.unroll(block_tokens):
-                            sums[vector, i] = multiply_add(record.offset, FLOATS(x_sums[i]), sums[vector, i])
+                    vectors = [Rows(weight, row_tile, lane + i * LANES, first_record + part) for i in range(together)]
+                    add_span(sums[strip], tile, vectors, tokens, own_tiles, part, weight.tables[2][0] >= 0)
 
-        for i in range(min(block_tokens, m - tokens[0])):
-            for row in range(16 * first_tile, min(16 * first_tile + vectors * LANES, n)):
-                own = row - 16 * first_tile
-                values = T.local(LANES, T.float32)
-                T.store(values[0], sums[own // LANES, i])
-                y[tokens[0] + i, row] = values[own % LANES] + bias[row] if bias.shape[0] > 0 else values[own % LANES]
+        for j in range(min(block_tokens, m - first_token)):
+            for i in range(strips * together):
+                store(y[first_token + j], bias, sums[i // together, i % together, j], first_row + i * LANES)

@@ -31,8 +31,10 @@ void generate(const std::filesystem::path& folder, std::span<char*> levels) {
     update(folder / text("{}.flags", level), join(target.flags, " ") + "\n");
   }
   update(folder / "index.cpp",
-         text("#include \"runtime/cpu/cpu.hpp\"\n\nnamespace bitlathe::cpu {{\n{}\nstd::span<const Precompiled> precompiled_kernels() {{\n"
-              "  static constexpr Precompiled kernels[] = {{\n{}  }};\n  return kernels;\n}}\n}}\n", declarations, entries));
+         text("#include \"runtime/cpu/cpu.hpp\"\n\nnamespace bitlathe::cpu {{\n{}\nstd::span<const Precompiled> "
+              "precompiled_kernels() {{\n"
+              "  static constexpr Precompiled kernels[] = {{\n{}  }};\n  return kernels;\n}}\n}}\n",
+              declarations, entries));
 }
 
 }  // namespace

@@ -54,4 +54,5 @@ def widen_float16(halves):
 
 @T.instruction(effect="hint")
 def prefetch(line: T.place):
-    T.x86("prefetcht0 {line}")
+    """Asks for a line in the second-level cache, which can have more misses in flight than the first."""
+    T.x86("prefetcht1 {line}")

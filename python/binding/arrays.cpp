@@ -15,7 +15,8 @@ constexpr std::array<DLDataTypeCode, dtype_count> type_codes{
     kDLUInt, kDLFloat, kDLBfloat, kDLFloat, kDLFloat, kDLFloat8_e4m3fn, kDLFloat8_e8m0fnu};
 
 DLDataType dlpack_type(DType dtype) {
-  return {static_cast<std::uint8_t>(type_codes.at(static_cast<int>(dtype))), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  return {static_cast<std::uint8_t>(type_codes.at(static_cast<int>(dtype))),
+          static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
 DType dtype_of(std::string_view name, DLDataType type) {
@@ -28,13 +29,16 @@ DType dtype_of(std::string_view name, DLDataType type) {
 }
 
 ArrayView from_dlpack(std::string_view name, const DLTensor& tensor) {
-  ArrayView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype_of(name, tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
+  ArrayView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                 dtype_of(name, tensor.dtype),
+                 {tensor.shape, tensor.shape + tensor.ndim}};
   if (tensor.strides != nullptr) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   const DLDeviceType where = tensor.device.device_type;
   if (where == kDLCUDA || where == kDLCUDAManaged) {
     view.device = "cuda:" + std::to_string(tensor.device.device_id);
   } else if (where != kDLCPU && where != kDLCUDAHost) {
-    throw value_error("{} is on a device of DLPack type {}, but must be on the CPU or on CUDA", name, static_cast<int>(where));
+    throw value_error("{} is on a device of DLPack type {}, but must be on the CPU or on CUDA", name,
+                      static_cast<int>(where));
   }
   return view;
 }
@@ -55,7 +59,8 @@ DType dtype_of(std::string_view name, PyObject* object) {
 }
 
 ArrayView view_of(std::string_view name, PyObject* object) {
-  if (PyTuple_Check(object) == 0) return checked(name, from_dlpack(name, inside<DLManagedTensor>(object, "dltensor").dl_tensor));
+  if (PyTuple_Check(object) == 0)
+    return checked(name, from_dlpack(name, inside<DLManagedTensor>(object, "dltensor").dl_tensor));
   const std::vector<PyObject*> parts = items_of(object);
   ArrayView view{PyLong_AsVoidPtr(parts.at(0)), dtype_of(name, parts.at(1))};
   for (PyObject* extent : items_of(parts.at(2))) view.shape.push_back(integer_of(name, extent));
@@ -66,9 +71,12 @@ ArrayView view_of(std::string_view name, PyObject* object) {
 Reference to_dlpack(const Array& array) {
   auto exported = std::make_unique<Exported>(Exported{{}, array});
   ArrayView& view = exported->array.view;
-  const DLDevice device = view.device == "cpu" ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, std::stoi(view.device.substr(5))};
-  exported->managed = {{view.data, device, static_cast<int>(view.shape.size()), dlpack_type(view.dtype), view.shape.data(), view.strides.data(), 0},
-                       exported.get(), [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
+  const DLDevice device =
+      view.device == "cpu" ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, std::stoi(view.device.substr(5))};
+  exported->managed = {{view.data, device, static_cast<int>(view.shape.size()), dlpack_type(view.dtype),
+                        view.shape.data(), view.strides.data(), 0},
+                       exported.get(),
+                       [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
   return own(PyCapsule_New(&exported.release()->managed, "dltensor", [](PyObject* self) {
     if (PyCapsule_IsValid(self, "dltensor") == 0) return;  // whoever renamed it owns it
     auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(self, "dltensor"));

@@ -5,6 +5,7 @@
 #include "arrays.hpp"
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
+#include "ops/requests.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe::python {
@@ -40,9 +41,10 @@ Reference quantize(Arguments in) {
 Reference from_codes(Arguments in) {
   const ArrayView codes = view_of("codes", in[0]);
   const std::string format = string_of("the format", in[1]);
-  const CodeOptions options{optional_view_of("scales", in[2]), optional_view_of("zeros", in[3]), optional_view_of("offsets", in[4]),
-                            group_size_of(in[7]), integer_of("block_rows", in[8]), optional_view_of("global_scale", in[5]),
-                            optional_view_of("g_idx", in[6]), stream_of(in[9])};
+  const CodeOptions options{optional_view_of("scales", in[2]),  optional_view_of("zeros", in[3]),
+                            optional_view_of("offsets", in[4]), group_size_of(in[7]),
+                            integer_of("block_rows", in[8]),    optional_view_of("global_scale", in[5]),
+                            optional_view_of("g_idx", in[6]),   stream_of(in[9])};
   return capsule(without_lock([&] { return Weight::from_codes(codes, format, options); }), weight_name);
 }
 
@@ -66,22 +68,36 @@ Reference dequantize(Arguments in) {
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
   int any_tokens = 0;
-  if (PyArg_ParseTuple(object, "piiiiii", &any_tokens, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles, &plan.split, &plan.stages) == 0) throw PythonError();
+  if (PyArg_ParseTuple(object, "piiiiii", &any_tokens, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
+                       &plan.split, &plan.stages) == 0)
+    throw PythonError();
   plan.any_tokens = any_tokens != 0;
   return plan;
 }
 
 Reference plans(Arguments in) {
-  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), truth_of(in[2])), [](const GpuPlan& plan) {
-    return Py_BuildValue("iiiiiii", static_cast<int>(plan.any_tokens), plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages);
-  });
+  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), truth_of(in[2])),
+                  [](const GpuPlan& plan) {
+                    return Py_BuildValue("iiiiiii", static_cast<int>(plan.any_tokens), plan.tokens, plan.warps_n,
+                                         plan.warps_k, plan.row_tiles, plan.split, plan.stages);
+                  });
+}
+
+Reference compile_plan(Arguments in) {
+  const PackedWeight& weight = weight_of(in[0]).packed();
+  const DType x = dtype_of("x", in[2]);
+  const Target& target = target_named(string_of("the target", in[3]));
+  const Request request = gpu_matmul_request(weight.scheme, weight.packing, plan_of(in[1]), x, x, x);
+  without_lock([&] { compile_binary(request.lowered(target), target); });
+  return none();
 }
 
 Reference matmul(Arguments in) {
   const ArrayView x = view_of("x", in[0]);
   const Weight& weight = weight_of(in[1]);
   const ArrayView out = view_of("out", in[2]);
-  MatmulOptions options{.bias = optional_view_of("bias", in[3]), .batch_invariant = truth_of(in[5]), .stream = stream_of(in[6])};
+  MatmulOptions options{
+      .bias = optional_view_of("bias", in[3]), .batch_invariant = truth_of(in[5]), .stream = stream_of(in[6])};
   if (in[4] != Py_None) options.activations = activations_named(string_of("activations", in[4]));
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
@@ -91,12 +107,14 @@ Reference matmul(Arguments in) {
 Reference empty(Arguments in) {
   Shape shape;
   for (PyObject* extent : items_of(in[0])) shape.push_back(integer_of("an extent", extent));
-  return capsule(new_array(device_named(string_of("the device", in[2])), dtype_of("out_dtype", in[1]), shape), array_name);
+  return capsule(new_array(device_named(string_of("the device", in[2])), dtype_of("out_dtype", in[1]), shape),
+                 array_name);
 }
 
 Reference describe_array(Arguments in) {
   const ArrayView view = view_of("the array", in[0]);
-  return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(), view.device.c_str()));
+  return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(),
+                           view.device.c_str()));
 }
 
 Reference export_array(Arguments in) {
@@ -109,7 +127,8 @@ lang::Program program_of(PyObject* sources) {
   lang::Program program;
   for (PyObject* source : items_of(sources)) {
     const std::vector<PyObject*> parts = items_of(source);
-    program.push_back(make_source(string_of("a file's name", parts.at(0)), string_of("a source", parts.at(1)), static_cast<int>(integer_of("a line", parts.at(2)))));
+    program.push_back(make_source(string_of("a file's name", parts.at(0)), string_of("a source", parts.at(1)),
+                                  static_cast<int>(integer_of("a line", parts.at(2)))));
   }
   return program;
 }
@@ -140,19 +159,29 @@ Reference launch(Arguments in) {
     } else if (value == Py_None) {
       arguments.emplace_back();
     } else {
-      arguments.push_back(PyFloat_Check(value) != 0 ? Argument(PyFloat_AsDouble(value)) : Argument(integer_of(name, value)));
+      arguments.push_back(PyFloat_Check(value) != 0 ? Argument(PyFloat_AsDouble(value))
+                                                    : Argument(integer_of(name, value)));
     }
   }
   const std::string first_place = views.empty() ? "cpu" : views[0].device;
   const std::string device = in[4] == Py_None ? first_place : string_of("the device", in[4]);
   const Stream stream = stream_of(in[5]);
-  without_lock([&] { device_named(device).executable(request).run(arguments, stream); });
+  const Executable& executable = *without_lock([&] { return &device_named(device).executable(request); });
+  for (PyObject* name : items_of(in[6])) {
+    const std::string read_only = string_of("a name", name);
+    for (const ir::Parameter& parameter : executable.kernel().parameters) {
+      if (parameter.written && parameter.name == read_only)
+        throw value_error("{} is read-only, but {} writes it", read_only, request.name);
+    }
+  }
+  without_lock([&] { executable.run(arguments, stream); });
   return none();
 }
 
 template <Reference (*function)(Arguments), Py_ssize_t count>
 PyMethodDef method(const char* name) {
-  PyObject* (*guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* /*module*/, Arguments in, Py_ssize_t given) -> PyObject* {
+  PyObject* (*guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* /*module*/, Arguments in,
+                                                              Py_ssize_t given) -> PyObject* {
     try {
       if (given != count) throw type_error("this function takes {} arguments, not {}", count, given);
       return function(in).release();
@@ -167,7 +196,7 @@ PyMethodDef method(const char* name) {
 }  // namespace
 }  // namespace bitlathe::python
 
-PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python derives this name from the module's
+PyMODINIT_FUNC PyInit__core() {
   namespace p = bitlathe::python;
   static std::array methods{p::method<p::quantize, 4>("quantize"),
                             p::method<p::from_codes, 10>("from_codes"),
@@ -175,13 +204,15 @@ PyMODINIT_FUNC PyInit__core() {  // NOLINT(bugprone-reserved-identifier): Python
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
                             p::method<p::plans, 3>("plans"),
+                            p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::matmul, 8>("matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::describe_array, 1>("describe_array"),
                             p::method<p::export_array, 2>("export_array"),
-                            p::method<p::launch, 6>("launch"),
+                            p::method<p::launch, 7>("launch"),
                             PyMethodDef{}};
-  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition{
+      PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
   if (module != nullptr) PyModule_AddStringConstant(module, "version", BITLATHE_VERSION);
   return module;

@@ -31,7 +31,8 @@ std::string string_of(std::string_view name, PyObject* object) {
 std::int64_t integer_of(std::string_view name, PyObject* object) {
   if (PyIndex_Check(object) == 0) throw type_error("{} must be a whole number, not {}", name, quote(object));
   const std::int64_t value = PyLong_AsLongLong(object);
-  if (value == -1 && PyErr_Occurred() != nullptr) throw value_error("{} must be a whole number within 64 bits, not {}", name, quote(object));
+  if (value == -1 && PyErr_Occurred() != nullptr)
+    throw value_error("{} must be a whole number within 64 bits, not {}", name, quote(object));
   return value;
 }
 

@@ -70,7 +70,8 @@ T& inside(PyObject* object, const char* name) {
 
 template <typename Work>
 auto without_lock(const Work& work) {
-  const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> state(PyEval_SaveThread(), PyEval_RestoreThread);
+  const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> state(PyEval_SaveThread(),
+                                                                              PyEval_RestoreThread);
   return work();
 }
 

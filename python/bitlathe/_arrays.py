@@ -57,36 +57,41 @@ def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
-def _from_numpy(name: str, array: Any, written: bool) -> object:
+def _has_plain_bytes(array: Any) -> bool:
+    size = array.itemsize or 1
+    return bool(array.dtype.isnative and not any(stride % size for stride in array.strides))
+
+
+def is_writable(array: Any) -> bool:
+    """False too for an array that `borrow` has to copy."""
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable and _has_plain_bytes(array)
+    return not (is_torch(array) and array.is_neg())
+
+
+def _from_numpy(name: str, array: Any) -> object:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidType(f"{name} is a masked array; fill it first")
-    if written and not array.flags.writeable:
-        raise InvalidValue(f"{name} is read-only")
-    size = array.itemsize or 1
-    if not array.dtype.isnative or any(stride % size for stride in array.strides):
-        if written:
-            raise InvalidValue(f"{name} has dtype {array.dtype.str} and strides {array.strides}, which cannot be written")
+    if not _has_plain_bytes(array):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
     borrowed.array = array
     return borrowed
 
 
-def _from_torch(name: str, tensor: Any, written: bool) -> object:
-    if tensor.is_neg() and written:
-        raise InvalidValue(f"{name} is a negated view, which cannot be written")
+def _from_torch(name: str, tensor: Any) -> object:
     try:
         return sys.modules["torch"].to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
     except (RuntimeError, BufferError, ValueError) as error:
         raise InvalidValue(f"{name} is a {tensor.layout} tensor on {tensor.device}: {error}") from None
 
 
-def borrow(name: str, array: Any, written: bool = False) -> object:
+def borrow(name: str, array: Any) -> object:
     """The array as the core takes it. Nothing is copied unless its bytes cannot be read as they are."""
     if is_torch(array):
-        return _from_torch(name, array, written)
+        return _from_torch(name, array)
     if isinstance(array, np.ndarray):
-        return _from_numpy(name, array, written)
+        return _from_numpy(name, array)
     if not hasattr(array, "__dlpack__"):
         raise InvalidType(f"{name} must be a NumPy, PyTorch or other DLPack array, not {type(array).__name__}")
     try:

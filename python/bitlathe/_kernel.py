@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitlathe import _core
-from bitlathe._arrays import borrow, dtype_name, stream_of
+from bitlathe._arrays import borrow, dtype_name, is_writable, stream_of
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.lang import _spell, _Symbol
 
@@ -118,8 +118,9 @@ class Kernel:
                 arguments[name] = borrow(name, value)
                 if ".any" in kind:
                     constants[f"{name}.dtype"] = (_core.describe_array(arguments[name])[1],)
-        stream = stream_of(*given.values())
-        _core.launch(self._sources, self._function.__name__, tuple(constants.items()), tuple(arguments.items()), device, stream)
+        read_only = tuple(name for name, value in given.items() if not is_writable(value))
+        request = self._sources, self._function.__name__, tuple(constants.items())
+        _core.launch(*request, tuple(arguments.items()), device, stream_of(*given.values()), read_only)
 
 
 def _number(name: str, value: Any) -> object:

@@ -1,9 +1,9 @@
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._arrays import DeviceArray, as_kind_of, borrow, dtype_name, empty_like, is_torch, stream_of
+from bitlathe._arrays import DeviceArray, as_kind_of, borrow, dtype_name, empty_like, is_torch, is_writable, stream_of
 from bitlathe._weight import Weight
-from bitlathe.errors import InvalidType
+from bitlathe.errors import InvalidType, InvalidValue
 
 
 def matmul(
@@ -24,7 +24,9 @@ def matmul(
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
     borrowed = borrow("x", x)
     y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
-    written = borrow("out", y, written=True)
+    if out is not None and not is_writable(out):
+        raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
+    written = borrow("out", y)
     if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)

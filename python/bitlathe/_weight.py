@@ -58,7 +58,9 @@ class Weight:
         tables = {"scales": scales, "zeros": zeros, "offsets": offsets, "global_scale": global_scale, "g_idx": g_idx}
         s, z, o, g, i = (_table(name, given) for name, given in tables.items())
         stream = stream_of(codes, *tables.values())
-        return cls._holding(_core.from_codes(borrow("codes", codes), dtype, s, z, o, g, i, group_size, block_rows, stream))
+        return cls._holding(
+            _core.from_codes(borrow("codes", codes), dtype, s, z, o, g, i, group_size, block_rows, stream)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

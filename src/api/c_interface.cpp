@@ -13,7 +13,8 @@ using bitlathe::ArrayView;
 using bitlathe::DType;
 
 static_assert(BL_INT8 == int(DType::int8) && BL_UINT8 == int(DType::uint8) && BL_INT32 == int(DType::int32) &&
-              BL_FLOAT16 == int(DType::float16) && BL_BFLOAT16 == int(DType::bfloat16) && BL_FLOAT32 == int(DType::float32));
+              BL_FLOAT16 == int(DType::float16) && BL_BFLOAT16 == int(DType::bfloat16) &&
+              BL_FLOAT32 == int(DType::float32));
 
 thread_local std::string last_error;
 
@@ -36,8 +37,10 @@ T* given(std::string_view name, T* pointer) {
 
 ArrayView view_of(std::string_view name, const bl_array* pointer) {
   const bl_array& array = *given(name, pointer);
-  if (array.rank < 0 || array.rank > 64 || (array.rank > 0 && array.shape == nullptr) || array.dtype < 0 || array.dtype >= bitlathe::dtype_count) {
-    throw bitlathe::value_error("{} has rank {} and dtype {}, which describes no array, or has no shape", name, array.rank, array.dtype);
+  if (array.rank < 0 || array.rank > 64 || (array.rank > 0 && array.shape == nullptr) || array.dtype < 0 ||
+      array.dtype >= bitlathe::dtype_count) {
+    throw bitlathe::value_error("{} has rank {} and dtype {}, which describes no array, or has no shape", name,
+                                array.rank, array.dtype);
   }
   ArrayView view{array.data, static_cast<DType>(array.dtype), {array.shape, array.shape + array.rank}};
   if (array.strides != nullptr) view.strides.assign(array.strides, array.strides + array.rank);
@@ -62,13 +65,17 @@ int make_weight(bl_weight** result, const Make& make) {
 }  // namespace
 
 int bl_quantize(const bl_array* a, const char* format, int64_t group_size, bl_weight** weight) {
-  return make_weight(weight, [&] { return bitlathe::quantize(view_of("a", a), given("format", format), group_size_of(group_size)); });
+  return make_weight(
+      weight, [&] { return bitlathe::quantize(view_of("a", a), given("format", format), group_size_of(group_size)); });
 }
 
-int bl_weight_from_codes(const bl_array* codes, const char* format, const bl_array* scales, const bl_array* zeros, int64_t group_size, bl_weight** weight) {
+int bl_weight_from_codes(const bl_array* codes, const char* format, const bl_array* scales, const bl_array* zeros,
+                         int64_t group_size, bl_weight** weight) {
   return make_weight(weight, [&] {
     return bitlathe::Weight::from_codes(view_of("codes", codes), given("format", format),
-        {.scales = optional_view_of("scales", scales), .zeros = optional_view_of("zeros", zeros), .group_size = group_size_of(group_size)});
+                                        {.scales = optional_view_of("scales", scales),
+                                         .zeros = optional_view_of("zeros", zeros),
+                                         .group_size = group_size_of(group_size)});
   });
 }
 
@@ -78,7 +85,8 @@ int bl_weight_to(const bl_weight* weight, const char* device, bl_weight** moved)
 
 void bl_weight_free(bl_weight* weight) { delete weight; }
 
-int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, const bl_array* out, const char* activations, void* stream) {
+int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, const bl_array* out,
+              const char* activations, void* stream) {
   return guarded([&] {
     bitlathe::MatmulOptions options{.bias = optional_view_of("bias", bias), .stream = stream};
     if (activations != nullptr) options.activations = bitlathe::activations_named(activations);

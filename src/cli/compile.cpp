@@ -26,19 +26,25 @@ lang::Constants constants_of(const std::vector<std::string>& definitions) {
 
 void compile(const CompileOptions& options) {
   const bool binary = options.emit == "binary";
-  if (binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0)) throw value_error("a binary needs a file to go to; name one with -o");
+  if (binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0))
+    throw value_error("a binary needs a file to go to; name one with -o");
   if (std::error_code ignored; std::filesystem::equivalent(options.file, options.output, ignored)) {
     throw value_error("-o names the kernel file '{}' itself", options.file);
   }
   const Target& target = target_named(options.target);
-  const Request request{"", options.kernel, constants_of(options.constants), {make_source(options.file, read_file(options.file, largest_file))}};
+  const Request request{"",
+                        options.kernel,
+                        constants_of(options.constants),
+                        {make_source(options.file, read_file(options.file, largest_file))}};
   const ir::Kernel kernel = request.lowered(target);
   const auto readable = [&] { return options.emit == "ir" ? ir::print(kernel) : codegen::source(kernel, target); };
   const std::string result = binary ? compile_binary(kernel, target) : readable();
   if (!options.output.empty()) write_file_atomically(options.output, result);
   if (options.json) {
-    Json report{{"kernel", kernel.name}, {"symbol", codegen::symbol_of(kernel)}, {"target", target.name}, {"threads", kernel.threads},
-                {"cluster", kernel.cluster}, {"shared_bytes", kernel.shared_size}, {"emit", options.emit}};
+    Json report{{"kernel", kernel.name},     {"symbol", codegen::symbol_of(kernel)},
+                {"target", target.name},     {"threads", kernel.threads},
+                {"cluster", kernel.cluster}, {"shared_bytes", kernel.shared_size},
+                {"emit", options.emit}};
     report[options.output.empty() ? "text" : "output"] = options.output.empty() ? result : options.output;
     print_json(report);
   } else if (options.output.empty()) {

@@ -9,7 +9,8 @@ namespace {
 
 Json describe(const Device& device) {
   const Device::Facts& facts = device.facts;
-  return {{"name", facts.name}, {"model", facts.model}, {"target", facts.target.name}, {"processors", facts.processors}};
+  return {
+      {"name", facts.name}, {"model", facts.model}, {"target", facts.target.name}, {"processors", facts.processors}};
 }
 
 std::string words(const Json& list) {
@@ -19,7 +20,9 @@ std::string words(const Json& list) {
 }  // namespace
 
 void info(const InfoOptions& options) {
-  Json report{{"version", BITLATHE_VERSION}, {"devices", Json::array({describe(device_named("cpu"))})}, {"missing", Json::array()}};
+  Json report{{"version", BITLATHE_VERSION},
+              {"devices", Json::array({describe(device_named("cpu"))})},
+              {"missing", Json::array()}};
   const auto attempt = [&](const auto& find) {
     try {
       find();
@@ -29,7 +32,8 @@ void info(const InfoOptions& options) {
   };
   attempt([&] {
     report["cuda_driver"] = cuda::driver_version();
-    for (int ordinal = 0; ordinal < cuda::device_count(); ++ordinal) report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
+    for (int ordinal = 0; ordinal < cuda::device_count(); ++ordinal)
+      report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
   });
   attempt([&] { report["cuda_compiler"] = cuda::compiler_description(); });
   for (const char* name : {"sim:sm_80", "sim:sm_90"}) report["devices"].push_back(describe(device_named(name)));
@@ -42,10 +46,13 @@ void info(const InfoOptions& options) {
   }
   print(text("bitlathe {}\n\n{:<11}{:<13}{:<12}model\n", BITLATHE_VERSION, "device", "target", "processors"));
   for (const Json& device : report["devices"]) {
-    print(text("{:<11}{:<13}{:<12}{}\n", device.value("name", ""), device.value("target", ""), device.value("processors", 0), device.value("model", "")));
+    print(text("{:<11}{:<13}{:<12}{}\n", device.value("name", ""), device.value("target", ""),
+               device.value("processors", 0), device.value("model", "")));
   }
-  print(text("\nformats    {}\ntargets    {}\ncache      {}\n", words(report["formats"]), words(report["targets"]), report.value("cache", "")));
-  print(text("driver     {}\ncompiler   {}\n", report.value("cuda_driver", "no CUDA"), report.value("cuda_compiler", "no NVRTC")));
+  print(text("\nformats    {}\ntargets    {}\ncache      {}\n", words(report["formats"]), words(report["targets"]),
+             report.value("cache", "")));
+  print(text("driver     {}\ncompiler   {}\n", report.value("cuda_driver", "no CUDA"),
+             report.value("cuda_compiler", "no NVRTC")));
   for (const Json& reason : report["missing"]) print(text("missing    {}\n", reason.get<std::string>()));
 }
 

@@ -39,7 +39,9 @@ double median(std::vector<double> values) {
 
 }  // namespace
 
-ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& format, std::optional<std::int64_t> group_size) : device_(&device) {
+ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& format,
+                         std::optional<std::int64_t> group_size)
+    : device_(&device) {
   make_scheme(format_named(format), shape, group_size);
   const Array values = random_matrix(device, DType::float32, shape, 1);
   copies_.push_back(quantize(values.view, format, group_size));
@@ -72,7 +74,8 @@ void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) co
       squares += product * product;
     }
     if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.05 : 1e-3))) {
-      throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row, outputs[row], sum);
+      throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row,
+                         outputs[row], sum);
     }
   }
 }
@@ -102,7 +105,8 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::o
   }
   std::vector<std::vector<double>> seconds(contenders.size());
   for (int round = 0; round < rounds; ++round) {  // by turns, so that a slow spell hits them all alike
-    for (std::size_t i = 0; i < contenders.size(); ++i) seconds[i].push_back(device_->time(1, contenders[i])[0] / static_cast<double>(copies_.size()));
+    for (std::size_t i = 0; i < contenders.size(); ++i)
+      seconds[i].push_back(device_->time(1, contenders[i])[0] / static_cast<double>(copies_.size()));
   }
   return {median(seconds[0]), median(std::ranges::min(std::span(seconds).subspan(1), {}, median))};
 }

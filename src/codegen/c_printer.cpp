@@ -17,9 +17,9 @@ constexpr std::size_t longest_inline = 80;
 
 // Floats that C lacks are held as their bits.
 constexpr std::array<std::string_view, dtype_count> scalar_names{
-    "bool",      "signed char",        "unsigned char",  "short",          "unsigned short", "int",    "unsigned",
-    "long long", "unsigned long long", "unsigned short", "unsigned short", "float",          "double", "unsigned char",
-    "unsigned char"};
+    "bool",     "signed char",   "unsigned char",      "short",          "unsigned short", "int",
+    "unsigned", "long long",     "unsigned long long", "unsigned short", "unsigned short", "float",
+    "double",   "unsigned char", "unsigned char"};
 
 constexpr std::array<std::string_view, 17> operator_signs{"+", "-", "*",  "/",  "",   "",   "",  "",  "&",
                                                           "|", "^", "<<", ">>", "==", "!=", "<", "<="};
@@ -27,7 +27,11 @@ constexpr std::array<std::string_view, 17> operator_signs{"+", "-", "*",  "/",  
 }  // namespace
 
 CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers)
-    : kernel_(&kernel), qualifiers_(std::move(qualifiers)), uses_(kernel.values.size()), spellings_(kernel.values.size()), inlined_(kernel.values.size()) {
+    : kernel_(&kernel),
+      qualifiers_(std::move(qualifiers)),
+      uses_(kernel.values.size()),
+      spellings_(kernel.values.size()),
+      inlined_(kernel.values.size()) {
   walk(kernel.body, [&](const ir::Op& op) {
     for (const ir::Value value : op.operands) ++uses_[value.id];
   });
@@ -37,7 +41,8 @@ CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers)
 std::string CPrinter::unique(std::string_view name) {
   name.remove_prefix(std::min(name.find_first_not_of('_'), name.size()));
   const int count = ++name_counts_[std::string(name)];
-  return name.empty() || std::isdigit(name[0]) != 0 ? text("v{}{}", name.empty() ? "" : text("{}x", name), count) : text("{}_{}", name, count);
+  return name.empty() || std::isdigit(name[0]) != 0 ? text("v{}{}", name.empty() ? "" : text("{}x", name), count)
+                                                    : text("{}_{}", name, count);
 }
 
 std::string CPrinter::define(const std::string& name, std::string_view definition) {
@@ -64,7 +69,8 @@ std::string CPrinter::type_name(ir::Type type) {
 }
 
 std::string CPrinter::bit_cast(ir::Type to, const std::string& value) {
-  helper("bit_cast", "template <class To, class From>", "To bit_cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }");
+  helper("bit_cast", "template <class To, class From>",
+         "To bit_cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }");
   return text("bit_cast<{}>({})", type_name(to), value);
 }
 
@@ -81,7 +87,8 @@ std::string CPrinter::literal(DType dtype, ir::Bits bits) {
   if (dtype == DType::uint32) return value < 256 ? text("{}u", value) : text("{:#x}u", value);
   const bool plain = value >= 0 && (dtype == DType::int32 || dtype == DType::int64);
   if (plain) return text("{}{}", value, dtype == DType::int64 ? "ll" : "");
-  return value < 0 && value > -1024 ? text("(({}){})", type_name({dtype}), value) : text("(({}){:#x})", type_name({dtype}), bits);
+  return value < 0 && value > -1024 ? text("(({}){})", type_name({dtype}), value)
+                                    : text("(({}){:#x})", type_name({dtype}), bits);
 }
 
 std::string CPrinter::whole(ir::Value value) {
@@ -89,7 +96,9 @@ std::string CPrinter::whole(ir::Value value) {
   return info.constant ? literal(info.type.dtype, *info.constant) : spellings_[value.id];
 }
 
-std::string CPrinter::operand(ir::Value value) { return inlined_[value.id] ? text("({})", whole(value)) : whole(value); }
+std::string CPrinter::operand(ir::Value value) {
+  return inlined_[value.id] ? text("({})", whole(value)) : whole(value);
+}
 
 std::string CPrinter::declare(ir::Value value) {
   spellings_[value.id] = unique(kernel_->info(value).name);
@@ -106,12 +115,14 @@ std::string CPrinter::arithmetic(const ir::Op& op) {
     case OpCode::minimum: return through("minimum", "a < b ? a : b");
     case OpCode::maximum: return through("maximum", "a > b ? a : b");
     case OpCode::floor_divide:
-      return through("floor_divide", "b == 0 ? 0 : b < 0 && b == T(-1) ? T(0ull - a) : a / b - (a % b != 0 && (a ^ b) < 0)");
+      return through("floor_divide",
+                     "b == 0 ? 0 : b < 0 && b == T(-1) ? T(0ull - a) : a / b - (a % b != 0 && (a ^ b) < 0)");
     case OpCode::modulo:
       return through("modulo", "b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0)");
     default: break;
   }
-  const std::string result = text("{} {} {}", operand(op.operands[0]), operator_signs.at(static_cast<int>(op.code)), operand(op.operands[1]));
+  const std::string result =
+      text("{} {} {}", operand(op.operands[0]), operator_signs.at(static_cast<int>(op.code)), operand(op.operands[1]));
   const bool promoted = type.lanes == 1 && type.size() < 4 && !is_comparison(op.code);
   return promoted ? text("({})({})", type_name(type), result) : result;
 }
@@ -122,10 +133,12 @@ std::string CPrinter::cast(const ir::Op& op) {
   if (from.lanes > 1 || is_narrow_float(from.dtype) || is_narrow_float(to.dtype)) return special(op);
   if (!is_float(from.dtype) || !is_integer(to.dtype)) return text("({}){}", type_name(to), operand(op.operands[0]));
   helper("saturate", "template <class To, class From>",
-         "To saturate(From x, To low, To high) { return x != x ? 0 : x <= From(low) ? low : x >= From(high) ? high : To(x); }");
+         "To saturate(From x, To low, To high) { return x != x ? 0 : x <= From(low) ? low : x >= From(high) ? high : "
+         "To(x); }");
   const ir::Bits all = ir::bits_of_integer(to.dtype, -1);
   const ir::Bits high = is_signed_integer(to.dtype) ? all >> 1 : all;
-  return text("saturate<{}>({}, {}, {})", type_name(to), whole(op.operands[0]), literal(to.dtype, all ^ high), literal(to.dtype, high));
+  return text("saturate<{}>({}, {}, {})", type_name(to), whole(op.operands[0]), literal(to.dtype, all ^ high),
+              literal(to.dtype, high));
 }
 
 std::string CPrinter::call(const ir::Op& op) {
@@ -133,7 +146,8 @@ std::string CPrinter::call(const ir::Op& op) {
   if (is_new) {
     const ir::Instruction& instruction = kernel_->callee(op);
     const std::string result = op.result ? type_name(kernel_->type(*op.result)) : "void";
-    const std::string parameters = join(instruction.body.arguments, ", ", [&](ir::Value value) { return declare(value); });
+    const std::string parameters =
+        join(instruction.body.arguments, ", ", [&](ir::Value value) { return declare(value); });
     const std::optional<ir::Value> updates = instruction.forms[0].updates;
     const std::string head = op.result ? text("  {} result{};\n", result, updates ? " = " + whole(*updates) : "") : "";
     const std::string body = text("{}  {};\n{}", head, assembly(instruction), op.result ? "  return result;\n" : "");
@@ -166,13 +180,15 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   if (op.code == OpCode::for_loop) {
     const ir::Value counter = op.regions[0].arguments[0];
     const std::string declaration = declare(counter);
-    const std::string head = text("for ({} = {}; {} {} {}; {} += {})", declaration, whole(op.operands[0]), whole(counter),
-                                  op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
+    const std::string head =
+        text("for ({} = {}; {} {} {}; {} += {})", declaration, whole(op.operands[0]), whole(counter),
+             op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
     return text("{0}{1} {{\n{2}{0}}}\n", margin, head, inner(0));
   }
   if (op.code == OpCode::while_loop) {
     const std::string test = inner(0);
-    return text("{0}while (true) {{\n{1}{0}  if (!{2}) break;\n{3}{0}}}\n", margin, test, operand(op.regions[0].yields[0]), inner(1));
+    return text("{0}while (true) {{\n{1}{0}  if (!{2}) break;\n{3}{0}}}\n", margin, test,
+                operand(op.regions[0].yields[0]), inner(1));
   }
   if (op.code == OpCode::if_else) {
     const std::string first = text("{0}if ({1}) {{\n{2}{0}}}", margin, whole(op.operands[0]), inner(0));
@@ -182,10 +198,12 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   const int id = op.result->id;
   if (op.code == OpCode::allocate && (kernel_->type(*op.result).space == ir::Space::local || special(op).empty())) {
     spellings_[id] = unique(kernel_->info(*op.result).name);
-    return text("{}alignas(16) {} {}[{}];\n", margin, type_name(kernel_->type(*op.result).in(ir::Space::value)), spellings_[id], op.number);
+    return text("{}alignas(16) {} {}[{}];\n", margin, type_name(kernel_->type(*op.result).in(ir::Space::value)),
+                spellings_[id], op.number);
   }
   const std::string value = expression(op);
-  inlined_[id] = uses_[id] == 1 && kernel_->is_pure(op) && kernel_->info(*op.result).name.empty() && value.size() <= longest_inline;
+  inlined_[id] = uses_[id] == 1 && kernel_->is_pure(op) && kernel_->info(*op.result).name.empty() &&
+                 value.size() <= longest_inline;
   if (!inlined_[id]) return text("{}{} = {};\n", margin, declare(*op.result), value);
   spellings_[id] = value;
   return "";

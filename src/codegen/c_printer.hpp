@@ -32,9 +32,9 @@ class CPrinter {
   [[nodiscard]] const std::string& definitions() const { return definitions_; }
 
   std::string type_name(ir::Type type);
-  std::string operand(ir::Value value);                      // safe inside any expression
-  std::string whole(ir::Value value);                        // without outer brackets
-  std::string declare(ir::Value value);                      // "int lane_1"
+  std::string operand(ir::Value value);                                      // safe inside any expression
+  std::string whole(ir::Value value);                                        // without outer brackets
+  std::string declare(ir::Value value);                                      // "int lane_1"
   std::string define(const std::string& name, std::string_view definition);  // once, at the top; returns the name
   std::string helper(const std::string& name, std::string_view head, std::string_view rest);
   std::string bit_cast(ir::Type to, const std::string& value);

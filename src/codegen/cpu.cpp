@@ -24,7 +24,8 @@ constexpr std::string_view to_float16 = R"(unsigned short f32_to_f16(float x) {
   if (rest < 0x38800000u) return sign | (bit_cast<unsigned>(bit_cast<float>(rest) + 0.5f) & 0x7ffu);
   return sign | (rest - (112u << 23) + 0xfffu + (rest >> 13 & 1u)) >> 13;
 })";
-constexpr std::string_view from_bfloat16 = "float bf16_to_f32(unsigned short x) { return bit_cast<float>((unsigned)x << 16); }";
+constexpr std::string_view from_bfloat16 =
+    "float bf16_to_f32(unsigned short x) { return bit_cast<float>((unsigned)x << 16); }";
 constexpr std::string_view to_bfloat16 = R"(unsigned short f32_to_bf16(float x) {
   unsigned bits = bit_cast<unsigned>(x);
   return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
@@ -33,7 +34,8 @@ constexpr std::string_view to_bfloat16 = R"(unsigned short f32_to_bf16(float x) 
 class CpuPrinter final : public CPrinter {
  public:
   explicit CpuPrinter(const ir::Kernel& kernel) : CPrinter(kernel, "__attribute__((always_inline)) inline") {
-    helper("memcpy", "", "void memcpy(void* to, const void* from, unsigned long size) { __builtin_memcpy(to, from, size); }");
+    helper("memcpy", "",
+           "void memcpy(void* to, const void* from, unsigned long size) { __builtin_memcpy(to, from, size); }");
   }
 
   std::string print(const std::string& symbol) {
@@ -46,8 +48,10 @@ class CpuPrinter final : public CPrinter {
     }
     body += statements(kernel().body);
     constexpr std::string_view parameters = "const unsigned long long* values, int x, int y, int z";
-    return text("namespace {{\nnamespace {0}_parts {{\n{1}\ninline void block({2}) {{\n{3}}}\n}}\n}}\n"
-                "extern \"C\" void {0}({2}) {{ {0}_parts::block(values, x, y, z); }}\n", symbol, definitions(), parameters, body);
+    return text(
+        "namespace {{\nnamespace {0}_parts {{\n{1}\ninline void block({2}) {{\n{3}}}\n}}\n}}\n"
+        "extern \"C\" void {0}({2}) {{ {0}_parts::block(values, x, y, z); }}\n",
+        symbol, definitions(), parameters, body);
   }
 
  private:
@@ -59,7 +63,8 @@ class CpuPrinter final : public CPrinter {
   }
 
   std::string load(Type type, const std::string& address) {
-    helper("load", "template <class T>", "T load(const void* from) { T value; memcpy(&value, from, sizeof value); return value; }");
+    helper("load", "template <class T>",
+           "T load(const void* from) { T value; memcpy(&value, from, sizeof value); return value; }");
     return text("load<{}>({})", type_name(type), address);
   }
 
@@ -92,11 +97,13 @@ class CpuPrinter final : public CPrinter {
       case OpCode::extract: return text("({}){}[{}]", type_name(type), operand(op.operands[0]), op.number);
       case OpCode::block_index: return {"xyz"[op.number]};
       case OpCode::allocate: return "";  // a block is one thread, so shared memory is local memory
-      case OpCode::load: return is_plain(op.operands[0]) ? "*" + operand(op.operands[0]) : load(type, whole(op.operands[0]));
+      case OpCode::load:
+        return is_plain(op.operands[0]) ? "*" + operand(op.operands[0]) : load(type, whole(op.operands[0]));
       case OpCode::store:
         if (is_plain(op.operands[0])) return text("*{} = {}", operand(op.operands[0]), whole(op.operands[1]));
         helper("store", "template <class T>", "void store(void* to, T value) { memcpy(to, &value, sizeof value); }");
-        return text("store<{}>({}, {})", type_name(kernel().type(op.operands[1])), whole(op.operands[0]), whole(op.operands[1]));
+        return text("store<{}>({}, {})", type_name(kernel().type(op.operands[1])), whole(op.operands[0]),
+                    whole(op.operands[1]));
       default: throw compile_error(op.where, text("a CPU has no '{}'", name_of(op.code)));
     }
   }
@@ -113,28 +120,33 @@ class CpuPrinter final : public CPrinter {
       operands.emplace_back();
     }
     for (const auto& [words, value] : form.pieces) {
-      for (const char c : words) pattern += std::string_view("%{}|").find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
+      for (const char c : words)
+        pattern += std::string_view("%{}|").find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
       if (!value) continue;
       if (positions.try_emplace(*value, operands.size()).second) {
         const Type type = kernel().type(*value);
-        operands.push_back(type.is_pointer() ? text("\"m\"(*{})", whole(*value)) : text("\"{}\"({})", constraint(type), whole(*value)));
+        operands.push_back(type.is_pointer() ? text("\"m\"(*{})", whole(*value))
+                                             : text("\"{}\"({})", constraint(type), whole(*value)));
         touches_memory |= type.is_pointer() && instruction.effect != ir::Effect::hint;
       }
       pattern += text("%{}", positions[*value]);
     }
     const bool several = pattern.find_first_of(";\n") != std::string::npos;  // then the result may be written early
     for (const ir::Value result : instruction.body.yields) {
-      operands[0] = text("\"{}{}{}\"(result)", form.updates ? "+" : "=", several ? "&" : "", constraint(kernel().type(result)));
+      operands[0] =
+          text("\"{}{}{}\"(result)", form.updates ? "+" : "=", several ? "&" : "", constraint(kernel().type(result)));
     }
     const std::size_t outputs = instruction.body.yields.size();
-    return text("asm{}({} : {} : {}{})", instruction.pure ? "" : " volatile", quoted(pattern), join(std::span(operands).first(outputs), ", "),
-                join(std::span(operands).subspan(outputs), ", "), touches_memory ? " : \"memory\"" : "");
+    return text("asm{}({} : {} : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
+                join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
+                touches_memory ? " : \"memory\"" : "");
   }
 
   std::set<ir::Value> plain_ = [&] {
     std::set<ir::Value> pointers;
     walk(kernel().body, [&](const ir::Op& op) {
-      if (op.result && (op.code == OpCode::allocate || (op.code == OpCode::offset && pointers.contains(op.operands[0])))) {
+      if (op.result &&
+          (op.code == OpCode::allocate || (op.code == OpCode::offset && pointers.contains(op.operands[0])))) {
         pointers.insert(*op.result);
       }
     });

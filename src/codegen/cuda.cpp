@@ -46,7 +46,8 @@ class CudaPrinter final : public CPrinter {
   std::string print(const std::string& symbol) {
     std::vector<std::string> lines;
     for (const ir::Parameter& parameter : kernel().parameters) {
-      if (!parameter.values.empty()) lines.push_back(join(parameter.values, ", ", [&](ir::Value value) { return declare(value); }));
+      if (!parameter.values.empty())
+        lines.push_back(join(parameter.values, ", ", [&](ir::Value value) { return declare(value); }));
     }
     const std::string body = statements(kernel().body);
     const std::string cluster = kernel().cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", kernel().cluster) : "";
@@ -59,7 +60,8 @@ class CudaPrinter final : public CPrinter {
     const std::string held = type_name(register_of(type));
     if (register_count(type) == 1) return held;
     const std::string name = text("{}x{}", short_name_of(type.dtype), type.lanes);
-    return define(name, text("struct alignas({}) {} {{ {} r[{}]; }};", std::min(type.size(), 16), name, held, register_count(type)));
+    return define(name, text("struct alignas({}) {} {{ {} r[{}]; }};", std::min(type.size(), 16), name, held,
+                             register_count(type)));
   }
 
   std::string vector(const ir::Op& op, Type type) {
@@ -93,9 +95,10 @@ class CudaPrinter final : public CPrinter {
     const DType from = kernel().type(op.operands[0]).dtype;
     if (from == DType::bfloat16) return bit_cast({to}, text("(unsigned){} << 16", operand(op.operands[0])));
     const std::string name = text("{}_to_{}", short_name_of(from), short_name_of(to));
-    helper(name, "", text(R"({0} {1}({2} x) {{ {0} y; asm("cvt{3}.{4}.{5} %0, %1;" : "={6}"(y) : "{7}"(x)); return y; }})", type_name({to}),
-                          name, type_name({from}), to == DType::float32 ? "" : ".rn", short_name_of(to), short_name_of(from),
-                          constraint_of({to}), constraint_of({from})));
+    helper(name, "",
+           text(R"({0} {1}({2} x) {{ {0} y; asm("cvt{3}.{4}.{5} %0, %1;" : "={6}"(y) : "{7}"(x)); return y; }})",
+                type_name({to}), name, type_name({from}), to == DType::float32 ? "" : ".rn", short_name_of(to),
+                short_name_of(from), constraint_of({to}), constraint_of({from})));
     return text("{}({})", name, whole(op.operands[0]));
   }
 
@@ -143,7 +146,8 @@ class CudaPrinter final : public CPrinter {
   }
 
   // Adds a value's registers to the operands of an asm statement, and returns what names them in its text.
-  static std::string bind(std::vector<std::string>& operands, std::string_view modifier, const std::string& value, Type type) {
+  static std::string bind(std::vector<std::string>& operands, std::string_view modifier, const std::string& value,
+                          Type type) {
     std::vector<std::string> names;
     for (int position = 0; position < (type.is_pointer() ? 1 : register_count(type)); ++position) {
       names.push_back(text("%{}", operands.size()));
@@ -152,7 +156,8 @@ class CudaPrinter final : public CPrinter {
       } else if (type.is_pointer()) {
         operands.push_back(text("\"l\"({})", value));
       } else {
-        operands.push_back(text("\"{}{}\"({}{})", modifier, constraint_of(type), type.size() == 1 ? "(int)" : "", register_at(value, type, position)));
+        operands.push_back(text("\"{}{}\"({}{})", modifier, constraint_of(type), type.size() == 1 ? "(int)" : "",
+                                register_at(value, type, position)));
       }
     }
     return names.size() == 1 ? names[0] : text("{{{}}}", join(names, ", "));
@@ -188,6 +193,8 @@ class CudaPrinter final : public CPrinter {
 
 }  // namespace
 
-std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol) { return CudaPrinter(kernel).print(symbol); }
+std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol) {
+  return CudaPrinter(kernel).print(symbol);
+}
 
 }  // namespace bitlathe::codegen

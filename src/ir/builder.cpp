@@ -102,10 +102,11 @@ Value Builder::binary(OpCode code, Value a, Value b) {
   const std::optional<Bits> left = kernel_->info(repeated_lane(a).value_or(a)).constant;
   const std::optional<Bits> right = kernel_->info(repeated_lane(b).value_or(b)).constant;
   if (left && right) {
-    return broadcast(constant(result.dtype, compute(binary_function(code, operand.dtype), *left, *right)), result.lanes);
+    return broadcast(constant(result.dtype, compute(binary_function(code, operand.dtype), *left, *right)),
+                     result.lanes);
   }
-  const bool commutes = code == OpCode::add || code == OpCode::multiply ||
-                        (code >= OpCode::bit_and && code <= OpCode::bit_xor);
+  const bool commutes =
+      code == OpCode::add || code == OpCode::multiply || (code >= OpCode::bit_and && code <= OpCode::bit_xor);
   if (left && commutes) std::swap(a, b);
   if (const std::optional<Value> simpler = simplified(code, a, b)) return *simpler;
   return emit({code, {a, b}}, result);
@@ -122,7 +123,8 @@ Value Builder::cast(Value value, DType dtype) {
   const LaneFunction function = cast_function(from.dtype, dtype);
   if (function == nullptr) {
     if (from.dtype == DType::float32 || dtype == DType::float32) {
-      throw compile_error(where, text("there is no cast from {} to {}", bitlathe::name_of(from.dtype), bitlathe::name_of(dtype)));
+      throw compile_error(
+          where, text("there is no cast from {} to {}", bitlathe::name_of(from.dtype), bitlathe::name_of(dtype)));
     }
     return cast(cast(value, DType::float32), dtype);
   }

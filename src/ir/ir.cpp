@@ -12,17 +12,25 @@ int Type::size() const { return size_of(dtype) * lanes; }
 
 std::string Type::to_string() const {
   constexpr std::array spaces{"", "global *", "shared *", "local *"};
-  return text("{}{}{}", spaces.at(static_cast<int>(space)), bitlathe::name_of(dtype), lanes > 1 ? text("[{}]", lanes) : "");
+  return text("{}{}{}", spaces.at(static_cast<int>(space)), bitlathe::name_of(dtype),
+              lanes > 1 ? text("[{}]", lanes) : "");
 }
 
 std::string_view name_of(OpCode code) {
-  constexpr std::array names{
-      "add",       "subtract",  "multiply",   "divide",      "floor_divide", "modulo",     "minimum",
-      "maximum",   "and",       "or",         "xor",         "shift_left",   "shift_right", "equal",
-      "not_equal", "less",      "less_equal", "select",      "cast",         "bitcast",    "vector",
-      "extract",   "thread_index", "block_index", "offset",  "peer",         "allocate",   "load",
-      "store",     "for",       "while",      "if",          "call",         "assert",     "check_index",
-      "shuffle",   "sync_warp", "barrier",    "cluster_arrive", "cluster_wait"};
+  constexpr std::array names{"add",         "subtract",     "multiply",
+                             "divide",      "floor_divide", "modulo",
+                             "minimum",     "maximum",      "and",
+                             "or",          "xor",          "shift_left",
+                             "shift_right", "equal",        "not_equal",
+                             "less",        "less_equal",   "select",
+                             "cast",        "bitcast",      "vector",
+                             "extract",     "thread_index", "block_index",
+                             "offset",      "peer",         "allocate",
+                             "load",        "store",        "for",
+                             "while",       "if",           "call",
+                             "assert",      "check_index",  "shuffle",
+                             "sync_warp",   "barrier",      "cluster_arrive",
+                             "cluster_wait"};
   static_assert(names.size() == static_cast<std::size_t>(OpCode::cluster_wait) + 1);
   return names.at(static_cast<std::size_t>(code));
 }

@@ -19,8 +19,8 @@ class Printer {
                 kernel_->shared_size);
     for (const Parameter& parameter : kernel_->parameters) {
       if (parameter.kind == Parameter::Kind::absent) continue;
-      out_ += text("  parameter {}({}){}{}\n", parameter.name, declared(parameter.values), parameter.read ? " read" : "",
-                   parameter.written ? " written" : "");
+      out_ += text("  parameter {}({}){}{}\n", parameter.name, declared(parameter.values),
+                   parameter.read ? " read" : "", parameter.written ? " written" : "");
     }
     out_ += "  setup";
     print_region(kernel_->setup, 1);
@@ -33,7 +33,8 @@ class Printer {
  private:
   std::string name(Value value) {
     const ValueInfo& info = kernel_->info(value);
-    if (info.constant) return text("{}:{}", show_number(info.type.dtype, *info.constant), short_name_of(info.type.dtype));
+    if (info.constant)
+      return text("{}:{}", show_number(info.type.dtype, *info.constant), short_name_of(info.type.dtype));
     const std::size_t number = numbers_.try_emplace(value.id, numbers_.size()).first->second;
     return info.name.empty() ? text("%{}", number) : text("%{}.{}", info.name, number);
   }
@@ -43,7 +44,8 @@ class Printer {
   }
 
   std::string declared(const std::vector<Value>& values) {
-    return join(values, ", ", [&](Value value) { return text("{}: {}", name(value), kernel_->type(value).to_string()); });
+    return join(values, ", ",
+                [&](Value value) { return text("{}: {}", name(value), kernel_->type(value).to_string()); });
   }
 
   void print_instruction(std::int64_t index) {

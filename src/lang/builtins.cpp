@@ -33,7 +33,8 @@ Object sum(Elaborator& e, Arguments& arguments) {
 
 Object absolute(Elaborator& e, Arguments& arguments) {
   const Object number = arguments.next("number");
-  return is_unsigned_integer(e.type_of(number).dtype) ? number : e.binary("max", number, e.binary("-", whole(0), number));
+  return is_unsigned_integer(e.type_of(number).dtype) ? number
+                                                      : e.binary("max", number, e.binary("-", whole(0), number));
 }
 
 Object length(Elaborator& e, Arguments& arguments) {
@@ -44,7 +45,8 @@ Object length(Elaborator& e, Arguments& arguments) {
 
 Object enumerate(Elaborator& e, Arguments& arguments) {
   Objects pairs;
-  for (const Object& item : e.items_of(arguments.next("items"))) pairs.push_back(e.tuple({whole(std::ssize(pairs)), item}));
+  for (const Object& item : e.items_of(arguments.next("items")))
+    pairs.push_back(e.tuple({whole(std::ssize(pairs)), item}));
   return e.tuple(std::move(pairs));
 }
 
@@ -59,7 +61,8 @@ Object zip(Elaborator& e, Arguments& arguments) {
 
 }  // namespace
 
-void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run, bool takes_place) {
+void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
+                 bool takes_place) {
   scope.names[name] = share(Builtin{name, std::move(run), takes_place});
 }
 
@@ -75,7 +78,8 @@ void add_python_builtins(Scope& scope) {
   add_builtin(scope, "min", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "min"); });
   add_builtin(scope, "range", range);
   add_builtin(scope, "sum", sum);
-  add_builtin(scope, "tuple", [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(arguments.next("items"))); });
+  add_builtin(scope, "tuple",
+              [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(arguments.next("items"))); });
   add_builtin(scope, "zip", zip);
 }
 

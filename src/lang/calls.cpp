@@ -27,7 +27,8 @@ Object construct(Elaborator& e, ir::Type type, const Object& value) {
       lanes.push_back(e.convert(lane, type.scalar()));
     }
   }
-  if (std::ssize(lanes) != type.lanes) throw e.error("{} cannot be made from {} numbers", type.to_string(), lanes.size());
+  if (std::ssize(lanes) != type.lanes)
+    throw e.error("{} cannot be made from {} numbers", type.to_string(), lanes.size());
   return {e.builder.vector(lanes)};
 }
 
@@ -61,7 +62,8 @@ Objects Arguments::rest() {
 }
 
 void Arguments::finish() const {
-  if (taken_ < positional.size()) throw elaborator_->error("{} takes {} arguments, not {}", callee_, taken_, positional.size());
+  if (taken_ < positional.size())
+    throw elaborator_->error("{} takes {} arguments, not {}", callee_, taken_, positional.size());
   if (!keywords.empty()) throw elaborator_->error("{} has no further argument '{}'", callee_, keywords[0].first);
 }
 
@@ -85,9 +87,11 @@ Object Elaborator::call(const Node& node) {
 Object Elaborator::call(const Object& callee, Arguments& arguments) {
   Object result;
   if (const auto* function = callee.get<Function>()) {
-    if (function->role == Function::Role::kernel) throw error("{} is a kernel, which only the host can launch", function->node->text);
+    if (function->role == Function::Role::kernel)
+      throw error("{} is a kernel, which only the host can launch", function->node->text);
     const Objects values = bind(*function, arguments);
-    result = function->role == Function::Role::instruction ? call_instruction(*function, values) : run(*function, values);
+    result =
+        function->role == Function::Role::instruction ? call_instruction(*function, values) : run(*function, values);
   } else if (const auto* builtin = callee.get<Builtin>()) {
     try {
       result = builtin->run(*this, arguments);
@@ -131,7 +135,8 @@ Object Elaborator::run(const Function& function, const Objects& values) {
   Object result;
   try {
     const Flow flow = execute((*function.node)[1]);
-    if (flow == Flow::broke || flow == Flow::continued) throw error("this function has 'break' or 'continue' outside a loop");
+    if (flow == Flow::broke || flow == Flow::continued)
+      throw error("this function has 'break' or 'continue' outside a loop");
     if (flow == Flow::returned) result = returned_;
   } catch (const Error& failure) {
     if (function.role == Function::Role::kernel || std::string_view(failure.what()).size() > longest_trace) throw;

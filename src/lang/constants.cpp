@@ -31,7 +31,8 @@ Constant parse_constant(std::string_view spelling) {
 }
 
 std::string to_string(const Constants& constants) {
-  return join(constants, " ", [](const auto& entry) { return entry.first + "=" + std::visit(Spelling(), entry.second); });
+  return join(constants, " ",
+              [](const auto& entry) { return entry.first + "=" + std::visit(Spelling(), entry.second); });
 }
 
 }  // namespace bitlathe::lang

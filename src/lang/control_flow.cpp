@@ -22,7 +22,8 @@ void collect_assigned(const Node& node, std::set<std::string>& names) {
     names.insert(node.text);
     return;
   }
-  if (node.kind == Kind::assign || node.kind == Kind::update || node.kind == Kind::for_loop) collect_targets(node[0], names);
+  if (node.kind == Kind::assign || node.kind == Kind::update || node.kind == Kind::for_loop)
+    collect_targets(node[0], names);
   for (const Node& child : node.children) collect_assigned(child, names);
 }
 
@@ -33,22 +34,28 @@ bool alike(const Object& a, const Object& b) {
 }
 
 // `combine` on each pair of numbers in two objects that are alike.
-Object zip_numbers(Elaborator& e, const Object& a, const Object& b, const std::function<Object(const Object&, const Object&)>& combine) {
+Object zip_numbers(Elaborator& e, const Object& a, const Object& b,
+                   const std::function<Object(const Object&, const Object&)>& combine) {
   if (!a.is<Tuple>()) return combine(a, b);
   Objects items;
-  for (const Object& item : a.get<Tuple>()->items) items.push_back(zip_numbers(e, item, b.get<Tuple>()->items[items.size()], combine));
+  for (const Object& item : a.get<Tuple>()->items)
+    items.push_back(zip_numbers(e, item, b.get<Tuple>()->items[items.size()], combine));
   return e.tuple(std::move(items));
 }
 
 Object load_cells(Elaborator& e, const Object& cells) {
-  return zip_numbers(e, cells, cells, [&](const Object& cell, const Object&) { return Object{e.builder.load(*cell.get<ir::Value>())}; });
+  return zip_numbers(e, cells, cells,
+                     [&](const Object& cell, const Object&) { return Object{e.builder.load(*cell.get<ir::Value>())}; });
 }
 
 // The two sides of a run-time branch, and the values that come out of it.
 class Fork {
  public:
   Fork(Elaborator& e, ir::Value condition, const std::function<void()>& if_true, const std::function<void()>& if_false)
-      : e_(&e), op_{.code = OpCode::if_else, .operands = {condition}, .regions = {e.builder.region(if_true), e.builder.region(if_false)}} {}
+      : e_(&e),
+        op_{.code = OpCode::if_else,
+            .operands = {condition},
+            .regions = {e.builder.region(if_true), e.builder.region(if_false)}} {}
 
   // For each pair, the one that belongs to the side taken. Sides without effects both run, and a select picks.
   Objects join(const std::vector<std::pair<Object, Object>>& pairs) {
@@ -60,7 +67,9 @@ class Fork {
     Objects results;
     results.reserve(pairs.size());
     for (const auto& [first, second] : pairs) {
-      results.push_back(zip_numbers(*e_, first, second, [&](const Object& a, const Object& b) { return Object{pure ? select(a, b) : cell(a, b)}; }));
+      results.push_back(zip_numbers(*e_, first, second, [&](const Object& a, const Object& b) {
+        return Object{pure ? select(a, b) : cell(a, b)};
+      }));
     }
     if (pure) return results;
     builder.emit(std::move(op_));
@@ -89,18 +98,21 @@ class Fork {
 
 }  // namespace
 
-Object Elaborator::choose(const Object& condition, const std::function<Object()>& if_true, const std::function<Object()>& if_false) {
+Object Elaborator::choose(const Object& condition, const std::function<Object()>& if_true,
+                          const std::function<Object()>& if_false) {
   const Object taken = truth(condition);
   if (const auto* known = taken.get<bool>()) return *known ? if_true() : if_false();
   Object first;
   Object second;
   Fork fork(*this, value_of(taken), [&] { first = if_true(); }, [&] { second = if_false(); });
-  if (!alike(first, second)) throw error("at run time there is no choosing between {} and {}", describe(first), describe(second));
+  if (!alike(first, second))
+    throw error("at run time there is no choosing between {} and {}", describe(first), describe(second));
   return fork.join({{first, second}})[0];
 }
 
 void Elaborator::execute_at_run_time(const Node& block) {
-  if (execute(block) != Flow::next) throw error("'return', 'break' and 'continue' cannot leave a run-time loop or branch");
+  if (execute(block) != Flow::next)
+    throw error("'return', 'break' and 'continue' cannot leave a run-time loop or branch");
 }
 
 Elaborator::Flow Elaborator::branch(const Node& node) {
@@ -113,7 +125,8 @@ Elaborator::Flow Elaborator::branch(const Node& node) {
     std::swap(names, other);
   };
   Fork fork(*this, value_of(taken), if_true, [&] { execute_at_run_time(node[2]); });
-  const Object one_sided{Unavailable{"is set on only one side of a run-time branch, or to things that cannot be chosen between"}};
+  const Object one_sided{
+      Unavailable{"is set on only one side of a run-time branch, or to things that cannot be chosen between"}};
   for (const auto& entry : other) names.try_emplace(entry.first, one_sided);
   std::vector<std::pair<Object, Object>> pairs;
   std::vector<std::string> joined;
@@ -173,9 +186,12 @@ void Elaborator::store_carried(const Names& cells) {
 
 void Elaborator::counted_loop(const Node& node, const Range& range) {
   const ir::Type type = common_type(range.begin, range.end);
-  if (type != ir::Type{DType::int32} && type != ir::Type{DType::int64}) throw error("a range counts in int32 or int64, not {}", type.to_string());
+  if (type != ir::Type{DType::int32} && type != ir::Type{DType::int64})
+    throw error("a range counts in int32 or int64, not {}", type.to_string());
   convert(whole(range.step), type);
-  ir::Op loop{.code = OpCode::for_loop, .operands = {convert(range.begin, type), convert(range.end, type)}, .number = range.step};
+  ir::Op loop{.code = OpCode::for_loop,
+              .operands = {convert(range.begin, type), convert(range.end, type)},
+              .number = range.step};
   const Names cells = carry(node, node[0]);
   const ir::Value counter = builder.fresh(type);
   loop.regions.push_back(builder.region([&] {

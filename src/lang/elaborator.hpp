@@ -106,7 +106,8 @@ class Elaborator {
   Object import(const std::string& path);
 
   // control_flow.cpp
-  Object choose(const Object& condition, const std::function<Object()>& if_true, const std::function<Object()>& if_false);
+  Object choose(const Object& condition, const std::function<Object()>& if_true,
+                const std::function<Object()>& if_false);
 
   // kernels.cpp
   const Function& find_kernel(const Program& program, std::string_view name);
@@ -157,7 +158,7 @@ class Elaborator {
   Object returned_;
   Stage stage_ = Stage::before_grid;
   std::map<std::string, std::int64_t> specialized_;  // the number of each instruction, by its operands
-  ir::Instruction* instruction_ = nullptr;                   // whose body is being run
+  ir::Instruction* instruction_ = nullptr;           // whose body is being run
   int depth_ = 0;
   std::int64_t steps_ = 0;
 };
@@ -165,7 +166,8 @@ class Elaborator {
 // builtins.cpp and intrinsics.cpp
 void add_python_builtins(Scope& scope);
 void add_language(Elaborator& elaborator, Scope& scope);
-void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run, bool takes_place = false);
+void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
+                 bool takes_place = false);
 Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, const std::string& name);
 Object make_layout(Elaborator& elaborator, Arguments& arguments);
 

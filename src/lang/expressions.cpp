@@ -13,7 +13,8 @@ constexpr int max_depth = 600;
 constexpr std::int64_t max_steps = 10'000'000;
 
 Object slice(Elaborator& e, const Object& object, const Node& bounds) {
-  if (!object.is<Tuple>() && !object.is<ir::Value>()) throw e.error("only tuples and vectors can be sliced, not {}", e.describe(object));
+  if (!object.is<Tuple>() && !object.is<ir::Value>())
+    throw e.error("only tuples and vectors can be sliced, not {}", e.describe(object));
   const Objects items = e.items_of(object);
   const auto count = std::ssize(items);
   const auto bound = [&](const Node& node, std::int64_t otherwise) {
@@ -33,8 +34,10 @@ Object slice(Elaborator& e, const Object& object, const Node& bounds) {
 
 Elaborator::Visit::Visit(Elaborator& elaborator, const Node& node)
     : elaborator_(&elaborator), outer_offset_(std::exchange(elaborator.builder.where.offset, node.offset)) {
-  if (++elaborator.depth_ > max_depth) throw elaborator.error("calls and expressions are nested more than {} deep", max_depth);
-  if (++elaborator.steps_ > max_steps) throw elaborator.error("compiling takes more than {} steps; unroll less", max_steps);
+  if (++elaborator.depth_ > max_depth)
+    throw elaborator.error("calls and expressions are nested more than {} deep", max_depth);
+  if (++elaborator.steps_ > max_steps)
+    throw elaborator.error("compiling takes more than {} steps; unroll less", max_steps);
 }
 
 Elaborator::Visit::~Visit() {
@@ -54,7 +57,8 @@ Object Elaborator::number(const Node& node) {
   std::erase(digits, '_');
   for (const auto& [prefix, base] : {std::pair("0x", 16), {"0o", 8}, {"0b", 2}, {"", 10}}) {
     if (!digits.starts_with(prefix)) continue;
-    if (const auto integer = parse_integer(std::string_view(digits).substr(base == 10 ? 0 : 2), base)) return whole(*integer);
+    if (const auto integer = parse_integer(std::string_view(digits).substr(base == 10 ? 0 : 2), base))
+      return whole(*integer);
   }
   double real = 0;
   const auto [stop, status] = std::from_chars(digits.data(), digits.data() + digits.size(), real);
@@ -80,7 +84,8 @@ void Elaborator::comprehend(const Node& node, std::size_t clause, Objects& items
   for (const Object& item : items_of(evaluate(node[clause][1]))) {
     assign(node[clause][0], item);
     const Node& filter = node[clause][2];
-    if (filter.present() && !expect<bool>(truth(evaluate(filter)), "a condition that is known while compiling")) continue;
+    if (filter.present() && !expect<bool>(truth(evaluate(filter)), "a condition that is known while compiling"))
+      continue;
     comprehend(node, clause + 1, items);
   }
 }

@@ -47,14 +47,15 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
       instruction.body.arguments.push_back(argument);
       inner[i] = values[i].is<Place>() ? share(Place{argument}) : Object{argument};
     }
-    if (function.effect == ir::Effect::async_wait && !values.empty()) instruction.pending = static_cast<int>(constant_integer(values[0]));
+    if (function.effect == ir::Effect::async_wait && !values.empty())
+      instruction.pending = static_cast<int>(constant_integer(values[0]));
     ir::Instruction* outer = std::exchange(instruction_, &instruction);
     builder.extend(instruction.body, [&] {
       if (const Object result = run(function, inner); !result.is_none()) instruction.body.yields = {value_of(result)};
     });
     instruction_ = outer;
-    instruction.pure = function.effect == ir::Effect::none && !function.whole_warp && !instruction.body.yields.empty() &&
-                       kernel.is_pure(instruction.body);
+    instruction.pure = function.effect == ir::Effect::none && !function.whole_warp &&
+                       !instruction.body.yields.empty() && kernel.is_pure(instruction.body);
     specialized_[key] = std::ssize(kernel.instructions);
     kernel.instructions.push_back(std::move(instruction));
   }
@@ -66,7 +67,8 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
 }
 
 // In the pattern, {name} is an operand or a constant, {result} is the result, and doubled braces are braces.
-void Elaborator::add_native_form(const std::string& pattern, const std::string& needs, const std::optional<Object>& updates) {
+void Elaborator::add_native_form(const std::string& pattern, const std::string& needs,
+                                 const std::optional<Object>& updates) {
   if (instruction_ == nullptr) throw error("assembly belongs in a function marked @T.instruction");
   const auto argument = [&](const Object& object) {
     const std::optional<ir::Value> operand = operand_of(object);
@@ -83,7 +85,8 @@ void Elaborator::add_native_form(const std::string& pattern, const std::string& 
       continue;
     }
     const std::size_t end = pattern.find('}', at + 1);
-    if (c == '}' || end == std::string::npos) throw error("a brace in this assembly has no partner; write a literal one twice");
+    if (c == '}' || end == std::string::npos)
+      throw error("a brace in this assembly has no partner; write a literal one twice");
     const std::string name = pattern.substr(at + 1, end - at - 1);
     at = end;
     const Object* named = find(name);

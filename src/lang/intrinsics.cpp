@@ -13,8 +13,12 @@ using ir::OpCode;
 constexpr std::int64_t max_threads = 1024;
 constexpr std::int64_t max_cluster = 8;
 
-ir::Type next_type(Elaborator& e, Arguments& arguments) { return e.expect<ir::Type>(arguments.next("dtype"), "a type such as T.float32"); }
-Place next_place(Elaborator& e, Arguments& arguments) { return e.expect<Place>(arguments.next("place"), "an element of a tensor"); }
+ir::Type next_type(Elaborator& e, Arguments& arguments) {
+  return e.expect<ir::Type>(arguments.next("dtype"), "a type such as T.float32");
+}
+Place next_place(Elaborator& e, Arguments& arguments) {
+  return e.expect<Place>(arguments.next("place"), "an element of a tensor");
+}
 
 void need_grid(const Elaborator& e) {
   if (!e.in_grid()) throw e.error("this can only run inside `with T.grid(...)`");
@@ -32,9 +36,12 @@ Object grid(Elaborator& e, Arguments& arguments) {
   if (extents.empty() || extents.size() > 3) throw e.error("a grid has 1 to 3 axes, not {}", extents.size());
   if (threads < 1 || threads > max_threads) throw e.error("a block has 1 to {} threads, not {}", max_threads, threads);
   const std::int64_t largest = e.target->has("sm_90") ? max_cluster : 1;
-  if (cluster < 1 || cluster > largest) throw e.error("a cluster on {} has 1 to {} blocks, not {}", e.target->name, largest, cluster);
+  if (cluster < 1 || cluster > largest)
+    throw e.error("a cluster on {} has 1 to {} blocks, not {}", e.target->name, largest, cluster);
   Scope& shape = e.new_scope(Scope::Kind::instance, "T.grid");
-  shape.names = {{"extents", e.tuple(extents)}, {"threads", whole(e.target->family == Family::cpu ? 1 : threads)}, {"cluster", whole(cluster)}};
+  shape.names = {{"extents", e.tuple(extents)},
+                 {"threads", whole(e.target->family == Family::cpu ? 1 : threads)},
+                 {"cluster", whole(cluster)}};
   return {&shape};
 }
 
@@ -101,7 +108,8 @@ void add_synchronization(Scope& scope, OpCode code) {
 }
 
 Object instruction(Elaborator& elaborator, Arguments& options) {
-  constexpr std::array<std::string_view, 6> effects{"none", "async_copy", "async_commit", "async_wait", "grid_dependency", "hint"};
+  constexpr std::array<std::string_view, 6> effects{"none",       "async_copy",      "async_commit",
+                                                    "async_wait", "grid_dependency", "hint"};
   const auto word = [&](std::string_view name, const char* otherwise) {
     return elaborator.expect<std::string>(options.optional(name).value_or(Object{std::string(otherwise)}), "a string");
   };
@@ -110,11 +118,13 @@ Object instruction(Elaborator& elaborator, Arguments& options) {
   const std::string scope = word("scope", "thread");
   const std::string effect = word("effect", "none");
   const auto* found = std::ranges::find(effects, effect);
-  if (scope != "thread" && scope != "warp") throw elaborator.error("an instruction's scope is 'thread' or 'warp', not '{}'", scope);
+  if (scope != "thread" && scope != "warp")
+    throw elaborator.error("an instruction's scope is 'thread' or 'warp', not '{}'", scope);
   if (found == effects.end()) {
     throw elaborator.error("there is no effect '{}'; the effects are {}", effect, join(effects, ", ", std::identity()));
   }
-  const auto mark = [whole_warp = scope == "warp", kind = static_cast<ir::Effect>(found - effects.begin())](Elaborator& e, const Object& given) {
+  const auto mark = [whole_warp = scope == "warp", kind = static_cast<ir::Effect>(found - effects.begin())](
+                        Elaborator& e, const Object& given) {
     Function function = e.expect<Function>(given, "a function");
     function.role = Function::Role::instruction;
     function.whole_warp = whole_warp;
@@ -122,15 +132,18 @@ Object instruction(Elaborator& elaborator, Arguments& options) {
     return share(std::move(function));
   };
   if (bare) return mark(elaborator, decorated[0]);
-  return share(Builtin{"instruction", [mark](Elaborator& e, Arguments& arguments) { return mark(e, arguments.next("function")); }});
+  return share(Builtin{"instruction",
+                       [mark](Elaborator& e, Arguments& arguments) { return mark(e, arguments.next("function")); }});
 }
 
 // `needs` is a feature of one family's targets, and so picks the family too.
 void add_assembler(Scope& scope, const std::string& name, Family family, const std::string& baseline) {
   add_builtin(scope, name, [family, baseline](Elaborator& e, Arguments& arguments) {
     const std::string pattern = e.expect<std::string>(arguments.next("pattern"), "a string");
-    const std::string needs = e.expect<std::string>(arguments.optional("needs").value_or(Object{baseline}), "a feature's name");
-    if (std::ranges::none_of(all_targets(), [&](const Target& target) { return target.family == family && target.has(needs); })) {
+    const std::string needs =
+        e.expect<std::string>(arguments.optional("needs").value_or(Object{baseline}), "a feature's name");
+    if (std::ranges::none_of(all_targets(),
+                             [&](const Target& target) { return target.family == family && target.has(needs); })) {
       throw e.error("no target of this kind has the feature '{}'", needs);
     }
     e.add_native_form(pattern, needs, arguments.optional("updates"));
@@ -140,7 +153,8 @@ void add_assembler(Scope& scope, const std::string& name, Family family, const s
 
 Object target_object(Elaborator& elaborator) {
   Scope& target = elaborator.new_scope(Scope::Kind::instance, "T.target");
-  target.names = {{"is_gpu", {elaborator.target->family == Family::cuda}}, {"vector_size", whole(elaborator.target->vector_size)}};
+  target.names = {{"is_gpu", {elaborator.target->family == Family::cuda}},
+                  {"vector_size", whole(elaborator.target->vector_size)}};
   add_builtin(target, "has", [](Elaborator& e, Arguments& arguments) {
     return Object{e.target->has(e.expect<std::string>(arguments.next("feature"), "a feature's name"))};
   });
@@ -166,7 +180,9 @@ void add_language(Elaborator& elaborator, Scope& scope) {
     need_grid(e);
     return whole(e.kernel.threads);
   });
-  add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) { return e.binary("%", thread_index(e, arguments), whole(ir::warp_size)); });
+  add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) {
+    return e.binary("%", thread_index(e, arguments), whole(ir::warp_size));
+  });
   add_builtin(scope, "unroll", [](Elaborator& e, Arguments& arguments) {
     Scope python{Scope::Kind::module, ""};
     add_python_builtins(python);
@@ -177,9 +193,11 @@ void add_language(Elaborator& elaborator, Scope& scope) {
     const Object divisor = arguments.next("divisor");
     return e.binary("//", e.binary("+", value, e.binary("-", divisor, whole(1))), divisor);
   });
-  add_builtin(scope, "is_tensor", [](Elaborator&, Arguments& arguments) { return Object{arguments.next("object").is<Tensor>()}; });
+  add_builtin(scope, "is_tensor",
+              [](Elaborator&, Arguments& arguments) { return Object{arguments.next("object").is<Tensor>()}; });
 
-  add_builtin(scope, "shared", [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::shared); });
+  add_builtin(scope, "shared",
+              [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::shared); });
   add_builtin(scope, "local", [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::local); });
   add_builtin(scope, "load", load, true);
   add_builtin(scope, "store", store, true);
@@ -188,7 +206,8 @@ void add_language(Elaborator& elaborator, Scope& scope) {
 
   add_builtin(scope, "peer", peer);
   add_builtin(scope, "shuffle", shuffle);
-  for (const OpCode code : {OpCode::sync_warp, OpCode::barrier, OpCode::cluster_arrive, OpCode::cluster_wait}) add_synchronization(scope, code);
+  for (const OpCode code : {OpCode::sync_warp, OpCode::barrier, OpCode::cluster_arrive, OpCode::cluster_wait})
+    add_synchronization(scope, code);
 
   add_builtin(scope, "instruction", instruction);
   add_assembler(scope, "ptx", Family::cuda, "sm_80");

@@ -12,10 +12,14 @@ using ir::OpCode;
 
 Object object_of(const Constant& constant) {
   if (const auto* dtype = std::get_if<DType>(&constant)) return {ir::Type{*dtype}};
-  return std::visit([]<typename T>(const T& value) {
-    if constexpr (std::is_same_v<T, DType>) return Object{};
-    else return Object{value};
-  }, constant);
+  return std::visit(
+      []<typename T>(const T& value) {
+        if constexpr (std::is_same_v<T, DType>)
+          return Object{};
+        else
+          return Object{value};
+      },
+      constant);
 }
 
 std::optional<Object> take(Constants& constants, const std::string& name) {
@@ -32,9 +36,11 @@ Takes kind_of(const Elaborator& e, const Function& function, std::size_t positio
   if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Takes::constant;
   if (annotation != nullptr && annotation->rank > 0) return Takes::tensor;
   const Node& node = function.parameters()[position];
-  throw compile_error({function.file, node.offset},
-                      text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
-                           "T.const, but '{}' is marked {}", node.text, e.describe(given)));
+  throw compile_error(
+      {function.file, node.offset},
+      text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
+           "T.const, but '{}' is marked {}",
+           node.text, e.describe(given)));
 }
 
 Object constant_argument(Elaborator& e, const Function& function, std::size_t position, Constants& unused) {
@@ -57,7 +63,8 @@ Object tensor_argument(Elaborator& e, ir::Parameter& parameter, const Annotation
     parameter.kind = ir::Parameter::Kind::absent;
     return {};
   }
-  const std::optional<Object> dtype = annotation.dtype ? Object{ir::Type{*annotation.dtype}} : take(unused, name + ".dtype");
+  const std::optional<Object> dtype =
+      annotation.dtype ? Object{ir::Type{*annotation.dtype}} : take(unused, name + ".dtype");
   if (!dtype) throw e.error("'{}' takes any dtype, so the constant {}.dtype must say which", name, name);
   const bool dense = annotation.kind == Annotation::Kind::dense_tensor;
   parameter.kind = dense ? ir::Parameter::Kind::dense_tensor : ir::Parameter::Kind::tensor;
@@ -82,7 +89,8 @@ void quote(Elaborator& e, const Node& node, ir::Op& assertion, std::vector<std::
   if (named == nullptr || !(named->is<Tensor>() || (named->is_number() && e.type_of(*named).lanes == 1))) return;
   const Objects numbers = named->is<Tensor>() ? named->get<Tensor>()->shape : Objects{*named};
   const std::string holes = join(numbers, ", ", [](const Object&) { return "{}"; });
-  const std::string line = named->is<Tensor>() ? text("{}.shape = ({})", node.text, holes) : text("{} = {}", node.text, holes);
+  const std::string line =
+      named->is<Tensor>() ? text("{}.shape = ({})", node.text, holes) : text("{} = {}", node.text, holes);
   if (std::ranges::count(quotes, line) > 0) return;
   quotes.push_back(line);
   for (const Object& number : numbers) assertion.operands.push_back(e.value_of(number));
@@ -93,9 +101,12 @@ void quote(Elaborator& e, const Node& node, ir::Op& assertion, std::vector<std::
 void Elaborator::assertion(const Node& node) {
   const Object holds = truth(evaluate(node[0]));
   if (holds == Object{true}) return;
-  if (holds == Object{false}) throw error("this assertion fails{}", node[1].present() ? ": " + describe(evaluate(node[1])) : "");
+  if (holds == Object{false})
+    throw error("this assertion fails{}", node[1].present() ? ": " + describe(evaluate(node[1])) : "");
   if (in_grid() || builder.depth() != 1) {
-    throw error("an assertion on run-time values is checked at launch, so it belongs before `with T.grid(...)`, outside any branch");
+    throw error(
+        "an assertion on run-time values is checked at launch, so it belongs before `with T.grid(...)`, outside any "
+        "branch");
   }
   ir::Op op{OpCode::assertion, {value_of(holds)}};
   std::vector<std::string> quotes;
@@ -126,8 +137,10 @@ void Elaborator::grid(const Node& node) {
     for (std::int64_t axis = 0; axis < std::ssize(extents); ++axis) {
       block.push_back({builder.emit({.code = OpCode::block_index, .number = axis}, {DType::int32})});
     }
-    if (node[0].present()) assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));
-    if (const Flow flow = execute(node[2]); flow == Flow::broke || flow == Flow::continued) throw error("this block has 'break' or 'continue' outside a loop");
+    if (node[0].present())
+      assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));
+    if (const Flow flow = execute(node[2]); flow == Flow::broke || flow == Flow::continued)
+      throw error("this block has 'break' or 'continue' outside a loop");
   });
   stage_ = Stage::after_grid;
 }
@@ -154,7 +167,8 @@ const Function& Elaborator::find_kernel(const Program& program, std::string_view
   }
   const std::string& file = program.back()->name;
   if (kernels.empty()) throw value_error("{} has no function marked @bl.kernel", file);
-  if (name.empty() && kernels.size() > 1) throw value_error("{} has several kernels ({}); say which", file, join(kernels, ", "));
+  if (name.empty() && kernels.size() > 1)
+    throw value_error("{} has several kernels ({}); say which", file, join(kernels, ", "));
   const auto found = name.empty() ? kernels.begin() : std::ranges::find(kernels, name);
   if (found == kernels.end()) throw value_error("{} has no kernel '{}'; it has {}", file, name, join(kernels, ", "));
   return *scope.names[*found].get<Function>();

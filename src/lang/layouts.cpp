@@ -16,7 +16,8 @@ Object make_layout(Elaborator& e, Arguments& arguments) {
     inputs.push_back({name, {}});
     for (const Object& basis : e.items_of(value)) {
       Layout::Index& steps = inputs.back().bases.emplace_back();
-      for (const Object& step : basis.is<Tuple>() ? e.items_of(basis) : Objects{basis}) steps.push_back(e.constant_integer(step));
+      for (const Object& step : basis.is<Tuple>() ? e.items_of(basis) : Objects{basis})
+        steps.push_back(e.constant_integer(step));
     }
   }
   return share(Layout(inputs, outputs));
@@ -26,7 +27,8 @@ Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, co
   const auto method = [&](const auto& run) { return share(Builtin{name, run}); };
   if (name == "inputs" || name == "outputs") {
     Objects sizes;
-    for (const Layout::Axis& axis : name == "inputs" ? layout->inputs() : layout->outputs()) sizes.push_back(whole(axis.size()));
+    for (const Layout::Axis& axis : name == "inputs" ? layout->inputs() : layout->outputs())
+      sizes.push_back(whole(axis.size()));
     return elaborator.tuple(std::move(sizes));
   }
   if (name == "inverse") return method([layout](Elaborator&, Arguments&) { return share(layout->inverse()); });

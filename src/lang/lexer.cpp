@@ -34,7 +34,9 @@ class Lexer {
   }
 
  private:
-  [[nodiscard]] Error error(int offset, std::string_view message) const { return compile_error({file_, offset}, message); }
+  [[nodiscard]] Error error(int offset, std::string_view message) const {
+    return compile_error({file_, offset}, message);
+  }
   [[nodiscard]] bool ahead(std::string_view prefix) const { return text_.substr(at_).starts_with(prefix); }
   [[nodiscard]] int next_of(std::size_t found) const { return static_cast<int>(std::min(found, text_.size() - 1)); }
 
@@ -60,7 +62,8 @@ class Lexer {
       tokens_.push_back({Kind::indent, offset});
     }
     for (; blanks != indents_.back(); indents_.pop_back()) {
-      if (indents_.size() == 1) throw error(offset, "this line's indent matches no outer line's; are tabs and spaces mixed?");
+      if (indents_.size() == 1)
+        throw error(offset, "this line's indent matches no outer line's; are tabs and spaces mixed?");
       tokens_.push_back({Kind::dedent, offset});
     }
   }
@@ -130,8 +133,10 @@ class Lexer {
     const int first = at_;
     const char c = text_[at_];
     if (std::ispunct(static_cast<unsigned char>(c)) == 0) {
-      throw error(at_, text("the byte 0x{:02X} may only stand in a comment or a string; kernel files are UTF-8 text with "
-                            "ASCII names", static_cast<unsigned char>(c)));
+      throw error(at_,
+                  text("the byte 0x{:02X} may only stand in a comment or a string; kernel files are UTF-8 text with "
+                       "ASCII names",
+                       static_cast<unsigned char>(c)));
     }
     int length = ahead("^=") ? 2 : 1;
     for (const std::string_view symbol : long_symbols) {

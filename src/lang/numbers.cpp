@@ -13,10 +13,22 @@ namespace {
 using ir::OpCode;
 
 constexpr std::array<std::pair<std::string_view, OpCode>, 17> operators{{
-    {"+", OpCode::add},           {"-", OpCode::subtract},   {"*", OpCode::multiply},   {"/", OpCode::divide},
-    {"//", OpCode::floor_divide}, {"%", OpCode::modulo},     {"min", OpCode::minimum},  {"max", OpCode::maximum},
-    {"&", OpCode::bit_and},       {"|", OpCode::bit_or},     {"^", OpCode::bit_xor},    {"<<", OpCode::shift_left},
-    {">>", OpCode::shift_right},  {"==", OpCode::equal},     {"!=", OpCode::not_equal}, {"<", OpCode::less},
+    {"+", OpCode::add},
+    {"-", OpCode::subtract},
+    {"*", OpCode::multiply},
+    {"/", OpCode::divide},
+    {"//", OpCode::floor_divide},
+    {"%", OpCode::modulo},
+    {"min", OpCode::minimum},
+    {"max", OpCode::maximum},
+    {"&", OpCode::bit_and},
+    {"|", OpCode::bit_or},
+    {"^", OpCode::bit_xor},
+    {"<<", OpCode::shift_left},
+    {">>", OpCode::shift_right},
+    {"==", OpCode::equal},
+    {"!=", OpCode::not_equal},
+    {"<", OpCode::less},
     {"<=", OpCode::less_equal},
 }};
 
@@ -49,7 +61,8 @@ std::optional<Object> constant_result(const Elaborator& e, OpCode code, const Ob
   }
   const ir::LaneFunction function = ir::binary_function(code, DType::float64);
   if (function == nullptr) return std::nullopt;
-  const ir::Bits bits = ir::compute(function, std::bit_cast<ir::Bits>(real_of(e, a)), std::bit_cast<ir::Bits>(real_of(e, b)));
+  const ir::Bits bits =
+      ir::compute(function, std::bit_cast<ir::Bits>(real_of(e, a)), std::bit_cast<ir::Bits>(real_of(e, b)));
   return is_comparison(code) ? Object{bits != 0} : Object{std::bit_cast<double>(bits)};
 }
 
@@ -58,7 +71,8 @@ std::optional<Object> run_time_result(Elaborator& e, OpCode code, const Object& 
   if (code == OpCode::divide && !is_float(type.dtype)) type.dtype = DType::float32;
   if (type.dtype == DType::boolean && !is_bitwise(code) && !is_comparison(code)) type.dtype = DType::int32;
   const DType working = is_narrow_float(type.dtype) ? DType::float32 : type.dtype;
-  if (ir::binary_function(code, working) == nullptr || (is_shift(code) && is_float(e.type_of(b).dtype))) return std::nullopt;
+  if (ir::binary_function(code, working) == nullptr || (is_shift(code) && is_float(e.type_of(b).dtype)))
+    return std::nullopt;
   const ir::Value left = e.builder.cast(e.convert(a, type), working);
   ir::Value right = e.builder.cast(e.convert(b, type), working);
   if (is_shift(code)) {
@@ -119,7 +133,8 @@ Object Elaborator::binary(std::string_view word, const Object& a, const Object& 
     result = other_result(*this, word, a, b);
   } else if (word == "**") {
     result = power(*this, a, b);
-  } else if (const auto* found = std::ranges::find(operators, word, &decltype(operators)::value_type::first); found != operators.end()) {
+  } else if (const auto* found = std::ranges::find(operators, word, &decltype(operators)::value_type::first);
+             found != operators.end()) {
     const bool constant = a.is_constant_number() && b.is_constant_number();
     result = constant ? constant_result(*this, found->second, a, b) : run_time_result(*this, found->second, a, b);
   }
@@ -148,7 +163,8 @@ Object Elaborator::truth(const Object& object) {
 ir::Type Elaborator::type_of(const Object& number) const {
   if (number.is<bool>()) return {DType::boolean};
   if (number.is<double>()) return {DType::float32};
-  if (const auto* integer = number.get<std::int64_t>()) return {ir::fits(DType::int32, *integer) ? DType::int32 : DType::int64};
+  if (const auto* integer = number.get<std::int64_t>())
+    return {ir::fits(DType::int32, *integer) ? DType::int32 : DType::int64};
   return builder.type(expect<ir::Value>(number, "a number"));
 }
 
@@ -164,7 +180,8 @@ ir::Type Elaborator::common_type(const Object& a, const Object& b) const {
   if (strength(a, left.dtype) == strength(b, right.dtype) && left.dtype != right.dtype) {
     throw error("{} and {} have no common type; cast one of them", describe(a), describe(b));
   }
-  return {strength(a, left.dtype) < strength(b, right.dtype) ? right.dtype : left.dtype, std::max(left.lanes, right.lanes)};
+  return {strength(a, left.dtype) < strength(b, right.dtype) ? right.dtype : left.dtype,
+          std::max(left.lanes, right.lanes)};
 }
 
 ir::Value Elaborator::convert(const Object& number, ir::Type type) {
@@ -172,7 +189,8 @@ ir::Value Elaborator::convert(const Object& number, ir::Type type) {
     throw error("{} does not fit in {}", *integer, name_of(type.dtype));
   }
   const ir::Type given = type_of(number);
-  if (given.lanes > 1 && given.lanes != type.lanes) throw error("{} cannot become {}", describe(number), type.to_string());
+  if (given.lanes > 1 && given.lanes != type.lanes)
+    throw error("{} cannot become {}", describe(number), type.to_string());
   ir::Value value;
   if (const auto* real = number.get<double>()) {
     value = builder.constant(DType::float64, std::bit_cast<ir::Bits>(*real));
@@ -189,7 +207,8 @@ ir::Value Elaborator::coerce(const Object& number, ir::Type type) {
                       !(is_signed_integer(given) && is_unsigned_integer(type.dtype));
   const bool adapts = number.is_constant_number() && (!number.is<double>() || is_float(type.dtype));
   if (given != type.dtype && !widens && !adapts) {
-    throw error("expected {}, not {}; cast one of them, as in T.{}(value)", type.to_string(), describe(number), name_of(given));
+    throw error("expected {}, not {}; cast one of them, as in T.{}(value)", type.to_string(), describe(number),
+                name_of(given));
   }
   return convert(number, type);
 }

@@ -68,7 +68,9 @@ struct Object {
     }
   }
   template <typename T>
-  [[nodiscard]] bool is() const { return get<T>() != nullptr; }
+  [[nodiscard]] bool is() const {
+    return get<T>() != nullptr;
+  }
   [[nodiscard]] bool is_none() const { return held.index() == 0; }
   [[nodiscard]] bool is_constant_number() const { return is<bool>() || is<std::int64_t>() || is<double>(); }
   [[nodiscard]] bool is_number() const { return is_constant_number() || is<ir::Value>(); }
@@ -80,7 +82,9 @@ struct Object {
 using Objects = std::vector<Object>;
 
 template <typename T>
-Object share(T thing) { return {std::make_shared<const T>(std::move(thing))}; }
+Object share(T thing) {
+  return {std::make_shared<const T>(std::move(thing))};
+}
 inline Object whole(std::int64_t number) { return {number}; }
 
 struct Tuple {

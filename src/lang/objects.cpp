@@ -151,7 +151,8 @@ Object Elaborator::subscript(const Object& object, const Object& index) {
     }
     return {ir::Type{type->dtype, static_cast<int>(lanes)}};
   }
-  if (const auto* annotation = object.get<Annotation>(); annotation != nullptr && annotation->kind >= Annotation::Kind::tensor) {
+  if (const auto* annotation = object.get<Annotation>();
+      annotation != nullptr && annotation->kind >= Annotation::Kind::tensor) {
     return tensor_annotation(*this, *annotation, index);
   }
   if (!object.is<Tuple>() && !object.is<ir::Value>()) throw error("{} cannot be indexed", describe(object));
@@ -163,7 +164,9 @@ Object Elaborator::subscript(const Object& object, const Object& index) {
   };
   if (index.is<ir::Value>() && count > 0) {  // registers have no addresses, so this is a chain of selects
     if (target->simulated && in_grid()) {
-      builder.emit({.code = ir::OpCode::check_index, .operands = {value_of(index), value_of(whole(count))}, .text = "the items"});
+      builder.emit({.code = ir::OpCode::check_index,
+                    .operands = {value_of(index), value_of(whole(count))},
+                    .text = "the items"});
     }
     Object result = item(0);
     for (std::int64_t position = 1; position < count; ++position) {

@@ -12,16 +12,31 @@ namespace {
 
 using Kind = Node::Kind;
 
-enum Level : std::uint8_t { none, either, both, negation, comparison, bit_or, bit_xor, bit_and, shift, sum, product, sign, power };
+enum Level : std::uint8_t {
+  none,
+  either,
+  both,
+  negation,
+  comparison,
+  bit_or,
+  bit_xor,
+  bit_and,
+  shift,
+  sum,
+  product,
+  sign,
+  power
+};
 
 constexpr std::array<std::pair<std::string_view, Level>, 23> operators{{
-    {"or", either},     {"and", both},      {"==", comparison}, {"!=", comparison}, {"<", comparison},   {"<=", comparison},
-    {">", comparison},  {">=", comparison}, {"is", comparison}, {"in", comparison}, {"not", comparison}, {"|", bit_or},
-    {"^", bit_xor},     {"&", bit_and},     {"<<", shift},      {">>", shift},      {"+", sum},          {"-", sum},
-    {"*", product},     {"/", product},     {"//", product},    {"%", product},     {"**", power},
+    {"or", either},      {"and", both},     {"==", comparison}, {"!=", comparison}, {"<", comparison},
+    {"<=", comparison},  {">", comparison}, {">=", comparison}, {"is", comparison}, {"in", comparison},
+    {"not", comparison}, {"|", bit_or},     {"^", bit_xor},     {"&", bit_and},     {"<<", shift},
+    {">>", shift},       {"+", sum},        {"-", sum},         {"*", product},     {"/", product},
+    {"//", product},     {"%", product},    {"**", power},
 }};
 
-constexpr std::array<std::string_view, 12> foreign_words{"async",  "await",  "del",      "except", "finally", "global",
+constexpr std::array<std::string_view, 12> foreign_words{"async",  "await",    "del",   "except", "finally", "global",
                                                          "lambda", "nonlocal", "raise", "try",    "yield",   "match"};
 constexpr std::array<std::string_view, 21> reserved_words{
     "and", "as",     "assert", "break", "class", "continue", "def",  "elif",   "else",  "for", "from",
@@ -46,7 +61,9 @@ class Parser {
     int* depth_;
   };
 
-  [[nodiscard]] const Token& peek(std::size_t ahead = 0) const { return tokens_[std::min(at_ + ahead, tokens_.size() - 1)]; }
+  [[nodiscard]] const Token& peek(std::size_t ahead = 0) const {
+    return tokens_[std::min(at_ + ahead, tokens_.size() - 1)];
+  }
   [[nodiscard]] Error error(std::string_view message) const { return compile_error({file_, peek().offset}, message); }
 
   [[nodiscard]] Error expected(std::string_view what) const {
@@ -61,7 +78,8 @@ class Parser {
   }
 
   void check_nesting(int depth, int offset) const {
-    if (depth > max_nesting) throw compile_error({file_, offset}, text("this is nested more than {} deep", max_nesting));
+    if (depth > max_nesting)
+      throw compile_error({file_, offset}, text("this is nested more than {} deep", max_nesting));
   }
 
   [[nodiscard]] bool sees(std::string_view word, std::size_t ahead = 0) const {
@@ -96,7 +114,8 @@ class Parser {
 
   Node name() {
     const Token& token = peek();
-    const bool taken = std::ranges::count(reserved_words, token.text) + std::ranges::count(foreign_words, token.text) > 0;
+    const bool taken =
+        std::ranges::count(reserved_words, token.text) + std::ranges::count(foreign_words, token.text) > 0;
     if (taken || !accept(Token::Kind::word)) throw expected("a name or a value");
     return {Kind::name, token.offset, token.text};
   }
@@ -116,7 +135,8 @@ class Parser {
     if (!sees(",")) return first;
     const int offset = first.offset;
     Node tuple = make(Kind::tuple, offset, "", {std::move(first)});
-    while (accept(",") && peek().kind != Token::Kind::newline && !sees("]") && !sees(")") && !sees("=") && !sees("in")) {
+    while (accept(",") && peek().kind != Token::Kind::newline && !sees("]") && !sees(")") && !sees("=") &&
+           !sees("in")) {
       add(tuple, (this->*item)());
     }
     return tuple;
@@ -130,7 +150,8 @@ class Parser {
     for (int clauses = 0; accept("for"); check_nesting(++clauses, offset)) {
       Node target = items(&Parser::postfix);
       expect("in");
-      add(node, make(Kind::clause, offset, "", {std::move(target), operation(either), accept("if") ? operation(either) : Node{}}));
+      add(node, make(Kind::clause, offset, "",
+                     {std::move(target), operation(either), accept("if") ? operation(either) : Node{}}));
     }
     return node;
   }
@@ -138,7 +159,8 @@ class Parser {
   Node bracketed(std::string_view closer, int offset) {
     Node tuple{Kind::tuple, offset};
     list(tuple, closer, &Parser::comprehension_or_item);
-    const bool alone = tuple.children.size() == 1 && !(tokens_[at_ - 2].kind == Token::Kind::symbol && tokens_[at_ - 2].text == ",");
+    const bool alone =
+        tuple.children.size() == 1 && !(tokens_[at_ - 2].kind == Token::Kind::symbol && tokens_[at_ - 2].text == ",");
     if (alone && (closer == ")" || tuple[0].kind == Kind::comprehension)) return std::move(tuple.children[0]);
     return tuple;
   }
@@ -194,7 +216,8 @@ class Parser {
   Node operand() {
     const Token& token = peek();
     if (accept("not")) return make(Kind::unary, token.offset, token.text, {operation(negation)});
-    if (accept("-") || accept("+") || accept("~")) return make(Kind::unary, token.offset, token.text, {operation(sign)});
+    if (accept("-") || accept("+") || accept("~"))
+      return make(Kind::unary, token.offset, token.text, {operation(sign)});
     return postfix();
   }
 
@@ -258,7 +281,8 @@ class Parser {
     if (accept("=")) return make(Kind::assign, token.offset, "", {std::move(target), items(&Parser::expression)});
     if (token.kind != Token::Kind::symbol || token.text.size() < 2 || token.text.back() != '=') return target;
     ++at_;
-    return make(Kind::update, token.offset, token.text.substr(0, token.text.size() - 1), {std::move(target), expression()});
+    return make(Kind::update, token.offset, token.text.substr(0, token.text.size() - 1),
+                {std::move(target), expression()});
   }
 
   Node simple_statement() {
@@ -319,7 +343,8 @@ class Parser {
 
   Node parameter() {
     const Node word = name();
-    return make(Kind::parameter, word.offset, word.text, {accept(":") ? expression() : Node{}, accept("=") ? expression() : Node{}});
+    return make(Kind::parameter, word.offset, word.text,
+                {accept(":") ? expression() : Node{}, accept("=") ? expression() : Node{}});
   }
 
   Node function() {

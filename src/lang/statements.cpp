@@ -22,14 +22,16 @@ void Elaborator::run_file(const std::shared_ptr<const SourceFile>& file, Scope& 
   scope.parent = builtins_;
   Scope* outer = std::exchange(scope_, &scope);
   const Location importer = std::exchange(builder.where, {file});
-  if (execute(trees_.emplace_back(parse(file))) != Flow::next) throw error("this file leaves a function or loop that it is not in");
+  if (execute(trees_.emplace_back(parse(file))) != Flow::next)
+    throw error("this file leaves a function or loop that it is not in");
   builder.where = importer;
   scope_ = outer;
 }
 
 Object Elaborator::import(const std::string& path) {
   if (const auto found = modules_.find(path); found != modules_.end()) return found->second;
-  if (path != "bitlathe" && !path.starts_with("bitlathe.")) return {Unavailable{"comes from a Python module, which kernels cannot use"}};
+  if (path != "bitlathe" && !path.starts_with("bitlathe."))
+    return {Unavailable{"comes from a Python module, which kernels cannot use"}};
   Scope& module = new_scope(Scope::Kind::module, path);
   modules_[path] = {&module};
   if (path == "bitlathe") {
@@ -37,7 +39,8 @@ Object Elaborator::import(const std::string& path) {
     module.names["lang"] = import("bitlathe.lang");
   } else if (path == "bitlathe.lang") {
     add_language(*this, module);
-  } else if (const auto source = path.starts_with(library_prefix) ? library_source(path.substr(library_prefix.size())) : nullptr) {
+  } else if (const auto source =
+                 path.starts_with(library_prefix) ? library_source(path.substr(library_prefix.size())) : nullptr) {
     run_file(source, module);
   } else {
     throw error("there is no module '{}'", path);
@@ -67,7 +70,8 @@ void Elaborator::name_after(const std::string& name, Object& value) {
     Tensor named = *tensor;
     named.name = kernel.values[named.pointer.id].name = name;
     value = share(std::move(named));
-  } else if (const auto* number_value = value.get<ir::Value>(); number_value != nullptr && kernel.info(*number_value).name.empty()) {
+  } else if (const auto* number_value = value.get<ir::Value>();
+             number_value != nullptr && kernel.info(*number_value).name.empty()) {
     kernel.values[number_value->id].name = name;
   }
 }
@@ -75,7 +79,8 @@ void Elaborator::name_after(const std::string& name, Object& value) {
 void Elaborator::set_attribute(const Object& object, const std::string& name, const Object& value) {
   Scope* instance = object.scope();
   if (instance == nullptr || instance->open_at_depth != builder.depth()) {
-    throw error("attributes can only be set in __init__, outside run-time loops and branches; keep what changes in T.local");
+    throw error(
+        "attributes can only be set in __init__, outside run-time loops and branches; keep what changes in T.local");
   }
   name_after(name, instance->names[name] = value);
 }
@@ -88,7 +93,8 @@ void Elaborator::assign(const Node& target_node, const Object& value) {
     set_attribute(evaluate(target_node[0]), target_node.text, value);
   } else if (target_node.kind == Kind::tuple) {
     const Objects items = items_of(value);
-    if (items.size() != target_node.children.size()) throw error("{} names cannot take {} values", target_node.children.size(), items.size());
+    if (items.size() != target_node.children.size())
+      throw error("{} names cannot take {} values", target_node.children.size(), items.size());
     for (std::size_t i = 0; i < items.size(); ++i) assign(target_node[i], items[i]);
   } else {
     const Object place = target_node.kind == Kind::subscript ? evaluate_place(target_node) : Object{};

@@ -8,7 +8,8 @@ namespace bitlathe::lang {
 Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled) {
   constexpr std::int64_t max_elements = 1 << 30;
   if (!in_grid()) throw error("memory can only be allocated inside `with T.grid(...)`");
-  Tensor tensor{.name = "", .pointer = {}, .shape = shape.is<Tuple>() ? items_of(shape) : Objects{shape}, .strides = {}};
+  Tensor tensor{
+      .name = "", .pointer = {}, .shape = shape.is<Tuple>() ? items_of(shape) : Objects{shape}, .strides = {}};
   std::int64_t count = 1;
   tensor.strides.resize(tensor.shape.size());
   for (std::size_t axis = tensor.shape.size(); axis-- > 0;) {
@@ -19,8 +20,8 @@ Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type eleme
   }
   if (tensor.shape.size() < (swizzled ? 2U : 1U)) throw error("the shape {} has too few axes", describe(shape));
   if (swizzled) {
-    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(constant_integer(tensor.shape.end()[-2]),
-                                                                 constant_integer(tensor.shape.back()), element.size()));
+    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(
+        constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
   }
   tensor.pointer = builder.allocate(element.in(space), count);
   return share(std::move(tensor));
@@ -36,7 +37,8 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
   Object offset = whole(0);
   for (std::int64_t axis = 0; axis < given; ++axis) {
     const ir::Type type = type_of(indices[axis]);
-    if (type.lanes > 1 || !is_integer(type.dtype)) throw error("an index must be a whole number, not {}", describe(indices[axis]));
+    if (type.lanes > 1 || !is_integer(type.dtype))
+      throw error("an index must be a whole number, not {}", describe(indices[axis]));
     const auto* known = indices[axis].get<std::int64_t>();
     const auto* extent = tensor->shape[axis].get<std::int64_t>();
     if (known != nullptr && (*known < 0 || (extent != nullptr && *known >= *extent))) {
@@ -49,8 +51,11 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
   if (given > strided) offset = binary("+", offset, apply(*tensor->swizzle, {indices.end() - 2, indices.end()})[0]);
   const ir::Value pointer = builder.offset(tensor->pointer, value_of(offset));
   if (given == rank) return share(Place{pointer, tensor, indices});
-  return share(Tensor{tensor->name, pointer, {tensor->shape.begin() + given, tensor->shape.end()},
-                      {tensor->strides.begin() + given, tensor->strides.end()}, tensor->swizzle});
+  return share(Tensor{tensor->name,
+                      pointer,
+                      {tensor->shape.begin() + given, tensor->shape.end()},
+                      {tensor->strides.begin() + given, tensor->strides.end()},
+                      tensor->swizzle});
 }
 
 ir::Value Elaborator::address(const Place& place, std::optional<ir::Type> as) {
@@ -79,7 +84,8 @@ Objects Elaborator::apply(const Layout& layout, const Objects& index) {
   Objects result(layout.outputs().size(), whole(0));
   for (int input = 0; input < std::ssize(index); ++input) {
     const Layout::Axis& axis = layout.inputs()[input];
-    if (const auto* known = index[input].get<std::int64_t>(); known != nullptr && (*known < 0 || *known >= axis.size())) {
+    if (const auto* known = index[input].get<std::int64_t>();
+        known != nullptr && (*known < 0 || *known >= axis.size())) {
       throw error("{} = {} lies outside the layout {}", axis.name, *known, layout.to_string());
     }
     for (std::size_t output = 0; output < result.size(); ++output) {
@@ -90,7 +96,8 @@ Objects Elaborator::apply(const Layout& layout, const Objects& index) {
         }
       }
       for (const auto& [distance, mask] : fields) {
-        const Object moved = binary(distance < 0 ? ">>" : "<<", binary("&", index[input], whole(mask)), whole(std::abs(distance)));
+        const Object moved =
+            binary(distance < 0 ? ">>" : "<<", binary("&", index[input], whole(mask)), whole(std::abs(distance)));
         result[output] = binary("^", result[output], moved);
       }
     }

@@ -19,7 +19,8 @@ constexpr int line_size = banks * bank_size;
 
 Layout swizzled(std::int64_t rows, std::int64_t columns, int element_size) {
   if (rows < 1 || !is_power_of_two(columns) || std::max(rows, columns) > 1 << 20) {
-    throw value_error("cannot swizzle {} x {}: rows must be positive and columns a power of two, up to 2^20", rows, columns);
+    throw value_error("cannot swizzle {} x {}: rows must be positive and columns a power of two, up to 2^20", rows,
+                      columns);
   }
   const std::int64_t atom_rows = rows & -rows;
   const std::int64_t line = line_size / element_size;
@@ -36,8 +37,10 @@ Layout swizzled(std::int64_t rows, std::int64_t columns, int element_size) {
 
 int bank_conflicts(const Layout& access, int element_size, int access_size) {
   if (access.outputs().size() != 1 || !is_power_of_two(access_size) || access_size > chunk_size) {
-    throw value_error("bank conflicts are counted for a layout with one output and accesses of 1, 2, 4, 8 or 16 bytes, "
-                      "not for {} and {} bytes", access.to_string(), access_size);
+    throw value_error(
+        "bank conflicts are counted for a layout with one output and accesses of 1, 2, 4, 8 or 16 bytes, "
+        "not for {} and {} bytes",
+        access.to_string(), access_size);
   }
   const int lane_input = access.input_named("lane");
   const std::int64_t lanes = access.inputs()[lane_input].size();

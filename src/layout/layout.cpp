@@ -49,7 +49,8 @@ int atom_bits(const Axes& axes) {
 Layout::Layout(const std::vector<Input>& inputs, const std::vector<Output>& outputs) {
   for (const Output& output : outputs) {
     if (!is_power_of_two(output.size)) {
-      throw value_error("a layout's atom has {} = {}, which is no power of two; use repeat()", output.name, output.size);
+      throw value_error("a layout's atom has {} = {}, which is no power of two; use repeat()", output.name,
+                        output.size);
     }
     outputs_.push_back({output.name, exact_log2(output.size)});
   }
@@ -129,8 +130,10 @@ Layout Layout::repeat(std::string_view input, std::string_view output, std::int6
 
 Layout Layout::compose(const Layout& inner) const {
   const auto mismatch = [&] {
-    return value_error("cannot compose layouts: the inner one gives ({}) but the outer one takes ({}), or they repeat "
-                       "differently", show(inner.outputs_), show(inputs_));
+    return value_error(
+        "cannot compose layouts: the inner one gives ({}) but the outer one takes ({}), or they repeat "
+        "differently",
+        show(inner.outputs_), show(inputs_));
   };
   if (!std::ranges::is_permutation(inner.outputs_, inputs_)) throw mismatch();
   Layout result = inner;
@@ -138,7 +141,8 @@ Layout Layout::compose(const Layout& inner) const {
   for (std::vector<Index>& bases : result.bases_) {
     for (Index& basis : bases) {
       Index middle(inputs_.size());
-      for (std::size_t axis = 0; axis < basis.size(); ++axis) middle[input_named(inner.outputs_[axis].name)] = basis[axis];
+      for (std::size_t axis = 0; axis < basis.size(); ++axis)
+        middle[input_named(inner.outputs_[axis].name)] = basis[axis];
       basis = apply(middle);
     }
   }
@@ -157,7 +161,9 @@ Layout Layout::inverse() const {
   for (const std::vector<Index>& bases : bases_) {
     for (const Index& basis : bases) pairs.emplace_back(flatten(outputs_, basis), std::uint64_t{1} << pairs.size());
   }
-  const auto singular = [&] { return value_error("the layout {} is not one-to-one, so it has no inverse", to_string()); };
+  const auto singular = [&] {
+    return value_error("the layout {} is not one-to-one, so it has no inverse", to_string());
+  };
   if (std::ssize(pairs) != atom_bits(outputs_)) throw singular();
   for (int bit = 0; bit < std::ssize(pairs); ++bit) {
     const auto has_bit = [&](const auto& pair) { return (pair.first >> bit & 1) != 0; };
@@ -165,7 +171,8 @@ Layout Layout::inverse() const {
     if (pivot == pairs.end()) throw singular();
     std::swap(pairs[bit], *pivot);
     for (auto& pair : pairs) {
-      if (&pair != &pairs[bit] && has_bit(pair)) pair = {pair.first ^ pairs[bit].first, pair.second ^ pairs[bit].second};
+      if (&pair != &pairs[bit] && has_bit(pair))
+        pair = {pair.first ^ pairs[bit].first, pair.second ^ pairs[bit].second};
     }
   }
   Layout result;

@@ -1,4 +1,5 @@
-// A layout maps named indices to other named indices: (element, lane) to a tile's (row, column), or those to an address.
+// A layout maps named indices to other named indices: (element, lane) to a tile's (row, column), or those to an
+// address.
 //
 // The first operand of mma.m16n8k16 is a 16 x 16 tile spread over 32 lanes of 8 elements. Each bit of an index moves
 // the position by a fixed step, its basis:
@@ -29,8 +30,8 @@ class Layout {
 
   struct Axis {
     std::string name;
-    int bits = 0;             // the atom's extent is 2^bits
-    std::int64_t atoms = 1;   // how many atoms lie along the axis
+    int bits = 0;            // the atom's extent is 2^bits
+    std::int64_t atoms = 1;  // how many atoms lie along the axis
     [[nodiscard]] std::int64_t size() const { return atoms << bits; }
     bool operator==(const Axis&) const = default;
   };

@@ -27,7 +27,8 @@ Array on_host(const ArrayView& view, Stream stream) {
   if (view.device == "cpu") return {view, nullptr};
   const auto [begin, end] = extent_of(view);
   Array copy{view, device_named("cpu").allocate(end - begin)};
-  device_named(view.device).download(copy.memory.get(), static_cast<const std::byte*>(view.data) + begin, end - begin, stream);
+  device_named(view.device)
+      .download(copy.memory.get(), static_cast<const std::byte*>(view.data) + begin, end - begin, stream);
   copy.view.data = static_cast<std::byte*>(copy.memory.get()) - begin;
   copy.view.device = "cpu";
   return copy;
@@ -51,8 +52,11 @@ std::vector<ArrayView> as_matrices(const ArrayView& view) {
   std::vector<ArrayView> matrices;
   matrices.reserve(count);
   for (std::int64_t i = 0; i < count; ++i) {
-    matrices.push_back({const_cast<std::byte*>(row_address(view, i * rows)), view.dtype, {rows, view.shape.back()},
-                        {rows > 1 ? stride : 0, view.strides.back()}, view.device});
+    matrices.push_back({const_cast<std::byte*>(row_address(view, i * rows)),
+                        view.dtype,
+                        {rows, view.shape.back()},
+                        {rows > 1 ? stride : 0, view.strides.back()},
+                        view.device});
   }
   return matrices;
 }

@@ -25,19 +25,25 @@ std::vector<float> finite_values(std::string_view name, ArrayView view) {
   if (view.shape.empty()) view.shape = view.strides = {1};
   std::vector<float> values(element_count(view.shape));
   const std::int64_t width = view.shape.back();
-  for (std::int64_t row = 0; row * width < std::ssize(values); ++row) read_row(view, row, std::span(values).subspan(row * width, width));
+  for (std::int64_t row = 0; row * width < std::ssize(values); ++row)
+    read_row(view, row, std::span(values).subspan(row * width, width));
   const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); }) - values.begin();
   if (bad == std::ssize(values)) return values;
-  throw value_error("{}{} is {} as a float32, but must be finite", name, bracketed(index_of(view.shape, bad / width, bad % width)), values[bad]);
+  throw value_error("{}{} is {} as a float32, but must be finite", name,
+                    bracketed(index_of(view.shape, bad / width, bad % width)), values[bad]);
 }
 
 // The narrowest type that kernels read and that loses nothing.
 DType stored_dtype(Table table, const ArrayView& view, const Format& format) {
   const std::vector<float> values = finite_values(table_names[table], view);
   if (table != zero_table) return is_narrow_float(view.dtype) ? view.dtype : DType::float32;
-  const auto is_value = [&](double zero) { return zero == std::floor(zero) && zero >= format.lowest() && zero <= format.highest(); };
+  const auto is_value = [&](double zero) {
+    return zero == std::floor(zero) && zero >= format.lowest() && zero <= format.highest();
+  };
   if (std::ranges::all_of(values, is_value)) return format.lowest() < 0 ? DType::int8 : DType::uint8;
-  return std::ranges::all_of(values, [](float zero) { return from_float16(to_float16(zero)) == zero; }) ? DType::float16 : DType::float32;
+  return std::ranges::all_of(values, [](float zero) { return from_float16(to_float16(zero)) == zero; })
+             ? DType::float16
+             : DType::float32;
 }
 
 // The user's arrays, checked and on the host.
@@ -53,7 +59,8 @@ class Source {
     codes_ = on_host(codes, options.stream);
     const std::array given{&options.scales, &options.zeros, &options.offsets};
     for (const Table table : all_tables) {
-      if (const std::optional<ArrayView>& view = *given[table]) add_table(table, host_array(table_names[table], *view, options.stream));
+      if (const std::optional<ArrayView>& view = *given[table])
+        add_table(table, host_array(table_names[table], *view, options.stream));
     }
     if (options.global_scale) add_global_scale(host_array("global_scale", *options.global_scale, options.stream).view);
     if (options.g_idx) add_g_idx(host_array("g_idx", *options.g_idx, options.stream).view);
@@ -65,7 +72,8 @@ class Source {
       copy_codes(first_row + row, std::span(slab.codes).subspan(row * scheme.columns, scheme.columns));
       for (const Table table : all_tables) {
         if (const std::optional<DType> dtype = scheme.tables[table]) {
-          copy_entries(tables_[table].view, first_row + row, *dtype, &slab.tables[table][row * scheme.groups * size_of(*dtype)]);
+          copy_entries(tables_[table].view, first_row + row, *dtype,
+                       &slab.tables[table][row * scheme.groups * size_of(*dtype)]);
         }
       }
       if (scheme.has_global_scale) slab.global_scales[row] = global_scales_[(first_row + row) / rows_per_global_scale_];
@@ -86,9 +94,10 @@ class Source {
       view.strides.push_back(1);
     }
     if (view.shape != wanted) {
-      const std::string groups = scheme.groups == 1 ? "one group a row (see group_size)" : text("groups of {}", scheme.group_size);
-      throw value_error("{} has shape {}, but codes of shape {} in {} need {}", table_names[table], bracketed(view.shape),
-                        bracketed(codes_.view.shape), groups, bracketed(wanted));
+      const std::string groups =
+          scheme.groups == 1 ? "one group a row (see group_size)" : text("groups of {}", scheme.group_size);
+      throw value_error("{} has shape {}, but codes of shape {} in {} need {}", table_names[table],
+                        bracketed(view.shape), bracketed(codes_.view.shape), groups, bracketed(wanted));
     }
     scheme.tables[table] = stored_dtype(table, view, scheme.format);
     tables_[table] = std::move(array);
@@ -99,7 +108,8 @@ class Source {
     Shape given = view.shape;
     while (!given.empty() && given.back() == 1) given.pop_back();
     if (given.size() >= shape.size() || !std::equal(given.begin(), given.end(), shape.begin())) {
-      throw value_error("global_scale has shape {}, but must be one number, or one for each expert or row of {}", bracketed(view.shape), bracketed(shape));
+      throw value_error("global_scale has shape {}, but must be one number, or one for each expert or row of {}",
+                        bracketed(view.shape), bracketed(shape));
     }
     global_scales_ = finite_values("global_scale", view);
     rows_per_global_scale_ = element_count(shape) / scheme.columns / std::ssize(global_scales_);
@@ -108,10 +118,12 @@ class Source {
 
   void add_g_idx(const ArrayView& view) {
     if (!is_integer(view.dtype)) throw type_error("g_idx is {} but must hold whole numbers", name_of(view.dtype));
-    if (view.shape != Shape{scheme.columns}) throw value_error("g_idx has shape {} but the codes have K = {}", bracketed(view.shape), scheme.columns);
+    if (view.shape != Shape{scheme.columns})
+      throw value_error("g_idx has shape {} but the codes have K = {}", bracketed(view.shape), scheme.columns);
     for (const float group : finite_values("g_idx", view)) {
       if (group < 0 || static_cast<double>(group) >= static_cast<double>(scheme.groups)) {
-        throw value_error("g_idx[{}] is {}, but with groups of {} there are only groups 0 to {}", scheme.g_idx.size(), group, scheme.group_size, scheme.groups - 1);
+        throw value_error("g_idx[{}] is {}, but with groups of {} there are only groups 0 to {}", scheme.g_idx.size(),
+                          group, scheme.group_size, scheme.groups - 1);
       }
       scheme.g_idx.push_back(static_cast<std::int32_t>(group));
     }
@@ -124,8 +136,9 @@ class Source {
     for (std::int64_t column = 0; column < std::ssize(codes); ++column) all |= codes[column] = given[column * stride];
     if (all < scheme.format.levels()) return;
     const auto bad = std::ranges::find_if(codes, [&](std::uint8_t code) { return code >= scheme.format.levels(); });
-    throw value_error("codes{} is {}, but the bit patterns of {} are 0 to {}", bracketed(index_of(codes_.view.shape, row, bad - codes.begin())),
-                      *bad, scheme.format.name, scheme.format.levels() - 1);
+    throw value_error("codes{} is {}, but the bit patterns of {} are 0 to {}",
+                      bracketed(index_of(codes_.view.shape, row, bad - codes.begin())), *bad, scheme.format.name,
+                      scheme.format.levels() - 1);
   }
 
   void copy_entries(const ArrayView& table, std::int64_t row, DType dtype, std::byte* entries) const {
@@ -152,8 +165,9 @@ class Source {
 Weight Weight::from_codes(const ArrayView& given, std::string_view format, const CodeOptions& options) {
   const ArrayView codes = checked("codes", given);
   const Source source(codes, format, options);
-  return Weight(PackedWeight::build(codes.shape, source.scheme, device_named(codes.device),
-                                    [&](std::int64_t first_row, std::int64_t rows) { return source.slab(first_row, rows); }));
+  return Weight(
+      PackedWeight::build(codes.shape, source.scheme, device_named(codes.device),
+                          [&](std::int64_t first_row, std::int64_t rows) { return source.slab(first_row, rows); }));
 }
 
 }  // namespace bitlathe

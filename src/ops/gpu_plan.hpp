@@ -26,6 +26,7 @@ struct GpuPlan {
 int segment_of(std::int64_t m);
 
 // Best first. With `batch_invariant` they all sum in the same order.
-std::vector<GpuPlan> gpu_plans(const Packing& packing, std::int64_t rows, int segment, bool batch_invariant, const Target& target, int processors);
+std::vector<GpuPlan> gpu_plans(const Packing& packing, std::int64_t rows, int segment, bool batch_invariant,
+                               const Target& target, int processors);
 
 }  // namespace bitlathe

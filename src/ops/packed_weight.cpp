@@ -25,7 +25,8 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
   for (const Table table : all_tables) {
     const std::int64_t size = weight.scheme.entry_size(table);
     for (std::int64_t row = 0; row < slab.rows && size > 0; ++row) {
-      std::int64_t place = row / tile_rows * weight.records.shape[1] + packing.table_starts[table] + row % tile_rows * size;
+      std::int64_t place =
+          row / tile_rows * weight.records.shape[1] + packing.table_starts[table] + row % tile_rows * size;
       for (const std::int32_t group : packing.record_groups) {
         if (group >= 0) copy(&slab.tables[table][(row * weight.scheme.groups + group) * size], &records[place], size);
         place += packing.record_size;
@@ -37,10 +38,14 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
 }  // namespace
 
 PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device)
-    : shape(std::move(given_shape)), scheme(std::move(given_scheme)), packing(scheme, given_device.facts.target.family), device(&given_device) {
+    : shape(std::move(given_shape)),
+      scheme(std::move(given_scheme)),
+      packing(scheme, given_device.facts.target.family),
+      device(&given_device) {
   const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
   words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
-  records = view_on(*device, nullptr, DType::uint8, {row_tiles, std::ssize(packing.record_groups) * packing.record_size});
+  records =
+      view_on(*device, nullptr, DType::uint8, {row_tiles, std::ssize(packing.record_groups) * packing.record_size});
   global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
   columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
@@ -51,12 +56,15 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   for (ArrayView* array : arrays) array->data = std::exchange(next, next + round_up(bytes_of(*array), array_alignment));
 
   std::vector<std::int32_t> kinds;
-  for (const Table table : all_tables) kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
+  for (const Table table : all_tables)
+    kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
   device->upload(tables.data, kinds.data(), bytes_of(tables), nullptr);
   device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), nullptr);
 }
 
-std::int64_t PackedWeight::tile_of(std::int64_t row) const { return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows; }
+std::int64_t PackedWeight::tile_of(std::int64_t row) const {
+  return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
+}
 
 void PackedWeight::for_each_slab(const SlabVisitor& visit) const {
   const std::int64_t height = round_up(ceil_div(slab_codes, scheme.columns), tile_rows);
@@ -76,7 +84,9 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
       .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
 
   std::vector<std::byte> bytes(count * records.shape[1]);
-  each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) { std::memcpy(packed, plain, length); });
+  each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
+    std::memcpy(packed, plain, length);
+  });
   device->upload(slice(records, first, count).data, bytes.data(), std::ssize(bytes), nullptr);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
@@ -96,7 +106,9 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
 
   std::vector<std::byte> bytes(count * records.shape[1]);
   device->download(bytes.data(), slice(records, first, count).data, std::ssize(bytes), nullptr);
-  each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) { std::memcpy(plain, packed, length); });
+  each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
+    std::memcpy(plain, packed, length);
+  });
   if (!scheme.has_global_scale) return slab;
   const ArrayView own = slice(global_scales, first * tile_rows, row_count);
   device->download(slab.global_scales.data(), own.data, bytes_of(own), nullptr);
@@ -107,7 +119,8 @@ std::shared_ptr<PackedWeight> PackedWeight::build(const Shape& shape, const Sche
                                                   const std::function<Slab(std::int64_t, std::int64_t)>& make) {
   auto weight = std::make_shared<PackedWeight>(shape, scheme, device);
   device.executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
-  weight->for_each_slab([&](std::int64_t first_row, std::int64_t rows) { weight->pack(make(first_row, rows), first_row); });
+  weight->for_each_slab(
+      [&](std::int64_t first_row, std::int64_t rows) { weight->pack(make(first_row, rows), first_row); });
   device.synchronize(nullptr);  // from here on the weight is settled, on every stream
   return weight;
 }

@@ -21,8 +21,9 @@ struct PackedWeight {
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
 
   // A weight whose rows come from `make`.
-  static std::shared_ptr<PackedWeight> build(const Shape& shape, const Scheme& scheme, Device& device,
-                                             const std::function<Slab(std::int64_t first_row, std::int64_t rows)>& make);
+  static std::shared_ptr<PackedWeight> build(
+      const Shape& shape, const Scheme& scheme, Device& device,
+      const std::function<Slab(std::int64_t first_row, std::int64_t rows)>& make);
   void for_each_slab(const SlabVisitor& visit) const;
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;
 

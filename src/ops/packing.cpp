@@ -11,7 +11,8 @@ namespace {
 std::vector<std::int64_t> group_starts(const Scheme& scheme) {
   std::vector<std::int64_t> starts(scheme.groups + 1);
   for (std::int64_t column = 0; column < scheme.columns; ++column) ++starts[scheme.group_of(column) + 1];
-  for (std::int64_t group = 0; group < scheme.groups; ++group) {  // an empty group keeps a record, so its tables survive
+  for (std::int64_t group = 0; group < scheme.groups;
+       ++group) {  // an empty group keeps a record, so its tables survive
     starts[group + 1] = starts[group] + round_up(std::max<std::int64_t>(starts[group + 1], 1), min_group_size);
   }
   return starts;
@@ -29,7 +30,8 @@ Packing::Packing(const Scheme& scheme, Family family)
 
   record_groups.assign(ceil_div(k_tiles * tile_columns, span), -1);
   for (std::int32_t group = 0; group < scheme.groups; ++group) {
-    std::fill(record_groups.begin() + starts[group] / span, record_groups.begin() + ceil_div(starts[group + 1], span), group);
+    std::fill(record_groups.begin() + starts[group] / span, record_groups.begin() + ceil_div(starts[group + 1], span),
+              group);
   }
   for (const Table table : all_tables) {
     table_starts[table] = record_size;

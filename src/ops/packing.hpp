@@ -27,7 +27,7 @@ struct Packing {
   std::int64_t k_tiles = 0;
   std::int64_t span = 0;  // columns for each record: it divides a tile, or a tile divides it
   bool reordered = false;
-  std::vector<std::int32_t> record_groups;  // the group whose tables each record holds, or -1
+  std::vector<std::int32_t> record_groups;        // the group whose tables each record holds, or -1
   std::array<std::int64_t, 3> table_starts = {};  // bytes into a record
   std::int64_t record_size = 0;
 };

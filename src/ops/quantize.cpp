@@ -22,7 +22,8 @@ Slab rounded(const Scheme& scheme, const ArrayView& a, std::int64_t first_row, s
     read_row(a, first_row + row, values);
     const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
     if (bad != values.end()) {
-      throw value_error("a{} is {} as a float32, but weights must be finite", bracketed(index_of(a.shape, first_row + row, bad - values.begin())), *bad);
+      throw value_error("a{} is {} as a float32, but weights must be finite",
+                        bracketed(index_of(a.shape, first_row + row, bad - values.begin())), *bad);
     }
     if (!round_row(scheme, values, slab, row)) throw Misfit{first_row + row};
   }
@@ -31,22 +32,27 @@ Slab rounded(const Scheme& scheme, const ArrayView& a, std::int64_t first_row, s
 
 }  // namespace
 
-Weight quantize(const ArrayView& given, std::string_view format, std::optional<std::int64_t> group_size, Stream stream) {
+Weight quantize(const ArrayView& given, std::string_view format, std::optional<std::int64_t> group_size,
+                Stream stream) {
   const ArrayView a = checked("a", given);
   Scheme scheme = make_scheme(format_named(format), a.shape, group_size);
-  if (!is_float(a.dtype)) throw type_error("a is {} but must hold floats; for codes, use Weight.from_codes", name_of(a.dtype));
+  if (!is_float(a.dtype))
+    throw type_error("a is {} but must hold floats; for codes, use Weight.from_codes", name_of(a.dtype));
   const Array host = on_host(a, stream);
   std::int64_t misfit = 0;
-  for (const DType scale_dtype : {DType::float16, DType::bfloat16}) {  // the finer one, unless a step is beyond its range
+  for (const DType scale_dtype :
+       {DType::float16, DType::bfloat16}) {  // the finer one, unless a step is beyond its range
     add_rounding_tables(scheme, scale_dtype);
     try {
-      return Weight(PackedWeight::build(a.shape, scheme, device_named(a.device),
-                                        [&](std::int64_t first_row, std::int64_t rows) { return rounded(scheme, host.view, first_row, rows); }));
+      return Weight(PackedWeight::build(
+          a.shape, scheme, device_named(a.device),
+          [&](std::int64_t first_row, std::int64_t rows) { return rounded(scheme, host.view, first_row, rows); }));
     } catch (const Misfit& failure) {
       misfit = failure.row;
     }
   }
-  throw value_error("the row of a{} holds values so large that rounding them would overflow float32", bracketed(index_of(a.shape, misfit, 0)));
+  throw value_error("the row of a{} holds values so large that rounding them would overflow float32",
+                    bracketed(index_of(a.shape, misfit, 0)));
 }
 
 }  // namespace bitlathe

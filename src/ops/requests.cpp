@@ -29,7 +29,8 @@ std::vector<Request> cpu_requests(const Target& target) {
   std::vector<Request> requests{read_request(Family::cpu)};
   for (const DType prepared : {DType::float32, DType::int8}) {
     for (const std::int64_t step : {16, 32}) {
-      for (const DType x : {DType::float32, DType::float16, DType::bfloat16}) requests.push_back(cpu_prepare_request(x, prepared, step));
+      for (const DType x : {DType::float32, DType::float16, DType::bfloat16})
+        requests.push_back(cpu_prepare_request(x, prepared, step));
       for (int bits = 1; bits <= 8; ++bits) {
         requests.push_back(cpu_matmul_request(bits, prepared, step, 1));
         requests.push_back(cpu_matmul_request(bits, prepared, step, cpu_block_tokens));
@@ -37,12 +38,14 @@ std::vector<Request> cpu_requests(const Target& target) {
     }
   }
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
-  for (int bits = 1; bits <= 8; ++bits) requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
+  for (int bits = 1; bits <= 8; ++bits)
+    requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
   requests.insert(requests.end(), {cpu_narrow_request(DType::float16), cpu_narrow_request(DType::bfloat16)});
   return requests;
 }
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x, std::optional<DType> bias, DType y) {
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x,
+                           std::optional<DType> bias, DType y) {
   return {"gpu_matmul",
           plan.any_tokens ? "many_tokens" : "few_tokens",
           {{"x.dtype", x},

@@ -27,6 +27,7 @@ Request cpu_narrow_request(DType y);
 // All that the CPU can be asked for, so that the build can compile it ahead of time.
 std::vector<Request> cpu_requests(const Target& target);
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x, std::optional<DType> bias, DType y);
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x,
+                           std::optional<DType> bias, DType y);
 
 }  // namespace bitlathe

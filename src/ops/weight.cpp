@@ -17,8 +17,10 @@ Array Weight::dequantize() const {
   weight.for_each_slab([&](std::int64_t first_row, std::int64_t rows) {
     const Slab slab = weight.unpack(first_row, rows);
     std::vector<float> values(rows * columns);
-    for (std::int64_t row = 0; row < rows; ++row) decode_row(weight.scheme, slab, row, std::span(values).subspan(row * columns, columns));
-    weight.device->upload(static_cast<float*>(result.view.data) + first_row * columns, values.data(), std::ssize(values) * 4, nullptr);
+    for (std::int64_t row = 0; row < rows; ++row)
+      decode_row(weight.scheme, slab, row, std::span(values).subspan(row * columns, columns));
+    weight.device->upload(static_cast<float*>(result.view.data) + first_row * columns, values.data(),
+                          std::ssize(values) * 4, nullptr);
   });
   return result;
 }
@@ -26,8 +28,9 @@ Array Weight::dequantize() const {
 Weight Weight::to(std::string_view device) const {
   Device& destination = device_named(device);
   if (&destination == packed_->device) return *this;
-  return Weight(PackedWeight::build(packed_->shape, packed_->scheme, destination,
-                                    [&](std::int64_t first_row, std::int64_t rows) { return packed_->unpack(first_row, rows); }));
+  return Weight(
+      PackedWeight::build(packed_->shape, packed_->scheme, destination,
+                          [&](std::int64_t first_row, std::int64_t rows) { return packed_->unpack(first_row, rows); }));
 }
 
 }  // namespace bitlathe

@@ -50,7 +50,8 @@ void plan_memory(ir::Kernel& kernel, const Target& target) {
   walk(kernel.body, [&](const ir::Op& op) {
     if (allocates(kernel, op, ir::Space::local)) local_size += bytes_of(kernel, op);
     if (local_size <= local_limit) return;
-    throw compile_error(op.where, text("this brings local memory to {} bytes, but a thread has {}", local_size, local_limit));
+    throw compile_error(op.where,
+                        text("this brings local memory to {} bytes, but a thread has {}", local_size, local_limit));
   });
 }
 

@@ -9,7 +9,9 @@ using ir::OpCode;
 using ir::Region;
 using ir::Value;
 
-void Rewriter::rewrite(ir::Kernel& kernel, Rule rule) { kernel.body = Rewriter(kernel, std::move(rule)).copy(kernel.body); }
+void Rewriter::rewrite(ir::Kernel& kernel, Rule rule) {
+  kernel.body = Rewriter(kernel, std::move(rule)).copy(kernel.body);
+}
 
 Value Rewriter::renamed(Value value) const {
   const auto found = renamed_.find(value.id);

@@ -43,7 +43,9 @@ class Device {
 
   // Each follows the stream's earlier work, and is done when it returns.
   virtual void upload(void* to, const void* from, std::int64_t size, Stream stream);
-  virtual void download(void* to, const void* from, std::int64_t size, Stream stream) { upload(to, from, size, stream); }
+  virtual void download(void* to, const void* from, std::int64_t size, Stream stream) {
+    upload(to, from, size, stream);
+  }
   virtual void synchronize(Stream /*stream*/) {}
 
   // The seconds that the work queued by `enqueue` takes, for each of `rounds` runs.

@@ -27,7 +27,8 @@ ir::Bits scalar_bits(const ir::Parameter& parameter, const Argument& argument) {
 ir::LaneFunction function_of(const ir::Kernel& kernel, const ir::Op& op) {
   if (!op.result) return nullptr;
   const ir::Type to = kernel.type(*op.result);
-  if (to.lanes > 1 || op.code > OpCode::bitcast) throw compile_error(op.where, "a grid's size and a launch's checks can only use scalars");
+  if (to.lanes > 1 || op.code > OpCode::bitcast)
+    throw compile_error(op.where, "a grid's size and a launch's checks can only use scalars");
   const DType from = kernel.type(op.operands[0]).dtype;
   if (op.code == OpCode::cast) return ir::cast_function(from, to.dtype);
   return is_binary(op.code) ? ir::binary_function(op.code, from) : nullptr;
@@ -61,7 +62,8 @@ void Executable::bind(const ir::Parameter& parameter, const Argument& argument, 
   const std::string& name = parameter.name;
   if (!std::holds_alternative<const ArrayView*>(argument.value)) throw type_error("{} must be an array", name);
   const ArrayView& array = *std::get<const ArrayView*>(argument.value);
-  if (array.dtype != parameter.dtype) throw type_error("{} is {} but must be {}", name, name_of(array.dtype), name_of(parameter.dtype));
+  if (array.dtype != parameter.dtype)
+    throw type_error("{} is {} but must be {}", name, name_of(array.dtype), name_of(parameter.dtype));
   if (std::ssize(array.shape) != parameter.rank) {
     throw value_error("{} has shape {} but must have {} axes", name, bracketed(array.shape), parameter.rank);
   }
@@ -71,7 +73,8 @@ void Executable::bind(const ir::Parameter& parameter, const Argument& argument, 
   }
   *values = reinterpret_cast<std::uintptr_t>(array.data);
   if (memory_ != "cpu" && *values % size_of(array.dtype) != 0) {
-    throw value_error("{} starts at {}, which is not aligned to its {} elements", name, array.data, name_of(array.dtype));
+    throw value_error("{} starts at {}, which is not aligned to its {} elements", name, array.data,
+                      name_of(array.dtype));
   }
   values = std::ranges::copy(array.strides, std::ranges::copy(array.shape, values + 1).out).out;
 }
@@ -79,9 +82,11 @@ void Executable::bind(const ir::Parameter& parameter, const Argument& argument, 
 Error Executable::failed(const Step& assertion, const std::vector<ir::Bits>& values) const {
   std::string quotes = assertion.op->text;
   for (std::size_t i = 1; i < assertion.slots.size(); ++i) {
-    quotes.replace(quotes.find("{}"), 2, ir::show_number(kernel_.type(assertion.op->operands[i]).dtype, values[assertion.slots[i]]));
+    quotes.replace(quotes.find("{}"), 2,
+                   ir::show_number(kernel_.type(assertion.op->operands[i]).dtype, values[assertion.slots[i]]));
   }
-  return {ErrorKind::value, assertion.op->where.annotate(text("the arguments of {} fail this check: {}", kernel_.name, quotes))};
+  return {ErrorKind::value,
+          assertion.op->where.annotate(text("the arguments of {} fail this check: {}", kernel_.name, quotes))};
 }
 
 void Executable::run(std::span<const Argument> arguments, Stream stream) const {
@@ -103,13 +108,16 @@ void Executable::run(std::span<const Argument> arguments, Stream stream) const {
       values[slots.back()] = step.function != nullptr ? ir::compute(step.function, first, values[slots[1]]) : first;
     }
   }
-  std::ranges::transform(grid_slots_, launch.grid.begin(), [&](int slot) { return static_cast<std::int64_t>(values[slot]); });
+  std::ranges::transform(grid_slots_, launch.grid.begin(),
+                         [&](int slot) { return static_cast<std::int64_t>(values[slot]); });
   const auto [x, y, z] = launch.grid;
   if (std::min({x, y, z}) == 0) return;
   constexpr double most_blocks = std::numeric_limits<std::int32_t>::max();
-  if (std::min({x, y, z}) < 0 || static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z) > most_blocks || x % kernel_.cluster != 0) {
-    throw value_error("{} cannot run on the grid {}: it may have up to 2^31 - 1 blocks, in whole clusters of {}", kernel_.name,
-                      bracketed(launch.grid), kernel_.cluster);
+  if (std::min({x, y, z}) < 0 ||
+      static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z) > most_blocks ||
+      x % kernel_.cluster != 0) {
+    throw value_error("{} cannot run on the grid {}: it may have up to 2^31 - 1 blocks, in whole clusters of {}",
+                      kernel_.name, bracketed(launch.grid), kernel_.cluster);
   }
   start(launch, stream);
 }

@@ -18,10 +18,11 @@ struct Argument {
   Argument() = default;
   Argument(std::int64_t number) : value(number) {}  // NOLINT(*-explicit-*): launches read best as plain lists
   Argument(double number) : value(number) {}        // NOLINT(*-explicit-*)
-  Argument(const ArrayView& array, bool is_settled = false) : value(&array), settled(is_settled) {}  // NOLINT(*-explicit-*)
+  Argument(const ArrayView& array, bool is_settled = false)
+      : value(&array), settled(is_settled) {}  // NOLINT(*-explicit-*)
 
   std::variant<std::monostate, std::int64_t, double, const ArrayView*> value;  // an array has its strides filled in
-  bool settled = false;                                                       // no queued work writes the array
+  bool settled = false;                                                        // no queued work writes the array
 };
 
 // One run of a kernel. The kernel's parameters say which of the arguments it reads and which it writes.

@@ -7,7 +7,8 @@
 namespace bitlathe {
 
 std::string Request::key() const {
-  const std::string files = join(program, " ", [](const auto& file) { return text("{}:{}:{}", file->name, file->first_line, hash(file->text)); });
+  const std::string files = join(
+      program, " ", [](const auto& file) { return text("{}:{}:{}", file->name, file->first_line, hash(file->text)); });
   return text("{}{}.{} {}", module, files, name, lang::to_string(constants));
 }
 

@@ -44,7 +44,8 @@ ArrayView checked(std::string_view name, ArrayView view) {
   double count = 1;
   for (const std::int64_t extent : view.shape) {
     count *= static_cast<double>(std::max<std::int64_t>(extent, 1));
-    if (extent < 0 || count > max_elements) throw value_error("{} has the impossible shape {}", name, bracketed(view.shape));
+    if (extent < 0 || count > max_elements)
+      throw value_error("{} has the impossible shape {}", name, bracketed(view.shape));
   }
   if (view.strides.empty()) view.strides = row_major_strides(view.shape);
   if (view.strides.size() != view.shape.size()) {

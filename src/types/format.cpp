@@ -10,7 +10,8 @@ namespace {
 std::vector<Format> list_formats() {
   std::vector<Format> formats;
   for (int bits = 1; bits <= 8; ++bits) formats.push_back({text("uint{}", bits), bits, 0, 0});
-  for (int bits = 2; bits <= 8; ++bits) formats.push_back({text("int{}", bits), bits, 1 << (bits - 1), 1 << (bits - 1)});
+  for (int bits = 2; bits <= 8; ++bits)
+    formats.push_back({text("int{}", bits), bits, 1 << (bits - 1), 1 << (bits - 1)});
   return formats;
 }
 

@@ -32,8 +32,8 @@ Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::
     throw value_error("a weight has shape [N, K] or [E, N, K], but this array has shape {}", bracketed(shape));
   }
   if (std::ranges::min(shape) < 1 || std::ranges::max(shape) > max_weight_extent) {
-    throw value_error("each extent of a weight must be between 1 and {}, but this array has shape {}", max_weight_extent,
-                      bracketed(shape));
+    throw value_error("each extent of a weight must be between 1 and {}, but this array has shape {}",
+                      max_weight_extent, bracketed(shape));
   }
   if (group_size && *group_size < min_group_size) {
     throw value_error("group_size is {} but must be at least {}, or None for one group a row", *group_size,

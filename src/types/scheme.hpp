@@ -19,7 +19,8 @@ inline constexpr std::int64_t max_weight_extent = std::int64_t{1} << 26;  // of 
 enum Table : std::uint8_t { scale_table, zero_table, offset_table };
 inline constexpr std::array all_tables{scale_table, zero_table, offset_table};
 
-// How one row of codes becomes values: (decode(code) - zero) * scale * global_scale + offset, in float32, in that order.
+// How one row of codes becomes values: (decode(code) - zero) * scale * global_scale + offset, in float32, in that
+// order.
 struct Scheme {
   Format format;
   std::int64_t columns = 0;     // K

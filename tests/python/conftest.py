@@ -13,17 +13,23 @@ from hypothesis import HealthCheck, settings
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
 def command(*words, **environment):
-    return subprocess.run([COMMAND, *map(str, words)], capture_output=True, env=os.environ | environment, text=True, errors="replace")
+    return subprocess.run(
+        [COMMAND, *map(str, words)], capture_output=True, env=os.environ | environment, text=True, errors="replace"
+    )
 
 
 def python(source, **environment):
     """Runs a script in a process of its own, for what is decided once in each."""
-    return subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, env=os.environ | environment, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, env=os.environ | environment, text=True
+    )
 
 
 @functools.cache

@@ -46,7 +46,9 @@ class Case:
         if self.zeros:
             zeros = decode(rng.integers(0, levels, shape), self.name)
             noisy = zeros + rng.uniform(-1.5, 1.5, shape)
-            given["zeros"] = {"whole": zeros.astype(np.int32), "half": np.float16(noisy), "float": np.float32(noisy)}[self.zeros]
+            given["zeros"] = {"whole": zeros.astype(np.int32), "half": np.float16(noisy), "float": np.float32(noisy)}[
+                self.zeros
+            ]
         if self.offsets:
             given["offsets"] = rng.uniform(-0.3, 0.3, shape).astype(self.offsets)
         if self.global_scale:

@@ -12,16 +12,34 @@ from reference import DTYPES, FORMATS, Case, assert_product, on, random_x, to_ho
 
 SCHEMES = [
     *[Case(name, zeros="whole" if name.startswith("u") else None) for name in FORMATS],
-    *[Case("uint4", k=1100, group=group, zeros="whole") for group in (16, 17, 32, 48, 64, 96, 100, 256, 384, 512, None)],
+    *[
+        Case("uint4", k=1100, group=group, zeros="whole")
+        for group in (16, 17, 32, 48, 64, 96, 100, 256, 384, 512, None)
+    ],
     *[Case(name, zeros=zeros, group=32) for name in ("int3", "uint8") for zeros in (None, "whole", "half", "float")],
-    *[Case(scales=dtype) for dtype in (None, np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)],
+    *[
+        Case(scales=dtype)
+        for dtype in (None, np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)
+    ],
     Case("uint2", group=16, zeros="whole"),
     Case("uint5", group=32, offsets=np.float16),
     Case("int6", group=16, zeros="float", offsets=np.float32, global_scale=True),
     Case("uint4", k=512, zeros="whole", shuffled=True),
     Case("uint3", k=300, group=64, zeros="half", shuffled=True),
 ]
-SHAPES = [(1, 1, 16), (7, 1, 16), (300, 104, 16), (0, 104, 2880), (1, 104, 2880), (7, 104, 7392), (1, 104, 10944), (7, 1, 10944), (300, 104, 2880), (3, 17, 1), (2, 33, 129)]
+SHAPES = [
+    (1, 1, 16),
+    (7, 1, 16),
+    (300, 104, 16),
+    (0, 104, 2880),
+    (1, 104, 2880),
+    (7, 104, 7392),
+    (1, 104, 10944),
+    (7, 1, 10944),
+    (300, 104, 2880),
+    (3, 17, 1),
+    (2, 33, 129),
+]
 
 
 def ways(device):
@@ -36,7 +54,9 @@ def with_plan(x, w, plan):
     return y
 
 
-@pytest.mark.parametrize("case", SCHEMES, ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in vars(case).values()))
+@pytest.mark.parametrize(
+    "case", SCHEMES, ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in vars(case).values())
+)
 def test_schemes(device, case):
     w, values = case.make(device)
     np.testing.assert_array_equal(to_host(w.dequantize()), values)
@@ -95,7 +115,9 @@ def test_every_plan_on_both_sides_of_each_segment(gpu, m):
 VIEWS = {
     "every other column": lambda a: a[0, :5, ::2],
     "transposed": lambda a: a[0, :160, :5].T,
-    "broadcast row": lambda a: a[0, :1, :160].expand(5, 160) if hasattr(a, "expand") else np.broadcast_to(a[0, 0, :160], (5, 160)),
+    "broadcast row": lambda a: (
+        a[0, :1, :160].expand(5, 160) if hasattr(a, "expand") else np.broadcast_to(a[0, 0, :160], (5, 160))
+    ),
     "odd start": lambda a: a[0, 1:6, 3:163],
     "wide rows": lambda a: a[0, :5, :160],
     "one row": lambda a: a[0, 0, :160],
@@ -166,7 +188,9 @@ def test_batch_invariance(device):
 @pytest.mark.parametrize(("size", "scale"), [(3e4, 1e-6), (1e-4, 1e6), (1, 1e-9)])
 def test_nothing_overflows_float16_on_the_way(device, size, scale):
     scales = np.full((16, 2), scale, ml_dtypes.bfloat16)
-    w = bl.Weight.from_codes(np.full((16, 64), 127, np.uint8), "int8", scales, group_size=32, global_scale=1e-2 / (size * scale)).to(device)
+    w = bl.Weight.from_codes(
+        np.full((16, 64), 127, np.uint8), "int8", scales, group_size=32, global_scale=1e-2 / (size * scale)
+    ).to(device)
     x = on(device, np.full((1, 64), size, np.float16))
     assert_product(bl.matmul(x, w), x, to_host(w.dequantize()))
 
@@ -179,8 +203,15 @@ def test_k_smaller_than_a_tile(device):
 
 
 @given(
-    st.builds(Case, st.sampled_from(FORMATS), st.integers(1, 70), st.integers(1, 600), st.none() | st.integers(16, 300),
-              zeros=st.sampled_from([None, "whole", "float"]), shuffled=st.booleans()),
+    st.builds(
+        Case,
+        st.sampled_from(FORMATS),
+        st.integers(1, 70),
+        st.integers(1, 600),
+        st.none() | st.integers(16, 300),
+        zeros=st.sampled_from([None, "whole", "float"]),
+        shuffled=st.booleans(),
+    ),
     st.integers(0, 70),
 )
 def test_any_case(device, case, m):

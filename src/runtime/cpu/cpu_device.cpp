@@ -15,11 +15,12 @@ namespace {
 
 bool has_feature([[maybe_unused]] std::string_view feature) {
 #ifdef __x86_64__
-  if (feature == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  if (feature == "avx2")
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
   if (feature == "avxvnni") return __builtin_cpu_supports("avxvnni");
   if (feature == "avx512") {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   }
 #endif
   return false;
@@ -27,7 +28,8 @@ bool has_feature([[maybe_unused]] std::string_view feature) {
 
 const Target& chosen_target() {
   if (const Target* forced = forced_target(Family::cpu)) {
-    if (!can_run(*forced)) throw system_error("BITLATHE_TARGET is {}, but this processor lacks those instructions", forced->name);
+    if (!can_run(*forced))
+      throw system_error("BITLATHE_TARGET is {}, but this processor lacks those instructions", forced->name);
     return *forced;
   }
   return *std::ranges::find_if(all_targets().rbegin(), all_targets().rend(), can_run);
@@ -62,15 +64,20 @@ class CpuExecutable final : public Executable {
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const Target& target)
-      : Device({"cpu", "cpu", "the host's processor", target, thread_count(), std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
+      : Device({"cpu", "cpu", "the host's processor", target, thread_count(),
+                std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
 
  private:
-  std::unique_ptr<Executable> load(const Request& request) override { return std::make_unique<CpuExecutable>(request, facts.target); }
+  std::unique_ptr<Executable> load(const Request& request) override {
+    return std::make_unique<CpuExecutable>(request, facts.target);
+  }
 };
 
 }  // namespace
 
-bool can_run(const Target& target) { return target.family == Family::cpu && std::ranges::all_of(target.features, has_feature); }
+bool can_run(const Target& target) {
+  return target.family == Family::cpu && std::ranges::all_of(target.features, has_feature);
+}
 
 std::unique_ptr<Device> open() { return std::make_unique<CpuDevice>(chosen_target()); }
 

@@ -37,8 +37,10 @@ std::string run_compiler(const std::vector<std::string>& options) {
   const int failure = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) {
-    throw system_error("a kernel of your own needs a C++ compiler to run on the CPU, but '{}' cannot be started: {}; "
-                       "set CXX to GCC or Clang", words[0], std::generic_category().message(failure));
+    throw system_error(
+        "a kernel of your own needs a C++ compiler to run on the CPU, but '{}' cannot be started: {}; "
+        "set CXX to GCC or Clang",
+        words[0], std::generic_category().message(failure));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
@@ -50,7 +52,8 @@ std::string run_compiler(const std::vector<std::string>& options) {
 }  // namespace
 
 std::string compile(const std::string& source, const Target& target) {
-  std::vector<std::string> options{"-std=c++17", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-w", "-fPIC", "-shared"};
+  std::vector<std::string> options{"-std=c++17", "-O2",    "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-w",
+                                   "-fPIC",      "-shared"};
   options.insert(options.end(), target.flags.begin(), target.flags.end());
   return cached(text("{}\n{}\n{}", run_compiler({"-v"}), join(options, " "), source), [&] {
     const TemporaryFolder folder;

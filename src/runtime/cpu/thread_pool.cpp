@@ -33,7 +33,8 @@ int count_threads() {
   std::int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : max_threads;
   std::int64_t quota = 0;
   std::int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) count = std::min(count, ceil_div(quota, period));
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0)
+    count = std::min(count, ceil_div(quota, period));
   return static_cast<int>(std::max<std::int64_t>(count, 1));
 }
 
@@ -128,7 +129,8 @@ int thread_count() {
   return count;
 }
 
-std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task, const std::atomic<bool>* yield) {
+std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
+                          const std::atomic<bool>* yield) {
   Job job{count, &task, yield};
   if (count > 1 && thread_count() > 1) {
     pool().run(job);

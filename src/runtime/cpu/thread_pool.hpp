@@ -13,6 +13,7 @@ int thread_count();
 // serves another caller, this one works alone. It works in a forked child too.
 //
 // Once `yield` is set no further task begins. Returns how many did, which are always the first ones.
-std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task, const std::atomic<bool>* yield = nullptr);
+std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
+                          const std::atomic<bool>* yield = nullptr);
 
 }  // namespace bitlathe::cpu

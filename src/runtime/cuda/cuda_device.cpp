@@ -9,12 +9,12 @@
 namespace bitlathe::cuda {
 namespace {
 
-constexpr int out_of_memory = 2;             // CUresult
-constexpr int relaxed_capture = 2;           // CUstreamCaptureMode
-constexpr int max_dynamic_shared = 8;        // CUfunction_attribute
-constexpr int shared_carveout = 9;           // CUfunction_attribute
+constexpr int out_of_memory = 2;               // CUresult
+constexpr int relaxed_capture = 2;             // CUstreamCaptureMode
+constexpr int max_dynamic_shared = 8;          // CUfunction_attribute
+constexpr int shared_carveout = 9;             // CUfunction_attribute
 constexpr int programmatic_serialization = 6;  // CUlaunchAttributeID
-constexpr int release_threshold = 4;         // CUmemPool_attribute
+constexpr int release_threshold = 4;           // CUmemPool_attribute
 constexpr std::int64_t max_grid_height = 65535;
 
 // Makes a context current for a while, and allows the calls that would otherwise break another stream's capture.
@@ -40,35 +40,44 @@ class Entered {
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(ir::Kernel lowered, const Device::Facts& facts, const std::string& architecture, Handle context)
-      : Executable(std::move(lowered), facts.memory), context_(context), overlaps_(facts.target.has("sm_90") && kernel().waits_for_predecessor) {
+      : Executable(std::move(lowered), facts.memory),
+        context_(context),
+        overlaps_(facts.target.has("sm_90") && kernel().waits_for_predecessor) {
     const std::string cubin = compile(codegen::source(kernel(), facts.target), architecture);
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
     if (const int status = driver().load_module.unchecked(&module, cubin.data()); status != 0) {
-      check(status, text("loading what {} compiled into a driver for CUDA {}", compiler_description(), driver_version()));
+      check(status,
+            text("loading what {} compiled into a driver for CUDA {}", compiler_description(), driver_version()));
     }
     driver().module_function(&function_, module, codegen::symbol_of(kernel()).c_str());
     driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(kernel().shared_size));
-    if (overlaps_) driver().set_function_attribute(function_, shared_carveout, 100);  // kernels that share an SM must agree on it
+    if (overlaps_)
+      driver().set_function_attribute(function_, shared_carveout, 100);  // kernels that share an SM must agree on it
   }
 
  private:
   // It may start before its predecessor ends if all that it touches until then is read-only and already in place.
   [[nodiscard]] bool may_overlap(const Launch& launch) const {
-    return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments, [](const ir::Parameter& parameter, const Argument& argument) {
-      return !parameter.used_early || (argument.settled && !parameter.written);
-    });
+    return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments,
+                                           [](const ir::Parameter& parameter, const Argument& argument) {
+                                             return !parameter.used_early || (argument.settled && !parameter.written);
+                                           });
   }
 
   void start(Launch& launch, Stream stream) const override {
     const auto [x, y, z] = launch.grid;
     if (std::max(y, z) > max_grid_height) {
-      throw value_error("{} has the grid {}, but on CUDA only its first axis may pass {}", kernel().name, bracketed(launch.grid), max_grid_height);
+      throw value_error("{} has the grid {}, but on CUDA only its first axis may pass {}", kernel().name,
+                        bracketed(launch.grid), max_grid_height);
     }
     LaunchAttribute overlap{programmatic_serialization, {1}};
     const LaunchConfig config{{static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)},
-                              {static_cast<unsigned>(kernel().threads), 1, 1}, static_cast<unsigned>(kernel().shared_size),
-                              stream, &overlap, may_overlap(launch) ? 1U : 0U};
+                              {static_cast<unsigned>(kernel().threads), 1, 1},
+                              static_cast<unsigned>(kernel().shared_size),
+                              stream,
+                              &overlap,
+                              may_overlap(launch) ? 1U : 0U};
     std::vector<void*> addresses(value_count());
     for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.values[i];
     const Entered entered(context_);
@@ -82,7 +91,8 @@ class CudaExecutable final : public Executable {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(Facts given, int device, std::string architecture) : Device(std::move(given)), device_(device), architecture_(std::move(architecture)) {
+  CudaDevice(Facts given, int device, std::string architecture)
+      : Device(std::move(given)), device_(device), architecture_(std::move(architecture)) {
     driver().retain_context(&context_, device);
   }
 
@@ -112,8 +122,12 @@ class CudaDevice final : public Device {
             }};
   }
 
-  void upload(void* to, const void* from, std::int64_t size, Stream stream) override { copy(driver().upload, to, from, size, stream); }
-  void download(void* to, const void* from, std::int64_t size, Stream stream) override { copy(driver().download, to, from, size, stream); }
+  void upload(void* to, const void* from, std::int64_t size, Stream stream) override {
+    copy(driver().upload, to, from, size, stream);
+  }
+  void download(void* to, const void* from, std::int64_t size, Stream stream) override {
+    copy(driver().download, to, from, size, stream);
+  }
 
   void synchronize(Stream stream) override {
     const Entered entered(context_);
@@ -164,7 +178,8 @@ class CudaDevice final : public Device {
   static void refuse_capture(Stream stream) {
     int capturing = 0;
     driver().is_capturing(stream, &capturing);
-    if (capturing != 0) throw value_error("weights cannot be made, moved or decoded while a CUDA graph is being captured; do that first");
+    if (capturing != 0)
+      throw value_error("weights cannot be made, moved or decoded while a CUDA graph is being captured; do that first");
   }
 
   template <typename Copy>
@@ -187,9 +202,13 @@ Target target_for(int version, const std::string& model) {
   const Target* forced = forced_target(Family::cuda);
   const Target* best = nullptr;
   for (const Target& target : all_targets()) {
-    if (target.family == Family::cuda && std::stoi(target.architecture().substr(3)) <= version && (forced == nullptr || forced == &target)) best = &target;
+    if (target.family == Family::cuda && std::stoi(target.architecture().substr(3)) <= version &&
+        (forced == nullptr || forced == &target))
+      best = &target;
   }
-  if (best == nullptr) throw system_error("the {} is sm_{}, but {} or later is needed", model, version, forced != nullptr ? forced->name : "sm_80");
+  if (best == nullptr)
+    throw system_error("the {} is sm_{}, but {} or later is needed", model, version,
+                       forced != nullptr ? forced->name : "sm_80");
   return *best;
 }
 
@@ -197,7 +216,8 @@ Target target_for(int version, const std::string& model) {
 
 std::unique_ptr<Device> open(std::int64_t ordinal) {
   const int count = device_count();
-  if (ordinal < 0 || ordinal >= count) throw value_error("there is no device cuda:{}; this machine has {} CUDA devices", ordinal, count);
+  if (ordinal < 0 || ordinal >= count)
+    throw value_error("there is no device cuda:{}; this machine has {} CUDA devices", ordinal, count);
   int device = 0;
   driver().device(&device, static_cast<int>(ordinal));
   const auto attribute = [&](Attribute which) {
@@ -209,7 +229,8 @@ std::unique_ptr<Device> open(std::int64_t ordinal) {
   driver().device_name(model.data(), model.size() - 1, device);
   const int version = 10 * attribute(major_version) + attribute(minor_version);
   const std::string name = text("cuda:{}", ordinal);
-  Device::Facts facts{name, name, model.data(), target_for(version, model.data()), attribute(multiprocessors), attribute(l2_size)};
+  Device::Facts facts{
+      name, name, model.data(), target_for(version, model.data()), attribute(multiprocessors), attribute(l2_size)};
   facts.target.shared_limit = std::min<std::int64_t>(facts.target.shared_limit, attribute(shared_limit));
   return std::make_unique<CudaDevice>(std::move(facts), device, text("sm_{}", version));
 }

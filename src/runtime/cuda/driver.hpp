@@ -13,7 +13,13 @@ namespace bitlathe::cuda {
 using Handle = void*;  // a context, module, function, stream, event, graph or pool
 
 // CUdevice_attribute
-enum Attribute : std::uint8_t { multiprocessors = 16, l2_size = 38, major_version = 75, minor_version = 76, shared_limit = 97 };
+enum Attribute : std::uint8_t {
+  multiprocessors = 16,
+  l2_size = 38,
+  major_version = 75,
+  minor_version = 76,
+  shared_limit = 97
+};
 
 struct LaunchAttribute {
   int id;

@@ -32,7 +32,8 @@ std::vector<std::string> usable_names() {
 
 // Finding the file without opening it lets a warm cache skip a library of 100 MB.
 fs::path locate() {
-  const fs::path packages = fs::absolute(binary_holding(reinterpret_cast<const void*>(&compile))).parent_path() / "../..";
+  const fs::path packages =
+      fs::absolute(binary_holding(reinterpret_cast<const void*>(&compile))).parent_path() / "../..";
   const std::array<fs::path, 3> folders{packages / "nvidia/cu13/lib", packages / "nvidia/cuda_nvrtc/lib",
                                         fs::path(environment("CUDA_HOME").value_or("/usr/local/cuda")) / "lib64"};
   const std::vector<std::string> names = usable_names();
@@ -49,8 +50,10 @@ fs::path locate() {
       log(error.what());
     }
   }
-  throw system_error("compiling for CUDA needs NVRTC, but no {} was found, and a later one would not suit the driver; install "
-                     "bitlathe[cuda] (CUDA 13) or nvidia-cuda-nvrtc-cu12, or set CUDA_HOME", join(names, " or "));
+  throw system_error(
+      "compiling for CUDA needs NVRTC, but no {} was found, and a later one would not suit the driver; install "
+      "bitlathe[cuda] (CUDA 13) or nvidia-cuda-nvrtc-cu12, or set CUDA_HOME",
+      join(names, " or "));
 }
 
 const fs::path& library_path() {
@@ -79,7 +82,8 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   const auto start = std::chrono::steady_clock::now();
   const Nvrtc& api = nvrtc();
   Handle program = nullptr;
-  if (api.create.unchecked(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr) != 0) throw system_error("NVRTC is out of memory");
+  if (api.create.unchecked(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr) != 0)
+    throw system_error("NVRTC is out of memory");
   const std::shared_ptr<Handle> owner(&program, api.destroy.unchecked);
   const auto fetch = [&](const auto& size_of, const auto& copy) {
     std::size_t size = 0;
@@ -94,15 +98,18 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   const int status = api.compile.unchecked(program, static_cast<int>(words.size()), words.data());
   std::string report = fetch(api.log_size, api.log);
   std::erase(report, '\0');
-  if (status != 0) throw Error(ErrorKind::compile, text("{} failed with status {}:\n{}", compiler_description(), status, report));
-  log(text("NVRTC took {:.2f} s\n{}", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), report));
+  if (status != 0)
+    throw Error(ErrorKind::compile, text("{} failed with status {}:\n{}", compiler_description(), status, report));
+  log(text("NVRTC took {:.2f} s\n{}", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+           report));
   return fetch(api.cubin_size, api.cubin);
 }
 
 }  // namespace
 
 std::string compile(const std::string& source, const std::string& architecture) {
-  const std::vector<std::string> options{"--gpu-architecture=" + architecture, "--std=c++17", "--fmad=false", "--ptxas-options=-v", "-w"};
+  const std::vector<std::string> options{"--gpu-architecture=" + architecture, "--std=c++17", "--fmad=false",
+                                         "--ptxas-options=-v", "-w"};
   const fs::path& compiler = library_path();
   const std::string recipe = text("{} {} {}\n{}\n{}", compiler.string(), fs::file_size(compiler),
                                   fs::last_write_time(compiler).time_since_epoch().count(), join(options, " "), source);

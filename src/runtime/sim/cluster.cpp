@@ -51,7 +51,8 @@ Cluster::BlockIndex Cluster::block_index(int cluster, int warp) const {
 
 Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access) {
   std::vector<Memory>& memories = space == ir::Space::global ? tensors_ : shared_;
-  if (which >= memories.size()) throw Fault{"out of bounds: this address lies in no tensor, and in no block of the cluster"};
+  if (which >= memories.size())
+    throw Fault{"out of bounds: this address lies in no tensor, and in no block of the cluster"};
   if (space == ir::Space::global) return memories[which];
   const auto rank = static_cast<int>(which / program_->shared_tiles.size());
   if (rank != access.warp / warps_per_block_) {
@@ -66,11 +67,13 @@ Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access
 Error Cluster::report(const Fault& fault, const Access& access) const {
   const auto who = [&](const Access& by) {
     const int first = by.warp % warps_per_block_ * ir::warp_size;
-    const std::string thread = by.lane < 0 ? text("threads {} to {}", first, first + ir::warp_size - 1) : text("thread {}", first + by.lane);
+    const std::string thread =
+        by.lane < 0 ? text("threads {} to {}", first, first + ir::warp_size - 1) : text("thread {}", first + by.lane);
     return text("{} of block {}", thread, bracketed(block_index(by.cluster, by.warp)));
   };
   std::string message = access.where->annotate(text("{} ({})", fault.message, who(access)));
-  if (fault.other.where != nullptr) message += "\n" + fault.other.where->annotate(text("the other is here ({})", who(fault.other)));
+  if (fault.other.where != nullptr)
+    message += "\n" + fault.other.where->annotate(text("the other is here ({})", who(fault.other)));
   return {ErrorKind::simulation, message};
 }
 
@@ -94,7 +97,9 @@ bool Cluster::release_barrier(int rank) {
   const int first = rank * warps_per_block_;
   const ir::Op* barrier = states_[first].waits_at;
   const std::span states = std::span(states_).subspan(first, warps_per_block_);
-  if (barrier == nullptr || barrier->code != OpCode::barrier || std::ranges::count(states, barrier, &State::waits_at) < warps_per_block_) return false;
+  if (barrier == nullptr || barrier->code != OpCode::barrier ||
+      std::ranges::count(states, barrier, &State::waits_at) < warps_per_block_)
+    return false;
   Clock all;
   for (const Warp& warp : std::span(warps_).subspan(first, warps_per_block_)) merge(all, warp.known);
   for (Warp& warp : std::span(warps_).subspan(first, warps_per_block_)) warp.known = all;
@@ -116,16 +121,23 @@ void Cluster::check_ending() const {
   if (stuck != states_.end()) {
     const auto warp = static_cast<int>(stuck - states_.begin());
     const std::size_t first = stuck->waits_at->code == OpCode::barrier ? warp / warps_per_block_ * warps_per_block_ : 0;
-    const auto other = std::ranges::find_if(std::span(states_).subspan(first), [&](const State& state) { return state.waits_at != stuck->waits_at; });
+    const auto other = std::ranges::find_if(std::span(states_).subspan(first),
+                                            [&](const State& state) { return state.waits_at != stuck->waits_at; });
     const bool elsewhere = other != std::span(states_).end() && !other->ended;
-    throw report({text("deadlock: not every thread arrives at this barrier{}", elsewhere ? ", and some wait at another" : ""),
-                  elsewhere ? warps_[&*other - states_.data()].access(0) : Access{}}, warps_[warp].access(0));
+    throw report(
+        {text("deadlock: not every thread arrives at this barrier{}", elsewhere ? ", and some wait at another" : ""),
+         elsewhere ? warps_[&*other - states_.data()].access(0) : Access{}},
+        warps_[warp].access(0));
   }
   for (std::size_t rank = 0; rank < visits_.size(); ++rank) {
     for (const Access& visit : visits_[rank]) {
       const auto outlasts = [&](const Warp& host) { return visit.time < host.known[visit.warp]; };
-      if (visit.where == nullptr || std::ranges::any_of(std::span(warps_).subspan(rank * warps_per_block_, warps_per_block_), outlasts)) continue;
-      throw report({text("race: the block of rank {} may have ended already; pass the cluster's barrier afterwards", rank)}, visit);
+      if (visit.where == nullptr ||
+          std::ranges::any_of(std::span(warps_).subspan(rank * warps_per_block_, warps_per_block_), outlasts))
+        continue;
+      throw report(
+          {text("race: the block of rank {} may have ended already; pass the cluster's barrier afterwards", rank)},
+          visit);
     }
   }
 }

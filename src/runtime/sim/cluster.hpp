@@ -9,7 +9,8 @@
 
 namespace bitlathe::sim {
 
-// The blocks that run at one time, and the barriers between their warps. One object serves each cluster of a launch in turn.
+// The blocks that run at one time, and the barriers between their warps. One object serves each cluster of a launch in
+// turn.
 class Cluster {
  public:
   using BlockIndex = std::array<std::int64_t, 3>;

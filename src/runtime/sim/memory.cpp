@@ -28,13 +28,15 @@ std::span<Memory::History> Memory::histories(std::int64_t offset, int size) {
 
 void Memory::note(History& history, Use use, const Access& access, const Clock& known) const {
   const char* verb = use == Use::read ? "read" : "write";
-  if (history.in_flight) throw Fault{text("race: this {} of {} meets a copy that has not been waited for", verb, name_), history.write};
+  if (history.in_flight)
+    throw Fault{text("race: this {} of {} meets a copy that has not been waited for", verb, name_), history.write};
   if (history.write.where != nullptr && !history.write.precedes(access, known)) {
     throw Fault{text("race: nothing orders this {} of {} after another thread's write", verb, name_), history.write};
   }
   if (use != Use::read) {
     for (const Access& read : history.reads) {
-      if (!read.precedes(access, known)) throw Fault{text("race: nothing orders this write of {} after another thread's read", name_), read};
+      if (!read.precedes(access, known))
+        throw Fault{text("race: nothing orders this write of {} after another thread's read", name_), read};
     }
     history.write = access;
     history.in_flight = use == Use::start_copy;
@@ -42,7 +44,8 @@ void Memory::note(History& history, Use use, const Access& access, const Clock& 
     return;
   }
   // One read stands for each warp of this cluster, and one for all earlier clusters.
-  const auto same = std::ranges::find_if(history.reads, [&](const Access& read) { return read.cluster == access.cluster && read.warp == access.warp; });
+  const auto same = std::ranges::find_if(
+      history.reads, [&](const Access& read) { return read.cluster == access.cluster && read.warp == access.warp; });
   if (same != history.reads.end()) {
     const bool ordered = same->precedes(access, known);
     *same = access;
@@ -54,7 +57,8 @@ void Memory::note(History& history, Use use, const Access& access, const Clock& 
 
 std::byte* Memory::use(Use use, std::int64_t offset, int size, const Access& access, const Clock& known) {
   if (offset < extent_.begin || offset + size > extent_.end) {
-    throw Fault{text("out of bounds: bytes {} to {} of {}, which has bytes {} to {}", offset, offset + size - 1, name_, extent_.begin, extent_.end - 1)};
+    throw Fault{text("out of bounds: bytes {} to {} of {}, which has bytes {} to {}", offset, offset + size - 1, name_,
+                     extent_.begin, extent_.end - 1)};
   }
   if (reinterpret_cast<std::uintptr_t>(origin_ + offset) % std::min(size, widest_access) != 0) {
     throw Fault{text("misaligned: {} bytes at byte {} of {}", size, offset, name_)};

@@ -33,7 +33,9 @@ class SimDevice final : public Device {
   }
 
  private:
-  std::unique_ptr<Executable> load(const Request& request) override { return std::make_unique<SimExecutable>(request.lowered(facts.target)); }
+  std::unique_ptr<Executable> load(const Request& request) override {
+    return std::make_unique<SimExecutable>(request.lowered(facts.target));
+  }
 };
 
 }  // namespace

@@ -18,12 +18,15 @@ using ir::warp_size;
 constexpr std::int64_t max_turns = 1 << 22;  // of one while loop
 
 int register_count(ir::Type type) { return type.is_pointer() ? 1 : type.lanes; }
-void copy_registers(const Bits* from, ir::Type type, Bits* to) { std::copy_n(from, register_count(type) * warp_size, to); }
+void copy_registers(const Bits* from, ir::Type type, Bits* to) {
+  std::copy_n(from, register_count(type) * warp_size, to);
+}
 
 // Between one thread's registers and the bytes of its vector.
 void to_bytes(const Bits* thread, ir::Type type, std::byte* bytes) {
   const std::ptrdiff_t size = size_of(type.dtype);
-  for (std::ptrdiff_t lane = 0; lane < type.lanes; ++lane) std::memcpy(bytes + lane * size, thread + lane * warp_size, size);
+  for (std::ptrdiff_t lane = 0; lane < type.lanes; ++lane)
+    std::memcpy(bytes + lane * size, thread + lane * warp_size, size);
 }
 
 void from_bytes(const std::byte* bytes, ir::Type type, Bits* thread) {
@@ -45,7 +48,8 @@ Warp::Warp(Cluster& cluster, int index)
       live_(~Mask{0} >> std::max(first_thread_ + warp_size - program_->kernel->threads, 0)),
       registers_(static_cast<std::size_t>(program_->register_count) * warp_size) {
   for (const ir::Value constant : program_->constants) {
-    std::fill_n(registers(program_->register_of(constant)), warp_size, program_->kernel->info(constant).constant.value_or(0));
+    std::fill_n(registers(program_->register_of(constant)), warp_size,
+                program_->kernel->info(constant).constant.value_or(0));
   }
   for (const Tile& tile : program_->local_tiles) local_tiles_.emplace_back(tile.size * warp_size);
 }
@@ -58,7 +62,8 @@ void Warp::restart() {
 }
 
 Access Warp::access(int lane) const {
-  return {where_, cluster_->number(), known[index_], static_cast<std::int16_t>(index_), static_cast<std::int16_t>(lane)};
+  return {where_, cluster_->number(), known[index_], static_cast<std::int16_t>(index_),
+          static_cast<std::int16_t>(lane)};
 }
 
 template <typename Visit>
@@ -75,7 +80,8 @@ Warp::Mask Warp::where_true(int condition) {
 void Warp::require_all(Mask wanted, std::string_view what) const {
   const Mask here = frames_.back().mask;
   if (here == wanted) return;
-  throw Fault{text("deadlock: {} needs all {} lanes of the warp, but only {} reach it", what, std::popcount(wanted), std::popcount(here))};
+  throw Fault{text("deadlock: {} needs all {} lanes of the warp, but only {} reach it", what, std::popcount(wanted),
+                   std::popcount(here))};
 }
 
 void Warp::enter(const Step& owner, int region, Mask mask) {
@@ -109,7 +115,8 @@ void Warp::leave() {
   } else if (op.code == OpCode::while_loop) {
     where_ = &op.where;
     if (frame.turns > max_turns) throw Fault{text("deadlock: this loop has not ended after {} turns", max_turns)};
-    const Mask going = frame.region == 0 ? frame.mask & where_true(program_->register_of(op.regions[0].yields[0])) : frame.mask;
+    const Mask going =
+        frame.region == 0 ? frame.mask & where_true(program_->register_of(op.regions[0].yields[0])) : frame.mask;
     enter(owner, 1 - frame.region, going);
     if (going != 0) frames_.back().turns = frame.turns + frame.region;
   } else if (op.code == OpCode::call) {
@@ -123,7 +130,8 @@ void Warp::leave() {
 
 void Warp::wait_for_copies(int pending) {
   each_lane([&](int lane) {
-    for (std::deque<Copy>& copies = copies_[lane]; !copies.empty() && copies[0].group < groups_[lane] - pending; copies.pop_front()) {
+    for (std::deque<Copy>& copies = copies_[lane]; !copies.empty() && copies[0].group < groups_[lane] - pending;
+         copies.pop_front()) {
       copies[0].memory->finish_copy(copies[0].offset, copies[0].size, access(lane));
     }
   });
@@ -137,7 +145,8 @@ void Warp::call(const Step& step) {
   copying_ |= instruction.effect == ir::Effect::async_copy;
   for (std::size_t i = 0; i < step.operands.size(); ++i) {
     const ir::Value argument = instruction.body.arguments[i];
-    copy_registers(registers(step.operands[i]), program_->kernel->type(argument), registers(program_->register_of(argument)));
+    copy_registers(registers(step.operands[i]), program_->kernel->type(argument),
+                   registers(program_->register_of(argument)));
   }
   if (outer_call_ == nullptr) outer_call_ = &step;
   frames_.push_back({&step, &program_->instructions[step.op->number], frames_.back().mask});
@@ -167,7 +176,8 @@ void Warp::compute(const Step& step) {
   switch (op.code) {
     case OpCode::select: each([&](int i, int lane) { return in(in(0)[lane] != 0 ? 1 : 2)[i]; }); break;
     case OpCode::vector:
-      for (int lane = 0; lane < step.type.lanes; ++lane) std::copy_n(in(lane), warp_size, registers(step.result + lane));
+      for (int lane = 0; lane < step.type.lanes; ++lane)
+        std::copy_n(in(lane), warp_size, registers(step.result + lane));
       break;
     case OpCode::extract: std::copy_n(in(0) + op.number * warp_size, warp_size, result); break;
     case OpCode::bitcast: bitcast(step); break;
@@ -183,7 +193,8 @@ void Warp::compute(const Step& step) {
       each([&](int, int lane) {
         const std::size_t tile = memory_of(in(0)[lane]);
         const std::size_t rank = std::min<Bits>(in(1)[lane], program_->kernel->cluster);
-        return in(0)[lane] - pointer_to(tile) + pointer_to(rank * program_->shared_tiles.size() + tile % program_->shared_tiles.size());
+        return in(0)[lane] - pointer_to(tile) +
+               pointer_to(rank * program_->shared_tiles.size() + tile % program_->shared_tiles.size());
       });
       break;
     case OpCode::shuffle: each([&](int i, int lane) { return in(0)[i - lane + in(1)[lane] % warp_size]; }); break;
@@ -227,7 +238,9 @@ void Warp::check_index(const Step& step) {
   each_lane([&](int lane) {
     const std::int64_t index = ir::integer_of(index_dtype, registers(step.operands[0])[lane]);
     const std::int64_t extent = ir::integer_of(extent_dtype, registers(step.operands[1])[lane]);
-    if (index < 0 || index >= extent) throw Fault{text("out of bounds: index {} on axis {} of {}, whose extent is {}", index, op.number, op.text, extent)};
+    if (index < 0 || index >= extent)
+      throw Fault{
+          text("out of bounds: index {} on axis {} of {}, whose extent is {}", index, op.number, op.text, extent)};
   });
 }
 
@@ -245,7 +258,8 @@ bool Warp::execute(const Step& step) {
     case OpCode::load:
     case OpCode::store: transfer(step); break;
     case OpCode::for_loop:
-      std::copy_n(registers(step.operands[0]), warp_size, registers(program_->register_of(step.op->regions[0].arguments[0])));
+      std::copy_n(registers(step.operands[0]), warp_size,
+                  registers(program_->register_of(step.op->regions[0].arguments[0])));
       count_on(step, mask);
       break;
     case OpCode::while_loop: enter(step, 0, mask); break;

@@ -1,0 +1,70 @@
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+
+#include "codegen/codegen.hpp"
+#include "ir/builder.hpp"
+#include "ir/print.hpp"
+#include "ir/verify.hpp"
+#include "runtime/request.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::string_view sample = R"(import bitlathe as bl
+import bitlathe.lang as T
+
+def twice(value):
+    return value + value
+
+@bl.kernel
+def sample(x: T.Dense[T.float32, 1], step: T.const = 2):
+    assert x.shape[0] > 0
+    with T.grid(1, threads=32):
+        total = 0.0
+        unused = x[0] * 3
+        for i in range(0, 8, step):
+            total += twice(x[i * 1 + 0]) if i > 2 else 1
+        x[T.thread_index()] = total
+)";
+
+ir::Kernel lowered(std::string_view source, std::string_view target) {
+  return Request{"", "", {}, {make_source("sample.py", source)}}.lowered(target_named(target));
+}
+
+TEST(Compiler, PrintsTheLoweredKernel) { EXPECT_EQ(ir::print(lowered(sample, "cuda:sm_80")), R"(GOLDEN)"); }
+
+TEST(Compiler, AMangledKernelCompilesOrIsRefused) {
+  EXPECT_TRUE(rc::check([] {
+    for (int attempt = 0; attempt < 10; ++attempt) {
+      std::string source(sample);
+      const auto place = [&] { return *rc::gen::resize(100, rc::gen::inRange<std::size_t>(0, source.size())); };
+      const std::string piece = source.substr(place(), *rc::gen::inRange(0, 12));
+      source.replace(place(), *rc::gen::inRange(0, 6), piece);
+      try {
+        RC_ASSERT(codegen::source(lowered(source, "cpu:avx2"), target_named("cpu:avx2")).find("extern \"C\"") !=
+                  std::string::npos);
+      } catch (const Error& error) {
+        RC_ASSERT(std::string_view(error.what()).starts_with("sample.py"));
+      }
+    }
+  }));
+}
+
+TEST(Verifier, FindsWrongTypesAndValuesOutOfScope) {
+  const auto verified = [](const std::function<void(ir::Builder&)>& fill) {
+    ir::Kernel kernel;
+    ir::Builder builder(kernel);
+    kernel.body = builder.region([&] { fill(builder); });
+    ir::verify(kernel);
+  };
+  const auto cell = [](ir::Builder& builder) { return builder.allocate({DType::int32, 1, ir::Space::local}, 1); };
+  EXPECT_NO_THROW(
+      verified([&](ir::Builder& builder) { builder.store(cell(builder), builder.integer(DType::int32, 1)); }));
+  EXPECT_THROW(verified([&](ir::Builder& builder) { builder.store(cell(builder), builder.integer(DType::int64, 1)); }),
+               Error);
+  EXPECT_THROW(verified([&](ir::Builder& builder) { builder.store(cell(builder), builder.fresh({DType::int32})); }),
+               Error);
+}
+
+}  // namespace
+}  // namespace bitlathe

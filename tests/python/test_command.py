@@ -1,0 +1,96 @@
+import json
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import bitlathe as bl
+import pytest
+from conftest import COMMAND, ROOT, command, info
+
+LINEAR = ROOT / "examples/linear.py"
+needs_nvrtc = pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
+
+
+def test_info():
+    assert info()["version"] == bl.__version__ and info()["devices"][0]["name"] == "cpu"
+    assert re.search(r"missing +CUDA", command("info", CUDA_VISIBLE_DEVICES="").stdout)
+
+
+def test_bench():
+    report = json.loads(command("bench", "--device=cpu", "--shape=256X512", "-m", "1,3", "--json").stdout)
+    assert [(cell["m"], cell["n"], cell["k"]) for cell in report["results"]] == [(1, 256, 512), (3, 256, 512)]
+    assert all(cell["microseconds"] > 0 and cell["read_microseconds"] > 0 for cell in report["results"])
+
+
+@pytest.mark.parametrize("target", info()["targets"])
+def test_compile(target, tmp_path):
+    assert command("compile", LINEAR, "--target", target, "--emit", "ir").stdout.startswith("kernel linear")
+    source = command("compile", LINEAR, "--target", target).stdout
+    assert "linear_kernel" in source and "#include" not in source
+    if target.startswith("cuda") and "cuda_compiler" not in info():
+        pytest.skip("NVRTC is not installed")
+    done = command(
+        "compile", LINEAR, "--target", target, "--emit", "binary", "-o", tmp_path / "out", "--json", "-D", "BM=32"
+    )
+    assert json.loads(done.stdout)["target"] == target and (tmp_path / "out").read_bytes().startswith(b"\x7fELF")
+
+
+SAVED = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "tabs": lambda text: text.replace("    ", "\t"),
+    "empty lines and blanks": lambda text: "\n\n" + text.replace("\n", "  \n\n"),
+    "no last newline": str.rstrip,
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_as_people_save_it(way, tmp_path):
+    (tmp_path / "k.py").write_bytes(SAVED[way](LINEAR.read_text()).encode())
+    saved, clean = (command("compile", file, "--target", "CUDA:SM_90") for file in (tmp_path / "k.py", LINEAR))
+    assert saved.returncode == 0 and saved.stdout == clean.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["compile", "absent.py", "--target=cpu:avx2"], "cannot read 'absent.py'"),
+        (["compile", LINEAR, "--target=cuda:sm_70"], "no target 'cuda:sm_70'"),
+        (["compile", LINEAR, "--target=cpu:avx2", "-D", "BX=1"], "no constant 'BX'"),
+        (["compile", LINEAR, "--target=cpu:avx2", "-o", LINEAR], "the kernel file"),
+        (["compile", "/dev/zero", "--target=cpu:avx2"], "longer than the limit"),
+        (["bench", "--device=cpu", "--shape=12"], "not '12'"),
+        (["bench", "--device=cpu", "--format=int44"], "'int44'"),
+    ],
+)
+def test_a_refusal_names_its_cause(words, message):
+    done = command(*words)
+    assert done.returncode == 1 and message in done.stderr and not done.stdout
+
+
+def build(cache, *more):
+    """The binary, and whether the compiler ran."""
+    words = [COMMAND, "compile", LINEAR, "--target=cuda:sm_80", "--emit=binary", *more]
+    done = subprocess.run(
+        words, capture_output=True, check=True, env={"BITLATHE_CACHE_DIR": cache, "BITLATHE_LOG": "1"}
+    )
+    return done.stdout, b"NVRTC took" in done.stderr
+
+
+@needs_nvrtc
+def test_the_cache_is_used_and_mends_itself(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        (binary,) = {binary for binary, _ in pool.map(build, [tmp_path] * 4)}
+    (entry,) = tmp_path.iterdir()
+    assert build(tmp_path) == (binary, False)
+    assert build(tmp_path, "-DBM=32")[1]
+    (other,) = set(tmp_path.iterdir()) - {entry}
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), other.read_bytes()):
+        entry.write_bytes(damaged)
+        assert build(tmp_path) == (binary, True) and entry.read_bytes() == whole
+
+
+@needs_nvrtc
+def test_a_cache_that_cannot_be_written_is_passed_over():
+    assert build(LINEAR / "cache")[0].startswith(b"\x7fELF")

@@ -1,0 +1,77 @@
+"""Instruction sets and threads."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import bitlathe as bl
+import numpy as np
+import pytest
+from conftest import COMMAND, ROOT, command, info, python
+from reference import Case, assert_product, random_x
+
+
+@pytest.mark.parametrize("target", [name for name in info()["targets"] if name.startswith("cpu:")])
+def test_the_table_of_cases_on_each_instruction_set(target):
+    if command("info", BITLATHE_TARGET=target).returncode != 0:
+        pytest.skip(f"this processor cannot run {target}")
+    files = [ROOT / "tests/python" / name for name in ("test_matmul.py", "test_weights.py", "test_instructions.py")]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not sim and not cuda", *files],
+        env=os.environ | {"BITLATHE_TARGET": target},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_library_needs_no_compiler():
+    source = (
+        "import bitlathe as bl, numpy as np; print(bl.matmul(np.ones(16, 'f2'), bl.quantize(np.ones((1, 16)), 'int3')))"
+    )
+    assert python(source, CXX="false").stdout == "[16.]\n"
+
+
+@pytest.mark.parametrize(("processor", "target"), [("Nehalem", "cpu:scalar"), ("Haswell", "cpu:avx2")])
+def test_an_older_processor_runs_a_lower_level(processor, target):
+    if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
+        pytest.skip("this needs qemu-x86_64 on an x86 machine")
+    emulated = ["qemu-x86_64", "-cpu", processor, COMMAND]
+    done = subprocess.run([*emulated, "bench", "--device=cpu", "--shape=16x64"], capture_output=True, text=True)
+    assert done.returncode == 0 and target in done.stdout, done.stderr
+    forced = subprocess.run(
+        [*emulated, "info"], capture_output=True, text=True, env=os.environ | {"BITLATHE_TARGET": "cpu:avx512"}
+    )
+    assert forced.returncode == 1 and "lacks those instructions" in forced.stderr
+
+
+def test_the_same_bits_from_many_threads_at_once():
+    w, values = Case(n=300, k=512).make("cpu")
+    x = random_x((3, 512), "float32")
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: bl.matmul(x, w), range(1000)))
+    assert len({y.tobytes() for y in results}) == 1
+    assert_product(results[0], x, values)
+
+
+def test_a_forked_child_has_threads_of_its_own():
+    source = """
+        import bitlathe as bl, numpy as np, os
+        w, x = bl.quantize(np.ones((512, 64)), "int4"), np.ones(64, np.float32)
+        bl.matmul(x, w)
+        if os.fork() == 0:
+            print(bl.matmul(x, w).sum(), len(os.listdir("/proc/self/task")), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(source, BITLATHE_NUM_THREADS="3").stdout == "32768.0 3\n"
+
+
+def test_offsets_past_32_bits():
+    w, values = Case(n=16, k=16).make("cpu")
+    x, y = np.zeros((2, 3, 2**30 + 8), np.float16)[:, :, :16]  # untouched pages take no memory
+    x[:] = random_x((3, 16), "float16")
+    assert_product(bl.matmul(x, w, out=y), x, values)
