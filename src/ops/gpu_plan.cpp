@@ -49,7 +49,7 @@ std::vector<GpuPlan> gpu_plans(const Packing& packing, std::int64_t rows, int se
                                const Target& target, int processors) {
   std::vector<GpuPlan> plans;
   if (batch_invariant || segment == last_segment) {
-    const int tokens = std::clamp(1 << segment, 8, 64);
+    const int tokens = std::clamp(1 << segment, 8, packing.span < 64 ? 32 : 64);  // short spans need more registers
     plans = {{true, tokens, 4, 1, 2, 1, 3}, {true, tokens, 4, 1, 1, 1, 3}};
   } else {
     for (const int split : {1, 2, 4, 8}) {

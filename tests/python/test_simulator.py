@@ -9,7 +9,7 @@ COPY = "copy_async(s[4 * t], x[0], 16)\ncommit_copies()\n"
 
 # Each kernel is wrong without the lines marked `+`, and right with them. The line marked `!` is the one reported.
 FAULTS = {
-    "read after write": ("s[t] = t\n+T.barrier()\n!x[64 + t] = s[63 - t]", "race: nothing orders"),
+    "read after write": ("s[t] = t\n+T.barrier()\n!x[64 + t] = s[t % 32]", "race: nothing orders"),
     "within a warp": ("s[t] = t\n+T.sync_warp()\n!x[64 + t] = s[t ^ 1]", "another thread's write"),
     "write after read": ("x[t] = s[0]\n+T.barrier()\nif t == 63:\n!    s[0] = 1", "another thread's read"),
     "two writers": ("i = 0\n+i = t\n!x[i] = t", "race"),

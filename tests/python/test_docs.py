@@ -1,0 +1,19 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.stem}-{i}": code
+    for page in PAGES
+    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_docs_code_runs(name, tmp_path):
+    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    subprocess.run([sys.executable, tmp_path / "example.py"], check=True)
