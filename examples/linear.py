@@ -12,7 +12,7 @@ def linear(
     BM: T.const = 64,
     BN: T.const = 64,
     BK: T.const = 32,
-):
+) -> None:
     M, K = x.shape
     N = w.shape[0]
     assert w.shape == (N, K) and y.shape == (M, N)  # checked at launch

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-
 from bitlathe import _core
 from bitlathe.errors import InvalidType, InvalidValue
 

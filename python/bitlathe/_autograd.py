@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-
 from bitlathe.errors import InvalidValue
 
 

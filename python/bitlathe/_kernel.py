@@ -8,7 +8,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-
 from bitlathe import _core
 from bitlathe._arrays import borrow, dtype_name, is_writable, stream_of
 from bitlathe.errors import InvalidType, InvalidValue

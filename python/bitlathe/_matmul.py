@@ -18,7 +18,7 @@ def matmul(
     """x [..., K] @ w.T + bias, as an array of x's kind.
 
     `activations="int8"` rounds x on the fly, which is faster and less exact. With `batch_invariant`, a row's bits do
-    not depend on the other rows or on their number. The result has x's dtype unless `out_dtype` or `out` says otherwise.
+    not depend on the other rows or on their number. The result has x's dtype unless `out_dtype` or `out` has another.
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")

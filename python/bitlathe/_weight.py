@@ -3,7 +3,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, borrow, stream_of, to_numpy
 from bitlathe.errors import InvalidType

@@ -10,7 +10,7 @@ HEAD = "import bitlathe as bl\nimport bitlathe.lang as T\n"
 
 def kernel_source(body, parameters="x: T.Tensor[T.int32, 1]", grid="1, threads=64", before=""):
     inner = textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
-    return f"{HEAD}{textwrap.dedent(before)}\n@bl.kernel\ndef k({parameters}):\n    with T.grid({grid}) as block:\n{inner}\n"
+    return f"{HEAD}{before}\n@bl.kernel\ndef k({parameters}):\n    with T.grid({grid}) as block:\n{inner}\n"
 
 
 def run(source, device, *arrays):

@@ -52,7 +52,8 @@ def source_for(module, lanes, word, expression, prologue, grid):
     before = f"from bitlathe.kernels.instructions.{module} import {', '.join(sorted(names))}\n"
     before += f"def f(words):\n    return T.bitcast(words, T.float32[{lanes}])\n"
     body = "row = block * T.block_size() + T.thread_index()\n"
-    body += f"a, b, c = [T.load(x[row, i, 0], T.{word}[{lanes}]) for i in range(3)]\n{prologue}T.store(y[row, 0], {expression})"
+    body += f"a, b, c = [T.load(x[row, i, 0], T.{word}[{lanes}]) for i in range(3)]\n"
+    body += f"{prologue}T.store(y[row, 0], {expression})"
     return kernel_source(body, PARAMETERS, grid, before)
 
 

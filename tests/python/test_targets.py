@@ -18,7 +18,10 @@ for case, dtype, sizes in {cases}:
         _core.compile_plan(w._handle, plan, dtype, "cuda:{target}")
 """
 USUAL = '[(Case(), "float16", (1, 16, 64, 300))]'
-HEAVY = '[(Case("uint7", group=16, zeros="float", offsets=np.float32), "bfloat16", (8, 300)), (Case("int8"), "bfloat16", (32,))]'
+HEAVY = """[
+    (Case("uint7", group=16, zeros="float", offsets=np.float32), "bfloat16", (8, 300)),
+    (Case("int8"), "bfloat16", (32,)),
+]"""
 
 
 @pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
