@@ -8,7 +8,7 @@ Subtracting 64 + zero leaves level - zero. A level that already lies inside the 
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import add_pairs, and_or, and_xor
+from bitlathe.kernels.instructions.ptx import add_pairs, and_or, and_xor, multiply_add_pairs, multiply_pairs, round_pair
 from bitlathe.kernels.packing import shift_right
 from bitlathe.kernels.records import Record
 
@@ -53,7 +53,7 @@ def decode_pair(tile, words, unit, byte, zero, dtype):
 
 def decode_fragment(tile, words, step, rows, dtype):
     """The 16 x 16 weights of one step along K, in the layout MMA_A."""
-    pairs = [decode_pair(tile, words, 2 * step + i, byte, rows[i].zero, dtype) for byte in range(2) for i in range(2)]
+    pairs = [rows[i].finish(decode_pair(tile, words, 2 * step + i, byte, rows[i].zero, dtype)) for byte in range(2) for i in range(2)]
     return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), dtype[8])
 
 
@@ -65,7 +65,32 @@ class Row:
         given = Record(records, start, tables, row, 1)
         self.scale = given.scale * global_scale if scheme.has_global_scale else given.scale
         self.zero = given.zero + scheme.bias
-        self.shift = given.offset
+        self.shift, self.shifted = given.offset, scheme.float_zeros or scheme.offsets >= 0
         if scheme.float_zeros:  # the nearest level is subtracted exactly, and the rest joins the offset
             self.zero = T.float32(T.int32(min(max(self.zero, 0), (1 << scheme.bits) - 1) + 0.5))
             self.shift -= (given.zero - (self.zero - scheme.bias)) * self.scale
+
+    def finish(self, pair):
+        """The scale and the shift are left for the sums."""
+        return pair
+
+
+class ScaledRow:
+    """A row whose scale and shift go on the weights, which rounds them to 16 bits.
+
+    A scale that has more bits than that is applied in two parts, so that the product is still rounded only once.
+    """
+
+    def __init__(self, scheme, row, boost, dtype):
+        scale, self.zero = row.scale * boost, row.zero
+        self.high = round_pair(scale, scale, dtype)
+        rest = scale - T.float32(self.high[0])
+        self.low = None if scheme.short_scales else round_pair(rest, rest, dtype)
+        self.shift = round_pair(row.shift * boost, row.shift * boost, dtype) if row.shifted else None
+
+    def finish(self, pair):
+        total = self.shift
+        for part in (self.low, self.high):
+            if part is not None:
+                total = multiply_pairs(pair, part) if total is None else multiply_add_pairs(pair, part, total)
+        return total

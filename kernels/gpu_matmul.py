@@ -7,8 +7,8 @@ tile along K. It keeps `stages` steps of its own weights in flight, and shares i
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import Row, decode_fragment, load_words
+from bitlathe.kernels.gpu_output import Exchange, bias_of, by_row, own_rows, store
 from bitlathe.kernels.instructions.ptx import (
-    MMA_C,
     commit_copies,
     copy_async,
     launch_dependents,
@@ -40,7 +40,7 @@ class Weights:
         self.parts = max(self.tile.columns // scheme.span, 1)  # records for each tile
         # Past the last row tile, a warp repeats that one and stores nothing.
         self.row_tiles = [min(first_tile + i, T.int32(packed.shape[0]) - 1) for i in range(plan.row_tiles)]
-        self.rows = [MMA_C(element, T.lane())[0] for element in (0, 2)]
+        self.rows = own_rows()
         self.global_scales = [
             [global_scales[16 * row_tile + row] if scheme.has_global_scale else None for row in self.rows]
             for row_tile in self.row_tiles
@@ -94,14 +94,10 @@ def dot(weights, activations):
     return total
 
 
-def by_row(first, second):
-    return T.float32[4]((first, first, second, second))
-
-
 def multiply(weights, activations, slot, sums):
     """Adds one tile along K. Scales go on the sums, not on the weights."""
     row_tiles, token_tiles = sums.shape
-    scheme, dtype, steps = weights.scheme, activations.x.dtype, 8 // weights.parts
+    dtype, steps = activations.x.dtype, 8 // weights.parts
     words = [load_words(weights.tile, weights.words[slot, i], T.lane()) for i in range(row_tiles)]
     rows = [[weights.read_rows(slot, i, part) for part in range(weights.parts)] for i in range(row_tiles)]
     decoded = [
@@ -112,7 +108,7 @@ def multiply(weights, activations, slot, sums):
         fragments = activations.fragments(slot, j)
         for part in T.unroll(weights.parts):
             x = fragments[part * steps : (part + 1) * steps]
-            shifted = scheme.float_zeros or scheme.offsets >= 0
+            shifted = rows[0][part][0].shifted
             x_sums = dot([dtype[8](1) for _ in x], x) if shifted else None
             for i in T.unroll(row_tiles):
                 first, second = rows[i][part]
@@ -156,15 +152,7 @@ def accumulate(weights, activations, plan, first, end, steps):
         if first + step * plan.warps_k < end:
             multiply(weights, activations, slot, sums)
         slot, free = slot + 1 if slot < ahead else 0, slot
-    return sums
-
-
-def store(y, bias, fragment, row_tile, first_token):
-    for element in T.unroll(4):
-        row, token = MMA_C(element, T.lane())
-        row, token = 16 * row_tile + row, first_token + token
-        if row < y.shape[1] and token < y.shape[0]:
-            y[token, row] = fragment[element] if bias is None else fragment[element] + T.float32(bias[row])
+    return [[sums[i, j] for j in range(sums.shape[1])] for i in range(plan.row_tiles)]
 
 
 @bl.kernel
@@ -191,22 +179,14 @@ def few_tokens(
         activations = Activations(x, plan, 0, warp_k)
         sums = accumulate(weights, activations, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
 
-        # Each fragment of y belongs to one block, which adds its parts in a fixed order.
-        token_tiles = sums.shape[1]
-        fragments, parts = block_tiles * token_tiles, plan.split * plan.warps_k
-        inbox = T.shared((T.cdiv(fragments, plan.split), parts, 32), T.float32[4])
+        exchange = Exchange(block_tiles, len(sums[0]), plan.split, plan.split * plan.warps_k)
+        inbox = T.shared(exchange.shape, T.float32[4])
         if plan.split > 1:
             T.cluster_wait()
-        for i in T.unroll(plan.row_tiles):
-            for j in T.unroll(token_tiles):
-                fragment = (warp_n * plan.row_tiles + i) * token_tiles + j
-                owner = T.peer(inbox, fragment % plan.split)
-                owner[fragment // plan.split, rank * plan.warps_k + warp_k, T.lane()] = sums[i, j]
+        exchange.send(inbox, sums, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
         T.cluster_arrive()
         T.cluster_wait()
-        for fragment in range(warp * plan.split + rank, fragments, warps * plan.split):
-            total = sum(inbox[fragment // plan.split, part, T.lane()] for part in range(parts))
-            store(y, bias, total, first_tile + fragment // token_tiles, fragment % token_tiles * 8)
+        exchange.finish(inbox, y, bias, first_tile, 0, rank, warp, warps)
 
 
 @bl.kernel
@@ -229,9 +209,10 @@ def many_tokens(
         weights = Weights(packed, records, global_scales, scheme, plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
         sums = accumulate(weights, activations, plan, 0, weights.k_tiles, weights.k_tiles)
-        for i in T.unroll(plan.row_tiles):
-            for j in T.unroll(sums.shape[1]):
-                store(y, bias, sums[i, j], first_tile + i, first_token + 8 * j)
+        for i, row in enumerate(sums):
+            added = bias_of(bias, first_tile + i)
+            for j, fragment in enumerate(row):
+                store(y, fragment, added, first_tile + i, first_token + 8 * j)
 
 
 @bl.kernel

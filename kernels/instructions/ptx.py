@@ -89,3 +89,28 @@ def multiply_add(a, b, c):
     """a * b + c, rounded once. The portable body can round twice, in about one case in 2^29."""
     T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
     return T.float32(T.float64(a) * T.float64(b) + T.float64(c))
+
+
+@T.instruction
+def multiply_pairs(a, b):
+    if a.dtype == T.float16:
+        T.ptx("mul.rn.f16x2 {result}, {a}, {b};")
+    else:
+        T.ptx("mul.rn.bf16x2 {result}, {a}, {b};", needs="sm_90")
+        T.ptx("{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {result}, {a}, {b}, zero; }}")
+    return a * b
+
+
+@T.instruction
+def multiply_add_pairs(a, b, c):
+    """a * b + c on pairs of 16-bit floats. The hardware rounds once, and the portable body to float32 first."""
+    kind = a.dtype.short_name
+    T.ptx("fma.rn.{kind}x2 {result}, {a}, {b}, {c};")
+    return a.dtype[2](T.float32[2](a) * T.float32[2](b) + T.float32[2](c))
+
+
+@T.instruction
+def round_pair(low, high, dtype):
+    kind = dtype.short_name
+    T.ptx("cvt.rn.{kind}x2.f32 {result}, {high}, {low};")
+    return dtype[2]((low, high))

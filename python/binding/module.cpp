@@ -67,19 +67,15 @@ Reference dequantize(Arguments in) {
 
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
-  int any_tokens = 0;
-  if (PyArg_ParseTuple(object, "piiiiii", &any_tokens, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
-                       &plan.split, &plan.stages) == 0)
-    throw PythonError();
-  plan.any_tokens = any_tokens != 0;
+  if (PyArg_ParseTuple(object, "iiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles, &plan.split, &plan.stages, &plan.resident) == 0) throw PythonError();
   return plan;
 }
 
 Reference plans(Arguments in) {
   return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), truth_of(in[2])),
                   [](const GpuPlan& plan) {
-                    return Py_BuildValue("iiiiiii", static_cast<int>(plan.any_tokens), plan.tokens, plan.warps_n,
-                                         plan.warps_k, plan.row_tiles, plan.split, plan.stages);
+                    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n,
+                                         plan.warps_k, plan.row_tiles, plan.split, plan.stages, plan.resident);
                   });
 }
 
@@ -87,7 +83,7 @@ Reference compile_plan(Arguments in) {
   const PackedWeight& weight = weight_of(in[0]).packed();
   const DType x = dtype_of("x", in[2]);
   const Target& target = target_named(string_of("the target", in[3]));
-  const Request request = gpu_matmul_request(weight.scheme, weight.packing, plan_of(in[1]), x, x, x);
+  const Request request = gpu_matmul_request(weight.scheme, weight.packing, plan_of(in[1]), {x, x, x, true});
   without_lock([&] { compile_binary(request.lowered(target), target); });
   return none();
 }

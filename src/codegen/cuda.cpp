@@ -49,10 +49,17 @@ class CudaPrinter final : public CPrinter {
       if (!parameter.values.empty())
         lines.push_back(join(parameter.values, ", ", [&](ir::Value value) { return declare(value); }));
     }
-    const std::string body = statements(kernel().body);
+    std::string body;
+    for (const ir::TensorMap& map : kernel().tensor_maps) {
+      define("TensorMap", "struct alignas(128) TensorMap { unsigned char opaque[128]; };");
+      lines.push_back(text("const __grid_constant__ TensorMap map{}", lines.size()));
+      body += text("  {} = (unsigned char*)&map{};\n", declare(map.handle), lines.size() - 1);
+    }
+    body += statements(kernel().body);
+    const std::string bounds = text("{}{}", kernel().threads, kernel().resident > 0 ? text(", {}", kernel().resident) : "");
     const std::string cluster = kernel().cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", kernel().cluster) : "";
     return text("{}\nextern \"C\" __global__ void __launch_bounds__({}){} {}(\n    {}) {{\n{}}}\n", definitions(),
-                kernel().threads, cluster, symbol, join(lines, ",\n    "), body);
+                bounds, cluster, symbol, join(lines, ",\n    "), body);
   }
 
  private:
@@ -132,7 +139,7 @@ class CudaPrinter final : public CPrinter {
       case OpCode::block_index: return text("(int)blockIdx.{}", "xyz"[op.number]);
       case OpCode::peer: return peer(op);
       case OpCode::allocate:
-        define("shared", "extern __shared__ __align__(128) unsigned char shared[];");
+        define("shared", "extern __shared__ __align__(1024) unsigned char shared[];");
         return text("({})(shared + {})", type_name(type), shared_offsets_.at(&op));
       case OpCode::load: return "*" + operand(op.operands[0]);
       case OpCode::store: return text("*{} = {}", operand(op.operands[0]), whole(op.operands[1]));

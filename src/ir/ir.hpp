@@ -134,6 +134,14 @@ enum class Effect : std::uint8_t {
   async_wait,       // until at most `Instruction::pending` groups are in flight
   grid_dependency,  // waits for the previous kernel of the stream
   hint,             // changes no result, and may be given any address
+  // A barrier in shared memory, which is the first operand, goes through phases.
+  barrier_init,    // (barrier, arrivals that end a phase)
+  barrier_arrive,  // (barrier, bytes of bulk copies that the phase must also wait for); with -1, it does not arrive
+  barrier_wait,    // (barrier, parity): until a phase of that parity has ended
+  bulk_copy,       // (barrier, ...): its stores land some time before the end of the phase
+  async_mma,       // its loads happen some time before the wait for their group
+  mma_commit,
+  mma_wait,
 };
 
 // Assembly for targets that have the feature `needs`.
@@ -174,14 +182,25 @@ struct Parameter {
   bool used_early = false;  // before the kernel has waited for its predecessor
 };
 
+// Describes a matrix to the copy engine, which moves boxes of it. The host makes one at each launch.
+struct TensorMap {
+  Value handle;
+  int parameter = 0;
+  int box_rows = 0;
+  int box_size = 0;  // bytes in a row of the box
+  bool swizzled = false;
+};
+
 struct Kernel {
   std::string name;
   std::vector<ValueInfo> values = {};
   std::vector<Parameter> parameters = {};
+  std::vector<TensorMap> tensor_maps = {};
   std::vector<Instruction> instructions = {};
   Region setup = {};  // runs on the host at each launch: checks the arguments and yields the grid's three extents
   Region body = {};   // runs on each thread
   int threads = 1;
+  int resident = 0;  // blocks that must fit on a multiprocessor together; 0 leaves that to its compiler
   int cluster = 1;  // blocks along the grid's first axis that can reach each other's shared memory
   std::int64_t shared_size = 0;
   bool waits_for_predecessor = false;

@@ -61,6 +61,7 @@ class Verifier {
   void run() {
     for (const Instruction& instruction : kernel_->instructions) check(instruction.body, {});
     for (const Parameter& parameter : kernel_->parameters) show(parameter.values, true);
+    for (const TensorMap& map : kernel_->tensor_maps) show({map.handle}, true);
     check(kernel_->setup, {});
     check(kernel_->body, {});
   }

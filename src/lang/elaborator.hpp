@@ -78,6 +78,7 @@ class Elaborator {
   ir::Value value_of(const Object& number) { return convert(number, type_of(number)); }
 
   // tensors.cpp
+  Tensor row_major(const Object& shape);  // with no pointer yet
   Object allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled);
   Object locate(const Shared<Tensor>& tensor, const Object& index);  // a place, or with fewer indices a tensor
   ir::Value address(const Place& place, std::optional<ir::Type> as = {});

@@ -47,8 +47,12 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
       instruction.body.arguments.push_back(argument);
       inner[i] = values[i].is<Place>() ? share(Place{argument}) : Object{argument};
     }
-    if (function.effect == ir::Effect::async_wait && !values.empty())
-      instruction.pending = static_cast<int>(constant_integer(values[0]));
+    const bool waits = function.effect == ir::Effect::async_wait || function.effect == ir::Effect::mma_wait;
+    if (waits && !values.empty()) instruction.pending = static_cast<int>(constant_integer(values[0]));
+    if (function.effect >= ir::Effect::barrier_init && function.effect <= ir::Effect::bulk_copy &&
+        (op.operands.size() < 2 || builder.type(op.operands[0]) != ir::Type{DType::uint64, 1, ir::Space::shared})) {
+      throw error("an instruction on a barrier takes a shared uint64 and then a run-time number");
+    }
     ir::Instruction* outer = std::exchange(instruction_, &instruction);
     builder.extend(instruction.body, [&] {
       if (const Object result = run(function, inner); !result.is_none()) instruction.body.yields = {value_of(result)};

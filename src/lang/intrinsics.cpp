@@ -33,6 +33,8 @@ Object grid(Elaborator& e, Arguments& arguments) {
   const Objects extents = arguments.rest();
   const std::int64_t threads = e.constant_integer(arguments.optional("threads").value_or(whole(1)));
   const std::int64_t cluster = e.constant_integer(arguments.optional("cluster").value_or(whole(1)));
+  const std::int64_t resident = e.constant_integer(arguments.optional("resident").value_or(whole(0)));
+  if (resident < 0 || resident > 32) throw e.error("a multiprocessor holds up to 32 blocks, not {}", resident);
   if (extents.empty() || extents.size() > 3) throw e.error("a grid has 1 to 3 axes, not {}", extents.size());
   if (threads < 1 || threads > max_threads) throw e.error("a block has 1 to {} threads, not {}", max_threads, threads);
   const std::int64_t largest = e.target->has("sm_90") ? max_cluster : 1;
@@ -41,7 +43,7 @@ Object grid(Elaborator& e, Arguments& arguments) {
   Scope& shape = e.new_scope(Scope::Kind::instance, "T.grid");
   shape.names = {{"extents", e.tuple(extents)},
                  {"threads", whole(e.target->family == Family::cpu ? 1 : threads)},
-                 {"cluster", whole(cluster)}};
+                 {"cluster", whole(cluster)}, {"resident", whole(resident)}};
   return {&shape};
 }
 
@@ -49,6 +51,36 @@ Object tile(Elaborator& e, Arguments& arguments, ir::Space space) {
   const Object shape = arguments.next("shape");
   const ir::Type element = next_type(e, arguments);
   return e.allocate(space, shape, element, arguments.optional("swizzled") == Object{true});
+}
+
+// A tile that starts at an element of another.
+Object view(Elaborator& e, Arguments& arguments) {
+  const ir::Value start = e.address(next_place(e, arguments));
+  Tensor tensor = e.row_major(arguments.next("shape"));
+  tensor.pointer = e.builder.bitcast(start, next_type(e, arguments).in(e.builder.type(start).space));
+  return share(std::move(tensor));
+}
+
+Object offset(Elaborator& e, Arguments& arguments) {
+  const Place place = next_place(e, arguments);
+  return share(Place{e.builder.offset(place.pointer, e.coerce(arguments.next("elements"), {DType::int64}))});
+}
+
+Object tensor_map(Elaborator& e, Arguments& arguments) {
+  const Tensor tensor = e.expect<Tensor>(arguments.next("matrix"), "a tensor");
+  const std::int64_t rows = e.constant_integer(arguments.next("box_rows"));
+  const std::int64_t size = e.constant_integer(arguments.next("box_size"));
+  const bool swizzled = arguments.optional("swizzled") == Object{true};
+  const auto found = std::ranges::find_if(e.kernel.parameters, [&](const ir::Parameter& parameter) {
+    return parameter.kind == ir::Parameter::Kind::dense_tensor && parameter.rank == 2 && parameter.values[0] == tensor.pointer;
+  });
+  if (found == e.kernel.parameters.end() || !e.target->has("sm_90")) throw e.error("a tensor map needs sm_90 and a parameter of type T.Dense[dtype, 2]");
+  if (rows < 1 || rows > 256 || size < 16 || size > 2048 || size % 16 != 0 || (swizzled && size != 128)) {
+    throw e.error("a box has up to 256 rows of up to 2048 bytes in whole 16s, or of 128 if swizzled, not {} of {}", rows, size);
+  }
+  const ir::Value handle = e.builder.fresh({DType::uint8, 1, ir::Space::global}, tensor.name + "_map");
+  e.kernel.tensor_maps.push_back({handle, static_cast<int>(found - e.kernel.parameters.begin()), static_cast<int>(rows), static_cast<int>(size), swizzled});
+  return share(Place{handle});
 }
 
 Object load(Elaborator& e, Arguments& arguments) {
@@ -108,8 +140,8 @@ void add_synchronization(Scope& scope, OpCode code) {
 }
 
 Object instruction(Elaborator& elaborator, Arguments& options) {
-  constexpr std::array<std::string_view, 6> effects{"none",       "async_copy",      "async_commit",
-                                                    "async_wait", "grid_dependency", "hint"};
+  constexpr std::array<std::string_view, 13> effects{"none",       "async_copy",      "async_commit",
+                                                    "async_wait", "grid_dependency", "hint", "barrier_init", "barrier_arrive", "barrier_wait", "bulk_copy", "async_mma", "mma_commit", "mma_wait"};
   const auto word = [&](std::string_view name, const char* otherwise) {
     return elaborator.expect<std::string>(options.optional(name).value_or(Object{std::string(otherwise)}), "a string");
   };
@@ -199,6 +231,9 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "shared",
               [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::shared); });
   add_builtin(scope, "local", [](Elaborator& e, Arguments& arguments) { return tile(e, arguments, ir::Space::local); });
+  add_builtin(scope, "view", view, true);
+  add_builtin(scope, "tensor_map", tensor_map);
+  add_builtin(scope, "offset", offset, true);
   add_builtin(scope, "load", load, true);
   add_builtin(scope, "store", store, true);
   add_builtin(scope, "bitcast", bitcast);

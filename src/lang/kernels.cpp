@@ -121,6 +121,7 @@ void Elaborator::grid(const Node& node) {
   if (in_grid() || builder.depth() != 1) throw error("a kernel has one grid, outside any run-time loop or branch");
   kernel.threads = static_cast<int>(constant_integer(shape->names.at("threads")));
   kernel.cluster = static_cast<int>(constant_integer(shape->names.at("cluster")));
+  kernel.resident = static_cast<int>(constant_integer(shape->names.at("resident")));
   const Objects extents = items_of(shape->names.at("extents"));
   for (std::size_t axis = 0; axis < 3; ++axis) {
     kernel.setup.yields.push_back(coerce(axis < extents.size() ? extents[axis] : whole(1), {DType::int64}));

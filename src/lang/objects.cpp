@@ -146,8 +146,9 @@ Object Elaborator::attribute(const Object& object, const std::string& name) {
 Object Elaborator::subscript(const Object& object, const Object& index) {
   if (const auto* type = object.get<ir::Type>(); type != nullptr && type->lanes == 1) {
     const std::int64_t lanes = constant_integer(index);
-    if (!is_power_of_two(lanes) || lanes > max_lanes) {
-      throw error("a vector's length is a power of two up to {}, not {}", max_lanes, lanes);
+    const bool whole_chunks = target->family == Family::cuda && lanes > 0 && lanes % 4 == 0 && type->size() == 4;
+    if ((!is_power_of_two(lanes) && !whole_chunks) || lanes > max_lanes) {
+      throw error("a vector's length is a power of two up to {} (or on a GPU, for 32-bit lanes, a multiple of 4), not {}", max_lanes, lanes);
     }
     return {ir::Type{type->dtype, static_cast<int>(lanes)}};
   }

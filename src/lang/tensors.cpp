@@ -5,11 +5,10 @@
 
 namespace bitlathe::lang {
 
-Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled) {
+Tensor Elaborator::row_major(const Object& shape) {
   constexpr std::int64_t max_elements = 1 << 30;
-  if (!in_grid()) throw error("memory can only be allocated inside `with T.grid(...)`");
-  Tensor tensor{
-      .name = "", .pointer = {}, .shape = shape.is<Tuple>() ? items_of(shape) : Objects{shape}, .strides = {}};
+  Tensor tensor{"", {}, shape.is<Tuple>() ? items_of(shape) : Objects{shape}, {}};
+  if (tensor.shape.empty()) throw error("a tile needs at least one axis");
   std::int64_t count = 1;
   tensor.strides.resize(tensor.shape.size());
   for (std::size_t axis = tensor.shape.size(); axis-- > 0;) {
@@ -18,12 +17,17 @@ Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type eleme
     tensor.strides[axis] = whole(count);
     count *= extent;
   }
-  if (tensor.shape.size() < (swizzled ? 2U : 1U)) throw error("the shape {} has too few axes", describe(shape));
+  return tensor;
+}
+
+Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled) {
+  if (!in_grid()) throw error("memory can only be allocated inside `with T.grid(...)`");
+  Tensor tensor = row_major(shape);
   if (swizzled) {
-    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(
-        constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
+    if (tensor.shape.size() < 2) throw error("a swizzled tile needs two axes, but has the shape {}", describe(shape));
+    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
   }
-  tensor.pointer = builder.allocate(element.in(space), count);
+  tensor.pointer = builder.allocate(element.in(space), constant_integer(tensor.shape[0]) * constant_integer(tensor.strides[0]));
   return share(std::move(tensor));
 }
 

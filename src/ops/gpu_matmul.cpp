@@ -11,11 +11,14 @@ namespace {
 constexpr std::int64_t max_tokens = 1 << 30;
 constexpr std::uint64_t gather_variant = ~std::uint64_t{0};
 
-// The kernels fetch x in aligned chunks of eight elements.
+// Whether a matrix of 16-bit numbers has separate rows of whole, aligned 16-byte chunks.
+bool is_chunked(const ArrayView& matrix) {
+  const bool rows_fit = matrix.shape[0] == 1 || (matrix.strides[0] % 8 == 0 && matrix.strides[0] >= matrix.shape[1]);
+  return rows_fit && matrix.shape[1] % 8 == 0 && matrix.strides[1] == 1 && reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
+}
+
 bool can_read_in_place(const MatmulCall& call) {
-  const ArrayView& x = call.xs[0];
-  return call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered && x.shape[1] % 8 == 0 &&
-         x.strides[1] == 1 && x.strides[0] % 8 == 0 && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0;
+  return call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered && is_chunked(call.xs[0]);
 }
 
 Array staged(const MatmulCall& call) {
@@ -38,7 +41,7 @@ const Executable& kernel_for(const MatmulCall& call, const ArrayView& y, const G
   const DType x = call.xs[0].dtype;
   const std::optional<DType> bias = call.bias ? std::optional(call.bias->dtype) : std::nullopt;
   const auto request = [&](const GpuPlan& plan) {
-    return gpu_matmul_request(weight.scheme, weight.packing, plan, x, bias, y.dtype);
+    return gpu_matmul_request(weight.scheme, weight.packing, plan, {x, bias, y.dtype, y.dtype != DType::float32 && is_chunked(y)});
   };
   if (given != nullptr) return weight.device->executable(request(*given));
   std::uint64_t variant = 2 * segment_of(y.shape[0]) + (call.options->batch_invariant ? 1 : 0);
@@ -61,14 +64,11 @@ void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   const Array x = can_read_in_place(call) ? Array{call.xs[0], nullptr} : staged(call);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {
-    kernel_for(call, y, plan)
-        .run({slice(x.view, first, y.shape[0]),
-              {weight.words, true},
-              {weight.records, true},
-              {weight.global_scales, true},
-              call.bias ? Argument(*call.bias) : Argument(),
-              y},
-             call.options->stream);
+    const Executable& kernel = kernel_for(call, y, plan);
+    const ArrayView rows = slice(x.view, first, y.shape[0]);
+    const std::array<Argument, 8> arguments{rows, {weight.words, true}, {weight.records, true}, {weight.global_scales, true},
+        call.bias ? Argument(*call.bias) : Argument(), y, 1.0, std::int64_t{weight.device->facts.processors}};
+    kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), call.options->stream);
     first += y.shape[0];
   }
 }

@@ -16,7 +16,7 @@ std::int64_t shared_size(const GpuPlan& plan, const Packing& packing) {
                                                       std::max<std::int64_t>(packing.record_size, 16));
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t stage = block_tiles * (4 * packing.tile_words + records) + plan.tokens * packing.tile_columns * 2;
-  const std::int64_t inbox = plan.any_tokens ? 0 : round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
+  const std::int64_t inbox = plan.kernel == GpuPlan::many_tokens ? 0 : round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
   return plan.warps_k * (plan.stages * stage + inbox) + 512;
 }
 
@@ -50,14 +50,14 @@ std::vector<GpuPlan> gpu_plans(const Packing& packing, std::int64_t rows, int se
   std::vector<GpuPlan> plans;
   if (batch_invariant || segment == last_segment) {
     const int tokens = std::clamp(1 << segment, 8, packing.span < 64 ? 32 : 64);  // short spans need more registers
-    plans = {{true, tokens, 4, 1, 2, 1, 3}, {true, tokens, 4, 1, 1, 1, 3}};
+    plans = {{1, tokens, 4, 1, 2, 1, 3}, {1, tokens, 4, 1, 1, 1, 3}};
   } else {
     for (const int split : {1, 2, 4, 8}) {
       if (split > 1 && !target.has("sm_90")) break;
       const int tokens = 1 << segment;
       if (tokens <= 8)
-        plans.insert(plans.end(), {{false, tokens, 1, 8, 2, split, 5}, {false, tokens, 1, 8, 1, split, 3}});
-      plans.insert(plans.end(), {{false, tokens, 1, 4, 2, split, 3}, {false, tokens, 4, 1, 2, split, 3}});
+        plans.insert(plans.end(), {{0, tokens, 1, 8, 2, split, 5}, {0, tokens, 1, 8, 1, split, 3}});
+      plans.insert(plans.end(), {{0, tokens, 1, 4, 2, split, 3}, {0, tokens, 4, 1, 2, split, 3}});
     }
   }
   std::erase_if(plans, [&](const GpuPlan& plan) { return shared_size(plan, packing) > target.shared_limit; });

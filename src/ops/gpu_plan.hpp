@@ -9,15 +9,18 @@
 
 namespace bitlathe {
 
-// The constants of kernels/gpu_matmul.py.
+// The constants of kernels/gpu_matmul.py and kernels/hopper_matmul.py.
 struct GpuPlan {
-  bool any_tokens = false;  // else M is at most `tokens`
-  int tokens = 1;           // for each block
+  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups };
+
+  int kernel = few_tokens;
+  int tokens = 1;  // for each block
   int warps_n = 1;
   int warps_k = 1;
   int row_tiles = 1;  // for each warp
   int split = 1;      // blocks of a cluster along K
   int stages = 2;
+  int resident = 1;  // blocks for each multiprocessor
 
   bool operator==(const GpuPlan&) const = default;
 };

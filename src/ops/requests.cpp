@@ -44,13 +44,23 @@ std::vector<Request> cpu_requests(const Target& target) {
   return requests;
 }
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x,
-                           std::optional<DType> bias, DType y) {
-  return {"gpu_matmul",
-          plan.any_tokens ? "many_tokens" : "few_tokens",
+bool has_short_scales(const Scheme& scheme, DType x) {
+  const DType scales = scheme.tables[scale_table].value_or(x);
+  return !scheme.has_global_scale && scales != DType::float32 && (scales != DType::float16 || x == scales);
+}
+
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, const GpuOperands& operands) {
+  constexpr std::array kernels{"few_tokens", "many_tokens", "warpgroups"};
+  const auto& [x, bias, y, chunked_y] = operands;
+  return {plan.kernel == GpuPlan::warpgroups ? "hopper_matmul" : "gpu_matmul",
+          kernels.at(plan.kernel),
           {{"x.dtype", x},
            {"y.dtype", y},
            {bias ? "bias.dtype" : "bias", bias ? lang::Constant(*bias) : lang::Constant()},
+           {"scheme.short_scales", has_short_scales(scheme, x)},
+           {"plan.chunked", chunked_y},
+           {"plan.resident", plan.resident},
+           {"plan.batch", plan.warps_k},
            {"scheme.bits", scheme.format.bits},
            {"scheme.bias", scheme.format.bias},
            {"scheme.span", packing.span},

@@ -27,7 +27,16 @@ Request cpu_narrow_request(DType y);
 // All that the CPU can be asked for, so that the build can compile it ahead of time.
 std::vector<Request> cpu_requests(const Target& target);
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, DType x,
-                           std::optional<DType> bias, DType y);
+struct GpuOperands {
+  DType x;
+  std::optional<DType> bias;
+  DType y;
+  bool chunked_y;  // 16-bit floats, in rows of whole, aligned 16-byte chunks
+};
+
+// Whether every scale, times a power of two that brings it into range, is a number of type `x`.
+bool has_short_scales(const Scheme& scheme, DType x);
+
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, const GpuOperands& operands);
 
 }  // namespace bitlathe

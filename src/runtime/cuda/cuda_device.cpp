@@ -5,6 +5,7 @@
 #include "runtime/cuda/cuda.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "support/error.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe::cuda {
 namespace {
@@ -36,6 +37,21 @@ class Entered {
   const Driver* api_ = &driver();
   int mode_ = relaxed_capture;
 };
+
+// Every map counts columns in units of 8 bytes, which allows the widest boxes.
+void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded) {
+  constexpr int uint64_elements = 4;  // CUtensorMapDataType
+  constexpr int swizzle_128 = 3;      // CUtensorMapSwizzle
+  constexpr int promote_128 = 2;      // CUtensorMapL2promotion
+  const ArrayView& array = launch.array(map.parameter);
+  const std::uint64_t row_size = array.shape[1] * size_of(array.dtype);
+  const std::array<std::uint64_t, 2> extents{row_size / 8, static_cast<std::uint64_t>(array.shape[0])};
+  const std::uint64_t stride = array.shape[0] > 1 ? array.strides[0] * size_of(array.dtype) : row_size;
+  const std::array<unsigned, 2> box{map.box_size / 8U, static_cast<unsigned>(map.box_rows)};
+  const std::array<unsigned, 2> steps{1, 1};
+  driver().encode_map(&encoded, uint64_elements, 2, array.data, extents.data(), &stride, box.data(), steps.data(), 0,
+                      map.swizzled ? swizzle_128 : 0, promote_128, 0);
+}
 
 class CudaExecutable final : public Executable {
  public:
@@ -81,6 +97,11 @@ class CudaExecutable final : public Executable {
     std::vector<void*> addresses(value_count());
     for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.values[i];
     const Entered entered(context_);
+    std::vector<EncodedMap> maps(kernel().tensor_maps.size());
+    for (std::size_t i = 0; i < maps.size(); ++i) {
+      encode(kernel().tensor_maps[i], launch, maps[i]);
+      addresses.push_back(&maps[i]);
+    }
     driver().launch(&config, function_, addresses.data(), nullptr);
   }
 
@@ -209,7 +230,9 @@ Target target_for(int version, const std::string& model) {
   if (best == nullptr)
     throw system_error("the {} is sm_{}, but {} or later is needed", model, version,
                        forced != nullptr ? forced->name : "sm_80");
-  return *best;
+  Target target = *best;
+  if (version != 90) std::erase(target.features, "sm_90a");
+  return target;
 }
 
 }  // namespace
@@ -232,7 +255,8 @@ std::unique_ptr<Device> open(std::int64_t ordinal) {
   Device::Facts facts{
       name, name, model.data(), target_for(version, model.data()), attribute(multiprocessors), attribute(l2_size)};
   facts.target.shared_limit = std::min<std::int64_t>(facts.target.shared_limit, attribute(shared_limit));
-  return std::make_unique<CudaDevice>(std::move(facts), device, text("sm_{}", version));
+  const std::string architecture = text("sm_{}{}", version, facts.target.has("sm_90a") ? "a" : "");
+  return std::make_unique<CudaDevice>(std::move(facts), device, architecture);
 }
 
 }  // namespace bitlathe::cuda

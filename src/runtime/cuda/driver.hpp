@@ -43,6 +43,10 @@ struct PoolProperties {
   std::array<std::uint64_t, 9> reserved = {};
 };
 
+struct alignas(128) EncodedMap {
+  std::array<std::uint64_t, 16> opaque;
+};
+
 void check(int status, std::string_view call);
 
 // A driver function. Calling it throws if it fails.
@@ -86,6 +90,7 @@ struct Driver {
   Function<Handle*, Handle, const char*> module_function{library, "cuModuleGetFunction"};
   Function<Handle, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
   Function<const LaunchConfig*, Handle, void**, void**> launch{library, "cuLaunchKernelEx"};
+  Function<EncodedMap*, int, unsigned, void*, const std::uint64_t*, const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int> encode_map{library, "cuTensorMapEncodeTiled"};
 
   Function<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
   Function<Handle> destroy_stream{library, "cuStreamDestroy_v2"};

@@ -7,16 +7,7 @@
 #include "support/text.hpp"
 
 namespace bitlathe::sim {
-namespace {
-
 using ir::OpCode;
-
-void merge(Clock& into, const Clock& other) {
-  into.resize(other.size());
-  std::ranges::transform(into, other, into.begin(), [](std::uint32_t a, std::uint32_t b) { return std::max(a, b); });
-}
-
-}  // namespace
 
 Cluster::Cluster(const Program& program, const Launch& launch)
     : program_(&program), warps_per_block_(static_cast<int>(ceil_div(program.kernel->threads, ir::warp_size))) {
@@ -28,7 +19,7 @@ Cluster::Cluster(const Program& program, const Launch& launch)
     for (const ir::Value value : parameter.values) {
       ir::Bits bits = *given++;
       if (kernel.type(value).is_pointer()) {
-        const ArrayView& array = *std::get<const ArrayView*>(launch.arguments[i].value);
+        const ArrayView& array = launch.array(i);
         bits = pointer_to(tensors_.size());
         tensors_.emplace_back(parameter.name, static_cast<std::byte*>(array.data), extent_of(array), parameter.written);
       }
@@ -64,8 +55,19 @@ Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access
   return memories[which];
 }
 
+PhaseBarrier& Cluster::phase_barrier(ir::Bits pointer, std::int64_t arrivals) {
+  const auto clock = static_cast<std::int16_t>(warps_.size() + phase_barriers_.size());
+  if (arrivals > 0 && !phase_barriers_.try_emplace(pointer, arrivals, Access{.cluster = number(), .warp = clock}).second) {
+    throw Fault{"this barrier has been set up already"};
+  }
+  const auto found = phase_barriers_.find(pointer);
+  if (found == phase_barriers_.end()) throw Fault{"deadlock: this barrier has not been set up for a number of arrivals"};
+  return found->second;
+}
+
 Error Cluster::report(const Fault& fault, const Access& access) const {
   const auto who = [&](const Access& by) {
+    if (by.warp >= std::ssize(warps_)) return std::string("a bulk copy");
     const int first = by.warp % warps_per_block_ * ir::warp_size;
     const std::string thread =
         by.lane < 0 ? text("threads {} to {}", first, first + ir::warp_size - 1) : text("thread {}", first + by.lane);
@@ -109,6 +111,10 @@ bool Cluster::release_barrier(int rank) {
 
 bool Cluster::release_wait(int warp) {
   State& state = states_[warp];
+  if (!state.ended && state.waits_at->code == OpCode::call && warps_[warp].may_pass()) {
+    advance(warp);
+    return true;
+  }
   if (state.ended || state.waits_at->code != OpCode::cluster_wait) return false;
   if (state.waits == state.arrivals || phases_[state.waits].arrivals < warps_.size()) return false;
   merge(warps_[warp].known, phases_[state.waits++].known);
@@ -148,6 +154,7 @@ void Cluster::run(const BlockIndex& first_block) {
   first_blocks_.push_back(first_block);
   states_.assign(warps, {});
   phases_.clear();
+  phase_barriers_.clear();
   visits_.assign(blocks, std::vector<Access>(warps));
   for (Memory& tile : shared_) tile.reset();
   for (Warp& warp : warps_) warp.restart();

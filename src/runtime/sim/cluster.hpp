@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "runtime/executable.hpp"
@@ -27,6 +28,7 @@ class Cluster {
   [[nodiscard]] int number() const { return static_cast<int>(first_blocks_.size()) - 1; }
   [[nodiscard]] BlockIndex block_index(int warp) const { return block_index(number(), warp); }
   Memory& memory(ir::Space space, std::size_t which, const Access& access);
+  PhaseBarrier& phase_barrier(ir::Bits pointer, std::int64_t arrivals = 0);  // giving `arrivals` sets it up
 
  private:
   struct alignas(128) Line {
@@ -62,6 +64,7 @@ class Cluster {
   std::vector<Warp> warps_;
   std::vector<State> states_;
   std::vector<Phase> phases_;
+  std::map<ir::Bits, PhaseBarrier> phase_barriers_;
   std::vector<std::vector<Access>> visits_;  // [rank][warp]: the last access to that block by another block's warp
 };
 

@@ -13,6 +13,11 @@ constexpr int widest_access = 16;
 
 }  // namespace
 
+void merge(Clock& into, const Clock& other) {
+  into.resize(std::max(into.size(), other.size()));
+  std::ranges::transform(other, into, into.begin(), [](std::uint32_t a, std::uint32_t b) { return std::max(a, b); });
+}
+
 Memory::Memory(std::string name, std::byte* origin, Extent extent, bool watched)
     : name_(std::move(name)), origin_(origin), extent_(extent), watched_(watched) {}
 
@@ -69,11 +74,11 @@ std::byte* Memory::use(Use use, std::int64_t offset, int size, const Access& acc
   return origin_ + offset;
 }
 
-void Memory::finish_copy(std::int64_t offset, int size, const Access& access) {
+void Memory::finish_copy(std::int64_t offset, int size, const Access& landing) {
   for (int first = 0; watched_ && first < size; first += widest_access) {
     for (History& history : histories(offset + first, size)) {
       history.in_flight = false;
-      history.write.time = access.time;
+      history.write = {history.write.where, landing.cluster, landing.time, landing.warp, landing.lane};
     }
   }
 }

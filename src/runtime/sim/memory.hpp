@@ -20,17 +20,19 @@ inline constexpr int poison = 0xFF;  // NaN as any float
 // time moves on whenever its lanes synchronize.
 using Clock = std::vector<std::uint32_t>;
 
+void merge(Clock& into, const Clock& other);
+
 struct Access {
   static constexpr std::int16_t several_lanes = -1;
 
   const Location* where = nullptr;  // null if there was no access
   std::int32_t cluster = 0;
   std::uint32_t time = 0;
-  std::int16_t warp = 0;  // within the cluster
+  std::int16_t warp = 0;  // within the cluster; numbers past the last warp stand for the barriers' bulk copies
   std::int16_t lane = 0;
 
   [[nodiscard]] bool precedes(const Access& later, const Clock& known) const {
-    return cluster == later.cluster && ((warp == later.warp && lane == later.lane) || time < known[warp]);
+    return cluster == later.cluster && ((warp == later.warp && lane == later.lane) || (warp < std::ssize(known) && time < known[warp]));
   }
 };
 
@@ -49,7 +51,7 @@ class Memory {
 
   // The address of `size` bytes at `offset`, once the access has been checked and noted.
   std::byte* use(Use use, std::int64_t offset, int size, const Access& access, const Clock& known);
-  void finish_copy(std::int64_t offset, int size, const Access& access);
+  void finish_copy(std::int64_t offset, int size, const Access& landing);
 
   // Poisons the bytes and forgets their history.
   void reset();
@@ -72,6 +74,14 @@ class Memory {
   Extent extent_;
   bool watched_;
   std::unordered_map<std::uintptr_t, std::array<History, page_size>> pages_;
+};
+
+// Bytes that an asynchronous operation is still using.
+struct Pending {
+  Memory* memory;
+  std::int64_t offset;
+  int size;
+  std::int64_t group = 0;
 };
 
 }  // namespace bitlathe::sim

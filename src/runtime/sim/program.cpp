@@ -10,6 +10,7 @@ Program::Program(const ir::Kernel& source) : kernel(&source), registers_of_(sour
   for (const ir::Parameter& parameter : source.parameters) {
     for (const ir::Value value : parameter.values) place(value);
   }
+  for (const ir::TensorMap& map : source.tensor_maps) place(map.handle);
   for (const ir::Instruction& instruction : source.instructions) instructions.push_back(translate(instruction.body));
   body = translate(source.body);
 }

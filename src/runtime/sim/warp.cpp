@@ -17,11 +17,6 @@ using ir::warp_size;
 
 constexpr std::int64_t max_turns = 1 << 22;  // of one while loop
 
-int register_count(ir::Type type) { return type.is_pointer() ? 1 : type.lanes; }
-void copy_registers(const Bits* from, ir::Type type, Bits* to) {
-  std::copy_n(from, register_count(type) * warp_size, to);
-}
-
 // Between one thread's registers and the bytes of its vector.
 void to_bytes(const Bits* thread, ir::Type type, std::byte* bytes) {
   const std::ptrdiff_t size = size_of(type.dtype);
@@ -57,18 +52,13 @@ Warp::Warp(Cluster& cluster, int index)
 void Warp::restart() {
   frames_ = {{nullptr, &program_->body, live_}};
   known.assign(static_cast<std::size_t>(cluster_->warps_per_block()) * program_->kernel->cluster, 0);
-  copies_ = {};
+  copies_ = mma_reads_ = {};
   tick();
 }
 
 Access Warp::access(int lane) const {
   return {where_, cluster_->number(), known[index_], static_cast<std::int16_t>(index_),
           static_cast<std::int16_t>(lane)};
-}
-
-template <typename Visit>
-void Warp::each_lane(const Visit& visit) {
-  for (Mask rest = frames_.back().mask; rest != 0; rest &= rest - 1) visit(lane_ = std::countr_zero(rest));
 }
 
 Warp::Mask Warp::where_true(int condition) {
@@ -123,33 +113,9 @@ void Warp::leave() {
     for (const ir::Value value : program_->kernel->callee(op).body.yields) {
       copy_registers(registers(program_->register_of(value)), owner.type, registers(owner.result));
     }
-    if (program_->kernel->callee(op).effect == ir::Effect::async_copy) copying_ = false;
+    if (asynchronous_call_ == &owner) asynchronous_effect_ = ir::Effect::none;
     if (outer_call_ == &owner) outer_call_ = nullptr;
   }
-}
-
-void Warp::wait_for_copies(int pending) {
-  each_lane([&](int lane) {
-    for (std::deque<Copy>& copies = copies_[lane]; !copies.empty() && copies[0].group < groups_[lane] - pending;
-         copies.pop_front()) {
-      copies[0].memory->finish_copy(copies[0].offset, copies[0].size, access(lane));
-    }
-  });
-}
-
-void Warp::call(const Step& step) {
-  const ir::Instruction& instruction = program_->kernel->callee(*step.op);
-  if (instruction.whole_warp) require_all(~Mask{0}, instruction.name);
-  if (instruction.effect == ir::Effect::async_commit) each_lane([&](int lane) { ++groups_[lane]; });
-  if (instruction.effect == ir::Effect::async_wait) wait_for_copies(instruction.pending);
-  copying_ |= instruction.effect == ir::Effect::async_copy;
-  for (std::size_t i = 0; i < step.operands.size(); ++i) {
-    const ir::Value argument = instruction.body.arguments[i];
-    copy_registers(registers(step.operands[i]), program_->kernel->type(argument),
-                   registers(program_->register_of(argument)));
-  }
-  if (outer_call_ == nullptr) outer_call_ = &step;
-  frames_.push_back({&step, &program_->instructions[step.op->number], frames_.back().mask});
 }
 
 void Warp::bitcast(const Step& step) {
@@ -207,7 +173,8 @@ void Warp::transfer(const Step& step) {
   const bool stores = step.op->code == OpCode::store;
   const ir::Space space = program_->kernel->type(step.op->operands[0]).space;
   const int size = step.type.size();
-  const Memory::Use write = copying_ ? Memory::Use::start_copy : Memory::Use::write;
+  const bool copying = asynchronous_effect_ == ir::Effect::async_copy || asynchronous_effect_ == ir::Effect::bulk_copy;
+  const Memory::Use write = copying ? Memory::Use::start_copy : Memory::Use::write;
   each_lane([&](int lane) {
     const Bits pointer = registers(step.operands[0])[lane];
     const std::size_t number = memory_of(pointer);
@@ -221,7 +188,7 @@ void Warp::transfer(const Step& step) {
     } else {
       Memory& memory = cluster_->memory(space, number, access(lane));
       bytes = memory.use(stores ? write : Memory::Use::read, offset, size, access(lane), known);
-      if (stores && copying_) copies_[lane].push_back({&memory, offset, size, groups_[lane]});
+      note_pending(lane, stores, {&memory, offset, size});
     }
     if (stores) {
       to_bytes(registers(step.operands[1]) + lane, step.type, bytes);
@@ -267,7 +234,7 @@ bool Warp::execute(const Step& step) {
       enter(step, 1, mask & ~where_true(step.operands[0]));
       enter(step, 0, mask & where_true(step.operands[0]));
       break;
-    case OpCode::call: call(step); break;
+    case OpCode::call: return call(step);
     case OpCode::check_index: check_index(step); break;
     case OpCode::shuffle:
       require_all(~Mask{0}, "a shuffle");

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <deque>
 #include <vector>
 
 #include "runtime/sim/memory.hpp"
+#include "runtime/sim/phase_barrier.hpp"
 #include "runtime/sim/program.hpp"
 
 namespace bitlathe::sim {
@@ -17,6 +20,9 @@ inline constexpr int offset_bits = 48;
 constexpr ir::Bits pointer_to(std::size_t memory) { return (ir::Bits{memory} * 2 + 1) << (offset_bits - 1); }
 constexpr std::size_t memory_of(ir::Bits pointer) { return pointer >> offset_bits; }
 
+inline int register_count(ir::Type type) { return type.is_pointer() ? 1 : type.lanes; }
+inline void copy_registers(const ir::Bits* from, ir::Type type, ir::Bits* to) { std::copy_n(from, register_count(type) * ir::warp_size, to); }
+
 // Up to 32 threads that step together, those outside a branch or a loop masked off.
 class Warp {
  public:
@@ -26,6 +32,9 @@ class Warp {
 
   // Runs to the next operation that waits for other warps, and returns that. Null at the kernel's end.
   const ir::Op* run();
+
+  // Whether the phase that the warp is waiting for has ended.
+  [[nodiscard]] bool may_pass();
 
   // Orders all that the warp has done before all that it will do.
   void tick() { ++known[index_]; }
@@ -48,22 +57,24 @@ class Warp {
     std::int64_t turns = 0;
   };
 
-  struct Copy {
-    Memory* memory;
-    std::int64_t offset;
-    int size;
-    std::int64_t group;
+  // Asynchronous operations that a lane commits and waits for in groups.
+  struct Queue {
+    std::deque<Pending> pending;
+    std::int64_t committed = 0;
   };
 
   template <typename Visit>
-  void each_lane(const Visit& visit);
+  void each_lane(const Visit& visit) {
+    for (Mask rest = frames_.back().mask; rest != 0; rest &= rest - 1) visit(lane_ = std::countr_zero(rest));
+  }
   [[nodiscard]] Mask where_true(int condition);
   void require_all(Mask wanted, std::string_view what) const;
   void enter(const Step& owner, int region, Mask mask);
   void leave();
   void count_on(const Step& loop, Mask mask);
-  void call(const Step& step);
-  void wait_for_copies(int pending);
+  bool call(const Step& step);
+  void apply_effect(const Step& step, int lane);
+  void note_pending(int lane, bool stores, Pending bytes);
   void compute(const Step& step);
   void bitcast(const Step& step);
   void transfer(const Step& step);
@@ -78,10 +89,11 @@ class Warp {
   std::vector<ir::Bits> registers_;
   std::vector<std::vector<std::byte>> local_tiles_;  // each lane's copy after the other's
   std::vector<Frame> frames_;
-  std::array<std::deque<Copy>, ir::warp_size> copies_;
-  std::array<std::int64_t, ir::warp_size> groups_ = {};  // how many each lane has committed
+  std::array<Queue, ir::warp_size> copies_;
+  std::array<Queue, ir::warp_size> mma_reads_;
   const Step* outer_call_ = nullptr;
-  bool copying_ = false;
+  const Step* asynchronous_call_ = nullptr;
+  ir::Effect asynchronous_effect_ = ir::Effect::none;
   const Location* where_ = nullptr;
   int lane_ = 0;
 };

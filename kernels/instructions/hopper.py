@@ -1,0 +1,131 @@
+"""The instructions that came with sm_90: barriers in shared memory, the copy engine, and warpgroups' tensor cores."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import MMA_B, mma
+
+
+@T.instruction(effect="barrier_init")
+def init_barrier(barrier: T.place, arrivals):
+    T.ptx("mbarrier.init.shared.b64 [{barrier}], {arrivals}; fence.mbarrier_init.release.cluster;", needs="sm_90")
+    assert T.target.has("sm_90"), "barriers in shared memory need sm_90"
+
+
+@T.instruction(effect="barrier_arrive")
+def arrive_expecting(barrier: T.place, size):
+    """The phase then also waits for `size` more bytes of bulk copies."""
+    T.ptx("mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {size};", needs="sm_90")
+
+
+@T.instruction(effect="barrier_arrive")
+def arrive_unless(barrier: T.place, skip):
+    """Arrives if `skip` is 0, and not if it is -1. A branch in its place would make ptxas serialize `wgmma`."""
+    T.ptx("{{ .reg .pred p; setp.eq.s32 p, {skip}, 0; @p mbarrier.arrive.shared.b64 _, [{barrier}]; }}", needs="sm_90")
+
+
+@T.instruction(effect="barrier_wait")
+def wait_for_phase(barrier: T.place, parity):
+    """On a fresh barrier, a phase of parity 1 counts as just ended."""
+    T.ptx(
+        "{{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity}; @!done bra again; }}",
+        needs="sm_90",
+    )
+
+
+@T.instruction(effect="bulk_copy")
+def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet, source: T.place, extents, stride, box):
+    """Starts to copy the box whose corner is at `row` and byte 8 * `octet`. Past the edges lie zeros.
+
+    The hardware reads the rest from the map: the matrix's first element, rows and bytes in a row, and the box.
+    """
+    T.ptx(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        " [{target}], [{tensor_map}, {{{octet}, {row}}}], [{barrier}];",
+        needs="sm_90",
+    )
+    box_rows, box_size, swizzled = box
+    for i in range(box_rows):
+        for byte in range(0, box_size, 16):
+            chunk = T.uint32[4](0)
+            if row + i < extents[0] and 8 * T.int64(octet) + byte < extents[1]:
+                chunk = T.load(T.offset(source, (row + i) * stride + (8 * T.int64(octet) + byte) // source.dtype.size), T.uint32[4])
+            T.store(T.offset(target, (i * box_size + (byte ^ i % 8 * 16 if swizzled else byte)) // target.dtype.size), chunk)
+
+
+class Boxes:
+    """A matrix as the copy engine sees it, in boxes of `rows` x `size` bytes."""
+
+    def __init__(self, matrix, rows, size, swizzled=False):
+        self.matrix, self.box = matrix, (rows, size, swizzled)
+        self.map = T.tensor_map(matrix, rows, size, swizzled)
+
+    def fetch(self, target: T.place, row, octet, barrier: T.place):
+        extents = T.int64[2]((self.matrix.shape[0], self.matrix.shape[1] * self.matrix.dtype.size))
+        stride = self.matrix.strides[0]
+        copy_box(barrier, target, self.map, T.int32(row), T.int32(octet), self.matrix[0, 0], extents, stride, self.box)
+
+
+@T.instruction(effect="hint")
+def prefetch_map(tensor_map: T.place):
+    T.ptx("prefetch.tensormap [{tensor_map}];", needs="sm_90")
+
+
+@T.instruction(scope="warp", effect="async_mma")
+def wgmma(a, b: T.place, step, c):
+    """Starts c + a @ b.T. Four warps call it together, each with 16 rows, as if for an `mma` with each 8 tokens.
+
+    `b` starts a swizzled tile [tokens, 64], of which the columns from 16 * `step` are used. In its descriptor:
+
+        62 128-byte swizzle | 32 bytes between groups of 8 rows, / 16 | 0 address, / 16
+    """
+    kind, tokens, skip = a.dtype.short_name, 2 * len(c), 2 * step
+    T.ptx(
+        "{{ .reg .b32 low; .reg .b64 tile; bfe.u32 low, {b}, 4, 14; add.u32 low, low, {skip};"
+        " mov.b64 tile, {{low, 0x40000040}};"
+        " wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind} {c}, {a}, tile, 1, 1, 1, 0; }}",
+        needs="sm_90a",
+        updates=c,
+    )
+    places = [(token, 16 * step + column ^ 8 * token) for i in (0, 2) for token, column in [MMA_B(i, T.lane())]]
+    results = [
+        mma(a, a.dtype[4]([T.load(T.offset(b, 64 * (8 * j + token) + column), a.dtype[2]) for token, column in places]), c[4 * j : 4 * j + 4])
+        for j in range(tokens // 8)
+    ]
+    return T.float32[len(c)](results)
+
+
+@T.instruction(scope="warp")
+def fence_mmas():
+    """Goes between setting an operand's registers and the `wgmma` that reads them."""
+    T.ptx("wgmma.fence.sync.aligned;", needs="sm_90a")
+
+
+@T.instruction(scope="warp", effect="mma_commit")
+def commit_mmas():
+    T.ptx("wgmma.commit_group.sync.aligned;", needs="sm_90a")
+
+
+@T.instruction(scope="warp", effect="mma_wait")
+def wait_for_mmas(pending):
+    T.ptx("wgmma.wait_group.sync.aligned {pending};", needs="sm_90a")
+
+
+@T.instruction(scope="warp")
+def pin(value):
+    """The value itself. The compiler can move neither its making nor its use across this."""
+    T.ptx("", updates=value)
+    return value
+
+
+@T.instruction(scope="warp", effect="hint")
+def set_registers(direction, count):
+    """A warpgroup gives up registers ("dec"), or waits to get them ("inc")."""
+    T.ptx("setmaxnreg.{direction}.sync.aligned.u32 {count};", needs="sm_90a")
+
+
+@T.instruction(scope="warp")
+def store_transposed(row: T.place, pairs):
+    """The reverse of `ldmatrix`, with each of the four matrices transposed."""
+    T.ptx("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [{row}], {pairs};", needs="sm_90")
+    lane = T.lane()
+    words = [T.shuffle(pairs, 4 * i + lane % 8 // 2)[lane // 8] for i in range(8)]
+    T.store(row, T.uint16[8]([word >> lane % 2 * 16 for word in words]))
