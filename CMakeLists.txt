@@ -34,7 +34,7 @@ if(BITLATHE_SANITIZE)
 endif()
 
 # The compiler comes first, because the build runs it to make the CPU's kernels.
-file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.py)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.py kernels/*.txt)
 add_custom_command(
   OUTPUT kernel_files.cpp
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${PROJECT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake

@@ -7,7 +7,11 @@ foreach(file IN LISTS files)
   string(REPLACE "/" "." module "${module}")
   string(APPEND entries "{\"${module}\", R\"kernel(${content})kernel\"},\n")
 endforeach()
+file(READ "${KERNELS}/tuning.txt" table)
 file(WRITE "${OUTPUT}" "#include \"lang/lang.hpp\"
+#include \"ops/tuning.hpp\"
+
+std::string_view bitlathe::shipped_table() { return R\"table(${table})table\"; }
 
 std::span<const bitlathe::lang::LibraryFile> bitlathe::lang::library_files() {
 static constexpr LibraryFile files[] = {

@@ -69,7 +69,8 @@ class Token:
         return multiply_add(centred, FLOATS(self.summaries[position, 0]), total)
 
     def add_exact(self, total, levels, rows, position, bits):
-        sums = [FLOATS(0), -rows.remainder * self.summaries[position, 2]]
+        x_sum = self.summaries[position, 2]
+        sums = [FLOATS(0), -rows.remainder * (x_sum if abs(x_sum) < T.inf else 0)]
         for column in T.unroll(self.step):
             value = FLOATS(levels[column // 4] >> column % 4 * 8 & 255) - rows.zero
             sums = [sums[1], multiply_add(value, FLOATS(self.x[position * self.step + column]), sums[0])]

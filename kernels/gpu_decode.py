@@ -1,96 +1,139 @@
-"""From packed words to the operands of `mma`, exactly, in two instructions for each pair of weights.
+"""From packed words to the operands of `mma`: each kind of format has its cheapest way to a pair of 16-bit floats.
 
-A level is masked into the mantissa of a 16-bit float whose exponent makes the level's lowest bit worth 1:
-
-    float16   0 10101 00 llll 0000   =  64 + level
-
-Subtracting 64 + zero leaves level - zero. A level that already lies inside the mantissa needs no shift.
+A pair is two neighbouring columns, which are bytes `byte` and `byte` + 2 of a unit.
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import add_pairs, and_or, and_xor, multiply_add_pairs, multiply_pairs, round_pair
-from bitlathe.kernels.packing import shift_right
-from bitlathe.kernels.records import Record
+from bitlathe.kernels.instructions.ptx import add_pairs, and_or, and_xor, multiply_pairs, permute_bytes, round_pair
+from bitlathe.kernels.packing import Tile, shift_right
 
 BOTH = 0x00010001  # halves of a register
 
 
-def load_words(tile, packed, lane):
-    """A lane's words of each plane."""
-    return [
-        [
-            word
-            for first in range(0, plane.words, plane.run)
-            for word in T.load(packed[plane.address(first, lane)], T.uint32[plane.run])
+def mantissa_and_bias(dtype):
+    return (10, 15) if dtype == T.float16 else (7, 127)
+
+
+def upper_term(value):
+    """What a bfloat16 can hold of a float32, and the rest, which is exact."""
+    upper = T.bitcast(T.bitcast(value, T.uint32) & 0xFFFF0000, T.float32)
+    return upper, 0 if value == upper else value - upper
+
+
+class Decoder:
+    def __init__(self, scheme, dtype, values):
+        self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
+        self.byte_tables = None
+        if scheme.decoder == "table" and scheme.bits <= 4:
+            own = [values[code % (1 << scheme.bits)] for code in range(16)]
+            pairs = [T.bitcast(self.rounded(own[i], own[i + 1]), T.uint32) for i in range(0, 16, 2)]
+            self.byte_tables = [
+                [permute_bytes(pairs[i], pairs[i + 1], which) for i in range(0, 8, 2)] for which in (0x6420, 0x7531)
+            ]
+
+    def load_words(self, pieces, lane):
+        """A lane's words of each plane, from a tile that lies in pieces of equal length."""
+        length = self.tile.words // len(pieces)
+        return [
+            [
+                word
+                for first in range(0, plane.words, plane.run)
+                for piece in [plane.start // length]
+                for word in T.load(pieces[piece][plane.address(first, lane) - piece * length], T.uint32[plane.run])
+            ]
+            for plane in self.tile.planes
         ]
-        for plane in tile.planes
-    ]
 
+    def rounded(self, first, second):
+        """For values that the operand's type cannot hold. A float32 x makes a pass for each of their terms."""
+        if self.scheme.term is not None:
+            for _ in T.unroll(self.scheme.term):
+                first, second = upper_term(first)[1], upper_term(second)[1]
+            first, second = upper_term(first)[0], upper_term(second)[0]
+        return round_pair(first, second, self.dtype)
 
-def bfloat16_from_byte(byte, zero):
-    """A bfloat16 holds seven bits of a level. The eighth picks between -256 and -128, which is added."""
-    pair = T.bfloat16[2]
-    low = T.bitcast(and_or(byte, 0x7F * BOTH, 0x4300 * BOTH), pair)
-    top = T.bitcast(and_xor(byte, 0x80 * BOTH, 0xC380 * BOTH), pair)
-    return add_pairs(add_pairs(low, top), pair(128 - zero))
+    def field(self, words, unit, byte, low, high, place, others):
+        """`others`, with bits `low` to `high` - 1 of the pair's codes put into each half from bit `place` on."""
+        for plane, own in zip(self.tile.planes, words):
+            first, end = max(low, plane.low), min(high, plane.low + plane.width)
+            if first < end:
+                word, bit = plane.position(unit)
+                moved = shift_right(own[word], bit + 8 * byte - plane.low + low - place)
+                mask = ((1 << end - first) - 1 << place + first - low) * BOTH
+                others = moved & mask if others is None else and_or(moved, mask, others)
+        return others
 
+    def integer(self, words, unit, byte, zero):
+        """A level is masked into the mantissa of a float whose exponent makes the level's lowest bit worth 1:
 
-def decode_pair(tile, words, unit, byte, zero, dtype):
-    """level - zero for two neighbouring columns: bytes `byte` and `byte` + 2 of a unit."""
-    mantissa, bias = (10, 15) if dtype == T.float16 else (7, 127)
-    if tile.bits > mantissa:
-        return bfloat16_from_byte(words[0][unit] >> 8 * byte, zero)
-    widest = tile.planes[0]
-    window = widest.width * ((mantissa - tile.bits) // widest.width + 1)
-    place = (widest.position(unit)[1] + 8 * byte) % window
-    pair = (bias + mantissa - place << mantissa) * BOTH
-    for plane, own in zip(tile.planes, words):
-        word, bit = plane.position(unit)
-        moved = shift_right(own[word], bit + 8 * byte - place - plane.low)
-        pair = and_or(moved, ((1 << plane.width) - 1 << place + plane.low) * BOTH, pair)
-    return add_pairs(T.bitcast(pair, dtype[2]), dtype[2](-(1 << mantissa - place) - zero))
+            float16   0 10101 00 llll 0000   =  64 + level
 
+        Subtracting 64 + zero leaves level - zero. A level that already lies inside the mantissa needs no shift.
+        """
+        (mantissa, bias), bits, pair = mantissa_and_bias(self.dtype), self.tile.bits, self.dtype[2]
+        if bits > mantissa:  # a bfloat16 holds seven bits, and the eighth picks between -256 and -128
+            low = self.field(words, unit, byte, 0, 7, 0, 0x4300 * BOTH)
+            top = and_xor(words[0][unit] >> 8 * byte, 0x80 * BOTH, 0xC380 * BOTH)
+            return add_pairs(add_pairs(T.bitcast(low, pair), T.bitcast(top, pair)), pair(128 - zero))
+        widest = self.tile.planes[0]
+        window = widest.width * ((mantissa - bits) // widest.width + 1)
+        place = (widest.position(unit)[1] + 8 * byte) % window
+        raised = self.field(words, unit, byte, 0, bits, place, (bias + mantissa - place << mantissa) * BOTH)
+        return add_pairs(T.bitcast(raised, pair), pair(-(1 << mantissa - place) - zero))
 
-def decode_fragment(tile, words, step, rows, dtype):
-    """The 16 x 16 weights of one step along K, in the layout MMA_A."""
-    pairs = [rows[i].finish(decode_pair(tile, words, 2 * step + i, byte, rows[i].zero, dtype)) for byte in range(2) for i in range(2)]
-    return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), dtype[8])
+    def sign(self, words, unit, byte):
+        """The code flips the sign of -1."""
+        (mantissa, bias), (word, bit) = mantissa_and_bias(self.dtype), self.tile.planes[0].position(unit)
+        flipped = and_xor(words[0][word] << 15 - bit - 8 * byte, 0x8000 * BOTH, (0x8000 | bias << mantissa) * BOTH)
+        return T.bitcast(flipped, self.dtype[2])
 
+    def floating(self, words, unit, byte):
+        """The fields go where the wider float has them, subnormals too, and a product makes up for its larger bias:
 
-class Row:
-    """One row's record, in the form value = (level - zero) * scale + shift, where `zero` is a level."""
+        e2m1 see m  ->  float16   s 000ee m000000000
+        """
+        (mantissa, bias), bits, exponent = mantissa_and_bias(self.dtype), self.tile.bits, self.scheme.exponent_bits
+        magnitude = self.field(words, unit, byte, 0, bits - 1, mantissa + exponent + 1 - bits, None)
+        pair = T.bitcast(self.field(words, unit, byte, bits - 1, bits, 15, magnitude), self.dtype[2])
+        factor = 2.0 ** (bias + 1 - 2 ** (exponent - 1))
+        return pair if factor == 1 else multiply_pairs(pair, self.dtype[2](factor))
 
-    def __init__(self, scheme, records, start, row, global_scale):
-        tables = ((scheme.scales, 0), (scheme.zeros, scheme.zeros_start), (scheme.offsets, scheme.offsets_start))
-        given = Record(records, start, tables, row, 1)
-        self.scale = given.scale * global_scale if scheme.has_global_scale else given.scale
-        self.zero = given.zero + scheme.bias
-        self.shift, self.shifted = given.offset, scheme.float_zeros or scheme.offsets >= 0
-        if scheme.float_zeros:  # the nearest level is subtracted exactly, and the rest joins the offset
-            self.zero = T.float32(T.int32(min(max(self.zero, 0), (1 << scheme.bits) - 1) + 0.5))
-            self.shift -= (given.zero - (self.zero - scheme.bias)) * self.scale
+    def nibbles(self, words, unit):
+        """The codes of this unit and its partner along the rows, eight in a word."""
+        first = unit // 2 * 2
+        if self.tile.bits == 4:
+            return words[0][unit // 2]
+        return self.tile.levels(words, first) | self.tile.levels(words, first + 1) << 4
 
-    def finish(self, pair):
-        """The scale and the shift are left for the sums."""
-        return pair
+    def from_registers(self, words, unit, byte):
+        """A byte permutation looks up four codes among eight bytes, and another picks by their top bits."""
+        codes = self.nibbles(words, unit)
+        in_order = permute_bytes(codes, codes, 0x3120) >> 16 * byte  # two bytes: (row, row + 8) of two columns
+        choice = and_or(in_order >> 1, 0x4444, 0x3210)
+        halves = []
+        for table in self.byte_tables:
+            found = [permute_bytes(table[i], table[i + 1], in_order & 0x7777) for i in (0, 2)]
+            halves = halves + [permute_bytes(found[0], found[1], choice) if self.tile.bits == 4 else found[0]]
+        return T.bitcast(permute_bytes(halves[0], halves[1], 0x7351 if unit % 2 else 0x6240), self.dtype[2])
 
+    def from_memory(self, words, unit, byte):
+        codes = self.tile.levels(words, unit) >> 8 * byte
+        return self.rounded(self.values[T.int32(codes & 255)], self.values[T.int32(codes >> 16 & 255)])
 
-class ScaledRow:
-    """A row whose scale and shift go on the weights, which rounds them to 16 bits.
+    def wide(self, words, unit, byte):
+        own = T.float16 if self.scheme.exponent_bits == 5 else T.bfloat16
+        pair = T.bitcast(permute_bytes(words[0][unit], words[1][unit], 0x7351 if byte else 0x6240), own[2])
+        return pair if own == self.dtype else self.rounded(T.float32(pair[0]), T.float32(pair[1]))
 
-    A scale that has more bits than that is applied in two parts, so that the product is still rounded only once.
-    """
+    def pair(self, words, unit, byte, zero):
+        kind = self.scheme.decoder
+        if kind == "integer":
+            return self.integer(words, unit, byte, zero)
+        if kind == "table":
+            return (self.from_memory if self.byte_tables is None else self.from_registers)(words, unit, byte)
+        return (self.sign if kind == "sign" else self.floating if kind == "floating" else self.wide)(words, unit, byte)
 
-    def __init__(self, scheme, row, boost, dtype):
-        scale, self.zero = row.scale * boost, row.zero
-        self.high = round_pair(scale, scale, dtype)
-        rest = scale - T.float32(self.high[0])
-        self.low = None if scheme.short_scales else round_pair(rest, rest, dtype)
-        self.shift = round_pair(row.shift * boost, row.shift * boost, dtype) if row.shifted else None
-
-    def finish(self, pair):
-        total = self.shift
-        for part in (self.low, self.high):
-            if part is not None:
-                total = multiply_pairs(pair, part) if total is None else multiply_add_pairs(pair, part, total)
-        return total
+    def fragment(self, words, step, rows):
+        """The 16 x 16 weights of one step along K, in the layout MMA_A."""
+        pairs = [row.finish(self.pair(words, 2 * step + i, byte, row.zero)) for byte in range(2) for i, row in enumerate(rows)]
+        return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), self.dtype[8])

@@ -6,7 +6,8 @@ tile along K. It keeps `stages` steps of its own weights in flight, and shares i
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.gpu_decode import Row, decode_fragment, load_words
+from bitlathe.kernels.gpu_decode import Decoder
+from bitlathe.kernels.gpu_scales import Row
 from bitlathe.kernels.gpu_output import Exchange, bias_of, by_row, own_rows, store
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
@@ -15,10 +16,11 @@ from bitlathe.kernels.instructions.ptx import (
     ldmatrix,
     mma,
     multiply_add,
+    prefetch_run,
     wait_for_copies,
     wait_for_predecessor,
 )
-from bitlathe.kernels.packing import Tile
+
 
 
 def copy_run(target, source, start, count):
@@ -33,9 +35,10 @@ def copy_run(target, source, start, count):
 class Weights:
     """One warp's ring of weight tiles and their records."""
 
-    def __init__(self, packed, records, global_scales, scheme, plan, first_tile):
+    def __init__(self, packed, records, global_scales, decoder, plan, first_tile):
+        scheme = decoder.scheme
         self.packed, self.records, self.scheme = packed, records, scheme
-        self.tile = Tile(scheme.bits)
+        self.decoder, self.tile = decoder, decoder.tile
         self.k_tiles = T.int32(packed.shape[1]) // self.tile.words
         self.parts = max(self.tile.columns // scheme.span, 1)  # records for each tile
         # Past the last row tile, a warp repeats that one and stores nothing.
@@ -98,10 +101,10 @@ def multiply(weights, activations, slot, sums):
     """Adds one tile along K. Scales go on the sums, not on the weights."""
     row_tiles, token_tiles = sums.shape
     dtype, steps = activations.x.dtype, 8 // weights.parts
-    words = [load_words(weights.tile, weights.words[slot, i], T.lane()) for i in range(row_tiles)]
+    words = [weights.decoder.load_words([weights.words[slot, i]], T.lane()) for i in range(row_tiles)]
     rows = [[weights.read_rows(slot, i, part) for part in range(weights.parts)] for i in range(row_tiles)]
     decoded = [
-        [decode_fragment(weights.tile, words[i], step, rows[i][step // steps], dtype) for step in range(8)]
+        [weights.decoder.fragment(words[i], step, rows[i][step // steps]) for step in range(8)]
         for i in range(row_tiles)
     ]
     for j in T.unroll(token_tiles):
@@ -136,6 +139,11 @@ def accumulate(weights, activations, plan, first, end, steps):
     ahead = plan.stages - 1
     for step in T.unroll(ahead):  # weights never change, so they need not wait for the previous kernel
         fetch(weights, step, step)
+    if plan.resident > 1:
+        later = first + (ahead + T.lane()) * plan.warps_k
+        if later < end and T.lane() < plan.resident:
+            for row_tile in weights.row_tiles:
+                prefetch_run(weights.packed[row_tile, later * weights.tile.words], 4 * weights.tile.words)
     launch_dependents()
     wait_for_predecessor()
     for step in T.unroll(ahead):
@@ -161,6 +169,7 @@ def few_tokens(
     packed: T.Dense[T.uint32, 2],
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     scheme: T.const,
@@ -174,7 +183,7 @@ def few_tokens(
             T.cluster_arrive()  # a block's shared memory can be written once it has started
         warp, rank, first_tile = T.thread_index() // 32, block % plan.split, block // plan.split * block_tiles
         warp_n, warp_k = warp % plan.warps_n, warp // plan.warps_n
-        weights = Weights(packed, records, global_scales, scheme, plan, first_tile + warp_n * plan.row_tiles)
+        weights = Weights(packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile + warp_n * plan.row_tiles)
         begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
         activations = Activations(x, plan, 0, warp_k)
         sums = accumulate(weights, activations, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
@@ -195,6 +204,7 @@ def many_tokens(
     packed: T.Dense[T.uint32, 2],
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     scheme: T.const,
@@ -206,20 +216,10 @@ def many_tokens(
     with T.grid(T.cdiv(packed.shape[0], block_tiles) * token_blocks, threads=32 * plan.warps_n) as block:
         first_token = T.int32(block % token_blocks) * plan.tokens
         first_tile = T.int32(block // token_blocks) * block_tiles + T.thread_index() // 32 * plan.row_tiles
-        weights = Weights(packed, records, global_scales, scheme, plan, first_tile)
+        weights = Weights(packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
         sums = accumulate(weights, activations, plan, 0, weights.k_tiles, weights.k_tiles)
         for i, row in enumerate(sums):
             added = bias_of(bias, first_tile + i)
             for j, fragment in enumerate(row):
                 store(y, fragment, added, first_tile + i, first_token + 8 * j)
-
-
-@bl.kernel
-def gather(x: T.Tensor[T.uint16, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.uint16, 2]):
-    """Copies x into the aligned, padded order of the packed columns."""
-    m, k = staged.shape
-    with T.grid(m * T.cdiv(k, 256), threads=256) as block:
-        token, column = block // T.cdiv(k, 256), block % T.cdiv(k, 256) * 256 + T.thread_index()
-        if column < k:
-            staged[token, column] = x[token, columns[column]] if columns[column] >= 0 else 0

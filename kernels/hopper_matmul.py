@@ -7,7 +7,8 @@ or else a cluster of `split` blocks shares one job's K.
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.gpu_decode import Row, ScaledRow, decode_fragment, load_words
+from bitlathe.kernels.gpu_decode import Decoder
+from bitlathe.kernels.gpu_scales import Row, ScaledRow
 from bitlathe.kernels.gpu_output import Exchange, bias_of, own_rows, store, store_in_chunks
 from bitlathe.kernels.instructions.hopper import (
     Boxes,
@@ -24,7 +25,7 @@ from bitlathe.kernels.instructions.hopper import (
     wgmma,
 )
 from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
-from bitlathe.kernels.packing import Tile
+
 
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
 
@@ -50,12 +51,14 @@ class Jobs:
 class Ring:
     """Stages of one tile along K. `full` says that a stage has landed, and `empty` that every warp is done with it."""
 
-    def __init__(self, x, packed, records, scheme, plan):
-        self.tile, self.scheme, self.stages = Tile(scheme.bits), scheme, plan.stages
+    def __init__(self, x, packed, records, decoder, plan):
+        scheme = decoder.scheme
+        self.decoder, self.tile, self.scheme, self.stages = decoder, decoder.tile, scheme, plan.stages
         self.parts = max(self.tile.columns // scheme.span, 1)
         block_tiles, table_size = plan.warps_n * plan.row_tiles, self.parts * scheme.record_size
         self.x_boxes = Boxes(x, plan.tokens, 128, swizzled=True)
-        self.word_boxes = Boxes(packed, block_tiles, 4 * self.tile.words)
+        self.box_words = min(self.tile.words, 512)  # a tile of 16-bit codes takes two boxes, one for each plane
+        self.word_boxes = Boxes(packed, block_tiles, 4 * self.box_words)
         self.table_boxes = Boxes(records, block_tiles, table_size) if table_size else None
         self.stage_size = 256 * plan.tokens + block_tiles * (4 * self.tile.words + table_size)
 
@@ -66,7 +69,8 @@ class Ring:
         size = max(x_size + words_size + plan.stages * line_bytes, exchanged)
         self.memory = T.shared(T.cdiv(size, 1024) * 1024, T.uint8)
         self.x = T.view(self.memory[0], (plan.stages, 2, 64 * plan.tokens), x.dtype)
-        self.words = T.view(self.memory[x_size], (plan.stages, block_tiles, self.tile.words), T.uint32)
+        boxes = self.tile.words // self.box_words
+        self.words = T.view(self.memory[x_size], (plan.stages, boxes, block_tiles, self.box_words), T.uint32)
         self.tables = T.view(self.memory[x_size + words_size], (plan.stages, line_bytes), T.uint8)
         self.full, self.empty = T.shared(plan.stages, T.uint64), T.shared(plan.stages, T.uint64)
 
@@ -81,7 +85,9 @@ class Ring:
 
     def fetch_weights(self, slot, first_tile, k_tile):
         arrive_expecting(self.full[slot], T.int32(self.stage_size))
-        self.word_boxes.fetch(self.words[slot, 0, 0], first_tile, k_tile * (self.tile.words // 2), self.full[slot])
+        for box in T.unroll(self.words.shape[1]):
+            octet = (k_tile * self.tile.words + box * self.box_words) // 2
+            self.word_boxes.fetch(self.words[slot, box, 0, 0], first_tile, octet, self.full[slot])
         if self.table_boxes is not None:
             record = k_tile * self.parts // max(self.scheme.span // self.tile.columns, 1)
             octet = record * (self.scheme.record_size // 8)
@@ -113,7 +119,7 @@ def produce(ring, jobs, early):
 def multiply(ring, slot, before, own_tile, factors, boost, sums, plan):
     """Starts one stage's products. Those of the stage `before` it end on the way, unless that is -1."""
     scheme, dtype, steps = ring.scheme, ring.x.dtype, 8 // ring.parts
-    words = [load_words(ring.tile, ring.words[slot, own_tile + i], T.lane()) for i in range(plan.row_tiles)]
+    words = [ring.decoder.load_words([ring.words[slot, box, own_tile + i] for box in range(ring.words.shape[1])], T.lane()) for i in range(plan.row_tiles)]
 
     def rows(i, part):
         start = ((own_tile + i) * ring.parts + part) * scheme.record_size
@@ -121,9 +127,10 @@ def multiply(ring, slot, before, own_tile, factors, boost, sums, plan):
         return [ScaledRow(scheme, row, boost, dtype) for row in given]
 
     scales = [[rows(i, part) for part in range(ring.parts)] for i in range(plan.row_tiles)]
-    for first in T.unroll(0, 8, plan.batch):
-        batch = [(i, step) for step in range(first, first + plan.batch) for i in range(plan.row_tiles)]
-        weights = [pin(decode_fragment(ring.tile, words[i], step, scales[i][step // steps], dtype)) for i, step in batch]
+    together = 4 // plan.row_tiles  # steps, whose weights are decoded while those before them are multiplied
+    for first in T.unroll(0, 8, together):
+        batch = [(i, step) for step in range(first, first + together) for i in range(plan.row_tiles)]
+        weights = [pin(ring.decoder.fragment(words[i], step, scales[i][step // steps])) for i, step in batch]
         fence_mmas()
         for (i, step), fragment in zip(batch, weights):
             sums[i] = wgmma(fragment, ring.x[slot, step // 4, 0], step % 4, sums[i])
@@ -190,6 +197,7 @@ def warpgroups(
     packed: T.Dense[T.uint32, 2],
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     boost: T.float32,
@@ -205,7 +213,7 @@ def warpgroups(
     lends = plan.resident == 1 and plan.warps_n == 8  # the producer is a warpgroup, so that it can give up registers
     threads = 32 * plan.warps_n + (128 if lends else 32)
     with T.grid(blocks, threads=threads, cluster=plan.split, resident=plan.resident) as block:
-        ring = Ring(x, packed, records, scheme, plan)
+        ring = Ring(x, packed, records, Decoder(scheme, x.dtype, values), plan)
         jobs = Jobs(row_blocks, token_blocks, packed.shape[1] // ring.tile.words, blocks, block, plan)
         warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
         feeds, early = T.thread_index() == 32 * plan.warps_n, min(jobs.end - jobs.begin, plan.stages)

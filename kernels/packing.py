@@ -53,11 +53,8 @@ class Tile:
         _, self.units, self.lanes = self.layout.inputs
         self.words = self.lanes * self.units * bits // 8
         longest_run = 4 if T.target.is_gpu else 1
-        self.planes = [
-            Plane(width, bits & -2 * width, self.units, self.lanes, longest_run)
-            for width in (8, 4, 2, 1)
-            if bits & width
-        ]
+        cuts = [(8, 0), (8, 8)] if bits == 16 else [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
+        self.planes = [Plane(width, low, self.units, self.lanes, longest_run) for width, low in cuts]
 
     def levels(self, words, unit):
         """A unit's four levels, one in each byte, from the words of each plane."""
@@ -78,7 +75,7 @@ def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
 
 @bl.kernel
 def pack(
-    codes: T.Dense[T.uint8, 2],
+    codes: T.Dense[T.uint16, 2],
     columns: T.Dense[T.int32, 1],
     packed: T.Dense[T.uint32, 2],
     flip: T.uint32,
@@ -90,23 +87,20 @@ def pack(
     assert packed.shape == (row_tiles, k_tiles * tile.words)
     with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
-            units = T.local(tile.units, T.uint32)
-            for unit in range(tile.units):
-                units[unit] = 0
-                for byte in T.unroll(4):
-                    row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
-                    if present:
-                        units[unit] |= (codes[row, column] ^ flip) << 8 * byte
             for plane in tile.planes:
-                for word in T.unroll(plane.words):
-                    fields = [units[word * plane.fields + i] >> plane.low & plane.mask for i in range(plane.fields)]
-                    merged = sum(field << i * plane.width for i, field in enumerate(fields))
+                for word in range(plane.words):
+                    merged = T.uint32(0)
+                    for unit in range(word * plane.fields, (word + 1) * plane.fields):
+                        for byte in T.unroll(4):
+                            row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
+                            level = codes[row, column] ^ flip if present else T.uint32(0)
+                            merged |= (level >> plane.low & plane.mask & 255) << 8 * byte + plane.position(unit)[1]
                     packed[row_tile, k_tile * tile.words + plane.address(word, lane)] = merged
 
 
 @bl.kernel
 def unpack(
-    codes: T.Dense[T.uint8, 2],
+    codes: T.Dense[T.uint16, 2],
     columns: T.Dense[T.int32, 1],
     packed: T.Dense[T.uint32, 2],
     flip: T.uint32,
@@ -118,12 +112,14 @@ def unpack(
     with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
             own, first = packed[row_tile], k_tile * tile.words
-            planes = [[own[first + plane.address(i, lane)] for i in range(plane.words)] for plane in tile.planes]
-            units = T.local(tile.units, T.uint32)
-            for unit in T.unroll(tile.units):
-                units[unit] = tile.levels(planes, unit)
             for unit in range(tile.units):
+                fields = [
+                    own[first + plane.address(word, lane)] >> bit & plane.mask
+                    for plane in tile.planes
+                    for word, bit in [plane.position(unit)]
+                ]
                 for byte in T.unroll(4):
                     row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
                     if present:
-                        codes[row, column] = (units[unit] >> 8 * byte) ^ flip
+                        parts = [(field >> 8 * byte & 255) << plane.low for field, plane in zip(fields, tile.planes)]
+                        codes[row, column] = sum(parts) ^ flip

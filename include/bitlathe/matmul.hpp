@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 
 #include "bitlathe/array.hpp"
 #include "bitlathe/weight.hpp"
@@ -19,5 +21,8 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 
 // The same, into a new array of x's dtype.
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options = {});
+
+// Compiles the kernels that an x of these types needs for up to `max_m` rows, with and without a bias of that type.
+void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes);
 
 }  // namespace bitlathe

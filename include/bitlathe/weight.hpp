@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -16,7 +18,7 @@ struct CodeOptions {
   std::optional<ArrayView> scales = {};  // each of these three: [ceil(N / block_rows), ceil(K / group_size)]
   std::optional<ArrayView> zeros = {};
   std::optional<ArrayView> offsets = {};
-  std::optional<std::int64_t> group_size = {};  // none: one group a row
+  std::optional<std::int64_t> group_size = {};  // none: the format's own, or else one group a row
   std::int64_t block_rows = 1;                  // how many rows share a scale
   std::optional<ArrayView> global_scale = {};   // one number, or one for each row
   std::optional<ArrayView> g_idx = {};          // [K]: the group of each column
@@ -50,8 +52,14 @@ class Weight {
   std::shared_ptr<const PackedWeight> packed_;
 };
 
+// The format's own group size if it has one, and else 128.
+inline constexpr std::int64_t usual_group_size = std::numeric_limits<std::int64_t>::min();
+
 // Rounds the floats `a` to `format`, with a scale for each `group_size` columns (none: for each row).
-Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = 128,
+Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = usual_group_size,
                 Stream stream = nullptr);
+
+// The name of the format whose code i means values[i].
+std::string codebook(std::span<const float> values);
 
 }  // namespace bitlathe

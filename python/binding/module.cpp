@@ -6,6 +6,7 @@
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe::python {
@@ -33,7 +34,7 @@ bool truth_of(PyObject* object) {
 Reference quantize(Arguments in) {
   const ArrayView a = view_of("a", in[0]);
   const std::string format = string_of("the format", in[1]);
-  const std::optional<std::int64_t> group_size = group_size_of(in[2]);
+  const std::optional<std::int64_t> group_size = in[2] == Py_Ellipsis ? usual_group_size : group_size_of(in[2]);
   const Stream stream = stream_of(in[3]);
   return capsule(without_lock([&] { return bitlathe::quantize(a, format, group_size, stream); }), weight_name);
 }
@@ -72,18 +73,34 @@ GpuPlan plan_of(PyObject* object) {
 }
 
 Reference plans(Arguments in) {
-  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), truth_of(in[2])),
-                  [](const GpuPlan& plan) {
-                    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n,
-                                         plan.warps_k, plan.row_tiles, plan.split, plan.stages, plan.resident);
-                  });
+  const DType dtype = dtype_of("x", in[2]);
+  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), dtype, dtype, truth_of(in[3])), [](const GpuPlan& plan) {
+    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages, plan.resident);
+  });
+}
+
+Reference warmup(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const std::int64_t max_m = integer_of("max_m", in[1]);
+  std::vector<DType> dtypes;
+  for (PyObject* name : items_of(in[2])) dtypes.push_back(dtype_of("dtype", name));
+  without_lock([&] { bitlathe::warmup(weight, max_m, dtypes); });
+  return none();
+}
+
+Reference codebook(Arguments in) {
+  const Array array = on_host(view_of("values", in[0]), stream_of(in[1]));
+  if (array.view.shape.size() != 1) throw value_error("a codebook is a list of numbers, but this has shape {}", bracketed(array.view.shape));
+  std::vector<float> values(array.view.shape[0]);
+  read_row(array.view, 0, values);
+  return own(PyUnicode_FromString(bitlathe::codebook(values).c_str()));
 }
 
 Reference compile_plan(Arguments in) {
   const PackedWeight& weight = weight_of(in[0]).packed();
   const DType x = dtype_of("x", in[2]);
   const Target& target = target_named(string_of("the target", in[3]));
-  const Request request = gpu_matmul_request(weight.scheme, weight.packing, plan_of(in[1]), {x, x, x, true});
+  const Request request = gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]), {x, x, x, true});
   without_lock([&] { compile_binary(request.lowered(target), target); });
   return none();
 }
@@ -199,7 +216,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::describe_weight, 1>("describe_weight"),
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
-                            p::method<p::plans, 3>("plans"),
+                            p::method<p::plans, 4>("plans"), p::method<p::warmup, 3>("warmup"), p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::matmul, 8>("matmul"),
                             p::method<p::empty, 3>("empty"),

@@ -1,5 +1,7 @@
 #include "python.hpp"
 
+#include <unistd.h>
+
 #include <array>
 #include <new>
 
@@ -34,6 +36,14 @@ std::int64_t integer_of(std::string_view name, PyObject* object) {
   if (value == -1 && PyErr_Occurred() != nullptr)
     throw value_error("{} must be a whole number within 64 bits, not {}", name, quote(object));
   return value;
+}
+
+void take_lock(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {  // Python is shutting down and wants to unwind this daemon thread, whose frames need the lock
+    while (true) pause();
+  }
 }
 
 void raise_current() {

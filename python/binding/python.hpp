@@ -68,10 +68,11 @@ T& inside(PyObject* object, const char* name) {
   return *static_cast<T*>(held);
 }
 
+void take_lock(PyThreadState* state);
+
 template <typename Work>
 auto without_lock(const Work& work) {
-  const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> state(PyEval_SaveThread(),
-                                                                              PyEval_RestoreThread);
+  const std::unique_ptr<PyThreadState, decltype(&take_lock)> state(PyEval_SaveThread(), take_lock);
   return work();
 }
 

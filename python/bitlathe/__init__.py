@@ -2,8 +2,8 @@
 
 from bitlathe._core import version as __version__
 from bitlathe._kernel import kernel
-from bitlathe._matmul import matmul
-from bitlathe._weight import Weight, quantize
+from bitlathe._matmul import matmul, warmup
+from bitlathe._weight import Weight, codebook, quantize
 from bitlathe.errors import Error
 
-__all__ = ["Error", "Weight", "__version__", "kernel", "matmul", "quantize"]
+__all__ = ["Error", "Weight", "__version__", "codebook", "kernel", "matmul", "quantize", "warmup"]

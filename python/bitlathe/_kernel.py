@@ -1,5 +1,6 @@
 """`@bl.kernel`: hands a function's source, and what it uses of its module, to the compiler."""
 
+import ast
 import functools
 import inspect
 import symtable
@@ -16,57 +17,51 @@ from bitlathe.lang import _spell, _Symbol
 Source = tuple[str, str, int]  # the file's name, the text, and its first line
 
 
+def _parsed(text: str) -> Any:
+    """A definition, which may be indented. Its first line is line 2."""
+    return ast.parse(f"if 1:\n{text}").body[0].body[0] if text[0].isspace() else ast.parse(f"\n{text}").body[0]  # type: ignore[attr-defined]
+
+
+def _with_signature_as_defined(function: Any, text: str) -> str:
+    """Python evaluated the defaults and annotations at the `def`, and the names in them may have changed since."""
+    given = _parsed(text).args
+    pairs = list(zip(given.defaults, function.__defaults__ or (), strict=True))
+    annotations = [(argument.annotation, function.__annotations__.get(argument.arg)) for argument in given.args]
+    pairs += [(node, value) for node, value in annotations if isinstance(value, _Symbol)]
+    lines = [b"", b"", *text.encode().splitlines(keepends=True)]
+    for node, value in sorted(pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):
+        if any(isinstance(part, ast.Name) and part.id != "T" for part in ast.walk(node)):
+            spelled = _spelled(ast.unparse(node), value).encode() + b"\n" * (node.end_lineno - node.lineno)
+            whole = lines[node.lineno][: node.col_offset] + spelled + lines[node.end_lineno][node.end_col_offset :]
+            lines[node.lineno : node.end_lineno + 1] = whole.splitlines(keepends=True)
+    return b"".join(lines).decode()
+
+
+def _spelled(name: str, value: Any) -> str:
+    try:
+        return _spell(value.item() if isinstance(value, np.generic) else value)
+    except TypeError:
+        raise InvalidType(f"a kernel cannot use '{name}', which is a {type(value).__name__}") from None
+
+
 def _source_of(definition: Any) -> Source:
     try:
         lines, first = inspect.getsourcelines(definition)
     except (OSError, TypeError):
         raise InvalidValue(f"the source of {definition.__name__} cannot be found; keep kernels in a file") from None
-    return inspect.getfile(definition), "".join(lines), first
+    if definition.__name__ == "<lambda>":
+        raise InvalidValue("a kernel cannot use a lambda; write it with def")
+    text = "".join(lines)
+    return inspect.getfile(definition), text if isinstance(definition, type) else _with_signature_as_defined(definition, text), first
 
 
 def _free_names(text: str) -> list[str]:
     """The names that a definition takes from around it."""
-    names, tables = [], [symtable.symtable("if 1:\n" + text if text[0].isspace() else text, "<kernel>", "exec")]
+    names, tables = [], [symtable.symtable(ast.unparse(_parsed(text)), "<kernel>", "exec")]
     for table in tables:
         names += [symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()]
         tables += table.get_children()
     return names
-
-
-class _Program:
-    """The definitions that a function needs, each before its first use."""
-
-    def __init__(self) -> None:
-        self.sources: list[Source] = [("<imports>", "import bitlathe as _bitlathe", 1)]
-        self._bound: dict[str, object] = {}
-
-    def add(self, definition: Any, names: dict[str, Any]) -> None:
-        source = _source_of(definition)
-        for word in _free_names(source[1]):
-            if word in names and word != definition.__name__:
-                self._bind(word, names[word])
-        self.sources.append(source)
-
-    def _bind(self, name: str, value: Any) -> None:
-        if name in self._bound:
-            if self._bound[name] is not value and self._bound[name] != value:
-                raise InvalidValue(f"this kernel's functions mean two different things by '{name}'; rename one")
-            return
-        if isinstance(value, ModuleType):
-            text = f"import {value.__name__} as {name}"
-        elif value is kernel:
-            text = f"{name} = _bitlathe.kernel"
-        elif isinstance(value, FunctionType | type):
-            self._bound[name] = value
-            self.add(value, _names_seen_by(value))
-            text = f"{name} = {value.__name__}"
-        else:
-            try:
-                text = f"{name} = {_spell(value.item() if isinstance(value, np.generic) else value)}"
-            except TypeError:
-                raise InvalidType(f"a kernel cannot use '{name}', which is a {type(value).__name__}") from None
-        self._bound[name] = value
-        self.sources.append((f"<{name}>", text, 1))
 
 
 def _names_seen_by(definition: Any) -> dict[str, Any]:
@@ -74,6 +69,45 @@ def _names_seen_by(definition: Any) -> dict[str, Any]:
         return vars(inspect.getmodule(definition))
     cells = zip(definition.__code__.co_freevars, definition.__closure__ or (), strict=True)
     return {**definition.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+
+
+class _Program:
+    """The definitions that a function needs, each before its first use. They all share one scope."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = [("<imports>", "import bitlathe as _bitlathe", 1)]
+        self._meanings: dict[str, str] = {}
+
+    def add(self, definition: Any, names: dict[str, Any]) -> None:
+        if not self._is_new(definition.__name__, repr(id(definition))):
+            return
+        source = _source_of(definition)
+        for word in _free_names(source[1]):
+            if word in names and word != definition.__name__:
+                self._bind(word, names[word])
+        self.sources.append(source)
+
+    def _is_new(self, name: str, meaning: str) -> bool:
+        if self._meanings.get(name, meaning) != meaning:
+            raise InvalidValue(f"this kernel's functions mean two different things by '{name}'; rename one")
+        new = name not in self._meanings
+        self._meanings[name] = meaning
+        return new
+
+    def _bind(self, name: str, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            text = f"import {value.__name__} as {name}"
+        elif value is kernel:
+            text = f"{name} = _bitlathe.kernel"
+        elif isinstance(value, FunctionType | type):
+            self.add(value, _names_seen_by(value))
+            if name == value.__name__:
+                return
+            text = f"{name} = {value.__name__}"
+        else:
+            text = f"{name} = {_spelled(name, value)}"
+        if self._is_new(name, text):
+            self.sources.append((f"<{name}>", text, 1))
 
 
 class Kernel:
@@ -87,7 +121,8 @@ class Kernel:
     def _sources(self) -> tuple[Source, ...]:
         program = _Program()
         program.add(self._function, self._names)
-        return tuple(program.sources)
+        name = self._function.__name__
+        return (*program.sources, (program.sources[-1][0], f"{name} = _bitlathe.kernel({name})", 1))
 
     @functools.cached_property
     def _names(self) -> dict[str, Any]:
@@ -123,8 +158,8 @@ class Kernel:
 
 
 def _number(name: str, value: Any) -> object:
-    if isinstance(value, int | float | np.number):
-        return value.item() if isinstance(value, np.number) else value
+    if isinstance(value, int | float | np.number | np.bool_):
+        return value.item() if isinstance(value, np.generic) else value
     raise InvalidType(f"{name} must be a number, not {type(value).__name__}")
 
 

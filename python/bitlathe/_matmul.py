@@ -26,6 +26,8 @@ def matmul(
     y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
     if out is not None and not is_writable(out):
         raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
+    if getattr(out, "requires_grad", False):
+        raise InvalidValue("out requires a gradient, which bl.matmul does not have; detach it")
     written = borrow("out", y)
     if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
@@ -36,3 +38,10 @@ def matmul(
 
         return note_result(y, x, bias)
     return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
+
+
+def warmup(w: Weight, max_m: int, dtype: Any = None) -> None:
+    """Compiles what `matmul` needs for up to `max_m` rows of x: for `dtype`, or else for float16 and bfloat16."""
+    if not isinstance(w, Weight):
+        raise InvalidType(f"w must be a Weight, not {type(w).__name__}")
+    _core.warmup(w._handle, max_m, ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),))

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,11 @@ class Weight:
 
     def to(self, device: Any) -> Weight:
         """The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". A `torch.device` will do too."""
-        name = str(device) if type(device).__module__ == "torch" else device
+        name = str(device).replace("cpu:0", "cpu") if type(device).__module__ == "torch" else device
         return self._holding(_core.move_weight(self._handle, name))
+
+    def __reduce__(self) -> Any:
+        raise InvalidType("a Weight cannot be pickled; keep its codes and scales, and use Weight.from_codes")
 
     def __copy__(self) -> Weight:
         return self
@@ -99,6 +103,14 @@ class Weight:
         return f"Weight(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r}, nbytes={self.nbytes})"
 
 
-def quantize(a: Any, dtype: str, group_size: int | None = 128) -> Weight:
-    """Rounds the floats `a` [N, K] to a format, with a scale for each `group_size` columns (None: for each row)."""
+def quantize(a: Any, dtype: str, group_size: int | EllipsisType | None = ...) -> Weight:
+    """Rounds the floats `a` [N, K] to a format, with a scale for each `group_size` columns (None: for each row).
+
+    The default is 128, or the group size that the format itself prescribes.
+    """
     return Weight._holding(_core.quantize(borrow("a", a), dtype, group_size, stream_of(a)))
+
+
+def codebook(values: Any) -> str:
+    """The format whose code i means values[i]. It has 2 to 256 values."""
+    return _core.codebook(_table("values", [] if values is None else values), stream_of(values))

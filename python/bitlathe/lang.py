@@ -6,6 +6,7 @@ defaults and the constants beside it. Each remembers how it was written.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ def _spell(value: object) -> str:
     """Source text for a constant. Raises TypeError if kernels have no such thing."""
     if isinstance(value, tuple | list):
         return "(" + "".join(f"{_spell(item)}, " for item in value) + ")"
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value).replace("inf", "_bitlathe.lang.inf").replace("nan", "_bitlathe.lang.nan")
     if value is None or type(value) in (bool, int, float, str, _Symbol):
         return repr(value)
     raise TypeError(value)
@@ -37,6 +40,15 @@ class _Symbol:
     def __call__(self, *values: object, **named: object) -> _Symbol:
         arguments = [*map(_spell, values), *(f"{name}={_spell(value)}" for name, value in named.items())]
         return _Symbol(f"{self}({', '.join(arguments)})")
+
+    def __eq__(self, other: object) -> Any:
+        return _Symbol(f"({self} == {_spell(other)})") if isinstance(other, _Symbol | int | float) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return _Symbol(f"({self} != {_spell(other)})") if isinstance(other, _Symbol | int | float) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._source)
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is known only inside a kernel")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,17 +13,30 @@ struct InfoOptions {
 };
 void info(const InfoOptions& options);
 
-struct BenchOptions {
+struct WorkloadOptions {
   std::string device;  // empty: the best that there is
   std::string format = "int4";
-  std::int64_t group_size = 128;
-  std::string dtype;        // empty: the device's usual one
-  std::string activations;  // likewise
-  std::vector<std::int64_t> tokens;
+  std::optional<std::int64_t> group_size;
+  std::string dtype;  // empty: the device's usual one
   std::vector<std::string> shapes;
+};
+
+struct BenchOptions {
+  WorkloadOptions workload;
+  std::string activations;  // empty: the device's usual ones
+  std::vector<std::int64_t> tokens;
   bool json = false;
 };
 void bench(const BenchOptions& options);
+
+struct TuneOptions {
+  WorkloadOptions workload;
+  std::int64_t max_m = 4096;
+  std::size_t candidates = 16;
+  std::string output;
+  bool json = false;
+};
+void tune(const TuneOptions& options);
 
 struct CompileOptions {
   std::string file;

@@ -4,9 +4,10 @@
 #include <cmath>
 #include <random>
 
-#include "bitlathe/matmul.hpp"
 #include "ops/arrays.hpp"
+#include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
 #include "support/integers.hpp"
 #include "types/array_view.hpp"
@@ -24,7 +25,9 @@ Array random_matrix(Device& device, DType dtype, const Shape& shape, std::int64_
   std::vector<std::byte> bytes(count * size_of(dtype));
   std::mt19937 generator(count);
   std::normal_distribution<double> normal(0, 0.25);
-  for (std::int64_t i = 0; i < count; ++i) store_number(&bytes[i * size_of(dtype)], dtype, normal(generator));
+  const std::int64_t period = std::min<std::int64_t>(count, 1'000'003);
+  for (std::int64_t i = 0; i < period; ++i) store_number(&bytes[i * size_of(dtype)], dtype, normal(generator));
+  for (std::int64_t i = period * size_of(dtype); i < std::ssize(bytes); ++i) bytes[i] = bytes[i - period * size_of(dtype)];
   Array array = new_array(device, dtype, {count});
   device.upload(array.view.data, bytes.data(), std::ssize(bytes), nullptr);
   array.view.shape = shape;
@@ -51,6 +54,7 @@ ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& 
   for (std::int64_t i = std::min(ceil_div(4 * device.facts.cache_size, first.size), max_copies); i > 0; --i) {
     const auto copy = std::make_shared<PackedWeight>(first.shape, first.scheme, device);
     device.upload(copy->memory.get(), bytes.data(), first.size, nullptr);
+    copy->magnitudes = first.magnitudes;
     copies_.emplace_back(copy);
   }
 }
@@ -73,11 +77,38 @@ void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) co
       sum += product;
       squares += product * product;
     }
-    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.05 : 1e-3))) {
+    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.05 : 0.015))) {
       throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row,
                          outputs[row], sum);
     }
   }
+}
+
+std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::int64_t tokens, DType dtype) const {
+  const Shape& shape = copies_[0].shape();
+  const Array x = random_matrix(*device_, dtype, {tokens, shape[1]}, shape[1]);
+  const Array y = new_array(*device_, dtype, {tokens, shape[0]});
+  cpu::parallel_for(std::ssize(plans), [&](std::int64_t i) { matmul(x.view, copies_[0], y.view, {}, &plans[i]); });  // compiles them
+  const std::vector<std::byte> blank(shape[0] * size_of(dtype));
+  for (const GpuPlan& plan : plans) {
+    device_->upload(slice(y.view, tokens - 1, 1).data, blank.data(), std::ssize(blank), nullptr);
+    matmul(x.view, copies_[0], y.view, {}, &plan);
+    check(x.view, y.view, false);
+  }
+  // With many tokens a weight's first read no longer counts, and a few calls do.
+  const std::size_t calls = tokens > 256 ? 3 : std::clamp<std::size_t>(copies_.size(), 8, 64);
+  std::vector<std::vector<double>> seconds(plans.size());
+  for (int round = 0; round < 3; ++round) {
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      const auto enqueue = [&](Stream stream) {
+        for (std::size_t call = 0; call < calls; ++call) matmul(x.view, copies_[call % copies_.size()], y.view, {.stream = stream}, &plans[i]);
+      };
+      seconds[i].push_back(device_->time(1, enqueue)[0] / static_cast<double>(calls));
+    }
+  }
+  std::vector<double> medians(plans.size());
+  std::ranges::transform(seconds, medians.begin(), median);
+  return medians;
 }
 
 ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const {

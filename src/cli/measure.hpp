@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/gpu_plan.hpp"
 #include "ops/packed_weight.hpp"
 
 namespace bitlathe::cli {
@@ -21,6 +22,10 @@ class ColdWeights {
 
   // Throws if the matmul's result is wrong.
   [[nodiscard]] Times measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const;
+  // The median seconds of each plan, whose results are checked too.
+  [[nodiscard]] std::vector<double> compare(std::span<const GpuPlan> plans, std::int64_t tokens, DType dtype) const;
+
+  [[nodiscard]] const PackedWeight& first() const { return copies_[0].packed(); }
   [[nodiscard]] std::int64_t size() const { return copies_[0].nbytes(); }
 
  private:

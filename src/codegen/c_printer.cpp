@@ -183,7 +183,10 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
     const std::string head =
         text("for ({} = {}; {} {} {}; {} += {})", declaration, whole(op.operands[0]), whole(counter),
              op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
-    return text("{0}{1} {{\n{2}{0}}}\n", margin, head, inner(0));
+    const std::string body = inner(0);
+    const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
+    const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number, op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
+    return text("{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "");
   }
   if (op.code == OpCode::while_loop) {
     const std::string test = inner(0);
@@ -198,7 +201,7 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   const int id = op.result->id;
   if (op.code == OpCode::allocate && (kernel_->type(*op.result).space == ir::Space::local || special(op).empty())) {
     spellings_[id] = unique(kernel_->info(*op.result).name);
-    return text("{}alignas(16) {} {}[{}];\n", margin, type_name(kernel_->type(*op.result).in(ir::Space::value)),
+    return text("{0}alignas(16) alignas({1}) {1} {2}[{3}];\n", margin, type_name(kernel_->type(*op.result).in(ir::Space::value)),
                 spellings_[id], op.number);
   }
   const std::string value = expression(op);

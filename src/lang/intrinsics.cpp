@@ -1,6 +1,7 @@
 // The module `bitlathe.lang`, which kernels call T.
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "lang/elaborator.hpp"
 #include "types/dtype.hpp"
@@ -199,6 +200,8 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   for (int number = 0; number < dtype_count; ++number) {
     scope.names[std::string(name_of(static_cast<DType>(number)))] = {ir::Type{static_cast<DType>(number)}};
   }
+  scope.names["inf"] = {std::numeric_limits<double>::infinity()};
+  scope.names["nan"] = {std::numeric_limits<double>::quiet_NaN()};
   scope.names["const"] = {Annotation{Annotation::Kind::constant}};
   scope.names["place"] = {Annotation{Annotation::Kind::place}};
   scope.names["any"] = {Annotation{Annotation::Kind::any}};
@@ -223,7 +226,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "cdiv", [](Elaborator& e, Arguments& arguments) {
     const Object value = arguments.next("value");
     const Object divisor = arguments.next("divisor");
-    return e.binary("//", e.binary("+", value, e.binary("-", divisor, whole(1))), divisor);
+    return e.binary("+", e.binary("//", value, divisor), e.binary("!=", e.binary("%", value, divisor), whole(0)));
   });
   add_builtin(scope, "is_tensor",
               [](Elaborator&, Arguments& arguments) { return Object{arguments.next("object").is<Tensor>()}; });

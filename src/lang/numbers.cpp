@@ -177,10 +177,13 @@ ir::Type Elaborator::common_type(const Object& a, const Object& b) const {
   const auto strength = [](const Object& number, DType dtype) {
     return std::tuple(is_float(dtype), dtype != DType::boolean, number.is<ir::Value>(), size_of(dtype));
   };
-  if (strength(a, left.dtype) == strength(b, right.dtype) && left.dtype != right.dtype) {
+  const DType stronger = strength(a, left.dtype) < strength(b, right.dtype) ? right.dtype : left.dtype;
+  const bool loses_sign = a.is<ir::Value>() && b.is<ir::Value>() && is_unsigned_integer(stronger) &&
+                          (is_signed_integer(left.dtype) || is_signed_integer(right.dtype));
+  if (loses_sign || (strength(a, left.dtype) == strength(b, right.dtype) && left.dtype != right.dtype)) {
     throw error("{} and {} have no common type; cast one of them", describe(a), describe(b));
   }
-  return {strength(a, left.dtype) < strength(b, right.dtype) ? right.dtype : left.dtype,
+  return {stronger,
           std::max(left.lanes, right.lanes)};
 }
 

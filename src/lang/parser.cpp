@@ -42,6 +42,8 @@ constexpr std::array<std::string_view, 21> reserved_words{
     "and", "as",     "assert", "break", "class", "continue", "def",  "elif",   "else",  "for", "from",
     "if",  "import", "in",     "is",    "not",   "or",       "pass", "return", "while", "with"};
 
+bool calls(const Node& node) { return node.kind == Kind::call || std::ranges::any_of(node.children, calls); }
+
 class Parser {
  public:
   explicit Parser(const std::shared_ptr<const SourceFile>& file) : file_(file), tokens_(tokenize(file)) {}
@@ -233,6 +235,7 @@ class Parser {
       if (word == "not" || (word == "is" && accept("not"))) word = word == "is" ? "is not" : "not in";
       Node right = operation(level == power ? sign : level + 1);
       Node next_middle = level == comparison && level_ahead() == comparison ? right : Node{};
+      if (calls(next_middle)) throw compile_error({file_, next_middle.offset}, "a call cannot stand in the middle of a chain of comparisons; give its result a name");
       if (middle.present()) {
         right = make(Kind::binary, offset, std::exchange(word, "and"), {std::move(middle), std::move(right)});
       }

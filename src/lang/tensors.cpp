@@ -1,4 +1,5 @@
 // From indices to addresses.
+#include "ir/arithmetic.hpp"
 #include "lang/elaborator.hpp"
 #include "layout/banks.hpp"
 #include "types/dtype.hpp"
@@ -48,8 +49,8 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
     if (known != nullptr && (*known < 0 || (extent != nullptr && *known >= *extent))) {
       throw error("the index {} lies outside axis {} of {}", *known, axis, tensor->name);
     }
-    const bool widen = known == nullptr && type.dtype != DType::int64;  // so that a product with a stride cannot wrap
-    const Object position = widen ? Object{convert(indices[axis], {DType::int32})} : indices[axis];
+    const DType wide = ir::fits(type.dtype, std::int64_t{1} << 31) ? DType::int64 : DType::int32;
+    const Object position = known != nullptr ? indices[axis] : Object{convert(indices[axis], {wide})};
     if (axis < strided) offset = binary("+", offset, binary("*", position, tensor->strides[axis]));
   }
   if (given > strided) offset = binary("+", offset, apply(*tensor->swizzle, {indices.end() - 2, indices.end()})[0]);

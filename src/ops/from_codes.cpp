@@ -38,9 +38,9 @@ DType stored_dtype(Table table, const ArrayView& view, const Format& format) {
   const std::vector<float> values = finite_values(table_names[table], view);
   if (table != zero_table) return is_narrow_float(view.dtype) ? view.dtype : DType::float32;
   const auto is_value = [&](double zero) {
-    return zero == std::floor(zero) && zero >= format.lowest() && zero <= format.highest();
+    return zero == std::floor(zero) && zero >= format.lowest && zero <= format.highest;
   };
-  if (std::ranges::all_of(values, is_value)) return format.lowest() < 0 ? DType::int8 : DType::uint8;
+  if (format.kind == Format::Kind::integer && std::ranges::all_of(values, is_value)) return format.lowest < 0 ? DType::int8 : DType::uint8;
   return std::ranges::all_of(values, [](float zero) { return from_float16(to_float16(zero)) == zero; })
              ? DType::float16
              : DType::float32;
@@ -51,8 +51,9 @@ class Source {
  public:
   Source(const ArrayView& codes, std::string_view format, const CodeOptions& options)
       : scheme(make_scheme(format_named(format), codes.shape, options.group_size)), rows_(codes.shape.end()[-2]) {
-    if (codes.dtype != DType::uint8) {
-      throw type_error("codes is {} but must be uint8, with one bit pattern an element", name_of(codes.dtype));
+    const bool wide = scheme.format.kind == Format::Kind::wide;
+    if (wide ? codes.dtype != DType::uint16 && codes.dtype != scheme.format.wide_dtype() : codes.dtype != DType::uint8) {
+      throw type_error("codes is {} but must be {}, with one bit pattern an element", name_of(codes.dtype), wide ? "uint16" : "uint8");
     }
     if (options.block_rows < 1) throw value_error("block_rows is {} but must be at least 1", options.block_rows);
     scheme.block_rows = std::min(options.block_rows, rows_);
@@ -89,6 +90,7 @@ class Source {
     wanted.end()[-2] = ceil_div(rows_, scheme.block_rows);
     wanted.back() = scheme.groups;
     ArrayView& view = array.view;
+    if (table == scale_table && scheme.format.blocks && view.dtype == DType::uint8) view.dtype = scheme.format.blocks->scales;
     if (scheme.groups == 1 && view.shape == Shape(wanted.begin(), wanted.end() - 1)) {
       view.shape.push_back(1);
       view.strides.push_back(1);
@@ -129,16 +131,23 @@ class Source {
     }
   }
 
-  void copy_codes(std::int64_t row, std::span<std::uint8_t> codes) const {
-    const auto* given = reinterpret_cast<const std::uint8_t*>(row_address(codes_.view, row));
+  void copy_codes(std::int64_t row, std::span<Code> codes) const {
+    const std::byte* given = row_address(codes_.view, row);
     const std::int64_t stride = codes_.view.strides.back();
-    std::uint8_t all = 0;
-    for (std::int64_t column = 0; column < std::ssize(codes); ++column) all |= codes[column] = given[column * stride];
-    if (all < scheme.format.levels()) return;
-    const auto bad = std::ranges::find_if(codes, [&](std::uint8_t code) { return code >= scheme.format.levels(); });
+    if (size_of(codes_.view.dtype) == 2) {
+      for (std::int64_t column = 0; column < std::ssize(codes); ++column) std::memcpy(&codes[column], given + 2 * column * stride, 2);
+      return;
+    }
+    Code largest = 0;
+    for (std::int64_t column = 0; column < std::ssize(codes); ++column) {
+      codes[column] = static_cast<Code>(given[column * stride]);
+      largest = std::max(largest, codes[column]);
+    }
+    if (largest < scheme.format.codes()) return;
+    const auto bad = std::ranges::find_if(codes, [&](Code code) { return code >= scheme.format.codes(); });
     throw value_error("codes{} is {}, but the bit patterns of {} are 0 to {}",
                       bracketed(index_of(codes_.view.shape, row, bad - codes.begin())), *bad, scheme.format.name,
-                      scheme.format.levels() - 1);
+                      scheme.format.codes() - 1);
   }
 
   void copy_entries(const ArrayView& table, std::int64_t row, DType dtype, std::byte* entries) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "ir/target.hpp"
@@ -20,16 +21,32 @@ struct GpuPlan {
   int row_tiles = 1;  // for each warp
   int split = 1;      // blocks of a cluster along K
   int stages = 2;
-  int resident = 1;  // blocks for each multiprocessor
+  int resident = 1;  // blocks for each multiprocessor, where the kernel decides that
 
   bool operator==(const GpuPlan&) const = default;
 };
 
-// M is cut into segments that end at the powers of two, and last of all one for any M. A segment has one plan.
+// M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
+inline constexpr int last_segment = 12;
 int segment_of(std::int64_t m);
 
-// Best first. With `batch_invariant` they all sum in the same order.
-std::vector<GpuPlan> gpu_plans(const Packing& packing, std::int64_t rows, int segment, bool batch_invariant,
-                               const Target& target, int processors);
+struct GpuProblem {
+  const Packing* packing;
+  std::int64_t rows;
+  int segment;
+  bool batch_invariant;    // then every plan sums in the same order
+  bool may_round_weights;  // to the type of x, once they are scaled
+  bool heavy;              // decoding or scaling takes more registers than for a plain integer
+  const Target* target;
+  int processors;
+};
+
+// Best first.
+std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
+
+// Microseconds, roughly.
+double estimated_time(const GpuPlan& plan, const GpuProblem& problem);
+
+std::int64_t shared_size(const GpuPlan& plan, const Packing& packing);
 
 }  // namespace bitlathe

@@ -66,8 +66,6 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
     throw value_error("activations is '{}', but on {} it must be None{}", name_of(*options.activations),
                       device.facts.name, on_gpu ? "" : " or 'int8'");
   }
-  if (on_gpu && x.dtype == DType::float32)
-    throw type_error("x is float32, but on {} it must be float16 or bfloat16", device.facts.name);
   const std::int64_t tokens = element_count(shape) / weight.rows();
   if (tokens == 0) return;
   const std::vector<ArrayView> xs = as_matrices(x);

@@ -49,7 +49,9 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
   columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
-  const std::array arrays{&words, &records, &global_scales, &columns, &tables};
+  const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
+  values = view_on(*device, nullptr, DType::float32, {listed ? 1 << scheme.format.bits : 0});
+  const std::array arrays{&words, &records, &global_scales, &values, &columns, &tables};
   for (const ArrayView* array : arrays) size += round_up(bytes_of(*array), array_alignment);
   memory = device->allocate(size);
   auto* next = static_cast<std::byte*>(memory.get());
@@ -58,6 +60,9 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   std::vector<std::int32_t> kinds;
   for (const Table table : all_tables)
     kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
+  std::vector<float> listed_values = scheme.format.values;
+  listed_values.resize(values.shape[0]);
+  device->upload(values.data, listed_values.data(), bytes_of(values), nullptr);
   device->upload(tables.data, kinds.data(), bytes_of(tables), nullptr);
   device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), nullptr);
 }
@@ -78,7 +83,7 @@ void PackedWeight::for_each_slab(const SlabVisitor& visit) const {
 void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   const std::int64_t first = tile_of(first_row);
   const std::int64_t count = ceil_div(slab.rows, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint8, {slab.rows, scheme.columns}, nullptr);
+  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, nullptr);
   device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), nullptr);
   device->executable(packing_request("pack", scheme.format.bits))
       .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
@@ -99,7 +104,7 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
   Slab slab(scheme, row_count);
   const std::int64_t first = tile_of(first_row);
   const std::int64_t count = ceil_div(row_count, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint8, {row_count, scheme.columns}, nullptr);
+  const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, nullptr);
   device->executable(packing_request("unpack", scheme.format.bits))
       .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
   device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), nullptr);
@@ -119,17 +124,26 @@ std::shared_ptr<PackedWeight> PackedWeight::build(const Shape& shape, const Sche
                                                   const std::function<Slab(std::int64_t, std::int64_t)>& make) {
   auto weight = std::make_shared<PackedWeight>(shape, scheme, device);
   device.executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+  std::mutex mutex;
   weight->for_each_slab(
-      [&](std::int64_t first_row, std::int64_t rows) { weight->pack(make(first_row, rows), first_row); });
+      [&](std::int64_t first_row, std::int64_t rows) {
+    const Slab slab = make(first_row, rows);
+    weight->pack(slab, first_row);
+    const Magnitudes own(scheme, slab);
+    const std::scoped_lock lock(mutex);
+    weight->magnitudes.include(own);
+  });
   device.synchronize(nullptr);  // from here on the weight is settled, on every stream
   return weight;
 }
 
 const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request) const {
-  const std::scoped_lock lock(mutex_);
-  const Executable*& known = executables_[number];
-  if (known == nullptr) known = &device->executable(request());
-  return *known;
+  std::unique_lock lock = lock_registries();
+  if (const auto found = executables_.find(number); found != executables_.end()) return *found->second;
+  lock.unlock();
+  const Executable& loaded = device->executable(request());
+  lock.lock();
+  return *(executables_[number] = &loaded);
 }
 
 }  // namespace bitlathe

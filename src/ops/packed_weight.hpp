@@ -4,9 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
+
 
 #include "bitlathe/weight.hpp"
+#include "ops/magnitudes.hpp"
 #include "ops/packing.hpp"
 #include "runtime/device.hpp"
 
@@ -35,12 +36,14 @@ struct PackedWeight {
   Shape shape;
   Scheme scheme;
   Packing packing;
+  Magnitudes magnitudes;
   Device* device;
   std::int64_t size = 0;
   Buffer memory;
   ArrayView words;          // uint32 [row tiles, words]
   ArrayView records;        // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
+  ArrayView values;  // float32: of each code, for the formats that may be looked up
   ArrayView columns;        // int32: Packing::source_columns
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
@@ -48,7 +51,7 @@ struct PackedWeight {
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
 
-  mutable std::mutex mutex_;
+  
   mutable std::map<std::uint64_t, const Executable*> executables_;
 };
 

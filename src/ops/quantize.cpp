@@ -15,7 +15,17 @@ struct Misfit {
   std::int64_t row;
 };
 
-Slab rounded(const Scheme& scheme, const ArrayView& a, std::int64_t first_row, std::int64_t rows) {
+float largest_magnitude(const ArrayView& a) {
+  std::vector<float> values(a.shape.back());
+  float largest = 0;
+  for (std::int64_t row = 0; row < element_count(a.shape) / a.shape.back(); ++row) {
+    read_row(a, row, values);
+    for (const float value : values) largest = std::max(largest, std::abs(value));
+  }
+  return std::min(largest, std::numeric_limits<float>::max());  // an infinity is refused later, with its position
+}
+
+Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, std::int64_t first_row, std::int64_t rows) {
   Slab slab(scheme, rows);
   std::vector<float> values(scheme.columns);
   for (std::int64_t row = 0; row < rows; ++row) {
@@ -25,7 +35,7 @@ Slab rounded(const Scheme& scheme, const ArrayView& a, std::int64_t first_row, s
       throw value_error("a{} is {} as a float32, but weights must be finite",
                         bracketed(index_of(a.shape, first_row + row, bad - values.begin())), *bad);
     }
-    if (!round_row(scheme, values, slab, row)) throw Misfit{first_row + row};
+    if (!rounder.round_row(values, slab, row)) throw Misfit{first_row + row};
   }
   return slab;
 }
@@ -39,20 +49,23 @@ Weight quantize(const ArrayView& given, std::string_view format, std::optional<s
   if (!is_float(a.dtype))
     throw type_error("a is {} but must hold floats; for codes, use Weight.from_codes", name_of(a.dtype));
   const Array host = on_host(a, stream);
+  const bool two_levels = scheme.format.blocks && scheme.format.blocks->scales == DType::e4m3;
+  const float largest = two_levels ? largest_magnitude(host.view) : 0;
+  if (scheme.format.kind == Format::Kind::wide) scheme = make_scheme(scheme.format, a.shape, std::nullopt);
   std::int64_t misfit = 0;
   for (const DType scale_dtype :
        {DType::float16, DType::bfloat16}) {  // the finer one, unless a step is beyond its range
-    add_rounding_tables(scheme, scale_dtype);
+    const Rounder rounder(scheme, scale_dtype, largest);
     try {
       return Weight(PackedWeight::build(
           a.shape, scheme, device_named(a.device),
-          [&](std::int64_t first_row, std::int64_t rows) { return rounded(scheme, host.view, first_row, rows); }));
+          [&](std::int64_t first_row, std::int64_t rows) { return rounded(scheme, rounder, host.view, first_row, rows); }));
     } catch (const Misfit& failure) {
       misfit = failure.row;
     }
   }
-  throw value_error("the row of a{} holds values so large that rounding them would overflow float32",
-                    bracketed(index_of(a.shape, misfit, 0)));
+  throw value_error("the row of a{} holds values so large that rounding them would overflow {}",
+                    bracketed(index_of(a.shape, misfit, 0)), scheme.format.kind == Format::Kind::wide ? scheme.format.name : "float32");
 }
 
 }  // namespace bitlathe

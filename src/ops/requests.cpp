@@ -6,6 +6,27 @@
 
 namespace bitlathe {
 
+namespace {
+
+constexpr std::array widths{1, 2, 3, 4, 5, 6, 7, 8, 16};
+
+bool has_float_zeros(const Scheme& scheme) { return is_float(scheme.tables[zero_table].value_or(DType::uint8)); }
+
+// Whether every scale, times a power of two that brings it into range, is a number of type `x`.
+bool has_short_scales(const Scheme& scheme, DType x) {
+  const DType scales = scheme.tables[scale_table].value_or(x);
+  return !scheme.has_global_scale && scales != DType::float32 && (scales != DType::float16 || x == scales);
+}
+
+// Shifting a float's fields into place loses its infinities and NaNs, unless its exponent is as wide as the operand's.
+std::string decoder_of(const Format& format, bool finite, DType x) {
+  constexpr std::array names{"integer", "sign", "floating", "table", "wide"};
+  const bool same_exponent = format.exponent_bits == 5 && x == DType::float16;
+  return finite || same_exponent ? names.at(static_cast<int>(format.kind)) : "table";
+}
+
+}  // namespace
+
 std::int32_t table_kind(const Scheme& scheme, Table table) {
   const std::optional<DType> dtype = scheme.tables[table];
   return dtype ? static_cast<std::int32_t>(*dtype) : -1;
@@ -23,6 +44,8 @@ Request cpu_matmul_request(int bits, DType prepared, std::int64_t step, std::int
   return {"cpu_matmul", "matmul", {{"bits", bits}, {"x.dtype", prepared}, {"step", step}, {"block_tokens", tokens}}};
 }
 
+Request cpu_lookup_request(int bits) { return {"cpu_lookup", "lookup", {{"bits", bits}}}; }
+
 Request cpu_narrow_request(DType y) { return {"cpu_activations", "narrow", {{"y.dtype", y}}}; }
 
 std::vector<Request> cpu_requests(const Target& target) {
@@ -37,47 +60,50 @@ std::vector<Request> cpu_requests(const Target& target) {
       }
     }
   }
+  for (const int bits : widths) requests.push_back(cpu_lookup_request(bits));
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
-  for (int bits = 1; bits <= 8; ++bits)
-    requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
+  for (const int bits : widths) requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
   requests.insert(requests.end(), {cpu_narrow_request(DType::float16), cpu_narrow_request(DType::bfloat16)});
   return requests;
 }
 
-bool has_short_scales(const Scheme& scheme, DType x) {
-  const DType scales = scheme.tables[scale_table].value_or(x);
-  return !scheme.has_global_scale && scales != DType::float32 && (scales != DType::float16 || x == scales);
+bool is_shifted(const Scheme& scheme) { return has_float_zeros(scheme) || scheme.tables[offset_table].has_value(); }
+
+lang::Constants output_constants(const GpuOperands& operands) {
+  if (operands.bias) return {{"y.dtype", operands.y}, {"bias.dtype", *operands.bias}};
+  return {{"y.dtype", operands.y}, {"bias", {}}};
 }
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, const GpuOperands& operands) {
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan, const GpuOperands& operands) {
   constexpr std::array kernels{"few_tokens", "many_tokens", "warpgroups"};
-  const auto& [x, bias, y, chunked_y] = operands;
-  return {plan.kernel == GpuPlan::warpgroups ? "hopper_matmul" : "gpu_matmul",
-          kernels.at(plan.kernel),
-          {{"x.dtype", x},
-           {"y.dtype", y},
-           {bias ? "bias.dtype" : "bias", bias ? lang::Constant(*bias) : lang::Constant()},
-           {"scheme.short_scales", has_short_scales(scheme, x)},
-           {"plan.chunked", chunked_y},
-           {"plan.resident", plan.resident},
-           {"plan.batch", plan.warps_k},
-           {"scheme.bits", scheme.format.bits},
-           {"scheme.bias", scheme.format.bias},
-           {"scheme.span", packing.span},
-           {"scheme.record_size", packing.record_size},
-           {"scheme.scales", table_kind(scheme, scale_table)},
-           {"scheme.zeros", table_kind(scheme, zero_table)},
-           {"scheme.offsets", table_kind(scheme, offset_table)},
-           {"scheme.zeros_start", packing.table_starts[zero_table]},
-           {"scheme.offsets_start", packing.table_starts[offset_table]},
-           {"scheme.float_zeros", is_float(scheme.tables[zero_table].value_or(DType::uint8))},
-           {"scheme.has_global_scale", scheme.has_global_scale},
-           {"plan.tokens", plan.tokens},
-           {"plan.warps_n", plan.warps_n},
-           {"plan.warps_k", plan.warps_k},
-           {"plan.row_tiles", plan.row_tiles},
-           {"plan.split", plan.split},
-           {"plan.stages", plan.stages}}};
+  const bool hopper = plan.kernel == GpuPlan::warpgroups;
+  lang::Constants constants{
+      {"x.dtype", operands.x},
+      {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
+      {"scheme.bits", scheme.format.bits},
+      {"scheme.bias", scheme.format.bias},
+      {"scheme.exponent_bits", scheme.format.exponent_bits},
+      {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
+      {"scheme.span", packing.span},
+      {"scheme.record_size", packing.record_size},
+      {"scheme.scales", table_kind(scheme, scale_table)},
+      {"scheme.zeros", table_kind(scheme, zero_table)},
+      {"scheme.offsets", table_kind(scheme, offset_table)},
+      {"scheme.zeros_start", packing.table_starts[zero_table]},
+      {"scheme.offsets_start", packing.table_starts[offset_table]},
+      {"scheme.float_zeros", has_float_zeros(scheme)},
+      {"scheme.short_scales", has_short_scales(scheme, operands.x)},
+      {"scheme.has_global_scale", scheme.has_global_scale},
+      {"plan.chunked", hopper && operands.chunked_y},
+      {"plan.tokens", plan.tokens},
+      {"plan.warps_n", plan.warps_n},
+      {"plan.warps_k", plan.warps_k},
+      {"plan.row_tiles", plan.row_tiles},
+      {"plan.split", plan.split},
+      {"plan.stages", plan.stages},
+      {"plan.resident", plan.resident}};
+  constants.merge(output_constants(operands));
+  return {hopper ? "hopper_matmul" : "gpu_matmul", kernels.at(plan.kernel), std::move(constants)};
 }
 
 }  // namespace bitlathe

@@ -22,6 +22,7 @@ Request read_request(Family family);
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
 Request cpu_matmul_request(int bits, DType prepared, std::int64_t step, std::int64_t tokens);
+Request cpu_lookup_request(int bits);
 Request cpu_narrow_request(DType y);
 
 // All that the CPU can be asked for, so that the build can compile it ahead of time.
@@ -31,12 +32,16 @@ struct GpuOperands {
   DType x;
   std::optional<DType> bias;
   DType y;
-  bool chunked_y;  // 16-bit floats, in rows of whole, aligned 16-byte chunks
+  bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
+  std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
 };
 
-// Whether every scale, times a power of two that brings it into range, is a number of type `x`.
-bool has_short_scales(const Scheme& scheme, DType x);
+// Whether some of each value is added after the scaling.
+bool is_shifted(const Scheme& scheme);
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, const GpuPlan& plan, const GpuOperands& operands);
+lang::Constants output_constants(const GpuOperands& operands);
+
+// `finite` says that no code is an infinity or a NaN.
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan, const GpuOperands& operands);
 
 }  // namespace bitlathe

@@ -1,5 +1,6 @@
 #include "runtime/device.hpp"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <chrono>
@@ -28,6 +29,12 @@ std::unique_ptr<Device> open_device(const std::string& name) {
 
 }  // namespace
 
+std::unique_lock<std::mutex> lock_registries() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const int registered = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return std::unique_lock(mutex);
+}
+
 Buffer Device::allocate(std::int64_t size) {
   constexpr std::int64_t huge_page = 2 << 20;
   void* memory = nullptr;
@@ -54,7 +61,7 @@ std::vector<double> Device::time(int rounds, const std::function<void(Stream)>& 
 
 const Executable& Device::executable(const Request& request) {
   const std::string key = request.key();
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = lock_registries();
   if (const auto found = executables_.find(key); found != executables_.end()) return *found->second;
   lock.unlock();  // threads may compile side by side
   std::unique_ptr<Executable> loaded = load(request);
@@ -65,10 +72,10 @@ const Executable& Device::executable(const Request& request) {
 Device& device_named(std::string_view name) {
   // Never destroyed: weights may outlive any static, and at exit a driver may be gone already.
   static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
-  static std::mutex mutex;
+  
   std::string wanted = normalized(name);
   if (wanted == "cuda") wanted = "cuda:0";
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = lock_registries();
   const auto found = devices.find(wanted);
   return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
 }

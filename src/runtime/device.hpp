@@ -58,9 +58,12 @@ class Device {
   virtual std::unique_ptr<Executable> load(const Request& request) = 0;
 
  private:
-  std::mutex mutex_;
+  
   std::map<std::string, std::unique_ptr<Executable>> executables_;
 };
+
+// Guards the tables of devices and kernels. Hold it only for a look-up: a fork waits for it.
+std::unique_lock<std::mutex> lock_registries();
 
 // "cpu", "cuda", "cuda:N" or "sim:sm_90". Throws with the reason if there is no such device here.
 Device& device_named(std::string_view name);

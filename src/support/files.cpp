@@ -48,9 +48,10 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
     if (!write_all(File(std::fopen(path.c_str(), "wbe")), bytes)) throw failure("write", path);
     return;
   }
-  const std::string draft = text("{}.{}-{:x}.tmp", path.string(), getpid(), std::random_device()());
+  const std::filesystem::path real = exists(path, missing) ? canonical(path) : path;  // a link stays a link
+  const std::string draft = text("{}.{}-{:x}.tmp", real.string(), getpid(), std::random_device()());
   const File file(std::fopen(draft.c_str(), "wbxe"));
-  if (!write_all(file, bytes) || fsync(fileno(file.get())) != 0 || std::rename(draft.c_str(), path.c_str()) != 0) {
+  if (!write_all(file, bytes) || fsync(fileno(file.get())) != 0 || std::rename(draft.c_str(), real.c_str()) != 0) {
     const int cause = errno;
     std::remove(draft.c_str());
     throw failure("write", path, cause);

@@ -5,11 +5,17 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "types/dtype.hpp"
+#include "types/small_floats.hpp"
 
 namespace bitlathe {
 namespace {
+
+using Kind = Format::Kind;
+
+constexpr float largest_e4m3 = 448;
 
 struct Extremes {
   double low;   // at most 0
@@ -28,60 +34,137 @@ Extremes extremes_of(std::span<const float> values) {
   return {std::bit_cast<float>(low), std::bit_cast<float>(high)};
 }
 
-// Two's complement has one more negative value than positive ones. A negative step gives it to the positive side.
+// The smallest step at which the format reaches both extremes, on the sides where it has values. Two's complement has
+// one more negative value than positive ones, and a negative step gives it to the positive side.
 double finest_step(const Format& format, Extremes range) {
-  if (format.lowest() == 0) return (range.high - range.low) / format.highest();
-  const double upright = std::max(range.high / format.highest(), range.low / format.lowest());
-  const double mirrored = std::max(range.high / -format.lowest(), -range.low / format.highest());
-  return mirrored < upright ? -mirrored : upright;
+  const auto reach = [](double extreme, double value) { return value != 0 ? std::abs(extreme / value) : 0; };
+  const double upright = std::max(reach(range.high, format.highest), reach(range.low, format.lowest));
+  const double mirrored = std::max(reach(range.high, format.lowest), reach(range.low, format.highest));
+  return format.kind == Kind::integer && mirrored < upright ? -mirrored : upright;
 }
 
-// Stores the 16-bit float next to `step` that is no nearer to zero, and returns it.
-float store_step(std::byte* entry, DType dtype, double step) {
-  std::uint16_t bits = 0;
-  store_number(&bits, dtype, step);
-  if (std::abs(load_number(&bits, dtype)) < std::abs(step)) ++bits;
-  std::memcpy(entry, &bits, sizeof bits);
-  return static_cast<float>(load_number(&bits, dtype));
-}
-
-void round_group(const Format& format, std::span<const float> values, float step, int zero, std::uint8_t* codes) {
-  constexpr float shifter = 0x1.8p23F;  // adding it leaves the nearest whole number in the low bits
-  const float divisor = step == 0 ? 1 : step;
-  const int shift = zero + format.bias - std::bit_cast<std::int32_t>(shifter);
-  const int top = format.levels() - 1;
-  const int flip = format.flip;
-  for (const float value : values) {
-    const int level = std::bit_cast<std::int32_t>(value / divisor + shifter) + shift;
-    *codes++ = static_cast<std::uint8_t>(std::min(std::max(level, 0), top) ^ flip);
+// The mean of `measure` over the values that are `wanted`, or `otherwise` if none is.
+template <typename Wanted, typename Measure>
+double mean_of(std::span<const float> values, const Wanted& wanted, const Measure& measure, double otherwise) {
+  double sum = 0;
+  double count = 0;
+  for (const double value : values) {
+    sum += wanted(value) ? measure(value) : 0;
+    count += wanted(value) ? 1 : 0;
   }
+  return count > 0 ? sum / count : otherwise;
 }
+
+bool is_unsigned(const Format& format) { return format.kind == Kind::integer && format.lowest == 0; }
 
 }  // namespace
 
-void add_rounding_tables(Scheme& scheme, DType scale_dtype) {
-  scheme.tables[scale_table] = scale_dtype;
-  if (scheme.format.lowest() == 0) scheme.tables[zero_table] = DType::uint8;
+Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
+    : scheme_(&scheme), scale_dtype_(scheme.format.blocks ? scheme.format.blocks->scales : scale_dtype) {
+  const Format& format = scheme.format;
+  if (format.kind == Kind::wide) return;
+  scheme.tables[scale_table] = scale_dtype_;
+  if (is_unsigned(format) && format.bits == 1) scheme.tables[offset_table] = scale_dtype_;
+  if (is_unsigned(format) && format.bits > 1) scheme.tables[zero_table] = DType::uint8;
+  scheme.has_global_scale = scale_dtype_ == DType::e4m3;
+  if (scheme.has_global_scale) global_scale_ = std::max(largest / (format.highest * largest_e4m3), std::numeric_limits<float>::min());
+
+  for (int code = 0; code < format.codes(); ++code) {
+    const float value = format.values[code];
+    if (std::isfinite(value) && !(format.kind == Kind::floating && value == 0 && code > 0)) ascending_.push_back(code);
+  }
+  std::ranges::stable_sort(ascending_, {}, [&](Code code) { return format.values[code]; });
+  for (std::size_t i = 1; i < ascending_.size(); ++i) borders_.push_back(std::midpoint(format.values[ascending_[i - 1]], format.values[ascending_[i]]));
 }
 
-bool round_row(const Scheme& scheme, std::span<const float> values, Slab& slab, std::int64_t row) {
-  const DType scale_dtype = scheme.tables[scale_table].value_or(DType::float16);
+Rounder::Grid Rounder::ideal_grid(std::span<const float> values) const {
+  const Format& format = scheme_->format;
+  const auto all = [](double) { return true; };
+  const auto magnitude = [](double value) { return std::abs(value); };
+  // With two or three levels, reaching the extremes would lose nearly everything else. Means take their place.
+  if (format.kind == Kind::sign) return {mean_of(values, all, magnitude, 0)};
+  if (format.kind == Kind::integer && format.highest == -format.lowest) {
+    const double threshold = 0.75 * mean_of(values, all, magnitude, 0);
+    return {mean_of(values, [&](double value) { return std::abs(value) > threshold; }, magnitude, 0)};
+  }
+  if (scheme_->tables[offset_table]) {
+    const double middle = mean_of(values, all, std::identity(), 0);
+    const double low = mean_of(values, [&](double value) { return value <= middle; }, std::identity(), middle);
+    return {mean_of(values, [&](double value) { return value > middle; }, std::identity(), low) - low, 0, low};
+  }
+  const Extremes range = extremes_of(values);
+  if (is_unsigned(format)) return {(range.high - range.low) / format.highest, -range.low};
+  if (scale_dtype_ != DType::e8m0) return {finest_step(format, range)};
+  return {std::exp2(std::logb(std::max(range.high, -range.low)) - std::logb(format.highest))};  // OCP's rule, which may clip
+}
+
+// Stores a scale near `step`, and returns the step that it gives. A 16-bit one is never smaller, so nothing is clipped.
+float Rounder::store_step(std::byte* entry, double step) const {
+  std::uint16_t bits = 0;
+  if (scale_dtype_ == DType::e8m0) {
+    bits = static_cast<std::uint16_t>(std::clamp(std::logb(step) + 127, 0.0, 254.0));
+  } else if (scale_dtype_ == DType::e4m3) {  // a float16 that is 256 times smaller has the same bits, and seven more
+    const auto half = to_float16(static_cast<float>(std::min<double>(step / global_scale_, largest_e4m3) / 256));
+    bits = std::max((half + 0x3F + (half >> 7 & 1)) >> 7, step > 0 ? 1 : 0);
+  } else {
+    store_number(&bits, scale_dtype_, step);
+    if (std::abs(load_number(&bits, scale_dtype_)) < std::abs(step)) ++bits;
+  }
+  std::memcpy(entry, &bits, size_of(scale_dtype_));
+  return static_cast<float>(load_number(&bits, scale_dtype_)) * global_scale_;
+}
+
+void Rounder::round_group(std::span<const float> values, Grid grid, Code* codes) const {
+  const Format& format = scheme_->format;
+  const float divisor = grid.step == 0 ? std::numeric_limits<float>::infinity() : static_cast<float>(grid.step);
+  if (format.kind != Kind::integer) {
+    for (const float value : values) {
+      auto place = std::ranges::lower_bound(borders_, value / divisor) - borders_.begin();
+      if (place < std::ssize(borders_) && borders_[place] == value / divisor && ascending_[place] % 2 != 0) ++place;  // ties to even
+      *codes++ = ascending_[place];
+    }
+    return;
+  }
+  constexpr float shifter = 0x1.8p23F;  // adding it leaves the nearest whole number in the low bits
+  const int shift = static_cast<int>(grid.zero) + format.bias - std::bit_cast<std::int32_t>(shifter);
+  const int top = static_cast<int>(format.highest) + format.bias;
+  const int flip = format.flip;
+  const auto offset = static_cast<float>(grid.offset);
+  for (const float value : values) {
+    const int level = std::bit_cast<std::int32_t>((value - offset) / divisor + shifter) + shift;
+    *codes++ = static_cast<Code>(std::min(std::max(level, 0), top) ^ flip);
+  }
+}
+
+bool Rounder::round_row(std::span<const float> values, Slab& slab, std::int64_t row) const {
+  const Scheme& scheme = *scheme_;
+  const Format& format = scheme.format;
+  Code* codes = &slab.codes[row * scheme.columns];
+  if (format.kind == Kind::wide) {
+    std::ranges::transform(values, codes, format.wide_dtype() == DType::float16 ? to_float16 : to_bfloat16);
+    return std::all_of(codes, codes + scheme.columns, [&](Code code) { return std::isfinite(format.decode(code)); });
+  }
+  if (scheme.has_global_scale) slab.global_scales[row] = global_scale_;
+  const auto is_kept = [&](double kept, double wanted) { return scale_dtype_ != DType::float16 || std::abs(kept - wanted) <= std::abs(wanted) / 128; };
   for (std::int64_t group = 0; group < scheme.groups; ++group) {
     const std::int64_t first = group * scheme.group_size;
     const auto members = values.subspan(first, std::min(scheme.group_size, scheme.columns - first));
     const std::int64_t entry = row * scheme.groups + group;
-    const Extremes range = extremes_of(members);
-    const double wanted = finest_step(scheme.format, range);
-    const float step = store_step(&slab.tables[scale_table][entry * size_of(scale_dtype)], scale_dtype, wanted);
-    const bool too_coarse = scale_dtype == DType::float16 && std::abs(step) > std::abs(wanted) * (1 + 1.0 / 128);
-    const double reach = std::max(range.high, -range.low) + std::abs(step) / 2;
-    if (too_coarse || reach > std::numeric_limits<float>::max()) return false;
-    int zero = 0;
+    const Grid ideal = ideal_grid(members);
+    Grid grid{store_step(&slab.tables[scale_table][entry * size_of(scale_dtype_)], ideal.step)};
     if (scheme.tables[zero_table]) {
-      zero = step == 0 ? 0 : static_cast<int>(std::lrint(-range.low / step));
-      slab.tables[zero_table][entry] = static_cast<std::byte>(zero);
+      grid.zero = grid.step == 0 ? 0 : std::nearbyint(ideal.zero / grid.step);
+      slab.tables[zero_table][entry] = static_cast<std::byte>(grid.zero);
     }
-    round_group(scheme.format, members, step, zero, &slab.codes[row * scheme.columns + first]);
+    if (scheme.tables[offset_table]) {
+      std::byte* offset = &slab.tables[offset_table][entry * size_of(scale_dtype_)];
+      store_number(offset, scale_dtype_, ideal.offset);
+      grid.offset = load_number(offset, scale_dtype_);
+    }
+    const double reach = std::abs(grid.step) * std::max(format.highest - grid.zero, grid.zero - format.lowest) + std::abs(grid.offset);
+    const bool offset_is_kept = is_kept(grid.offset + ideal.step, ideal.offset + ideal.step) || is_kept(grid.offset, ideal.offset);
+    if (!is_kept(grid.step, ideal.step) || !offset_is_kept || !(reach <= std::numeric_limits<float>::max())) return false;
+    round_group(members, grid, codes + first);
   }
   return true;
 }

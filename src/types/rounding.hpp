@@ -2,17 +2,38 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "types/scheme.hpp"
 
 namespace bitlathe {
 
-// Gives the scheme the tables that `round_row` fills: scales, and whole zeros if the format has no negative values.
-void add_rounding_tables(Scheme& scheme, DType scale_dtype);
+// Picks the scales and codes of groups of finite values.
+class Rounder {
+ public:
+  // Gives the scheme its tables. `scale_dtype` is for the formats that prescribe none. Only a format with a second
+  // level of scales needs `largest`, the largest magnitude in the whole weight.
+  Rounder(Scheme& scheme, DType scale_dtype, float largest);
 
-// Fills one row of the slab with the codes nearest to `values`, which are finite. Each group gets the finest grid
-// that holds 0 and reaches both of its extremes, so no value is off by more than half a step and zeros stay zeros.
-// Returns false if a step is too large or too small for the scales' type.
-bool round_row(const Scheme& scheme, std::span<const float> values, Slab& slab, std::int64_t row);
+  // Returns false if a step is too large or too small for the scales' type.
+  bool round_row(std::span<const float> values, Slab& slab, std::int64_t row) const;
+
+ private:
+  struct Grid {
+    double step;
+    double zero = 0;
+    double offset = 0;
+  };
+
+  [[nodiscard]] Grid ideal_grid(std::span<const float> values) const;
+  float store_step(std::byte* entry, double step) const;
+  void round_group(std::span<const float> values, Grid grid, Code* codes) const;
+
+  const Scheme* scheme_;
+  DType scale_dtype_;
+  float global_scale_ = 1;
+  std::vector<Code> ascending_;  // the codes of finite values
+  std::vector<float> borders_;   // halfway between their values
+};
 
 }  // namespace bitlathe

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bitlathe/weight.hpp"
 #include "support/error.hpp"
 #include "support/integers.hpp"
 #include "types/dtype.hpp"
@@ -35,6 +36,11 @@ Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::
     throw value_error("each extent of a weight must be between 1 and {}, but this array has shape {}",
                       max_weight_extent, bracketed(shape));
   }
+  if (format.blocks && group_size && group_size != usual_group_size && group_size != format.blocks->size) {
+    throw value_error("group_size is {}, but {} has groups of {}; leave it out", *group_size, format.name, format.blocks->size);
+  }
+  if (group_size == usual_group_size) group_size = 128;
+  if (format.blocks) group_size = format.blocks->size;
   if (group_size && *group_size < min_group_size) {
     throw value_error("group_size is {} but must be at least {}, or None for one group a row", *group_size,
                       min_group_size);
@@ -49,11 +55,14 @@ Slab::Slab(const Scheme& scheme, std::int64_t row_count)
   for (const Table table : all_tables) tables[table].resize(rows * scheme.groups * scheme.entry_size(table));
 }
 
+RowTables::RowTables(const Scheme& scheme, const Slab& slab, std::int64_t row)
+    : scales(table_row(scheme, slab, scale_table, row, 1)),
+      zeros(table_row(scheme, slab, zero_table, row, 0)),
+      offsets(table_row(scheme, slab, offset_table, row, 0)),
+      global_scale(scheme.has_global_scale ? slab.global_scales[row] : 1) {}
+
 void decode_row(const Scheme& scheme, const Slab& slab, std::int64_t row, std::span<float> values) {
-  const std::vector<float> scales = table_row(scheme, slab, scale_table, row, 1);
-  const std::vector<float> zeros = table_row(scheme, slab, zero_table, row, 0);
-  const std::vector<float> offsets = table_row(scheme, slab, offset_table, row, 0);
-  const float global_scale = scheme.has_global_scale ? slab.global_scales[row] : 1;
+  const auto [scales, zeros, offsets, global_scale] = RowTables(scheme, slab, row);
   for (std::int64_t column = 0; column < scheme.columns; ++column) {
     const std::int64_t group = scheme.group_of(column);
     const float decoded = scheme.format.decode(slab.codes[row * scheme.columns + column]);

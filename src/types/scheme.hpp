@@ -49,9 +49,19 @@ struct Slab {
   Slab(const Scheme& scheme, std::int64_t row_count);
 
   std::int64_t rows;
-  std::vector<std::uint8_t> codes;               // [rows, columns], one bit pattern a byte
+  std::vector<Code> codes;  // [rows, columns]
   std::array<std::vector<std::byte>, 3> tables;  // each [rows, groups]
   std::vector<float> global_scales;              // [rows]
+};
+
+// One row's tables as float32. An absent one changes no value.
+struct RowTables {
+  RowTables(const Scheme& scheme, const Slab& slab, std::int64_t row);
+
+  std::vector<float> scales;
+  std::vector<float> zeros;
+  std::vector<float> offsets;
+  float global_scale;
 };
 
 // The reference decoder: the values of one of the slab's rows.

@@ -6,17 +6,52 @@ import bitlathe as bl
 import ml_dtypes
 import numpy as np
 
-FORMATS = [f"uint{bits}" for bits in range(1, 9)] + [f"int{bits}" for bits in range(2, 9)]
+INTEGERS = [f"uint{bits}" for bits in range(1, 9)] + [f"int{bits}" for bits in range(2, 9)]
+FLOATS = [f"e{x}m{y}" for x in range(1, 8) for y in range(8 - x)]
+CODEBOOKS = [bl.codebook(np.random.default_rng(size).standard_normal(size)) for size in (2, 3, 8, 16, 40, 256)]
+FORMATS = [*INTEGERS, *FLOATS, *CODEBOOKS, "binary", "ternary", "nf4", "float16", "bfloat16"]
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+OCP = {
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+}
 
 
 def bits_of(name):
-    return int(name[-1])
+    return (len(values_of(name)) - 1).bit_length()
+
+
+def values_of(name):
+    """What each code means."""
+    if name.startswith("codebook:"):
+        return np.float32(name[9:].split(","))
+    if name in DTYPES:
+        return np.arange(2**16, dtype=np.uint16).view(DTYPES[name]).astype(np.float32)
+    if name in INTEGERS:
+        codes = np.arange(2 ** int(name[-1]), dtype=np.float32)
+        return codes if name.startswith("u") else np.where(codes < len(codes) / 2, codes, codes - len(codes))
+    if name in FLOATS:
+        x, y = int(name[1]), int(name[3])
+        if name in OCP:
+            return np.arange(2 << x + y, dtype=np.uint8).view(OCP[name]).astype(np.float32)
+        exponent, mantissa = np.divmod(np.arange(1 << x + y), 1 << y)
+        half = ((exponent > 0) + mantissa / 2**y) * 2.0 ** (np.maximum(exponent, 1) + 1 - 2 ** (x - 1))
+        return np.float32([*half, *-half])
+    if name == "nf4":  # held against a real checkpoint's own table in test_checkpoints.py
+        return bl.Weight.from_codes(np.arange(16, dtype=np.uint8)[None], name).dequantize()[0]
+    return np.float32({"binary": [-1, 1], "ternary": [-1, 0, 1, 2]}[name])
 
 
 def decode(codes, name):
-    values = codes.astype(np.float32)
-    return values if name.startswith("u") else np.where(codes >> bits_of(name) - 1, values - 2 ** bits_of(name), values)
+    return values_of(name)[codes]
+
+
+def short(value):
+    """For a test's name."""
+    return f"codebook{value.count(',') + 1}" if str(value).startswith("codebook") else getattr(value, "__name__", str(value))
 
 
 @dataclass
@@ -37,14 +72,14 @@ class Case:
         rng = np.random.default_rng([self.n, self.k])
         group = self.group or self.k
         shape = (self.n, -(-self.k // group))
-        levels = 2 ** bits_of(self.name)
-        codes = rng.integers(0, levels, (self.n, self.k), np.uint8)
+        usable = np.flatnonzero(np.abs(values_of(self.name)) < 300).astype(np.uint16 if self.name in DTYPES else np.uint8)
+        codes = rng.choice(usable, (self.n, self.k))
         given = {}
         if self.scales:
             signs = 1 if self.scales == ml_dtypes.float8_e8m0fnu else rng.choice([-1, 1], shape)
             given["scales"] = (rng.uniform(0.02, 0.08, shape) * signs).astype(self.scales)
         if self.zeros:
-            zeros = decode(rng.integers(0, levels, shape), self.name)
+            zeros = decode(rng.choice(usable, shape), self.name)
             noisy = zeros + rng.uniform(-1.5, 1.5, shape)
             given["zeros"] = {"whole": zeros.astype(np.int32), "half": np.float16(noisy), "float": np.float32(noisy)}[
                 self.zeros
@@ -87,14 +122,22 @@ def to_host(array):
     return tensor.float().numpy().astype(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
-def assert_product(y, x, values, bias=None, rounded=False):
-    """Allows the output's own rounding and a float32 sum's, which is far less than one wrong code."""
+def assert_product(y, x, values, bias=None, rounded=False, listed=False):
+    """Allows the output's own rounding and a float32 sum's, which is far less than one wrong code.
+
+    `rounded` says that x went to int8, and `listed` that the format has values that x's type lacks.
+    """
+    given_x = x
     y, x, values = to_host(y), to_host(x).astype(np.float64), values.astype(np.float64)
     expected = x @ values.T + (0 if bias is None else to_host(bias).astype(np.float64))
     limits = ml_dtypes.finfo(y.dtype)
     # Zeros and offsets are applied to sums, so a weight can cost as much as its row's largest.
     reach = np.abs(x).sum(-1, keepdims=True) * np.abs(values).max(-1)
     bound = float(limits.eps) * 0.51 * np.abs(expected) + 2.0**-21 * reach + float(limits.smallest_subnormal)
+    if y.dtype != np.float32 or listed:
+        # A GPU may round each weight to x's type. The errors are independent, so they add as squares.
+        spread = np.sqrt(x**2 @ np.maximum(values**2, (values**2).mean(-1, keepdims=True)).T)
+        bound += 1.5 * float(ml_dtypes.finfo(to_host(given_x).dtype).eps) * spread
     if rounded:  # each x moves by up to half of its step's largest / 127
         bound += (np.abs(x).max(-1, keepdims=True, initial=0) / 253) * np.abs(values).sum(-1)
     assert y.shape == expected.shape

@@ -43,7 +43,21 @@ def gguf(t, kind):
     return bl.Weight.from_codes(codes, f"uint{kind[1]}", halves[..., 0], np.full((256, 8), 2 ** (int(kind[1]) - 1)), 32)
 
 
+def bnb(t, name):
+    codes = np.stack([t["weight"] >> 4, t["weight"] & 15], axis=-1).reshape(16, 256)
+    return bl.Weight.from_codes(codes, name, t["weight.absmax"].reshape(16, 4), group_size=64)
+
+
+def mxfp4(t):
+    blocks = t["weight"].reshape(256, 8, 17)
+    codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1).reshape(256, 256)
+    return bl.Weight.from_codes(codes, "mxfp4", blocks[..., 0])
+
+
 READERS = {
+    "bnb_nf4_llama32": lambda t: bnb(t, "nf4"),
+    "bnb_fp4_llama32": lambda t: bnb(t, bl.codebook(t["weight.quant_map"])),
+    "gguf_mxfp4_synthetic": mxfp4,
     "gptq_int4_llama32": lambda t: gptq(t, 4),
     "gptq_int8_llama32": lambda t: gptq(t, 8),
     "awq_int4_llama32": awq,

@@ -35,6 +35,13 @@ def test_compile(target, tmp_path):
     assert json.loads(done.stdout)["target"] == target and (tmp_path / "out").read_bytes().startswith(b"\x7fELF")
 
 
+def test_the_output_may_be_a_link(tmp_path):
+    (tmp_path / "real").write_text("old")
+    (tmp_path / "link").symlink_to("real")
+    command("compile", LINEAR, "--target=cpu:scalar", "-o", tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and "linear_kernel" in (tmp_path / "real").read_text()
+
+
 SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "byte-order mark": lambda text: "\ufeff" + text,
@@ -59,6 +66,7 @@ def test_a_file_as_people_save_it(way, tmp_path):
         (["compile", LINEAR, "--target=cpu:avx2", "-D", "BX=1"], "no constant 'BX'"),
         (["compile", LINEAR, "--target=cpu:avx2", "-o", LINEAR], "the kernel file"),
         (["compile", "/dev/zero", "--target=cpu:avx2"], "longer than the limit"),
+        (["tune", "--device=cpu"], "only a GPU has plans"),
         (["bench", "--device=cpu", "--shape=12"], "not '12'"),
         (["bench", "--device=cpu", "--format=int44"], "'int44'"),
     ],

@@ -70,6 +70,22 @@ def test_a_forked_child_has_threads_of_its_own():
     assert python(source, BITLATHE_NUM_THREADS="3").stdout == "32768.0 3\n"
 
 
+def test_a_fork_or_an_exit_while_another_thread_is_inside():
+    source = """
+        import bitlathe as bl, numpy as np, os, signal, threading, time
+        w, x = bl.quantize(np.ones((512, 64)), "int4"), np.ones(64, np.float32)
+        threading.Thread(target=lambda: [bl.matmul(x, w) is None for _ in iter(int, 1)], daemon=True).start()
+        for _ in range(10):
+            time.sleep(0.002)
+            if os.fork() == 0:
+                signal.alarm(20)
+                os._exit(int(bl.matmul(x, w)[0]))
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 64
+    """
+    done = python(source)
+    assert done.returncode == 0, done.stderr
+
+
 def test_offsets_past_32_bits():
     w, values = Case(n=16, k=16).make("cpu")
     x, y = np.zeros((2, 3, 2**30 + 8), np.float16)[:, :, :16]  # untouched pages take no memory

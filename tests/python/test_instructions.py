@@ -12,6 +12,7 @@ PTX = {
     "and_or": ("bits", "T.uint32[4]([and_or(a[i], b[i], c[i]) for i in range(4)])"),
     "and_xor": ("bits", "T.uint32[4]([and_xor(a[i], b[i], c[i]) for i in range(4)])"),
     "multiply_add": ("float32", "T.float32[4]([multiply_add(f(a)[i], f(b)[i], f(c)[i]) for i in range(4)])"),
+    "permute_bytes": ("bits", "T.uint32[4]([permute_bytes(a[i], b[i], c[i] & 0x7777) for i in range(4)])"),
     "ldmatrix": ("bits", "ldmatrix(s[T.lane() * 7 % 32, 0])"),
     "copy_async": ("bits", "T.load(s[T.lane(), 0], T.uint32[4])"),
 }
@@ -20,6 +21,10 @@ for half in ("float16", "bfloat16"):
         half,
         f"T.{half}[8]([add_pairs(T.bitcast(a[i], T.{half}[2]), T.bitcast(b[i], T.{half}[2])) for i in range(4)])",
     )
+    pairs = f"for p, q, r in [[T.bitcast(v[i], T.{half}[2]) for v in (a, b, c)] for i in range(4)]"
+    PTX[f"multiply_pairs {half}"] = (half, f"T.{half}[8]([multiply_pairs(p, q) {pairs}])")
+    PTX[f"multiply_add_pairs {half}"] = (f"small {half}", f"T.{half}[8]([multiply_add_pairs(p, q, r) {pairs}])")
+    PTX[f"round_pair {half}"] = ("float32", f"T.{half}[8]([round_pair(f(a)[i], f(b)[i], T.{half}) for i in range(4)])")
     PTX[f"mma {half}"] = (
         f"small {half}",
         f"mma(T.bitcast(a, T.{half}[8]), T.bitcast(b[:2], T.{half}[4]), T.float32[4](c & 255))",
@@ -86,3 +91,60 @@ def test_x86(name):
     run(source, "sim:sm_80", x, portable)
     assert portable.any()
     np.testing.assert_array_equal(native, portable)
+
+
+HOPPER = """
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.hopper import (
+    Boxes, arrive_expecting, commit_mmas, fence_mmas, init_barrier, pin, store_transposed, wait_for_mmas, wait_for_phase, wgmma,
+)
+
+@bl.kernel
+def k(x: T.Dense[T.uint32, 2], y: T.Dense[T.uint32, 2]):
+    with T.grid(1, threads=128):
+        t, boxes = T.thread_index(), Boxes(x, 16, 128, swizzled=True)
+        tile, stage, barrier = T.shared(1024, T.float16), T.shared(128, T.uint32[4]), T.shared(1, T.uint64)
+        if t == 0:
+            init_barrier(barrier[0], T.int32(1))
+            arrive_expecting(barrier[0], T.int32(2048))
+            boxes.fetch(tile[0], 115, 6, barrier[0])  # it hangs over two edges
+        T.barrier()
+        wait_for_phase(barrier[0], T.int32(0))
+        a, sums = pin(T.load(x[t, 0], T.float16[8])), pin(T.float32[8](t))
+        fence_mmas()
+        sums = wgmma(a, tile[0], 1, sums)
+        commit_mmas()
+        wait_for_mmas(0)
+        store_transposed(stage[t ^ 5], T.load(x[t, 4], T.uint32[4]))
+        T.sync_warp()
+        T.store(y[t, 0], pin(sums))
+        T.store(y[t, 8], T.load(tile[8 * t], T.uint32[4]))
+        T.store(y[t, 12], stage[t])
+"""
+
+
+def test_hopper_on_cuda(torch_cuda):
+    if torch_cuda.cuda.get_device_capability() != (9, 0):
+        pytest.skip("this needs an sm_90 card")
+    x, portable = operands("small float16", (128, 32)), np.zeros((128, 16), np.uint32)
+    arrays = [torch_cuda.from_numpy(array).cuda() for array in (x, portable)]
+    run(HOPPER, "cuda", *arrays)
+    run(HOPPER, "sim:sm_90", x, portable)
+    np.testing.assert_array_equal(arrays[1].cpu().numpy(), portable)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("wait_for_phase(barrier[0], T.int32(0))", "pass", "race"),
+        ("T.int32(2048)", "T.int32(4096)", "deadlock"),
+        ("wait_for_mmas(0)", "T.barrier()\n        tile[t] = 0\n        wait_for_mmas(0)", "race"),
+    ],
+)
+def test_the_simulator_follows_barriers_and_wgmma(old, new, words):
+    arrays = operands("small float16", (128, 32)), np.zeros((128, 16), np.uint32)
+    source = HOPPER.replace("T.load(tile[8 * t], T.uint32[4])", "T.uint32[4](0)")
+    run(source, "sim:sm_90", *arrays)
+    with pytest.raises(RuntimeError, match=words):
+        run(source.replace(old, new), "sim:sm_90", *arrays)

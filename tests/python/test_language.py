@@ -35,6 +35,65 @@ def test_a_decorated_function_takes_what_it_uses_along(device):
     np.testing.assert_allclose(to_host(x), expected, rtol=2e-3)
 
 
+def test_defaults_are_those_of_the_definition():
+    def adder(amount):
+        def add(value, amount=amount):
+            return value + amount
+
+        return add
+
+    kernels, add_three, lowest = [], adder(3), -np.inf
+    for size, dtype in ((16, T.float16), (32, T.float32)):
+        is_half = dtype == T.float16
+
+        @bl.kernel
+        def fill(y: T.Tensor[T.float32, 1], value: T.const = size, halved: T.const = is_half):
+            with T.grid(1):
+                y[0] = max(add_three(value / 2 if halved else value), lowest)
+
+        kernels.append(fill)
+    y = np.zeros(2, np.float32)
+    for i, kernel in enumerate(kernels):
+        kernel(y[i:], device="sim:sm_80")
+    assert y.tolist() == [11, 35]
+
+
+def test_two_functions_with_one_name_are_refused():
+    def make():
+        def weighted(value):
+            return value
+
+        return weighted
+
+    other = make()
+
+    @bl.kernel
+    def both(y: T.Tensor[T.float32, 1]):
+        with T.grid(1):
+            y[0] = weighted(1) + other(1)
+
+    with pytest.raises(ValueError, match="two different things by 'weighted'"):
+        both(np.zeros(1, np.float32))
+
+
+def test_integers_at_the_ends_of_their_range(device):
+    body = """
+        top = T.int32(x[0]) + 2147483643
+        for i in range(top, top + 4, 3):
+            x[0] += 1
+        x[1] = T.cdiv(top, 1 << 20)
+    """
+    x = on(device, np.zeros(2, np.float32))
+    run(kernel_source(body, "x: T.Tensor[T.float32, 1]", "1"), device, x)
+    assert to_host(x).tolist() == [2, 2048]
+
+
+def test_an_unsigned_index_past_2_to_the_31():
+    x = np.zeros(2**31 + 2, np.uint8)
+    run(kernel_source("x[T.uint32(x[0]) + 2**31 + 1] = 7", "x: T.Tensor[T.uint8, 1]", "1"), "cpu", x)
+    assert x[-1] == 7
+
+
 def test_a_launch_checks_its_arguments():
     x = np.zeros(4, np.float32)
     with pytest.raises(ValueError, match=r"test_language.py:\d+:5: .*bias.shape = \(3\), x.shape = \(4\)"):
@@ -111,6 +170,8 @@ MISTAKES = {
     "x[0] = 1 << 40": "does not fit in int32",
     "x[0] = T.nothing": "no attribute 'nothing'",
     "x[0] = x[1] + T.uint32(1)": "no common type",
+    "x[0] = x[1] < T.uint64(1)": "no common type",
+    "x[0] = 0 < abs(x[1]) < 2": "middle of a chain",
     "x[0] = lambda: 1": "'lambda' is Python that kernels do not have",
     "for i in range(4):\n    v = i\nx[0] = v": "set inside a run-time loop",
     "if x[0]:\n    v = 1\nx[0] = v": "only one side",

@@ -8,10 +8,14 @@ from bitlathe import _core
 from bitlathe._arrays import borrow, empty_like
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import DTYPES, FORMATS, Case, assert_product, on, random_x, to_host
+from reference import DTYPES, FORMATS, INTEGERS, Case, assert_product, on, random_x, short, to_host, values_of
 
 SCHEMES = [
-    *[Case(name, zeros="whole" if name.startswith("u") else None) for name in FORMATS],
+    *[Case(name, zeros="whole" if name.startswith("u") else None) for name in INTEGERS],
+    *[Case(name, n=24) for name in FORMATS if name not in INTEGERS],
+    Case("e2m1", group=16, scales=ml_dtypes.float8_e4m3fn, global_scale=True),
+    Case("e3m2", group=32, zeros="whole", offsets=np.float16),
+    Case("nf4", group=64, zeros="float", scales=np.float32, shuffled=True),
     *[
         Case("uint4", k=1100, group=group, zeros="whole")
         for group in (16, 17, 32, 48, 64, 96, 100, 256, 384, 512, None)
@@ -44,8 +48,8 @@ SHAPES = [
 
 def ways(device):
     """The dtypes of x, each with what it may be rounded to."""
-    narrow = [("float16", None), ("bfloat16", None)]
-    return [*narrow, ("float32", None), ("float32", "int8")] if device == "cpu" else narrow
+    exact = [(dtype, None) for dtype in DTYPES]
+    return [*exact, ("float32", "int8")] if device == "cpu" else exact
 
 
 def with_plan(x, w, plan):
@@ -55,16 +59,17 @@ def with_plan(x, w, plan):
 
 
 @pytest.mark.parametrize(
-    "case", SCHEMES, ids=lambda case: "-".join(getattr(v, "__name__", str(v)) for v in vars(case).values())
+    "case", SCHEMES, ids=lambda case: "-".join(map(short, vars(case).values()))
 )
 def test_schemes(device, case):
     w, values = case.make(device)
     np.testing.assert_array_equal(to_host(w.dequantize()), values)
-    for m in (1, 5):
-        for dtype, activations in ways(device):
+    listed = case.name.startswith(("codebook", "nf4", "float16"))
+    for dtype, activations in ways(device):
+        for m, out_dtype in ((1, "float32"), (5, "float32"), (70, None))[: 2 if dtype == "float32" else 3]:
             x = on(device, random_x((m, case.k), dtype))
-            y = bl.matmul(x, w, activations=activations, out_dtype="float32")
-            assert_product(y, x, values, rounded=activations)
+            y = bl.matmul(x, w, activations=activations, out_dtype=out_dtype)
+            assert_product(y, x, values, rounded=activations, listed=listed)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
@@ -77,15 +82,27 @@ def test_shapes(device, m, n, k):
         assert_product(y, x, values, bias, rounded=activations)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_identity_shows_every_code_exactly(device, name):
-    w, values = Case(name, n=24, k=64, scales=None).make(device)
-    for dtype, _ in ways(device):
-        y = bl.matmul(on(device, np.eye(64, dtype=DTYPES[dtype])), w)
-        np.testing.assert_array_equal(to_host(y).astype(np.float32), values.T)
+@pytest.mark.parametrize("name", FORMATS, ids=short)
+def test_every_code_comes_out_as_its_value(device, name):
+    """The identity shows each weight. Those that are not finite get rows of their own, as they spoil a whole row."""
+    values = values_of(name)
+    codes = np.arange(0, len(values), 131 if name in DTYPES else 1).astype(np.uint16 if name in DTYPES else np.uint8)
+    finite = np.isfinite(values[codes]) & ((np.abs(values[codes]) > 1e-30) | (values[codes] == 0))
+    grid = np.random.default_rng(0).permutation(np.resize(codes[finite], 16 * 32)).reshape(16, 32)
+    w = bl.Weight.from_codes(grid, name).to(device)
+    for dtype in DTYPES:
+        y = to_host(bl.matmul(on(device, np.eye(32, dtype=DTYPES[dtype])), w, out_dtype="float32"))
+        rounds = device != "cpu" and name.startswith(("codebook", "nf4", "float16"))
+        np.testing.assert_array_equal(y, values[grid].T.astype(DTYPES[dtype] if rounds else np.float32).astype(np.float32))
+    special = codes[~np.isfinite(values[codes])]
+    if len(special):
+        w = bl.Weight.from_codes(special[:, None], name).to(device)
+        for dtype in DTYPES:
+            y = bl.matmul(on(device, np.ones(1, DTYPES[dtype])), w, out_dtype="float32")
+            np.testing.assert_array_equal(to_host(y), values[special])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INTEGERS)
 @pytest.mark.parametrize("group", [16, 128])
 def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
     w, values = Case(name, group=group, zeros="whole").make("cpu")
@@ -102,14 +119,24 @@ def test_the_largest_int8_sums_do_not_saturate(bits):
     np.testing.assert_array_equal(y, np.float32([[1], [-1]]) * np.full(16, 64 * 127 * (2**bits - 1)))
 
 
-@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65])
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257])
 def test_every_plan_on_both_sides_of_each_segment(gpu, m):
-    w, values = Case("uint4", n=72, k=1160, zeros="whole").make(gpu)
-    x = on(gpu, random_x((m, 1160), "float16"))
-    plans = _core.plans(w._handle, m, False) + _core.plans(w._handle, m, True)
+    """The simulator is slow, so there the two sides of a segment each take a share of its plans."""
+    k = 2056 if gpu == "cuda" or m <= 8 else 1032 if m <= 32 else 520
+    w, values = Case("uint4", n=40, k=k, zeros="whole").make(gpu)
+    x = on(gpu, random_x((m, k), "float16"))
+    plans = _core.plans(w._handle, m, "float16", False) + _core.plans(w._handle, m, "float16", True)
     assert len(plans) > 1
-    for plan in plans:
+    for plan in plans if gpu == "cuda" else sorted(plans)[m % 5 :: 5]:
         assert_product(with_plan(x, w, plan), x, values)
+
+
+def test_a_block_that_takes_several_jobs(gpu):
+    if gpu == "sim:sm_80":
+        pytest.skip("only sm_90 has the persistent kernel")
+    w, values = Case(n=16 * 67, k=136).make(gpu)
+    x = on(gpu, random_x((140, 136), "float16"))
+    assert_product(with_plan(x, w, (2, 16, 4, 1, 1, 1, 3, 1)), x, values)
 
 
 VIEWS = {
@@ -186,13 +213,37 @@ def test_batch_invariance(device):
 
 
 @pytest.mark.parametrize(("size", "scale"), [(3e4, 1e-6), (1e-4, 1e6), (1, 1e-9)])
-def test_nothing_overflows_float16_on_the_way(device, size, scale):
+@pytest.mark.parametrize("m", [1, 70])
+def test_nothing_overflows_float16_on_the_way(device, size, scale, m):
     scales = np.full((16, 2), scale, ml_dtypes.bfloat16)
     w = bl.Weight.from_codes(
         np.full((16, 64), 127, np.uint8), "int8", scales, group_size=32, global_scale=1e-2 / (size * scale)
     ).to(device)
-    x = on(device, np.full((1, 64), size, np.float16))
+    x = on(device, np.full((m, 64), size, np.float16))
     assert_product(bl.matmul(x, w), x, to_host(w.dequantize()))
+
+
+@pytest.mark.parametrize("m", [1, 70])
+def test_nvfp4_keeps_both_levels_of_scales(device, m):
+    sixes, ones = np.full((1, 32), 7, np.uint8), np.full((1, 32), 2, np.uint8)
+    w = bl.Weight.from_codes(sixes, "nvfp4", np.uint8([[0x7E, 0x7E]]), global_scale=1 / 2688).to(device)
+    assert (to_host(bl.matmul(on(device, np.ones((m, 32), np.float16)), w)) == 32).all()
+    w = bl.Weight.from_codes(ones, "nvfp4", np.uint8([[0x01, 0x7E]])).to(device)
+    first_block = np.repeat([[1, 0]] * m, 16, axis=1).astype(ml_dtypes.bfloat16)
+    assert (to_host(bl.matmul(on(device, first_block), w)) == 0.03125).all()
+
+
+def test_scales_too_far_apart_for_float16(device):
+    scales = np.float32([[1e-7], [1e4]])
+    w = bl.Weight.from_codes(np.ones((2, 128), np.uint8), "int4", scales).to(device)
+    x = on(device, np.full((70, 128), 2**-6, np.float16) * np.float16([[1], [4096]] * 35))
+    np.testing.assert_allclose(to_host(bl.matmul(x, w))[:2].ravel()[1:3], [2e4, 8192e-7], rtol=1e-3)
+
+
+def test_an_infinity_in_x_stays_one(device):
+    w = bl.Weight.from_codes(np.ones((1, 32), np.uint8), "int4").to(device)
+    for dtype in DTYPES.values():
+        assert to_host(bl.matmul(on(device, np.array([np.inf] + [1] * 31, dtype)), w)) == np.inf
 
 
 def test_k_smaller_than_a_tile(device):
@@ -205,7 +256,7 @@ def test_k_smaller_than_a_tile(device):
 @given(
     st.builds(
         Case,
-        st.sampled_from(FORMATS),
+        st.sampled_from(INTEGERS) | st.sampled_from(FORMATS),
         st.integers(1, 70),
         st.integers(1, 600),
         st.none() | st.integers(16, 300),

@@ -12,15 +12,19 @@ from bitlathe import _core
 from reference import Case, np
 
 for case, dtype, sizes in {cases}:
-    w, _ = case.make("sim:{target}")
-    for plan in dict.fromkeys(plan for m in sizes for plan in _core.plans(w._handle, m, False)[:{best}]):
+    case.n, case.k = 512, 1024
+    w = case.make("cpu")[0].to("sim:{target}")
+    for plan in dict.fromkeys(plan for m in sizes for plan in _core.plans(w._handle, m, dtype, False)[:{best}]):
         print(case, plan, file=sys.stderr)
         _core.compile_plan(w._handle, plan, dtype, "cuda:{target}")
 """
 USUAL = '[(Case(), "float16", (1, 16, 64, 300))]'
 HEAVY = """[
     (Case("uint7", group=16, zeros="float", offsets=np.float32), "bfloat16", (8, 300)),
-    (Case("int8"), "bfloat16", (32,)),
+    (Case("int8"), "bfloat16", (32, 300)),
+    (Case("nf4", group=64, scales=np.float32), "float16", (1, 300)),
+    (Case("e2m1", group=16, global_scale=True), "bfloat16", (16, 300)),
+    (Case("float16", group=None, scales=None), "float16", (16, 300)),
 ]"""
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FORMATS, Case, bits_of, decode, on, random_x, to_host
+from reference import CODEBOOKS, FLOATS, INTEGERS, OCP, Case, bits_of, decode, on, random_x, short, to_host, values_of
 
 
 @given(
-    st.sampled_from(FORMATS),
+    st.sampled_from(INTEGERS[1:]),
     st.integers(1, 20),
     st.integers(1, 200),
     st.none() | st.integers(16, 99),
@@ -26,7 +26,34 @@ def test_quantize_is_within_half_a_step(name, n, k, group, exponent):
         assert (error[:, first : first + (group or k)] <= 0.51 * step[:, None]).all()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FLOATS, *CODEBOOKS[2:], "nf4"], ids=short)
+def test_quantize_picks_the_nearest_value(name):
+    values = values_of(name)[np.isfinite(values_of(name))]
+    a = np.random.default_rng(0).choice(values, (1, 500)) * np.random.default_rng(1).uniform(0.5, 1, 500).astype(np.float32)
+    a[0, :2] = values.min(), values.max()  # so the scale is 1
+    error = np.abs(bl.quantize(a, name, None).dequantize() - a)
+    np.testing.assert_allclose(error[0], np.abs(a.T - values).min(1), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "element"), [("mxfp4", "e2m1"), ("mxfp6", "e3m2"), ("mxfp8", "e4m3")])
+def test_mx_formats_follow_ocp(name, element):
+    a = random_x((6, 32), "bfloat16").astype(np.float32) * np.float32([[1e-20], [1e-3], [1], [3], [1e9], [0]])
+    largest = float(ml_dtypes.finfo(OCP[element]).max)
+    scales = 2.0 ** (np.frexp(np.abs(a).max(1, keepdims=True))[1] - np.frexp(largest)[1])
+    expected = np.clip(a / scales, -largest, largest).astype(OCP[element]).astype(np.float64) * scales
+    np.testing.assert_array_equal(bl.quantize(a.reshape(2, 96), name).dequantize(), expected.reshape(2, 96))
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("uint1", 0.62), ("binary", 0.62), ("ternary", 0.45), ("nvfp4", 0.1), ("float16", 3e-4), ("bfloat16", 2e-3)],
+)
+def test_the_error_on_normal_weights(name, most):
+    a = random_x((64, 256), "float32") / 50
+    assert np.linalg.norm(bl.quantize(a, name).dequantize() - a) < most * np.linalg.norm(a)
+
+
+@pytest.mark.parametrize("name", [*INTEGERS, "binary", "ternary", "e2m1", "e5m2", "nf4", "float16"])
 def test_zero_and_constant_groups(name):
     a = np.repeat(np.float32([[0, 3, -0.5]]), 16, axis=1)
     np.testing.assert_allclose(bl.quantize(a, name, 16).dequantize(), a, rtol=2**-9, atol=0)

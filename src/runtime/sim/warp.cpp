@@ -98,10 +98,15 @@ void Warp::leave() {
   const ir::Op& op = *owner.op;
   if (op.code == OpCode::for_loop) {
     const ir::Value counter = op.regions[0].arguments[0];
-    for (Bits& now : std::span(registers(program_->register_of(counter)), warp_size)) {
-      now = ir::bits_of_integer(program_->kernel->type(counter).dtype, static_cast<std::int64_t>(now + op.number));
+    const DType dtype = program_->kernel->type(counter).dtype;
+    Mask going = frame.mask;
+    for (int lane = 0; lane < warp_size; ++lane) {
+      Bits& now = registers(program_->register_of(counter))[lane];
+      const auto next = static_cast<std::int64_t>(static_cast<Bits>(ir::integer_of(dtype, now)) + op.number);
+      if (!ir::fits(dtype, next)) going &= ~(Mask{1} << lane);
+      now = ir::bits_of_integer(dtype, next);
     }
-    count_on(owner, frame.mask);
+    count_on(owner, going);
   } else if (op.code == OpCode::while_loop) {
     where_ = &op.where;
     if (frame.turns > max_turns) throw Fault{text("deadlock: this loop has not ended after {} turns", max_turns)};
@@ -184,6 +189,7 @@ void Warp::transfer(const Step& step) {
       if (number >= local_tiles_.size() || offset < 0 || offset + size > program_->local_tiles[number].size) {
         throw Fault{text("out of bounds: byte {} of a local tile", offset)};
       }
+      if (offset % std::min(size, 16) != 0) throw Fault{text("misaligned: {} bytes at byte {} of a local tile", size, offset)};
       bytes = &local_tiles_[number][lane * program_->local_tiles[number].size + offset];
     } else {
       Memory& memory = cluster_->memory(space, number, access(lane));

@@ -1,0 +1,71 @@
+#include "cli/workload.hpp"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "bitlathe/weight.hpp"
+#include "support/environment.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+#include "types/dtype.hpp"
+#include "types/format.hpp"
+
+namespace bitlathe::cli {
+namespace {
+
+Device& best_device() {
+  try {
+    return device_named("cuda");
+  } catch (const Error& error) {
+    log(error.what());
+    return device_named("cpu");
+  }
+}
+
+std::vector<Shape> shapes_of(const std::vector<std::string>& given, bool on_gpu) {
+  if (given.empty() && on_gpu)
+    return {{4096, 4096}, {6144, 4096}, {28672, 4096}, {4096, 14336}, {8192, 8192}, {57344, 8192}, {8192, 28672}};
+  if (given.empty()) return {{4096, 4096}, {14336, 4096}, {4096, 14336}};
+  std::vector<Shape> shapes;
+  for (const std::string& spelling : given) {
+    const std::string word = normalized(spelling);
+    const std::size_t cross = word.find('x');
+    const auto rows = parse_integer(word.substr(0, cross));
+    const auto columns = parse_integer(word.substr(cross + 1));
+    if (cross == std::string::npos || !rows || !columns)
+      throw value_error("--shape takes NxK, such as 4096x4096, not '{}'", spelling);
+    shapes.push_back({*rows, *columns});
+  }
+  return shapes;
+}
+
+DType dtype_of(const std::string& given, bool on_gpu) {
+  if (given.empty()) return on_gpu ? DType::float16 : DType::float32;
+  const std::optional<DType> dtype = find_dtype(normalized(given));
+  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32) {
+    throw value_error("--dtype is '{}' but must be float16, bfloat16 or float32", given);
+  }
+  return dtype.value_or(DType::float32);
+}
+
+}  // namespace
+
+Workload::Workload(const WorkloadOptions& options)
+    : device(options.device.empty() ? &best_device() : &device_named(options.device)),
+      on_gpu(device->facts.target.family == Family::cuda),
+      format(format_named(options.format).name),
+      group_size(options.group_size == 0 ? std::nullopt : std::optional(options.group_size.value_or(usual_group_size))),
+      dtype(dtype_of(options.dtype, on_gpu)),
+      shapes(shapes_of(options.shapes, on_gpu)) {
+  if (device->facts.target.simulated) throw value_error("the simulator's speed says nothing of a GPU's; use cpu or cuda, not {}", device->facts.name);
+}
+
+void show_progress(std::size_t done, std::size_t count) {
+  constexpr std::size_t width = 30;
+  if (isatty(STDERR_FILENO) == 0) return;
+  const std::string bar = text("[{:<{}}] {}/{}", std::string(done * width / count, '#'), width, done, count);
+  std::cerr << "\r\033[K" << (done < count ? bar : "") << std::flush;
+}
+
+}  // namespace bitlathe::cli

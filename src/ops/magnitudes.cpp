@@ -1,0 +1,39 @@
+#include "ops/magnitudes.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace bitlathe {
+
+Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
+  const Format& format = scheme.format;
+  const double reach = std::max(format.highest, -format.lowest) + (format.kind == Format::Kind::integer ? 1 : 0);
+  for (std::int64_t row = 0; row < slab.rows; ++row) {
+    const RowTables tables(scheme, slab, row);
+    for (std::int64_t group = 0; group < scheme.groups; ++group) {
+      const double scale = std::abs(double{tables.scales[group]} * tables.global_scale);
+      if (scale > 0) finest_scale = std::min(finest_scale, scale);
+      largest_scale = std::max(largest_scale, scale);
+      largest_value = std::max(largest_value, (reach + std::abs(tables.zeros[group])) * scale + std::abs(tables.offsets[group]));
+    }
+  }
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  if (!std::ranges::all_of(format.values, is_finite)) finite = std::ranges::all_of(slab.codes, is_finite, [&](Code code) { return format.values[code]; });
+}
+
+void Magnitudes::include(const Magnitudes& other) {
+  finest_scale = std::min(finest_scale, other.finest_scale);
+  largest_scale = std::max(largest_scale, other.largest_scale);
+  largest_value = std::max(largest_value, other.largest_value);
+  finite &= other.finite;
+}
+
+std::optional<double> Magnitudes::boost(const Format& format, DType dtype) const {
+  const bool is_half = dtype == DType::float16;
+  const double room = (is_half ? 0x1.ffcp15 : 0x1.fep127) / std::max(largest_value, largest_scale);
+  const double factor = std::min(std::exp2(std::logb(room)), is_half ? 0x1p100 : 1.0);
+  const double finest = finest_scale * factor * std::min(std::max(format.highest, -format.lowest), 1.0F);
+  return finest >= (is_half ? 0x1p-14 : 0x1p-110) && factor >= 0x1p-100 ? std::optional(factor) : std::nullopt;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,63 @@
+import json
+import re
+
+import pytest
+from conftest import ROOT, command, need, python
+
+FIRST_PLAN = """
+    import bitlathe as bl, numpy as np
+    w = bl.quantize(np.ones((64, 1024)), "int4").to("{device}")
+    print(*bl._core.plans(w._handle, 2, "float16", False)[{which}])
+"""
+
+
+def plan(folder, which=0, device="sim:sm_90"):
+    return python(FIRST_PLAN.format(device=device, which=which), BITLATHE_CACHE_DIR=str(folder)).stdout.strip()
+
+
+def test_a_stored_plan_comes_first_unless_it_is_unusable(tmp_path):
+    usual, other = plan(tmp_path), plan(tmp_path, -1)
+    table = f"bitlathe tuning table 1\nthe-simulator 4 128 64 1024 1\t{other}\n"
+    assert usual != other
+    for content, expected in [
+        (table, other),
+        ("\ufeff" + table.upper().replace("\n", " \r\n\r\n"), other),
+        (table.replace(other, "0 2 99 99 99 99 99 1"), usual),
+        (table.replace("table 1", "table 2"), usual),
+        (table[:-5], usual),
+    ]:
+        (tmp_path / "tuning.txt").write_text(content)
+        assert plan(tmp_path) == expected
+
+
+def test_the_shipped_table_is_well_formed():
+    heading, *entries = (ROOT / "kernels/tuning.txt").read_text().splitlines()
+    assert heading == "bitlathe tuning table 1" and entries
+    assert all(re.fullmatch(r"\S+( \d+){5}\t\d( \d+){7}", entry) for entry in entries)
+
+
+def test_tune_on_cuda(tmp_path):
+    need("cuda")
+    words = ["tune", "--shape=64x1024", "--max-m=2", "--candidates=4", "--json"]
+    report = json.loads(command(*words, BITLATHE_CACHE_DIR=str(tmp_path)).stdout)
+    assert plan(tmp_path, device="cuda") == report["results"][1]["plan"]
+    (tmp_path / "notes").write_text("mine")
+    assert "does not start with" in command(*words, "-o", tmp_path / "notes").stderr
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_nothing_is_compiled_after_warmup(device, tmp_path):
+    source = f"""
+        import bitlathe as bl, sys, torch
+        w = bl.quantize(torch.ones(64, 256, device="{need(device)}"), "int4")
+        bl.warmup(w, 100, torch.float16)
+        print("warm", file=sys.stderr, flush=True)
+        for m in range(101):
+            x = torch.ones(m, 257, dtype=torch.float16, device="{device}")
+            assert (bl.matmul(x[:, 1:], w) == 256).all()
+            assert (bl.matmul(x[:, 1:].contiguous(), w, bias=x.new_ones(64)) == 257).all()
+    """
+    done = python(source, BITLATHE_LOG="ir", BITLATHE_CACHE_DIR=str(tmp_path))
+    before, after = done.stderr.split("\nwarm\n")
+    assert done.returncode == 0 and "plan_memory" in before and not after
