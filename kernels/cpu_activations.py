@@ -29,18 +29,28 @@ def fold(items, combine):
     return combine(fold(items[:half], combine), fold(items[half:], combine)) if half else items[0]
 
 
+def fold_lanes(vector, combine):
+    """Going through memory is how to ask the C++ compiler for a vector's halves."""
+    half = len(vector) // 2
+    if half == 0:
+        return vector
+    lanes = T.local(len(vector), vector.dtype)
+    T.store(lanes[0], vector)
+    return fold_lanes(combine(T.load(lanes[0], vector.dtype[half]), T.load(lanes[half], vector.dtype[half])), combine)
+
+
 def add(a, b):
     return a + b
 
 
 def total(vectors):
-    return fold(tuple(fold(vectors, add)), add)
+    return fold_lanes(fold(vectors, add), add)
 
 
 def round_to_levels(vectors):
     # Magnitudes are compared as integers, where NaN is the greatest: it reaches the scale, and so the whole row.
     magnitudes = fold([T.bitcast(values, WORDS) & 0x7FFFFFFF for values in vectors], max)
-    scale = T.bitcast(fold(tuple(magnitudes), max), T.float32) / 127
+    scale = T.bitcast(fold_lanes(magnitudes, max), T.float32) / 127
     shifted = [values / (scale if scale > 0 else 1) + ROUNDER for values in vectors]
     return scale, [min(max(T.bitcast(value, WORDS) - T.bitcast(ROUNDER, T.int32), -127), 127) for value in shifted]
 

@@ -19,7 +19,10 @@ def decode_unit(tile, packed, first, lane, unit, values, is_bfloat16):
         codes = [code | (fields >> 8 * byte & 255) << plane.low for byte, code in enumerate(codes)]
     if tile.bits <= 8:
         return [FLOATS([values[code] for code in column]) for column in codes]
-    return [T.bitcast(code << 16, FLOATS) if is_bfloat16 else widen(T.bitcast(T.uint16[LANES](code), T.float16[LANES])) for code in codes]
+    return [
+        T.bitcast(code << 16, FLOATS) if is_bfloat16 else widen(T.bitcast(T.uint16[LANES](code), T.float16[LANES]))
+        for code in codes
+    ]
 
 
 @bl.kernel
@@ -51,14 +54,20 @@ def lookup(
             record = Record(records[row_tile], first // span * record_size, kinds, lane, LANES)
             for i in range(4):
                 unit = T.int32(first % tile.columns // 4 + i)
-                decoded = decode_unit(tile, packed[row_tile], first // tile.columns * tile.words, lane, unit, values, is_bfloat16)
+                decoded = decode_unit(
+                    tile, packed[row_tile], first // tile.columns * tile.words, lane, unit, values, is_bfloat16
+                )
                 for byte, value in enumerate(decoded):
                     present = columns[first + 4 * i + byte] >= 0  # what padding decodes to may be beyond float32
-                    weights[4 * i + byte] = (value - record.zero) * record.scale * factor + record.offset if present else 0
+                    weights[4 * i + byte] = (
+                        (value - record.zero) * record.scale * factor + record.offset if present else 0
+                    )
             for token in range(tokens):
                 partial = [FLOATS(0) for _ in range(4)]
                 for i in T.unroll(16):
-                    partial = partial[1:] + [multiply_add(weights[i], FLOATS(x[first_token + token, first + i]), partial[0])]
+                    partial = partial[1:] + [
+                        multiply_add(weights[i], FLOATS(x[first_token + token, first + i]), partial[0])
+                    ]
                 sums[token] += sum(partial)
         for token in range(tokens):
             store(y[first_token + token], bias, sums[token], first_row)

@@ -12,8 +12,8 @@ from bitlathe.kernels.records import Record
 
 LANES = min(T.target.vector_size // 4, 16)
 FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
-MAX_STREAMS = 8
-PREFETCH_WORDS = 256
+MAX_STREAMS = 4
+PREFETCH_WORDS = 32 * LANES
 PREFETCH_RECORDS = 128  # bytes
 
 
@@ -152,6 +152,10 @@ def matmul(
         for strip in range(strips):
             for i in T.unroll(together * block_tokens):
                 sums[strip, i // block_tokens, i % block_tokens] = 0
+
+        for word in range(0, PREFETCH_WORDS, 16):
+            for row_tile in range(first_row // 16, min(first_row // 16 + streams, row_tiles)):
+                prefetch(packed[row_tile, word])
 
         for position in range(T.cdiv(k_tiles, span)):
             own_tiles = range(position * span, min((position + 1) * span, k_tiles))

@@ -135,5 +135,9 @@ class Decoder:
 
     def fragment(self, words, step, rows):
         """The 16 x 16 weights of one step along K, in the layout MMA_A."""
-        pairs = [row.finish(self.pair(words, 2 * step + i, byte, row.zero)) for byte in range(2) for i, row in enumerate(rows)]
+        pairs = [
+            row.finish(self.pair(words, 2 * step + i, byte, row.zero))
+            for byte in range(2)
+            for i, row in enumerate(rows)
+        ]
         return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), self.dtype[8])

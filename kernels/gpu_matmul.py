@@ -7,8 +7,8 @@ tile along K. It keeps `stages` steps of its own weights in flight, and shares i
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import Decoder
-from bitlathe.kernels.gpu_scales import Row
 from bitlathe.kernels.gpu_output import Exchange, bias_of, by_row, own_rows, store
+from bitlathe.kernels.gpu_scales import Row
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
     copy_async,
@@ -16,11 +16,9 @@ from bitlathe.kernels.instructions.ptx import (
     ldmatrix,
     mma,
     multiply_add,
-    prefetch_run,
     wait_for_copies,
     wait_for_predecessor,
 )
-
 
 
 def copy_run(target, source, start, count):
@@ -139,11 +137,6 @@ def accumulate(weights, activations, plan, first, end, steps):
     ahead = plan.stages - 1
     for step in T.unroll(ahead):  # weights never change, so they need not wait for the previous kernel
         fetch(weights, step, step)
-    if plan.resident > 1:
-        later = first + (ahead + T.lane()) * plan.warps_k
-        if later < end and T.lane() < plan.resident:
-            for row_tile in weights.row_tiles:
-                prefetch_run(weights.packed[row_tile, later * weights.tile.words], 4 * weights.tile.words)
     launch_dependents()
     wait_for_predecessor()
     for step in T.unroll(ahead):
@@ -183,7 +176,9 @@ def few_tokens(
             T.cluster_arrive()  # a block's shared memory can be written once it has started
         warp, rank, first_tile = T.thread_index() // 32, block % plan.split, block // plan.split * block_tiles
         warp_n, warp_k = warp % plan.warps_n, warp // plan.warps_n
-        weights = Weights(packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile + warp_n * plan.row_tiles)
+        weights = Weights(
+            packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile + warp_n * plan.row_tiles
+        )
         begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
         activations = Activations(x, plan, 0, warp_k)
         sums = accumulate(weights, activations, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))

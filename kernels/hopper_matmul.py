@@ -8,8 +8,8 @@ or else a cluster of `split` blocks shares one job's K.
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import Decoder
-from bitlathe.kernels.gpu_scales import Row, ScaledRow
 from bitlathe.kernels.gpu_output import Exchange, bias_of, own_rows, store, store_in_chunks
+from bitlathe.kernels.gpu_scales import Row, ScaledRow
 from bitlathe.kernels.instructions.hopper import (
     Boxes,
     arrive_expecting,
@@ -26,7 +26,6 @@ from bitlathe.kernels.instructions.hopper import (
 )
 from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
 
-
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
 
 
@@ -36,7 +35,9 @@ class Jobs:
     def __init__(self, row_blocks, token_blocks, k_tiles, blocks, block, plan):
         self.row_blocks, self.token_blocks, self.plan = T.uint32(row_blocks), T.uint32(token_blocks), plan
         self.first, self.stride, self.rank = T.uint32(block // plan.split), T.uint32(blocks), block % plan.split
-        self.count = 1 if plan.split > 1 else T.int32(T.cdiv(self.row_blocks * self.token_blocks - self.first, self.stride))
+        self.count = (
+            1 if plan.split > 1 else T.int32(T.cdiv(self.row_blocks * self.token_blocks - self.first, self.stride))
+        )
         self.begin, self.end = [T.int32(k_tiles) * part // plan.split for part in (self.rank, self.rank + 1)]
 
     def corner(self, turn):
@@ -119,7 +120,10 @@ def produce(ring, jobs, early):
 def multiply(ring, slot, before, own_tile, factors, boost, sums, plan):
     """Starts one stage's products. Those of the stage `before` it end on the way, unless that is -1."""
     scheme, dtype, steps = ring.scheme, ring.x.dtype, 8 // ring.parts
-    words = [ring.decoder.load_words([ring.words[slot, box, own_tile + i] for box in range(ring.words.shape[1])], T.lane()) for i in range(plan.row_tiles)]
+    words = [
+        ring.decoder.load_words([ring.words[slot, box, own_tile + i] for box in range(ring.words.shape[1])], T.lane())
+        for i in range(plan.row_tiles)
+    ]
 
     def rows(i, part):
         start = ((own_tile + i) * ring.parts + part) * scheme.record_size
@@ -144,7 +148,9 @@ def accumulate(ring, position, jobs, global_scales, first_tile, own_tile, boost,
     """One job's fragments, by row tile and token tile, and the ring's slot and phase after it."""
     factors = [
         [
-            global_scales[min(16 * (first_tile + own_tile + i) + row, len(global_scales) - 1)] if ring.scheme.has_global_scale else None
+            global_scales[min(16 * (first_tile + own_tile + i) + row, len(global_scales) - 1)]
+            if ring.scheme.has_global_scale
+            else None
             for row in own_rows()
         ]
         for i in range(plan.row_tiles)

@@ -53,7 +53,9 @@ class Tile:
         _, self.units, self.lanes = self.layout.inputs
         self.words = self.lanes * self.units * bits // 8
         longest_run = 4 if T.target.is_gpu else 1
-        cuts = [(8, 0), (8, 8)] if bits == 16 else [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
+        cuts = (
+            [(8, 0), (8, 8)] if bits == 16 else [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
+        )
         self.planes = [Plane(width, low, self.units, self.lanes, longest_run) for width, low in cuts]
 
     def levels(self, words, unit):

@@ -26,16 +26,16 @@ def read_on_gpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams
 
 @bl.kernel
 def read_on_cpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams: T.int64):
-    """Each block reads `streams` runs by turns, four lines of each at a time."""
+    """Each block reads `streams` runs by turns, sixteen lines of each at a time."""
     vector = T.uint32[T.target.vector_size // 4]
-    turns = T.cdiv(words.shape[0], 64 * streams * sums.shape[0])
+    turns = T.cdiv(words.shape[0], 256 * streams * sums.shape[0])
     with T.grid(sums.shape[0]) as block:
         total = vector(0)
         for turn in range(turns):
             for stream in range(streams):
-                first = ((block * streams + stream) * turns + turn) * 64
-                if first + 64 <= words.shape[0]:
-                    for line in T.unroll(0, 64, 16):
-                        prefetch(words[first + line + 256])
-                    total += sum(T.load(words[first + i], vector) for i in range(0, 64, vector.lanes))
+                first = ((block * streams + stream) * turns + turn) * 256
+                if first + 256 <= words.shape[0]:
+                    for line in T.unroll(0, 256, 16):
+                        prefetch(words[first + line + 32 * vector.lanes])
+                        total += sum(T.load(words[first + line + i], vector) for i in range(0, 16, vector.lanes))
         sums[block] = sum(total)

@@ -21,7 +21,8 @@ typedef struct {
 
 typedef struct bl_weight bl_weight;
 
-/* A group size of 0 means the format's own, or else one group a row. Arrays on a GPU must be ready on its default stream. */
+/* A group size of 0 means the format's own, or else one group a row. Arrays on a GPU must be ready on its default
+ * stream. */
 int bl_quantize(const bl_array* a, const char* format, int64_t group_size, bl_weight** weight);
 
 /* `scales` and `zeros` may be NULL. */

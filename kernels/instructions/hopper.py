@@ -47,8 +47,12 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
         for byte in range(0, box_size, 16):
             chunk = T.uint32[4](0)
             if row + i < extents[0] and 8 * T.int64(octet) + byte < extents[1]:
-                chunk = T.load(T.offset(source, (row + i) * stride + (8 * T.int64(octet) + byte) // source.dtype.size), T.uint32[4])
-            T.store(T.offset(target, (i * box_size + (byte ^ i % 8 * 16 if swizzled else byte)) // target.dtype.size), chunk)
+                chunk = T.load(
+                    T.offset(source, (row + i) * stride + (8 * T.int64(octet) + byte) // source.dtype.size), T.uint32[4]
+                )
+            T.store(
+                T.offset(target, (i * box_size + (byte ^ i % 8 * 16 if swizzled else byte)) // target.dtype.size), chunk
+            )
 
 
 class Boxes:
@@ -87,7 +91,11 @@ def wgmma(a, b: T.place, step, c):
     )
     places = [(token, 16 * step + column ^ 8 * token) for i in (0, 2) for token, column in [MMA_B(i, T.lane())]]
     results = [
-        mma(a, a.dtype[4]([T.load(T.offset(b, 64 * (8 * j + token) + column), a.dtype[2]) for token, column in places]), c[4 * j : 4 * j + 4])
+        mma(
+            a,
+            a.dtype[4]([T.load(T.offset(b, 64 * (8 * j + token) + column), a.dtype[2]) for token, column in places]),
+            c[4 * j : 4 * j + 4],
+        )
         for j in range(tokens // 8)
     ]
     return T.float32[len(c)](results)

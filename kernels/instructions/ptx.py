@@ -122,9 +122,3 @@ def permute_bytes(low, high, choices):
     T.ptx("prmt.b32 {result}, {low}, {high}, {choices};")
     both = T.uint64(high) << 32 | low
     return sum(T.uint32(both >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i for i in range(4))
-
-
-@T.instruction(effect="hint")
-def prefetch_run(first: T.place, size):
-    """Asks for `size` bytes in the L2 cache."""
-    T.ptx("cp.async.bulk.prefetch.L2.global [{first}], {size};", needs="sm_90")

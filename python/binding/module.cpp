@@ -68,15 +68,19 @@ Reference dequantize(Arguments in) {
 
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
-  if (PyArg_ParseTuple(object, "iiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles, &plan.split, &plan.stages, &plan.resident) == 0) throw PythonError();
+  if (PyArg_ParseTuple(object, "iiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
+                       &plan.split, &plan.stages, &plan.resident) == 0)
+    throw PythonError();
   return plan;
 }
 
 Reference plans(Arguments in) {
   const DType dtype = dtype_of("x", in[2]);
-  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), dtype, dtype, truth_of(in[3])), [](const GpuPlan& plan) {
-    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages, plan.resident);
-  });
+  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), dtype, dtype, truth_of(in[3])),
+                  [](const GpuPlan& plan) {
+                    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
+                                         plan.row_tiles, plan.split, plan.stages, plan.resident);
+                  });
 }
 
 Reference warmup(Arguments in) {
@@ -90,7 +94,8 @@ Reference warmup(Arguments in) {
 
 Reference codebook(Arguments in) {
   const Array array = on_host(view_of("values", in[0]), stream_of(in[1]));
-  if (array.view.shape.size() != 1) throw value_error("a codebook is a list of numbers, but this has shape {}", bracketed(array.view.shape));
+  if (array.view.shape.size() != 1)
+    throw value_error("a codebook is a list of numbers, but this has shape {}", bracketed(array.view.shape));
   std::vector<float> values(array.view.shape[0]);
   read_row(array.view, 0, values);
   return own(PyUnicode_FromString(bitlathe::codebook(values).c_str()));
@@ -100,7 +105,8 @@ Reference compile_plan(Arguments in) {
   const PackedWeight& weight = weight_of(in[0]).packed();
   const DType x = dtype_of("x", in[2]);
   const Target& target = target_named(string_of("the target", in[3]));
-  const Request request = gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]), {x, x, x, true});
+  const Request request =
+      gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]), {x, x, x, true});
   without_lock([&] { compile_binary(request.lowered(target), target); });
   return none();
 }
@@ -216,7 +222,9 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::describe_weight, 1>("describe_weight"),
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
-                            p::method<p::plans, 4>("plans"), p::method<p::warmup, 3>("warmup"), p::method<p::codebook, 2>("codebook"),
+                            p::method<p::plans, 4>("plans"),
+                            p::method<p::warmup, 3>("warmup"),
+                            p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::matmul, 8>("matmul"),
                             p::method<p::empty, 3>("empty"),

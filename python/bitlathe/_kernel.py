@@ -52,7 +52,11 @@ def _source_of(definition: Any) -> Source:
     if definition.__name__ == "<lambda>":
         raise InvalidValue("a kernel cannot use a lambda; write it with def")
     text = "".join(lines)
-    return inspect.getfile(definition), text if isinstance(definition, type) else _with_signature_as_defined(definition, text), first
+    return (
+        inspect.getfile(definition),
+        text if isinstance(definition, type) else _with_signature_as_defined(definition, text),
+        first,
+    )
 
 
 def _free_names(text: str) -> list[str]:

@@ -27,11 +27,13 @@ void bench(const BenchOptions& options) {
   const Device::Facts& facts = device->facts;
   const std::string usual = on_gpu || format_named(format).kind != Format::Kind::integer ? "none" : "int8";
   const std::string activations = options.activations.empty() ? usual : normalized(options.activations);
-  const std::optional<DType> rounding = activations == "none" ? std::nullopt : std::optional(activations_named(activations));
+  const std::optional<DType> rounding =
+      activations == "none" ? std::nullopt : std::optional(activations_named(activations));
   const Shape usual_tokens = on_gpu ? Shape{1, 16} : Shape{1};
 
-  Json report{{"device", facts.name}, {"model", facts.model}, {"target", facts.target.name}, {"processors", facts.processors},
-              {"format", format}, {"dtype", name_of(dtype)}, {"activations", activations}};
+  Json report{{"device", facts.name},           {"model", facts.model}, {"target", facts.target.name},
+              {"processors", facts.processors}, {"format", format},     {"dtype", name_of(dtype)},
+              {"activations", activations}};
   for (std::size_t i = 0; i < shapes.size(); ++i) {
     show_progress(i, shapes.size());
     const ColdWeights weights(*device, shapes[i], format, group_size);
@@ -40,7 +42,8 @@ void bench(const BenchOptions& options) {
       report["results"].push_back({{"m", tokens},
                                    {"n", shapes[i][0]},
                                    {"k", shapes[i][1]},
-                                   {"group_size", weights.first().scheme.group_size}, {"bytes", weights.size()},
+                                   {"group_size", weights.first().scheme.group_size},
+                                   {"bytes", weights.size()},
                                    {"microseconds", seconds * 1e6},
                                    {"gigabytes_per_second", static_cast<double>(weights.size()) / seconds / 1e9},
                                    {"read_microseconds", read_seconds * 1e6},

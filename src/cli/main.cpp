@@ -10,7 +10,8 @@ namespace {
 void add_workload(CLI::App& command, WorkloadOptions& options) {
   command.add_option("--device", options.device, "cpu or cuda:N [the best there is]");
   command.add_option("--format", options.format, "The weights' format")->capture_default_str();
-  command.add_option("--group-size", options.group_size, "Columns for each scale; 0 is a whole row [128, or the format's own]");
+  command.add_option("--group-size", options.group_size,
+                     "Columns for each scale; 0 is a whole row [128, or the format's own]");
   command.add_option("--dtype", options.dtype, "The type of x [float16 on a GPU, else float32]");
   command.add_option("--shape", options.shapes, "NxK, such as 4096x4096 [layers of common models]")->delimiter(',');
 }
@@ -32,14 +33,21 @@ int run(int argc, char** argv) {
   CLI::App* added = command("bench", "Time matmuls beside a kernel that only reads the same bytes", for_bench, bench);
   add_workload(*added, for_bench.workload);
   added->add_option("--activations", for_bench.activations, "int8 or none [int8 for integers on the CPU]");
-  added->add_option("-m,--tokens", for_bench.tokens, "Rows of x [1, and 16 on a GPU]")->delimiter(',')->check(CLI::Range(1, 1 << 20));
+  added->add_option("-m,--tokens", for_bench.tokens, "Rows of x [1, and 16 on a GPU]")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1 << 20));
 
   TuneOptions for_tune;
   added = command("tune", "Measure the likeliest plans on a GPU, and store the best", for_tune, tune);
   add_workload(*added, for_tune.workload);
-  added->add_option("--max-m", for_tune.max_m, "The most rows of x to tune for")->check(CLI::PositiveNumber)->capture_default_str();
-  added->add_option("--candidates", for_tune.candidates, "How many plans to try for each power of two of M")->check(CLI::Range(1, 1000))->capture_default_str();
-  added->add_option("-o,--output", for_tune.output, "The table to add to [tuning.txt in the cache folder, which is the one in use]");
+  added->add_option("--max-m", for_tune.max_m, "The most rows of x to tune for")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  added->add_option("--candidates", for_tune.candidates, "How many plans to try for each power of two of M")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  added->add_option("-o,--output", for_tune.output,
+                    "The table to add to [tuning.txt in the cache folder, which is the one in use]");
 
   CompileOptions for_compile;
   added = command("compile", "Compile a kernel file; no device is needed", for_compile, compile);

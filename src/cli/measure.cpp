@@ -27,7 +27,8 @@ Array random_matrix(Device& device, DType dtype, const Shape& shape, std::int64_
   std::normal_distribution<double> normal(0, 0.25);
   const std::int64_t period = std::min<std::int64_t>(count, 1'000'003);
   for (std::int64_t i = 0; i < period; ++i) store_number(&bytes[i * size_of(dtype)], dtype, normal(generator));
-  for (std::int64_t i = period * size_of(dtype); i < std::ssize(bytes); ++i) bytes[i] = bytes[i - period * size_of(dtype)];
+  for (std::int64_t i = period * size_of(dtype); i < std::ssize(bytes); ++i)
+    bytes[i] = bytes[i - period * size_of(dtype)];
   Array array = new_array(device, dtype, {count});
   device.upload(array.view.data, bytes.data(), std::ssize(bytes), nullptr);
   array.view.shape = shape;
@@ -88,7 +89,8 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
   const Shape& shape = copies_[0].shape();
   const Array x = random_matrix(*device_, dtype, {tokens, shape[1]}, shape[1]);
   const Array y = new_array(*device_, dtype, {tokens, shape[0]});
-  cpu::parallel_for(std::ssize(plans), [&](std::int64_t i) { matmul(x.view, copies_[0], y.view, {}, &plans[i]); });  // compiles them
+  cpu::parallel_for(std::ssize(plans),
+                    [&](std::int64_t i) { matmul(x.view, copies_[0], y.view, {}, &plans[i]); });  // compiles them
   const std::vector<std::byte> blank(shape[0] * size_of(dtype));
   for (const GpuPlan& plan : plans) {
     device_->upload(slice(y.view, tokens - 1, 1).data, blank.data(), std::ssize(blank), nullptr);
@@ -101,7 +103,8 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
   for (int round = 0; round < 3; ++round) {
     for (std::size_t i = 0; i < plans.size(); ++i) {
       const auto enqueue = [&](Stream stream) {
-        for (std::size_t call = 0; call < calls; ++call) matmul(x.view, copies_[call % copies_.size()], y.view, {.stream = stream}, &plans[i]);
+        for (std::size_t call = 0; call < calls; ++call)
+          matmul(x.view, copies_[call % copies_.size()], y.view, {.stream = stream}, &plans[i]);
       };
       seconds[i].push_back(device_->time(1, enqueue)[0] / static_cast<double>(calls));
     }
@@ -125,12 +128,16 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::o
   const Executable& reader = device_->executable(read_request(device_->facts.target.family));
   const Array sums = new_array(*device_, DType::uint32, {std::int64_t{16} * device_->facts.processors});
   std::vector<std::function<void(Stream)>> contenders{multiply};
-  for (const std::int64_t level : {1, 2, 4, 8, 16}) {  // blocks for each SM, or streams for each thread
-    contenders.emplace_back([&, level](Stream stream) {
-      const ArrayView own = slice(sums.view, 0, device_->facts.processors * (on_gpu ? level : 4));
+  // Blocks for each processor, and the streams that each reads on a CPU.
+  using Readers = std::vector<std::pair<std::int64_t, std::int64_t>>;
+  const Readers readers = on_gpu ? Readers{{1, 0}, {2, 0}, {4, 0}, {8, 0}, {16, 0}}
+                                 : Readers{{4, 1}, {2, 8}, {4, 4}, {16, 2}, {16, 4}, {16, 8}};
+  for (const auto& [blocks, streams] : readers) {
+    contenders.emplace_back([&, blocks = blocks, streams = streams](Stream stream) {
+      const ArrayView own = slice(sums.view, 0, device_->facts.processors * blocks);
       for (const Weight& weight : copies_) {
         const ArrayView words = view_on(*device_, weight.packed().memory.get(), DType::uint32, {size() / 4});
-        reader.run({{words, true}, own, level}, stream);
+        reader.run({{words, true}, own, streams}, stream);
       }
     });
   }

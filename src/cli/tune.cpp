@@ -14,7 +14,8 @@ void print_table(const Json& report) {
   print(text("{:>6}{:>8}{:>8}{:>13}{:>11}  plan\n", "M", "N", "K", "untuned us", "tuned us"));
   for (const Json& cell : report["results"]) {
     print(text("{:>6}{:>8}{:>8}{:>13.1f}{:>11.1f}  {}\n", cell.value("m", 0), cell.value("n", 0), cell.value("k", 0),
-               cell["candidates"][0].value("microseconds", 0.0), cell.value("microseconds", 0.0), cell.value("plan", "")));
+               cell["candidates"][0].value("microseconds", 0.0), cell.value("microseconds", 0.0),
+               cell.value("plan", "")));
   }
   print(text("\nStored in {}\n", report.value("table", "")));
 }
@@ -40,8 +41,13 @@ void tune(const TuneOptions& options) {
       const std::vector<double> seconds = weights.compare(plans, tokens, dtype);
       const auto best = std::ranges::min_element(seconds) - seconds.begin();
       winners[tuning_key(weights.first(), segment)] = plans[best];
-      Json cell{{"m", tokens}, {"n", shapes[i][0]}, {"k", shapes[i][1]}, {"plan", to_string(plans[best])}, {"microseconds", seconds[best] * 1e6}};
-      for (std::size_t j = 0; j < plans.size(); ++j) cell["candidates"].push_back({{"plan", to_string(plans[j])}, {"microseconds", seconds[j] * 1e6}});
+      Json cell{{"m", tokens},
+                {"n", shapes[i][0]},
+                {"k", shapes[i][1]},
+                {"plan", to_string(plans[best])},
+                {"microseconds", seconds[best] * 1e6}};
+      for (std::size_t j = 0; j < plans.size(); ++j)
+        cell["candidates"].push_back({{"plan", to_string(plans[j])}, {"microseconds", seconds[j] * 1e6}});
       report["results"].push_back(std::move(cell));
     }
     store_plans(path, winners);

@@ -58,7 +58,8 @@ Workload::Workload(const WorkloadOptions& options)
       group_size(options.group_size == 0 ? std::nullopt : std::optional(options.group_size.value_or(usual_group_size))),
       dtype(dtype_of(options.dtype, on_gpu)),
       shapes(shapes_of(options.shapes, on_gpu)) {
-  if (device->facts.target.simulated) throw value_error("the simulator's speed says nothing of a GPU's; use cpu or cuda, not {}", device->facts.name);
+  if (device->facts.target.simulated)
+    throw value_error("the simulator's speed says nothing of a GPU's; use cpu or cuda, not {}", device->facts.name);
 }
 
 void show_progress(std::size_t done, std::size_t count) {

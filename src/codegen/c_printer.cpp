@@ -185,7 +185,8 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
              op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
     const std::string body = inner(0);
     const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
-    const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number, op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
+    const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number,
+                                   op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
     return text("{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "");
   }
   if (op.code == OpCode::while_loop) {
@@ -201,8 +202,8 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   const int id = op.result->id;
   if (op.code == OpCode::allocate && (kernel_->type(*op.result).space == ir::Space::local || special(op).empty())) {
     spellings_[id] = unique(kernel_->info(*op.result).name);
-    return text("{0}alignas(16) alignas({1}) {1} {2}[{3}];\n", margin, type_name(kernel_->type(*op.result).in(ir::Space::value)),
-                spellings_[id], op.number);
+    return text("{0}alignas(16) alignas({1}) {1} {2}[{3}];\n", margin,
+                type_name(kernel_->type(*op.result).in(ir::Space::value)), spellings_[id], op.number);
   }
   const std::string value = expression(op);
   inlined_[id] = uses_[id] == 1 && kernel_->is_pure(op) && kernel_->info(*op.result).name.empty() &&

@@ -56,7 +56,8 @@ class CudaPrinter final : public CPrinter {
       body += text("  {} = (unsigned char*)&map{};\n", declare(map.handle), lines.size() - 1);
     }
     body += statements(kernel().body);
-    const std::string bounds = text("{}{}", kernel().threads, kernel().resident > 0 ? text(", {}", kernel().resident) : "");
+    const std::string bounds =
+        text("{}{}", kernel().threads, kernel().resident > 0 ? text(", {}", kernel().resident) : "");
     const std::string cluster = kernel().cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", kernel().cluster) : "";
     return text("{}\nextern \"C\" __global__ void __launch_bounds__({}){} {}(\n    {}) {{\n{}}}\n", definitions(),
                 bounds, cluster, symbol, join(lines, ",\n    "), body);

@@ -201,7 +201,7 @@ struct Kernel {
   Region body = {};   // runs on each thread
   int threads = 1;
   int resident = 0;  // blocks that must fit on a multiprocessor together; 0 leaves that to its compiler
-  int cluster = 1;  // blocks along the grid's first axis that can reach each other's shared memory
+  int cluster = 1;   // blocks along the grid's first axis that can reach each other's shared memory
   std::int64_t shared_size = 0;
   bool waits_for_predecessor = false;
 

@@ -21,7 +21,9 @@ struct Target {
   bool simulated = false;
 
   [[nodiscard]] bool has(std::string_view feature) const;
-  [[nodiscard]] std::string architecture() const { return name.substr(name.find(':') + 1) + (has("sm_90a") ? "a" : ""); }
+  [[nodiscard]] std::string architecture() const {
+    return name.substr(name.find(':') + 1) + (has("sm_90a") ? "a" : "");
+  }
 };
 
 // Within a family, from the oldest to the newest.

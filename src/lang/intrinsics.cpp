@@ -44,7 +44,8 @@ Object grid(Elaborator& e, Arguments& arguments) {
   Scope& shape = e.new_scope(Scope::Kind::instance, "T.grid");
   shape.names = {{"extents", e.tuple(extents)},
                  {"threads", whole(e.target->family == Family::cpu ? 1 : threads)},
-                 {"cluster", whole(cluster)}, {"resident", whole(resident)}};
+                 {"cluster", whole(cluster)},
+                 {"resident", whole(resident)}};
   return {&shape};
 }
 
@@ -73,14 +74,18 @@ Object tensor_map(Elaborator& e, Arguments& arguments) {
   const std::int64_t size = e.constant_integer(arguments.next("box_size"));
   const bool swizzled = arguments.optional("swizzled") == Object{true};
   const auto found = std::ranges::find_if(e.kernel.parameters, [&](const ir::Parameter& parameter) {
-    return parameter.kind == ir::Parameter::Kind::dense_tensor && parameter.rank == 2 && parameter.values[0] == tensor.pointer;
+    return parameter.kind == ir::Parameter::Kind::dense_tensor && parameter.rank == 2 &&
+           parameter.values[0] == tensor.pointer;
   });
-  if (found == e.kernel.parameters.end() || !e.target->has("sm_90")) throw e.error("a tensor map needs sm_90 and a parameter of type T.Dense[dtype, 2]");
+  if (found == e.kernel.parameters.end() || !e.target->has("sm_90"))
+    throw e.error("a tensor map needs sm_90 and a parameter of type T.Dense[dtype, 2]");
   if (rows < 1 || rows > 256 || size < 16 || size > 2048 || size % 16 != 0 || (swizzled && size != 128)) {
-    throw e.error("a box has up to 256 rows of up to 2048 bytes in whole 16s, or of 128 if swizzled, not {} of {}", rows, size);
+    throw e.error("a box has up to 256 rows of up to 2048 bytes in whole 16s, or of 128 if swizzled, not {} of {}",
+                  rows, size);
   }
   const ir::Value handle = e.builder.fresh({DType::uint8, 1, ir::Space::global}, tensor.name + "_map");
-  e.kernel.tensor_maps.push_back({handle, static_cast<int>(found - e.kernel.parameters.begin()), static_cast<int>(rows), static_cast<int>(size), swizzled});
+  e.kernel.tensor_maps.push_back({handle, static_cast<int>(found - e.kernel.parameters.begin()), static_cast<int>(rows),
+                                  static_cast<int>(size), swizzled});
   return share(Place{handle});
 }
 
@@ -141,8 +146,9 @@ void add_synchronization(Scope& scope, OpCode code) {
 }
 
 Object instruction(Elaborator& elaborator, Arguments& options) {
-  constexpr std::array<std::string_view, 13> effects{"none",       "async_copy",      "async_commit",
-                                                    "async_wait", "grid_dependency", "hint", "barrier_init", "barrier_arrive", "barrier_wait", "bulk_copy", "async_mma", "mma_commit", "mma_wait"};
+  constexpr std::array<std::string_view, 13> effects{
+      "none",           "async_copy",   "async_commit", "async_wait", "grid_dependency", "hint",    "barrier_init",
+      "barrier_arrive", "barrier_wait", "bulk_copy",    "async_mma",  "mma_commit",      "mma_wait"};
   const auto word = [&](std::string_view name, const char* otherwise) {
     return elaborator.expect<std::string>(options.optional(name).value_or(Object{std::string(otherwise)}), "a string");
   };

@@ -183,8 +183,7 @@ ir::Type Elaborator::common_type(const Object& a, const Object& b) const {
   if (loses_sign || (strength(a, left.dtype) == strength(b, right.dtype) && left.dtype != right.dtype)) {
     throw error("{} and {} have no common type; cast one of them", describe(a), describe(b));
   }
-  return {stronger,
-          std::max(left.lanes, right.lanes)};
+  return {stronger, std::max(left.lanes, right.lanes)};
 }
 
 ir::Value Elaborator::convert(const Object& number, ir::Type type) {

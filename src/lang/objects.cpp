@@ -148,7 +148,9 @@ Object Elaborator::subscript(const Object& object, const Object& index) {
     const std::int64_t lanes = constant_integer(index);
     const bool whole_chunks = target->family == Family::cuda && lanes > 0 && lanes % 4 == 0 && type->size() == 4;
     if ((!is_power_of_two(lanes) && !whole_chunks) || lanes > max_lanes) {
-      throw error("a vector's length is a power of two up to {} (or on a GPU, for 32-bit lanes, a multiple of 4), not {}", max_lanes, lanes);
+      throw error(
+          "a vector's length is a power of two up to {} (or on a GPU, for 32-bit lanes, a multiple of 4), not {}",
+          max_lanes, lanes);
     }
     return {ir::Type{type->dtype, static_cast<int>(lanes)}};
   }

@@ -235,7 +235,9 @@ class Parser {
       if (word == "not" || (word == "is" && accept("not"))) word = word == "is" ? "is not" : "not in";
       Node right = operation(level == power ? sign : level + 1);
       Node next_middle = level == comparison && level_ahead() == comparison ? right : Node{};
-      if (calls(next_middle)) throw compile_error({file_, next_middle.offset}, "a call cannot stand in the middle of a chain of comparisons; give its result a name");
+      if (calls(next_middle))
+        throw compile_error({file_, next_middle.offset},
+                            "a call cannot stand in the middle of a chain of comparisons; give its result a name");
       if (middle.present()) {
         right = make(Kind::binary, offset, std::exchange(word, "and"), {std::move(middle), std::move(right)});
       }

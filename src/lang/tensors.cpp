@@ -26,9 +26,11 @@ Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type eleme
   Tensor tensor = row_major(shape);
   if (swizzled) {
     if (tensor.shape.size() < 2) throw error("a swizzled tile needs two axes, but has the shape {}", describe(shape));
-    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
+    tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(
+        constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
   }
-  tensor.pointer = builder.allocate(element.in(space), constant_integer(tensor.shape[0]) * constant_integer(tensor.strides[0]));
+  tensor.pointer =
+      builder.allocate(element.in(space), constant_integer(tensor.shape[0]) * constant_integer(tensor.strides[0]));
   return share(std::move(tensor));
 }
 

@@ -27,7 +27,8 @@ struct Prepared {
 Prepared prepare(const MatmulCall& call, std::int64_t step) {
   const PackedWeight& weight = *call.weight;
   const DType given = call.xs[0].dtype;
-  const bool integers = weight.scheme.format.kind == Format::Kind::integer;  // the other formats gain nothing from a rounded x
+  const bool integers =
+      weight.scheme.format.kind == Format::Kind::integer;  // the other formats gain nothing from a rounded x
   const DType dtype = integers ? call.options->activations.value_or(DType::float32) : DType::float32;
   const std::int64_t columns = weight.columns.shape[0];
   Prepared prepared{new_array(*weight.device, dtype, {call.tokens, columns}),
@@ -49,8 +50,10 @@ void multiply(const PackedWeight& weight, const Prepared& prepared, std::int64_t
   const Packing& packing = weight.packing;
   if (const Format& format = weight.scheme.format; format.kind != Format::Kind::integer) {
     weight.executable(variant(Stage::multiply, DType::float32, 0), [&] { return cpu_lookup_request(format.bits); })
-        .run({slice(prepared.x.view, first, y.shape[0]), weight.words, weight.records, weight.tables, weight.global_scales, weight.values,
-              weight.columns, bias, y, packing.record_size, packing.span, std::int64_t{format.wide_dtype() == DType::bfloat16 ? 1 : 0}}, nullptr);
+        .run({slice(prepared.x.view, first, y.shape[0]), weight.words, weight.records, weight.tables,
+              weight.global_scales, weight.values, weight.columns, bias, y, packing.record_size, packing.span,
+              std::int64_t{format.wide_dtype() == DType::bfloat16 ? 1 : 0}},
+             nullptr);
     return;
   }
   const std::int64_t record_tiles = std::max<std::int64_t>(packing.span / packing.tile_columns, 1);

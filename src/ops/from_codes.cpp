@@ -40,7 +40,8 @@ DType stored_dtype(Table table, const ArrayView& view, const Format& format) {
   const auto is_value = [&](double zero) {
     return zero == std::floor(zero) && zero >= format.lowest && zero <= format.highest;
   };
-  if (format.kind == Format::Kind::integer && std::ranges::all_of(values, is_value)) return format.lowest < 0 ? DType::int8 : DType::uint8;
+  if (format.kind == Format::Kind::integer && std::ranges::all_of(values, is_value))
+    return format.lowest < 0 ? DType::int8 : DType::uint8;
   return std::ranges::all_of(values, [](float zero) { return from_float16(to_float16(zero)) == zero; })
              ? DType::float16
              : DType::float32;
@@ -52,8 +53,10 @@ class Source {
   Source(const ArrayView& codes, std::string_view format, const CodeOptions& options)
       : scheme(make_scheme(format_named(format), codes.shape, options.group_size)), rows_(codes.shape.end()[-2]) {
     const bool wide = scheme.format.kind == Format::Kind::wide;
-    if (wide ? codes.dtype != DType::uint16 && codes.dtype != scheme.format.wide_dtype() : codes.dtype != DType::uint8) {
-      throw type_error("codes is {} but must be {}, with one bit pattern an element", name_of(codes.dtype), wide ? "uint16" : "uint8");
+    if (wide ? codes.dtype != DType::uint16 && codes.dtype != scheme.format.wide_dtype()
+             : codes.dtype != DType::uint8) {
+      throw type_error("codes is {} but must be {}, with one bit pattern an element", name_of(codes.dtype),
+                       wide ? "uint16" : "uint8");
     }
     if (options.block_rows < 1) throw value_error("block_rows is {} but must be at least 1", options.block_rows);
     scheme.block_rows = std::min(options.block_rows, rows_);
@@ -90,7 +93,8 @@ class Source {
     wanted.end()[-2] = ceil_div(rows_, scheme.block_rows);
     wanted.back() = scheme.groups;
     ArrayView& view = array.view;
-    if (table == scale_table && scheme.format.blocks && view.dtype == DType::uint8) view.dtype = scheme.format.blocks->scales;
+    if (table == scale_table && scheme.format.blocks && view.dtype == DType::uint8)
+      view.dtype = scheme.format.blocks->scales;
     if (scheme.groups == 1 && view.shape == Shape(wanted.begin(), wanted.end() - 1)) {
       view.shape.push_back(1);
       view.strides.push_back(1);
@@ -135,7 +139,8 @@ class Source {
     const std::byte* given = row_address(codes_.view, row);
     const std::int64_t stride = codes_.view.strides.back();
     if (size_of(codes_.view.dtype) == 2) {
-      for (std::int64_t column = 0; column < std::ssize(codes); ++column) std::memcpy(&codes[column], given + 2 * column * stride, 2);
+      for (std::int64_t column = 0; column < std::ssize(codes); ++column)
+        std::memcpy(&codes[column], given + 2 * column * stride, 2);
       return;
     }
     Code largest = 0;

@@ -18,8 +18,10 @@ constexpr std::int64_t max_tokens = 1 << 28;
 enum class Stage : std::uint8_t { gather, multiply, add_terms };
 
 std::uint64_t variant(Stage stage, const GpuOperands& operands, int detail = 0) {
-  std::uint64_t number = static_cast<std::uint64_t>(detail) << 8 | (operands.term.value_or(3) << 1 | (operands.chunked_y ? 1 : 0));
-  for (const DType dtype : {operands.x, operands.y, operands.bias.value_or(DType::boolean)}) number = number << 8 | static_cast<std::uint64_t>(dtype);
+  std::uint64_t number =
+      static_cast<std::uint64_t>(detail) << 8 | (operands.term.value_or(3) << 1 | (operands.chunked_y ? 1 : 0));
+  for (const DType dtype : {operands.x, operands.y, operands.bias.value_or(DType::boolean)})
+    number = number << 8 | static_cast<std::uint64_t>(dtype);
   return number << 8 | static_cast<std::uint64_t>(stage);
 }
 
@@ -31,7 +33,9 @@ bool is_chunked(const ArrayView& matrix) {
 }
 
 bool fits_float16(const Format& format) {
-  if (format.kind == Kind::table) return std::max(format.highest, -format.lowest) >= 0x1p-4F && std::max(format.highest, -format.lowest) <= 0x1.ffcp15F;
+  if (format.kind == Kind::table)
+    return std::max(format.highest, -format.lowest) >= 0x1p-4F &&
+           std::max(format.highest, -format.lowest) <= 0x1.ffcp15F;
   return format.highest <= 0x1.ffcp15F;
 }
 
@@ -67,7 +71,8 @@ Array staged(const MatmulCall& call, int terms) {
   return copy;
 }
 
-void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<ArrayView>& bias, const ArrayView& y, std::optional<int> term, const GpuPlan* given) {
+void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<ArrayView>& bias, const ArrayView& y,
+              std::optional<int> term, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const bool invariant = call.options->batch_invariant;
   const GpuOperands operands{x.dtype, bias ? std::optional(bias->dtype) : std::nullopt, y.dtype, is_chunked(y), term};
@@ -76,23 +81,35 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
     return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
   };
   const int detail = 2 * segment_of(y.shape[0]) + (invariant ? 1 : 0);
-  const Executable& kernel = given != nullptr ? weight.device->executable(request()) : weight.executable(variant(Stage::multiply, operands, detail), request);
-  const std::array<Argument, 9> arguments{x, {weight.words, true}, {weight.records, true}, {weight.global_scales, true}, {weight.values, true},
-      bias ? Argument(*bias) : Argument(), y,
-      weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1), std::int64_t{weight.device->facts.processors}};
-  kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), call.options->stream);  // the last two are for wgmma
+  const Executable& kernel = given != nullptr ? weight.device->executable(request())
+                                              : weight.executable(variant(Stage::multiply, operands, detail), request);
+  const std::array<Argument, 9> arguments{x,
+                                          {weight.words, true},
+                                          {weight.records, true},
+                                          {weight.global_scales, true},
+                                          {weight.values, true},
+                                          bias ? Argument(*bias) : Argument(),
+                                          y,
+                                          weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
+                                          std::int64_t{weight.device->facts.processors}};
+  kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()),
+             call.options->stream);  // the last two are for wgmma
 }
 
 void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView& y, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const int passes = terms_of_weights(weight.scheme.format);
-  const Array parts = scratch_array(*weight.device, DType::float32, {passes, y.shape[0], x.shape[0] / y.shape[0], y.shape[1]}, call.options->stream);
+  const Array parts = scratch_array(*weight.device, DType::float32,
+                                    {passes, y.shape[0], x.shape[0] / y.shape[0], y.shape[1]}, call.options->stream);
   for (int pass = 0; pass < passes; ++pass) {
-    const ArrayView sums = view_on(*weight.device, slice(parts.view, pass, 1).data, DType::float32, {x.shape[0], y.shape[1]});
+    const ArrayView sums =
+        view_on(*weight.device, slice(parts.view, pass, 1).data, DType::float32, {x.shape[0], y.shape[1]});
     multiply(call, x, std::nullopt, sums, passes > 1 ? std::optional(pass) : std::nullopt, given);
   }
   const GpuOperands operands{x.dtype, call.bias ? std::optional(call.bias->dtype) : std::nullopt, y.dtype};
-  weight.executable(variant(Stage::add_terms, operands), [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
+  weight
+      .executable(variant(Stage::add_terms, operands),
+                  [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
       .run({parts.view, call.bias ? Argument(*call.bias) : Argument(), y}, call.options->stream);
 }
 
@@ -102,11 +119,14 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
   const Scheme& scheme = weight.scheme;
   const Device::Facts& facts = weight.device->facts;
   const bool may_round = y != DType::float32 && weight.magnitudes.boost(scheme.format, x).has_value();
-  const bool heavy = scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) || scheme.has_global_scale;
-  return {&weight.packing, weight.rows(), segment_of(tokens), batch_invariant, may_round, heavy, &facts.target, facts.processors};
+  const bool heavy =
+      scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) || scheme.has_global_scale;
+  return {&weight.packing, weight.rows(), segment_of(tokens), batch_invariant,
+          may_round,       heavy,         &facts.target,      facts.processors};
 }
 
-std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
+std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
+                               bool batch_invariant) {
   std::vector<GpuPlan> plans = gpu_plans(gpu_problem(weight, tokens, x, y, batch_invariant));
   const auto tuned = std::ranges::find(plans, tuned_plan(tuning_key(weight, segment_of(tokens))));
   if (tuned != plans.end()) std::rotate(plans.begin(), tuned, tuned + 1);
@@ -116,7 +136,8 @@ std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, 
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   if (call.tokens > max_tokens) throw value_error("x has {} rows, but a GPU takes at most {}", call.tokens, max_tokens);
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
-  const bool in_place = terms == 1 && call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered && is_chunked(call.xs[0]);
+  const bool in_place = terms == 1 && call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered &&
+                        is_chunked(call.xs[0]);
   const Array x = in_place ? Array{call.xs[0], nullptr} : staged(call, terms);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {

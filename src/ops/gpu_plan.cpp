@@ -11,7 +11,9 @@ namespace {
 
 constexpr int deepest_ring = 8;
 
-std::int64_t records_in_tile(const Packing& packing) { return std::max<std::int64_t>(packing.tile_columns / packing.span, 1); }
+std::int64_t records_in_tile(const Packing& packing) {
+  return std::max<std::int64_t>(packing.tile_columns / packing.span, 1);
+}
 
 // Where records or wide codes take many registers, a warp can have only one tile of rows.
 bool is_bulky(const GpuProblem& problem) {
@@ -25,8 +27,11 @@ void add_few_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   for (const auto [warps_n, warps_k, row_tiles] : shapes) {
     if ((tokens <= 4 && warps_n == 4 && warps_k == 2) || (row_tiles > 1 && is_bulky(problem))) continue;
     for (const int split : {1, 2, 4, 8}) {
-      if (split > 1 && (!problem.target->has("sm_90") || split * warps_k > std::min<std::int64_t>(16, problem.packing->k_tiles))) break;
-      for (const int stages : {3, 5}) plans.push_back({GpuPlan::few_tokens, tokens, warps_n, warps_k, row_tiles, split, stages});
+      if (split > 1 &&
+          (!problem.target->has("sm_90") || split * warps_k > std::min<std::int64_t>(16, problem.packing->k_tiles)))
+        break;
+      for (const int stages : {3, 5})
+        plans.push_back({GpuPlan::few_tokens, tokens, warps_n, warps_k, row_tiles, split, stages});
     }
   }
 }
@@ -55,7 +60,9 @@ void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
       const std::int64_t jobs = ceil_div(problem.rows, tile_rows * warps * row_tiles) * (m / tokens);
       for (const int resident : {1, 2}) {
         for (const int split : {1, 2, 3, 4, 6, 8}) {
-          if (split > 1 && (jobs * split > std::int64_t{2} * resident * problem.processors || 2 * split > problem.packing->k_tiles)) break;
+          if (split > 1 &&
+              (jobs * split > std::int64_t{2} * resident * problem.processors || 2 * split > problem.packing->k_tiles))
+            break;
           GpuPlan plan{GpuPlan::warpgroups, tokens, warps, 1, row_tiles, split, deepest_ring, resident};
           const std::int64_t room = (problem.target->shared_limit + 1024) / resident - 1024;
           while (plan.stages >= 3 && shared_size(plan, *problem.packing) > room) --plan.stages;
@@ -68,14 +75,19 @@ void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 
 }  // namespace
 
-int segment_of(std::int64_t m) { return std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(m - 1))), last_segment); }
+int segment_of(std::int64_t m) {
+  return std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(m - 1))), last_segment);
+}
 
 std::int64_t shared_size(const GpuPlan& plan, const Packing& packing) {
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
-  const std::int64_t tables = round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
-  const std::int64_t ring = plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
+  const std::int64_t tables =
+      round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
+  const std::int64_t ring =
+      plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
-  if (plan.kernel != GpuPlan::warpgroups) return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
+  if (plan.kernel != GpuPlan::warpgroups)
+    return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
   return round_up(plan.split > 1 ? std::max(ring, inbox) : ring + std::int64_t{plan.warps_n} * 1024, 1024) + 256;
 }
 
@@ -84,7 +96,8 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
   const int most_for_few = has_warpgroups || is_bulky(problem) ? 5 : 6;
   std::vector<GpuPlan> plans;
   const auto drop_misfits = [&] {
-    std::erase_if(plans, [&](const GpuPlan& plan) { return shared_size(plan, *problem.packing) > problem.target->shared_limit; });
+    std::erase_if(
+        plans, [&](const GpuPlan& plan) { return shared_size(plan, *problem.packing) > problem.target->shared_limit; });
   };
   if (problem.segment <= most_for_few && !problem.batch_invariant) add_few_tokens(problem, plans);
   if (problem.segment >= 4 && has_warpgroups) add_warpgroups(problem, plans);

@@ -14,11 +14,13 @@ Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
       const double scale = std::abs(double{tables.scales[group]} * tables.global_scale);
       if (scale > 0) finest_scale = std::min(finest_scale, scale);
       largest_scale = std::max(largest_scale, scale);
-      largest_value = std::max(largest_value, (reach + std::abs(tables.zeros[group])) * scale + std::abs(tables.offsets[group]));
+      largest_value =
+          std::max(largest_value, (reach + std::abs(tables.zeros[group])) * scale + std::abs(tables.offsets[group]));
     }
   }
   const auto is_finite = [](float value) { return std::isfinite(value); };
-  if (!std::ranges::all_of(format.values, is_finite)) finite = std::ranges::all_of(slab.codes, is_finite, [&](Code code) { return format.values[code]; });
+  if (!std::ranges::all_of(format.values, is_finite))
+    finite = std::ranges::all_of(slab.codes, is_finite, [&](Code code) { return format.values[code]; });
 }
 
 void Magnitudes::include(const Magnitudes& other) {

@@ -125,8 +125,7 @@ std::shared_ptr<PackedWeight> PackedWeight::build(const Shape& shape, const Sche
   auto weight = std::make_shared<PackedWeight>(shape, scheme, device);
   device.executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
   std::mutex mutex;
-  weight->for_each_slab(
-      [&](std::int64_t first_row, std::int64_t rows) {
+  weight->for_each_slab([&](std::int64_t first_row, std::int64_t rows) {
     const Slab slab = make(first_row, rows);
     weight->pack(slab, first_row);
     const Magnitudes own(scheme, slab);

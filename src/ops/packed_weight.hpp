@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 
-
 #include "bitlathe/weight.hpp"
 #include "ops/magnitudes.hpp"
 #include "ops/packing.hpp"
@@ -43,7 +42,7 @@ struct PackedWeight {
   ArrayView words;          // uint32 [row tiles, words]
   ArrayView records;        // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
-  ArrayView values;  // float32: of each code, for the formats that may be looked up
+  ArrayView values;         // float32: of each code, for the formats that may be looked up
   ArrayView columns;        // int32: Packing::source_columns
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
@@ -51,7 +50,6 @@ struct PackedWeight {
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
 
-  
   mutable std::map<std::uint64_t, const Executable*> executables_;
 };
 

@@ -25,7 +25,8 @@ float largest_magnitude(const ArrayView& a) {
   return std::min(largest, std::numeric_limits<float>::max());  // an infinity is refused later, with its position
 }
 
-Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, std::int64_t first_row, std::int64_t rows) {
+Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, std::int64_t first_row,
+             std::int64_t rows) {
   Slab slab(scheme, rows);
   std::vector<float> values(scheme.columns);
   for (std::int64_t row = 0; row < rows; ++row) {
@@ -57,15 +58,17 @@ Weight quantize(const ArrayView& given, std::string_view format, std::optional<s
        {DType::float16, DType::bfloat16}) {  // the finer one, unless a step is beyond its range
     const Rounder rounder(scheme, scale_dtype, largest);
     try {
-      return Weight(PackedWeight::build(
-          a.shape, scheme, device_named(a.device),
-          [&](std::int64_t first_row, std::int64_t rows) { return rounded(scheme, rounder, host.view, first_row, rows); }));
+      return Weight(
+          PackedWeight::build(a.shape, scheme, device_named(a.device), [&](std::int64_t first_row, std::int64_t rows) {
+            return rounded(scheme, rounder, host.view, first_row, rows);
+          }));
     } catch (const Misfit& failure) {
       misfit = failure.row;
     }
   }
   throw value_error("the row of a{} holds values so large that rounding them would overflow {}",
-                    bracketed(index_of(a.shape, misfit, 0)), scheme.format.kind == Format::Kind::wide ? scheme.format.name : "float32");
+                    bracketed(index_of(a.shape, misfit, 0)),
+                    scheme.format.kind == Format::Kind::wide ? scheme.format.name : "float32");
 }
 
 }  // namespace bitlathe

@@ -62,7 +62,8 @@ std::vector<Request> cpu_requests(const Target& target) {
   }
   for (const int bits : widths) requests.push_back(cpu_lookup_request(bits));
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
-  for (const int bits : widths) requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
+  for (const int bits : widths)
+    requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
   requests.insert(requests.end(), {cpu_narrow_request(DType::float16), cpu_narrow_request(DType::bfloat16)});
   return requests;
 }
@@ -74,34 +75,34 @@ lang::Constants output_constants(const GpuOperands& operands) {
   return {{"y.dtype", operands.y}, {"bias", {}}};
 }
 
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan, const GpuOperands& operands) {
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                           const GpuOperands& operands) {
   constexpr std::array kernels{"few_tokens", "many_tokens", "warpgroups"};
   const bool hopper = plan.kernel == GpuPlan::warpgroups;
-  lang::Constants constants{
-      {"x.dtype", operands.x},
-      {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
-      {"scheme.bits", scheme.format.bits},
-      {"scheme.bias", scheme.format.bias},
-      {"scheme.exponent_bits", scheme.format.exponent_bits},
-      {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
-      {"scheme.span", packing.span},
-      {"scheme.record_size", packing.record_size},
-      {"scheme.scales", table_kind(scheme, scale_table)},
-      {"scheme.zeros", table_kind(scheme, zero_table)},
-      {"scheme.offsets", table_kind(scheme, offset_table)},
-      {"scheme.zeros_start", packing.table_starts[zero_table]},
-      {"scheme.offsets_start", packing.table_starts[offset_table]},
-      {"scheme.float_zeros", has_float_zeros(scheme)},
-      {"scheme.short_scales", has_short_scales(scheme, operands.x)},
-      {"scheme.has_global_scale", scheme.has_global_scale},
-      {"plan.chunked", hopper && operands.chunked_y},
-      {"plan.tokens", plan.tokens},
-      {"plan.warps_n", plan.warps_n},
-      {"plan.warps_k", plan.warps_k},
-      {"plan.row_tiles", plan.row_tiles},
-      {"plan.split", plan.split},
-      {"plan.stages", plan.stages},
-      {"plan.resident", plan.resident}};
+  lang::Constants constants{{"x.dtype", operands.x},
+                            {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
+                            {"scheme.bits", scheme.format.bits},
+                            {"scheme.bias", scheme.format.bias},
+                            {"scheme.exponent_bits", scheme.format.exponent_bits},
+                            {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
+                            {"scheme.span", packing.span},
+                            {"scheme.record_size", packing.record_size},
+                            {"scheme.scales", table_kind(scheme, scale_table)},
+                            {"scheme.zeros", table_kind(scheme, zero_table)},
+                            {"scheme.offsets", table_kind(scheme, offset_table)},
+                            {"scheme.zeros_start", packing.table_starts[zero_table]},
+                            {"scheme.offsets_start", packing.table_starts[offset_table]},
+                            {"scheme.float_zeros", has_float_zeros(scheme)},
+                            {"scheme.short_scales", has_short_scales(scheme, operands.x)},
+                            {"scheme.has_global_scale", scheme.has_global_scale},
+                            {"plan.chunked", hopper && operands.chunked_y},
+                            {"plan.tokens", plan.tokens},
+                            {"plan.warps_n", plan.warps_n},
+                            {"plan.warps_k", plan.warps_k},
+                            {"plan.row_tiles", plan.row_tiles},
+                            {"plan.split", plan.split},
+                            {"plan.stages", plan.stages},
+                            {"plan.resident", plan.resident}};
   constants.merge(output_constants(operands));
   return {hopper ? "hopper_matmul" : "gpu_matmul", kernels.at(plan.kernel), std::move(constants)};
 }

@@ -42,6 +42,7 @@ bool is_shifted(const Scheme& scheme);
 lang::Constants output_constants(const GpuOperands& operands);
 
 // `finite` says that no code is an infinity or a NaN.
-Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan, const GpuOperands& operands);
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                           const GpuOperands& operands);
 
 }  // namespace bitlathe

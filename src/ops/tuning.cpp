@@ -33,7 +33,8 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
     }
     GpuPlan plan;
     std::istringstream numbers(words.size() == 14 ? join(std::span(words).subspan(6), " ") : "");
-    numbers >> plan.kernel >> plan.tokens >> plan.warps_n >> plan.warps_k >> plan.row_tiles >> plan.split >> plan.stages >> plan.resident;
+    numbers >> plan.kernel >> plan.tokens >> plan.warps_n >> plan.warps_k >> plan.row_tiles >> plan.split >>
+        plan.stages >> plan.resident;
     if (!numbers) throw value_error("{}:{}: an entry is a card and 13 numbers", name, number);
     table[join(std::span(words).first(6), " ")] = plan;
   }
@@ -55,12 +56,14 @@ TuningTable all_entries() {
 std::string tuning_key(const PackedWeight& weight, int segment) {
   std::string card = normalized(weight.device->facts.model);
   std::ranges::replace(card, ' ', '-');
-  return text("{} {} {} {} {} {}", card, weight.scheme.format.bits, std::min(weight.packing.span, weight.packing.tile_columns),
-              weight.rows(), weight.scheme.columns, segment);
+  return text("{} {} {} {} {} {}", card, weight.scheme.format.bits,
+              std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(), weight.scheme.columns,
+              segment);
 }
 
 std::string to_string(const GpuPlan& plan) {
-  return text("{} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages, plan.resident);
+  return text("{} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles,
+              plan.split, plan.stages, plan.resident);
 }
 
 std::optional<GpuPlan> tuned_plan(const std::string& key) {
@@ -84,7 +87,9 @@ void store_plans(const std::filesystem::path& path, const TuningTable& entries) 
   TuningTable table;
   if (exists(path)) read_table(path, read_file(path, largest_table), table);
   for (const auto& [key, plan] : entries) table[key] = plan;
-  write_file_atomically(path, text("{}\n{}\n", heading, join(table, "\n", [](const auto& entry) { return entry.first + "\t" + to_string(entry.second); })));
+  write_file_atomically(path, text("{}\n{}\n", heading, join(table, "\n", [](const auto& entry) {
+                                     return entry.first + "\t" + to_string(entry.second);
+                                   })));
 }
 
 }  // namespace bitlathe

@@ -10,8 +10,8 @@
 namespace bitlathe::passes {
 namespace {
 
-constexpr std::int64_t shared_alignment = 128;   // one line of banks, which swizzles count on
-constexpr std::int64_t swizzle_period = 1024;  // tiles made of whole periods come first, where the hardware wants them
+constexpr std::int64_t shared_alignment = 128;  // one line of banks, which swizzles count on
+constexpr std::int64_t swizzle_period = 1024;   // tiles made of whole periods come first, where the hardware wants them
 constexpr std::int64_t local_limit = 256 << 10;  // bytes a thread
 
 bool allocates(const ir::Kernel& kernel, const ir::Op& op, ir::Space space) {
@@ -40,7 +40,8 @@ std::int64_t footprint(const ir::Kernel& kernel, const ir::Op& allocation) {
 void plan_memory(ir::Kernel& kernel, const Target& target) {
   std::vector<ir::Op> tiles;
   take_shared(kernel, kernel.body, tiles);
-  std::ranges::stable_partition(tiles, [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
+  std::ranges::stable_partition(tiles,
+                                [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
   for (const ir::Op& tile : tiles) {
     kernel.shared_size += footprint(kernel, tile);
     if (kernel.shared_size <= target.shared_limit) continue;

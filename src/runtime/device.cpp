@@ -31,7 +31,8 @@ std::unique_ptr<Device> open_device(const std::string& name) {
 
 std::unique_lock<std::mutex> lock_registries() {
   static std::mutex mutex;
-  [[maybe_unused]] static const int registered = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   return std::unique_lock(mutex);
 }
 
@@ -72,7 +73,7 @@ const Executable& Device::executable(const Request& request) {
 Device& device_named(std::string_view name) {
   // Never destroyed: weights may outlive any static, and at exit a driver may be gone already.
   static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
-  
+
   std::string wanted = normalized(name);
   if (wanted == "cuda") wanted = "cuda:0";
   const std::unique_lock lock = lock_registries();

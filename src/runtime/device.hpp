@@ -58,7 +58,6 @@ class Device {
   virtual std::unique_ptr<Executable> load(const Request& request) = 0;
 
  private:
-  
   std::map<std::string, std::unique_ptr<Executable>> executables_;
 };
 

@@ -26,10 +26,14 @@ ir::Bits scalar_bits(const ir::Parameter& parameter, const Argument& argument) {
 
 void check_mappable(const std::string& name, const ArrayView& array) {
   const std::int64_t size = size_of(array.dtype);
-  const bool rows_fit = array.shape[0] == 1 || (array.strides[0] >= array.shape[1] && array.strides[0] * size % 16 == 0);
-  if (std::ranges::min(array.shape) > 0 && rows_fit && array.shape[1] * size % 16 == 0 && reinterpret_cast<std::uintptr_t>(array.data) % 16 == 0) return;
-  throw value_error("a tensor map needs separate rows of whole, aligned 16-byte chunks, but {} has shape {} and strides {}, at {}",
-                    name, bracketed(array.shape), bracketed(array.strides), array.data);
+  const bool rows_fit =
+      array.shape[0] == 1 || (array.strides[0] >= array.shape[1] && array.strides[0] * size % 16 == 0);
+  if (std::ranges::min(array.shape) > 0 && rows_fit && array.shape[1] * size % 16 == 0 &&
+      reinterpret_cast<std::uintptr_t>(array.data) % 16 == 0)
+    return;
+  throw value_error(
+      "a tensor map needs separate rows of whole, aligned 16-byte chunks, but {} has shape {} and strides {}, at {}",
+      name, bracketed(array.shape), bracketed(array.strides), array.data);
 }
 
 ir::LaneFunction function_of(const ir::Kernel& kernel, const ir::Op& op) {
@@ -127,7 +131,8 @@ void Executable::run(std::span<const Argument> arguments, Stream stream) const {
     throw value_error("{} cannot run on the grid {}: it may have up to 2^31 - 1 blocks, in whole clusters of {}",
                       kernel_.name, bracketed(launch.grid), kernel_.cluster);
   }
-  for (const ir::TensorMap& map : kernel_.tensor_maps) check_mappable(kernel_.parameters[map.parameter].name, launch.array(map.parameter));
+  for (const ir::TensorMap& map : kernel_.tensor_maps)
+    check_mappable(kernel_.parameters[map.parameter].name, launch.array(map.parameter));
   start(launch, stream);
 }
 

@@ -31,7 +31,9 @@ struct Launch {
   std::vector<ir::Bits> values;  // of the parameters, in order; what follows them is the setup's own
   std::array<std::int64_t, 3> grid = {};
 
-  [[nodiscard]] const ArrayView& array(std::size_t parameter) const { return *std::get<const ArrayView*>(arguments[parameter].value); }
+  [[nodiscard]] const ArrayView& array(std::size_t parameter) const {
+    return *std::get<const ArrayView*>(arguments[parameter].value);
+  }
 };
 
 // A kernel that is loaded on a device.

@@ -63,19 +63,28 @@ Format in_blocks(std::string name, Format element, std::int64_t size, DType scal
 }
 
 Format wide(std::string name, int exponent_bits, float highest) {
-  return {.name = std::move(name), .kind = Kind::wide, .bits = 16, .lowest = -highest, .highest = highest, .exponent_bits = exponent_bits};
+  return {.name = std::move(name),
+          .kind = Kind::wide,
+          .bits = 16,
+          .lowest = -highest,
+          .highest = highest,
+          .exponent_bits = exponent_bits};
 }
 
 std::vector<Format> list_formats() {
   std::vector<Format> formats;
   for (int bits = 1; bits <= 8; ++bits) formats.push_back(integer(text("uint{}", bits), bits, 0, 0));
-  for (int bits = 2; bits <= 8; ++bits) formats.push_back(integer(text("int{}", bits), bits, 1 << (bits - 1), 1 << (bits - 1)));
+  for (int bits = 2; bits <= 8; ++bits)
+    formats.push_back(integer(text("int{}", bits), bits, 1 << (bits - 1), 1 << (bits - 1)));
   formats.push_back(listed("binary", Kind::sign, {-1, 1}));
   formats.emplace_back(integer("ternary", 2, 0, 1)).highest = 1;
   for (int exponent = 1; exponent <= 7; ++exponent) {
     for (int mantissa = 0; exponent + mantissa <= 7; ++mantissa) formats.push_back(floating(exponent, mantissa));
   }
-  formats.push_back(listed("nf4", Kind::table, {-1.0F, -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F, 0.0795803F, 0.1609302F, 0.2461123F, 0.33791524F, 0.44070983F, 0.562617F, 0.72295684F, 1.0F}));
+  formats.push_back(
+      listed("nf4", Kind::table,
+             {-1.0F, -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+              0.0795803F, 0.1609302F, 0.2461123F, 0.33791524F, 0.44070983F, 0.562617F, 0.72295684F, 1.0F}));
   formats.push_back(in_blocks("mxfp4", floating(2, 1), 32, DType::e8m0));
   formats.push_back(in_blocks("mxfp6", floating(3, 2), 32, DType::e8m0));
   formats.push_back(in_blocks("mxfp8", floating(4, 3), 32, DType::e8m0));
@@ -105,7 +114,8 @@ std::string codebook(std::span<const float> values) {
     throw value_error("a codebook has 2 to {} values, not {}", largest_codebook, values.size());
   }
   const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-  if (bad != values.end()) throw value_error("entry {} of the codebook is {}, but must be finite", bad - values.begin(), *bad);
+  if (bad != values.end())
+    throw value_error("entry {} of the codebook is {}, but must be finite", bad - values.begin(), *bad);
   return std::string(codebook_prefix) + join(values, ",", [](float value) { return text("{}", value); });
 }
 
@@ -121,11 +131,14 @@ std::span<const Format> all_formats() {
 
 Format format_named(std::string_view name) {
   const std::string wanted = normalized(name);
-  if (wanted.starts_with(codebook_prefix)) return parse_codebook(std::string_view(wanted).substr(codebook_prefix.size()));
+  if (wanted.starts_with(codebook_prefix))
+    return parse_codebook(std::string_view(wanted).substr(codebook_prefix.size()));
   const auto found = std::ranges::find(all_formats(), wanted, &Format::name);
   if (found != all_formats().end()) return *found;
-  throw value_error("there is no weight format '{}'; the formats are uint1 to uint8, int2 to int8, binary, ternary, eXmY with "
-                    "X >= 1 and X + Y <= 7, nf4, mxfp4, mxfp6, mxfp8, nvfp4, float16, bfloat16 and codebooks", name);
+  throw value_error(
+      "there is no weight format '{}'; the formats are uint1 to uint8, int2 to int8, binary, ternary, eXmY with "
+      "X >= 1 and X + Y <= 7, nf4, mxfp4, mxfp6, mxfp8, nvfp4, float16, bfloat16 and codebooks",
+      name);
 }
 
 }  // namespace bitlathe

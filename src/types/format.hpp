@@ -31,7 +31,8 @@ struct Format {
   float lowest = 0;                // of the values that rounding uses
   float highest = 0;
 
-  // Kernels see an integer as its level, `code ^ flip`, and subtract `bias`. For two's complement both are the sign bit:
+  // Kernels see an integer as its level, `code ^ flip`, and subtract `bias`. For two's complement both are the sign
+  // bit:
   //
   //   int3 code   100 101 110 111 000 001 010 011
   //   level         0   1   2   3   4   5   6   7

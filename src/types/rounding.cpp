@@ -67,14 +67,16 @@ Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
   if (is_unsigned(format) && format.bits == 1) scheme.tables[offset_table] = scale_dtype_;
   if (is_unsigned(format) && format.bits > 1) scheme.tables[zero_table] = DType::uint8;
   scheme.has_global_scale = scale_dtype_ == DType::e4m3;
-  if (scheme.has_global_scale) global_scale_ = std::max(largest / (format.highest * largest_e4m3), std::numeric_limits<float>::min());
+  if (scheme.has_global_scale)
+    global_scale_ = std::max(largest / (format.highest * largest_e4m3), std::numeric_limits<float>::min());
 
   for (int code = 0; code < format.codes(); ++code) {
     const float value = format.values[code];
     if (std::isfinite(value) && !(format.kind == Kind::floating && value == 0 && code > 0)) ascending_.push_back(code);
   }
   std::ranges::stable_sort(ascending_, {}, [&](Code code) { return format.values[code]; });
-  for (std::size_t i = 1; i < ascending_.size(); ++i) borders_.push_back(std::midpoint(format.values[ascending_[i - 1]], format.values[ascending_[i]]));
+  for (std::size_t i = 1; i < ascending_.size(); ++i)
+    borders_.push_back(std::midpoint(format.values[ascending_[i - 1]], format.values[ascending_[i]]));
 }
 
 Rounder::Grid Rounder::ideal_grid(std::span<const float> values) const {
@@ -95,7 +97,8 @@ Rounder::Grid Rounder::ideal_grid(std::span<const float> values) const {
   const Extremes range = extremes_of(values);
   if (is_unsigned(format)) return {(range.high - range.low) / format.highest, -range.low};
   if (scale_dtype_ != DType::e8m0) return {finest_step(format, range)};
-  return {std::exp2(std::logb(std::max(range.high, -range.low)) - std::logb(format.highest))};  // OCP's rule, which may clip
+  return {std::exp2(std::logb(std::max(range.high, -range.low)) -
+                    std::logb(format.highest))};  // OCP's rule, which may clip
 }
 
 // Stores a scale near `step`, and returns the step that it gives. A 16-bit one is never smaller, so nothing is clipped.
@@ -120,7 +123,8 @@ void Rounder::round_group(std::span<const float> values, Grid grid, Code* codes)
   if (format.kind != Kind::integer) {
     for (const float value : values) {
       auto place = std::ranges::lower_bound(borders_, value / divisor) - borders_.begin();
-      if (place < std::ssize(borders_) && borders_[place] == value / divisor && ascending_[place] % 2 != 0) ++place;  // ties to even
+      if (place < std::ssize(borders_) && borders_[place] == value / divisor && ascending_[place] % 2 != 0)
+        ++place;  // ties to even
       *codes++ = ascending_[place];
     }
     return;
@@ -145,7 +149,9 @@ bool Rounder::round_row(std::span<const float> values, Slab& slab, std::int64_t 
     return std::all_of(codes, codes + scheme.columns, [&](Code code) { return std::isfinite(format.decode(code)); });
   }
   if (scheme.has_global_scale) slab.global_scales[row] = global_scale_;
-  const auto is_kept = [&](double kept, double wanted) { return scale_dtype_ != DType::float16 || std::abs(kept - wanted) <= std::abs(wanted) / 128; };
+  const auto is_kept = [&](double kept, double wanted) {
+    return scale_dtype_ != DType::float16 || std::abs(kept - wanted) <= std::abs(wanted) / 128;
+  };
   for (std::int64_t group = 0; group < scheme.groups; ++group) {
     const std::int64_t first = group * scheme.group_size;
     const auto members = values.subspan(first, std::min(scheme.group_size, scheme.columns - first));
@@ -161,9 +167,12 @@ bool Rounder::round_row(std::span<const float> values, Slab& slab, std::int64_t 
       store_number(offset, scale_dtype_, ideal.offset);
       grid.offset = load_number(offset, scale_dtype_);
     }
-    const double reach = std::abs(grid.step) * std::max(format.highest - grid.zero, grid.zero - format.lowest) + std::abs(grid.offset);
-    const bool offset_is_kept = is_kept(grid.offset + ideal.step, ideal.offset + ideal.step) || is_kept(grid.offset, ideal.offset);
-    if (!is_kept(grid.step, ideal.step) || !offset_is_kept || !(reach <= std::numeric_limits<float>::max())) return false;
+    const double reach =
+        std::abs(grid.step) * std::max(format.highest - grid.zero, grid.zero - format.lowest) + std::abs(grid.offset);
+    const bool offset_is_kept =
+        is_kept(grid.offset + ideal.step, ideal.offset + ideal.step) || is_kept(grid.offset, ideal.offset);
+    if (!is_kept(grid.step, ideal.step) || !offset_is_kept || !(reach <= std::numeric_limits<float>::max()))
+      return false;
     round_group(members, grid, codes + first);
   }
   return true;

@@ -37,7 +37,8 @@ Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::
                       max_weight_extent, bracketed(shape));
   }
   if (format.blocks && group_size && group_size != usual_group_size && group_size != format.blocks->size) {
-    throw value_error("group_size is {}, but {} has groups of {}; leave it out", *group_size, format.name, format.blocks->size);
+    throw value_error("group_size is {}, but {} has groups of {}; leave it out", *group_size, format.name,
+                      format.blocks->size);
   }
   if (group_size == usual_group_size) group_size = 128;
   if (format.blocks) group_size = format.blocks->size;

@@ -49,7 +49,7 @@ struct Slab {
   Slab(const Scheme& scheme, std::int64_t row_count);
 
   std::int64_t rows;
-  std::vector<Code> codes;  // [rows, columns]
+  std::vector<Code> codes;                       // [rows, columns]
   std::array<std::vector<std::byte>, 3> tables;  // each [rows, groups]
   std::vector<float> global_scales;              // [rows]
 };

@@ -31,7 +31,40 @@ ir::Kernel lowered(std::string_view source, std::string_view target) {
   return Request{"", "", {}, {make_source("sample.py", source)}}.lowered(target_named(target));
 }
 
-TEST(Compiler, PrintsTheLoweredKernel) { EXPECT_EQ(ir::print(lowered(sample, "cuda:sm_80")), R"(GOLDEN)"); }
+TEST(Compiler, PrintsTheLoweredKernel) {
+  EXPECT_EQ(ir::print(lowered(sample, "cuda:sm_80")), R"(kernel sample threads=32 cluster=1 shared=0
+  parameter x(%x.0: global *float32, %x_extent0.1: int64, %x_stride0.2: int64) read written
+  setup {
+    %3: bool = less 0:i64, %x_extent0.1
+    assert %3, %x_extent0.1
+    yield 1:i64, 1:i64, 1:i64
+  }
+  body {
+    %total.4: local *float32 = allocate<1>
+    store %total.4, 0:f32
+    for<2> 0:i32, 8:i32 (%i.5: int32) {
+      %6: float32 = load %total.4
+      %7: bool = less 2:i32, %i.5
+      %8: local *float32 = allocate<1>
+      if %7 {
+        %9: global *float32 = offset %x.0, %i.5
+        %10: float32 = load %9
+        %11: float32 = add %10, %10
+        store %8, %11
+      } {
+        store %8, 1:f32
+      }
+      %12: float32 = load %8
+      %total.13: float32 = add %6, %12
+      store %total.4, %total.13
+    }
+    %14: float32 = load %total.4
+    %15: int32 = thread_index
+    %16: global *float32 = offset %x.0, %15
+    store %16, %14
+  }
+)");
+}
 
 TEST(Compiler, AMangledKernelCompilesOrIsRefused) {
   EXPECT_TRUE(rc::check([] {

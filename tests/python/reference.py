@@ -51,7 +51,11 @@ def decode(codes, name):
 
 def short(value):
     """For a test's name."""
-    return f"codebook{value.count(',') + 1}" if str(value).startswith("codebook") else getattr(value, "__name__", str(value))
+    return (
+        f"codebook{value.count(',') + 1}"
+        if str(value).startswith("codebook")
+        else getattr(value, "__name__", str(value))
+    )
 
 
 @dataclass
@@ -72,7 +76,9 @@ class Case:
         rng = np.random.default_rng([self.n, self.k])
         group = self.group or self.k
         shape = (self.n, -(-self.k // group))
-        usable = np.flatnonzero(np.abs(values_of(self.name)) < 300).astype(np.uint16 if self.name in DTYPES else np.uint8)
+        usable = np.flatnonzero(np.abs(values_of(self.name)) < 300).astype(
+            np.uint16 if self.name in DTYPES else np.uint8
+        )
         codes = rng.choice(usable, (self.n, self.k))
         given = {}
         if self.scales:

@@ -58,9 +58,7 @@ def with_plan(x, w, plan):
     return y
 
 
-@pytest.mark.parametrize(
-    "case", SCHEMES, ids=lambda case: "-".join(map(short, vars(case).values()))
-)
+@pytest.mark.parametrize("case", SCHEMES, ids=lambda case: "-".join(map(short, vars(case).values())))
 def test_schemes(device, case):
     w, values = case.make(device)
     np.testing.assert_array_equal(to_host(w.dequantize()), values)
@@ -93,7 +91,9 @@ def test_every_code_comes_out_as_its_value(device, name):
     for dtype in DTYPES:
         y = to_host(bl.matmul(on(device, np.eye(32, dtype=DTYPES[dtype])), w, out_dtype="float32"))
         rounds = device != "cpu" and name.startswith(("codebook", "nf4", "float16"))
-        np.testing.assert_array_equal(y, values[grid].T.astype(DTYPES[dtype] if rounds else np.float32).astype(np.float32))
+        np.testing.assert_array_equal(
+            y, values[grid].T.astype(DTYPES[dtype] if rounds else np.float32).astype(np.float32)
+        )
     special = codes[~np.isfinite(values[codes])]
     if len(special):
         w = bl.Weight.from_codes(special[:, None], name).to(device)

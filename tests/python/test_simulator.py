@@ -26,7 +26,10 @@ FAULTS = {
     "before a tile": ("i = t - 1\n+i += 1\n!s[i] = 0", "index -1 on axis 0 of s"),
     "a vector's end": ("i = t // 64 + 126\n+i -= 2\n!v = T.load(x[i], T.int32[4])", "index 129"),
     "misaligned": ("i = 1\n+i = 0\n!s[t] = T.load(x[i], T.int32[2])[0]", "misaligned: 8 bytes"),
-    "misaligned local": ("i = t % 2\n+i *= 2\n!v = T.load(T.local(4, T.int32)[i], T.int32[2])\n!x[t] = v[0]", "misaligned"),
+    "misaligned local": (
+        "i = t % 2\n+i *= 2\n!v = T.load(T.local(4, T.int32)[i], T.int32[2])\n!x[t] = v[0]",
+        "misaligned",
+    ),
     "a warp skips a barrier": ("n = 32\n+n = 64\nif t < n:\n!    T.barrier()", "deadlock"),
     "lanes skip a barrier": ("n = 5\n+n = 64\nif t < n:\n!    T.barrier()", "only 5 reach it"),
     "two barriers": ("n = 32\n+n = 64\nif t < n:\n!    T.barrier()\nelse:\n    T.barrier()", "some wait at another"),

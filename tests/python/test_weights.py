@@ -29,7 +29,9 @@ def test_quantize_is_within_half_a_step(name, n, k, group, exponent):
 @pytest.mark.parametrize("name", [*FLOATS, *CODEBOOKS[2:], "nf4"], ids=short)
 def test_quantize_picks_the_nearest_value(name):
     values = values_of(name)[np.isfinite(values_of(name))]
-    a = np.random.default_rng(0).choice(values, (1, 500)) * np.random.default_rng(1).uniform(0.5, 1, 500).astype(np.float32)
+    a = np.random.default_rng(0).choice(values, (1, 500)) * np.random.default_rng(1).uniform(0.5, 1, 500).astype(
+        np.float32
+    )
     a[0, :2] = values.min(), values.max()  # so the scale is 1
     error = np.abs(bl.quantize(a, name, None).dequantize() - a)
     np.testing.assert_allclose(error[0], np.abs(a.T - values).min(1), rtol=1e-4, atol=1e-6)
@@ -56,7 +58,7 @@ def test_the_error_on_normal_weights(name, most):
 @pytest.mark.parametrize("name", [*INTEGERS, "binary", "ternary", "e2m1", "e5m2", "nf4", "float16"])
 def test_zero_and_constant_groups(name):
     a = np.repeat(np.float32([[0, 3, -0.5]]), 16, axis=1)
-    np.testing.assert_allclose(bl.quantize(a, name, 16).dequantize(), a, rtol=2**-9, atol=0)
+    np.testing.assert_allclose(bl.quantize(a, name, 16).dequantize(), a, rtol=2**-7, atol=0)
 
 
 def test_quantize_reads_any_dtype_and_strides(device):

@@ -90,7 +90,9 @@ struct Driver {
   Function<Handle*, Handle, const char*> module_function{library, "cuModuleGetFunction"};
   Function<Handle, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
   Function<const LaunchConfig*, Handle, void**, void**> launch{library, "cuLaunchKernelEx"};
-  Function<EncodedMap*, int, unsigned, void*, const std::uint64_t*, const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int> encode_map{library, "cuTensorMapEncodeTiled"};
+  Function<EncodedMap*, int, unsigned, void*, const std::uint64_t*, const std::uint64_t*, const unsigned*,
+           const unsigned*, int, int, int, int>
+      encode_map{library, "cuTensorMapEncodeTiled"};
 
   Function<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
   Function<Handle> destroy_stream{library, "cuStreamDestroy_v2"};

@@ -57,11 +57,13 @@ Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access
 
 PhaseBarrier& Cluster::phase_barrier(ir::Bits pointer, std::int64_t arrivals) {
   const auto clock = static_cast<std::int16_t>(warps_.size() + phase_barriers_.size());
-  if (arrivals > 0 && !phase_barriers_.try_emplace(pointer, arrivals, Access{.cluster = number(), .warp = clock}).second) {
+  if (arrivals > 0 &&
+      !phase_barriers_.try_emplace(pointer, arrivals, Access{.cluster = number(), .warp = clock}).second) {
     throw Fault{"this barrier has been set up already"};
   }
   const auto found = phase_barriers_.find(pointer);
-  if (found == phase_barriers_.end()) throw Fault{"deadlock: this barrier has not been set up for a number of arrivals"};
+  if (found == phase_barriers_.end())
+    throw Fault{"deadlock: this barrier has not been set up for a number of arrivals"};
   return found->second;
 }
 

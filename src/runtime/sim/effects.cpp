@@ -30,7 +30,8 @@ void Warp::apply_effect(const Step& step, int lane) {
   const ir::Instruction& instruction = program_->kernel->callee(*step.op);
   const auto operand = [&](int position) { return registers(step.operands[position])[lane]; };
   const auto drain = [&](Queue& queue, const auto& finish) {
-    for (; !queue.pending.empty() && queue.pending[0].group < queue.committed - instruction.pending; queue.pending.pop_front()) {
+    for (; !queue.pending.empty() && queue.pending[0].group < queue.committed - instruction.pending;
+         queue.pending.pop_front()) {
       finish(queue.pending[0]);
     }
   };
@@ -38,14 +39,18 @@ void Warp::apply_effect(const Step& step, int lane) {
     case Effect::async_commit: ++copies_[lane].committed; break;
     case Effect::mma_commit: ++mma_reads_[lane].committed; break;
     case Effect::async_wait:
-      drain(copies_[lane], [&](const Pending& copy) { copy.memory->finish_copy(copy.offset, copy.size, access(lane)); });
+      drain(copies_[lane],
+            [&](const Pending& copy) { copy.memory->finish_copy(copy.offset, copy.size, access(lane)); });
       break;
     case Effect::mma_wait:  // the loads may have been as late as this
-      drain(mma_reads_[lane], [&](const Pending& read) { read.memory->use(Memory::Use::read, read.offset, read.size, access(lane), known); });
+      drain(mma_reads_[lane], [&](const Pending& read) {
+        read.memory->use(Memory::Use::read, read.offset, read.size, access(lane), known);
+      });
       break;
     case Effect::barrier_init: cluster_->phase_barrier(operand(0), static_cast<std::int32_t>(operand(1))); break;
     case Effect::barrier_arrive:
-      if (const auto bytes = static_cast<std::int32_t>(operand(1)); bytes >= 0) cluster_->phase_barrier(operand(0)).arrive(known, bytes);
+      if (const auto bytes = static_cast<std::int32_t>(operand(1)); bytes >= 0)
+        cluster_->phase_barrier(operand(0)).arrive(known, bytes);
       break;
     case Effect::barrier_wait: merge(known, cluster_->phase_barrier(operand(0)).released()); break;
     default: break;
@@ -70,7 +75,8 @@ bool Warp::call(const Step& step) {
   }
   for (std::size_t i = 0; i < step.operands.size(); ++i) {
     const ir::Value argument = instruction.body.arguments[i];
-    copy_registers(registers(step.operands[i]), program_->kernel->type(argument), registers(program_->register_of(argument)));
+    copy_registers(registers(step.operands[i]), program_->kernel->type(argument),
+                   registers(program_->register_of(argument)));
   }
   if (outer_call_ == nullptr) outer_call_ = &step;
   frames_.push_back({&step, &program_->instructions[step.op->number], frames_.back().mask});

@@ -32,7 +32,8 @@ struct Access {
   std::int16_t lane = 0;
 
   [[nodiscard]] bool precedes(const Access& later, const Clock& known) const {
-    return cluster == later.cluster && ((warp == later.warp && lane == later.lane) || (warp < std::ssize(known) && time < known[warp]));
+    return cluster == later.cluster &&
+           ((warp == later.warp && lane == later.lane) || (warp < std::ssize(known) && time < known[warp]));
   }
 };
 

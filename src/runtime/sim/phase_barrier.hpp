@@ -12,7 +12,8 @@ namespace bitlathe::sim {
 class PhaseBarrier {
  public:
   // Its copies count as the work of a thread of their own, `copier`, whose time is the number of the phase.
-  PhaseBarrier(std::int64_t arrivals, const Access& copier) : arrivals_(arrivals), missing_(arrivals), copier_(copier) {}
+  PhaseBarrier(std::int64_t arrivals, const Access& copier)
+      : arrivals_(arrivals), missing_(arrivals), copier_(copier) {}
 
   void arrive(const Clock& known, std::int64_t bytes) {
     if (missing_ == 0) throw Fault{"race: more threads arrive at this barrier than its phase takes"};

@@ -189,7 +189,8 @@ void Warp::transfer(const Step& step) {
       if (number >= local_tiles_.size() || offset < 0 || offset + size > program_->local_tiles[number].size) {
         throw Fault{text("out of bounds: byte {} of a local tile", offset)};
       }
-      if (offset % std::min(size, 16) != 0) throw Fault{text("misaligned: {} bytes at byte {} of a local tile", size, offset)};
+      if (offset % std::min(size, 16) != 0)
+        throw Fault{text("misaligned: {} bytes at byte {} of a local tile", size, offset)};
       bytes = &local_tiles_[number][lane * program_->local_tiles[number].size + offset];
     } else {
       Memory& memory = cluster_->memory(space, number, access(lane));

@@ -21,7 +21,9 @@ constexpr ir::Bits pointer_to(std::size_t memory) { return (ir::Bits{memory} * 2
 constexpr std::size_t memory_of(ir::Bits pointer) { return pointer >> offset_bits; }
 
 inline int register_count(ir::Type type) { return type.is_pointer() ? 1 : type.lanes; }
-inline void copy_registers(const ir::Bits* from, ir::Type type, ir::Bits* to) { std::copy_n(from, register_count(type) * ir::warp_size, to); }
+inline void copy_registers(const ir::Bits* from, ir::Type type, ir::Bits* to) {
+  std::copy_n(from, register_count(type) * ir::warp_size, to);
+}
 
 // Up to 32 threads that step together, those outside a branch or a loop masked off.
 class Warp {
