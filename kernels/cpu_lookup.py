@@ -1,4 +1,4 @@
-"""y = x @ w.T on a CPU for every format but the integers: each code is looked up, and its value used for many tokens."""
+"""y = x @ w.T on a CPU for every format but the integers: each code is looked up, then used for many tokens."""
 
 import bitlathe as bl
 import bitlathe.lang as T

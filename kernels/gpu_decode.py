@@ -24,6 +24,7 @@ class Decoder:
     def __init__(self, scheme, dtype, values):
         self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
         self.byte_tables = None
+        self.int8_factor = 256 >> scheme.bits if scheme.zeros < 0 and 2 * scheme.bias == 1 << scheme.bits else 1
         if scheme.decoder == "table" and scheme.bits <= 4:
             own = [values[code % (1 << scheme.bits)] for code in range(16)]
             pairs = [T.bitcast(self.rounded(own[i], own[i + 1]), T.uint32) for i in range(0, 16, 2)]
@@ -132,6 +133,15 @@ class Decoder:
         if kind == "table":
             return (self.from_memory if self.byte_tables is None else self.from_registers)(words, unit, byte)
         return (self.sign if kind == "sign" else self.floating if kind == "floating" else self.wide)(words, unit, byte)
+
+    def int8_fragment(self, words, step, rows):
+        """16 x 32 integers for an 8-bit `wgmma`, each `int8_factor` times its level - zero."""
+        units, bits, each = [self.tile.levels(words, 4 * step + i) for i in range(4)], self.tile.bits, 0x01010101
+        if self.int8_factor > 1 or bits == 8:  # two's complement at the top of a byte needs no sign extension
+            return T.uint32[4]([unit << 8 - bits ^ 0x80 * each for unit in units])
+        return T.uint32[4](
+            [unit + T.uint32(128 - rows[i % 2].zero) * each ^ 0x80 * each for i, unit in enumerate(units)]
+        )
 
     def fragment(self, words, step, rows):
         """The 16 x 16 weights of one step along K, in the layout MMA_A."""

@@ -7,7 +7,7 @@ tile along K. It keeps `stages` steps of its own weights in flight, and shares i
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import Decoder
-from bitlathe.kernels.gpu_output import Exchange, bias_of, by_row, own_rows, store
+from bitlathe.kernels.gpu_output import Exchange, Output, by_row, own_rows
 from bitlathe.kernels.gpu_scales import Row
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
@@ -120,12 +120,14 @@ def multiply(weights, activations, slot, sums):
 
 
 def scale_add(a, b, c):
+    if c.dtype == T.int32:  # nothing is scaled, and one tile's sum is exact in float32
+        return c + T.int32[4](a)
     return T.float32[4]([multiply_add(a[i], b[i], c[i]) for i in range(4)])
 
 
-def accumulate(weights, activations, plan, first, end, steps):
+def accumulate(weights, activations, y, plan, first, end, steps):
     """The sums over the tiles first, first + warps_k, ... below `end`. The whole block takes `steps` steps."""
-    sums = T.local((plan.row_tiles, T.cdiv(plan.tokens, 8)), T.float32[4])
+    sums = T.local((plan.row_tiles, T.cdiv(plan.tokens, 8)), T.int32[4] if y.dtype == T.int32 else T.float32[4])
     for i in T.unroll(plan.row_tiles):
         for j in T.unroll(sums.shape[1]):
             sums[i, j] = 0
@@ -163,6 +165,7 @@ def few_tokens(
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
+    x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     scheme: T.const,
@@ -181,16 +184,16 @@ def few_tokens(
         )
         begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
         activations = Activations(x, plan, 0, warp_k)
-        sums = accumulate(weights, activations, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
+        sums = accumulate(weights, activations, y, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
 
         exchange = Exchange(block_tiles, len(sums[0]), plan.split, plan.split * plan.warps_k)
-        inbox = T.shared(exchange.shape, T.float32[4])
+        inbox = T.shared(exchange.shape, sums[0][0].dtype[4])
         if plan.split > 1:
             T.cluster_wait()
         exchange.send(inbox, sums, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
         T.cluster_arrive()
         T.cluster_wait()
-        exchange.finish(inbox, y, bias, first_tile, 0, rank, warp, warps)
+        exchange.finish(inbox, Output(y, bias, x_scales), first_tile, 0, rank, warp, warps)
 
 
 @bl.kernel
@@ -200,6 +203,7 @@ def many_tokens(
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
+    x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     scheme: T.const,
@@ -213,8 +217,5 @@ def many_tokens(
         first_tile = T.int32(block // token_blocks) * block_tiles + T.thread_index() // 32 * plan.row_tiles
         weights = Weights(packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
-        sums = accumulate(weights, activations, plan, 0, weights.k_tiles, weights.k_tiles)
-        for i, row in enumerate(sums):
-            added = bias_of(bias, first_tile + i)
-            for j, fragment in enumerate(row):
-                store(y, fragment, added, first_tile + i, first_token + 8 * j)
+        sums = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
+        Output(y, bias, x_scales).store(sums, first_tile, first_token)

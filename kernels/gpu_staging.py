@@ -29,7 +29,7 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
 
 @bl.kernel
 def add_terms(parts: T.Dense[T.float32, 4], bias: T.Tensor[T.any, 1], y: T.Tensor[T.any, 2]):
-    """`parts` is [terms of w, M, terms of x, N]. The smallest come first, and those of an infinity count for nothing."""
+    """`parts` is [terms of w, M, terms of x, N]. The smallest come first, and an infinity needs no others."""
     m, n = y.shape
     with T.grid(m * T.cdiv(n, THREADS), threads=THREADS) as block:
         token, row = own_element(block, n)

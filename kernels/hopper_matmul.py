@@ -8,7 +8,7 @@ or else a cluster of `split` blocks shares one job's K.
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import Decoder
-from bitlathe.kernels.gpu_output import Exchange, bias_of, own_rows, store, store_in_chunks
+from bitlathe.kernels.gpu_output import Exchange, Output, own_rows
 from bitlathe.kernels.gpu_scales import Row, ScaledRow
 from bitlathe.kernels.instructions.hopper import (
     Boxes,
@@ -23,8 +23,9 @@ from bitlathe.kernels.instructions.hopper import (
     wait_for_mmas,
     wait_for_phase,
     wgmma,
+    wgmma_int8,
 )
-from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import launch_dependents, multiply_add, wait_for_predecessor
 
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
 
@@ -61,15 +62,16 @@ class Ring:
         self.box_words = min(self.tile.words, 512)  # a tile of 16-bit codes takes two boxes, one for each plane
         self.word_boxes = Boxes(packed, block_tiles, 4 * self.box_words)
         self.table_boxes = Boxes(records, block_tiles, table_size) if table_size else None
-        self.stage_size = 256 * plan.tokens + block_tiles * (4 * self.tile.words + table_size)
+        x_stage = 128 * x.dtype.size * plan.tokens
+        self.stage_size = x_stage + block_tiles * (4 * self.tile.words + table_size)
 
         # One allocation, so that a split K's exchange can take it over. Each box starts on a line of 128 bytes.
         line_bytes = T.cdiv(max(block_tiles * table_size, 1), 128) * 128
-        x_size, words_size = plan.stages * 256 * plan.tokens, plan.stages * block_tiles * 4 * self.tile.words
+        x_size, words_size = plan.stages * x_stage, plan.stages * block_tiles * 4 * self.tile.words
         exchanged = T.cdiv(block_tiles * plan.tokens // 8, plan.split) * plan.split * 512 if plan.split > 1 else 0
         size = max(x_size + words_size + plan.stages * line_bytes, exchanged)
         self.memory = T.shared(T.cdiv(size, 1024) * 1024, T.uint8)
-        self.x = T.view(self.memory[0], (plan.stages, 2, 64 * plan.tokens), x.dtype)
+        self.x = T.view(self.memory[0], (plan.stages, x.dtype.size, 128 * plan.tokens // x.dtype.size), x.dtype)
         boxes = self.tile.words // self.box_words
         self.words = T.view(self.memory[x_size], (plan.stages, boxes, block_tiles, self.box_words), T.uint32)
         self.tables = T.view(self.memory[x_size + words_size], (plan.stages, line_bytes), T.uint8)
@@ -95,8 +97,16 @@ class Ring:
             self.table_boxes.fetch(self.tables[slot, 0], first_tile, octet, self.full[slot])
 
     def fetch_x(self, slot, first_token, k_tile):
-        for half in T.unroll(2):
-            self.x_boxes.fetch(self.x[slot, half, 0], first_token, 32 * k_tile + 16 * half, self.full[slot])
+        boxes = self.x.shape[1]
+        for box in T.unroll(boxes):
+            self.x_boxes.fetch(self.x[slot, box, 0], first_token, 16 * (boxes * k_tile + box), self.full[slot])
+
+    def read_words(self, slot, row_tile):
+        return self.decoder.load_words([self.words[slot, i, row_tile] for i in range(self.words.shape[1])], T.lane())
+
+    def read_rows(self, slot, row_tile, part, global_scales):
+        start = (row_tile * self.parts + part) * self.scheme.record_size
+        return [Row(self.scheme, self.tables[slot], start, row, own) for row, own in zip(own_rows(), global_scales)]
 
     def release(self, slot):
         """A slot of -1 is none."""
@@ -120,15 +130,10 @@ def produce(ring, jobs, early):
 def multiply(ring, slot, before, own_tile, factors, boost, sums, plan):
     """Starts one stage's products. Those of the stage `before` it end on the way, unless that is -1."""
     scheme, dtype, steps = ring.scheme, ring.x.dtype, 8 // ring.parts
-    words = [
-        ring.decoder.load_words([ring.words[slot, box, own_tile + i] for box in range(ring.words.shape[1])], T.lane())
-        for i in range(plan.row_tiles)
-    ]
+    words = [ring.read_words(slot, own_tile + i) for i in range(plan.row_tiles)]
 
     def rows(i, part):
-        start = ((own_tile + i) * ring.parts + part) * scheme.record_size
-        given = [Row(scheme, ring.tables[slot], start, row, factor) for row, factor in zip(own_rows(), factors[i])]
-        return [ScaledRow(scheme, row, boost, dtype) for row in given]
+        return [ScaledRow(scheme, row, boost, dtype) for row in ring.read_rows(slot, own_tile + i, part, factors[i])]
 
     scales = [[rows(i, part) for part in range(ring.parts)] for i in range(plan.row_tiles)]
     together = 4 // plan.row_tiles  # steps, whose weights are decoded while those before them are multiplied
@@ -142,6 +147,24 @@ def multiply(ring, slot, before, own_tile, factors, boost, sums, plan):
         wait_for_mmas(1)
         if first == 0:
             ring.release(before)
+
+
+def multiply_int8(ring, slot, own_tile, factors, sums, plan):
+    """One stage with int8 x. Scales go on each tile's integer sums, while the tensor cores serve another warpgroup."""
+    for i in T.unroll(plan.row_tiles):
+        words, rows = ring.read_words(slot, own_tile + i), ring.read_rows(slot, own_tile + i, 0, factors[i])
+        weights, whole = [pin(ring.decoder.int8_fragment(words, step, rows)) for step in range(4)], None
+        fence_mmas()
+        for step, fragment in enumerate(weights):
+            whole = wgmma_int8(fragment, ring.x[slot, 0, 0], step, whole, plan.tokens)
+        commit_mmas()
+        wait_for_mmas(0)
+        whole, before = pin(whole), sums[i]
+        if i == plan.row_tiles - 1:
+            ring.release(slot)
+        sums[i] = sums.dtype(
+            [multiply_add(T.float32(n), rows[e % 4 // 2].scale, before[e]) for e, n in enumerate(whole)]
+        )
 
 
 def accumulate(ring, position, jobs, global_scales, first_tile, own_tile, boost, plan):
@@ -161,11 +184,16 @@ def accumulate(ring, position, jobs, global_scales, first_tile, own_tile, boost,
     (slot, phase), before = position, -1
     for _ in range(jobs.begin, jobs.end):
         wait_for_phase(ring.full[slot], phase)
-        multiply(ring, slot, before, own_tile, factors, boost, sums, plan)
+        if ring.x.dtype == T.int8:
+            multiply_int8(ring, slot, own_tile, factors, sums, plan)
+        else:
+            multiply(ring, slot, before, own_tile, factors, boost, sums, plan)
         before, (slot, phase) = slot, ring.following(slot, phase)
-    wait_for_mmas(0)
-    ring.release(before)
-    totals = [pin(sums[i]) * (1 / boost) for i in range(plan.row_tiles)]
+    if ring.x.dtype != T.int8:
+        wait_for_mmas(0)
+        ring.release(before)
+    excess = ring.decoder.int8_factor if ring.x.dtype == T.int8 else boost
+    totals = [pin(sums[i]) * (1 / excess) for i in range(plan.row_tiles)]
     return [[total[j : j + 4] for j in range(0, len(total), 4)] for total in totals], (slot, phase)
 
 
@@ -174,7 +202,7 @@ def meet():
     T.cluster_wait()
 
 
-def consume(ring, jobs, warp, global_scales, boost, bias, y, plan):
+def consume(ring, jobs, warp, global_scales, boost, output, plan):
     own_tile, position = warp * plan.row_tiles, (0, 0)
     for turn in range(jobs.count):
         first_tile, first_token = jobs.corner(turn)
@@ -185,16 +213,12 @@ def consume(ring, jobs, warp, global_scales, boost, bias, y, plan):
             meet()  # every block is done with its ring
             exchange.send(inbox, fragments, own_tile, jobs.rank)
             meet()
-            exchange.finish(inbox, y, bias, first_tile, first_token, jobs.rank, warp, plan.warps_n)
+            exchange.finish(inbox, output, first_tile, first_token, jobs.rank, warp, plan.warps_n)
+        elif plan.chunked:
+            stage = T.shared((plan.warps_n, 2, 32), T.uint32[4])[warp]
+            output.store_in_chunks(fragments, first_tile + own_tile, first_token, stage)
         else:
-            added = [bias_of(bias, first_tile + own_tile + i) for i in range(plan.row_tiles)]
-            if plan.chunked:
-                stage = T.shared((plan.warps_n, 2, 32), T.uint32[4])[warp]
-                store_in_chunks(y, fragments, added, first_tile + own_tile, first_token, stage)
-            else:
-                for i, row in enumerate(fragments):
-                    for j, fragment in enumerate(row):
-                        store(y, fragment, added[i], first_tile + own_tile + i, first_token + 8 * j)
+            output.store(fragments, first_tile + own_tile, first_token)
 
 
 @bl.kernel
@@ -204,6 +228,7 @@ def warpgroups(
     records: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
+    x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
     boost: T.float32,
@@ -232,12 +257,12 @@ def warpgroups(
         wait_for_predecessor()
         if warp >= plan.warps_n:
             if lends:
-                set_registers("dec", 40)
+                set_registers("dec", 24 if x.dtype == T.int8 else 40)
             if feeds:
                 produce(ring, jobs, early)
             for _ in T.unroll(2 if plan.split > 1 else 0):
                 meet()
         else:
             if lends:
-                set_registers("inc", 232)
-            consume(ring, jobs, warp, global_scales, boost, bias, y, plan)
+                set_registers("inc", 240 if x.dtype == T.int8 else 232)
+            consume(ring, jobs, warp, global_scales, boost, Output(y, bias, x_scales), plan)

@@ -14,12 +14,13 @@ struct MatmulOptions {
   std::optional<DType> activations = {};  // quantize x to this type on the fly
   bool batch_invariant = false;           // a row's bits depend neither on the other rows nor on M
   Stream stream = nullptr;
+  std::optional<ArrayView> x_scales = {};  // one for each row of an x that is already int8 or e4m3
 };
 
 // out[..., N] = x[..., K] @ w.T + bias. On a GPU the work is queued on `options.stream` and the call returns at once.
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options = {});
 
-// The same, into a new array of x's dtype.
+// The same, into a new array of x's dtype. For an 8-bit x that is int32 if nothing is scaled or added, else float32.
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options = {});
 
 // Compiles the kernels that an x of these types needs for up to `max_m` rows, with and without a bias of that type.

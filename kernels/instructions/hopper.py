@@ -26,7 +26,7 @@ def arrive_unless(barrier: T.place, skip):
 def wait_for_phase(barrier: T.place, parity):
     """On a fresh barrier, a phase of parity 1 counts as just ended."""
     T.ptx(
-        "{{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity}; @!done bra again; }}",
+        "{{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [{barrier}], {parity}; @!p bra again; }}",
         needs="sm_90",
     )
 
@@ -99,6 +99,34 @@ def wgmma(a, b: T.place, step, c):
         for j in range(tokens // 8)
     ]
     return T.float32[len(c)](results)
+
+
+@T.instruction(scope="warp", effect="async_mma")
+def wgmma_int8(a, b: T.place, step, c, tokens):
+    """The same for int8 and 32 columns of a tile [tokens, 128]. If `c` is None, the sums start at 0.
+
+    A lane's words of `a` are four columns each: of its first row, of its second, and the same 16 columns on.
+    """
+    adds, skip = c is not None, 2 * step
+    pattern = (
+        "{{ .reg .b32 low; .reg .b64 tile; bfe.u32 low, {b}, 4, 14; add.u32 low, low, {skip};"
+        " mov.b64 tile, {{low, 0x40000040}};"
+        " wgmma.mma_async.sync.aligned.m64n{tokens}k32.s32.s8.s8 {result}, {a}, tile, {adds}; }}"
+    )
+    T.ptx(pattern, needs="sm_90a", updates=c)
+    parts = [T.shuffle(a, T.lane() // 4 * 4 + i) for i in range(4)]
+    halves = [[T.uint32[4]([part[2 * half + row] for part in parts]) for half in range(2)] for row in range(2)]
+    rows = [[T.int32[16](T.bitcast(half, T.int8[16])) for half in row] for row in halves]
+
+    def columns(token, half):
+        return T.int32[16](T.load(T.offset(b, 128 * token + (32 * step + 16 * half ^ token % 8 * 16)), T.int8[16]))
+
+    x = [
+        [[columns(first + T.lane() % 4 * 2 + i, h) for h in range(2)] for i in range(2)]
+        for first in range(0, tokens, 8)
+    ]
+    sums = [sum(row[0] * own[0] + row[1] * own[1]) for pair in x for row in rows for own in pair]
+    return T.int32[tokens // 2](sums) + (c if adds else 0)
 
 
 @T.instruction(scope="warp")

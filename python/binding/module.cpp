@@ -104,19 +104,28 @@ Reference codebook(Arguments in) {
 Reference compile_plan(Arguments in) {
   const PackedWeight& weight = weight_of(in[0]).packed();
   const DType x = dtype_of("x", in[2]);
+  const DType y = x == DType::int8 ? DType::float16 : x;
   const Target& target = target_named(string_of("the target", in[3]));
-  const Request request =
-      gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]), {x, x, x, true});
+  const Request request = gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]),
+                                             {x, y, y, true, {}, x != y});
   without_lock([&] { compile_binary(request.lowered(target), target); });
   return none();
+}
+
+Reference result_dtype(Arguments in) {
+  const DType dtype =
+      bitlathe::result_dtype(view_of("x", in[0]).dtype, weight_of(in[1]).packed().scheme, truth_of(in[2]));
+  return own(PyUnicode_FromString(std::string(name_of(dtype)).c_str()));
 }
 
 Reference matmul(Arguments in) {
   const ArrayView x = view_of("x", in[0]);
   const Weight& weight = weight_of(in[1]);
   const ArrayView out = view_of("out", in[2]);
-  MatmulOptions options{
-      .bias = optional_view_of("bias", in[3]), .batch_invariant = truth_of(in[5]), .stream = stream_of(in[6])};
+  MatmulOptions options{.bias = optional_view_of("bias", in[3]),
+                        .batch_invariant = truth_of(in[5]),
+                        .stream = stream_of(in[6]),
+                        .x_scales = optional_view_of("x_scales", in[8])};
   if (in[4] != Py_None) options.activations = activations_named(string_of("activations", in[4]));
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
@@ -226,7 +235,8 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::warmup, 3>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
-                            p::method<p::matmul, 8>("matmul"),
+                            p::method<p::result_dtype, 3>("result_dtype"),
+                            p::method<p::matmul, 9>("matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::describe_array, 1>("describe_array"),
                             p::method<p::export_array, 2>("export_array"),

@@ -14,15 +14,19 @@ def matmul(
     batch_invariant: bool = False,
     out: Any = None,
     out_dtype: Any = None,
+    x_scales: Any = None,
 ) -> Any:
     """x [..., K] @ w.T + bias, as an array of x's kind.
 
-    `activations="int8"` rounds x on the fly, which is faster and less exact. With `batch_invariant`, a row's bits do
-    not depend on the other rows or on their number. The result has x's dtype unless `out_dtype` or `out` has another.
+    `activations="int8"` or `"e4m3"` rounds x on the fly; `x_scales`, one a row, goes with an x that has 8 bits already.
+    With `batch_invariant`, a row's bits do not depend on the other rows or on their number. The result has x's dtype
+    unless `out_dtype` or `out` has another.
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
     borrowed = borrow("x", x)
+    if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
+        out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
     y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
     if out is not None and not is_writable(out):
         raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
@@ -32,7 +36,8 @@ def matmul(
     if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream_of(x, y), None)
+    scales = None if x_scales is None else borrow("x_scales", x_scales)
+    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream_of(x, y), None, scales)
     if is_torch(y) and (out is not None or getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)):
         from bitlathe._autograd import note_result
 

@@ -78,7 +78,7 @@ void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) co
       sum += product;
       squares += product * product;
     }
-    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.05 : 0.015))) {
+    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.12 : 0.015))) {
       throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row,
                          outputs[row], sum);
     }

@@ -103,7 +103,7 @@ struct Op;
 
 struct Region {
   std::vector<Value> arguments = {};
-  std::vector<Op> ops = {};
+  std::vector<Op> ops;
   std::vector<Value> yields = {};
 };
 

@@ -80,7 +80,7 @@ void Elaborator::add_native_form(const std::string& pattern, const std::string& 
     throw error("assembly can only use the instruction's own operands, not {}", describe(object));
   };
   ir::NativeForm form{needs, {{}}};
-  if (updates) form.updates = argument(*updates);
+  if (updates && !updates->is_none()) form.updates = argument(*updates);
   for (std::size_t at = 0; at < pattern.size(); ++at) {
     const char c = pattern[at];
     if ((c != '{' && c != '}') || pattern[at + 1] == c) {

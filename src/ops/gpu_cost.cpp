@@ -23,7 +23,7 @@ struct Schedule {
     const double by_registers = (plan.row_tiles * token_tiles >= 4 ? 16 : 32) /
                                 (plan.warps_n * plan.warps_k);  // NOLINT(bugprone-integer-division)
     const double by_memory =
-        std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, packing) + 1024.0));
+        std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, problem) + 1024.0));
     resident = plan.kernel == GpuPlan::warpgroups ? plan.resident : std::max(std::min(by_memory, by_registers), 1.0);
 
     // A cluster lies within one group of multiprocessors, so large ones leave some idle.
@@ -35,7 +35,7 @@ struct Schedule {
     most_blocks = std::ceil(mean_blocks);
     waves = std::ceil(most_blocks / resident);
     steps = ceil_div(packing.k_tiles, plan.split * plan.warps_k);
-    step_kib = (tiles * tile_size + 256.0 * plan.tokens) / 1024;
+    step_kib = (tiles * tile_size + (problem.int8_x ? 128.0 : 256.0) * plan.tokens) / 1024;
     memory = row_tiles * packing.k_tiles * tile_size / 3e6;
   }
 

@@ -47,6 +47,7 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 
 // ptxas serializes `wgmma` if a thread's registers do not suffice.
 bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
+  if (problem.int8_x) return plan.tokens <= 128 && plan.warps_n == 8 && plan.resident == 1;
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
   const int shared_out = plan.warps_n == 8 ? 96 : 168;
   return plan.row_tiles * for_each_tile + (problem.heavy ? 76 : 52) <= (plan.resident == 1 ? 232 : shared_out) &&
@@ -65,7 +66,7 @@ void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
             break;
           GpuPlan plan{GpuPlan::warpgroups, tokens, warps, 1, row_tiles, split, deepest_ring, resident};
           const std::int64_t room = (problem.target->shared_limit + 1024) / resident - 1024;
-          while (plan.stages >= 3 && shared_size(plan, *problem.packing) > room) --plan.stages;
+          while (plan.stages >= 3 && shared_size(plan, problem) > room) --plan.stages;
           if (plan.stages >= 3 && registers_suffice(plan, problem)) plans.push_back(plan);
         }
       }
@@ -79,12 +80,13 @@ int segment_of(std::int64_t m) {
   return std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(m - 1))), last_segment);
 }
 
-std::int64_t shared_size(const GpuPlan& plan, const Packing& packing) {
+std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
+  const Packing& packing = *problem.packing;
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t tables =
       round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
-  const std::int64_t ring =
-      plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
+  const std::int64_t ring = plan.stages * (block_tiles * 4 * packing.tile_words + tables +
+                                           plan.tokens * packing.tile_columns * (problem.int8_x ? 1 : 2));
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
   if (plan.kernel != GpuPlan::warpgroups)
     return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
@@ -96,8 +98,8 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
   const int most_for_few = has_warpgroups || is_bulky(problem) ? 5 : 6;
   std::vector<GpuPlan> plans;
   const auto drop_misfits = [&] {
-    std::erase_if(
-        plans, [&](const GpuPlan& plan) { return shared_size(plan, *problem.packing) > problem.target->shared_limit; });
+    std::erase_if(plans,
+                  [&](const GpuPlan& plan) { return shared_size(plan, problem) > problem.target->shared_limit; });
   };
   if (problem.segment <= most_for_few && !problem.batch_invariant) add_few_tokens(problem, plans);
   if (problem.segment >= 4 && has_warpgroups) add_warpgroups(problem, plans);

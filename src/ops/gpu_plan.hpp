@@ -39,6 +39,7 @@ struct GpuProblem {
   bool heavy;              // decoding or scaling takes more registers than for a plain integer
   const Target* target;
   int processors;
+  bool int8_x = false;  // which only `wgmma` takes
 };
 
 // Best first.
@@ -47,6 +48,6 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
 // Microseconds, roughly.
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem);
 
-std::int64_t shared_size(const GpuPlan& plan, const Packing& packing);
+std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem);
 
 }  // namespace bitlathe

@@ -1,6 +1,9 @@
 #include "ops/matmul.hpp"
 
+#include <algorithm>
+
 #include "ops/arrays.hpp"
+#include "ops/requests.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -8,17 +11,58 @@
 namespace bitlathe {
 namespace {
 
-ArrayView operand(std::string_view name, const ArrayView& given, const Device& device) {
+constexpr std::int64_t longest_int32_sum = 1 << 16;
+
+constexpr std::array eight_bit{DType::int8, DType::e4m3};
+
+bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
+
+// `others` are the types that a GPU takes beside the usual three.
+ArrayView operand(std::string_view name, const ArrayView& given, const Device& device,
+                  std::span<const DType> others = {}) {
   ArrayView view = checked(name, given);
   if (view.device != device.facts.memory) {
     const std::string takes = device.facts.memory == device.facts.name ? "" : ", which takes host arrays";
     throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.facts.name,
                       takes);
   }
-  if (view.dtype != DType::float32 && view.dtype != DType::float16 && view.dtype != DType::bfloat16) {
-    throw type_error("{} is {} but must be float16, bfloat16 or float32", name, name_of(view.dtype));
+  if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
+  if (device.facts.target.family != Family::cuda) others = {};
+  if (std::ranges::count(others, view.dtype) > 0) return view;
+  throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
+                   device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
+}
+
+void check_activations(const ArrayView& x, std::optional<DType> activations, const Device& device) {
+  if (!activations) return;
+  const bool on_gpu = device.facts.target.family == Family::cuda;
+  if (activations != DType::int8 && !(on_gpu && activations == DType::e4m3)) {
+    throw value_error("activations is '{}', but on {} it must be None{}", name_of(*activations), device.facts.name,
+                      on_gpu ? ", 'int8' or 'e4m3'" : " or 'int8'");
   }
-  return view;
+  if (is_eight_bit(x.dtype) && x.dtype != activations)
+    throw value_error("activations is '{}', but x is already {}", name_of(*activations), name_of(x.dtype));
+}
+
+// As one list.
+ArrayView scales_of(const ArrayView& x, const ArrayView& given, const Device& device) {
+  ArrayView scales = operand("x_scales", given, device);
+  if (!is_eight_bit(x.dtype))
+    throw type_error("x_scales goes with an x that is int8 or e4m3, but x is {}", name_of(x.dtype));
+  Shape wanted = x.shape;
+  wanted.back() = 1;
+  const Shape leading(wanted.begin(), wanted.end() - 1);
+  if (scales.shape != wanted && scales.shape != leading) {
+    throw value_error("x_scales has shape {}, but x of shape {} needs {}", bracketed(scales.shape), bracketed(x.shape),
+                      bracketed(leading));
+  }
+  scales.shape = wanted;
+  scales.strides.resize(wanted.size());
+  if (element_count(wanted) == 0) return scales;
+  const std::vector<ArrayView> runs = as_matrices(scales);
+  if (runs.size() > 1)
+    throw value_error("x_scales has strides {}, but must be evenly spaced; pass a copy", bracketed(given.strides));
+  return {scales.data, scales.dtype, {runs[0].shape[0]}, {runs[0].strides[0]}, scales.device};
 }
 
 Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
@@ -36,18 +80,31 @@ Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
 
 }  // namespace
 
+DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased) {
+  if (!is_eight_bit(x)) return x;
+  const bool whole = scheme.format.kind == Format::Kind::integer && !scheme.tables[scale_table] &&
+                     !scheme.has_global_scale && !is_shifted(scheme);
+  return x == DType::int8 && whole && !scaled_or_biased && scheme.columns <= longest_int32_sum ? DType::int32
+                                                                                               : DType::float32;
+}
+
 DType activations_named(std::string_view name) {
   if (const std::optional<DType> dtype = find_dtype(normalized(name))) return *dtype;
-  throw value_error("activations is '{}' but must be None or 'int8'", name);
+  throw value_error("activations is '{}' but must be None, 'int8' or 'e4m3'", name);
 }
 
 void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
             const GpuPlan* plan) {
   const PackedWeight& weight = w.packed();
   const Device& device = *weight.device;
-  const ArrayView x = operand("x", given_x, device);
+  const ArrayView x = operand("x", given_x, device, eight_bit);
   const Shape shape = result_shape(x, weight);
-  const ArrayView y = operand("out", out, device);
+  const ArrayView y = operand("out", out, device, std::array{DType::int32});
+  if (y.dtype == DType::int32 && result_dtype(x.dtype, weight.scheme, options.bias || options.x_scales) != y.dtype) {
+    throw type_error(
+        "an int32 result needs an int8 x and integer weights, with no scale, offset or bias and K up to {}",
+        longest_int32_sum);
+  }
   if (y.shape != shape)
     throw value_error("out has shape {} but the result has shape {}", bracketed(y.shape), bracketed(shape));
   if (!elements_are_distinct(y)) {
@@ -61,17 +118,15 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
       throw value_error("bias has shape {} but the weight has N = {}", bracketed(bias->shape), weight.rows());
     if (extents_overlap(*bias, y)) throw value_error("bias lies in the memory of out; pass a copy");
   }
-  const bool on_gpu = device.facts.target.family == Family::cuda;
-  if (options.activations && (on_gpu || options.activations != DType::int8)) {
-    throw value_error("activations is '{}', but on {} it must be None{}", name_of(*options.activations),
-                      device.facts.name, on_gpu ? "" : " or 'int8'");
-  }
+  check_activations(x, options.activations, device);
+  const std::optional<ArrayView> x_scales =
+      options.x_scales ? std::optional(scales_of(x, *options.x_scales, device)) : std::nullopt;
   const std::int64_t tokens = element_count(shape) / weight.rows();
   if (tokens == 0) return;
   const std::vector<ArrayView> xs = as_matrices(x);
   const std::vector<ArrayView> ys = as_matrices(y);
-  const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), &options, extents_overlap(x, y)};
-  on_gpu ? matmul_on_gpu(call, plan) : matmul_on_cpu(call);
+  const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};
+  device.facts.target.family == Family::cuda ? matmul_on_gpu(call, plan) : matmul_on_cpu(call);
 }
 
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options) {
@@ -80,7 +135,8 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options) {
   Device& device = *w.packed().device;
-  Array y = new_array(device, x.dtype, result_shape(operand("x", x, device), w.packed()));
+  Array y = new_array(device, result_dtype(x.dtype, w.packed().scheme, options.bias || options.x_scales),
+                      result_shape(operand("x", x, device, eight_bit), w.packed()));
   matmul(x, w, y.view, options);
   return y;
 }

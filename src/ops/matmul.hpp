@@ -16,12 +16,15 @@ struct MatmulCall {
   std::int64_t tokens;
   const PackedWeight* weight;
   std::optional<ArrayView> bias;
+  std::optional<ArrayView> x_scales;  // [tokens]
   const MatmulOptions* options;
   bool overlapping;  // y may overwrite x
 };
 
 // What users write for MatmulOptions::activations.
 DType activations_named(std::string_view name);
+
+DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
 
 void matmul_on_cpu(const MatmulCall& call);
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan);

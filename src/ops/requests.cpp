@@ -104,6 +104,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
   constants.merge(output_constants(operands));
+  if (!operands.scaled_x) constants["x_scales"] = {};
   return {hopper ? "hopper_matmul" : "gpu_matmul", kernels.at(plan.kernel), std::move(constants)};
 }
 

@@ -34,6 +34,7 @@ struct GpuOperands {
   DType y;
   bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
+  bool scaled_x = false;
 };
 
 // Whether some of each value is added after the scaling.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -20,6 +21,10 @@ struct Argument {
   Argument(double number) : value(number) {}        // NOLINT(*-explicit-*)
   Argument(const ArrayView& array, bool is_settled = false)
       : value(&array), settled(is_settled) {}  // NOLINT(*-explicit-*)
+
+  Argument(const std::optional<ArrayView>& array) {  // NOLINT(*-explicit-*)
+    if (array) value = &*array;
+  }
 
   std::variant<std::monostate, std::int64_t, double, const ArrayView*> value;  // an array has its strides filled in
   bool settled = false;                                                        // no queued work writes the array

@@ -97,7 +97,8 @@ HOPPER = """
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import (
-    Boxes, arrive_expecting, commit_mmas, fence_mmas, init_barrier, pin, store_transposed, wait_for_mmas, wait_for_phase, wgmma,
+    Boxes, arrive_expecting, commit_mmas, fence_mmas, init_barrier, pin, store_transposed, wait_for_mmas,
+    wait_for_phase, wgmma, wgmma_int8,
 )
 
 @bl.kernel
@@ -114,6 +115,7 @@ def k(x: T.Dense[T.uint32, 2], y: T.Dense[T.uint32, 2]):
         a, sums = pin(T.load(x[t, 0], T.float16[8])), pin(T.float32[8](t))
         fence_mmas()
         sums = wgmma(a, tile[0], 1, sums)
+        whole = wgmma_int8(T.bitcast(a, T.uint32[4]), T.view(tile[0], 2048, T.int8)[0], 1, None, 16)
         commit_mmas()
         wait_for_mmas(0)
         store_transposed(stage[t ^ 5], T.load(x[t, 4], T.uint32[4]))
@@ -121,13 +123,14 @@ def k(x: T.Dense[T.uint32, 2], y: T.Dense[T.uint32, 2]):
         T.store(y[t, 0], pin(sums))
         T.store(y[t, 8], T.load(tile[8 * t], T.uint32[4]))
         T.store(y[t, 12], stage[t])
+        T.store(y[t, 16], pin(whole))
 """
 
 
 def test_hopper_on_cuda(torch_cuda):
     if torch_cuda.cuda.get_device_capability() != (9, 0):
         pytest.skip("this needs an sm_90 card")
-    x, portable = operands("small float16", (128, 32)), np.zeros((128, 16), np.uint32)
+    x, portable = operands("small float16", (128, 32)), np.zeros((128, 24), np.uint32)
     arrays = [torch_cuda.from_numpy(array).cuda() for array in (x, portable)]
     run(HOPPER, "cuda", *arrays)
     run(HOPPER, "sim:sm_90", x, portable)
@@ -143,7 +146,7 @@ def test_hopper_on_cuda(torch_cuda):
     ],
 )
 def test_the_simulator_follows_barriers_and_wgmma(old, new, words):
-    arrays = operands("small float16", (128, 32)), np.zeros((128, 16), np.uint32)
+    arrays = operands("small float16", (128, 32)), np.zeros((128, 24), np.uint32)
     source = HOPPER.replace("T.load(tile[8 * t], T.uint32[4])", "T.uint32[4](0)")
     run(source, "sim:sm_90", *arrays)
     with pytest.raises(RuntimeError, match=words):

@@ -35,6 +35,7 @@ HEAVY = """[
         *[(name[5:], USUAL, 1) for name in info()["targets"] if name.startswith("cuda:")],
         ("sm_90", USUAL, 4),
         ("sm_90", HEAVY, 1),
+        ("sm_90", '[(Case("uint4", zeros="whole"), "int8", (4096,))]', 3),
         ("sm_86", HEAVY, 1),
     ],
     ids=lambda value: {USUAL: "usual", HEAVY: "heavy"}.get(value, value),

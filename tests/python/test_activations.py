@@ -1,0 +1,86 @@
+"""8-bit activations on GPUs."""
+
+import bitlathe as bl
+import ml_dtypes
+import numpy as np
+import pytest
+from bitlathe import _core
+from bitlathe._arrays import borrow, empty_like
+from reference import Case, assert_product, on, random_x, short, to_host
+
+LEVELS = {"int8": (np.int8, 127), "e4m3": (ml_dtypes.float8_e4m3fn, 448)}
+CASES = [
+    Case("int4", k=264),
+    Case("uint4", k=264, zeros="whole", global_scale=True),
+    Case("int8", group=None),
+    Case("int3", shuffled=True),
+    Case("uint2"),
+    Case("ternary"),
+    Case("int7", zeros="whole"),
+    Case("uint8", zeros="whole"),
+    Case("e2m1", k=100, group=32),
+]
+
+
+def rounded(x, activations):
+    dtype, largest = LEVELS[activations]
+    x = x.astype(np.float32)
+    scales = np.abs(x).max(-1, keepdims=True) / np.float32(largest)
+    return (np.rint(x / scales) if activations == "int8" else x / scales).astype(dtype), scales
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: short(case.name))
+@pytest.mark.parametrize(("activations", "m"), [("int8", 3), ("int8", 70), ("e4m3", 9)])
+def test_on_the_fly_and_given(gpu, case, activations, m):
+    w, values = case.make(gpu)
+    x, bias = random_x((m, case.k), "float16"), on(gpu, random_x(case.n, "float32"))
+    levels, scales = rounded(x, activations)
+    exact = levels.astype(np.float32) * scales
+    assert_product(bl.matmul(on(gpu, x), w, bias, activations, out_dtype="float32"), exact, values, bias)
+    y = bl.matmul(on(gpu, levels), w, bias, x_scales=on(gpu, scales))
+    assert to_host(y).dtype == np.float32
+    assert_product(y, exact, values, bias)
+    narrow = to_host(bl.matmul(on(gpu, x), w, bias, activations)).astype(np.float32)
+    assert np.linalg.norm(narrow - to_host(y)) < 1e-3 * np.linalg.norm(narrow)
+
+
+def test_every_int8_plan(gpu):
+    if gpu == "sim:sm_80":
+        pytest.skip("only sm_90 multiplies int8")
+    w, values = Case(k=1032 if gpu == "cuda" else 520).make(gpu)
+    x = on(gpu, rounded(random_x((129, w.shape[1]), "float32"), "int8")[0])
+    for plan in _core.plans(w._handle, 129, "int8", False)[:: 1 if gpu == "cuda" else 4]:
+        y = empty_like(x, 40, "float32")
+        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None)
+        assert_product(y, x, values)
+
+
+@pytest.mark.parametrize("m", [2, 70])
+def test_integer_sums_are_exact_past_float32(gpu, m):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(200, 256, (16, 1500), np.uint8), rng.integers(100, 128, (m, 1500), np.int8)
+    y = to_host(bl.matmul(on(gpu, x), bl.Weight.from_codes(codes, "uint8").to(gpu)))
+    assert y.dtype == np.int32 and y.min() > 2**24
+    np.testing.assert_array_equal(y, x.astype(np.int64) @ codes.T)
+
+
+@pytest.mark.parametrize("m", [3, 70])
+def test_zero_and_nan_rows(gpu, m):
+    w, _ = Case().make(gpu)
+    x = random_x((m, 256), "bfloat16")
+    x[0], x[1, 7] = 0, np.nan
+    y = to_host(bl.matmul(on(gpu, x), w, activations="int8")).astype(np.float32)
+    assert (y[0] == 0).all() and np.isnan(y[1]).all() and np.isfinite(y[2:]).all()
+
+
+def test_what_does_not_go_together():
+    w, x = Case().make("sim:sm_90")[0], np.ones((3, 256), np.int8)
+    for call, words in [
+        (lambda: bl.matmul(x, w, out_dtype="int32"), "an int32 result needs"),
+        (lambda: bl.matmul(x, w, activations="e4m3"), "x is already int8"),
+        (lambda: bl.matmul(x, w, x_scales=np.ones(2, np.float32)), r"x_scales has shape \[2\]"),
+        (lambda: bl.matmul(x.astype(np.float16), w, x_scales=np.ones(3, np.float32)), "but x is float16"),
+        (lambda: bl.matmul(x, w.to("cpu")), "x is int8, but on cpu"),
+    ]:
+        with pytest.raises(bl.Error, match=words):
+            call()
