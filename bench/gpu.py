@@ -39,9 +39,10 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", type=int, nargs="+", default=[1, 16, 64, 1024])
+    parser.add_argument("-m", type=int, nargs="+", default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--format", default="int4")
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
+    parser.add_argument("--activations", choices=["int8", "e4m3"])
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
     ratios: dict[int, list[float]] = {m: [] for m in options.m}
@@ -53,9 +54,10 @@ def main() -> None:
         cells = ""
         for m in options.m:
             x = torch.randn(m, k, device="cuda", dtype=dtype)
-            y, expected = bl.matmul(x, weights[0]), (x @ dense[0].T).float()
-            assert (y - expected).norm() < 2 * torch.finfo(dtype).eps * expected.norm()
-            ours = microseconds([partial(bl.matmul, x, w, out=y) for w in weights])
+            y, expected = bl.matmul(x, weights[0], activations=options.activations), (x @ dense[0].T).float()
+            tolerance = {"int8": 0.015, "e4m3": 0.04}.get(options.activations, 2 * torch.finfo(dtype).eps)
+            assert (y - expected).norm() < tolerance * expected.norm()
+            ours = microseconds([partial(bl.matmul, x, w, activations=options.activations, out=y) for w in weights])
             theirs = microseconds([partial(torch.mm, x, w.T, out=y) for w in dense])
             ratios[m].append(theirs / ours)
             cells += f" {ours:.1f} / {theirs:.1f} |"

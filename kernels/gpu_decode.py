@@ -136,12 +136,16 @@ class Decoder:
 
     def int8_fragment(self, words, step, rows):
         """16 x 32 integers for an 8-bit `wgmma`, each `int8_factor` times its level - zero."""
-        units, bits, each = [self.tile.levels(words, 4 * step + i) for i in range(4)], self.tile.bits, 0x01010101
-        if self.int8_factor > 1 or bits == 8:  # two's complement at the top of a byte needs no sign extension
-            return T.uint32[4]([unit << 8 - bits ^ 0x80 * each for unit in units])
-        return T.uint32[4](
-            [unit + T.uint32(128 - rows[i % 2].zero) * each ^ 0x80 * each for i, unit in enumerate(units)]
-        )
+        tile, each = self.tile, 0x01010101
+        if self.int8_factor == 1 and tile.bits < 8:
+            raised = [tile.levels(words, 4 * step + i) + T.uint32(128 - rows[i % 2].zero) * each for i in range(4)]
+            return T.uint32[4](raised) ^ 0x80 * each
+        units = [0x80 * each for _ in range(4)]  # two's complement at the top of a byte needs no sign extension
+        for plane, own in zip(tile.planes, words):
+            low, places = 8 - tile.bits + plane.low, [plane.position(4 * step + i) for i in range(4)]
+            moved = [shift_right(own[word], bit - low) for word, bit in places]
+            units = [and_xor(value, plane.mask << low, unit) for value, unit in zip(moved, units)]
+        return T.uint32[4](units)
 
     def fragment(self, words, step, rows):
         """The 16 x 16 weights of one step along K, in the layout MMA_A."""

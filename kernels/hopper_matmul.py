@@ -53,7 +53,7 @@ class Jobs:
 class Ring:
     """Stages of one tile along K. `full` says that a stage has landed, and `empty` that every warp is done with it."""
 
-    def __init__(self, x, packed, records, decoder, plan):
+    def __init__(self, x, packed, records, decoder, warp, plan):
         scheme = decoder.scheme
         self.decoder, self.tile, self.scheme, self.stages = decoder, decoder.tile, scheme, plan.stages
         self.parts = max(self.tile.columns // scheme.span, 1)
@@ -76,8 +76,11 @@ class Ring:
         self.words = T.view(self.memory[x_size], (plan.stages, boxes, block_tiles, self.box_words), T.uint32)
         self.tables = T.view(self.memory[x_size + words_size], (plan.stages, line_bytes), T.uint8)
         self.full, self.empty = T.shared(plan.stages, T.uint64), T.shared(plan.stages, T.uint64)
+        self.turns = Turns(warp, plan.warps_n // 4) if x.dtype == T.int8 else None
 
     def set_up(self, warps):
+        if self.turns is not None:
+            self.turns.set_up()
         prefetch_map(self.x_boxes.map)
         for slot in T.unroll(self.stages):
             init_barrier(self.full[slot], T.int32(1))
@@ -112,6 +115,26 @@ class Ring:
         """A slot of -1 is none."""
         T.sync_warp()
         arrive_unless(self.empty[max(slot, 0)], T.int32(0 if T.lane() == 0 and slot >= 0 else -1))
+
+
+class Turns:
+    """Warpgroups use the tensor cores one after another. Left alone they would all multiply, and then all scale."""
+
+    def __init__(self, warp, groups):
+        self.group, self.groups = warp // 4, groups
+        self.barriers, self.phase = T.shared(groups, T.uint64), T.local(1, T.int32)
+        self.phase[0] = self.group == 0
+
+    def set_up(self):
+        for group in T.unroll(self.groups):
+            init_barrier(self.barriers[group], T.int32(4))
+
+    def take(self):
+        wait_for_phase(self.barriers[self.group], self.phase[0])
+        self.phase[0] ^= 1
+
+    def pass_on(self):
+        arrive_unless(self.barriers[(self.group + 1) % self.groups], T.int32(0 if T.lane() == 0 else -1))
 
 
 def produce(ring, jobs, early):
@@ -154,10 +177,12 @@ def multiply_int8(ring, slot, own_tile, factors, sums, plan):
     for i in T.unroll(plan.row_tiles):
         words, rows = ring.read_words(slot, own_tile + i), ring.read_rows(slot, own_tile + i, 0, factors[i])
         weights, whole = [pin(ring.decoder.int8_fragment(words, step, rows)) for step in range(4)], None
+        ring.turns.take()
         fence_mmas()
         for step, fragment in enumerate(weights):
             whole = wgmma_int8(fragment, ring.x[slot, 0, 0], step, whole, plan.tokens)
         commit_mmas()
+        ring.turns.pass_on()
         wait_for_mmas(0)
         whole, before = pin(whole), sums[i]
         if i == plan.row_tiles - 1:
@@ -244,9 +269,9 @@ def warpgroups(
     lends = plan.resident == 1 and plan.warps_n == 8  # the producer is a warpgroup, so that it can give up registers
     threads = 32 * plan.warps_n + (128 if lends else 32)
     with T.grid(blocks, threads=threads, cluster=plan.split, resident=plan.resident) as block:
-        ring = Ring(x, packed, records, Decoder(scheme, x.dtype, values), plan)
-        jobs = Jobs(row_blocks, token_blocks, packed.shape[1] // ring.tile.words, blocks, block, plan)
         warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
+        ring = Ring(x, packed, records, Decoder(scheme, x.dtype, values), warp, plan)
+        jobs = Jobs(row_blocks, token_blocks, packed.shape[1] // ring.tile.words, blocks, block, plan)
         feeds, early = T.thread_index() == 32 * plan.warps_n, min(jobs.end - jobs.begin, plan.stages)
         if feeds:
             ring.set_up(plan.warps_n)

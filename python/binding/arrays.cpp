@@ -69,7 +69,8 @@ ArrayView view_of(std::string_view name, PyObject* object) {
 }
 
 Reference to_dlpack(const Array& array) {
-  auto exported = std::make_unique<Exported>(Exported{{}, array});
+  auto exported = std::make_unique<Exported>();
+  exported->array = array;
   ArrayView& view = exported->array.view;
   const DLDevice device =
       view.device == "cpu" ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, std::stoi(view.device.substr(5))};

@@ -12,6 +12,7 @@ void raise(ErrorKind kind, std::string_view message) {
   constexpr std::array names{"InvalidValue", "InvalidType", "SystemFailure", "CompileError", "SimulationError"};
   const Reference errors(PyImport_ImportModule("bitlathe.errors"));
   const Reference type(errors ? PyObject_GetAttrString(errors.get(), names.at(static_cast<int>(kind))) : nullptr);
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it
   const Reference words(type ? PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace") : nullptr);
   if (words) PyErr_SetObject(type.get(), words.get());
 }

@@ -65,7 +65,7 @@ class CudaPrinter final : public CPrinter {
 
  private:
   std::string vector_type(Type type) override {
-    const std::string held = type_name(register_of(type));
+    std::string held = type_name(register_of(type));
     if (register_count(type) == 1) return held;
     const std::string name = text("{}x{}", short_name_of(type.dtype), type.lanes);
     return define(name, text("struct alignas({}) {} {{ {} r[{}]; }};", std::min(type.size(), 16), name, held,

@@ -20,8 +20,7 @@ struct Schedule {
     const Packing& packing = *problem.packing;
     const std::int64_t row_tiles = ceil_div(problem.rows, tile_rows);
     const double tile_size = 4.0 * packing.tile_words;
-    const double by_registers = (plan.row_tiles * token_tiles >= 4 ? 16 : 32) /
-                                (plan.warps_n * plan.warps_k);  // NOLINT(bugprone-integer-division)
+    const double by_registers = (plan.row_tiles * token_tiles >= 4 ? 16.0 : 32.0) / (plan.warps_n * plan.warps_k);
     const double by_memory =
         std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, problem) + 1024.0));
     resident = plan.kernel == GpuPlan::warpgroups ? plan.resident : std::max(std::min(by_memory, by_registers), 1.0);

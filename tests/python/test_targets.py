@@ -1,48 +1,66 @@
-"""The library's GPU kernels compile for real cards, with no GPU at hand, and spill no registers."""
+"""The library's GPU kernels compile for real cards with no GPU at hand, spill nothing, and keep `wgmma` in flight."""
 
 import re
 
+import bitlathe as bl
+import numpy as np
 import pytest
-from conftest import ROOT, info, python
+from conftest import ROOT, info
+from reference import Case
 
-SCRIPT = """
-import sys
-sys.path.insert(0, {folder!r})
-from bitlathe import _core
-from reference import Case, np
+pytestmark = pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
 
-for case, dtype, sizes in {cases}:
-    case.n, case.k = 512, 1024
-    w = case.make("cpu")[0].to("sim:{target}")
-    for plan in dict.fromkeys(plan for m in sizes for plan in _core.plans(w._handle, m, dtype, False)[:{best}]):
-        print(case, plan, file=sys.stderr)
-        _core.compile_plan(w._handle, plan, dtype, "cuda:{target}")
-"""
-USUAL = '[(Case(), "float16", (1, 16, 64, 300))]'
-HEAVY = """[
-    (Case("uint7", group=16, zeros="float", offsets=np.float32), "bfloat16", (8, 300)),
-    (Case("int8"), "bfloat16", (32, 300)),
-    (Case("nf4", group=64, scales=np.float32), "float16", (1, 300)),
-    (Case("e2m1", group=16, global_scale=True), "bfloat16", (16, 300)),
-    (Case("float16", group=None, scales=None), "float16", (16, 300)),
-]"""
+HEAVY = [
+    (Case("uint7", group=16, zeros="float", offsets=np.float32), "bfloat16"),
+    (Case("int8"), "bfloat16"),
+    (Case("nf4", group=64, scales=np.float32), "float16"),
+    (Case("e2m1", group=16, global_scale=True), "bfloat16"),
+    (Case("float16", group=None, scales=None), "float16"),
+]
 
 
-@pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
-@pytest.mark.parametrize(
-    ("target", "cases", "best"),
-    [
-        *[(name[5:], USUAL, 1) for name in info()["targets"] if name.startswith("cuda:")],
-        ("sm_90", USUAL, 4),
-        ("sm_90", HEAVY, 1),
-        ("sm_90", '[(Case("uint4", zeros="whole"), "int8", (4096,))]', 3),
-        ("sm_86", HEAVY, 1),
-    ],
-    ids=lambda value: {USUAL: "usual", HEAVY: "heavy"}.get(value, value),
-)
-def test_no_spills(target, cases, best, tmp_path):
-    script = SCRIPT.format(folder=str(ROOT / "tests/python"), cases=cases, target=target, best=best)
-    done = python(script, BITLATHE_LOG="1", BITLATHE_CACHE_DIR=str(tmp_path))
-    assert done.returncode == 0, done.stderr
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", done.stderr)) == {"0"}, done.stderr
-    assert "serializ" not in done.stderr
+@pytest.fixture
+def compiles_cleanly(capfd, monkeypatch, tmp_path):
+    monkeypatch.setenv("BITLATHE_LOG", "1")
+    monkeypatch.setenv("BITLATHE_CACHE_DIR", str(tmp_path))
+
+    def check(w, plans, dtype):
+        assert plans
+        for plan in dict.fromkeys(plans):
+            bl._core.compile_plan(w._handle, plan, dtype, w.device.replace("sim", "cuda"))
+            report = capfd.readouterr().err
+            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, f"{plan}: {report}"
+            assert "serialized" not in report, f"{plan}: {report}"
+
+    return check
+
+
+def first_choices(w, dtype, sizes):
+    return [bl._core.plans(w._handle, m, dtype, False)[0] for m in sizes]
+
+
+@pytest.mark.parametrize("card", [name[5:] for name in info()["targets"] if name.startswith("cuda:")])
+def test_each_card(compiles_cleanly, card):
+    w, _ = Case(k=1024).make(f"sim:{card}")
+    compiles_cleanly(w, first_choices(w, "float16", (1, 16, 64, 300)), "float16")
+
+
+@pytest.mark.parametrize("card", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(("case", "dtype"), HEAVY, ids=[case.name for case, _ in HEAVY])
+def test_formats_that_take_many_registers(compiles_cleanly, card, case, dtype):
+    w, _ = case.make(f"sim:{card}")
+    compiles_cleanly(w, first_choices(w, dtype, (8, 300)), dtype)
+
+
+def test_each_warpgroup_tile_of_the_shipped_table(compiles_cleanly):
+    lines = (ROOT / "kernels/tuning.txt").read_text().splitlines()
+    plans = [tuple(map(int, line.split()[6:])) for line in lines if re.match(r"\S+ 4 128 .*\t2 ", line)]
+    tiles = {(*plan[:5], plan[5] > 1, plan[7]): plan for plan in plans}
+    compiles_cleanly(Case().make("sim:sm_90")[0], tiles.values(), "float16")
+
+
+@pytest.mark.parametrize("case", [Case(), Case("uint4", zeros="whole")], ids=["int4", "uint4"])
+def test_the_largest_int8_tile(compiles_cleanly, case):
+    w, _ = case.make("sim:sm_90")
+    plans = [plan for plan in bl._core.plans(w._handle, 4096, "int8", False) if plan[4:6] == (2, 1)]
+    compiles_cleanly(w, plans, "int8")
