@@ -21,4 +21,4 @@ add_custom_command(
   DEPENDS generate_cpu_kernels VERBATIM)
 
 add_library(cpu_kernels OBJECT ${sources})
-target_compile_options(cpu_kernels PRIVATE -O2 -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)
+target_compile_options(cpu_kernels PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2> -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)

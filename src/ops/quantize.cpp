@@ -54,8 +54,10 @@ Weight quantize(const ArrayView& given, std::string_view format, std::optional<s
   const float largest = two_levels ? largest_magnitude(host.view) : 0;
   if (scheme.format.kind == Format::Kind::wide) scheme = make_scheme(scheme.format, a.shape, std::nullopt);
   std::int64_t misfit = 0;
-  for (const DType scale_dtype :
-       {DType::float16, DType::bfloat16}) {  // the finer one, unless a step is beyond its range
+  // The finer type, unless a step is beyond its range. A bfloat16 model's kernels are faster with scales of its own
+  // type.
+  const std::array choices{DType::float16, DType::bfloat16};
+  for (const DType scale_dtype : std::span(choices).subspan(a.dtype == DType::bfloat16 ? 1 : 0)) {
     const Rounder rounder(scheme, scale_dtype, largest);
     try {
       return Weight(

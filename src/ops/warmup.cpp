@@ -7,7 +7,7 @@
 
 namespace bitlathe {
 
-// Runs what a model will, on numbers that mean nothing: that leaves both the kernels and the pool's memory in place.
+// Runs what a model will, on zeros: that leaves both the kernels and the pool's memory in place.
 void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes) {
   if (max_m < 0) throw value_error("max_m is {} but cannot be negative", max_m);
   const PackedWeight& weight = w.packed();
