@@ -23,8 +23,14 @@ def spread(numbers, first, axis):
 class Output:
     """Its methods take fragments by row tile and token tile, and where the first of them lies."""
 
-    def __init__(self, y, bias, x_scales):
-        self.y, self.bias, self.x_scales = y, bias, x_scales
+    def __init__(self, y, bias, x_scales, lowest=None):
+        self.y, self.bias, self.x_scales, self.lowest = y, bias, x_scales, lowest
+
+    def from_token(self, lowest):
+        return Output(self.y, self.bias, self.x_scales, lowest)
+
+    def holds(self, token, row):
+        return row < self.y.shape[1] and token < self.y.shape[0] and (self.lowest is None or token >= self.lowest)
 
     def finish(self, fragments, first_tile, first_token):
         if self.x_scales is not None:
@@ -42,7 +48,7 @@ class Output:
                 for element in T.unroll(4):
                     row, token = MMA_C(element, T.lane())
                     row, token = 16 * (first_tile + i) + row, first_token + 8 * j + token
-                    if row < self.y.shape[1] and token < self.y.shape[0]:
+                    if self.holds(token, row):
                         self.y[token, row] = fragment[element]
 
     def store_in_chunks(self, fragments, first_tile, first_token, stage):
@@ -66,7 +72,7 @@ class Output:
                 chunk, second = stage[slot, lane ^ lane // 8], lane % 4 // 2
                 row = 16 * (first_tile + i + second * down) + lane % 2 * 8
                 token = first_token + 8 * (j + second * across) + lane // 4
-                if row < y.shape[1] and token < y.shape[0]:
+                if self.holds(token, row):
                     T.store(y[token, row], chunk)
 
 

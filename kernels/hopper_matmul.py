@@ -33,21 +33,23 @@ BAND = 8  # blocks of tokens that run at one time, so that they and their weight
 class Jobs:
     """The tiles of y, and which of them and what part of K a block has."""
 
-    def __init__(self, row_blocks, token_blocks, k_tiles, blocks, block, plan):
+    def __init__(self, m, row_blocks, token_blocks, k_tiles, blocks, block, plan):
         self.row_blocks, self.token_blocks, self.plan = T.uint32(row_blocks), T.uint32(token_blocks), plan
         self.first, self.stride, self.rank = T.uint32(block // plan.split), T.uint32(blocks), block % plan.split
         self.count = (
             1 if plan.split > 1 else T.int32(T.cdiv(self.row_blocks * self.token_blocks - self.first, self.stride))
         )
+        self.latest = T.int32(max(m - plan.tokens, 0))
         self.begin, self.end = [T.int32(k_tiles) * part // plan.split for part in (self.rank, self.rank + 1)]
 
     def corner(self, turn):
-        """The first row tile and the first token."""
+        """The first row tile, the first token read, and the first stored: the last tile moves back to end with x."""
         job = self.first + T.uint32(turn) * self.stride
         band, rest = job // (BAND * self.row_blocks), job % (BAND * self.row_blocks)
         width = min(self.token_blocks - BAND * band, BAND)
         block_tiles = self.plan.warps_n * self.plan.row_tiles
-        return T.int32(rest // width) * block_tiles, T.int32(BAND * band + rest % width) * self.plan.tokens
+        first_token = T.int32(BAND * band + rest % width) * self.plan.tokens
+        return T.int32(rest // width) * block_tiles, min(first_token, self.latest), first_token
 
 
 class Ring:
@@ -63,7 +65,9 @@ class Ring:
         self.word_boxes = Boxes(packed, block_tiles, 4 * self.box_words)
         self.table_boxes = Boxes(records, block_tiles, table_size) if table_size else None
         x_stage = 128 * x.dtype.size * plan.tokens
-        self.stage_size = x_stage + block_tiles * (4 * self.tile.words + table_size)
+        boxes = self.tile.words // self.box_words
+        tables_size = self.table_boxes.size if table_size else 0
+        self.stage_size = x.dtype.size * self.x_boxes.size + boxes * self.word_boxes.size + tables_size
 
         # One allocation, so that a split K's exchange can take it over. Each box starts on a line of 128 bytes.
         line_bytes = T.cdiv(max(block_tiles * table_size, 1), 128) * 128
@@ -72,7 +76,6 @@ class Ring:
         size = max(x_size + words_size + plan.stages * line_bytes, exchanged)
         self.memory = T.shared(T.cdiv(size, 1024) * 1024, T.uint8)
         self.x = T.view(self.memory[0], (plan.stages, x.dtype.size, 128 * plan.tokens // x.dtype.size), x.dtype)
-        boxes = self.tile.words // self.box_words
         self.words = T.view(self.memory[x_size], (plan.stages, boxes, block_tiles, self.box_words), T.uint32)
         self.tables = T.view(self.memory[x_size + words_size], (plan.stages, line_bytes), T.uint8)
         self.full, self.empty = T.shared(plan.stages, T.uint64), T.shared(plan.stages, T.uint64)
@@ -141,7 +144,7 @@ def produce(ring, jobs, early):
     """The weights of the first `early` stages are on their way already."""
     slot, phase = 0, 1
     for turn in range(jobs.count):
-        first_tile, first_token = jobs.corner(turn)
+        first_tile, first_token, _ = jobs.corner(turn)
         for k_tile in range(jobs.begin, jobs.end):
             if turn > 0 or k_tile >= jobs.begin + early:
                 wait_for_phase(ring.empty[slot], phase)
@@ -227,10 +230,11 @@ def meet():
     T.cluster_wait()
 
 
-def consume(ring, jobs, warp, global_scales, boost, output, plan):
+def consume(ring, jobs, warp, global_scales, boost, whole, plan):
     own_tile, position = warp * plan.row_tiles, (0, 0)
     for turn in range(jobs.count):
-        first_tile, first_token = jobs.corner(turn)
+        first_tile, first_token, first_stored = jobs.corner(turn)
+        output = whole.from_token(first_stored)
         fragments, position = accumulate(ring, position, jobs, global_scales, first_tile, own_tile, boost, plan)
         if plan.split > 1:
             exchange = Exchange(plan.warps_n * plan.row_tiles, plan.tokens // 8, plan.split, plan.split)
@@ -271,7 +275,7 @@ def warpgroups(
     with T.grid(blocks, threads=threads, cluster=plan.split, resident=plan.resident) as block:
         warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
         ring = Ring(x, packed, records, Decoder(scheme, x.dtype, values), warp, plan)
-        jobs = Jobs(row_blocks, token_blocks, packed.shape[1] // ring.tile.words, blocks, block, plan)
+        jobs = Jobs(x.shape[0], row_blocks, token_blocks, packed.shape[1] // ring.tile.words, blocks, block, plan)
         feeds, early = T.thread_index() == 32 * plan.warps_n, min(jobs.end - jobs.begin, plan.stages)
         if feeds:
             ring.set_up(plan.warps_n)

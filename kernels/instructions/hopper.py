@@ -43,7 +43,7 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
         needs="sm_90",
     )
     box_rows, box_size, swizzled = box
-    for i in range(box_rows):
+    for i in range(min(box_rows, extents[0])):
         for byte in range(0, box_size, 16):
             chunk = T.uint32[4](0)
             if row + i < extents[0] and 8 * T.int64(octet) + byte < extents[1]:
@@ -56,10 +56,14 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
 
 
 class Boxes:
-    """A matrix as the copy engine sees it, in boxes of `rows` x `size` bytes."""
+    """A matrix as the copy engine sees it, in boxes of `rows` x `size` bytes.
+
+    Rows past the edge are slow to fill, so a box has no more of them than the matrix.
+    """
 
     def __init__(self, matrix, rows, size, swizzled=False):
         self.matrix, self.box = matrix, (rows, size, swizzled)
+        self.size = T.int32(min(rows, matrix.shape[0])) * size
         self.map = T.tensor_map(matrix, rows, size, swizzled)
 
     def fetch(self, target: T.place, row, octet, barrier: T.place):

@@ -186,7 +186,7 @@ struct Parameter {
 struct TensorMap {
   Value handle;
   int parameter = 0;
-  int box_rows = 0;
+  int box_rows = 0;  // or the matrix's, if it has fewer
   int box_size = 0;  // bytes in a row of the box
   bool swizzled = false;
 };

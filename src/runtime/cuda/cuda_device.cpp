@@ -47,7 +47,8 @@ void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded)
   const std::uint64_t row_size = array.shape[1] * size_of(array.dtype);
   const std::array<std::uint64_t, 2> extents{row_size / 8, static_cast<std::uint64_t>(array.shape[0])};
   const std::uint64_t stride = array.shape[0] > 1 ? array.strides[0] * size_of(array.dtype) : row_size;
-  const std::array<unsigned, 2> box{map.box_size / 8U, static_cast<unsigned>(map.box_rows)};
+  const std::array<unsigned, 2> box{map.box_size / 8U,
+                                    static_cast<unsigned>(std::min<std::int64_t>(map.box_rows, array.shape[0]))};
   const std::array<unsigned, 2> steps{1, 1};
   driver().encode_map(&encoded, uint64_elements, 2, array.data, extents.data(), &stride, box.data(), steps.data(), 0,
                       map.swizzled ? swizzle_128 : 0, promote_128, 0);
