@@ -212,7 +212,7 @@ def many_tokens(
     """For any number of tokens. One warp sums all of K in order, so a row's bits depend on no other row."""
     assert plan.warps_k == 1 and plan.split == 1 and plan.tokens >= 8
     token_blocks, block_tiles = T.cdiv(x.shape[0], plan.tokens), plan.warps_n * plan.row_tiles
-    with T.grid(T.cdiv(packed.shape[0], block_tiles) * token_blocks, threads=32 * plan.warps_n) as block:
+    with T.grid(T.cdiv(packed.shape[0], block_tiles) * token_blocks, threads=32 * plan.warps_n, resident=1) as block:
         first_token = T.int32(block % token_blocks) * plan.tokens
         first_tile = T.int32(block // token_blocks) * block_tiles + T.thread_index() // 32 * plan.row_tiles
         weights = Weights(packed, records, global_scales, Decoder(scheme, x.dtype, values), plan, first_tile)

@@ -26,6 +26,7 @@ void add_few_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const int tokens = 1 << problem.segment;
   for (const auto [warps_n, warps_k, row_tiles] : shapes) {
     if ((tokens <= 4 && warps_n == 4 && warps_k == 2) || (row_tiles > 1 && is_bulky(problem))) continue;
+    if (tokens > 32 * warps_n) continue;  // the addresses of so much x would not stay in registers
     for (const int split : {1, 2, 4, 8}) {
       if (split > 1 &&
           (!problem.target->has("sm_90") || split * warps_k > std::min<std::int64_t>(16, problem.packing->k_tiles)))
