@@ -2,7 +2,8 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.cpu_matmul import FLOATS, LANES, store
+from bitlathe.kernels.cpu_activations import FLOATS, LANES
+from bitlathe.kernels.cpu_matmul import store
 from bitlathe.kernels.instructions.x86 import multiply_add
 from bitlathe.kernels.packing import Tile
 from bitlathe.kernels.records import Record, widen

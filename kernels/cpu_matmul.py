@@ -6,12 +6,11 @@ a span of each at a time, and prefetches ahead in each.
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.cpu_activations import FLOATS, LANES, WORDS
 from bitlathe.kernels.instructions.x86 import dot_byte_pairs, dot_bytes, dot_halves, multiply_add, prefetch
 from bitlathe.kernels.packing import Tile
 from bitlathe.kernels.records import Record
 
-LANES = min(T.target.vector_size // 4, 16)
-FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
 MAX_STREAMS = 4
 PREFETCH_WORDS = 32 * LANES
 PREFETCH_RECORDS = 128  # bytes

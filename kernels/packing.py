@@ -68,6 +68,12 @@ class Tile:
         return result
 
 
+def grid_of_tiles(tile, codes, columns, packed):
+    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
+    assert packed.shape == (row_tiles, k_tiles * tile.words)
+    return T.grid(k_tiles, row_tiles, threads=tile.lanes)
+
+
 def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
     """Where a packed code lies among the plain ones, and whether it is one of them or padding."""
     row, column = tile.layout(byte, unit, lane)
@@ -85,9 +91,7 @@ def pack(
 ):
     """`columns` gives, for each packed column, the one of `codes` that goes there, or -1."""
     tile = Tile(bits)
-    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
-    assert packed.shape == (row_tiles, k_tiles * tile.words)
-    with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
+    with grid_of_tiles(tile, codes, columns, packed) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
             for plane in tile.planes:
                 for word in range(plane.words):
@@ -109,9 +113,7 @@ def unpack(
     bits: T.const,
 ):
     tile = Tile(bits)
-    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
-    assert packed.shape == (row_tiles, k_tiles * tile.words)
-    with T.grid(k_tiles, row_tiles, threads=tile.lanes) as (k_tile, row_tile):
+    with grid_of_tiles(tile, codes, columns, packed) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
             own, first = packed[row_tile], k_tile * tile.words
             for unit in range(tile.units):

@@ -106,7 +106,7 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
         for (std::size_t call = 0; call < calls; ++call)
           matmul(x.view, copies_[call % copies_.size()], y.view, {.stream = stream}, &plans[i]);
       };
-      seconds[i].push_back(device_->time(1, enqueue)[0] / static_cast<double>(calls));
+      seconds[i].push_back(device_->time(enqueue) / static_cast<double>(calls));
     }
   }
   std::vector<double> medians(plans.size());
@@ -144,7 +144,7 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::o
   std::vector<std::vector<double>> seconds(contenders.size());
   for (int round = 0; round < rounds; ++round) {  // by turns, so that a slow spell hits them all alike
     for (std::size_t i = 0; i < contenders.size(); ++i)
-      seconds[i].push_back(device_->time(1, contenders[i])[0] / static_cast<double>(copies_.size()));
+      seconds[i].push_back(device_->time(contenders[i]) / static_cast<double>(copies_.size()));
   }
   return {median(seconds[0]), median(std::ranges::min(std::span(seconds).subspan(1), {}, median))};
 }

@@ -7,15 +7,6 @@
 namespace bitlathe::lang {
 namespace {
 
-Object range(Elaborator& e, Arguments& arguments) {
-  const Objects bounds = arguments.rest();
-  if (bounds.empty() || bounds.size() > 3) throw e.error("a range takes 1 to 3 arguments, not {}", bounds.size());
-  if (bounds.size() == 1) return share(Range{whole(0), bounds[0]});
-  const std::int64_t step = bounds.size() == 3 ? e.constant_integer(bounds[2]) : 1;
-  if (step == 0) throw e.error("a range cannot have a step of 0");
-  return share(Range{bounds[0], bounds[1], step});
-}
-
 Object extreme(Elaborator& e, Arguments& arguments, std::string_view word) {
   Objects items = arguments.rest();
   if (items.size() == 1) items = e.items_of(items[0]);
@@ -61,6 +52,15 @@ Object zip(Elaborator& e, Arguments& arguments) {
 
 }  // namespace
 
+Object make_range(Elaborator& e, Arguments& arguments) {
+  const Objects bounds = arguments.rest();
+  if (bounds.empty() || bounds.size() > 3) throw e.error("a range takes 1 to 3 arguments, not {}", bounds.size());
+  if (bounds.size() == 1) return share(Range{whole(0), bounds[0]});
+  const std::int64_t step = bounds.size() == 3 ? e.constant_integer(bounds[2]) : 1;
+  if (step == 0) throw e.error("a range cannot have a step of 0");
+  return share(Range{bounds[0], bounds[1], step});
+}
+
 void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
                  bool takes_place) {
   scope.names[name] = share(Builtin{name, std::move(run), takes_place});
@@ -76,7 +76,7 @@ void add_python_builtins(Scope& scope) {
   add_builtin(scope, "len", length);
   add_builtin(scope, "max", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "max"); });
   add_builtin(scope, "min", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "min"); });
-  add_builtin(scope, "range", range);
+  add_builtin(scope, "range", make_range);
   add_builtin(scope, "sum", sum);
   add_builtin(scope, "tuple",
               [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(arguments.next("items"))); });

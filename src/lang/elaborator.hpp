@@ -170,6 +170,7 @@ void add_language(Elaborator& elaborator, Scope& scope);
 void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
                  bool takes_place = false);
 Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, const std::string& name);
+Object make_range(Elaborator& e, Arguments& arguments);
 Object make_layout(Elaborator& elaborator, Arguments& arguments);
 
 }  // namespace bitlathe::lang

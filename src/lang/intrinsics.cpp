@@ -224,11 +224,8 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) {
     return e.binary("%", thread_index(e, arguments), whole(ir::warp_size));
   });
-  add_builtin(scope, "unroll", [](Elaborator& e, Arguments& arguments) {
-    Scope python{Scope::Kind::module, ""};
-    add_python_builtins(python);
-    return e.tuple(e.items_of(e.call(python.names["range"], arguments)));
-  });
+  add_builtin(scope, "unroll",
+              [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(make_range(e, arguments))); });
   add_builtin(scope, "cdiv", [](Elaborator& e, Arguments& arguments) {
     const Object value = arguments.next("value");
     const Object divisor = arguments.next("divisor");

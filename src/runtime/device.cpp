@@ -50,14 +50,10 @@ void Device::upload(void* to, const void* from, std::int64_t size, Stream /*stre
   if (size > 0) std::memcpy(to, from, size);
 }
 
-std::vector<double> Device::time(int rounds, const std::function<void(Stream)>& enqueue) {
-  std::vector<double> seconds(rounds);
-  for (double& taken : seconds) {
-    const auto start = std::chrono::steady_clock::now();
-    enqueue(nullptr);
-    taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  }
-  return seconds;
+double Device::time(const std::function<void(Stream)>& enqueue) {
+  const auto start = std::chrono::steady_clock::now();
+  enqueue(nullptr);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 const Executable& Device::executable(const Request& request) {

@@ -48,8 +48,8 @@ class Device {
   }
   virtual void synchronize(Stream /*stream*/) {}
 
-  // The seconds that the work queued by `enqueue` takes, for each of `rounds` runs.
-  virtual std::vector<double> time(int rounds, const std::function<void(Stream)>& enqueue);
+  // The seconds that the work queued by `enqueue` takes.
+  virtual double time(const std::function<void(Stream)>& enqueue);
 
   // Compiled and loaded on first use, and then kept.
   const Executable& executable(const Request& request);

@@ -158,7 +158,7 @@ class CudaDevice final : public Device {
   }
 
   // The work is captured once, and the graph replayed between two events.
-  std::vector<double> time(int rounds, const std::function<void(Stream)>& enqueue) override {
+  double time(const std::function<void(Stream)>& enqueue) override {
     const Entered entered(context_);
     const Driver& api = driver();
     const auto made = [](const auto& create, const auto& destroy, auto... arguments) {
@@ -173,18 +173,14 @@ class CudaDevice final : public Device {
     enqueue(stream.get());
     const Buffer graph = made([&](Handle* handle) { api.end_capture(stream.get(), handle); }, api.destroy_graph);
     const Buffer instance = made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
-    std::vector<double> seconds(rounds);
-    for (double& taken : seconds) {
-      api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
-      api.record_event(before.get(), stream.get());
-      api.launch_graph(instance.get(), stream.get());
-      api.record_event(after.get(), stream.get());
-      api.synchronize(stream.get());
-      float milliseconds = 0;
-      api.elapsed(&milliseconds, before.get(), after.get());
-      taken = milliseconds / 1e3;
-    }
-    return seconds;
+    api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
+    api.record_event(before.get(), stream.get());
+    api.launch_graph(instance.get(), stream.get());
+    api.record_event(after.get(), stream.get());
+    api.synchronize(stream.get());
+    float milliseconds = 0;
+    api.elapsed(&milliseconds, before.get(), after.get());
+    return milliseconds / 1e3;
   }
 
  private:
