@@ -4,7 +4,17 @@ A pair is two neighbouring columns, which are bytes `byte` and `byte` + 2 of a u
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import add_pairs, and_or, and_xor, multiply_pairs, permute_bytes, round_pair
+from bitlathe.kernels.gpu_decode_narrow import NarrowDecoder
+from bitlathe.kernels.gpu_scales import is_two_sided
+from bitlathe.kernels.instructions.ptx import (
+    add_pairs,
+    and_or,
+    and_xor,
+    dot_bytes,
+    multiply_pairs,
+    permute_bytes,
+    round_pair,
+)
 from bitlathe.kernels.packing import Tile, shift_right
 
 BOTH = 0x00010001  # halves of a register
@@ -21,29 +31,20 @@ def upper_term(value):
 
 
 class Decoder:
-    def __init__(self, scheme, dtype, values):
+    """A tile takes `steps` steps of the tensor cores, and an operand is `excess` times its weight."""
+
+    def __init__(self, scheme, dtype, values, has_room):
         self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
-        self.byte_tables = None
-        self.int8_factor = 256 >> scheme.bits if scheme.zeros < 0 and 2 * scheme.bias == 1 << scheme.bits else 1
-        if scheme.decoder == "table" and scheme.bits <= 4:
+        self.steps, self.excess, self.byte_tables = 8, 1, None
+        self.table = (
+            T.shared(256 * 128, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
+        )
+        if scheme.decoder == "table" and scheme.bits <= 4 and self.table is None:
             own = [values[code % (1 << scheme.bits)] for code in range(16)]
             pairs = [T.bitcast(self.rounded(own[i], own[i + 1]), T.uint32) for i in range(0, 16, 2)]
             self.byte_tables = [
                 [permute_bytes(pairs[i], pairs[i + 1], which) for i in range(0, 8, 2)] for which in (0x6420, 0x7531)
             ]
-
-    def load_words(self, pieces, lane):
-        """A lane's words of each plane, from a tile that lies in pieces of equal length."""
-        length = self.tile.words // len(pieces)
-        return [
-            [
-                word
-                for first in range(0, plane.words, plane.run)
-                for piece in [plane.start // length]
-                for word in T.load(pieces[piece][plane.address(first, lane) - piece * length], T.uint32[plane.run])
-            ]
-            for plane in self.tile.planes
-        ]
 
     def rounded(self, first, second):
         """For values that the operand's type cannot hold. A float32 x makes a pass for each of their terms."""
@@ -109,13 +110,29 @@ class Decoder:
     def from_registers(self, words, unit, byte):
         """A byte permutation looks up four codes among eight bytes, and another picks by their top bits."""
         codes = self.nibbles(words, unit)
-        in_order = permute_bytes(codes, codes, 0x3120) >> 16 * byte  # two bytes: (row, row + 8) of two columns
-        choice = and_or(in_order >> 1, 0x4444, 0x3210)
+        in_order = permute_bytes(codes, codes, 0x3120)  # each half has (row, row + 8) of two columns
+        index, choice = [
+            own >> 16 * byte for own in (in_order & 0x7777 * BOTH, and_or(in_order >> 1, 0x4444 * BOTH, 0x3210 * BOTH))
+        ]
         halves = []
         for table in self.byte_tables:
-            found = [permute_bytes(table[i], table[i + 1], in_order & 0x7777) for i in (0, 2)]
+            found = [permute_bytes(table[i], table[i + 1], index) for i in (0, 2)]
             halves = halves + [permute_bytes(found[0], found[1], choice) if self.tile.bits == 4 else found[0]]
         return T.bitcast(permute_bytes(halves[0], halves[1], 0x7351 if unit % 2 else 0x6240), self.dtype[2])
+
+    def fill_table(self):
+        """The block's threads give each byte a line, with a copy of its one or two values in every bank."""
+        for chunk in range(T.thread_index(), 256 * 8, T.block_size()):
+            byte, codes = chunk // 8, 1 << self.tile.bits
+            pair = self.rounded(self.values[byte % codes], self.values[byte // codes % codes])
+            T.store(self.table[16 * chunk], T.uint32[4](T.bitcast(pair, T.uint32)))
+
+    def from_shared(self, words, unit, byte):
+        codes = self.nibbles(words, unit) if self.tile.bits == 4 else self.tile.levels(words, unit)
+        places = [dot_bytes(codes, T.uint32(128 << 8 * i), T.uint32(4 * T.lane())) for i in (byte, byte + 2)]
+        first, second = [T.load(self.table[place], T.uint32) for place in places]
+        upper = self.tile.bits == 4 and unit % 2 == 1
+        return T.bitcast(permute_bytes(first, second, 0x7632 if upper else 0x5410), self.dtype[2])
 
     def from_memory(self, words, unit, byte):
         codes = self.tile.levels(words, unit) >> 8 * byte
@@ -127,25 +144,14 @@ class Decoder:
         return pair if own == self.dtype else self.rounded(T.float32(pair[0]), T.float32(pair[1]))
 
     def pair(self, words, unit, byte, zero):
-        kind = self.scheme.decoder
+        kind = "sign" if is_two_sided(self.scheme) else self.scheme.decoder
+        if self.table is not None:
+            return self.from_shared(words, unit, byte)
         if kind == "integer":
             return self.integer(words, unit, byte, zero)
         if kind == "table":
             return (self.from_memory if self.byte_tables is None else self.from_registers)(words, unit, byte)
         return (self.sign if kind == "sign" else self.floating if kind == "floating" else self.wide)(words, unit, byte)
-
-    def int8_fragment(self, words, step, rows):
-        """16 x 32 integers for an 8-bit `wgmma`, each `int8_factor` times its level - zero."""
-        tile, each = self.tile, 0x01010101
-        if self.int8_factor == 1 and tile.bits < 8:
-            raised = [tile.levels(words, 4 * step + i) + T.uint32(128 - rows[i % 2].zero) * each for i in range(4)]
-            return T.uint32[4](raised) ^ 0x80 * each
-        units = [0x80 * each for _ in range(4)]  # two's complement at the top of a byte needs no sign extension
-        for plane, own in zip(tile.planes, words):
-            low, places = 8 - tile.bits + plane.low, [plane.position(4 * step + i) for i in range(4)]
-            moved = [shift_right(own[word], bit - low) for word, bit in places]
-            units = [and_xor(value, plane.mask << low, unit) for value, unit in zip(moved, units)]
-        return T.uint32[4](units)
 
     def fragment(self, words, step, rows):
         """The 16 x 16 weights of one step along K, in the layout MMA_A."""
@@ -155,3 +161,8 @@ class Decoder:
             for i, row in enumerate(rows)
         ]
         return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), self.dtype[8])
+
+
+def decoder_for(scheme, dtype, values, has_room=False):
+    """`has_room` says that 32 KB of shared memory can go to a table."""
+    return Decoder(scheme, dtype, values, has_room) if dtype.size == 2 else NarrowDecoder(scheme, dtype)

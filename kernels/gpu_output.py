@@ -23,16 +23,21 @@ def spread(numbers, first, axis):
 class Output:
     """Its methods take fragments by row tile and token tile, and where the first of them lies."""
 
-    def __init__(self, y, bias, x_scales, lowest=None):
-        self.y, self.bias, self.x_scales, self.lowest = y, bias, x_scales, lowest
+    def __init__(self, y, bias, x_scales, row_scales, stage=None, lowest=None):
+        """With a `stage`, y has 16-bit floats and its rows are whole, aligned chunks of 16 bytes."""
+        self.y, self.bias, self.x_scales, self.row_scales = y, bias, x_scales, row_scales
+        self.stage, self.lowest = stage, lowest
 
     def from_token(self, lowest):
-        return Output(self.y, self.bias, self.x_scales, lowest)
+        return Output(self.y, self.bias, self.x_scales, self.row_scales, self.stage, lowest)
 
     def holds(self, token, row):
         return row < self.y.shape[1] and token < self.y.shape[0] and (self.lowest is None or token >= self.lowest)
 
     def finish(self, fragments, first_tile, first_token):
+        if self.row_scales is not None:
+            factors = [spread(self.row_scales, 16 * (first_tile + i), 0) for i in range(len(fragments))]
+            fragments = [[fragment * own for fragment in row] for row, own in zip(fragments, factors)]
         if self.x_scales is not None:
             factors = [spread(self.x_scales, first_token + 8 * j, 1) for j in range(len(fragments[0]))]
             fragments = [[fragment * factor for fragment, factor in zip(row, factors)] for row in fragments]
@@ -42,8 +47,12 @@ class Output:
         return fragments
 
     def store(self, fragments, first_tile, first_token):
-        """For any y."""
-        for i, line in enumerate(self.finish(fragments, first_tile, first_token)):
+        in_chunks = self.stage is not None and len(fragments) * len(fragments[0]) % 2 == 0
+        method = self.store_chunks if in_chunks else self.store_elements
+        method(self.finish(fragments, first_tile, first_token), first_tile, first_token)
+
+    def store_elements(self, fragments, first_tile, first_token):
+        for i, line in enumerate(fragments):
             for j, fragment in enumerate(line):
                 for element in T.unroll(4):
                     row, token = MMA_C(element, T.lane())
@@ -51,13 +60,12 @@ class Output:
                     if self.holds(token, row):
                         self.y[token, row] = fragment[element]
 
-    def store_in_chunks(self, fragments, first_tile, first_token, stage):
-        """For a y of 16-bit floats whose rows are whole, aligned chunks of 16 bytes.
+    def store_chunks(self, fragments, first_tile, first_token):
+        """Two fragments at a time are transposed through `stage`, so that each lane has a chunk: 8 rows of one token.
 
-        Two fragments at a time are transposed through `stage`, so that each lane has a chunk: 8 rows of one token.
         They are neighbours along the rows if that can be, which makes the runs in y longer.
         """
-        y, fragments, lane = self.y, self.finish(fragments, first_tile, first_token), T.lane()
+        y, stage, lane = self.y, self.stage, T.lane()
         down, across = (1, 0) if len(fragments) % 2 == 0 else (0, 1)
         corners = [(i, j) for j in range(0, len(fragments[0]), 1 + across) for i in range(0, len(fragments), 1 + down)]
         for first in T.unroll(0, len(corners), len(stage)):
@@ -79,19 +87,29 @@ class Output:
 class Exchange:
     """Adds up the parts of a split K. Each fragment belongs to one block of the cluster, which adds in order."""
 
-    def __init__(self, block_tiles, token_tiles, split, parts):
-        self.token_tiles, self.fragments, self.split = token_tiles, block_tiles * token_tiles, split
-        self.shape = (T.cdiv(self.fragments, split), parts, 32)
+    def __init__(self, plan):
+        self.token_tiles, self.split, self.warps = T.cdiv(plan.tokens, 8), plan.split, plan.warps_n * plan.warps_k
+        self.fragments = plan.warps_n * plan.row_tiles * self.token_tiles
+        self.shape = (T.cdiv(self.fragments, plan.split), plan.split * plan.warps_k, 32)  # of a block's inbox
+        self.size = self.shape[0] * self.shape[1] * 512
+
+    def addressed(self, fragments, first_tile):
+        """Each fragment with its block, and its slot in that block's inbox."""
+        return [
+            (T.int32(number % self.split), T.int32(number // self.split), fragment)
+            for i, row in enumerate(fragments)
+            for j, fragment in enumerate(row)
+            for number in [T.uint32(first_tile + i) * self.token_tiles + j]
+        ]
 
     def send(self, inbox, fragments, first_tile, part):
-        for i, row in enumerate(fragments):
-            for j, fragment in enumerate(row):
-                number = (first_tile + i) * self.token_tiles + j
-                T.peer(inbox, number % self.split)[number // self.split, part, T.lane()] = fragment
+        for owner, slot, fragment in self.addressed(fragments, first_tile):
+            T.peer(inbox, owner)[slot, part, T.lane()] = fragment
 
-    def finish(self, inbox, output, first_tile, first_token, rank, warp, warps):
-        for number in range(warp * self.split + rank, self.fragments, warps * self.split):
-            total = sum(inbox[number // self.split, part, T.lane()] for part in range(self.shape[1]))
-            output.store(
-                [[total]], first_tile + number // self.token_tiles, first_token + number % self.token_tiles * 8
-            )
+    def finish(self, inbox, output, first_tile, first_token, rank, warp):
+        for first in T.unroll(0, self.shape[0], self.warps):
+            number = T.uint32((first + warp) * self.split + rank)
+            if number < self.fragments:
+                total = sum(inbox[first + warp, part, T.lane()] for part in range(self.shape[1]))
+                row_tile, token_tile = T.int32(number // self.token_tiles), T.int32(number % self.token_tiles)
+                output.store([[total]], first_tile + row_tile, first_token + 8 * token_tile)

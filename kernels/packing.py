@@ -58,6 +58,19 @@ class Tile:
         )
         self.planes = [Plane(width, low, self.units, self.lanes, longest_run) for width, low in cuts]
 
+    def load_words(self, pieces, lane):
+        """A lane's words of each plane, from a tile that lies in pieces of equal length."""
+        length = self.words // len(pieces)
+        return [
+            [
+                word
+                for first in range(0, plane.words, plane.run)
+                for piece in [plane.start // length]
+                for word in T.load(pieces[piece][plane.address(first, lane) - piece * length], T.uint32[plane.run])
+            ]
+            for plane in self.planes
+        ]
+
     def levels(self, words, unit):
         """A unit's four levels, one in each byte, from the words of each plane."""
         result = 0

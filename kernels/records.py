@@ -5,6 +5,7 @@ kinds are constants; a CPU's kernels are built ahead of time, so there they are 
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import e4m3_as_float16, e4m3_pair
 from bitlathe.kernels.instructions.x86 import widen_float16
 
 FLOATS = (T.float16, T.bfloat16, T.float32, T.e4m3, T.e8m0)
@@ -19,9 +20,11 @@ def widen(numbers):
         return widen_float16(numbers)
     if numbers.dtype == T.bfloat16:
         return T.bitcast(words(T.bitcast(numbers, T.uint16[lanes])) << 16, floats)
-    if numbers.dtype == T.e4m3:  # seeeemmm -> s0eeeemmm0000000, a float16 whose bias is larger by 8
-        code = T.uint16[lanes](T.bitcast(numbers, T.uint8[lanes]))
-        return widen(T.bitcast((code & 0x80) << 8 | (code & 0x7F) << 7, T.float16[lanes])) * 256
+    if numbers.dtype == T.e4m3:
+        codes = T.bitcast(numbers, T.uint8[lanes])
+        if lanes == 1 and T.target.has("sm_89"):
+            return T.float32(e4m3_pair(T.uint16(codes))[0])
+        return widen(e4m3_as_float16(codes)) * 256
     if numbers.dtype == T.e8m0:  # the code is the exponent, but 2^-127 is subnormal
         return T.bitcast(max(words(T.bitcast(numbers, T.uint8[lanes])) << 23, 1 << 22), floats)
     return floats(T.int32[lanes](numbers) if numbers.dtype.size == 1 else numbers)

@@ -9,10 +9,13 @@
 
 namespace bitlathe {
 
+// What x can be rounded to on the fly.
+enum class Activations : std::uint8_t { int8, e4m3, int4 };
+
 struct MatmulOptions {
-  std::optional<ArrayView> bias = {};     // [N]
-  std::optional<DType> activations = {};  // quantize x to this type on the fly
-  bool batch_invariant = false;           // a row's bits depend neither on the other rows nor on M
+  std::optional<ArrayView> bias = {};  // [N]
+  std::optional<Activations> activations = {};
+  bool batch_invariant = false;  // a row's bits depend neither on the other rows nor on M
   Stream stream = nullptr;
   std::optional<ArrayView> x_scales = {};  // one for each row of an x that is already int8 or e4m3
 };
@@ -24,6 +27,7 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options = {});
 
 // Compiles the kernels that an x of these types needs for up to `max_m` rows, with and without a bias of that type.
-void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes);
+void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes,
+            std::optional<Activations> activations = {}, bool batch_invariant = false);
 
 }  // namespace bitlathe

@@ -1,13 +1,19 @@
 """The instructions that came with sm_90: barriers in shared memory, the copy engine, and warpgroups' tensor cores."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import MMA_B, mma
+from bitlathe.kernels.instructions.ptx import MMA_B, mma, widen_e4m3
 
 
 @T.instruction(effect="barrier_init")
 def init_barrier(barrier: T.place, arrivals):
-    T.ptx("mbarrier.init.shared.b64 [{barrier}], {arrivals}; fence.mbarrier_init.release.cluster;", needs="sm_90")
+    T.ptx("mbarrier.init.shared.b64 [{barrier}], {arrivals};", needs="sm_90")
     assert T.target.has("sm_90"), "barriers in shared memory need sm_90"
+
+
+@T.instruction(effect="hint")
+def publish_barriers():
+    """Goes between setting barriers up and their use by the copy engine or by another block."""
+    T.ptx("fence.mbarrier_init.release.cluster;", needs="sm_90")
 
 
 @T.instruction(effect="barrier_arrive")
@@ -16,10 +22,16 @@ def arrive_expecting(barrier: T.place, size):
     T.ptx("mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {size};", needs="sm_90")
 
 
-@T.instruction(effect="barrier_arrive")
-def arrive_unless(barrier: T.place, skip):
-    """Arrives if `skip` is 0, and not if it is -1. A branch in its place would make ptxas serialize `wgmma`."""
-    T.ptx("{{ .reg .pred p; setp.eq.s32 p, {skip}, 0; @p mbarrier.arrive.shared.b64 _, [{barrier}]; }}", needs="sm_90")
+@T.instruction(scope="warp", effect="barrier_arrive")
+def arrive_elected(barrier: T.place, size):
+    """`size` is 0 in one lane and -1 in the others. A branch on it would make ptxas serialize `wgmma`."""
+    T.ptx("{{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [{barrier}]; }}", needs="sm_90")
+
+
+def arrive_once(barrier: T.place):
+    """For a whole warp, after all that its lanes have done."""
+    T.sync_warp()
+    arrive_elected(barrier, T.int32(0 if T.lane() == 0 else -1))
 
 
 @T.instruction(effect="barrier_wait")
@@ -31,18 +43,37 @@ def wait_for_phase(barrier: T.place, parity):
     )
 
 
+@T.instruction(effect="barrier_arrive")
+def arrive_at_peer(barrier: T.place, size):
+    """`size` is 0. Other blocks see this one's stores only after `release_to_peers`."""
+    T.ptx("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [{barrier}];", needs="sm_90")
+
+
+@T.instruction(effect="hint")
+def release_to_peers():
+    """A fence for this block's shared memory alone, which waits for no other store."""
+    T.ptx("fence.release.sync_restrict::shared::cta.cluster;", needs="sm_90")
+
+
+@T.instruction(effect="hint")
+def acquire_from_peers():
+    T.ptx("fence.acquire.sync_restrict::shared::cluster.cluster;", needs="sm_90")
+
+
 @T.instruction(effect="bulk_copy")
 def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet, source: T.place, extents, stride, box):
     """Starts to copy the box whose corner is at `row` and byte 8 * `octet`. Past the edges lie zeros.
 
     The hardware reads the rest from the map: the matrix's first element, rows and bytes in a row, and the box.
     """
+    box_rows, box_size, swizzled, once = box
+    policy = "0x12F0000000000000" if once else "0x1000000000000000"  # evict first, or as usual
     T.ptx(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        " [{target}], [{tensor_map}, {{{octet}, {row}}}], [{barrier}];",
+        "{{ .reg .b64 policy; mov.b64 policy, {policy};"
+        " cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [{target}], [{tensor_map}, {{{octet}, {row}}}], [{barrier}], policy; }}",
         needs="sm_90",
     )
-    box_rows, box_size, swizzled = box
     for i in range(min(box_rows, extents[0])):
         for byte in range(0, box_size, 16):
             chunk = T.uint32[4](0)
@@ -58,13 +89,17 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
 class Boxes:
     """A matrix as the copy engine sees it, in boxes of `rows` x `size` bytes.
 
-    Rows past the edge are slow to fill, so a box has no more of them than the matrix.
+    Rows past the edge are slow to fill, so a box has no more of them than the matrix. What is read only `once` is the
+    first to leave the L2 cache.
     """
 
-    def __init__(self, matrix, rows, size, swizzled=False):
-        self.matrix, self.box = matrix, (rows, size, swizzled)
+    def __init__(self, matrix, rows, size, swizzled=False, once=False):
+        self.matrix, self.box = matrix, (rows, size, swizzled, once)
         self.size = T.int32(min(rows, matrix.shape[0])) * size
         self.map = T.tensor_map(matrix, rows, size, swizzled)
+
+    def prepare(self):
+        prefetch_map(self.map)
 
     def fetch(self, target: T.place, row, octet, barrier: T.place):
         extents = T.int64[2]((self.matrix.shape[0], self.matrix.shape[1] * self.matrix.dtype.size))
@@ -106,31 +141,37 @@ def wgmma(a, b: T.place, step, c):
 
 
 @T.instruction(scope="warp", effect="async_mma")
-def wgmma_int8(a, b: T.place, step, c, tokens):
-    """The same for int8 and 32 columns of a tile [tokens, 128]. If `c` is None, the sums start at 0.
+def wgmma_bytes(a, b: T.place, step, c, tokens):
+    """The same for int8 or e4m3 and 32 columns of a tile [tokens, 128]. If `c` is None, the sums start at 0.
 
-    A lane's words of `a` are four columns each: of its first row, of its second, and the same 16 columns on.
+    A lane's words of `a` are four columns each: of its first row, of its second, and the same 16 columns on. The
+    hardware keeps only 14 bits of a sum of e4m3 products, and the portable body all of a float32's.
     """
-    adds, skip = c is not None, 2 * step
+    adds, skip, whole = c is not None, 2 * step, b.dtype == T.int8
+    kinds, signs, total = ("s32.s8.s8", "", T.int32) if whole else ("f32.e4m3.e4m3", ", 1, 1", T.float32)
     pattern = (
         "{{ .reg .b32 low; .reg .b64 tile; bfe.u32 low, {b}, 4, 14; add.u32 low, low, {skip};"
         " mov.b64 tile, {{low, 0x40000040}};"
-        " wgmma.mma_async.sync.aligned.m64n{tokens}k32.s32.s8.s8 {result}, {a}, tile, {adds}; }}"
+        " wgmma.mma_async.sync.aligned.m64n{tokens}k32.{kinds} {result}, {a}, tile, {adds}{signs}; }}"
     )
     T.ptx(pattern, needs="sm_90a", updates=c)
+
+    def numbers(words):
+        return T.int32[16](T.bitcast(words, T.int8[16])) if whole else widen_e4m3(T.bitcast(words, T.uint8[16]))
+
     parts = [T.shuffle(a, T.lane() // 4 * 4 + i) for i in range(4)]
     halves = [[T.uint32[4]([part[2 * half + row] for part in parts]) for half in range(2)] for row in range(2)]
-    rows = [[T.int32[16](T.bitcast(half, T.int8[16])) for half in row] for row in halves]
+    rows = [[numbers(half) for half in row] for row in halves]
 
     def columns(token, half):
-        return T.int32[16](T.load(T.offset(b, 128 * token + (32 * step + 16 * half ^ token % 8 * 16)), T.int8[16]))
+        return numbers(T.load(T.offset(b, 128 * token + (32 * step + 16 * half ^ token % 8 * 16)), T.uint32[4]))
 
     x = [
         [[columns(first + T.lane() % 4 * 2 + i, h) for h in range(2)] for i in range(2)]
         for first in range(0, tokens, 8)
     ]
     sums = [sum(row[0] * own[0] + row[1] * own[1]) for pair in x for row in rows for own in pair]
-    return T.int32[tokens // 2](sums) + (c if adds else 0)
+    return total[tokens // 2](sums) + (c if adds else 0)
 
 
 @T.instruction(scope="warp")

@@ -25,6 +25,23 @@ def mma(a, b, c):
 
 
 @T.instruction(scope="warp")
+def mma_integers(a, b, c, bits):
+    """The same for int8 or int4 and sums of int32. Each word of `a` and `b` has neighbouring columns."""
+    columns = 256 // bits
+    T.ptx("mma.sync.aligned.m16n8k{columns}.row.col.s32.s{bits}.s{bits}.s32 {result}, {a}, {b}, {c};")
+
+    def numbers(word):
+        return T.int32[32 // bits]([T.bitcast(word, T.int32) << i for i in range(0, 32, bits)]) >> 32 - bits
+
+    for part in T.unroll(4):
+        rows = T.shuffle(a, T.lane() // 4 * 4 + part)
+        tokens = [T.shuffle(b, (T.lane() % 4 * 2 + token) * 4 + part) for token in range(2)]
+        for half in T.unroll(2):
+            c += T.int32[4]([sum(numbers(rows[2 * half + i]) * numbers(own[half])) for i in range(2) for own in tokens])
+    return c
+
+
+@T.instruction(scope="warp")
 def ldmatrix(row: T.place):
     """Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r names row r of matrix m; each lane gets a pair of each."""
     T.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {result}, [{row}];")
@@ -122,3 +139,51 @@ def permute_bytes(low, high, choices):
     T.ptx("prmt.b32 {result}, {low}, {high}, {choices};")
     both = T.uint64(high) << 32 | low
     return sum(T.uint32(both >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i for i in range(4))
+
+
+@T.instruction
+def byte_distances(a, b):
+    """|a - b| in each byte."""
+    T.ptx("{{ .reg .b32 zero; mov.b32 zero, 0; vabsdiff4.u32.u32.u32 {result}, {a}, {b}, zero; }}")
+    return T.bitcast(
+        T.uint8[4](abs(T.int32[4](T.bitcast(a, T.uint8[4])) - T.int32[4](T.bitcast(b, T.uint8[4])))), T.uint32
+    )
+
+
+def e4m3_as_float16(codes):
+    """seeeemmm -> s0eeeemmm0000000, which is 256 times too small, as a float16's bias is larger by 8."""
+    wide = T.uint16[len(codes)](codes)
+    return T.bitcast((wide & 0x80) << 8 | (wide & 0x7F) << 7, T.float16[len(codes)])
+
+
+def widen_e4m3(codes):
+    return T.float32[len(codes)](e4m3_as_float16(codes)) * 256
+
+
+@T.instruction
+def e4m3_pair(codes):
+    """The two bytes of a uint16 as float16. The portable body makes 480 of a NaN."""
+    T.ptx("cvt.rn.f16x2.e4m3x2 {result}, {codes};", needs="sm_89")
+    return e4m3_as_float16(T.bitcast(codes, T.uint8[2])) * 256
+
+
+@T.instruction
+def dot_bytes(a, b, c):
+    """c + the sum of the products of unsigned bytes."""
+    T.ptx("dp4a.u32.u32 {result}, {a}, {b}, {c};")
+    return c + sum((a >> 8 * i & 255) * (b >> 8 * i & 255) for i in range(4))
+
+
+@T.instruction
+def round_to_e4m3(low, high):
+    """The codes of the two nearest values, as a uint16. Neither number may be NaN."""
+    T.ptx("cvt.rn.satfinite.e4m3x2.f32 {result}, {high}, {low};", needs="sm_89")
+    both = T.float32[2]((low, high))
+    bits = T.bitcast(min(abs(both), 448), T.uint32[2])
+    normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
+    subnormal = T.bitcast(abs(both) + 2.0**14, T.uint32[2]) & 15
+    codes = [
+        (subnormal[i] if abs(both[i]) < 2.0**-6 else normal[i]) | T.bitcast(both[i], T.uint32) >> 31 << 7
+        for i in (0, 1)
+    ]
+    return T.uint16(codes[0] | codes[1] << 8)

@@ -68,8 +68,8 @@ Reference dequantize(Arguments in) {
 
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
-  if (PyArg_ParseTuple(object, "iiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
-                       &plan.split, &plan.stages, &plan.resident) == 0)
+  if (PyArg_ParseTuple(object, "iiiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
+                       &plan.split, &plan.stages, &plan.resident, &plan.depth) == 0)
     throw PythonError();
   return plan;
 }
@@ -78,9 +78,13 @@ Reference plans(Arguments in) {
   const DType dtype = dtype_of("x", in[2]);
   return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), dtype, dtype, truth_of(in[3])),
                   [](const GpuPlan& plan) {
-                    return Py_BuildValue("iiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
-                                         plan.row_tiles, plan.split, plan.stages, plan.resident);
+                    return Py_BuildValue("iiiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
+                                         plan.row_tiles, plan.split, plan.stages, plan.resident, plan.depth);
                   });
+}
+
+std::optional<Activations> activations_of(PyObject* name) {
+  return name == Py_None ? std::nullopt : std::optional(activations_named(string_of("activations", name)));
 }
 
 Reference warmup(Arguments in) {
@@ -88,7 +92,9 @@ Reference warmup(Arguments in) {
   const std::int64_t max_m = integer_of("max_m", in[1]);
   std::vector<DType> dtypes;
   for (PyObject* name : items_of(in[2])) dtypes.push_back(dtype_of("dtype", name));
-  without_lock([&] { bitlathe::warmup(weight, max_m, dtypes); });
+  const std::optional<Activations> activations = activations_of(in[3]);
+  const bool batch_invariant = truth_of(in[4]);
+  without_lock([&] { bitlathe::warmup(weight, max_m, dtypes, activations, batch_invariant); });
   return none();
 }
 
@@ -104,7 +110,7 @@ Reference codebook(Arguments in) {
 Reference compile_plan(Arguments in) {
   const PackedWeight& weight = weight_of(in[0]).packed();
   const DType x = dtype_of("x", in[2]);
-  const DType y = x == DType::int8 ? DType::float16 : x;
+  const DType y = size_of(x) == 1 ? DType::float16 : x;
   const Target& target = target_named(string_of("the target", in[3]));
   const Request request = gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]),
                                              {x, y, y, true, {}, x != y});
@@ -122,11 +128,11 @@ Reference matmul(Arguments in) {
   const ArrayView x = view_of("x", in[0]);
   const Weight& weight = weight_of(in[1]);
   const ArrayView out = view_of("out", in[2]);
-  MatmulOptions options{.bias = optional_view_of("bias", in[3]),
-                        .batch_invariant = truth_of(in[5]),
-                        .stream = stream_of(in[6]),
-                        .x_scales = optional_view_of("x_scales", in[8])};
-  if (in[4] != Py_None) options.activations = activations_named(string_of("activations", in[4]));
+  const MatmulOptions options{.bias = optional_view_of("bias", in[3]),
+                              .activations = activations_of(in[4]),
+                              .batch_invariant = truth_of(in[5]),
+                              .stream = stream_of(in[6]),
+                              .x_scales = optional_view_of("x_scales", in[8])};
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
   return none();
@@ -232,7 +238,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
                             p::method<p::plans, 4>("plans"),
-                            p::method<p::warmup, 3>("warmup"),
+                            p::method<p::warmup, 5>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::result_dtype, 3>("result_dtype"),

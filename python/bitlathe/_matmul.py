@@ -18,7 +18,7 @@ def matmul(
 ) -> Any:
     """x [..., K] @ w.T + bias, as an array of x's kind.
 
-    `activations="int8"` or `"e4m3"` rounds x on the fly; `x_scales`, one a row, goes with an x that has 8 bits already.
+    `activations` ("int8", "e4m3" or "int4") rounds x on the fly; `x_scales`, one a row, goes with an 8-bit x.
     With `batch_invariant`, a row's bits do not depend on the other rows or on their number. The result has x's dtype
     unless `out_dtype` or `out` has another.
     """
@@ -45,8 +45,16 @@ def matmul(
     return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
 
 
-def warmup(w: Weight, max_m: int, dtype: Any = None) -> None:
+def warmup(
+    w: Weight, max_m: int, dtype: Any = None, activations: str | None = None, batch_invariant: bool = False
+) -> None:
     """Compiles what `matmul` needs for up to `max_m` rows of x: for `dtype`, or else for float16 and bfloat16."""
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}")
-    _core.warmup(w._handle, max_m, ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),))
+    _core.warmup(
+        w._handle,
+        max_m,
+        ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),),
+        activations,
+        batch_invariant,
+    )

@@ -27,7 +27,7 @@ void bench(const BenchOptions& options) {
   const Device::Facts& facts = device->facts;
   const std::string usual = on_gpu || format_named(format).kind != Format::Kind::integer ? "none" : "int8";
   const std::string activations = options.activations.empty() ? usual : normalized(options.activations);
-  const std::optional<DType> rounding =
+  const std::optional<Activations> rounding =
       activations == "none" ? std::nullopt : std::optional(activations_named(activations));
   const Shape usual_tokens = on_gpu ? Shape{1, 16} : Shape{1};
 

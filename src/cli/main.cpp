@@ -32,7 +32,7 @@ int run(int argc, char** argv) {
   BenchOptions for_bench;
   CLI::App* added = command("bench", "Time matmuls beside a kernel that only reads the same bytes", for_bench, bench);
   add_workload(*added, for_bench.workload);
-  added->add_option("--activations", for_bench.activations, "int8, e4m3 or none [int8 for integers on the CPU]");
+  added->add_option("--activations", for_bench.activations, "int8, e4m3, int4 or none [int8 for integers on the CPU]");
   added->add_option("-m,--tokens", for_bench.tokens, "Rows of x [1, and 16 on a GPU]")
       ->delimiter(',')
       ->check(CLI::Range(1, 1 << 20));

@@ -36,6 +36,11 @@ Array random_matrix(Device& device, DType dtype, const Shape& shape, std::int64_
   return array;
 }
 
+// As a share of the root of a sum's squared products.
+double tolerance_for(std::optional<Activations> activations) {
+  return activations == Activations::int4 ? 0.8 : activations ? 0.12 : 0.015;
+}
+
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
@@ -61,7 +66,7 @@ ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& 
 }
 
 // The last token against the first rows, in float64.
-void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) const {
+void ColdWeights::check(const ArrayView& x, const ArrayView& y, double tolerance) const {
   const PackedWeight& weight = copies_[0].packed();
   const Slab slab = weight.unpack(0, std::min(tile_rows, weight.rows()));
   std::vector<float> inputs(weight.scheme.columns);
@@ -78,7 +83,7 @@ void ColdWeights::check(const ArrayView& x, const ArrayView& y, bool rounded) co
       sum += product;
       squares += product * product;
     }
-    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * (rounded ? 0.12 : 0.015))) {
+    if (!(std::abs(outputs[row] - sum) <= std::abs(sum) / 128 + std::sqrt(squares) * tolerance)) {
       throw system_error("the matmul on {} is wrong: output {} is {} but should be {}", device_->facts.name, row,
                          outputs[row], sum);
     }
@@ -95,7 +100,7 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
   for (const GpuPlan& plan : plans) {
     device_->upload(slice(y.view, tokens - 1, 1).data, blank.data(), std::ssize(blank), nullptr);
     matmul(x.view, copies_[0], y.view, {}, &plan);
-    check(x.view, y.view, false);
+    check(x.view, y.view, tolerance_for(std::nullopt));
   }
   // With many tokens a weight's first read no longer counts, and a few calls do.
   const std::size_t calls = tokens > 256 ? 3 : std::clamp<std::size_t>(copies_.size(), 8, 64);
@@ -114,7 +119,8 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
   return medians;
 }
 
-ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const {
+ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype,
+                                        std::optional<Activations> activations) const {
   const Shape& shape = copies_[0].shape();
   const Array x = random_matrix(*device_, dtype, {tokens, shape[1]}, shape[1]);
   const Array y = new_array(*device_, dtype, {tokens, shape[0]});
@@ -122,7 +128,7 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype, std::o
     for (const Weight& weight : copies_) matmul(x.view, weight, y.view, {.activations = activations, .stream = stream});
   };
   multiply(nullptr);
-  check(x.view, y.view, activations.has_value());
+  check(x.view, y.view, tolerance_for(activations));
 
   const bool on_gpu = device_->facts.target.family == Family::cuda;
   const Executable& reader = device_->executable(read_request(device_->facts.target.family));

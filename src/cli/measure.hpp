@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bitlathe/matmul.hpp"
 #include "ops/gpu_plan.hpp"
 #include "ops/packed_weight.hpp"
 
@@ -21,7 +22,7 @@ class ColdWeights {
   };
 
   // Throws if the matmul's result is wrong.
-  [[nodiscard]] Times measure(std::int64_t tokens, DType dtype, std::optional<DType> activations) const;
+  [[nodiscard]] Times measure(std::int64_t tokens, DType dtype, std::optional<Activations> activations) const;
   // The median seconds of each plan, whose results are checked too.
   [[nodiscard]] std::vector<double> compare(std::span<const GpuPlan> plans, std::int64_t tokens, DType dtype) const;
 
@@ -29,7 +30,7 @@ class ColdWeights {
   [[nodiscard]] std::int64_t size() const { return copies_[0].nbytes(); }
 
  private:
-  void check(const ArrayView& x, const ArrayView& y, bool rounded) const;
+  void check(const ArrayView& x, const ArrayView& y, double tolerance) const;
 
   Device* device_;
   std::vector<Weight> copies_;

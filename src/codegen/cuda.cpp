@@ -147,7 +147,8 @@ class CudaPrinter final : public CPrinter {
       case OpCode::shuffle: return shuffle(op);
       case OpCode::sync_warp: return "__syncwarp()";
       case OpCode::barrier: return "__syncthreads()";
-      case OpCode::cluster_arrive: return R"(asm volatile("barrier.cluster.arrive;" ::: "memory"))";
+      case OpCode::cluster_arrive:
+        return text(R"(asm volatile("barrier.cluster.arrive{};" ::: "memory"))", op.number != 0 ? ".relaxed" : "");
       case OpCode::cluster_wait: return R"(asm volatile("barrier.cluster.wait;" ::: "memory"))";
       default: throw compile_error(op.where, text("CUDA has no '{}'", name_of(op.code)));
     }

@@ -91,7 +91,7 @@ enum class OpCode : std::uint8_t {
   shuffle,  // (value, lane)
   sync_warp,
   barrier,
-  cluster_arrive,
+  cluster_arrive,  // with the number 1 it orders no memory, and says only that the block has started
   cluster_wait,
 };
 
@@ -139,7 +139,7 @@ enum class Effect : std::uint8_t {
   barrier_arrive,  // (barrier, bytes of bulk copies that the phase must also wait for); with -1, it does not arrive
   barrier_wait,    // (barrier, parity): until a phase of that parity has ended
   bulk_copy,       // (barrier, ...): its stores land some time before the end of the phase
-  async_mma,       // its loads happen some time before the wait for their group
+  async_mma,       // its loads, and its reading of the first operand, happen some time before the wait for their group
   mma_commit,
   mma_wait,
 };

@@ -9,6 +9,7 @@ namespace {
 
 Target gpu(int version, std::int64_t shared_kib) {
   Target target{text("cuda:sm_{}", version), Family::cuda, {"sm_80"}, 16, shared_kib * 1024};
+  if (version >= 89) target.features.emplace_back("sm_89");
   if (version >= 90) target.features.emplace_back("sm_90");
   if (version == 90) target.features.emplace_back("sm_90a");  // what later cards dropped again, such as wgmma
   return target;

@@ -136,11 +136,13 @@ Object thread_index(Elaborator& e, Arguments& /*arguments*/) {
 
 // On a CPU a block is one thread, which has nobody to wait for. A cluster of one needs only a barrier.
 void add_synchronization(Scope& scope, OpCode code) {
-  add_builtin(scope, std::string(ir::name_of(code)), [code](Elaborator& e, Arguments&) {
+  add_builtin(scope, std::string(ir::name_of(code)), [code](Elaborator& e, Arguments& arguments) {
     need_grid(e);
+    const std::optional<Object> given = code == OpCode::cluster_arrive ? arguments.optional("relaxed") : std::nullopt;
+    const bool relaxed = given && e.expect<bool>(*given, "True or False");
     const bool alone = e.kernel.cluster == 1 && code >= OpCode::cluster_arrive;
     if (e.target->family == Family::cpu || (alone && code == OpCode::cluster_arrive)) return Object{};
-    e.builder.emit({alone ? OpCode::barrier : code});
+    e.builder.emit({.code = alone ? OpCode::barrier : code, .number = relaxed ? 1 : 0});
     return Object{};
   });
 }

@@ -29,7 +29,7 @@ Prepared prepare(const MatmulCall& call, std::int64_t step) {
   const DType given = call.xs[0].dtype;
   const bool integers =
       weight.scheme.format.kind == Format::Kind::integer;  // the other formats gain nothing from a rounded x
-  const DType dtype = integers ? call.options->activations.value_or(DType::float32) : DType::float32;
+  const DType dtype = integers && call.options->activations ? DType::int8 : DType::float32;
   const std::int64_t columns = weight.columns.shape[0];
   Prepared prepared{new_array(*weight.device, dtype, {call.tokens, columns}),
                     new_array(*weight.device, DType::float32, {call.tokens, columns / step, 3})};

@@ -17,13 +17,21 @@ constexpr std::int64_t max_tokens = 1 << 28;
 
 enum class Stage : std::uint8_t { gather, quantize, multiply, add_terms };
 
-std::uint64_t variant(Stage stage, const GpuOperands& operands, int detail = 0) {
-  std::uint64_t number = static_cast<std::uint64_t>(detail) << 8 |
-                         (operands.term.value_or(3) << 2 | (operands.scaled_x ? 2 : 0) | (operands.chunked_y ? 1 : 0));
-  for (const DType dtype : {operands.x, operands.y, operands.bias.value_or(DType::boolean)})
-    number = number << 8 | static_cast<std::uint64_t>(dtype);
-  return number << 8 | static_cast<std::uint64_t>(stage);
+// A number for one of a weight's kernels, from up to seven values that each fit a byte.
+template <typename... Values>
+std::uint64_t variant(Stage stage, Values... values) {
+  static_assert(sizeof...(values) < 8);
+  auto number = static_cast<std::uint64_t>(stage);
+  int shift = 0;
+  ((number |= std::uint64_t{static_cast<std::uint8_t>(values)} << (shift += 8)), ...);
+  return number;
 }
+
+std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
+  return array ? std::optional(array->dtype) : std::nullopt;
+}
+
+constexpr DType absent = DType::boolean;
 
 // Whether a matrix of 16-bit numbers has separate rows of whole, aligned 16-byte chunks.
 bool is_chunked(const ArrayView& matrix) {
@@ -33,9 +41,7 @@ bool is_chunked(const ArrayView& matrix) {
 }
 
 bool fits_float16(const Format& format) {
-  if (format.kind == Kind::table)
-    return std::max(format.highest, -format.lowest) >= 0x1p-4F &&
-           std::max(format.highest, -format.lowest) <= 0x1.ffcp15F;
+  if (format.kind == Kind::table) return format.reach() >= 0x1p-4F && format.reach() <= 0x1.ffcp15F;
   return format.highest <= 0x1.ffcp15F;
 }
 
@@ -59,7 +65,7 @@ Array staged(const MatmulCall& call, int terms) {
   const DType dtype = terms > 1 ? DType::bfloat16 : given;
   const std::int64_t columns = weight.columns.shape[0];
   Array copy = scratch_array(*weight.device, dtype, {call.tokens, terms, columns}, call.options->stream);
-  const Executable& gather = weight.executable(variant(Stage::gather, {given, {}, dtype}), [&] {
+  const Executable& gather = weight.executable(variant(Stage::gather, given, dtype), [&] {
     return Request{"gpu_staging", "gather", {{"x.dtype", given}, {"staged.dtype", dtype}}};
   });
   std::int64_t first = 0;
@@ -71,48 +77,59 @@ Array staged(const MatmulCall& call, int terms) {
   return copy;
 }
 
-// Whether level - zero is an int8, and a whole tile shares a scale.
-bool suits_int8_wgmma(const PackedWeight& weight) {
-  const Scheme& scheme = weight.scheme;
-  const bool fits = scheme.format.bits < 8 || (scheme.format.bias > 0 && !scheme.tables[zero_table]);
-  return scheme.format.kind == Kind::integer && fits && !is_shifted(scheme) &&
-         weight.packing.span >= weight.packing.tile_columns && weight.device->facts.target.has("sm_90a");
+// Whether the tensor cores take these levels, and can hold each weight's level - zero as one of them.
+bool multiplies_natively(const PackedWeight& weight, Activations levels) {
+  const Format& format = weight.scheme.format;
+  const Target& target = weight.device->facts.target;
+  const int signed_bits = format.bits + (format.bias > 0 && !weight.scheme.tables[zero_table] ? 0 : 1);
+  const bool is_integer = format.kind == Kind::integer;
+  if (is_shifted(weight.scheme) || weight.packing.span < weight.packing.tile_columns) return false;
+  if (levels == Activations::int8) return is_integer && signed_bits <= 8;
+  if (levels == Activations::int4) return is_integer && signed_bits <= 4 && !target.has("sm_90");
+  const bool is_small_float = format.kind == Kind::floating && weight.magnitudes.finite && format.exponent_bits <= 4 &&
+                              format.bits - format.exponent_bits <= 4;
+  return target.has("sm_90a") && (is_integer ? format.bits <= 4 : is_small_float);
 }
 
-// Levels stay int8 where that is faster. Otherwise they become 16-bit floats, which hold them exactly.
-DType dtype_for_levels(const MatmulCall& call, DType levels) {
-  const Format& format = call.weight->scheme.format;
-  const bool compute_bound =
-      call.ys[0].shape[0] > 64 && !call.options->batch_invariant && call.ys[0].dtype != DType::int32;
-  if (levels == DType::int8 && compute_bound && suits_int8_wgmma(*call.weight)) return levels;
-  return fits_float16(format) ? DType::float16 : DType::bfloat16;
+// Levels stay narrow where that is faster, two int4 to a uint8. Otherwise they become 16-bit floats, which hold them
+// exactly. A tile's sum of e4m3 products has 14 bits, which is too few for a float32 result.
+DType dtype_for_levels(const MatmulCall& call, Activations levels) {
+  const PackedWeight& weight = *call.weight;
+  const DType y = call.ys[0].dtype;
+  const bool compute_bound = std::ranges::all_of(call.ys, [](const ArrayView& rows) { return rows.shape[0] > 64; });
+  if (compute_bound && !call.options->batch_invariant && (y != DType::int32 || weight.packing.has_short_sums())) {
+    if (levels == Activations::int4 && multiplies_natively(weight, levels)) return DType::uint8;
+    if (levels != Activations::e4m3 && multiplies_natively(weight, Activations::int8)) return DType::int8;
+    if (levels == Activations::e4m3 && size_of(y) == 2 && multiplies_natively(weight, levels)) return DType::e4m3;
+  }
+  return fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
 }
 
 // The levels [tokens, packed columns], and their scales.
-std::pair<Array, Array> quantized(const MatmulCall& call, DType levels) {
+std::pair<Array, Array> quantized(const MatmulCall& call, Activations levels) {
   const PackedWeight& weight = *call.weight;
   const Stream stream = call.options->stream;
-  const Array staged =
-      scratch_array(*weight.device, dtype_for_levels(call, levels), {call.tokens, weight.columns.shape[0]}, stream);
+  const DType dtype = dtype_for_levels(call, levels);
+  const std::int64_t columns = weight.columns.shape[0] / (dtype == DType::uint8 ? 2 : 1);
+  const Array staged = scratch_array(*weight.device, dtype, {call.tokens, columns}, stream);
   const Array scales = scratch_array(*weight.device, DType::float32, {call.tokens}, stream);
+  const std::optional<DType> given_dtype = dtype_of(call.x_scales);
   std::int64_t first = 0;
   for (const ArrayView& x : call.xs) {
     const bool chunked = is_chunked(x) && !weight.packing.reordered;
-    const GpuOperands types{x.dtype, call.x_scales ? std::optional(call.x_scales->dtype) : std::nullopt,
-                            staged.view.dtype, chunked};
     const auto request = [&] {
       return Request{"gpu_quantize",
                      "quantize",
                      {{"x.dtype", x.dtype},
-                      {"staged.dtype", types.y},
-                      {"levels", levels},
+                      {"staged.dtype", dtype},
+                      {"limit", std::array{127, 448, 7}.at(static_cast<int>(levels))},
                       {"chunked", chunked},
-                      {types.bias ? "given_scales.dtype" : "given_scales",
-                       types.bias ? lang::Constant(*types.bias) : lang::Constant()}}};
+                      {given_dtype ? "given_scales.dtype" : "given_scales",
+                       given_dtype ? lang::Constant(*given_dtype) : lang::Constant()}}};
     };
     const std::optional<ArrayView> given =
         call.x_scales ? std::optional(slice(*call.x_scales, first, x.shape[0])) : std::nullopt;
-    weight.executable(variant(Stage::quantize, types, static_cast<int>(levels)), request)
+    weight.executable(variant(Stage::quantize, x.dtype, dtype, given_dtype.value_or(absent), chunked, levels), request)
         .run({x, given, weight.columns, slice(staged.view, first, x.shape[0]), slice(scales.view, first, x.shape[0])},
              stream);
     first += x.shape[0];
@@ -124,15 +141,17 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
               const std::optional<ArrayView>& bias, const ArrayView& y, std::optional<int> term, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const bool invariant = call.options->batch_invariant;
-  const GpuOperands operands{
-      x.dtype, bias ? std::optional(bias->dtype) : std::nullopt, y.dtype, is_chunked(y), term, x_scales.has_value()};
+  const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, is_chunked(y), term, x_scales.has_value()};
   const auto request = [&] {
     const GpuPlan plan = given != nullptr ? *given : gpu_plans(weight, y.shape[0], x.dtype, y.dtype, invariant).at(0);
     return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
   };
-  const int detail = 2 * segment_of(y.shape[0]) + (invariant ? 1 : 0);
-  const Executable& kernel = given != nullptr ? weight.device->executable(request())
-                                              : weight.executable(variant(Stage::multiply, operands, detail), request);
+  const int flags =
+      (operands.chunked_y ? 1 : 0) | (x_scales ? 2 : 0) | (invariant ? 4 : 0) | (sheds_tokens(y.shape[0]) ? 8 : 0);
+  const std::uint64_t number = variant(Stage::multiply, x.dtype, y.dtype, operands.bias.value_or(absent),
+                                       term.value_or(-1), segment_of(y.shape[0]), flags);
+  const Executable& kernel =
+      given != nullptr ? weight.device->executable(request()) : weight.executable(number, request);
   const std::array<Argument, 10> arguments{x,
                                            {weight.words, true},
                                            {weight.records, true},
@@ -144,7 +163,7 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
                                            weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
                                            std::int64_t{weight.device->facts.processors}};
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()),
-             call.options->stream);  // the last two are for wgmma
+             call.options->stream);  // the last two are for kernels with a ring
 }
 
 void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView& y, const GpuPlan* given) {
@@ -157,9 +176,9 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
         view_on(*weight.device, slice(parts.view, pass, 1).data, DType::float32, {x.shape[0], y.shape[1]});
     multiply(call, x, std::nullopt, std::nullopt, sums, passes > 1 ? std::optional(pass) : std::nullopt, given);
   }
-  const GpuOperands operands{x.dtype, call.bias ? std::optional(call.bias->dtype) : std::nullopt, y.dtype};
+  const GpuOperands operands{x.dtype, dtype_of(call.bias), y.dtype};
   weight
-      .executable(variant(Stage::add_terms, operands),
+      .executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
                   [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
       .run({parts.view, call.bias, y}, call.options->stream);
 }
@@ -169,25 +188,40 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
   const Scheme& scheme = weight.scheme;
   const Device::Facts& facts = weight.device->facts;
-  const bool may_round = x == DType::int8 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
-  const bool heavy =
-      scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) || scheme.has_global_scale;
-  return {&weight.packing, weight.rows(), segment_of(tokens), batch_invariant, may_round,
-          heavy,           &facts.target, facts.processors,   x == DType::int8};
+  const bool may_round = size_of(x) == 1 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
+  const bool heavy = scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) ||
+                     has_early_global_scale(scheme);
+  return {.packing = &weight.packing,
+          .rows = weight.rows(),
+          .segment = segment_of(tokens),
+          .target = &facts.target,
+          .processors = facts.processors,
+          .batch_invariant = batch_invariant,
+          .may_round_weights = may_round,
+          .heavy = heavy,
+          .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
+          .x = x};
 }
 
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
                                bool batch_invariant) {
   std::vector<GpuPlan> plans = gpu_plans(gpu_problem(weight, tokens, x, y, batch_invariant));
-  const auto tuned = std::ranges::find(plans, tuned_plan(tuning_key(weight, segment_of(tokens))));
-  if (tuned != plans.end() && x != DType::int8) std::rotate(plans.begin(), tuned, tuned + 1);
+  if (const std::optional<GpuPlan> tuned = tuned_plan(tuning_key(weight, segment_of(tokens)));
+      tuned && size_of(x) > 1) {
+    std::ranges::stable_partition(plans, [&](GpuPlan plan) {
+      if (plan.has_ring()) plan.stages = tuned->stages;  // which follow from the room that a format leaves
+      return plan == *tuned;
+    });
+  }
+  for (GpuPlan& plan : plans) plan = fitted(plan, tokens);
   return plans;
 }
 
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   if (call.tokens > max_tokens) throw value_error("x has {} rows, but a GPU takes at most {}", call.tokens, max_tokens);
   if (size_of(call.xs[0].dtype) == 1 || call.options->activations) {
-    const auto [levels, scales] = quantized(call, call.options->activations.value_or(call.xs[0].dtype));
+    const Activations own_kind = call.xs[0].dtype == DType::int8 ? Activations::int8 : Activations::e4m3;
+    const auto [levels, scales] = quantized(call, call.options->activations.value_or(own_kind));
     for (std::int64_t first = 0; const ArrayView& y : call.ys) {
       const std::optional<ArrayView> own =
           y.dtype == DType::int32 ? std::nullopt : std::optional(slice(scales.view, first, y.shape[0]));

@@ -3,16 +3,32 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <span>
 
 #include "support/integers.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
 
-constexpr int deepest_ring = 8;
+constexpr int deepest_ring = 10;
+constexpr std::int64_t widest_box = 2048;  // bytes
+
+struct BlockShape {
+  int warps_n;
+  int warps_k;
+  int row_tiles;
+  int depth;
+};
 
 std::int64_t records_in_tile(const Packing& packing) {
   return std::max<std::int64_t>(packing.tile_columns / packing.span, 1);
+}
+
+// Bytes of records that a row tile has in a stage of the ring.
+std::int64_t tables_in_stage(const GpuPlan& plan, const Packing& packing) {
+  const std::int64_t shared_by = std::max<std::int64_t>(packing.span / packing.tile_columns, 1);
+  return records_in_tile(packing) * (ceil_div(plan.warps_k * plan.depth - 1, shared_by) + 1) * packing.record_size;
 }
 
 // Where records or wide codes take many registers, a warp can have only one tile of rows.
@@ -46,33 +62,99 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   }
 }
 
+// A plan for each split of K that leaves no block waiting, with as many stages as there is room for.
+void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+  const std::int64_t room = (problem.target->shared_limit + 1024) / plan.resident - 1024;
+  const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles) *
+                            ceil_div(1 << problem.segment, plan.tokens);
+  const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.depth);
+  const int places = problem.processors * (plan.kernel == GpuPlan::warpgroups ? plan.resident : 1);
+  if (tables_in_stage(plan, *problem.packing) > widest_box) return;
+  for (const int split : {1, 2, 3, 4, 6, 8}) {
+    if (split > 1 && (problem.batch_invariant || jobs * split > places || 2 * split > steps)) break;
+    plan.split = split;
+    plan.stages = deepest_ring;
+    while (plan.stages >= 3 && shared_size(plan, problem) > room) --plan.stages;
+    if (plan.stages >= 3) plans.push_back(plan);
+  }
+}
+
+// Half a multiprocessor for each block, so that the next kernel's has room to start.
+void add_streaming(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+  constexpr std::array<BlockShape, 17> shapes{{{1, 4, 1, 1},
+                                               {1, 8, 1, 1},
+                                               {1, 8, 1, 2},
+                                               {2, 4, 1, 1},
+                                               {1, 8, 2, 1},
+                                               {3, 4, 1, 1},
+                                               {4, 2, 1, 1},
+                                               {4, 2, 1, 2},
+                                               {2, 4, 2, 1},
+                                               {1, 8, 4, 1},
+                                               {5, 2, 1, 1},
+                                               {6, 2, 1, 1},
+                                               {7, 1, 1, 2},
+                                               {8, 1, 1, 1},
+                                               {8, 1, 1, 2},
+                                               {4, 2, 2, 1},
+                                               {7, 1, 2, 1}}};
+  constexpr std::array<BlockShape, 5> in_order{{{1, 1, 1, 4}, {2, 1, 1, 4}, {4, 1, 1, 1}, {4, 1, 1, 2}, {8, 1, 1, 2}}};
+  const int tokens = 1 << problem.segment;
+  for (const auto [warps_n, warps_k, row_tiles, depth] :
+       problem.batch_invariant ? std::span<const BlockShape>(in_order) : shapes) {
+    const bool cramped = row_tiles > 2 || warps_n * warps_k > 8;  // in its registers
+    if ((is_bulky(problem) && (row_tiles * depth > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
+        (row_tiles > 2 && tokens > 8))
+      continue;
+    add_rings({GpuPlan::streaming, tokens, warps_n, warps_k, row_tiles, 1, 0, 2, depth}, problem, plans);
+  }
+}
+
 // ptxas serializes `wgmma` if a thread's registers do not suffice.
 bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
-  if (problem.int8_x) return plan.tokens <= 128 && plan.warps_n == 8 && plan.resident == 1;
+  const bool one_group = plan.warps_n * plan.warps_k == 4;
+  if (size_of(problem.x) == 1) {
+    const int sums = plan.row_tiles * plan.tokens;
+    const bool stays_whole = problem.x == DType::int8 && problem.packing->has_short_sums();
+    return plan.resident == 1 && sums <= (stays_whole ? 256 : 128) &&
+           plan.row_tiles * plan.depth == 2;  // one tile overlaps the other
+  }
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
-  const int shared_out = plan.warps_n == 8 ? 96 : 168;
-  return plan.row_tiles * for_each_tile + (problem.heavy ? 76 : 52) <= (plan.resident == 1 ? 232 : shared_out) &&
-         (plan.row_tiles == 1 || (!is_bulky(problem) && (plan.resident == 1 || plan.warps_n == 4)));
+  const int available = plan.resident == 1 ? 232 : one_group ? 168 : 96;
+  return plan.row_tiles * for_each_tile + (problem.heavy ? 76 : 52) <= available &&
+         (plan.row_tiles == 1 || available > 96) && (plan.row_tiles * plan.depth == 1 || !is_bulky(problem));
 }
 
 void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+  constexpr std::array<BlockShape, 8> shapes{
+      {{4, 1, 1, 1}, {4, 1, 1, 2}, {4, 1, 2, 1}, {4, 2, 1, 1}, {4, 2, 2, 1}, {8, 1, 1, 1}, {8, 1, 1, 2}, {8, 1, 2, 1}}};
   const int m = 1 << problem.segment;
   for (int tokens = std::clamp(m / 4, std::min(m, 32), 128); tokens <= std::min(m, 256); tokens *= 2) {
-    for (const auto& [warps, row_tiles] : {std::pair(4, 1), {8, 1}, {4, 2}, {8, 2}}) {
-      const std::int64_t jobs = ceil_div(problem.rows, tile_rows * warps * row_tiles) * (m / tokens);
-      for (const int resident : {1, 2}) {
-        for (const int split : {1, 2, 3, 4, 6, 8}) {
-          if (split > 1 &&
-              (jobs * split > std::int64_t{2} * resident * problem.processors || 2 * split > problem.packing->k_tiles))
-            break;
-          GpuPlan plan{GpuPlan::warpgroups, tokens, warps, 1, row_tiles, split, deepest_ring, resident};
-          const std::int64_t room = (problem.target->shared_limit + 1024) / resident - 1024;
-          while (plan.stages >= 3 && shared_size(plan, problem) > room) --plan.stages;
-          if (plan.stages >= 3 && registers_suffice(plan, problem)) plans.push_back(plan);
-        }
+    for (const auto [warps_n, warps_k, row_tiles, depth] : shapes) {
+      for (int resident = warps_n * warps_k == 4 ? 2 : 1; resident <= 2; ++resident) {
+        const GpuPlan plan{GpuPlan::warpgroups, tokens, warps_n, warps_k, row_tiles, 1, 0, resident, depth};
+        if (registers_suffice(plan, problem)) add_rings(plan, problem, plans);
       }
     }
   }
+}
+
+// As kernels/hopper_ring.py and kernels/hopper_exchange.py lay it out.
+std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& problem) {
+  const Packing& packing = *problem.packing;
+  const bool streaming = plan.kernel == GpuPlan::streaming;
+  const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
+  const std::int64_t tiles = std::int64_t{plan.warps_k} * plan.depth;
+  const std::int64_t in_box = std::min<std::int64_t>(tiles, 4);
+  const std::int64_t x = streaming ? tiles / in_box * round_up(plan.tokens * (256 * in_box + 16), 128)
+                                   : tiles * plan.tokens * 128 * size_of(problem.x);
+  const std::int64_t ring = plan.stages * (x + block_tiles * tiles * 4 * packing.tile_words +
+                                           round_up(block_tiles * tables_in_stage(plan, packing), 128));
+  const bool has_parts = plan.split * plan.warps_k > 1;
+  const std::int64_t parts = has_parts ? plan.warps_k * block_tiles * ceil_div(plan.tokens, 2) * 128 : 0;
+  const std::int64_t stores = streaming ? 0 : plan.warps_n * plan.warps_k * (has_parts ? 512 : 1024);
+  const std::int64_t table = streaming && problem.looks_up ? 32 << 10 : 0;
+  return (plan.split > 1 ? round_up(std::max(ring, parts), 1024) : round_up(ring, 1024) + parts) + stores + table + 640;
 }
 
 }  // namespace
@@ -81,29 +163,49 @@ int segment_of(std::int64_t m) {
   return std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(m - 1))), last_segment);
 }
 
+bool sheds_tokens(std::int64_t m) {
+  const int segment = segment_of(m);
+  return segment >= 6 && segment <= 8 && 4 * m <= 3 << segment;
+}
+
+GpuPlan fitted(GpuPlan plan, std::int64_t m) {
+  if (plan.kernel == GpuPlan::warpgroups && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
+  return plan;
+}
+
+std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m) {
+  std::vector<std::int64_t> sizes;
+  for (std::int64_t end = 1; end < 2 * max_m && end <= 1 << last_segment; end *= 2) {
+    if (end / 4 * 3 < max_m && end >= 4 && sheds_tokens(end / 4 * 3)) sizes.push_back(end / 4 * 3);
+    sizes.push_back(std::min(end, max_m));
+  }
+  return sizes;
+}
+
 std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
+  if (plan.has_ring()) return shared_size_with_ring(plan, problem);
   const Packing& packing = *problem.packing;
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t tables =
       round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
-  const std::int64_t ring = plan.stages * (block_tiles * 4 * packing.tile_words + tables +
-                                           plan.tokens * packing.tile_columns * (problem.int8_x ? 1 : 2));
+  const std::int64_t ring =
+      plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
-  if (plan.kernel != GpuPlan::warpgroups)
-    return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
-  return round_up(plan.split > 1 ? std::max(ring, inbox) : ring + std::int64_t{plan.warps_n} * 1024, 1024) + 256;
+  return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
 }
 
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
-  const bool has_warpgroups = problem.may_round_weights && !problem.batch_invariant && problem.target->has("sm_90a");
-  const int most_for_few = has_warpgroups || is_bulky(problem) ? 5 : 6;
+  const bool has_rings = problem.target->has("sm_90a");
   std::vector<GpuPlan> plans;
   const auto drop_misfits = [&] {
     std::erase_if(plans,
                   [&](const GpuPlan& plan) { return shared_size(plan, problem) > problem.target->shared_limit; });
   };
-  if (problem.segment <= most_for_few && !problem.batch_invariant) add_few_tokens(problem, plans);
-  if (problem.segment >= 4 && has_warpgroups) add_warpgroups(problem, plans);
+  if (has_rings && problem.segment <= 4) add_streaming(problem, plans);
+  if (has_rings && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
+    add_warpgroups(problem, plans);
+  if (plans.empty() && problem.segment <= (is_bulky(problem) ? 5 : 6) && !problem.batch_invariant)
+    add_few_tokens(problem, plans);
   drop_misfits();
   if (plans.empty()) add_many_tokens(problem, plans);
   drop_misfits();

@@ -5,14 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "bitlathe/array.hpp"
 #include "ir/target.hpp"
 #include "ops/packing.hpp"
 
 namespace bitlathe {
 
-// The constants of kernels/gpu_matmul.py and kernels/hopper_matmul.py.
+// The constants of kernels/gpu_matmul.py, which has the first two kinds of kernel, and of kernels/hopper_matmul.py.
 struct GpuPlan {
-  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups };
+  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups, streaming };
 
   int kernel = few_tokens;
   int tokens = 1;  // for each block
@@ -23,6 +24,9 @@ struct GpuPlan {
   int stages = 2;
   int resident = 1;  // blocks for each multiprocessor, where the kernel decides that
 
+  int depth = 1;  // tiles along K that a warp takes from each stage
+
+  [[nodiscard]] bool has_ring() const { return kernel == warpgroups || kernel == streaming; }
   bool operator==(const GpuPlan&) const = default;
 };
 
@@ -30,16 +34,24 @@ struct GpuPlan {
 inline constexpr int last_segment = 12;
 int segment_of(std::int64_t m);
 
+// A `wgmma` tile sheds a quarter of its tokens if M leaves them empty.
+bool sheds_tokens(std::int64_t m);
+GpuPlan fitted(GpuPlan plan, std::int64_t m);
+
+// One M for each kernel that calls up to `max_m` can need, the last of them `max_m` unless that is in the last segment.
+std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m);
+
 struct GpuProblem {
   const Packing* packing;
   std::int64_t rows;
   int segment;
+  const Target* target;
+  int processors;
   bool batch_invariant;    // then every plan sums in the same order
   bool may_round_weights;  // to the type of x, once they are scaled
   bool heavy;              // decoding or scaling takes more registers than for a plain integer
-  const Target* target;
-  int processors;
-  bool int8_x = false;  // which only `wgmma` takes
+  bool looks_up;           // each code is found in a table of more than eight values
+  DType x;                 // as the kernel gets it; a uint8 holds two int4
 };
 
 // Best first.

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/requests.hpp"
+
 namespace bitlathe {
 
 Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
   const Format& format = scheme.format;
-  const double reach = std::max(format.highest, -format.lowest) + (format.kind == Format::Kind::integer ? 1 : 0);
+  const double reach = format.reach() + (format.kind == Format::Kind::integer ? 1 : 0);
   for (std::int64_t row = 0; row < slab.rows; ++row) {
     const RowTables tables(scheme, slab, row);
     for (std::int64_t group = 0; group < scheme.groups; ++group) {
-      const double scale = std::abs(double{tables.scales[group]} * tables.global_scale);
+      const double scale =
+          std::abs(double{tables.scales[group]} * (has_early_global_scale(scheme) ? tables.global_scale : 1));
       if (scale > 0) finest_scale = std::min(finest_scale, scale);
       largest_scale = std::max(largest_scale, scale);
       largest_value =
@@ -34,7 +37,7 @@ std::optional<double> Magnitudes::boost(const Format& format, DType dtype) const
   const bool is_half = dtype == DType::float16;
   const double room = (is_half ? 0x1.ffcp15 : 0x1.fep127) / std::max(largest_value, largest_scale);
   const double factor = std::min(std::exp2(std::logb(room)), is_half ? 0x1p100 : 1.0);
-  const double finest = finest_scale * factor * std::min(std::max(format.highest, -format.lowest), 1.0F);
+  const double finest = finest_scale * factor * std::min(format.reach(), 1.0F);
   return finest >= (is_half ? 0x1p-14 : 0x1p-110) && factor >= 0x1p-100 ? std::optional(factor) : std::nullopt;
 }
 

@@ -11,9 +11,9 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t longest_int32_sum = 1 << 16;
-
 constexpr std::array eight_bit{DType::int8, DType::e4m3};
+
+constexpr std::array<std::string_view, 3> activation_names{"int8", "e4m3", "int4"};
 
 bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
 
@@ -33,15 +33,13 @@ ArrayView operand(std::string_view name, const ArrayView& given, const Device& d
                    device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
 }
 
-void check_activations(const ArrayView& x, std::optional<DType> activations, const Device& device) {
+void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device& device) {
   if (!activations) return;
-  const bool on_gpu = device.facts.target.family == Family::cuda;
-  if (activations != DType::int8 && !(on_gpu && activations == DType::e4m3)) {
-    throw value_error("activations is '{}', but on {} it must be None{}", name_of(*activations), device.facts.name,
-                      on_gpu ? ", 'int8' or 'e4m3'" : " or 'int8'");
-  }
-  if (is_eight_bit(x.dtype) && x.dtype != activations)
-    throw value_error("activations is '{}', but x is already {}", name_of(*activations), name_of(x.dtype));
+  const std::string_view name = activation_names.at(static_cast<int>(*activations));
+  if (activations != Activations::int8 && device.facts.target.family != Family::cuda)
+    throw value_error("activations is '{}', but on {} it must be None or 'int8'", name, device.facts.name);
+  if (is_eight_bit(x.dtype) && name_of(x.dtype) != name)
+    throw value_error("activations is '{}', but x is already {}", name, name_of(x.dtype));
 }
 
 // As one list.
@@ -88,9 +86,12 @@ DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased) {
                                                                                                : DType::float32;
 }
 
-DType activations_named(std::string_view name) {
-  if (const std::optional<DType> dtype = find_dtype(normalized(name))) return *dtype;
-  throw value_error("activations is '{}' but must be None, 'int8' or 'e4m3'", name);
+Activations activations_named(std::string_view name) {
+  const std::string word = normalized(name);
+  const std::optional<DType> dtype = find_dtype(word);  // which knows other spellings
+  const auto* found = std::ranges::find(activation_names, dtype ? name_of(*dtype) : word);
+  if (found != activation_names.end()) return static_cast<Activations>(found - activation_names.begin());
+  throw value_error("activations is '{}' but must be None, 'int8', 'e4m3' or 'int4'", name);
 }
 
 void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, const MatmulOptions& options,

@@ -22,7 +22,7 @@ struct MatmulCall {
 };
 
 // What users write for MatmulOptions::activations.
-DType activations_named(std::string_view name);
+Activations activations_named(std::string_view name);
 
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
 

@@ -11,6 +11,7 @@
 namespace bitlathe {
 
 inline constexpr std::int64_t tile_rows = 16;
+inline constexpr std::int64_t longest_int32_sum = 1 << 16;
 
 // Columns are put in the order of their groups, and each group is padded to a multiple of 16, so that kernels see
 // only whole steps. For the usual groups this moves nothing.
@@ -21,6 +22,9 @@ struct Packing {
 
   // For each packed column, the one that goes there, or -1.
   [[nodiscard]] std::vector<std::int32_t> source_columns(const Scheme& scheme) const;
+
+  // Whether a row has one record, and its sum of 8-bit products fits an int32.
+  [[nodiscard]] bool has_short_sums() const { return span == whole_row && k_tiles * tile_columns <= longest_int32_sum; }
 
   std::int64_t tile_columns;
   std::int64_t tile_words;

@@ -15,8 +15,10 @@ bool has_float_zeros(const Scheme& scheme) { return is_float(scheme.tables[zero_
 // Whether every scale, times a power of two that brings it into range, is a number of type `x`.
 bool has_short_scales(const Scheme& scheme, DType x) {
   const DType scales = scheme.tables[scale_table].value_or(x);
-  return !scheme.has_global_scale && scales != DType::float32 && (scales != DType::float16 || x == scales);
+  return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
 }
+
+}  // namespace
 
 // Shifting a float's fields into place loses its infinities and NaNs, unless its exponent is as wide as the operand's.
 std::string decoder_of(const Format& format, bool finite, DType x) {
@@ -24,8 +26,6 @@ std::string decoder_of(const Format& format, bool finite, DType x) {
   const bool same_exponent = format.exponent_bits == 5 && x == DType::float16;
   return finite || same_exponent ? names.at(static_cast<int>(format.kind)) : "table";
 }
-
-}  // namespace
 
 std::int32_t table_kind(const Scheme& scheme, Table table) {
   const std::optional<DType> dtype = scheme.tables[table];
@@ -70,6 +70,12 @@ std::vector<Request> cpu_requests(const Target& target) {
 
 bool is_shifted(const Scheme& scheme) { return has_float_zeros(scheme) || scheme.tables[offset_table].has_value(); }
 
+bool has_early_global_scale(const Scheme& scheme) {
+  const DType scales = scheme.tables[scale_table].value_or(DType::e4m3);
+  return scheme.has_global_scale &&
+         (scheme.tables[offset_table] || (scales != DType::e4m3 && scales != DType::float16));
+}
+
 lang::Constants output_constants(const GpuOperands& operands) {
   if (operands.bias) return {{"y.dtype", operands.y}, {"bias.dtype", *operands.bias}};
   return {{"y.dtype", operands.y}, {"bias", {}}};
@@ -77,8 +83,7 @@ lang::Constants output_constants(const GpuOperands& operands) {
 
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
-  constexpr std::array kernels{"few_tokens", "many_tokens", "warpgroups"};
-  const bool hopper = plan.kernel == GpuPlan::warpgroups;
+  const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming"}.at(plan.kernel);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.bits", scheme.format.bits},
@@ -86,6 +91,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"scheme.exponent_bits", scheme.format.exponent_bits},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
                             {"scheme.span", packing.span},
+                            {"scheme.short_sums", packing.has_short_sums()},
                             {"scheme.record_size", packing.record_size},
                             {"scheme.scales", table_kind(scheme, scale_table)},
                             {"scheme.zeros", table_kind(scheme, zero_table)},
@@ -94,18 +100,22 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"scheme.offsets_start", packing.table_starts[offset_table]},
                             {"scheme.float_zeros", has_float_zeros(scheme)},
                             {"scheme.short_scales", has_short_scales(scheme, operands.x)},
-                            {"scheme.has_global_scale", scheme.has_global_scale},
-                            {"plan.chunked", hopper && operands.chunked_y},
+                            {"scheme.early_global", has_early_global_scale(scheme)},
+                            {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
+                            {"plan.kernel", std::string(kernel)},
+                            {"plan.chunked", plan.kernel == GpuPlan::warpgroups && operands.chunked_y},
                             {"plan.tokens", plan.tokens},
                             {"plan.warps_n", plan.warps_n},
                             {"plan.warps_k", plan.warps_k},
                             {"plan.row_tiles", plan.row_tiles},
+                            {"plan.depth", plan.depth},
                             {"plan.split", plan.split},
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
   constants.merge(output_constants(operands));
   if (!operands.scaled_x) constants["x_scales"] = {};
-  return {hopper ? "hopper_matmul" : "gpu_matmul", kernels.at(plan.kernel), std::move(constants)};
+  if (plan.has_ring()) return {"hopper_matmul", "pipelined", std::move(constants)};
+  return {"gpu_matmul", kernel, std::move(constants)};
 }
 
 }  // namespace bitlathe

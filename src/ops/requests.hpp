@@ -37,8 +37,14 @@ struct GpuOperands {
   bool scaled_x = false;
 };
 
+// The method of kernels/gpu_decode.py for a format.
+std::string decoder_of(const Format& format, bool finite, DType x);
+
 // Whether some of each value is added after the scaling.
 bool is_shifted(const Scheme& scheme);
+
+// Whether a GPU puts the global scale on each scale. It goes on the result if no offset or overflow stands in the way.
+bool has_early_global_scale(const Scheme& scheme);
 
 lang::Constants output_constants(const GpuOperands& operands);
 

@@ -32,10 +32,10 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
       continue;
     }
     GpuPlan plan;
-    std::istringstream numbers(words.size() == 14 ? join(std::span(words).subspan(6), " ") : "");
+    std::istringstream numbers(words.size() == 15 ? join(std::span(words).subspan(6), " ") : "");
     numbers >> plan.kernel >> plan.tokens >> plan.warps_n >> plan.warps_k >> plan.row_tiles >> plan.split >>
-        plan.stages >> plan.resident;
-    if (!numbers) throw value_error("{}:{}: an entry is a card and 13 numbers", name, number);
+        plan.stages >> plan.resident >> plan.depth;
+    if (!numbers) throw value_error("{}:{}: an entry is a card and 14 numbers", name, number);
     table[join(std::span(words).first(6), " ")] = plan;
   }
 }
@@ -62,8 +62,8 @@ std::string tuning_key(const PackedWeight& weight, int segment) {
 }
 
 std::string to_string(const GpuPlan& plan) {
-  return text("{} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles,
-              plan.split, plan.stages, plan.resident);
+  return text("{} {} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles,
+              plan.split, plan.stages, plan.resident, plan.depth);
 }
 
 std::optional<GpuPlan> tuned_plan(const std::string& key) {

@@ -16,22 +16,32 @@ class Finder {
     }
   }
 
-  void visit(const ir::Op& op) {
+  // Returns whether every thread that leaves the region has waited for the previous kernel.
+  bool visit(const ir::Region& region, bool waited) {
+    for (const ir::Op& op : region.ops) {
+      waited |= op.code == OpCode::call && kernel_->callee(op).effect == ir::Effect::grid_dependency;
+      visit(op, waited);
+      for (const ir::Region& inner : op.regions) visit(inner, waited);
+    }
+    return waited;
+  }
+
+ private:
+  void visit(const ir::Op& op, bool waited) {
     if (op.code == OpCode::call) {
       const ir::Region& body = kernel_->callee(op).body;
       for (std::size_t i = 0; i < op.operands.size(); ++i) origin_[body.arguments[i].id] = origin_[op.operands[i].id];
-      walk(body, [&](const ir::Op& inner) { visit(inner); });
+      visit(body, waited);
     } else if (op.result && kernel_->type(*op.result).space == ir::Space::global) {
       origin_[op.result->id] = origin_[op.operands[0].id];
     } else if (op.code == OpCode::load || op.code == OpCode::store) {
       if (ir::Parameter* parameter = origin_[op.operands[0].id]) {
         (op.code == OpCode::load ? parameter->read : parameter->written) = true;
-        parameter->used_early |= !kernel_->waits_for_predecessor;
+        parameter->used_early |= !waited;
       }
     }
   }
 
- private:
   ir::Kernel* kernel_;
   std::unordered_map<int, ir::Parameter*> origin_;
 };
@@ -39,12 +49,7 @@ class Finder {
 }  // namespace
 
 void find_accesses(ir::Kernel& kernel, const Target& /*target*/) {
-  Finder finder(kernel);
-  for (const ir::Op& op : kernel.body.ops) {  // a wait counts only at the top, where every thread passes it
-    kernel.waits_for_predecessor |= op.code == OpCode::call && kernel.callee(op).effect == ir::Effect::grid_dependency;
-    finder.visit(op);
-    for (const ir::Region& region : op.regions) walk(region, [&](const ir::Op& inner) { finder.visit(inner); });
-  }
+  kernel.waits_for_predecessor = Finder(kernel).visit(kernel.body, false);
 }
 
 }  // namespace bitlathe::passes

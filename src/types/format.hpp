@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -44,6 +45,7 @@ struct Format {
   std::optional<Blocks> blocks = {};
 
   [[nodiscard]] int codes() const { return kind == Kind::wide ? 1 << bits : static_cast<int>(values.size()); }
+  [[nodiscard]] float reach() const { return std::max(highest, -lowest); }
   [[nodiscard]] DType wide_dtype() const { return exponent_bits == 5 ? DType::float16 : DType::bfloat16; }
   [[nodiscard]] float decode(Code code) const;
 };

@@ -125,7 +125,8 @@ def to_host(array):
     import torch
 
     tensor = torch.from_dlpack(array).cpu()
-    return tensor.float().numpy().astype(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    narrow = {torch.bfloat16: ml_dtypes.bfloat16, torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn}.get(tensor.dtype)
+    return tensor.float().numpy().astype(narrow) if narrow else tensor.numpy()
 
 
 def assert_product(y, x, values, bias=None, rounded=False, listed=False):

@@ -1,4 +1,4 @@
-"""8-bit activations on GPUs."""
+"""Activations of 8 and 4 bits on GPUs."""
 
 import bitlathe as bl
 import ml_dtypes
@@ -8,11 +8,13 @@ from bitlathe import _core
 from bitlathe._arrays import borrow, empty_like
 from reference import Case, assert_product, on, random_x, short, to_host
 
-LEVELS = {"int8": (np.int8, 127), "e4m3": (ml_dtypes.float8_e4m3fn, 448)}
+LEVELS = {"int8": (np.int8, 127), "e4m3": (ml_dtypes.float8_e4m3fn, 448), "int4": (np.int8, 7)}
 CASES = [
     Case("int4", k=264),
     Case("uint4", k=264, zeros="whole", global_scale=True),
     Case("int8", group=None),
+    Case("int4", group=None, global_scale=True),
+    Case("int4", k=800, group=384),
     Case("int3", shuffled=True),
     Case("uint2"),
     Case("ternary"),
@@ -26,11 +28,11 @@ def rounded(x, activations):
     dtype, largest = LEVELS[activations]
     x = x.astype(np.float32)
     scales = np.abs(x).max(-1, keepdims=True) / np.float32(largest)
-    return (np.rint(x / scales) if activations == "int8" else x / scales).astype(dtype), scales
+    return (np.rint(x / scales) if dtype == np.int8 else x / scales).astype(dtype), scales
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: short(case.name))
-@pytest.mark.parametrize(("activations", "m"), [("int8", 3), ("int8", 70), ("e4m3", 9)])
+@pytest.mark.parametrize(("activations", "m"), [("int8", 3), ("int8", 70), ("e4m3", 9), ("int4", 70)])
 def test_on_the_fly_and_given(gpu, case, activations, m):
     w, values = case.make(gpu)
     x, bias = random_x((m, case.k), "float16"), on(gpu, random_x(case.n, "float32"))
@@ -44,15 +46,44 @@ def test_on_the_fly_and_given(gpu, case, activations, m):
     assert np.linalg.norm(narrow - to_host(y)) < 1e-3 * np.linalg.norm(narrow)
 
 
-def test_every_int8_plan(gpu):
-    if gpu == "sim:sm_80":
-        pytest.skip("only sm_90 multiplies int8")
-    w, values = Case(k=1032 if gpu == "cuda" else 520).make(gpu)
-    x = on(gpu, rounded(random_x((129, w.shape[1]), "float32"), "int8")[0])
-    for plan in _core.plans(w._handle, 129, "int8", False)[:: 1 if gpu == "cuda" else 4]:
-        y = empty_like(x, 40, "float32")
+@pytest.mark.parametrize("name", ["int4", "uint4", "int3", "uint1", "ternary", "e2m1", "e1m2", "e3m2", "e2m3", "e4m3"])
+def test_every_code_beside_e4m3(gpu, name):
+    """Each sum has one product, so even the short sums of FP8 tensor cores are exact."""
+    w, values = Case(name, k=128, scales=None, zeros="whole" if name[0] == "u" else None).make(gpu)
+    y = bl.matmul(on(gpu, np.eye(128, dtype=LEVELS["e4m3"][0])), w, out_dtype="float16")
+    np.testing.assert_array_equal(to_host(y), values.T)
+
+
+@pytest.mark.parametrize(("activations", "group"), [("int8", 128), ("int8", None), ("e4m3", 128)])
+def test_every_narrow_plan(gpu, activations, group):
+    w, values = Case(k=1032 if gpu == "cuda" else 520, group=group).make(gpu)
+    x = on(gpu, rounded(random_x((129, w.shape[1]), "float32"), activations)[0])
+    plans = _core.plans(w._handle, 129, activations, False)
+    for plan in plans if gpu == "cuda" else plans[::5]:
+        y = empty_like(x, 40, "float32" if activations == "int8" else "float16")
         _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None)
-        assert_product(y, x, values)
+        if activations == "int8":
+            assert_product(y, x, values)
+        else:
+            exact, weights = to_host(x).astype(np.float64), values.T.astype(np.float64)
+            assert (np.abs(to_host(y) - exact @ weights) <= 2.0**-12 * (np.abs(exact) @ np.abs(weights))).all()
+
+
+@pytest.mark.parametrize("size", [1e-37, 1e-20, 1e30])
+def test_rounding_does_not_depend_on_the_size_of_x(gpu, size):
+    w = bl.Weight.from_codes(np.eye(128, dtype=np.uint8), "uint1").to(gpu)
+    x = random_x((3, 128), "float32") * np.float32(size)
+    levels, scales = rounded(x, "int8")
+    np.testing.assert_array_equal(to_host(bl.matmul(on(gpu, x), w, activations="int8")), levels * scales)
+
+
+@pytest.mark.parametrize("name", ["int2", "int4", "int8", "uint7"])
+def test_int32_results_of_many_tokens(gpu, name):
+    w, values = Case(name, k=700, group=None, scales=None).make(gpu)
+    x = np.random.default_rng(0).integers(-128, 128, (70, 700), np.int8)
+    y = to_host(bl.matmul(on(gpu, x), w))
+    assert y.dtype == np.int32
+    np.testing.assert_array_equal(y, x @ values.T.astype(np.int64))
 
 
 @pytest.mark.parametrize("m", [2, 70])
@@ -73,11 +104,20 @@ def test_zero_and_nan_rows(gpu, m):
     assert (y[0] == 0).all() and np.isnan(y[1]).all() and np.isfinite(y[2:]).all()
 
 
+@pytest.mark.parametrize("m", [3, 70])
+def test_a_nan_among_given_e4m3(gpu, m):
+    x = np.ones((m, 256), LEVELS["e4m3"][0])
+    x[1, 7] = np.nan
+    y = to_host(bl.matmul(on(gpu, x), Case().make(gpu)[0], out_dtype="float16"))
+    assert np.isnan(y[1]).all() and np.isfinite(np.delete(y, 1, 0)).all()
+
+
 def test_what_does_not_go_together():
     w, x = Case().make("sim:sm_90")[0], np.ones((3, 256), np.int8)
     for call, words in [
         (lambda: bl.matmul(x, w, out_dtype="int32"), "an int32 result needs"),
         (lambda: bl.matmul(x, w, activations="e4m3"), "x is already int8"),
+        (lambda: bl.matmul(x.astype(np.float32), w.to("cpu"), activations="int4"), "on cpu it must be None or 'int8'"),
         (lambda: bl.matmul(x, w, x_scales=np.ones(2, np.float32)), r"x_scales has shape \[2\]"),
         (lambda: bl.matmul(x.astype(np.float16), w, x_scales=np.ones(3, np.float32)), "but x is float16"),
         (lambda: bl.matmul(x, w.to("cpu")), "x is int8, but on cpu"),

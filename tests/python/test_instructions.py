@@ -13,6 +13,15 @@ PTX = {
     "and_xor": ("bits", "T.uint32[4]([and_xor(a[i], b[i], c[i]) for i in range(4)])"),
     "multiply_add": ("float32", "T.float32[4]([multiply_add(f(a)[i], f(b)[i], f(c)[i]) for i in range(4)])"),
     "permute_bytes": ("bits", "T.uint32[4]([permute_bytes(a[i], b[i], c[i] & 0x7777) for i in range(4)])"),
+    "byte_distances": ("bits", "T.uint32[4]([byte_distances(a[i], b[i]) for i in range(4)])"),
+    "dot_bytes": ("bits", "T.uint32[4]([dot_bytes(a[i], b[i], c[i]) for i in range(4)])"),
+    "e4m3_pair": (
+        "bits",
+        "T.float16[8]([e4m3_pair(T.uint16(a[i] & (0xFEF7 if i % 2 else 0xF7FE))) for i in range(4)])",
+    ),
+    "round_to_e4m3": ("float32", "T.uint32[4]([round_to_e4m3(f(a)[i] * 8**i, f(b)[i] / 16**i) for i in range(4)])"),
+    "mma_integers 8": ("bits", "mma_integers(a, b[:2], T.int32[4](c >> 8), 8)"),
+    "mma_integers 4": ("bits", "mma_integers(a, b[:2], T.int32[4](c >> 8), 4)"),
     "ldmatrix": ("bits", "ldmatrix(s[T.lane() * 7 % 32, 0])"),
     "copy_async": ("bits", "T.load(s[T.lane(), 0], T.uint32[4])"),
 }
@@ -97,8 +106,8 @@ HOPPER = """
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import (
-    Boxes, arrive_expecting, commit_mmas, fence_mmas, init_barrier, pin, store_transposed, wait_for_mmas,
-    wait_for_phase, wgmma, wgmma_int8,
+    Boxes, arrive_expecting, commit_mmas, fence_mmas, init_barrier, pin, publish_barriers, store_transposed,
+    wait_for_mmas, wait_for_phase, wgmma, wgmma_bytes,
 )
 
 @bl.kernel
@@ -108,14 +117,17 @@ def k(x: T.Dense[T.uint32, 2], y: T.Dense[T.uint32, 2]):
         tile, stage, barrier = T.shared(1024, T.float16), T.shared(128, T.uint32[4]), T.shared(1, T.uint64)
         if t == 0:
             init_barrier(barrier[0], T.int32(1))
+            publish_barriers()
             arrive_expecting(barrier[0], T.int32(2048))
             boxes.fetch(tile[0], 115, 6, barrier[0])  # it hangs over two edges
         T.barrier()
         wait_for_phase(barrier[0], T.int32(0))
         a, sums = pin(T.load(x[t, 0], T.float16[8])), pin(T.float32[8](t))
+        ones = pin(T.uint32[4]([0x38 << t // 4 % 4 * 8 if i // 2 * 4 + t % 4 == t // 16 else 0 for i in range(4)]))
         fence_mmas()
         sums = wgmma(a, tile[0], 1, sums)
-        whole = wgmma_int8(T.bitcast(a, T.uint32[4]), T.view(tile[0], 2048, T.int8)[0], 1, None, 16)
+        whole = wgmma_bytes(T.bitcast(a, T.uint32[4]), T.view(tile[0], 2048, T.int8)[0], 1, None, 16)
+        small = wgmma_bytes(ones, T.view(tile[0], 2048, T.e4m3)[0], 1, None, 16)
         commit_mmas()
         wait_for_mmas(0)
         store_transposed(stage[t ^ 5], T.load(x[t, 4], T.uint32[4]))
@@ -124,13 +136,14 @@ def k(x: T.Dense[T.uint32, 2], y: T.Dense[T.uint32, 2]):
         T.store(y[t, 8], T.load(tile[8 * t], T.uint32[4]))
         T.store(y[t, 12], stage[t])
         T.store(y[t, 16], pin(whole))
+        T.store(y[t, 24], pin(small) + 0.0)
 """
 
 
 def test_hopper_on_cuda(torch_cuda):
     if torch_cuda.cuda.get_device_capability() != (9, 0):
         pytest.skip("this needs an sm_90 card")
-    x, portable = operands("small float16", (128, 32)), np.zeros((128, 24), np.uint32)
+    x, portable = operands("small float16", (128, 32)), np.zeros((128, 32), np.uint32)
     arrays = [torch_cuda.from_numpy(array).cuda() for array in (x, portable)]
     run(HOPPER, "cuda", *arrays)
     run(HOPPER, "sim:sm_90", x, portable)
@@ -143,10 +156,15 @@ def test_hopper_on_cuda(torch_cuda):
         ("wait_for_phase(barrier[0], T.int32(0))", "pass", "race"),
         ("T.int32(2048)", "T.int32(4096)", "deadlock"),
         ("wait_for_mmas(0)", "T.barrier()\n        tile[t] = 0\n        wait_for_mmas(0)", "race"),
+        (
+            "sums = wgmma(a,",
+            "for turn in range(2):\n            sums = wgmma(a + T.float16(turn),",
+            "registers were set",
+        ),
     ],
 )
 def test_the_simulator_follows_barriers_and_wgmma(old, new, words):
-    arrays = operands("small float16", (128, 32)), np.zeros((128, 24), np.uint32)
+    arrays = operands("small float16", (128, 32)), np.zeros((128, 32), np.uint32)
     source = HOPPER.replace("T.load(tile[8 * t], T.uint32[4])", "T.uint32[4](0)")
     run(source, "sim:sm_90", *arrays)
     with pytest.raises(RuntimeError, match=words):

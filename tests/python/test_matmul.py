@@ -1,5 +1,8 @@
 """One table of cases, on every device."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import bitlathe as bl
 import ml_dtypes
 import numpy as np
@@ -26,6 +29,8 @@ SCHEMES = [
         for dtype in (None, np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)
     ],
     Case("uint2", group=16, zeros="whole"),
+    Case("uint1", zeros="half"),
+    Case("uint1", group=32, zeros="float", offsets=np.float16, global_scale=True),
     Case("uint5", group=32, offsets=np.float16),
     Case("int6", group=16, zeros="float", offsets=np.float32, global_scale=True),
     Case("uint4", k=512, zeros="whole", shuffled=True),
@@ -119,7 +124,7 @@ def test_the_largest_int8_sums_do_not_saturate(bits):
     np.testing.assert_array_equal(y, np.float32([[1], [-1]]) * np.full(16, 64 * 127 * (2**bits - 1)))
 
 
-@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257])
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 49, 64, 65, 128, 129, 256, 257])
 def test_every_plan_on_both_sides_of_each_segment(gpu, m):
     """The simulator is slow, so there the two sides of a segment each take a share of its plans."""
     k = 2056 if gpu == "cuda" or m <= 8 else 1032 if m <= 32 else 520
@@ -127,16 +132,36 @@ def test_every_plan_on_both_sides_of_each_segment(gpu, m):
     x = on(gpu, random_x((m, k), "float16"))
     plans = _core.plans(w._handle, m, "float16", False) + _core.plans(w._handle, m, "float16", True)
     assert len(plans) > 1
-    for plan in plans if gpu == "cuda" else sorted(plans)[m % 5 :: 5]:
-        assert_product(with_plan(x, w, plan), x, values)
+    with ThreadPoolExecutor(8 if gpu == "cuda" else 1) as pool:  # compiling takes most of the time
+        for y in pool.map(partial(with_plan, x, w), plans if gpu == "cuda" else sorted(plans)[m % 7 :: 7]):
+            assert_product(y, x, values)
 
 
-def test_a_block_that_takes_several_jobs(gpu):
+@pytest.mark.parametrize(
+    ("m", "row_tiles", "plan"),
+    [
+        (140, 67, (2, 16, 4, 1, 1, 1, 3, 1, 1)),
+        (1, 270, (3, 1, 1, 2, 1, 1, 3, 2, 1)),
+        (2, 70, (3, 2, 1, 2, 1, 1, 3, 2, 1)),
+        (9, 35, (3, 16, 1, 1, 1, 2, 3, 2, 1)),
+    ],
+    ids=["several jobs", "several exchanges", "spare blocks", "spare clusters"],
+)
+def test_more_or_fewer_jobs_than_blocks(gpu, m, row_tiles, plan):
     if gpu == "sim:sm_80":
         pytest.skip("only sm_90 has the persistent kernel")
-    w, values = Case(n=16 * 67, k=136).make(gpu)
-    x = on(gpu, random_x((140, 136), "float16"))
-    assert_product(with_plan(x, w, (2, 16, 4, 1, 1, 1, 3, 1)), x, values)
+    w, values = Case(n=16 * row_tiles - 8, k=136).make(gpu)
+    x = on(gpu, random_x((m, 136), "float16"))
+    assert_product(with_plan(x, w, plan), x, values)
+
+
+@pytest.mark.parametrize("group", [16, 48, 256, 384, 640, None])
+def test_records_of_any_span_in_deep_stages(gpu, group):
+    w, values = Case(n=20, k=2600, group=group).make(gpu)
+    x = on(gpu, random_x((2, 2600), "float16"))
+    plans = _core.plans(w._handle, 2, "float16", False)
+    for plan in {plan[3] * plan[8]: plan for plan in plans}.values():
+        assert_product(with_plan(x, w, plan), x, values)
 
 
 VIEWS = {

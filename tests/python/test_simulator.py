@@ -40,6 +40,13 @@ ALWAYS_MEET = MEET.replace("+", "")
 CLUSTER_FAULTS = {
     "a peer has not started": (MEET + "!T.peer(s, 1 - block)[t] = t\n" + ALWAYS_MEET, "may not have started"),
     "a peer has ended": (ALWAYS_MEET + "!T.peer(s, 1 - block)[t] = t\n" + MEET, "may have ended"),
+    "a relaxed arrival": (
+        "s[t] = t\nT.cluster_arrive(relaxed=True)\nT.cluster_wait()\n"
+        + MEET
+        + "!x[64 * block + t] = T.peer(s, 1 - block)[t]\n"
+        + ALWAYS_MEET,
+        "nothing orders",
+    ),
     "two blocks write": ("i = t\n+i += 64 * block\n!x[i] = t", "of block [1, 0, 0]"),
     "no arrival": ("+T.cluster_arrive()\n!T.cluster_wait()", "deadlock"),
 }

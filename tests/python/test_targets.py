@@ -52,15 +52,18 @@ def test_formats_that_take_many_registers(compiles_cleanly, card, case, dtype):
     compiles_cleanly(w, first_choices(w, dtype, (8, 300)), dtype)
 
 
-def test_each_warpgroup_tile_of_the_shipped_table(compiles_cleanly):
+def test_each_tile_of_the_shipped_table(compiles_cleanly):
     lines = (ROOT / "kernels/tuning.txt").read_text().splitlines()
-    plans = [tuple(map(int, line.split()[6:])) for line in lines if re.match(r"\S+ 4 128 .*\t2 ", line)]
-    tiles = {(*plan[:5], plan[5] > 1, plan[7]): plan for plan in plans}
+    plans = [tuple(map(int, line.split()[6:])) for line in lines if re.match(r"\S+ 4 128 .* ([04-9]|12)\t", line)]
+    tiles = {(*plan[:5], plan[5] > 1, *plan[7:]): plan for plan in plans}
     compiles_cleanly(Case().make("sim:sm_90")[0], tiles.values(), "float16")
 
 
-@pytest.mark.parametrize("case", [Case(), Case("uint4", zeros="whole")], ids=["int4", "uint4"])
-def test_the_largest_int8_tile(compiles_cleanly, case):
-    w, _ = case.make("sim:sm_90")
-    plans = [plan for plan in bl._core.plans(w._handle, 4096, "int8", False) if plan[4:6] == (2, 1)]
-    compiles_cleanly(w, plans, "int8")
+@pytest.mark.parametrize("card", ["sm_86", "sm_90"])
+@pytest.mark.parametrize(
+    "case", [Case(), Case("uint4", zeros="whole"), Case(group=None)], ids=["int4", "uint4", "rows"]
+)
+def test_the_largest_narrow_tiles(compiles_cleanly, card, case):
+    w, _ = case.make(f"sim:{card}")
+    for dtype in ("int8", "e4m3") if card == "sm_90" else ("int8", "uint8"):
+        compiles_cleanly(w, [max(bl._core.plans(w._handle, 4096, dtype, False), key=lambda p: p[1] * p[4])], dtype)

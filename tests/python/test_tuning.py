@@ -22,7 +22,7 @@ def test_a_stored_plan_comes_first_unless_it_is_unusable(tmp_path):
     for content, expected in [
         (table, other),
         ("\ufeff" + table.upper().replace("\n", " \r\n\r\n"), other),
-        (table.replace(other, "0 2 99 99 99 99 99 1"), usual),
+        (table.replace(other, "0 2 99 99 99 99 99 1 1"), usual),
         (table.replace("table 1", "table 2"), usual),
         (table[:-5], usual),
     ]:
@@ -33,7 +33,7 @@ def test_a_stored_plan_comes_first_unless_it_is_unusable(tmp_path):
 def test_the_shipped_table_is_well_formed():
     heading, *entries = (ROOT / "kernels/tuning.txt").read_text().splitlines()
     assert heading == "bitlathe tuning table 1" and entries
-    assert all(re.fullmatch(r"\S+( \d+){5}\t\d( \d+){7}", entry) for entry in entries)
+    assert all(re.fullmatch(r"\S+( \d+){5}\t\d( \d+){8}", entry) for entry in entries)
 
 
 def test_tune_on_cuda(tmp_path):
@@ -46,17 +46,18 @@ def test_tune_on_cuda(tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+@pytest.mark.parametrize("options", ["", "activations='int8'", "batch_invariant=True"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_nothing_is_compiled_after_warmup(device, tmp_path):
+def test_nothing_is_compiled_after_warmup(device, options, tmp_path):
     source = f"""
         import bitlathe as bl, sys, torch
         w = bl.quantize(torch.ones(64, 256, device="{need(device)}"), "int4")
-        bl.warmup(w, 100, torch.float16)
+        bl.warmup(w, 100, torch.float16, {options})
         print("warm", file=sys.stderr, flush=True)
         for m in range(101):
             x = torch.ones(m, 257, dtype=torch.float16, device="{device}")
-            assert (bl.matmul(x[:, 1:], w) == 256).all()
-            assert (bl.matmul(x[:, 1:].contiguous(), w, bias=x.new_ones(64)) == 257).all()
+            assert (bl.matmul(x[:, 1:], w, {options}) == 256).all()
+            assert (bl.matmul(x[:, 1:].contiguous(), w, bias=x.new_ones(64), {options}) == 257).all()
     """
     done = python(source, BITLATHE_LOG="ir", BITLATHE_CACHE_DIR=str(tmp_path))
     before, after = done.stderr.split("\nwarm\n")

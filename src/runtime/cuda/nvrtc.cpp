@@ -78,6 +78,12 @@ const Nvrtc& nvrtc() {
   return opened;
 }
 
+std::pair<int, int> release() {
+  std::pair<int, int> version;
+  nvrtc().version.unchecked(&version.first, &version.second);
+  return version;
+}
+
 std::string build(const std::string& source, const std::vector<std::string>& options) {
   const auto start = std::chrono::steady_clock::now();
   const Nvrtc& api = nvrtc();
@@ -99,7 +105,9 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   std::string report = fetch(api.log_size, api.log);
   std::erase(report, '\0');
   if (status != 0)
-    throw Error(ErrorKind::compile, text("{} failed with status {}:\n{}", compiler_description(), status, report));
+    throw Error(ErrorKind::compile,
+                text("{} failed with status {}{}:\n{}", compiler_description(), status,
+                     release() < std::pair(12, 8) ? "; the kernels for sm_90 need 12.8 or later" : "", report));
   log(text("NVRTC took {:.2f} s\n{}", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
            report));
   return fetch(api.cubin_size, api.cubin);
@@ -117,9 +125,7 @@ std::string compile(const std::string& source, const std::string& architecture) 
 }
 
 std::string compiler_description() {
-  int major = 0;
-  int minor = 0;
-  nvrtc().version.unchecked(&major, &minor);
+  const auto [major, minor] = release();
   return text("NVRTC {}.{} ({})", major, minor, library_path().string());
 }
 

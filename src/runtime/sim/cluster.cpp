@@ -88,7 +88,7 @@ void Cluster::advance(int warp) {
       if (state.arrivals > state.waits) throw Fault{"deadlock: this warp arrives twice without waiting in between"};
       if (state.arrivals == phases_.size()) phases_.emplace_back();
       Phase& phase = phases_[state.arrivals++];
-      merge(phase.known, warps_[warp].known);
+      merge(phase.known, state.waits_at->number != 0 ? Clock(warps_.size(), 1) : warps_[warp].known);
       ++phase.arrivals;
     }
   } catch (const Fault& fault) {

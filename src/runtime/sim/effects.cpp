@@ -1,5 +1,6 @@
 // How a warp calls an instruction: what its effect does, and then its portable body.
 #include <algorithm>
+#include <utility>
 
 #include "runtime/sim/cluster.hpp"
 
@@ -24,6 +25,17 @@ void Warp::note_pending(int lane, bool stores, Pending bytes) {
     bytes.group = queue.committed;
     queue.pending.push_back(bytes);
   }
+}
+
+// One call has one set of registers, so a loop must not give it new values while its last product is in flight.
+void Warp::lend_operand(const Step& step) {
+  const ir::Bits* first = registers(step.operands[0]);
+  const std::ptrdiff_t count = register_count(program_->kernel->type(step.op->operands[0]));
+  LentOperand operand{{first, first + count * ir::warp_size}, mma_reads_[0].committed};
+  if (const auto last = lent_.find(&step); last != lent_.end() && last->second.values != operand.values)
+    throw Fault{
+        "race: this operand's registers were set while the product of the loop's last turn may still read them"};
+  lent_.insert_or_assign(&step, std::move(operand));
 }
 
 void Warp::apply_effect(const Step& step, int lane) {
@@ -69,6 +81,10 @@ bool Warp::call(const Step& step) {
   }
   if (effect == Effect::barrier_arrive && frames_.back().mask == live_) tick();
   if (effect != Effect::none) each_lane([&](int lane) { apply_effect(step, lane); });
+  if (effect == Effect::async_mma && !step.operands.empty()) lend_operand(step);
+  if (effect == Effect::mma_wait)
+    std::erase_if(lent_,
+                  [&](const auto& lent) { return lent.second.group < mma_reads_[0].committed - instruction.pending; });
   if (effect == Effect::async_copy || effect == Effect::bulk_copy || effect == Effect::async_mma) {
     asynchronous_call_ = &step;
     asynchronous_effect_ = effect;

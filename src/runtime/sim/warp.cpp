@@ -53,6 +53,7 @@ void Warp::restart() {
   frames_ = {{nullptr, &program_->body, live_}};
   known.assign(static_cast<std::size_t>(cluster_->warps_per_block()) * program_->kernel->cluster, 0);
   copies_ = mma_reads_ = {};
+  lent_.clear();
   tick();
 }
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "runtime/sim/memory.hpp"
@@ -65,6 +66,12 @@ class Warp {
     std::int64_t committed = 0;
   };
 
+  // The first operand of a product, which the tensor cores read from registers until the wait for its group.
+  struct LentOperand {
+    std::vector<ir::Bits> values;
+    std::int64_t group;
+  };
+
   template <typename Visit>
   void each_lane(const Visit& visit) {
     for (Mask rest = frames_.back().mask; rest != 0; rest &= rest - 1) visit(lane_ = std::countr_zero(rest));
@@ -76,6 +83,7 @@ class Warp {
   void count_on(const Step& loop, Mask mask);
   bool call(const Step& step);
   void apply_effect(const Step& step, int lane);
+  void lend_operand(const Step& step);
   void note_pending(int lane, bool stores, Pending bytes);
   void compute(const Step& step);
   void bitcast(const Step& step);
@@ -93,6 +101,7 @@ class Warp {
   std::vector<Frame> frames_;
   std::array<Queue, ir::warp_size> copies_;
   std::array<Queue, ir::warp_size> mma_reads_;
+  std::map<const Step*, LentOperand> lent_;
   const Step* outer_call_ = nullptr;
   const Step* asynchronous_call_ = nullptr;
   ir::Effect asynchronous_effect_ = ir::Effect::none;
