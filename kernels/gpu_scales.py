@@ -8,7 +8,7 @@ from bitlathe.kernels.records import Record
 
 def is_two_sided(scheme):
     """One bit whose sums are shifted anyway is read as a sign, which is cheaper: level = sign / 2 + 1 / 2."""
-    return scheme.decoder == "integer" and scheme.bits == 1 and scheme.float_zeros
+    return scheme.decoder == "integer" and scheme.bits == 1 and (scheme.float_zeros or scheme.offsets >= 0)
 
 
 class Row:

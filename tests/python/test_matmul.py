@@ -30,6 +30,7 @@ SCHEMES = [
     ],
     Case("uint2", group=16, zeros="whole"),
     Case("uint1", zeros="half"),
+    Case("uint1", offsets=np.float16),
     Case("uint1", group=32, zeros="float", offsets=np.float16, global_scale=True),
     Case("uint5", group=32, offsets=np.float16),
     Case("int6", group=16, zeros="float", offsets=np.float32, global_scale=True),
