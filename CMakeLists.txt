@@ -41,7 +41,7 @@ add_custom_command(
   DEPENDS ${kernel_files} cmake/embed_kernels.cmake VERBATIM)
 file(GLOB compiler_sources CONFIGURE_DEPENDS
   src/support/*.cpp src/types/*.cpp src/layout/*.cpp src/ir/*.cpp src/lang/*.cpp src/passes/*.cpp src/codegen/*.cpp
-  src/runtime/request.cpp src/ops/requests.cpp)
+  src/runtime/request.cpp src/ops/requests.cpp src/ops/cpu_decoding.cpp)
 add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
 include(cmake/cpu_kernels.cmake)

@@ -30,7 +30,7 @@ def read_bandwidth(n: int, k: int) -> float:
 @bl.kernel
 def multiply_bytes(words: T.Dense[T.int32, 3], turns: T.int64) -> None:
     """A block runs a chain of byte products from each of its rows of `words`. Without VNNI it leaves out the sums."""
-    from bitlathe.kernels.instructions.x86 import dot_byte_pairs, dot_bytes  # type: ignore[import-not-found]
+    from bitlathe.kernels.instructions.cpu import dot_byte_pairs, dot_bytes  # type: ignore[import-not-found]
 
     vector = T.int32[T.target.vector_size // 4]
     has_vnni = T.target.has("avx512") or T.target.has("avxvnni")

@@ -99,7 +99,7 @@ def describe(error: Exception) -> str:
 def tolerance_of(name: str, options: argparse.Namespace) -> float:
     """Peers get room for adding partial sums in 16 bits. Misplaced scales still make three times that error."""
     eps = float(torch.finfo(getattr(torch, options.dtype)).eps)
-    return {"int8": 0.015, "e4m3": 0.04}.get(options.activations, 2 * eps) if name == OURS else 16 * eps
+    return {"int8": 0.015, "e4m3": 0.04, "int4": 0.25}.get(options.activations, 2 * eps) if name == OURS else 16 * eps
 
 
 def best_setting(
@@ -256,7 +256,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--shape", type=shape, nargs="+", default=SHAPES, metavar="NxK")
     parser.add_argument("--format", default="int4", help="peers run on int4 only")
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
-    parser.add_argument("--activations", choices=["int8", "e4m3"], help="for bitlathe; peers keep 16 bits")
+    parser.add_argument("--activations", choices=["int8", "e4m3", "int4"], help="for bitlathe; peers keep 16 bits")
     parser.add_argument(
         "--peers",
         nargs="*",

@@ -2,6 +2,8 @@
 set(levels scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND levels avx2 avxvnni avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND levels neon)
 endif()
 
 add_executable(generate_cpu_kernels tools/generate_cpu_kernels.cpp)

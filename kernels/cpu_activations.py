@@ -1,17 +1,16 @@
-"""x in the form that the CPU's matmul reads, and y back into the caller's type.
+"""x in the form that the CPU's matmuls read, and y back into the caller's type.
 
-x is cut into steps of 16 or 32 columns, in the packed order. Each step gets three numbers: the scale of its int8
-levels, the sum of those levels, and the sum of its values.
+x is cut into steps of 16 or 32 columns, in the packed order, each with its notes. A group's tokens take turns.
 """
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.cpu_vectors import FLOATS, IN_HALVES, LANES, NOTES, SCALE, START, SUM, WORDS
+from bitlathe.kernels.instructions.cpu import round_to_float16
 from bitlathe.kernels.records import widen
 
-STEPS_PER_BLOCK = 256
+TOKENS_PER_BLOCK, STEPS_PER_BLOCK = 4, 256
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float32's low bits
-LANES = min(T.target.vector_size // 4, 16)
-FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
 
 
 def read_vector(x, columns, token, first, in_order):
@@ -55,32 +54,61 @@ def round_to_levels(vectors):
     return scale, [min(max(T.bitcast(value, WORDS) - T.bitcast(ROUNDER, T.int32), -127), 127) for value in shifted]
 
 
+def start_of(levels, whole, centre):
+    if not IN_HALVES:
+        return -centre * whole
+    lower = total([own & WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)]) for own in levels])
+    return -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
+
+
+def prepare_step(vectors, prepared, notes, number, centre):
+    if prepared.dtype == T.int8:
+        scale, vectors = round_to_levels(vectors)
+        whole = total(vectors)
+        notes[NOTES * number + SCALE], notes[NOTES * number + SUM] = scale, scale * T.float32(whole)
+        T.store(notes[NOTES * number + START], start_of(vectors, whole, centre))
+    elif len(notes) > 0:
+        notes[NOTES * number + SUM] = total(vectors)
+    for i, values in enumerate(vectors):
+        T.store(prepared[(number * len(vectors) + i) * LANES], prepared.dtype[LANES](values))
+
+
 @bl.kernel
 def prepare(
     x: T.Tensor[T.any, 2],
     columns: T.Dense[T.int32, 1],
     prepared: T.Dense[T.any, 2],
-    summaries: T.Dense[T.float32, 3],
+    notes: T.Dense[T.float32, 2],
+    first_token: T.int64,
     reordered: T.bool,
+    centre: T.int32,
     step: T.const,
 ):
-    m, steps, _ = summaries.shape
-    blocks = T.cdiv(steps, STEPS_PER_BLOCK)
-    with T.grid(m * blocks) as block:
-        token, first = block // blocks, block % blocks * STEPS_PER_BLOCK
-        for i in range(first, min(first + STEPS_PER_BLOCK, steps)):
-            starts = [i * step + column for column in range(0, step, LANES)]
-            vectors = [read_vector(x, columns, token, start, x.strides[1] == 1 and not reordered) for start in starts]
-            summaries[token, i, 2] = total(vectors)
-            if prepared.dtype == T.int8:
-                summaries[token, i, 0], vectors = round_to_levels(vectors)
-                summaries[token, i, 1] = total(vectors)
-            for start, values in zip(starts, vectors):
-                T.store(prepared[token, start], prepared.dtype[LANES](values))
+    """`prepared` and `notes` have a row for each group. x's tokens go there from `first_token` on."""
+    steps, group_size = len(columns) // step, prepared.shape[1] // len(columns)
+    with T.grid(T.cdiv(len(x), TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
+        first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and not reordered
+        for token in range(first, min(first + TOKENS_PER_BLOCK, len(x))):
+            group, member = (first_token + token) // group_size, (first_token + token) % group_size
+            for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
+                vectors = [read_vector(x, columns, token, i * step + at, in_order) for at in range(0, step, LANES)]
+                prepare_step(vectors, prepared[group], notes[group], i * group_size + member, centre)
+
+
+def narrowed(values, dtype):
+    if dtype != T.bfloat16:
+        return values if dtype == T.float32 else round_to_float16(values)
+    bits = T.bitcast(values, T.uint32[LANES])
+    is_nan = T.bitcast(0x7F800000 - T.bitcast(bits & 0x7FFFFFFF, WORDS) >> 31, T.uint32[LANES])
+    return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
 
 
 @bl.kernel
 def narrow(sums: T.Dense[T.float32, 2], y: T.Tensor[T.any, 2]):
     with T.grid(y.shape[0]) as token:
-        for row in range(y.shape[1]):
+        n = y.shape[1]
+        in_vectors = n // LANES * LANES if y.strides[1] == 1 else 0
+        for row in range(0, in_vectors, LANES):
+            T.store(y[token, row], narrowed(T.load(sums[token, row], FLOATS), y.dtype))
+        for row in range(in_vectors, n):
             y[token, row] = sums[token, row]

@@ -91,7 +91,6 @@ class Exchange:
         self.token_tiles, self.split, self.warps = T.cdiv(plan.tokens, 8), plan.split, plan.warps_n * plan.warps_k
         self.fragments = plan.warps_n * plan.row_tiles * self.token_tiles
         self.shape = (T.cdiv(self.fragments, plan.split), plan.split * plan.warps_k, 32)  # of a block's inbox
-        self.size = self.shape[0] * self.shape[1] * 512
 
     def addressed(self, fragments, first_tile):
         """Each fragment with its block, and its slot in that block's inbox."""

@@ -2,8 +2,13 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_output import own_rows
-from bitlathe.kernels.instructions.ptx import multiply_add_pairs, multiply_pairs, round_pair
-from bitlathe.kernels.records import Record
+from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, multiply_pairs, round_pair
+from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES, widen
+
+
+def read_entry(records, start, kind, row, dtypes, otherwise):
+    found = [widen(T.load(records[start + row * dtype.size], dtype)) for dtype in dtypes if dtype.number == kind]
+    return found[0] if len(found) > 0 else T.float32(otherwise)
 
 
 def is_two_sided(scheme):
@@ -15,41 +20,50 @@ class Row:
     """The scale and the shift go on the sums. Only an integer has a `zero`, which is a level and so exact."""
 
     def __init__(self, scheme, records, start, row, global_scale):
-        tables = ((scheme.scales, 0), (scheme.zeros, scheme.zeros_start), (scheme.offsets, scheme.offsets_start))
-        given = Record(records, start, tables, row, 1)
-        self.scale = given.scale * global_scale if scheme.early_global else given.scale
-        self.zero = given.zero + scheme.bias if scheme.decoder == "integer" else 0
-        self.shift, self.shifted = given.offset, (scheme.float_zeros or scheme.offsets >= 0) and not scheme.term
+        scale = read_entry(records, start, scheme.scales, row, FLOAT_TYPES, 1)
+        zero = read_entry(records, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
+        offset = read_entry(records, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
+        self.scale = scale * global_scale if scheme.early_global else scale
+        self.zero = zero + scheme.bias if scheme.decoder == "integer" else 0
+        self.shift, self.shifted = offset, (scheme.float_zeros or scheme.offsets >= 0) and not scheme.term
         if is_two_sided(scheme):
             self.shift, self.scale = self.shift + (0.5 - self.zero) * self.scale, 0.5 * self.scale
         elif scheme.float_zeros:  # the nearest level is subtracted, and the rest joins the offset
             self.zero = T.float32(T.int32(min(max(self.zero, 0), (1 << scheme.bits) - 1) + 0.5))
-            self.shift -= (given.zero - (self.zero - scheme.bias)) * self.scale
+            self.shift -= (zero - (self.zero - scheme.bias)) * self.scale
 
     def finish(self, pair):
         return pair
 
 
+def two_parts(value, dtype):
+    """Pairs of 16-bit floats that add up to a float32, nearly."""
+    high = round_pair(value, value, dtype)
+    rest = value - T.float32(high[0])
+    return high, round_pair(rest, rest, dtype)
+
+
 class ScaledRow:
     """The scale and the shift go on the weights, which rounds them to 16 bits.
 
-    A scale that has more bits than that is applied in two parts, so that it is not itself rounded.
+    A shift, and a scale that has more bits than that, are applied in two parts. Rounding them would bias a whole group.
     """
 
     def __init__(self, decoder, row, boost):
-        scheme, dtype = decoder.scheme, decoder.dtype
-        scale, self.zero = row.scale * boost, row.zero
-        self.high = round_pair(scale, scale, dtype)
-        rest = scale - T.float32(self.high[0])
-        self.low = None if scheme.short_scales else round_pair(rest, rest, dtype)
-        self.shift = round_pair(row.shift * boost, row.shift * boost, dtype) if row.shifted else None
+        self.zero, self.is_short = row.zero, decoder.scheme.short_scales
+        self.scale = two_parts(row.scale * boost, decoder.dtype)
+        self.shift = two_parts(row.shift * boost, decoder.dtype) if row.shifted else None
 
     def finish(self, pair):
-        total = self.shift
-        for part in (self.low, self.high):
-            if part is not None:
-                total = multiply_pairs(pair, part) if total is None else multiply_add_pairs(pair, part, total)
-        return total
+        high, low = self.scale
+        if self.shift is None:
+            return (
+                multiply_pairs(pair, high)
+                if self.is_short
+                else multiply_add_pairs(pair, high, multiply_pairs(pair, low))
+            )
+        rest = self.shift[1] if self.is_short else multiply_add_pairs(pair, low, self.shift[1])
+        return add_pairs(multiply_add_pairs(pair, high, self.shift[0]), rest)
 
 
 class Records:

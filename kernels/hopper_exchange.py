@@ -7,6 +7,7 @@ from bitlathe.kernels.instructions.hopper import (
     arrive_once,
     init_barrier,
     release_to_peers,
+    wait_for_peers,
     wait_for_phase,
 )
 
@@ -38,6 +39,7 @@ class Parts:
         if self.split == 1:
             arrive_once(barrier[0])
         else:
+            release_to_peers()
             T.sync_warp()
             if T.lane() < self.split:
                 arrive_at_peer(T.peer(barrier, T.lane())[0], T.int32(0))
@@ -55,21 +57,27 @@ class Parts:
             for i, row in enumerate(fragments):
                 for j, fragment in enumerate(row):
                     box[warp_k, (first_tile + i) * self.token_tiles + j, self.place()] = fragment
-        if self.split > 1:
-            release_to_peers()
         self.tell_all(self.filled)
 
     def collect(self, box, output, first_tile, first_token, collector, turn):
-        wait_for_phase(self.filled[0], turn % 2)
-        if self.split > 1:
+        if self.split == 1:
+            wait_for_phase(self.filled[0], turn % 2)
+        else:
+            wait_for_peers(self.filled[0], T.int32(0))
             acquire_from_peers()
         parts = [T.peer(box, rank)[warp_k] for rank in range(self.split) for warp_k in range(len(box))]
-        for first in T.unroll(0, self.count, self.warps * self.split * self.run):
-            number = T.uint32(first + collector * self.run)
+        numbers = [T.uint32(i + collector * self.run) for i in range(0, self.count, self.warps * self.split * self.run)]
+        runs = [
+            [
+                sum(part[number + j, self.place()] for part in parts) if number < self.count else box.dtype(0)
+                for j in range(self.run)
+            ]
+            for number in numbers
+        ]
+        self.tell_all(self.drained)
+        for number, totals in zip(numbers, runs):
             if number < self.count:
-                totals = [sum(part[number + j, self.place()] for part in parts) for j in range(self.run)]
                 row_tile, token_tile = T.int32(number // self.token_tiles), T.int32(number % self.token_tiles)
                 output.store([totals], first_tile + row_tile, first_token + 8 * token_tile)
-        self.tell_all(self.drained)
         if self.split > 1:  # a block's memory ends with it
-            wait_for_phase(self.drained[0], T.int32(0))
+            wait_for_peers(self.drained[0], T.int32(0))

@@ -38,7 +38,10 @@ def launches_late(ring, jobs, plan):
 
 
 def lend_registers(is_consumer, warps, keeps_few):
-    """The feeders' warpgroup gives the others what it can spare."""
+    """The feeders' warpgroup gives the others what it can spare, and nearly all if they hold two tiles' products.
+
+    A scheduler has 512 registers for each lane, which its warps were given in equal eights.
+    """
     kept, groups = 24 if keeps_few else 40, warps // 4
     pool = 512 // (groups + 1) // 8 * 8 * (groups + 1)
     set_registers("inc", (pool - kept) // groups // 8 * 8) if is_consumer else set_registers("dec", kept)

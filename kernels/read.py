@@ -2,8 +2,8 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import prefetch
 from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
-from bitlathe.kernels.instructions.x86 import prefetch
 
 LOADS = 8  # that each thread has in flight
 

@@ -5,11 +5,11 @@ kinds are constants; a CPU's kernels are built ahead of time, so there they are 
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import widen_float16
 from bitlathe.kernels.instructions.ptx import e4m3_as_float16, e4m3_pair
-from bitlathe.kernels.instructions.x86 import widen_float16
 
-FLOATS = (T.float16, T.bfloat16, T.float32, T.e4m3, T.e8m0)
-ZEROS = (T.uint8, T.int8, T.float16, T.float32)
+FLOAT_TYPES = (T.float16, T.bfloat16, T.float32, T.e4m3, T.e8m0)
+ZERO_TYPES = (T.uint8, T.int8, T.float16, T.float32)
 
 
 def widen(numbers):
@@ -28,21 +28,3 @@ def widen(numbers):
     if numbers.dtype == T.e8m0:  # the code is the exponent, but 2^-127 is subnormal
         return T.bitcast(max(words(T.bitcast(numbers, T.uint8[lanes])) << 23, 1 << 22), floats)
     return floats(T.int32[lanes](numbers) if numbers.dtype.size == 1 else numbers)
-
-
-def read_table(records, start, kind, row, lanes, dtypes, otherwise):
-    values = T.float32[lanes](otherwise)
-    for dtype in dtypes:
-        if kind == dtype.number:
-            values = widen(T.load(records[start + row * dtype.size], dtype[lanes]))
-    return values
-
-
-class Record:
-    """The numbers for `lanes` rows from `row` on, of the record at `start`. `tables` has each one's kind and place."""
-
-    def __init__(self, records, start, tables, row, lanes):
-        self.scale, self.zero, self.offset = [
-            read_table(records, start + place, kind, row, lanes, dtypes, otherwise)
-            for (kind, place), (dtypes, otherwise) in zip(tables, ((FLOATS, 1), (ZEROS, 0), (FLOATS, 0)))
-        ]

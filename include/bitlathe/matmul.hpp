@@ -26,8 +26,14 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 // The same, into a new array of x's dtype. For an 8-bit x that is int32 if nothing is scaled or added, else float32.
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options = {});
 
-// Compiles the kernels that an x of these types needs for up to `max_m` rows, with and without a bias of that type.
-void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes,
-            std::optional<Activations> activations = {}, bool batch_invariant = false);
+struct WarmupOptions {
+  std::optional<Activations> activations = {};
+  bool batch_invariant = false;
+  std::optional<DType> out_dtype = {};
+};
+
+// Compiles the kernels that an x of these types needs for up to `max_m` rows: with and without a bias of the result's
+// type, and for an 8-bit x with and without float32 scales.
+void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes, const WarmupOptions& options = {});
 
 }  // namespace bitlathe

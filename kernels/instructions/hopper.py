@@ -43,6 +43,16 @@ def wait_for_phase(barrier: T.place, parity):
     )
 
 
+@T.instruction(effect="barrier_wait")
+def wait_for_peers(barrier: T.place, parity):
+    """The same where other blocks arrive. Their stores are seen only after `acquire_from_peers`."""
+    T.ptx(
+        "{{ .reg .pred p; again: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [{barrier}], {parity};"
+        " @!p bra again; }}",
+        needs="sm_90",
+    )
+
+
 @T.instruction(effect="barrier_arrive")
 def arrive_at_peer(barrier: T.place, size):
     """`size` is 0. Other blocks see this one's stores only after `release_to_peers`."""

@@ -92,9 +92,9 @@ Reference warmup(Arguments in) {
   const std::int64_t max_m = integer_of("max_m", in[1]);
   std::vector<DType> dtypes;
   for (PyObject* name : items_of(in[2])) dtypes.push_back(dtype_of("dtype", name));
-  const std::optional<Activations> activations = activations_of(in[3]);
-  const bool batch_invariant = truth_of(in[4]);
-  without_lock([&] { bitlathe::warmup(weight, max_m, dtypes, activations, batch_invariant); });
+  WarmupOptions options{.activations = activations_of(in[3]), .batch_invariant = truth_of(in[4])};
+  if (in[5] != Py_None) options.out_dtype = dtype_of("out_dtype", in[5]);
+  without_lock([&] { bitlathe::warmup(weight, max_m, dtypes, options); });
   return none();
 }
 
@@ -135,6 +135,13 @@ Reference matmul(Arguments in) {
                               .x_scales = optional_view_of("x_scales", in[8])};
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
+  return none();
+}
+
+Reference dense_matmul(Arguments in) {
+  const std::array views{checked("x", view_of("x", in[0])), checked("w", view_of("w", in[1])),
+                         checked("y", view_of("y", in[2]))};
+  without_lock([&] { dense_matmul_on_cpu(views[0], views[1], views[2]); });
   return none();
 }
 
@@ -238,11 +245,12 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
                             p::method<p::plans, 4>("plans"),
-                            p::method<p::warmup, 5>("warmup"),
+                            p::method<p::warmup, 6>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::result_dtype, 3>("result_dtype"),
                             p::method<p::matmul, 9>("matmul"),
+                            p::method<p::dense_matmul, 3>("dense_matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::describe_array, 1>("describe_array"),
                             p::method<p::export_array, 2>("export_array"),

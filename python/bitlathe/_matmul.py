@@ -46,15 +46,17 @@ def matmul(
 
 
 def warmup(
-    w: Weight, max_m: int, dtype: Any = None, activations: str | None = None, batch_invariant: bool = False
+    w: Weight,
+    max_m: int,
+    dtype: Any = None,
+    activations: str | None = None,
+    batch_invariant: bool = False,
+    out_dtype: Any = None,
 ) -> None:
     """Compiles what `matmul` needs for up to `max_m` rows of x: for `dtype`, or else for float16 and bfloat16."""
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}")
+    dtypes = ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),)
     _core.warmup(
-        w._handle,
-        max_m,
-        ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),),
-        activations,
-        batch_invariant,
+        w._handle, max_m, dtypes, activations, batch_invariant, None if out_dtype is None else dtype_name(out_dtype)
     )

@@ -11,7 +11,7 @@ namespace bitlathe::cli {
 namespace {
 
 void print_table(const Json& report) {
-  print(text("{:>6}{:>8}{:>8}{:>13}{:>11}  plan\n", "M", "N", "K", "untuned us", "tuned us"));
+  print(text("{:>6}{:>8}{:>8}{:>13}{:>11}  plan\n", "M", "N", "K", "before, us", "after, us"));
   for (const Json& cell : report["results"]) {
     print(text("{:>6}{:>8}{:>8}{:>13.1f}{:>11.1f}  {}\n", cell.value("m", 0), cell.value("n", 0), cell.value("k", 0),
                cell["candidates"][0].value("microseconds", 0.0), cell.value("microseconds", 0.0),
@@ -36,7 +36,8 @@ void tune(const TuneOptions& options) {
     for (int segment = 0; segment < segments; ++segment) {
       show_progress(i * segments + segment, shapes.size() * segments);
       const std::int64_t tokens = std::int64_t{1} << segment;
-      std::vector<GpuPlan> plans = gpu_plans(gpu_problem(weights.first(), tokens, dtype, dtype, false));
+      std::vector<GpuPlan> plans =
+          gpu_plans(weights.first(), tokens, dtype, dtype, false);  // the one in use comes first
       plans.resize(std::min(plans.size(), options.candidates));
       const std::vector<double> seconds = weights.compare(plans, tokens, dtype);
       const auto best = std::ranges::min_element(seconds) - seconds.begin();

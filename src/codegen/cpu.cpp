@@ -110,7 +110,10 @@ class CpuPrinter final : public CPrinter {
 
   std::string assembly(const ir::Instruction& instruction) override {
     const ir::NativeForm& form = instruction.forms[0];
-    const auto constraint = [](Type type) { return type.lanes > 1 || is_float(type.dtype) ? "v" : "r"; };
+    const bool is_arm = form.needs == "neon";
+    const char* vector_register = is_arm ? "w" : "v";
+    const auto constraint = [&](Type type) { return type.lanes > 1 || is_float(type.dtype) ? vector_register : "r"; };
+    const std::string_view special = is_arm ? "%" : "%{}|";
     std::vector<std::string> operands;
     std::map<ir::Value, std::size_t> positions;
     std::string pattern;
@@ -121,7 +124,7 @@ class CpuPrinter final : public CPrinter {
     }
     for (const auto& [words, value] : form.pieces) {
       for (const char c : words)
-        pattern += std::string_view("%{}|").find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
+        pattern += special.find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
       if (!value) continue;
       if (positions.try_emplace(*value, operands.size()).second) {
         const Type type = kernel().type(*value);

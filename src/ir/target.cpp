@@ -36,6 +36,7 @@ std::span<const Target> all_targets() {
       cpu("avxvnni", 32, {"avx2", "avxvnni"}, {"-mavx2", "-mfma", "-mf16c", "-mavxvnni"}),
       cpu("avx512", 64, {"avx2", "avx512"},
           {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma", "-mf16c"}),
+      cpu("neon", 16, {"neon"}, {"-march=armv8.2-a+dotprod"}),
   };
   return targets;
 }

@@ -255,6 +255,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "instruction", instruction);
   add_assembler(scope, "ptx", Family::cuda, "sm_80");
   add_assembler(scope, "x86", Family::cpu, "avx2");
+  add_assembler(scope, "arm", Family::cpu, "neon");
 }
 
 }  // namespace bitlathe::lang

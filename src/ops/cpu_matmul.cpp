@@ -1,96 +1,133 @@
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
 #include "types/array_view.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t max_streams = 4;
-constexpr std::int64_t longest_span = 4;  // tiles
+constexpr std::int64_t panel_tokens = 4;  // in a group
+constexpr std::int64_t notes_per_step = 3;
 
-enum class Stage : std::uint8_t { prepare, multiply, narrow };
+enum class Stage : std::uint8_t { prepare, one_token, panels, narrow };
 
-std::uint64_t variant(Stage stage, DType dtype, std::int64_t detail) {
-  return static_cast<std::uint64_t>(stage) | static_cast<std::uint64_t>(dtype) << 8 |
-         static_cast<std::uint64_t>(detail) << 16;
-}
-
-// x in the packed order, as float32 or as int8 levels, with a summary of each step.
+// x as kernels/cpu_activations.py leaves it.
 struct Prepared {
+  Prepared(Device& device, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
+           bool has_notes)
+      : x(new_array(device, form.x, {ceil_div(tokens, group_size), group_size * columns})),
+        notes(new_array(device, DType::float32,
+                        {x.view.shape[0], has_notes ? x.view.shape[1] / form.step * notes_per_step : 0})) {
+    if (tokens % group_size == 0) return;
+    for (const ArrayView& view : {x.view, notes.view})  // the last group has room for tokens that are not there
+      std::memset(slice(view, view.shape[0] - 1, 1).data, 0, view.shape[1] * size_of(view.dtype));
+  }
+
   Array x;
-  Array summaries;
+  Array notes;
 };
 
-Prepared prepare(const MatmulCall& call, std::int64_t step) {
+void multiply(const MatmulCall& call, const ArrayView& y) {
   const PackedWeight& weight = *call.weight;
+  const Scheme& scheme = weight.scheme;
+  Device& device = *weight.device;
+  const bool rounds = call.options->activations && weight.levels;
+  CpuDecoding decoding = rounds ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
+  const int digits = digits_of(device.facts.target, decoding.level_bits);
+  const CpuForm form =
+      rounds ? CpuForm{DType::int8, std::min<std::int64_t>(weight.packing.span, 32), digits} : CpuForm{};
+  const bool in_panels = call.tokens > 2 || call.options->batch_invariant || decoding.decoder == CpuDecoder::listed;
+  const bool shifted =
+      is_shifted(scheme) || (rounds && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
+
+  const Prepared prepared(device, form, call.tokens, in_panels ? panel_tokens : 1, weight.columns.shape[0],
+                          rounds || (shifted && !in_panels));
   const DType given = call.xs[0].dtype;
-  const bool integers =
-      weight.scheme.format.kind == Format::Kind::integer;  // the other formats gain nothing from a rounded x
-  const DType dtype = integers && call.options->activations ? DType::int8 : DType::float32;
-  const std::int64_t columns = weight.columns.shape[0];
-  Prepared prepared{new_array(*weight.device, dtype, {call.tokens, columns}),
-                    new_array(*weight.device, DType::float32, {call.tokens, columns / step, 3})};
-  const Executable& kernel = weight.executable(variant(Stage::prepare, dtype, static_cast<int>(given)),
-                                               [&] { return cpu_prepare_request(given, dtype, step); });
-  std::int64_t first = 0;
-  for (const ArrayView& x : call.xs) {
-    kernel.run({x, weight.columns, slice(prepared.x.view, first, x.shape[0]),
-                slice(prepared.summaries.view, first, x.shape[0]), std::int64_t{weight.packing.reordered ? 1 : 0}},
-               nullptr);
+  const Executable& prepare = weight.executable(variant(Stage::prepare, given, form.x),
+                                                [&] { return cpu_prepare_request(given, form.x, form.step); });
+  for (std::int64_t first = 0; const ArrayView& x : call.xs) {
+    prepare.run({x, weight.columns, prepared.x.view, prepared.notes.view, first,
+                 std::int64_t{weight.packing.reordered ? 1 : 0}, std::int64_t{decoding.centre >> 4 * (digits - 1)}},
+                nullptr);
     first += x.shape[0];
   }
-  return prepared;
-}
 
-void multiply(const PackedWeight& weight, const Prepared& prepared, std::int64_t first, const ArrayView& bias,
-              const ArrayView& y, std::int64_t step) {
-  const Packing& packing = weight.packing;
-  if (const Format& format = weight.scheme.format; format.kind != Format::Kind::integer) {
-    weight.executable(variant(Stage::multiply, DType::float32, 0), [&] { return cpu_lookup_request(format.bits); })
-        .run({slice(prepared.x.view, first, y.shape[0]), weight.words, weight.records, weight.tables,
-              weight.global_scales, weight.values, weight.columns, bias, y, packing.record_size, packing.span,
-              std::int64_t{format.wide_dtype() == DType::bfloat16 ? 1 : 0}},
-             nullptr);
-    return;
-  }
-  const std::int64_t record_tiles = std::max<std::int64_t>(packing.span / packing.tile_columns, 1);
-  std::int64_t span = longest_span;
-  while (record_tiles % span != 0) --span;
-  const std::int64_t streams =
-      std::clamp<std::int64_t>(weight.words.shape[0] / 2 / weight.device->facts.processors, 1, max_streams);
-  const std::int64_t tokens = y.shape[0] == 1 ? 1 : cpu_block_tokens;
-  const DType dtype = prepared.x.view.dtype;
-  weight
-      .executable(variant(Stage::multiply, dtype, tokens),
-                  [&] { return cpu_matmul_request(weight.scheme.format.bits, dtype, step, tokens); })
-      .run({slice(prepared.x.view, first, y.shape[0]), slice(prepared.summaries.view, first, y.shape[0]), weight.words,
-            weight.records, weight.tables, weight.global_scales, bias, y, std::int64_t{weight.scheme.format.bias},
-            packing.record_size, span, record_tiles / span, streams},
-           nullptr);
+  std::vector<float> bias_values(call.bias ? weight.rows() : 0);
+  if (call.bias) read_row(*call.bias, 0, bias_values);
+  const ArrayView bias = view_on(device, bias_values.data(), DType::float32, {std::ssize(bias_values)});
+  const ArrayView byte_table = view_on(device, decoding.levels.data(), DType::uint8, {std::ssize(decoding.levels)});
+  std::array<double, 7> number_values{static_cast<double>(weight.packing.record_size),
+                                      static_cast<double>(weight.packing.span),
+                                      static_cast<double>(scheme.format.exponent_bits),
+                                      shifted ? 1.0 : 0.0,
+                                      decoding.bias,
+                                      decoding.unit,
+                                      static_cast<double>(decoding.centre)};
+  const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
+  const Executable& kernel = weight.executable(variant(in_panels ? Stage::panels : Stage::one_token, form.x), [&] {
+    return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
+  });
+  const std::array<Argument, 15> arguments{prepared.x.view,
+                                           prepared.notes.view,
+                                           weight.words,
+                                           weight.records,
+                                           weight.tables,
+                                           weight.global_scales,
+                                           weight.values,
+                                           byte_table,
+                                           numbers,
+                                           bias,
+                                           y,
+                                           std::int64_t{device.facts.processors},
+                                           weight.columns,
+                                           std::int64_t{scheme.format.bits},
+                                           static_cast<std::int64_t>(decoding.decoder)};
+  kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), nullptr);  // the last three are for panels
 }
 
 }  // namespace
 
 void matmul_on_cpu(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
-  const std::int64_t step = std::min(weight.packing.span, weight.packing.tile_columns);
-  const Prepared prepared = prepare(call, step);
-  std::vector<float> bias_values(call.bias ? weight.rows() : 0);
-  if (call.bias) read_row(*call.bias, 0, bias_values);
-  const ArrayView bias = view_on(*weight.device, bias_values.data(), DType::float32, {std::ssize(bias_values)});
-  std::int64_t first = 0;
-  for (const ArrayView& y : call.ys) {
-    const bool narrow = y.dtype != DType::float32;
-    const Array sums = narrow ? new_array(*weight.device, DType::float32, y.shape) : Array{y, nullptr};
-    multiply(weight, prepared, first, bias, sums.view, step);
-    if (narrow)
-      weight.executable(variant(Stage::narrow, y.dtype, 0), [&] { return cpu_narrow_request(y.dtype); })
-          .run({sums.view, y}, nullptr);
+  const DType dtype = call.ys[0].dtype;
+  if (call.ys.size() == 1 && dtype == DType::float32 && call.ys[0].strides[1] == 1) {
+    multiply(call, call.ys[0]);
+    return;
+  }
+  const Array sums = new_array(*weight.device, DType::float32, {call.tokens, weight.rows()});
+  multiply(call, sums.view);
+  const Executable& narrow =
+      weight.executable(variant(Stage::narrow, dtype), [&] { return cpu_narrow_request(dtype); });
+  for (std::int64_t first = 0; const ArrayView& y : call.ys) {
+    narrow.run({slice(sums.view, first, y.shape[0]), y}, nullptr);
     first += y.shape[0];
   }
+}
+
+void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y) {
+  const auto is_matrix = [](const ArrayView& view) { return view.shape.size() == 2 && element_count(view.shape) > 0; };
+  if (!is_matrix(x) || !is_matrix(w) || x.shape[1] != w.shape[1] || y.shape != Shape{x.shape[0], w.shape[0]}) {
+    throw value_error("x, w and y have shapes {}, {} and {}, but must be [M, K], [N, K] and [M, N], and not empty",
+                      bracketed(x.shape), bracketed(w.shape), bracketed(y.shape));
+  }
+  Device& device = device_named("cpu");
+  std::vector<std::int32_t> sources(round_up(x.shape[1], 16), -1);
+  std::iota(sources.begin(), sources.begin() + x.shape[1], 0);
+  const Prepared prepared(device, {}, x.shape[0], panel_tokens, std::ssize(sources), false);
+  const ArrayView columns = view_on(device, sources.data(), DType::int32, {std::ssize(sources)});
+  constexpr std::int64_t zero = 0;
+  device.executable(cpu_prepare_request(DType::float32, DType::float32, 16))
+      .run({x, columns, prepared.x.view, prepared.notes.view, zero, zero, zero}, nullptr);
+  const ArrayView no_bias = view_on(device, nullptr, DType::float32, {0});
+  device.executable(cpu_dense_request())
+      .run({prepared.x.view, w, no_bias, y, std::int64_t{device.facts.processors}}, nullptr);
 }
 
 }  // namespace bitlathe

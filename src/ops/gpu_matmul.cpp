@@ -14,18 +14,9 @@ namespace {
 using Kind = Format::Kind;
 
 constexpr std::int64_t max_tokens = 1 << 28;
+constexpr std::int64_t largest_parts = 128 << 20;  // bytes of workspace for the products of terms
 
 enum class Stage : std::uint8_t { gather, quantize, multiply, add_terms };
-
-// A number for one of a weight's kernels, from up to seven values that each fit a byte.
-template <typename... Values>
-std::uint64_t variant(Stage stage, Values... values) {
-  static_assert(sizeof...(values) < 8);
-  auto number = static_cast<std::uint64_t>(stage);
-  int shift = 0;
-  ((number |= std::uint64_t{static_cast<std::uint8_t>(values)} << (shift += 8)), ...);
-  return number;
-}
 
 std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
   return array ? std::optional(array->dtype) : std::nullopt;
@@ -33,10 +24,12 @@ std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
 
 constexpr DType absent = DType::boolean;
 
-// Whether a matrix of 16-bit numbers has separate rows of whole, aligned 16-byte chunks.
+// Whether a matrix has separate rows of whole, aligned 16-byte chunks.
 bool is_chunked(const ArrayView& matrix) {
-  const bool rows_fit = matrix.shape[0] == 1 || (matrix.strides[0] % 8 == 0 && matrix.strides[0] >= matrix.shape[1]);
-  return size_of(matrix.dtype) == 2 && rows_fit && matrix.shape[1] % 8 == 0 && matrix.strides[1] == 1 &&
+  const int chunk = 16 / size_of(matrix.dtype);
+  const bool rows_fit =
+      matrix.shape[0] == 1 || (matrix.strides[0] % chunk == 0 && matrix.strides[0] >= matrix.shape[1]);
+  return rows_fit && matrix.shape[1] % chunk == 0 && matrix.strides[1] == 1 &&
          reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
 }
 
@@ -52,7 +45,7 @@ int terms_of_x(const Format& format, DType x) {
   return x == DType::float16 && !fits_float16(format) ? 2 : 1;
 }
 
-// Then values that a bfloat16 would round are cut into terms too.
+// Beside an x in terms, values that a bfloat16 would round are cut into terms too.
 int terms_of_weights(const Format& format) {
   if (format.kind == Kind::wide) return format.wide_dtype() == DType::float16 ? 2 : 1;
   return format.kind == Kind::table ? 3 : 1;
@@ -141,7 +134,8 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
               const std::optional<ArrayView>& bias, const ArrayView& y, std::optional<int> term, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const bool invariant = call.options->batch_invariant;
-  const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, is_chunked(y), term, x_scales.has_value()};
+  const GpuOperands operands{x.dtype, dtype_of(bias),      y.dtype, size_of(y.dtype) == 2 && is_chunked(y),
+                             term,    x_scales.has_value()};
   const auto request = [&] {
     const GpuPlan plan = given != nullptr ? *given : gpu_plans(weight, y.shape[0], x.dtype, y.dtype, invariant).at(0);
     return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
@@ -190,7 +184,8 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
   const Device::Facts& facts = weight.device->facts;
   const bool may_round = size_of(x) == 1 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
   const bool heavy = scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) ||
-                     has_early_global_scale(scheme);
+                     has_early_global_scale(scheme) ||
+                     (scheme.tables[zero_table] && weight.packing.span == min_group_size);
   return {.packing = &weight.packing,
           .rows = weight.rows(),
           .segment = segment_of(tokens),
@@ -236,9 +231,13 @@ void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   const Array x = in_place ? Array{call.xs[0], nullptr} : staged(call, terms);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {
-    const ArrayView rows = slice(x.view, first * terms, y.shape[0] * terms);
-    terms > 1 ? multiply_terms(call, rows, y, plan)
-              : multiply(call, rows, std::nullopt, call.bias, y, std::nullopt, plan);
+    if (terms == 1) multiply(call, slice(x.view, first, y.shape[0]), std::nullopt, call.bias, y, std::nullopt, plan);
+    const std::int64_t token_size = std::int64_t{4} * terms * terms_of_weights(call.weight->scheme.format) * y.shape[1];
+    const std::int64_t most = std::max<std::int64_t>(largest_parts / token_size, 16);
+    for (std::int64_t done = 0; terms > 1 && done < y.shape[0]; done += most) {
+      const std::int64_t count = std::min(most, y.shape[0] - done);
+      multiply_terms(call, slice(x.view, (first + done) * terms, count * terms), slice(y, done, count), plan);
+    }
     first += y.shape[0];
   }
 }

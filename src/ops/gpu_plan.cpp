@@ -12,7 +12,9 @@ namespace bitlathe {
 namespace {
 
 constexpr int deepest_ring = 10;
-constexpr std::int64_t widest_box = 2048;  // bytes
+constexpr std::int64_t widest_box = 2048;    // bytes
+constexpr std::int64_t barriers_size = 640;  // each array of them takes a line
+constexpr std::int64_t alignment_slack = 256;
 
 struct BlockShape {
   int warps_n;
@@ -57,7 +59,10 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const int tokens = std::clamp(1 << problem.segment, 8, records_in_tile(*problem.packing) > 2 ? 32 : 64);
   for (const int warps : {4, 8}) {
     for (int row_tiles = 1; row_tiles <= (is_bulky(problem) ? 1 : 2); ++row_tiles) {
-      plans.push_back({GpuPlan::many_tokens, tokens, warps, 1, row_tiles, 1, 3});
+      GpuPlan plan{
+          .kernel = GpuPlan::many_tokens, .tokens = tokens, .warps_n = warps, .row_tiles = row_tiles, .stages = 3};
+      while (plan.tokens > 8 && shared_size(plan, problem) > problem.target->shared_limit) plan.tokens /= 2;
+      plans.push_back(plan);
     }
   }
 }
@@ -120,9 +125,10 @@ bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
            plan.row_tiles * plan.depth == 2;  // one tile overlaps the other
   }
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
-  const int available = plan.resident == 1 ? 232 : one_group ? 168 : 96;
-  return plan.row_tiles * for_each_tile + (problem.heavy ? 76 : 52) <= available &&
-         (plan.row_tiles == 1 || available > 96) && (plan.row_tiles * plan.depth == 1 || !is_bulky(problem));
+  const int for_the_rest = problem.heavy ? 76 : 52;                       // fragments, scales and addresses
+  const int available = plan.resident == 1 ? 232 : one_group ? 168 : 96;  // of 512, by the warps on a scheduler
+  return plan.row_tiles * for_each_tile + for_the_rest <= available && (plan.row_tiles == 1 || available > 96) &&
+         (plan.row_tiles * plan.depth == 1 || !is_bulky(problem));
 }
 
 void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
@@ -154,7 +160,8 @@ std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& proble
   const std::int64_t parts = has_parts ? plan.warps_k * block_tiles * ceil_div(plan.tokens, 2) * 128 : 0;
   const std::int64_t stores = streaming ? 0 : plan.warps_n * plan.warps_k * (has_parts ? 512 : 1024);
   const std::int64_t table = streaming && problem.looks_up ? 32 << 10 : 0;
-  return (plan.split > 1 ? round_up(std::max(ring, parts), 1024) : round_up(ring, 1024) + parts) + stores + table + 640;
+  return (plan.split > 1 ? round_up(std::max(ring, parts), 1024) : round_up(ring, 1024) + parts) + stores + table +
+         barriers_size;
 }
 
 }  // namespace
@@ -191,7 +198,7 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   const std::int64_t ring =
       plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
-  return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + 256;
+  return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + alignment_slack;
 }
 
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {

@@ -2,10 +2,30 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "ops/requests.hpp"
 
 namespace bitlathe {
+namespace {
+
+// Then its scale does not matter. Block formats give such a group the smallest that there is.
+bool is_all_zeros(const Scheme& scheme, const Slab& slab, std::int64_t row, std::int64_t group, float zero) {
+  const std::span codes =
+      std::span(slab.codes).subspan(row * scheme.columns, scheme.columns).subspan(group * scheme.group_size);
+  return scheme.g_idx.empty() && std::ranges::all_of(codes.first(std::min(scheme.group_size, std::ssize(codes))),
+                                                     [&](Code code) { return scheme.format.decode(code) == zero; });
+}
+
+double smallest_magnitude(const Format& format) {
+  if (format.kind == Format::Kind::wide) return format.wide_dtype() == DType::float16 ? 0x1p-24 : 0x1p-133;
+  double smallest = 1;
+  for (const float value : format.values)
+    smallest = value != 0 ? std::min<double>(smallest, std::abs(value)) : smallest;
+  return smallest;
+}
+
+}  // namespace
 
 Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
   const Format& format = scheme.format;
@@ -15,7 +35,8 @@ Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
     for (std::int64_t group = 0; group < scheme.groups; ++group) {
       const double scale =
           std::abs(double{tables.scales[group]} * (has_early_global_scale(scheme) ? tables.global_scale : 1));
-      if (scale > 0) finest_scale = std::min(finest_scale, scale);
+      if (scale > 0 && scale < finest_scale && !is_all_zeros(scheme, slab, row, group, tables.zeros[group]))
+        finest_scale = scale;
       largest_scale = std::max(largest_scale, scale);
       largest_value =
           std::max(largest_value, (reach + std::abs(tables.zeros[group])) * scale + std::abs(tables.offsets[group]));
@@ -37,8 +58,10 @@ std::optional<double> Magnitudes::boost(const Format& format, DType dtype) const
   const bool is_half = dtype == DType::float16;
   const double room = (is_half ? 0x1.ffcp15 : 0x1.fep127) / std::max(largest_value, largest_scale);
   const double factor = std::min(std::exp2(std::logb(room)), is_half ? 0x1p100 : 1.0);
-  const double finest = finest_scale * factor * std::min(format.reach(), 1.0F);
-  return finest >= (is_half ? 0x1p-14 : 0x1p-110) && factor >= 0x1p-100 ? std::optional(factor) : std::nullopt;
+  const double least_normal = is_half ? 0x1p-14 : 0x1p-110;
+  // Small codes may end up subnormal only where a dense layer's would too.
+  const double smallest = factor >= 1 ? std::min(format.reach(), 1.0F) : smallest_magnitude(format);
+  return finest_scale * factor * smallest >= least_normal && factor >= 0x1p-100 ? std::optional(factor) : std::nullopt;
 }
 
 }  // namespace bitlathe

@@ -103,7 +103,8 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
   const ArrayView y = operand("out", out, device, std::array{DType::int32});
   if (y.dtype == DType::int32 && result_dtype(x.dtype, weight.scheme, options.bias || options.x_scales) != y.dtype) {
     throw type_error(
-        "an int32 result needs an int8 x and integer weights, with no scale, offset or bias and K up to {}",
+        "an int32 result needs an int8 x and integer weights, with no scale, offset or bias, no zeros but values of "
+        "the format, and K up to {}",
         longest_int32_sum);
   }
   if (y.shape != shape)

@@ -27,6 +27,7 @@ Activations activations_named(std::string_view name);
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
 
 void matmul_on_cpu(const MatmulCall& call);
+void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y);  // y = x @ w.T, all float32
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan);
 
 // For tests and benchmarks: the plans that a GPU weight can run, best first, and a matmul that uses a given one.

@@ -1,5 +1,6 @@
 #include "ops/packed_weight.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -41,6 +42,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
     : shape(std::move(given_shape)),
       scheme(std::move(given_scheme)),
       packing(scheme, given_device.facts.target.family),
+      levels(decoding_to_levels(scheme.format)),
       device(&given_device) {
   const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
   words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
@@ -50,7 +52,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
-  values = view_on(*device, nullptr, DType::float32, {listed ? 1 << scheme.format.bits : 0});
+  values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
   const std::array arrays{&words, &records, &global_scales, &values, &columns, &tables};
   for (const ArrayView* array : arrays) size += round_up(bytes_of(*array), array_alignment);
   memory = device->allocate(size);

@@ -4,13 +4,25 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "bitlathe/weight.hpp"
+#include "ops/cpu_decoding.hpp"
 #include "ops/magnitudes.hpp"
 #include "ops/packing.hpp"
 #include "runtime/device.hpp"
 
 namespace bitlathe {
+
+// A number for one of a weight's kernels, from up to seven values that each fit a byte.
+template <typename Stage, typename... Values>
+std::uint64_t variant(Stage stage, Values... values) {
+  static_assert(sizeof...(values) < 8);
+  auto number = static_cast<std::uint64_t>(stage);
+  int shift = 0;
+  ((number |= std::uint64_t{static_cast<std::uint8_t>(values)} << (shift += 8)), ...);
+  return number;
+}
 
 // A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
 // expert's are padded to whole tiles.
@@ -36,6 +48,7 @@ struct PackedWeight {
   Scheme scheme;
   Packing packing;
   Magnitudes magnitudes;
+  std::optional<CpuDecoding> levels;  // for an int8 x on the CPU
   Device* device;
   std::int64_t size = 0;
   Buffer memory;

@@ -40,31 +40,50 @@ Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
   return {"cpu_activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
 }
 
-Request cpu_matmul_request(int bits, DType prepared, std::int64_t step, std::int64_t tokens) {
-  return {"cpu_matmul", "matmul", {{"bits", bits}, {"x.dtype", prepared}, {"step", step}, {"block_tokens", tokens}}};
+Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder) {
+  return {"cpu_matmul",
+          "one_token",
+          {{"x.dtype", form.x},
+           {"form.step", form.step},
+           {"form.digits", form.digits},
+           {"form.bits", bits},
+           {"form.decoder", static_cast<int>(decoder)}}};
 }
 
-Request cpu_lookup_request(int bits) { return {"cpu_lookup", "lookup", {{"bits", bits}}}; }
+Request cpu_panels_request(const CpuForm& form) {
+  return {"cpu_panels", "panels", {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}}};
+}
+
+Request cpu_dense_request() { return {"cpu_dense", "dense"}; }
 
 Request cpu_narrow_request(DType y) { return {"cpu_activations", "narrow", {{"y.dtype", y}}}; }
 
 std::vector<Request> cpu_requests(const Target& target) {
-  std::vector<Request> requests{read_request(Family::cpu)};
-  for (const DType prepared : {DType::float32, DType::int8}) {
-    for (const std::int64_t step : {16, 32}) {
-      for (const DType x : {DType::float32, DType::float16, DType::bfloat16})
-        requests.push_back(cpu_prepare_request(x, prepared, step));
-      for (int bits = 1; bits <= 8; ++bits) {
-        requests.push_back(cpu_matmul_request(bits, prepared, step, 1));
-        requests.push_back(cpu_matmul_request(bits, prepared, step, cpu_block_tokens));
-      }
+  std::vector<Request> requests{read_request(Family::cpu), cpu_dense_request(), cpu_panels_request({})};
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    requests.insert(requests.end(),
+                    {cpu_prepare_request(dtype, DType::float32, 16), cpu_prepare_request(dtype, DType::int8, 16),
+                     cpu_prepare_request(dtype, DType::int8, 32), cpu_narrow_request(dtype)});
+  }
+  for (const CpuDecoder decoder : {CpuDecoder::float16, CpuDecoder::bfloat16})
+    requests.push_back(cpu_one_token_request({}, 16, decoder));
+  for (int bits = 1; bits <= 8; ++bits) {
+    requests.push_back(cpu_one_token_request({}, bits, CpuDecoder::integer));
+    requests.push_back(cpu_one_token_request({}, bits, bits <= 4 ? CpuDecoder::short_table : CpuDecoder::floating));
+  }
+  for (const std::int64_t step : {16, 32}) {
+    for (int bits = 1; bits <= 8; ++bits)
+      requests.push_back(
+          cpu_one_token_request({DType::int8, step, digits_of(target, bits)}, bits, CpuDecoder::integer));
+    for (int digits = 1; digits <= digits_of(target, 8); ++digits) {
+      requests.push_back(cpu_panels_request({DType::int8, step, digits}));
+      for (int bits = 1; bits <= 4; ++bits)
+        requests.push_back(cpu_one_token_request({DType::int8, step, digits}, bits, CpuDecoder::short_table));
     }
   }
-  for (const int bits : widths) requests.push_back(cpu_lookup_request(bits));
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
   for (const int bits : widths)
     requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
-  requests.insert(requests.end(), {cpu_narrow_request(DType::float16), cpu_narrow_request(DType::bfloat16)});
   return requests;
 }
 

@@ -6,13 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "ops/cpu_decoding.hpp"
 #include "ops/gpu_plan.hpp"
 #include "ops/packing.hpp"
 #include "runtime/request.hpp"
 
 namespace bitlathe {
-
-inline constexpr std::int64_t cpu_block_tokens = 4;
 
 // How kernels know a table's type: its dtype's number, or -1.
 std::int32_t table_kind(const Scheme& scheme, Table table);
@@ -21,8 +20,17 @@ Request packing_request(std::string name, int bits);
 Request read_request(Family family);
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
-Request cpu_matmul_request(int bits, DType prepared, std::int64_t step, std::int64_t tokens);
-Request cpu_lookup_request(int bits);
+
+// How x and the weights meet: as int8 levels in steps of 16 or 32 columns, or as float32 in steps of 16.
+struct CpuForm {
+  DType x = DType::float32;
+  std::int64_t step = 16;
+  int digits = 1;
+};
+
+Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder);
+Request cpu_panels_request(const CpuForm& form);
+Request cpu_dense_request();
 Request cpu_narrow_request(DType y);
 
 // All that the CPU can be asked for, so that the build can compile it ahead of time.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "ops/requests.hpp"
 #include "runtime/cache.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
@@ -35,7 +36,7 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
     std::istringstream numbers(words.size() == 15 ? join(std::span(words).subspan(6), " ") : "");
     numbers >> plan.kernel >> plan.tokens >> plan.warps_n >> plan.warps_k >> plan.row_tiles >> plan.split >>
         plan.stages >> plan.resident >> plan.depth;
-    if (!numbers) throw value_error("{}:{}: an entry is a card and 14 numbers", name, number);
+    if (!numbers) throw value_error("{}:{}: an entry is a card, a kind of format and 13 numbers", name, number);
     table[join(std::span(words).first(6), " ")] = plan;
   }
 }
@@ -56,9 +57,9 @@ TuningTable all_entries() {
 std::string tuning_key(const PackedWeight& weight, int segment) {
   std::string card = normalized(weight.device->facts.model);
   std::ranges::replace(card, ' ', '-');
-  return text("{} {} {} {} {} {}", card, weight.scheme.format.bits,
-              std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(), weight.scheme.columns,
-              segment);
+  return text("{} {}{} {} {} {} {}", card, decoder_of(weight.scheme.format, weight.magnitudes.finite, DType::float16),
+              weight.scheme.format.bits, std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(),
+              weight.scheme.columns, segment);
 }
 
 std::string to_string(const GpuPlan& plan) {

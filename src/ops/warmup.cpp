@@ -4,36 +4,50 @@
 #include "ops/matmul.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe {
 
-// Runs what a model will, on any numbers: that leaves both the kernels and the pool's memory in place.
-void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes, std::optional<Activations> activations,
-            bool batch_invariant) {
-  if (max_m < 0) throw value_error("max_m is {} but cannot be negative", max_m);
+namespace {
+
+// One bit for each way in which a call can need another kernel.
+enum Variant : std::uint8_t { biased = 1, strided = 2, scaled = 4, variants = 8 };
+
+// `zero` is repeated to make whatever need not be contiguous.
+void rehearse(const Weight& w, std::int64_t m, DType dtype, int variant, const WarmupOptions& options, void* zero) {
   const PackedWeight& weight = w.packed();
   Device& device = *weight.device;
+  const bool adds = (variant & (biased | scaled)) != 0;
+  const DType y_dtype = options.out_dtype.value_or(result_dtype(dtype, weight.scheme, adds));
+  if (((variant & scaled) != 0 && size_of(dtype) > 1) || (adds && y_dtype == DType::int32)) return;
+  const auto repeated = [&](DType type, const Shape& shape) {
+    return ArrayView{zero, type, shape, Shape(shape.size()), device.facts.memory};
+  };
+  const Shape shape{m, weight.scheme.columns};
+  const bool is_dense = (variant & strided) == 0 && device.facts.memory != "cpu";
+  const Array x = is_dense ? scratch_array(device, dtype, shape, nullptr) : Array{repeated(dtype, shape), nullptr};
+  MatmulOptions call{.activations = options.activations, .batch_invariant = options.batch_invariant};
+  if ((variant & biased) != 0) call.bias = repeated(y_dtype, {weight.rows()});
+  if ((variant & scaled) != 0) call.x_scales = repeated(DType::float32, {m});
+  matmul(x.view, w, scratch_array(device, y_dtype, {m, weight.rows()}, nullptr).view, call);
+  device.synchronize(nullptr);
+}
+
+}  // namespace
+
+// Runs what a model will, on any numbers: that leaves both the kernels and the pool's memory in place.
+void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes, const WarmupOptions& options) {
+  if (max_m < 0) throw value_error("max_m is {} but cannot be negative", max_m);
+  Device& device = *w.packed().device;
   const std::vector<std::int64_t> sizes =
-      sizes_with_own_kernels(device.facts.memory == "cpu" ? std::min<std::int64_t>(max_m, 2) : max_m);
-  const std::vector<float> zeros(weight.rows());
-  const Array source = new_array(device, DType::float32, {std::ssize(zeros)});
-  device.upload(source.view.data, zeros.data(), std::ssize(zeros) * 4, nullptr);
+      sizes_with_own_kernels(device.facts.memory == "cpu" ? std::min<std::int64_t>(max_m, 4) : max_m);
+  const double zero = 0;
+  const Buffer source = device.allocate(sizeof zero);
+  device.upload(source.get(), &zero, sizeof zero, nullptr);
   for (const DType dtype : dtypes) {
-    const ArrayView bias = view_on(device, source.view.data, dtype, {weight.rows()});
-    cpu::parallel_for(2 * std::ssize(sizes), [&](std::int64_t task) {
-      const std::int64_t m = sizes[task / 2];
-      const bool plain = task % 2 == 0;  // the other call has a bias, and an x that must be staged
-      const Shape shape{m, weight.scheme.columns};
-      const Array x = plain && device.facts.memory != "cpu"
-                          ? scratch_array(device, dtype, shape, nullptr)
-                          : Array{{source.view.data, dtype, shape, {0, 0}, device.facts.memory}, nullptr};
-      const Array y = scratch_array(device, dtype, {m, weight.rows()}, nullptr);
-      matmul(x.view, w, y.view,
-             {.bias = plain ? std::nullopt : std::optional(bias),
-              .activations = activations,
-              .batch_invariant = batch_invariant});
-      device.synchronize(nullptr);
-    });
+    for (int variant = 0; variant < variants; ++variant)
+      cpu::parallel_for(std::ssize(sizes),
+                        [&](std::int64_t i) { rehearse(w, sizes[i], dtype, variant, options, source.get()); });
   }
 }
 

@@ -20,14 +20,14 @@ class Finder {
   bool visit(const ir::Region& region, bool waited) {
     for (const ir::Op& op : region.ops) {
       waited |= op.code == OpCode::call && kernel_->callee(op).effect == ir::Effect::grid_dependency;
-      visit(op, waited);
+      note(op, waited);
       for (const ir::Region& inner : op.regions) visit(inner, waited);
     }
     return waited;
   }
 
  private:
-  void visit(const ir::Op& op, bool waited) {
+  void note(const ir::Op& op, bool waited) {
     if (op.code == OpCode::call) {
       const ir::Region& body = kernel_->callee(op).body;
       for (std::size_t i = 0; i < op.operands.size(); ++i) origin_[body.arguments[i].id] = origin_[op.operands[i].id];

@@ -42,6 +42,11 @@ for half in ("float16", "bfloat16"):
 X86 = {
     "dot_bytes": ("bits", "dot_bytes(a, b, c)"),
     "dot_byte_pairs": ("bits", "dot_byte_pairs(a, b)"),
+    "add_halves": ("bits", "add_halves(a, b)"),
+    "look_up_bytes": ("bits", "look_up_bytes(T.int32[8]([a[i % 4] for i in range(8)]), b & 0x0F0F0F0F)"),
+    "permute_floats": ("float32", "permute_floats(f(a), b)"),
+    "pick_by_sign": ("float32", "pick_by_sign(a, f(b), f(c))"),
+    "round_to_float16": ("float32", "round_to_float16(f(a))"),
     "dot_halves": ("bits", "dot_halves(a, b)"),
     "multiply_add": ("small float32", "multiply_add(f(a), f(b), f(c))"),
     "widen_float16": ("float16", "widen_float16(T.bitcast(a[:4], T.float16[8]))"),
@@ -94,7 +99,7 @@ def test_ptx_on_cuda(name, torch_cuda):
 @pytest.mark.parametrize("name", X86)
 def test_x86(name):
     kind, expression = X86[name]
-    source = source_for("x86", 8, "int32", expression, "", "64")
+    source = source_for("cpu", 8, "int32", expression, "", "64")
     x, (native, portable) = operands(kind, (64, 3, 8)), np.zeros((2, 64, 8), np.uint32)
     run(source, "cpu", x, native)
     run(source, "sim:sm_80", x, portable)

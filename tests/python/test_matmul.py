@@ -296,3 +296,37 @@ def test_any_case(device, case, m):
     x = on(device, random_x((m, case.k), "float16"))
     assert_product(bl.matmul(x, w), x, values)
     np.testing.assert_array_equal(w.to("cpu").dequantize(), values)
+
+
+@pytest.mark.parametrize("m", [8, 32])
+def test_an_offset_that_cancels_most_of_a_value(device, m):
+    scales, offsets = np.full((16, 1), 0.1, np.float16), np.full((16, 1), -0.79, np.float16)
+    w = bl.Weight.from_codes(np.full((16, 128), 8, np.uint8), "uint4", scales, offsets=offsets).to(device)
+    y = to_host(bl.matmul(on(device, np.ones((m, 128), DTYPES["bfloat16"])), w))
+    np.testing.assert_allclose(y.astype(np.float32), 128 * (8 * float(scales[0, 0]) + float(offsets[0, 0])), rtol=2**-7)
+
+
+def test_small_codes_beside_one_large_scale(device):
+    codes = np.random.default_rng(0).integers(28, 36, (16, 128), np.uint8)  # about 0.01
+    scales = np.float16([[1.1]] * 15 + [[16384]])
+    w = bl.Weight.from_codes(codes, "e5m2", scales).to(device)
+    y = bl.matmul(on(device, np.eye(32, 128, dtype=np.float16)), w)
+    np.testing.assert_allclose(to_host(y), (values_of("e5m2")[codes] * scales).T[:32], rtol=2**-10)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_block_of_zeros_does_not_change_the_kernel(dtype):
+    a = random_x((16, 256), "float32")
+    usual = _core.plans(bl.quantize(a, "mxfp4").to("sim:sm_90")._handle, 4096, dtype, False)
+    a[3, :128] = 0
+    assert _core.plans(bl.quantize(a, "mxfp4").to("sim:sm_90")._handle, 4096, dtype, False) == usual
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("name", ["uint1", "int8", "float16"])
+def test_the_largest_records_have_a_plan_at_every_m(card, name):
+    for group in (16, 32, 64, 128):
+        w, _ = Case(name, n=16, group=group, scales=np.float32, zeros="float", offsets=np.float32).make(f"sim:{card}")
+        assert all(
+            _core.plans(w._handle, 2**s, "bfloat16", invariant) for s in range(13) for invariant in (False, True)
+        )

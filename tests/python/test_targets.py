@@ -54,7 +54,9 @@ def test_formats_that_take_many_registers(compiles_cleanly, card, case, dtype):
 
 def test_each_tile_of_the_shipped_table(compiles_cleanly):
     lines = (ROOT / "kernels/tuning.txt").read_text().splitlines()
-    plans = [tuple(map(int, line.split()[6:])) for line in lines if re.match(r"\S+ 4 128 .* ([04-9]|12)\t", line)]
+    plans = [
+        tuple(map(int, line.split()[6:])) for line in lines if re.match(r"\S+ integer4 128 .* ([04-9]|12)\t", line)
+    ]
     tiles = {(*plan[:5], plan[5] > 1, *plan[7:]): plan for plan in plans}
     compiles_cleanly(Case().make("sim:sm_90")[0], tiles.values(), "float16")
 

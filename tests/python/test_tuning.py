@@ -17,7 +17,7 @@ def plan(folder, which=0, device="sim:sm_90"):
 
 def test_a_stored_plan_comes_first_unless_it_is_unusable(tmp_path):
     usual, other = plan(tmp_path), plan(tmp_path, -1)
-    table = f"bitlathe tuning table 1\nthe-simulator 4 128 64 1024 1\t{other}\n"
+    table = f"bitlathe tuning table 1\nthe-simulator integer4 128 64 1024 1\t{other}\n"
     assert usual != other
     for content, expected in [
         (table, other),
@@ -33,7 +33,7 @@ def test_a_stored_plan_comes_first_unless_it_is_unusable(tmp_path):
 def test_the_shipped_table_is_well_formed():
     heading, *entries = (ROOT / "kernels/tuning.txt").read_text().splitlines()
     assert heading == "bitlathe tuning table 1" and entries
-    assert all(re.fullmatch(r"\S+( \d+){5}\t\d( \d+){8}", entry) for entry in entries)
+    assert all(re.fullmatch(r"\S+ [a-z]+\d+( \d+){4}\t\d( \d+){8}", entry) for entry in entries)
 
 
 def test_tune_on_cuda(tmp_path):
@@ -62,3 +62,18 @@ def test_nothing_is_compiled_after_warmup(device, options, tmp_path):
     done = python(source, BITLATHE_LOG="ir", BITLATHE_CACHE_DIR=str(tmp_path))
     before, after = done.stderr.split("\nwarm\n")
     assert done.returncode == 0 and "plan_memory" in before and not after
+
+
+@pytest.mark.parametrize(("dtype", "out_dtype"), [("int8", None), ("float8_e4m3fn", "float16")])
+def test_warmup_for_an_8_bit_x(dtype, out_dtype):
+    source = f"""
+        import bitlathe as bl, ml_dtypes, numpy as np, sys
+        w = bl.Weight.from_codes(np.ones((16, 128), np.uint8), "int4").to("sim:sm_90")
+        bl.warmup(w, 2, "{dtype}", out_dtype={out_dtype!r})
+        print("warm", file=sys.stderr, flush=True)
+        x = np.ones((2, 129), "{dtype}")[:, 1:]
+        assert (bl.matmul(x, w, out_dtype={out_dtype!r}) == 128).all()
+        assert (bl.matmul(x, w, x_scales=np.float32([2, 2]), out_dtype={out_dtype!r}) == 256).all()
+    """
+    done = python(source, BITLATHE_LOG="ir")
+    assert done.returncode == 0 and done.stderr.endswith("\nwarm\n"), done.stderr[-500:]

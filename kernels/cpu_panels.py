@@ -1,0 +1,184 @@
+"""y = x @ w.T on a CPU for many tokens: the panels of a packed weight."""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.cpu_blocks import (
+    FLOAT_COLUMNS,
+    FLOAT_VECTORS,
+    HAS_FEW_REGISTERS,
+    TOKENS,
+    add_outer,
+    blocks_of,
+    multiply_floats,
+    read_sums,
+    run_block,
+    write_sums,
+)
+from bitlathe.kernels.cpu_vectors import (
+    FLOATS,
+    LANES,
+    NOTES,
+    SCALE,
+    SUM,
+    WORDS,
+    add_dot,
+    digits_of,
+    first_sums,
+    total_of,
+)
+from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Codes, Tables, Weight
+from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
+
+
+class Lookahead:
+    """While one panel is multiplied, each step fetches a few lines of the next."""
+
+    def __init__(self, panel, first_vector, first_column):
+        weight, bits = panel.weight, T.int64(panel.bits)
+        tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
+        self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
+        self.last = self.first + panel.columns // 2 * bits - 32
+        record = T.uint32(first_column) // T.uint32(weight.span)
+        for tile in tiles:
+            for byte in range(0, max(panel.columns // weight.span, 1) * weight.record_size, 64):
+                prefetch(weight.records[tile, T.int64(record) * weight.record_size + byte])
+
+    def fetch(self, turn):
+        for row in self.rows:
+            for line in (0, 16):
+                prefetch(row[min(self.first + 32 * turn, self.last) + line])
+
+
+class Levels:
+    """A panel of bytes, for an int8 x. Each step's integer sums are scaled on their own."""
+
+    def __init__(self, weight, bits, decoder, form):
+        self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
+        self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
+        self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
+        self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors)
+
+    def unpack(self, v, row_tile, lane, first_column, columns, bits, looks_up):
+        for k in range(columns // 32):
+            codes = Codes(self.weight, bits, row_tile, lane, first_column // 32 + k)
+            for unit in T.unroll(8):
+                for i, digit in enumerate(digits_of(codes.levels(unit, looks_up), self.digits)):
+                    self.units[8 * k + unit, v, i] = digit
+
+    def fill(self, first_vector, first_column, columns):
+        self.tables.move_to(first_column, columns // self.step)
+        for v in range(self.vectors):
+            row_tile, lane = self.weight.vector(first_vector + v)
+            self.tables.read(v, row_tile, lane, columns // self.step, True)
+            for decoder in (INTEGER, SHORT):
+                for bits in WIDTHS[decoder]:
+                    if self.decoder == decoder and self.bits == bits:
+                        self.unpack(v, row_tile, lane, first_column, columns, bits, decoder == SHORT)
+
+    def add_step(self, sums, x, notes, i, number):
+        """Step `i` of the panel, and step `number` of x."""
+        own_notes = [NOTES * (TOKENS * number + token) for token in range(TOKENS)]
+        dots = [[first_sums(notes, first, self.digits) for _ in range(self.vectors)] for first in own_notes]
+        for unit in T.unroll(self.step // 4):
+            line = self.units[i * (self.step // 4) + unit]
+            levels = [[line[v, digit] for digit in range(self.digits)] for v in range(self.vectors)]
+            dots = [
+                [[add_dot(total, digit, quad) for total, digit in zip(a, b)] for a, b in zip(own, levels)]
+                for token, own in enumerate(dots)
+                for quad in [WORDS(T.load(x[(TOKENS * number + token) * self.step + 4 * unit], T.int32))]
+            ]
+        for token, first in enumerate(own_notes):
+            factor = FLOATS(notes[first + SCALE])
+            for v in T.unroll(self.vectors):
+                scale = self.tables.scales[i, v] * factor
+                sums[token, v] = multiply_add(total_of(dots[token][v]), scale, sums[token, v])
+
+    def lookahead(self, first_vector, first_column):
+        return Lookahead(self, first_vector, first_column)
+
+    def multiply(self, sums, x, notes, first_column, columns, ahead, group):
+        first, steps = first_column // self.step, columns // self.step
+        for i in range(steps):
+            if self.step == 32 or i % 2 == 0:
+                ahead.fetch((group * steps + i) // (32 // self.step))
+            self.add_step(sums, x, notes, i, first + i)
+        if self.weight.is_shifted != 0:
+            totals = read_sums(sums)
+            for i in range(steps):
+                x_sums = [notes[NOTES * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
+                totals = add_outer(totals, [self.tables.shifts[i, v] for v in range(self.vectors)], x_sums)
+            write_sums(sums, totals)
+
+
+def level_vectors(form):
+    return (2 if HAS_FEW_REGISTERS else 4) // form.digits
+
+
+class Floats:
+    """A panel of the weights' values."""
+
+    def __init__(self, weight, bits, decoder, sources):
+        self.weight, self.bits, self.decoder, self.sources = weight, bits, decoder, sources
+        self.vectors, self.columns = FLOAT_VECTORS, FLOAT_COLUMNS
+        self.values = T.local((self.columns, self.vectors), FLOATS)
+        self.tables = Tables(weight, self.columns // 16, 16, self.vectors)
+
+    def unpack(self, v, row_tile, lane, first_column, columns, bits, decoder):
+        tables = self.tables
+        for k in range(columns // 32):
+            codes = Codes(self.weight, bits, row_tile, lane, first_column // 32 + k)
+            for half in T.unroll(2):
+                zero, scale = tables.zeros[2 * k + half, v] + self.weight.bias, tables.scales[2 * k + half, v]
+                shift = tables.shifts[2 * k + half, v] if self.weight.is_shifted != 0 else FLOATS(0)
+                for column in T.unroll(16 * half, 16 * half + 16):
+                    self.values[32 * k + column, v] = multiply_add(codes.decoded(column, decoder) - zero, scale, shift)
+
+    def fill(self, first_vector, first_column, columns):
+        self.tables.move_to(first_column, columns // 16)
+        for v in range(self.vectors):
+            row_tile, lane = self.weight.vector(first_vector + v)
+            self.tables.read(v, row_tile, lane, columns // 16, False)
+            for decoder, widths in enumerate(WIDTHS):
+                for bits in widths:
+                    if self.decoder == decoder and self.bits == bits:
+                        self.unpack(v, row_tile, lane, first_column, columns, bits, decoder)
+        for last in range(15, columns, 16):  # padding ends a step, and what it decodes to may be beyond float32
+            column = last
+            while column > last - 16 and self.sources[first_column + column] < 0:
+                for v in T.unroll(self.vectors):
+                    self.values[column, v] = 0
+                column -= 1
+
+    def lookahead(self, first_vector, first_column):
+        return Lookahead(self, first_vector, first_column)
+
+    def multiply(self, sums, x, _, first_column, columns, ahead, group):
+        multiply_floats(self.values, sums, x, first_column, columns, ahead, group)
+
+
+@bl.kernel
+def panels(
+    x: T.Dense[T.any, 2],
+    notes: T.Dense[T.float32, 2],
+    packed: T.Dense[T.uint32, 2],
+    records: T.Dense[T.uint8, 2],
+    kinds: T.Dense[T.int32, 2],
+    global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
+    byte_table: T.Dense[T.uint8, 1],
+    numbers: T.Dense[T.float64, 1],
+    bias: T.Dense[T.float32, 1],
+    y: T.Dense[T.float32, 2],
+    processors: T.int64,
+    sources: T.Dense[T.int32, 1],
+    bits: T.int32,
+    decoder: T.int32,
+    form: T.const,
+):
+    count, groups, token_blocks, row_blocks = blocks_of(
+        y, level_vectors(form) if x.dtype == T.int8 else FLOAT_VECTORS, processors
+    )
+    with T.grid(token_blocks, row_blocks) as (token_block, row_block):
+        weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
+        panel = Levels(weight, bits, decoder, form) if x.dtype == T.int8 else Floats(weight, bits, decoder, sources)
+        run_block(panel, x, notes, bias, y, len(sources), row_block * count, count, token_block * groups, groups)

@@ -1,0 +1,44 @@
+"""What the CPU's kernels share. A vector's lanes are rows of w, and x is broadcast to them."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import add_halves, dot_byte_pairs, dot_bytes, dot_halves, dot_signed_bytes
+
+LANES = min(T.target.vector_size // 4, 16)
+FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
+IN_HALVES = T.target.has("avx2") and not T.target.has("avxvnni") and not T.target.has("avx512")
+
+# What `prepare` notes of each step of x. `START` is an int32: minus the weights' centre times the step's levels.
+SCALE, START, SUM, NOTES = 0, 1, 2, 3
+
+
+def digits_of(levels, digits):
+    """Bytes whose products would overflow go in two parts: the upper four bits, and then the lower."""
+    return [levels] if digits == 1 else [levels >> 4 & 0x0F0F0F0F, levels & 0x0F0F0F0F]
+
+
+def add_dot(sums, levels, quad):
+    """Without VNNI a lane holds two sums of 16 bits. They may wrap on the way, as `START` brings them back."""
+    if IN_HALVES:
+        return add_halves(sums, dot_byte_pairs(levels, quad))
+    return (dot_signed_bytes if T.target.has("neon") else dot_bytes)(sums, levels, quad)
+
+
+def first_sums(notes, first, digits):
+    return [WORDS(T.load(notes[first + START], T.int32)), WORDS(0)][:digits]
+
+
+def total_of(sums):
+    """The sum over a step, from those of its digits."""
+    places = [4 * (len(sums) - 1 - i) for i in range(len(sums))]
+    parts = [dot_halves(own, WORDS(0x00010001 << at)) if IN_HALVES else own << at for own, at in zip(sums, places)]
+    return FLOATS(parts[0] + parts[1] if len(parts) == 2 else parts[0])
+
+
+def store(y, bias, sums, first_row):
+    if first_row + LANES <= y.shape[0]:
+        T.store(y[first_row], sums + T.load(bias[first_row], FLOATS) if len(bias) > 0 else sums)
+    else:
+        values = T.local(LANES, T.float32)
+        T.store(values[0], sums)
+        for i in range(y.shape[0] - first_row):
+            y[first_row + i] = values[i] + bias[first_row + i] if len(bias) > 0 else values[i]
