@@ -26,51 +26,64 @@ MAX_STREAMS = 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
 HEIGHT = VECTORS * LANES
 PREFETCH_WORDS = 32 * LANES
-PREFETCH_RECORDS = 256  # bytes
+RUN = 32  # steps whose records are read together
 
 
-def rounded_step(codes, x, notes, number, first_column, tables, i, form):
-    """Each vector's sum over step `number` of x, which is step `i` of the tables, and the factor that it lacks."""
+def rounded_step(codes, x, notes, number, first_column, _, form):
+    """Each vector's sum over step `number` of x, unscaled by the weights, and the factor that x adds."""
     sums = [first_sums(notes, NOTES * number, form.digits) for _ in codes]
     for unit in T.unroll(form.step // 4):
         quad = WORDS(T.load(x[form.step * number + 4 * unit], T.int32))
         levels = [digits_of(own.levels(first_column // 4 + unit, form.decoder == SHORT), form.digits) for own in codes]
         sums = [[add_dot(total, digit, quad) for total, digit in zip(own, parts)] for own, parts in zip(sums, levels)]
-    return [(total_of(own), tables.scales[i, v] * notes[NOTES * number + SCALE]) for v, own in enumerate(sums)]
+    return [total_of(own) for own in sums], notes[NOTES * number + SCALE]
 
 
-def exact_step(codes, x, _, number, first_column, tables, i, form):
-    zeros = [tables.zeros[i, v] + tables.weight.bias for v in range(len(codes))]
+def exact_step(codes, x, _, number, first_column, zeros, form):
     sums = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two chains hide the latency
     for column in T.unroll(form.step):
         own_x = FLOATS(x[form.step * number + column])
         values = [own.decoded(first_column + column, form.decoder) - zero for own, zero in zip(codes, zeros)]
         sums = [[own[1], multiply_add(value, own_x, own[0])] for own, value in zip(sums, values)]
-    return [(own[0] + own[1], tables.scales[i, v]) for v, own in enumerate(sums)]
+    return [own[0] + own[1] for own in sums], None
 
 
-def add_run(sums, weight, tables, first_vector, x, notes, first_tile, tiles, form):
-    parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
-    row_tile, lane = weight.vector(first_vector)
-    prefetch(weight.records[row_tile, tables.places[0] + PREFETCH_RECORDS])
-    prefetch(weight.records[row_tile, tables.places[0] + PREFETCH_RECORDS + 64])
-    for v in range(VECTORS):
-        tables.read(v, row_tile, lane + v * LANES, tiles * parts, x.dtype == T.int8)
-    totals = [sums[v] for v in range(VECTORS)]
-    for k in range(tiles):
-        codes = [Codes(weight, form.bits, row_tile, lane + v * LANES, first_tile + k) for v in range(VECTORS)]
-        for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
-            prefetch(codes[0].words[codes[0].first + lane * form.bits + line + PREFETCH_WORDS])
-        for part in T.unroll(parts):
-            i = k * parts + part
-            products = add_step(codes, x, notes, first_tile * parts + i, part * form.step, tables, i, form)
-            totals = [multiply_add(product, factor, total) for (product, factor), total in zip(products, totals)]
-    if weight.is_shifted != 0:
-        for i in range(tiles * parts):
-            x_sum = FLOATS(notes[NOTES * (first_tile * parts + i) + SUM])
-            totals = [multiply_add(tables.shifts[i, v], x_sum, total) for v, total in enumerate(totals)]
-    for v, total in enumerate(totals):
-        sums[v] = total
+class Strip:
+    """The vectors from number `first_slot` on of a block whose first is `first_vector`."""
+
+    def __init__(self, weight, tables, sums, first_vector, first_slot):
+        self.weight, self.tables, self.sums = weight, tables, sums
+        self.slots = [first_slot + v for v in range(VECTORS)]
+        self.row_tile, self.lane = weight.vector(first_vector + first_slot)
+
+    def begin_run(self, notes, first_step, steps):
+        self.tables.read(self.slots[0], self.row_tile, self.lane, VECTORS, steps)
+        if self.weight.is_shifted != 0:
+            totals = [self.sums[slot] for slot in self.slots]
+            for i in range(steps):
+                x_sum = FLOATS(notes[NOTES * (first_step + i) + SUM])
+                totals = [multiply_add(self.tables.shifts[at, i], x_sum, own) for at, own in zip(self.slots, totals)]
+            for slot, total in zip(self.slots, totals):
+                self.sums[slot] = total
+
+    def add_tiles(self, x, notes, first_step, tiles, form):
+        parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
+        totals, records = [self.sums[slot] for slot in self.slots], self.weight.records[self.row_tile]
+        run_size = self.tables.places[RUN - 1] - self.tables.places[0] + self.weight.record_size
+        for k in tiles:
+            codes = [Codes(self.weight, form.bits, self.row_tile, self.lane + v * LANES, k) for v in range(VECTORS)]
+            for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
+                prefetch(codes[0].words[codes[0].first + self.lane * form.bits + line + PREFETCH_WORDS])
+            for part in T.unroll(parts):
+                i = k * parts + part - first_step
+                prefetch(records[self.tables.places[i] + run_size])
+                zeros = [self.tables.zeros[slot, i] for slot in self.slots]
+                products, factor = add_step(codes, x, notes, first_step + i, part * form.step, zeros, form)
+                scales = [self.tables.scales[slot, i] for slot in self.slots]
+                scales = scales if factor is None else [scale * factor for scale in scales]
+                totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, scales), totals)]
+        for slot, total in zip(self.slots, totals):
+            self.sums[slot] = total
 
 
 @bl.kernel
@@ -89,25 +102,35 @@ def one_token(
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles, run = packed.shape[0], packed.shape[1] // (16 * form.bits), 8 if form.bits <= 2 else 4
-    streams = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS)
+    row_tiles, k_tiles, parts = packed.shape[0], packed.shape[1] // (16 * form.bits), 32 // form.step
+    streams, turn = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS), 8 if form.bits <= 2 else 4  # tiles
     with T.grid(y.shape[0], T.cdiv(row_tiles, streams)) as (token, row_block):
         weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
-        tables, first_row = Tables(weight, run * 32 // form.step, form.step, VECTORS), 16 * streams * row_block
-        strips = min(16 * streams, 16 * row_tiles - first_row) // HEIGHT
-        sums = T.local((MAX_STREAMS * 16 // HEIGHT, VECTORS), FLOATS)
-        for i in range(strips * VECTORS):
-            sums[i // VECTORS, i % VECTORS] = 0
+        tables = Tables(weight, RUN, form.step, MAX_STREAMS * 16 // LANES, x.dtype == T.int8)
+        own_tiles = range(streams * row_block, min(streams * (row_block + 1), row_tiles))
+        first_vector, vectors = (
+            streams * row_block * (16 // LANES),
+            min(streams, row_tiles - streams * row_block) * (16 // LANES),
+        )
+        sums = T.local(MAX_STREAMS * 16 // LANES, FLOATS)
+        for slot in range(vectors):
+            sums[slot] = 0
         for word in range(0, PREFETCH_WORDS, 16):
-            for row_tile in range(first_row // 16, min(first_row // 16 + streams, row_tiles)):
+            for row_tile in own_tiles:
                 prefetch(packed[row_tile, word])
+                prefetch(records[row_tile, 4 * word])
 
-        for first_tile in range(T.int64(0), k_tiles, run):
-            tiles = min(run, k_tiles - first_tile)
-            tables.move_to(32 * first_tile, tiles * (32 // form.step))
-            for strip in range(strips):
-                first_vector = first_row // LANES + strip * VECTORS
-                add_run(sums[strip], weight, tables, first_vector, x[token], notes[token], first_tile, tiles, form)
+        for first in range(T.int64(0), k_tiles, RUN // parts):
+            end = min(first + RUN // parts, k_tiles)
+            tables.move_to(32 * first, RUN)
+            for slot in range(0, vectors, VECTORS):
+                Strip(weight, tables, sums, first_vector, slot).begin_run(
+                    notes[token], first * parts, (end - first) * parts
+                )
+            for k in range(first, end, turn):
+                for slot in range(0, vectors, VECTORS):
+                    strip = Strip(weight, tables, sums, first_vector, slot)
+                    strip.add_tiles(x[token], notes[token], first * parts, range(k, min(k + turn, end)), form)
 
-        for i in range(strips * VECTORS):
-            store(y[token], bias, sums[i // VECTORS, i % VECTORS], first_row + i * LANES)
+        for slot in range(vectors):
+            store(y[token], bias, sums[slot], (first_vector + slot) * LANES)

@@ -56,7 +56,7 @@ class Levels:
         self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
         self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
-        self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors)
+        self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
 
     def unpack(self, v, row_tile, lane, first_column, columns, bits, looks_up):
         for k in range(columns // 32):
@@ -69,7 +69,7 @@ class Levels:
         self.tables.move_to(first_column, columns // self.step)
         for v in range(self.vectors):
             row_tile, lane = self.weight.vector(first_vector + v)
-            self.tables.read(v, row_tile, lane, columns // self.step, True)
+            self.tables.read(v, row_tile, lane, 1, columns // self.step)
             for decoder in (INTEGER, SHORT):
                 for bits in WIDTHS[decoder]:
                     if self.decoder == decoder and self.bits == bits:
@@ -90,7 +90,7 @@ class Levels:
         for token, first in enumerate(own_notes):
             factor = FLOATS(notes[first + SCALE])
             for v in T.unroll(self.vectors):
-                scale = self.tables.scales[i, v] * factor
+                scale = self.tables.scales[v, i] * factor
                 sums[token, v] = multiply_add(total_of(dots[token][v]), scale, sums[token, v])
 
     def lookahead(self, first_vector, first_column):
@@ -106,7 +106,7 @@ class Levels:
             totals = read_sums(sums)
             for i in range(steps):
                 x_sums = [notes[NOTES * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
-                totals = add_outer(totals, [self.tables.shifts[i, v] for v in range(self.vectors)], x_sums)
+                totals = add_outer(totals, [self.tables.shifts[v, i] for v in range(self.vectors)], x_sums)
             write_sums(sums, totals)
 
 
@@ -121,15 +121,15 @@ class Floats:
         self.weight, self.bits, self.decoder, self.sources = weight, bits, decoder, sources
         self.vectors, self.columns = FLOAT_VECTORS, FLOAT_COLUMNS
         self.values = T.local((self.columns, self.vectors), FLOATS)
-        self.tables = Tables(weight, self.columns // 16, 16, self.vectors)
+        self.tables = Tables(weight, self.columns // 16, 16, self.vectors, False)
 
     def unpack(self, v, row_tile, lane, first_column, columns, bits, decoder):
         tables = self.tables
         for k in range(columns // 32):
             codes = Codes(self.weight, bits, row_tile, lane, first_column // 32 + k)
             for half in T.unroll(2):
-                zero, scale = tables.zeros[2 * k + half, v] + self.weight.bias, tables.scales[2 * k + half, v]
-                shift = tables.shifts[2 * k + half, v] if self.weight.is_shifted != 0 else FLOATS(0)
+                zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
+                shift = tables.shifts[v, 2 * k + half]
                 for column in T.unroll(16 * half, 16 * half + 16):
                     self.values[32 * k + column, v] = multiply_add(codes.decoded(column, decoder) - zero, scale, shift)
 
@@ -137,7 +137,7 @@ class Floats:
         self.tables.move_to(first_column, columns // 16)
         for v in range(self.vectors):
             row_tile, lane = self.weight.vector(first_vector + v)
-            self.tables.read(v, row_tile, lane, columns // 16, False)
+            self.tables.read(v, row_tile, lane, 1, columns // 16)
             for decoder, widths in enumerate(WIDTHS):
                 for bits in widths:
                     if self.decoder == decoder and self.bits == bits:

@@ -80,40 +80,56 @@ class Codes:
 
 
 class Tables:
-    """The records of a run of steps, widened: value = (decoded - zero) * scale + shift. Reading a table's whole run
-    at once asks for its type only once."""
+    """The records of a run of steps, widened: value = (decoded - zero) * scale + shift.
 
-    def __init__(self, weight, steps, step, vectors):
-        self.weight, self.step, self.places = weight, step, T.local(steps, T.int64)
-        self.scales, self.zeros, self.shifts = [T.local((steps, vectors), FLOATS) for _ in range(3)]
+    Levels have no zeros, as what the centre leaves of those is in the shifts. A table's type is asked once for a run.
+    """
+
+    def __init__(self, weight, steps, step, vectors, for_levels):
+        self.weight, self.step, self.for_levels, self.places = weight, step, for_levels, T.local(steps, T.int64)
+        self.scales, self.zeros, self.shifts = [T.local((vectors, steps), FLOATS) for _ in range(3)]
 
     def move_to(self, first_column, steps):
+        span, size = T.uint32(self.weight.span), self.weight.record_size
+        place, left = T.int64(T.uint32(first_column) // span) * size, span - T.uint32(first_column) % span
         for i in range(steps):
-            record = T.uint32(first_column + i * self.step) // T.uint32(self.weight.span)
-            self.places[i] = T.int64(record) * self.weight.record_size
+            self.places[i] = place
+            place, left = (place + size, span) if left == self.step else (place, left - self.step)
 
-    def read_table(self, into, table, dtypes, otherwise, factor, slot, row_tile, lane, steps):
-        (kind, start), records = self.weight.tables[table], self.weight.records[row_tile]
-        if kind < 0:
-            for i in range(steps):
-                into[i, slot] = factor * otherwise
-        for dtype in dtypes:
-            if kind == dtype.number:
+    def read(self, first_slot, row_tile, lane, vectors, steps):
+        """For `vectors` vectors of one tile of rows, from `lane` on."""
+        weight, records, slots = self.weight, self.weight.records[row_tile], [first_slot + v for v in range(vectors)]
+
+        def each_entry(table, dtypes, otherwise, visit):
+            kind, start = weight.tables[table]
+            if otherwise is not None and kind < 0:
                 for i in range(steps):
-                    numbers = T.load(records[self.places[i] + start + lane * dtype.size], dtype[LANES])
-                    into[i, slot] = widen(numbers) * factor
+                    for v, slot in enumerate(slots):
+                        visit(v, slot, i, FLOATS(otherwise))
+            for dtype in dtypes:
+                if kind == dtype.number:
+                    for i in range(steps):
+                        first = self.places[i] + start + lane * dtype.size
+                        for v, slot in enumerate(slots):
+                            visit(v, slot, i, widen(T.load(records[first + v * LANES * dtype.size], dtype[LANES])))
 
-    def read(self, slot, row_tile, lane, steps, for_levels):
-        """With `for_levels` there are no zeros: what the centre leaves of them is in the shifts."""
-        weight = self.weight
-        scaled = len(weight.global_scales) > 0
-        factor = T.load(weight.global_scales[16 * row_tile + lane], FLOATS) if scaled else FLOATS(1)
-        self.read_table(self.scales, 0, FLOAT_TYPES, 1, factor * weight.unit, slot, row_tile, lane, steps)
-        if weight.is_shifted != 0 or not for_levels:
-            self.read_table(self.zeros, 1, ZERO_TYPES, 0, FLOATS(1 / weight.unit), slot, row_tile, lane, steps)
-        if weight.is_shifted != 0:
-            self.read_table(self.shifts, 2, FLOAT_TYPES, 0, FLOATS(1), slot, row_tile, lane, steps)
-            for i in range(steps):
-                zero = self.zeros[i, slot]
-                taken = FLOATS(weight.centre) if for_levels else zero + weight.bias  # which may have been rounded
-                self.shifts[i, slot] -= (zero - (taken - weight.bias)) * self.scales[i, slot]
+        def set_scale(v, slot, i, scale):
+            self.scales[slot, i] = scale * factors[v]
+
+        def fold_zero(_, slot, i, zero):
+            rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
+            self.shifts[slot, i] = rest * self.scales[slot, i]
+
+        def set_zero(_, slot, i, zero):
+            self.zeros[slot, i] = zero + weight.bias
+            self.shifts[slot, i] = (zero + weight.bias - weight.bias - zero) * self.scales[slot, i]  # what that rounded
+
+        def add_offset(_, slot, i, offset):
+            self.shifts[slot, i] += offset
+
+        scaled, rows = len(weight.global_scales) > 0, [16 * row_tile + lane + v * LANES for v in range(vectors)]
+        factors = [(T.load(weight.global_scales[row], FLOATS) if scaled else FLOATS(1)) * weight.unit for row in rows]
+        each_entry(0, FLOAT_TYPES, 1, set_scale)
+        if not self.for_levels or weight.is_shifted != 0:
+            each_entry(1, ZERO_TYPES, 0, fold_zero if self.for_levels else set_zero)
+            each_entry(2, FLOAT_TYPES, None, add_offset)
