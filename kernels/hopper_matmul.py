@@ -13,7 +13,7 @@ from bitlathe.kernels.gpu_scales import early_global_scales
 from bitlathe.kernels.hopper_exchange import Parts
 from bitlathe.kernels.hopper_multiply import new_sums
 from bitlathe.kernels.hopper_ring import Jobs, Ring, Stage, feed
-from bitlathe.kernels.instructions.hopper import publish_barriers, set_registers, wait_for_phase
+from bitlathe.kernels.instructions.hopper import pin, publish_barriers, set_registers, wait_for_phase
 from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
 
 SHORT_JOB = 300_000  # bytes of weights
@@ -27,14 +27,15 @@ def count_blocks(jobs, processors, plan):
     return processors // plan.split * plan.split if fills else blocks
 
 
-def launches_late(ring, jobs, plan):
-    """The next kernel's first loads hold up this one's x, so a short job lets it start only near the end.
+def late_launch(ring, jobs, plan):
+    """The step at which the next kernel may start, or -1 for at once. Its first loads hold up this one's x.
 
-    In a long job some blocks would have ended by then, and two of the next kernel's would take the place of each.
+    Near the end of a long job some blocks would be gone, and two of the next kernel's would take the place of each.
     """
     if plan.kernel != "streaming" or plan.split != 2:
-        return False
-    return plan.stages + 2 <= jobs.end - jobs.begin < SHORT_JOB // ring.weights_size
+        return -1
+    is_short = plan.stages + 2 <= jobs.end - jobs.begin < SHORT_JOB // ring.weights_size
+    return pin(jobs.end - plan.stages - 2 if is_short else -1)
 
 
 def lend_registers(is_consumer, warps, keeps_few):
@@ -47,7 +48,7 @@ def lend_registers(is_consumer, warps, keeps_few):
     set_registers("inc", (pool - kept) // groups // 8 * 8) if is_consumer else set_registers("dec", kept)
 
 
-def consume(ring, jobs, parts, warp, global_scales, boost, whole, plan):
+def consume(ring, jobs, parts, launch_step, warp, global_scales, boost, whole, plan):
     warp_n, warp_k = (warp % plan.warps_n, warp // plan.warps_n) if plan.warps_k > 1 else (warp, 0)
     own_tile, slot, phase = warp_n * plan.row_tiles, 0, 0
     for turn in range(jobs.count):
@@ -56,7 +57,7 @@ def consume(ring, jobs, parts, warp, global_scales, boost, whole, plan):
         sums = new_sums(ring, whole.y, boost, plan)
         for step in range(jobs.begin, jobs.end):
             wait_for_phase(ring.full[slot], phase)
-            if launches_late(ring, jobs, plan) and step >= jobs.end - plan.stages - 2:
+            if plan.split == 2 and step == launch_step:
                 launch_dependents()
             sums.add(Stage(ring, slot, step, (own_tile, warp_k * plan.depth), factors))
             slot, phase = ring.following(slot, phase)
@@ -99,7 +100,8 @@ def pipelined(
         ring = Ring(x, packed, records, decoder, parts.size if plan.split > 1 else 0, plan)
         steps = T.cdiv(packed.shape[1], decoder.tile.words * ring.tiles)
         jobs = Jobs(x.shape[0], row_blocks, token_blocks, steps, blocks, block, plan)
-        if not launches_late(ring, jobs, plan):
+        launch_step = late_launch(ring, jobs, plan)
+        if launch_step < 0:
             launch_dependents()
         if T.thread_index() == 32 * warps:
             ring.set_up(warps)
@@ -127,5 +129,5 @@ def pipelined(
             wait_for_predecessor()
             stage = T.shared((warps, 2 if parts is None else 1, 32), T.uint32[4])[warp] if plan.chunked else None
             output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, stage)
-            consume(ring, jobs, parts, warp, global_scales, boost, output, plan)
+            consume(ring, jobs, parts, launch_step, warp, global_scales, boost, output, plan)
         wait_for_predecessor()  # only a wait that every thread passes lets a kernel start early

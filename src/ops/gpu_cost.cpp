@@ -149,7 +149,8 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
   if (!plan.has_ring()) return without_ring(plan, schedule);
-  if (plan.kernel == GpuPlan::streaming) return with_ring(plan, schedule, with_mma, 1);
+  if (plan.kernel == GpuPlan::streaming)
+    return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);
   return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
 }
 

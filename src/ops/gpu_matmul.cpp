@@ -194,6 +194,7 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
           .batch_invariant = batch_invariant,
           .may_round_weights = may_round,
           .heavy = heavy,
+          .shifted = is_shifted(scheme),
           .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
           .x = x};
 }

@@ -107,7 +107,8 @@ void add_streaming(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const int tokens = 1 << problem.segment;
   for (const auto [warps_n, warps_k, row_tiles, depth] :
        problem.batch_invariant ? std::span<const BlockShape>(in_order) : shapes) {
-    const bool cramped = row_tiles > 2 || warps_n * warps_k > 8;  // in its registers
+    const bool is_one_bit = problem.packing->tile_words == 64 && records_in_tile(*problem.packing) == 1;
+    const bool cramped = (row_tiles > 2 && !is_one_bit) || warps_n * warps_k > 8;  // in its registers
     if ((is_bulky(problem) && (row_tiles * depth > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
         (row_tiles > 2 && tokens > 8))
       continue;

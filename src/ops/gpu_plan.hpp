@@ -50,6 +50,7 @@ struct GpuProblem {
   bool batch_invariant;    // then every plan sums in the same order
   bool may_round_weights;  // to the type of x, once they are scaled
   bool heavy;              // decoding or scaling takes more registers than for a plain integer
+  bool shifted;            // so that `mma` must also sum x
   bool looks_up;           // each code is found in a table of more than eight values
   DType x;                 // as the kernel gets it; a uint8 holds two int4
 };
