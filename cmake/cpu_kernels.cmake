@@ -6,8 +6,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND levels neon)
 endif()
 
-add_executable(generate_cpu_kernels tools/generate_cpu_kernels.cpp)
-target_link_libraries(generate_cpu_kernels PRIVATE compiler)
+set(BITLATHE_GENERATOR "" CACHE FILEPATH "generate_cpu_kernels from a native build of these sources, to use in place of this build's")
+if(BITLATHE_GENERATOR)
+  set(generator ${BITLATHE_GENERATOR})
+else()
+  add_executable(generate_cpu_kernels tools/generate_cpu_kernels.cpp)
+  target_link_libraries(generate_cpu_kernels PRIVATE compiler)
+  set(generator generate_cpu_kernels)
+endif()
 
 set(folder ${PROJECT_BINARY_DIR}/cpu_kernels)
 set(cpu_kernel_index ${folder}/index.cpp)
@@ -19,8 +25,8 @@ foreach(level IN LISTS levels)
 endforeach()
 add_custom_command(
   OUTPUT ${sources} ${cpu_kernel_index}
-  COMMAND generate_cpu_kernels ${folder} ${levels}
-  DEPENDS generate_cpu_kernels VERBATIM)
+  COMMAND ${generator} ${folder} ${levels}
+  DEPENDS ${generator} VERBATIM)
 
 add_library(cpu_kernels OBJECT ${sources})
 target_compile_options(cpu_kernels PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2> -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)

@@ -19,71 +19,65 @@ from bitlathe.kernels.cpu_vectors import (
     store,
     total_of,
 )
-from bitlathe.kernels.cpu_weights import SHORT, Codes, Tables, Weight
+from bitlathe.kernels.cpu_weights import SHORT, Cursor, Rows, Weight
 from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
 
-MAX_STREAMS = 4
+MAX_STREAMS = 2 if LANES == 8 else 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
 HEIGHT = VECTORS * LANES
 PREFETCH_WORDS = 32 * LANES
-RUN = 32  # steps whose records are read together
+PREFETCH_RECORDS = 256  # bytes
 
 
-def rounded_step(codes, x, notes, number, first_column, _, form):
-    """Each vector's sum over step `number` of x, unscaled by the weights, and the factor that x adds."""
+def rounded_step(rows, place, codes, x, notes, number, first_column, form):
+    """Each vector's sum over step `number` of x, but for the weights' scales and offsets."""
     sums = [first_sums(notes, NOTES * number, form.digits) for _ in codes]
     for unit in T.unroll(form.step // 4):
         quad = WORDS(T.load(x[form.step * number + 4 * unit], T.int32))
         levels = [digits_of(own.levels(first_column // 4 + unit, form.decoder == SHORT), form.digits) for own in codes]
         sums = [[add_dot(total, digit, quad) for total, digit in zip(own, parts)] for own, parts in zip(sums, levels)]
-    return [total_of(own) for own in sums], notes[NOTES * number + SCALE]
+    products = [total_of(own) * notes[NOTES * number + SCALE] for own in sums]
+    if rows.weight.is_shifted != 0:
+        products = add_multiples(products, rows.rests(place), notes[NOTES * number + SUM])
+    return products
 
 
-def exact_step(codes, x, _, number, first_column, zeros, form):
+def exact_step(rows, place, codes, x, notes, number, first_column, form):
+    zeros, rests = rows.zeros(place)
     sums = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two chains hide the latency
     for column in T.unroll(form.step):
         own_x = FLOATS(x[form.step * number + column])
         values = [own.decoded(first_column + column, form.decoder) - zero for own, zero in zip(codes, zeros)]
         sums = [[own[1], multiply_add(value, own_x, own[0])] for own, value in zip(sums, values)]
-    return [own[0] + own[1] for own in sums], None
+    products = [own[0] + own[1] for own in sums]
+    if rows.weight.is_shifted != 0:
+        products = add_multiples(products, rests, notes[NOTES * number + SUM])
+    return products
 
 
-class Strip:
-    """The vectors from number `first_slot` on of a block whose first is `first_vector`."""
+def add_multiples(totals, vectors, factor):
+    return [multiply_add(vector, FLOATS(factor), total) for total, vector in zip(totals, vectors)]
 
-    def __init__(self, weight, tables, sums, first_vector, first_slot):
-        self.weight, self.tables, self.sums = weight, tables, sums
-        self.slots = [first_slot + v for v in range(VECTORS)]
-        self.row_tile, self.lane = weight.vector(first_vector + first_slot)
 
-    def begin_run(self, notes, first_step, steps):
-        self.tables.read(self.slots[0], self.row_tile, self.lane, VECTORS, steps)
-        if self.weight.is_shifted != 0:
-            totals = [self.sums[slot] for slot in self.slots]
-            for i in range(steps):
-                x_sum = FLOATS(notes[NOTES * (first_step + i) + SUM])
-                totals = [multiply_add(self.tables.shifts[at, i], x_sum, own) for at, own in zip(self.slots, totals)]
-            for slot, total in zip(self.slots, totals):
-                self.sums[slot] = total
-
-    def add_tiles(self, x, notes, first_step, tiles, form):
-        parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
-        totals, records = [self.sums[slot] for slot in self.slots], self.weight.records[self.row_tile]
-        run_size = self.tables.places[RUN - 1] - self.tables.places[0] + self.weight.record_size
-        for k in tiles:
-            codes = [Codes(self.weight, form.bits, self.row_tile, self.lane + v * LANES, k) for v in range(VECTORS)]
-            for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
-                prefetch(codes[0].words[codes[0].first + self.lane * form.bits + line + PREFETCH_WORDS])
-            for part in T.unroll(parts):
-                i = k * parts + part - first_step
-                prefetch(records[self.tables.places[i] + run_size])
-                zeros = [self.tables.zeros[slot, i] for slot in self.slots]
-                products, factor = add_step(codes, x, notes, first_step + i, part * form.step, zeros, form)
-                scales = [self.tables.scales[slot, i] for slot in self.slots]
-                scales = scales if factor is None else [scale * factor for scale in scales]
-                totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, scales), totals)]
-        for slot, total in zip(self.slots, totals):
-            self.sums[slot] = total
+def add_tiles(sums, rows, cursor, x, notes, tiles, form):
+    """`sums` has a line for the products, which lack the rows' factors, and a line for the offsets."""
+    parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
+    totals, (place, left) = [sums[0, v] for v in range(VECTORS)], cursor.start
+    for k in tiles:
+        codes = rows.codes(form.bits, k)
+        for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
+            prefetch(codes[0].words[codes[0].first + rows.lane * form.bits + line + PREFETCH_WORDS])
+        for part in T.unroll(parts):
+            number = k * parts + part
+            prefetch(rows.records[place + PREFETCH_RECORDS])
+            products = add_step(rows, place, codes, x, notes, number, part * form.step, form)
+            totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, rows.scales(place)), totals)]
+            if rows.weight.tables[2][0] >= 0:
+                for v, offset in enumerate(rows.offsets(place)):
+                    sums[1, v] = multiply_add(offset, FLOATS(notes[NOTES * number + SUM]), sums[1, v])
+            place, left = cursor.after(place, left)
+    for v, total in enumerate(totals):
+        sums[0, v] = total
 
 
 @bl.kernel
@@ -102,35 +96,27 @@ def one_token(
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles, parts = packed.shape[0], packed.shape[1] // (16 * form.bits), 32 // form.step
+    row_tiles, k_tiles = packed.shape[0], packed.shape[1] // (16 * form.bits)
     streams, turn = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS), 8 if form.bits <= 2 else 4  # tiles
     with T.grid(y.shape[0], T.cdiv(row_tiles, streams)) as (token, row_block):
         weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
-        tables = Tables(weight, RUN, form.step, MAX_STREAMS * 16 // LANES, x.dtype == T.int8)
-        own_tiles = range(streams * row_block, min(streams * (row_block + 1), row_tiles))
-        first_vector, vectors = (
-            streams * row_block * (16 // LANES),
-            min(streams, row_tiles - streams * row_block) * (16 // LANES),
-        )
-        sums = T.local(MAX_STREAMS * 16 // LANES, FLOATS)
-        for slot in range(vectors):
-            sums[slot] = 0
+        first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
+        first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // HEIGHT)
+        sums = T.local((MAX_STREAMS * 16 // HEIGHT, 2, VECTORS), FLOATS)
+        for strip in range(strips):
+            for i in T.unroll(2 * VECTORS):
+                sums[strip, i % 2, i // 2] = 0
         for word in range(0, PREFETCH_WORDS, 16):
-            for row_tile in own_tiles:
+            for row_tile in range(first_tile, end_tile):
                 prefetch(packed[row_tile, word])
-                prefetch(records[row_tile, 4 * word])
 
-        for first in range(T.int64(0), k_tiles, RUN // parts):
-            end = min(first + RUN // parts, k_tiles)
-            tables.move_to(32 * first, RUN)
-            for slot in range(0, vectors, VECTORS):
-                Strip(weight, tables, sums, first_vector, slot).begin_run(
-                    notes[token], first * parts, (end - first) * parts
-                )
-            for k in range(first, end, turn):
-                for slot in range(0, vectors, VECTORS):
-                    strip = Strip(weight, tables, sums, first_vector, slot)
-                    strip.add_tiles(x[token], notes[token], first * parts, range(k, min(k + turn, end)), form)
+        for k in range(T.int64(0), k_tiles, turn):
+            cursor, tiles = Cursor(weight, 32 * k, form.step), range(k, min(k + turn, k_tiles))
+            for strip in range(strips):
+                rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
+                add_tiles(sums[strip], rows, cursor, x[token], notes[token], tiles, form)
 
-        for slot in range(vectors):
-            store(y[token], bias, sums[slot], (first_vector + slot) * LANES)
+        for strip in range(strips):
+            for v, factor in enumerate(Rows(weight, first_vector + strip * VECTORS, VECTORS).factors):
+                total = multiply_add(sums[strip, 0, v], factor, sums[strip, 1, v])
+                store(y[token], bias, total, (first_vector + strip * VECTORS + v) * LANES)

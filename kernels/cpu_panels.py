@@ -26,7 +26,7 @@ from bitlathe.kernels.cpu_vectors import (
     first_sums,
     total_of,
 )
-from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Codes, Tables, Weight
+from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Rows, Tables, Weight
 from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
 
 
@@ -58,22 +58,21 @@ class Levels:
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
         self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
 
-    def unpack(self, v, row_tile, lane, first_column, columns, bits, looks_up):
+    def unpack(self, v, rows, first_column, columns, bits, looks_up):
         for k in range(columns // 32):
-            codes = Codes(self.weight, bits, row_tile, lane, first_column // 32 + k)
+            codes = rows.codes(bits, first_column // 32 + k)[0]
             for unit in T.unroll(8):
                 for i, digit in enumerate(digits_of(codes.levels(unit, looks_up), self.digits)):
                     self.units[8 * k + unit, v, i] = digit
 
     def fill(self, first_vector, first_column, columns):
-        self.tables.move_to(first_column, columns // self.step)
         for v in range(self.vectors):
-            row_tile, lane = self.weight.vector(first_vector + v)
-            self.tables.read(v, row_tile, lane, 1, columns // self.step)
+            rows = Rows(self.weight, first_vector + v, 1)
+            self.tables.read(v, rows, first_column, columns // self.step)
             for decoder in (INTEGER, SHORT):
                 for bits in WIDTHS[decoder]:
                     if self.decoder == decoder and self.bits == bits:
-                        self.unpack(v, row_tile, lane, first_column, columns, bits, decoder == SHORT)
+                        self.unpack(v, rows, first_column, columns, bits, decoder == SHORT)
 
     def add_step(self, sums, x, notes, i, number):
         """Step `i` of the panel, and step `number` of x."""
@@ -123,10 +122,10 @@ class Floats:
         self.values = T.local((self.columns, self.vectors), FLOATS)
         self.tables = Tables(weight, self.columns // 16, 16, self.vectors, False)
 
-    def unpack(self, v, row_tile, lane, first_column, columns, bits, decoder):
+    def unpack(self, v, rows, first_column, columns, bits, decoder):
         tables = self.tables
         for k in range(columns // 32):
-            codes = Codes(self.weight, bits, row_tile, lane, first_column // 32 + k)
+            codes = rows.codes(bits, first_column // 32 + k)[0]
             for half in T.unroll(2):
                 zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
                 shift = tables.shifts[v, 2 * k + half]
@@ -134,14 +133,13 @@ class Floats:
                     self.values[32 * k + column, v] = multiply_add(codes.decoded(column, decoder) - zero, scale, shift)
 
     def fill(self, first_vector, first_column, columns):
-        self.tables.move_to(first_column, columns // 16)
         for v in range(self.vectors):
-            row_tile, lane = self.weight.vector(first_vector + v)
-            self.tables.read(v, row_tile, lane, 1, columns // 16)
+            rows = Rows(self.weight, first_vector + v, 1)
+            self.tables.read(v, rows, first_column, columns // 16)
             for decoder, widths in enumerate(WIDTHS):
                 for bits in widths:
                     if self.decoder == decoder and self.bits == bits:
-                        self.unpack(v, row_tile, lane, first_column, columns, bits, decoder)
+                        self.unpack(v, rows, first_column, columns, bits, decoder)
         for last in range(15, columns, 16):  # padding ends a step, and what it decodes to may be beyond float32
             column = last
             while column > last - 16 and self.sources[first_column + column] < 0:

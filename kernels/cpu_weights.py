@@ -79,57 +79,81 @@ class Codes:
         return FLOATS([self.weight.values[code] for code in codes])
 
 
-class Tables:
-    """The records of a run of steps, widened: value = (decoded - zero) * scale + shift.
+class Cursor:
+    """Where the record of a step lies, and how many more columns it serves."""
 
-    Levels have no zeros, as what the centre leaves of those is in the shifts. A table's type is asked once for a run.
-    """
+    def __init__(self, weight, column, step):
+        self.weight, self.step = weight, step
+        span = T.uint32(weight.span)
+        self.start = (T.int64(T.uint32(column) // span) * weight.record_size, T.int32(span - T.uint32(column) % span))
+
+    def after(self, place, left):
+        return (place + self.weight.record_size, self.weight.span) if left == self.step else (place, left - self.step)
+
+
+def read_entries(records, first, lane, kind, dtypes, vectors, otherwise):
+    """Tests for the usual types first, as this runs at each step."""
+    found = [FLOATS(otherwise) for _ in range(vectors)]
+    if len(dtypes) > 0:
+        dtype = dtypes[0]
+        if kind == dtype.number:
+            places = [first + (lane + v * LANES) * dtype.size for v in range(vectors)]
+            found = [widen(T.load(records[place], dtype[LANES])) for place in places]
+        else:
+            found = read_entries(records, first, lane, kind, dtypes[1:], vectors, otherwise)
+    return found
+
+
+class Rows:
+    """Neighbouring vectors of one tile of rows. value = (decoded - zero) * scale * factor + shift."""
+
+    def __init__(self, weight, first_vector, vectors):
+        self.weight, self.vectors, (self.row_tile, self.lane) = weight, vectors, weight.vector(first_vector)
+        self.records, scaled = weight.records[self.row_tile], len(weight.global_scales) > 0
+        rows = [16 * self.row_tile + self.lane + v * LANES for v in range(vectors)]
+        self.factors = [(T.load(weight.global_scales[i], FLOATS) if scaled else FLOATS(1)) * weight.unit for i in rows]
+
+    def codes(self, bits, k_tile):
+        return [Codes(self.weight, bits, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)]
+
+    def entries(self, table, dtypes, otherwise, place):
+        kind, start = self.weight.tables[table]
+        return read_entries(self.records, place + start, self.lane, kind, dtypes, self.vectors, otherwise)
+
+    def scales(self, place):
+        return self.entries(0, FLOAT_TYPES, 1, place)
+
+    def zeros(self, place):
+        """For codes that are decoded to floats, and what rounding takes from them."""
+        given = self.entries(1, ZERO_TYPES, 0, place)
+        zeros = [zero + self.weight.bias for zero in given]
+        return zeros, [zero - self.weight.bias - own for zero, own in zip(zeros, given)]
+
+    def rests(self, place):
+        """What must be added to a level, once the centre is taken off."""
+        factor, rest = FLOATS(-1 / self.weight.unit), FLOATS(self.weight.centre - self.weight.bias)
+        return [multiply_add(zero, factor, rest) for zero in self.entries(1, ZERO_TYPES, 0, place)]
+
+    def offsets(self, place):
+        return self.entries(2, FLOAT_TYPES, 0, place)
+
+
+class Tables:
+    """A panel's records, widened, by vector and step. Levels have no zeros: those are in the shifts."""
 
     def __init__(self, weight, steps, step, vectors, for_levels):
-        self.weight, self.step, self.for_levels, self.places = weight, step, for_levels, T.local(steps, T.int64)
+        self.weight, self.step, self.for_levels = weight, step, for_levels
         self.scales, self.zeros, self.shifts = [T.local((vectors, steps), FLOATS) for _ in range(3)]
 
-    def move_to(self, first_column, steps):
-        span, size = T.uint32(self.weight.span), self.weight.record_size
-        place, left = T.int64(T.uint32(first_column) // span) * size, span - T.uint32(first_column) % span
+    def read(self, v, rows, first_column, steps):
+        cursor = Cursor(self.weight, first_column, self.step)
+        place, left = cursor.start
         for i in range(steps):
-            self.places[i] = place
-            place, left = (place + size, span) if left == self.step else (place, left - self.step)
-
-    def read(self, first_slot, row_tile, lane, vectors, steps):
-        """For `vectors` vectors of one tile of rows, from `lane` on."""
-        weight, records, slots = self.weight, self.weight.records[row_tile], [first_slot + v for v in range(vectors)]
-
-        def each_entry(table, dtypes, otherwise, visit):
-            kind, start = weight.tables[table]
-            if otherwise is not None and kind < 0:
-                for i in range(steps):
-                    for v, slot in enumerate(slots):
-                        visit(v, slot, i, FLOATS(otherwise))
-            for dtype in dtypes:
-                if kind == dtype.number:
-                    for i in range(steps):
-                        first = self.places[i] + start + lane * dtype.size
-                        for v, slot in enumerate(slots):
-                            visit(v, slot, i, widen(T.load(records[first + v * LANES * dtype.size], dtype[LANES])))
-
-        def set_scale(v, slot, i, scale):
-            self.scales[slot, i] = scale * factors[v]
-
-        def fold_zero(_, slot, i, zero):
-            rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
-            self.shifts[slot, i] = rest * self.scales[slot, i]
-
-        def set_zero(_, slot, i, zero):
-            self.zeros[slot, i] = zero + weight.bias
-            self.shifts[slot, i] = (zero + weight.bias - weight.bias - zero) * self.scales[slot, i]  # what that rounded
-
-        def add_offset(_, slot, i, offset):
-            self.shifts[slot, i] += offset
-
-        scaled, rows = len(weight.global_scales) > 0, [16 * row_tile + lane + v * LANES for v in range(vectors)]
-        factors = [(T.load(weight.global_scales[row], FLOATS) if scaled else FLOATS(1)) * weight.unit for row in rows]
-        each_entry(0, FLOAT_TYPES, 1, set_scale)
-        if not self.for_levels or weight.is_shifted != 0:
-            each_entry(1, ZERO_TYPES, 0, fold_zero if self.for_levels else set_zero)
-            each_entry(2, FLOAT_TYPES, None, add_offset)
+            scale = rows.scales(place)[0] * rows.factors[0]
+            self.scales[v, i] = scale
+            if not self.for_levels:
+                zeros, rests = rows.zeros(place)
+                self.zeros[v, i], self.shifts[v, i] = zeros[0], multiply_add(rests[0], scale, rows.offsets(place)[0])
+            elif self.weight.is_shifted != 0:
+                self.shifts[v, i] = multiply_add(rows.rests(place)[0], scale, rows.offsets(place)[0])
+            place, left = cursor.after(place, left)

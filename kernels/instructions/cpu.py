@@ -60,6 +60,15 @@ def multiply_add(a, b, c):
 
 
 @T.instruction
+def widen_integers(numbers):
+    """Bytes or uint16 as int32. GCC would convert them one at a time."""
+    kind = "sxb" if numbers.dtype == T.int8 else "zxb" if numbers.dtype == T.uint8 else "zxw"
+    if len(numbers) >= 8 and 4 * len(numbers) <= T.target.vector_size:
+        T.x86("vpmov{kind}d {numbers}, {result}")
+    return T.int32[len(numbers)](numbers)
+
+
+@T.instruction
 def widen_float16(halves):
     if len(halves) >= 8 and 4 * len(halves) <= T.target.vector_size:
         T.x86("vcvtph2ps {halves}, {result}")

@@ -45,6 +45,7 @@ class Elaborator {
   ~Elaborator() = default;
 
   const Target* target;
+  Portion portion = Portion::whole;
   ir::Kernel kernel;
   ir::Builder builder{kernel};
 

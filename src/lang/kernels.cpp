@@ -134,6 +134,7 @@ void Elaborator::grid(const Node& node) {
   }
   stage_ = Stage::in_grid;
   builder.extend(kernel.body, [&] {
+    if (portion == Portion::launch) return;
     Objects block;
     for (std::int64_t axis = 0; axis < std::ssize(extents); ++axis) {
       block.push_back({builder.emit({.code = OpCode::block_index, .number = axis}, {DType::int32})});
@@ -186,8 +187,10 @@ void Elaborator::compile(const Function& function, const Constants& constants) {
   if (stage_ != Stage::after_grid) throw error("this kernel never reaches a `with T.grid(...)` block");
 }
 
-ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target) {
+ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,
+                     Portion portion) {
   Elaborator elaborator(target);
+  elaborator.portion = portion;
   elaborator.compile(elaborator.find_kernel(program, name), constants);
   return std::move(elaborator.kernel);
 }

@@ -29,8 +29,12 @@ using Constants = std::map<std::string, Constant>;
 // Files that run one after another, in one scope.
 using Program = std::vector<std::shared_ptr<const SourceFile>>;
 
+// Launching a kernel that is already compiled needs only what precedes its grid.
+enum class Portion : std::uint8_t { whole, launch };
+
 // The kernel called `name`; or, if that is empty, the program's only one.
-ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target);
+ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,
+                     Portion portion = Portion::whole);
 
 // "64", "True", "None", "0.5" or "float16" as what it spells; any other text as itself.
 Constant parse_constant(std::string_view spelling);

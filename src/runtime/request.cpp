@@ -12,10 +12,10 @@ std::string Request::key() const {
   return text("{}{}.{} {}", module, files, name, lang::to_string(constants));
 }
 
-ir::Kernel Request::lowered(const Target& target) const {
+ir::Kernel Request::lowered(const Target& target, lang::Portion portion) const {
   const lang::Program files = module.empty() ? program : lang::Program{lang::library_source(module)};
   if (files.empty() || !files[0]) throw value_error("the library has no module '{}'", module);
-  ir::Kernel kernel = lang::elaborate(files, name, constants, target);
+  ir::Kernel kernel = lang::elaborate(files, name, constants, target, portion);
   passes::lower(kernel, target);
   return kernel;
 }

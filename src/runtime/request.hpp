@@ -17,7 +17,7 @@ struct Request {
 
   // Equal for equal requests.
   [[nodiscard]] std::string key() const;
-  [[nodiscard]] ir::Kernel lowered(const Target& target) const;
+  [[nodiscard]] ir::Kernel lowered(const Target& target, lang::Portion portion = lang::Portion::whole) const;
 };
 
 }  // namespace bitlathe

@@ -1,6 +1,7 @@
 #include "types/rounding.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -55,6 +56,24 @@ double mean_of(std::span<const float> values, const Wanted& wanted, const Measur
   return count > 0 ? sum / count : otherwise;
 }
 
+constexpr std::size_t batch = 16;
+
+// How many borders lie below each value. Neither way branches on the values, and the first vectorizes.
+std::array<int, batch> count_below(std::span<const float> borders, const std::array<float, batch>& values) {
+  std::array<int, batch> counts{};
+  if (borders.size() < 32) {
+    for (const float border : borders) {
+      for (std::size_t i = 0; i < batch; ++i) counts[i] += border < values[i] ? 1 : 0;
+    }
+    return counts;
+  }
+  for (int step = static_cast<int>(borders.size() + 1) / 2; step > 0; step /= 2) {
+    for (std::size_t i = 0; i < batch; ++i)
+      counts[i] += step * static_cast<int>(borders[counts[i] + step - 1] < values[i]);
+  }
+  return counts;
+}
+
 bool is_unsigned(const Format& format) { return format.kind == Kind::integer && format.lowest == 0; }
 
 }  // namespace
@@ -75,8 +94,13 @@ Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
     if (std::isfinite(value) && !(format.kind == Kind::floating && value == 0 && code > 0)) ascending_.push_back(code);
   }
   std::ranges::stable_sort(ascending_, {}, [&](Code code) { return format.values[code]; });
-  for (std::size_t i = 1; i < ascending_.size(); ++i)
-    borders_.push_back(std::midpoint(format.values[ascending_[i - 1]], format.values[ascending_[i]]));
+  constexpr float infinity = std::numeric_limits<float>::infinity();
+  for (std::size_t i = 1; i < ascending_.size(); ++i) {
+    const float middle = std::midpoint(format.values[ascending_[i - 1]], format.values[ascending_[i]]);
+    borders_.push_back(ascending_[i - 1] % 2 != 0 ? std::nextafter(middle, -infinity)
+                                                  : middle);  // ties go to even codes
+  }
+  borders_.resize(std::bit_ceil(borders_.size() + 1) - 1, infinity);
 }
 
 Rounder::Grid Rounder::ideal_grid(std::span<const float> values) const {
@@ -121,11 +145,12 @@ void Rounder::round_group(std::span<const float> values, Grid grid, Code* codes)
   const Format& format = scheme_->format;
   const float divisor = grid.step == 0 ? std::numeric_limits<float>::infinity() : static_cast<float>(grid.step);
   if (format.kind != Kind::integer) {
-    for (const float value : values) {
-      auto place = std::ranges::lower_bound(borders_, value / divisor) - borders_.begin();
-      if (place < std::ssize(borders_) && borders_[place] == value / divisor && ascending_[place] % 2 != 0)
-        ++place;  // ties to even
-      *codes++ = ascending_[place];
+    for (std::size_t first = 0; first < values.size(); first += batch) {
+      const std::span own = values.subspan(first, std::min(batch, values.size() - first));
+      std::array<float, batch> scaled{};
+      std::ranges::transform(own, scaled.begin(), [&](float value) { return value / divisor; });
+      const std::array<int, batch> places = count_below(borders_, scaled);
+      for (std::size_t i = 0; i < own.size(); ++i) *codes++ = ascending_[places[i]];
     }
     return;
   }

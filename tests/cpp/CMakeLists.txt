@@ -1,3 +1,13 @@
+add_executable(every_format every_format.cpp)
+target_link_libraries(every_format PRIVATE bitlathe settings)
+add_test(NAME every_format COMMAND every_format)
+if(CMAKE_CROSSCOMPILING)
+  set_tests_properties(every_format PROPERTIES ENVIRONMENT BITLATHE_TARGET=cpu:neon)
+  add_test(NAME without_dot_products COMMAND every_format)
+  set_tests_properties(without_dot_products PROPERTIES ENVIRONMENT QEMU_CPU=cortex-a53)
+  return()
+endif()
+
 find_package(GTest REQUIRED)
 find_library(rapidcheck rapidcheck REQUIRED)
 

@@ -91,3 +91,15 @@ def test_offsets_past_32_bits():
     x, y = np.zeros((2, 3, 2**30 + 8), np.float16)[:, :, :16]  # untouched pages take no memory
     x[:] = random_x((3, 16), "float16")
     assert_product(bl.matmul(x, w, out=y), x, values)
+
+
+def test_the_same_bits_with_any_number_of_threads():
+    source = """
+        import bitlathe as bl, hashlib, numpy as np
+        a = np.random.default_rng(0).standard_normal((1000, 700), np.float32)
+        weights = [bl.quantize(a, name, 32) for name in ("uint4", "mxfp4", "int8", "e4m3")]
+        ys = [bl.matmul(a[:m], w, None, way) for w in weights for m in (1, 5, 300) for way in (None, "int8")]
+        print(hashlib.sha256(np.concatenate(ys)).hexdigest())
+    """
+    digests = {python(source, BITLATHE_NUM_THREADS=count).stdout for count in "127"}
+    assert [len(digest) for digest in digests] == [65]

@@ -42,6 +42,9 @@ for half in ("float16", "bfloat16"):
 X86 = {
     "dot_bytes": ("bits", "dot_bytes(a, b, c)"),
     "dot_byte_pairs": ("bits", "dot_byte_pairs(a, b)"),
+    "widen_integers int8": ("bits", "widen_integers(T.bitcast(a[:2], T.int8[8]))"),
+    "widen_integers uint8": ("bits", "widen_integers(T.bitcast(a[:2], T.uint8[8]))"),
+    "widen_integers uint16": ("bits", "widen_integers(T.bitcast(a[:4], T.uint16[8]))"),
     "add_halves": ("bits", "add_halves(a, b)"),
     "look_up_bytes": ("bits", "look_up_bytes(T.int32[8]([a[i % 4] for i in range(8)]), b & 0x0F0F0F0F)"),
     "permute_floats": ("float32", "permute_floats(f(a), b)"),

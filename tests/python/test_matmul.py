@@ -108,7 +108,7 @@ def test_every_code_comes_out_as_its_value(device, name):
             np.testing.assert_array_equal(to_host(y), values[special])
 
 
-@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith(("codebook", "nf4"))])
 @pytest.mark.parametrize("group", [16, 128])
 def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
     w, values = Case(name, group=group, zeros="whole").make("cpu")
@@ -116,6 +116,41 @@ def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
         x = np.random.default_rng(m).integers(-127, 128, (m, 256)).astype(np.float32)
         x[:, ::16] = 127
         assert_product(bl.matmul(x, w, activations="int8"), x, values)
+
+
+@pytest.mark.parametrize(("values", "step"), [([-1, -0.3, 0.31, 0.77], 1 / 127), ([-1, 0.001, 0.002, 1], 0)])
+@pytest.mark.parametrize("m", [1, 16])
+def test_a_codebook_becomes_bytes_only_if_its_values_stay_apart(values, step, m):
+    codes = np.arange(16 * 16, dtype=np.uint8).reshape(16, 16) // 3 % 4
+    w = bl.Weight.from_codes(codes, bl.codebook(values))
+    y = bl.matmul(np.eye(m, 16, dtype=np.float32), w, activations="int8")
+    expected = np.float32(values)[codes].T[:m]
+    np.testing.assert_allclose(y, np.round(expected / step) * step if step else expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["int4", "int5", "uint5", "int6", "int8", "e2m1", "e3m0", "nf4"])
+@pytest.mark.parametrize("m", [2, 4])
+def test_extreme_levels_do_not_overflow_16_bit_sums(name, m):
+    values = values_of(name)
+    codes = np.uint8([[values.argmin()] * 64, [values.argmax()] * 64])
+    x = np.float32([[127] * 64, [-127] * 64] * (m // 2))
+    y = bl.matmul(x, bl.Weight.from_codes(codes, name), activations="int8")
+    np.testing.assert_allclose(y, x @ values[codes].T, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (5, 23, 17), (270, 140, 200), (3, 700, 401)])
+def test_dense_float32(m, n, k):
+    x, w, y = random_x((m, k), "float32"), random_x((n, k + 3), "float32", 1)[:, 3:], np.zeros((m, n), np.float32)
+    _core.dense_matmul(x.__dlpack__(), w.__dlpack__(), y.__dlpack__())
+    assert_product(y, x, w)
+
+
+@pytest.mark.parametrize("name", ["uint4", "int8", "e3m2"])
+def test_many_panels_and_blocks_of_tokens(name):
+    w, values = Case(name, n=300, k=1100, group=48, zeros="whole", offsets=np.float16, global_scale=True).make("cpu")
+    x, bias = random_x((270, 1100), "float32"), random_x(300, "float32")
+    for activations in (None, "int8"):
+        assert_product(bl.matmul(x, w, bias, activations), x, values, bias, rounded=activations)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

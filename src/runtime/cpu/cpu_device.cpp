@@ -38,13 +38,20 @@ const Target& chosen_target() {
   return *std::ranges::find_if(all_targets().rbegin(), all_targets().rend(), can_run);
 }
 
+Entry* precompiled(const Request& request, const Target& target) {
+  const std::string key = request.key();
+  Entry* entry = nullptr;
+  for (const Precompiled& kernel : precompiled_kernels()) {  // some are built for the scalar level alone
+    if (kernel.key == key && (kernel.target == target.name || kernel.target == "cpu:scalar")) entry = kernel.entry;
+  }
+  return entry;
+}
+
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(const Request& request, const Target& target) : Executable(request.lowered(target), "cpu") {
-    const std::string key = request.key();
-    for (const Precompiled& kernel : precompiled_kernels()) {  // some are built for the scalar level alone
-      if (kernel.key == key && (kernel.target == target.name || kernel.target == "cpu:scalar")) entry_ = kernel.entry;
-    }
+  CpuExecutable(const Request& request, const Target& target, Entry* entry)
+      : Executable(request.lowered(target, entry != nullptr ? lang::Portion::launch : lang::Portion::whole), "cpu"),
+        entry_(entry) {
     if (entry_ != nullptr) return;
     const TemporaryFolder folder;
     write_file_atomically(folder.path() / "kernel.so", compile_binary(kernel(), target));
@@ -60,7 +67,7 @@ class CpuExecutable final : public Executable {
     });
   }
 
-  Entry* entry_ = nullptr;
+  Entry* entry_;
   std::optional<SharedLibrary> library_;
 };
 
@@ -72,7 +79,7 @@ class CpuDevice final : public Device {
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<CpuExecutable>(request, facts.target);
+    return std::make_unique<CpuExecutable>(request, facts.target, precompiled(request, facts.target));
   }
 };
 

@@ -33,8 +33,11 @@ int count_threads() {
   std::int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : max_threads;
   std::int64_t quota = 0;
   std::int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0)
-    count = std::min(count, ceil_div(quota, period));
+  const bool limited =
+      std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period ||  // else the first version of cgroups
+      (std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota &&
+       std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period);
+  if (limited && quota > 0 && period > 0) count = std::min(count, ceil_div(quota, period));
   return static_cast<int>(std::max<std::int64_t>(count, 1));
 }
 
@@ -43,6 +46,8 @@ void relax(unsigned turn) {
   if (turn % 64 == 63) std::this_thread::yield();
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 
