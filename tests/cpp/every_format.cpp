@@ -42,7 +42,7 @@ bool is_right(const Weight& w, const float* values, std::int64_t m, std::optiona
 }
 
 int count_failures() {
-  std::mt19937 random(0);
+  std::mt19937 random(all_formats().size());
   std::normal_distribution<float> normal;
   std::vector<float> a(n * k);
   for (float& value : a) value = normal(random);
