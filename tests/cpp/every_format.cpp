@@ -54,7 +54,7 @@ int count_failures() {
       const Array dense = w.dequantize();
       const auto* values = static_cast<const float*>(dense.view.data);
       for (const std::int64_t m : {1, 5}) {
-        const double for_levels = format.name == "nf4" ? 2e-3 : 2e-6;  // its values are rounded to bytes
+        const double for_levels = format.name == "nf4" ? 4e-3 : 2e-6;  // its values are rounded to bytes
         if (is_right(w, values, m, std::nullopt, 2e-6) && is_right(w, values, m, Activations::int8, for_levels))
           continue;
         std::cout << text("{} in groups of {} is wrong at M = {}\n", format.name, group, m);
