@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,9 +30,11 @@ def test_compile(target, tmp_path):
     assert "linear_kernel" in source and "#include" not in source
     if target.startswith("cuda") and "cuda_compiler" not in info():
         pytest.skip("NVRTC is not installed")
-    done = command(
-        "compile", LINEAR, "--target", target, "--emit", "binary", "-o", tmp_path / "out", "--json", "-D", "BM=32"
-    )
+    compiler = f"{'aarch64' if target == 'cpu:neon' else 'x86_64'}-linux-gnu-g++"
+    if target.startswith("cpu") and not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    options = ["--emit", "binary", "-o", tmp_path / "out", "--json", "-D", "BM=32"]
+    done = command("compile", LINEAR, "--target", target, *options, CXX=compiler)
     assert json.loads(done.stdout)["target"] == target and (tmp_path / "out").read_bytes().startswith(b"\x7fELF")
 
 
