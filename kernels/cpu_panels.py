@@ -26,7 +26,7 @@ from bitlathe.kernels.cpu_vectors import (
     first_sums,
     total_of,
 )
-from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Rows, Tables, Weight
+from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Cursor, Rows, Tables, Weight
 from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
 
 
@@ -38,10 +38,10 @@ class Lookahead:
         tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
         self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
         self.last = self.first + panel.columns // 2 * bits - 32
-        record = T.uint32(first_column) // T.uint32(weight.span)
+        place, _ = Cursor(weight, first_column, panel.tables.step).start
         for tile in tiles:
             for byte in range(0, max(panel.columns // weight.span, 1) * weight.record_size, 64):
-                prefetch(weight.records[tile, T.int64(record) * weight.record_size + byte])
+                prefetch(weight.records[tile, place + byte])
 
     def fetch(self, turn):
         for row in self.rows:

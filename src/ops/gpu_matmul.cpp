@@ -177,7 +177,16 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
       .run({parts.view, call.bias, y}, call.options->stream);
 }
 
-}  // namespace
+// As many tokens at a time as the workspace allows.
+void multiply_terms_in_runs(const MatmulCall& call, const ArrayView& x, const ArrayView& y, const GpuPlan* given) {
+  const std::int64_t terms = x.shape[0] / y.shape[0];
+  const std::int64_t token_size = 4 * terms * terms_of_weights(call.weight->scheme.format) * y.shape[1];
+  const std::int64_t most = std::max<std::int64_t>(largest_parts / token_size, 16);
+  for (std::int64_t first = 0; first < y.shape[0]; first += most) {
+    const std::int64_t count = std::min(most, y.shape[0] - first);
+    multiply_terms(call, slice(x, first * terms, count * terms), slice(y, first, count), given);
+  }
+}
 
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
   const Scheme& scheme = weight.scheme;
@@ -198,6 +207,8 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
           .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
           .x = x};
 }
+
+}  // namespace
 
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
                                bool batch_invariant) {
@@ -232,13 +243,9 @@ void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   const Array x = in_place ? Array{call.xs[0], nullptr} : staged(call, terms);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {
-    if (terms == 1) multiply(call, slice(x.view, first, y.shape[0]), std::nullopt, call.bias, y, std::nullopt, plan);
-    const std::int64_t token_size = std::int64_t{4} * terms * terms_of_weights(call.weight->scheme.format) * y.shape[1];
-    const std::int64_t most = std::max<std::int64_t>(largest_parts / token_size, 16);
-    for (std::int64_t done = 0; terms > 1 && done < y.shape[0]; done += most) {
-      const std::int64_t count = std::min(most, y.shape[0] - done);
-      multiply_terms(call, slice(x.view, (first + done) * terms, count * terms), slice(y, done, count), plan);
-    }
+    const ArrayView rows = slice(x.view, first * terms, y.shape[0] * terms);
+    terms > 1 ? multiply_terms_in_runs(call, rows, y, plan)
+              : multiply(call, rows, std::nullopt, call.bias, y, std::nullopt, plan);
     first += y.shape[0];
   }
 }

@@ -30,11 +30,11 @@ double smallest_magnitude(const Format& format) {
 Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
   const Format& format = scheme.format;
   const double reach = format.reach() + (format.kind == Format::Kind::integer ? 1 : 0);
+  const bool is_early = has_early_global_scale(scheme);
   for (std::int64_t row = 0; row < slab.rows; ++row) {
     const RowTables tables(scheme, slab, row);
     for (std::int64_t group = 0; group < scheme.groups; ++group) {
-      const double scale =
-          std::abs(double{tables.scales[group]} * (has_early_global_scale(scheme) ? tables.global_scale : 1));
+      const double scale = std::abs(double{tables.scales[group]} * (is_early ? tables.global_scale : 1));
       if (scale > 0 && scale < finest_scale && !is_all_zeros(scheme, slab, row, group, tables.zeros[group]))
         finest_scale = scale;
       largest_scale = std::max(largest_scale, scale);

@@ -31,7 +31,6 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan);
 
 // For tests and benchmarks: the plans that a GPU weight can run, best first, and a matmul that uses a given one.
-GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant);
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant);
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
             const GpuPlan* plan);
