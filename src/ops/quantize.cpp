@@ -3,6 +3,7 @@
 
 #include "ops/arrays.hpp"
 #include "ops/packed_weight.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -15,14 +16,15 @@ struct Misfit {
   std::int64_t row;
 };
 
-float largest_magnitude(const ArrayView& a) {
-  std::vector<float> values(a.shape.back());
-  float largest = 0;
-  for (std::int64_t row = 0; row < element_count(a.shape) / a.shape.back(); ++row) {
+// A row that is not finite does not count. It is refused later, with the position.
+float largest_of(const ArrayView& a) {
+  std::vector<float> of_rows(element_count(a.shape) / a.shape.back());
+  cpu::parallel_for(std::ssize(of_rows), [&](std::int64_t row) {
+    std::vector<float> values(a.shape.back());
     read_row(a, row, values);
-    for (const float value : values) largest = std::max(largest, std::abs(value));
-  }
-  return std::min(largest, std::numeric_limits<float>::max());  // an infinity is refused later, with its position
+    if (const float largest = largest_magnitude(values); std::isfinite(largest)) of_rows[row] = largest;
+  });
+  return largest_magnitude(of_rows);
 }
 
 Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, std::int64_t first_row,
@@ -31,8 +33,8 @@ Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, s
   std::vector<float> values(scheme.columns);
   for (std::int64_t row = 0; row < rows; ++row) {
     read_row(a, first_row + row, values);
-    const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-    if (bad != values.end()) {
+    if (!std::isfinite(largest_magnitude(values))) {
+      const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
       throw value_error("a{} is {} as a float32, but weights must be finite",
                         bracketed(index_of(a.shape, first_row + row, bad - values.begin())), *bad);
     }
@@ -51,7 +53,7 @@ Weight quantize(const ArrayView& given, std::string_view format, std::optional<s
     throw type_error("a is {} but must hold floats; for codes, use Weight.from_codes", name_of(a.dtype));
   const Array host = on_host(a, stream);
   const bool two_levels = scheme.format.blocks && scheme.format.blocks->scales == DType::e4m3;
-  const float largest = two_levels ? largest_magnitude(host.view) : 0;
+  const float largest = two_levels ? largest_of(host.view) : 0;
   if (scheme.format.kind == Format::Kind::wide) scheme = make_scheme(scheme.format, a.shape, std::nullopt);
   std::int64_t misfit = 0;
   // The finer type, unless a step is beyond its range. A bfloat16 model's kernels are faster with scales of its own

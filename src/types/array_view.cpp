@@ -16,11 +16,14 @@ constexpr double max_elements = 0x1p56;
 
 template <typename Element, typename Widen>
 void read_elements(const std::byte* source, std::int64_t stride, std::span<float> values, Widen widen) {
-  for (float& value : values) {
-    Element element;
-    std::memcpy(&element, source + (&value - values.data()) * stride * std::int64_t{sizeof element}, sizeof element);
-    value = widen(element);
-  }
+  const auto read = [&](auto step) {
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      Element element;
+      std::memcpy(&element, source + i * step * std::int64_t{sizeof element}, sizeof element);
+      values[i] = widen(element);
+    }
+  };
+  stride == 1 ? read(std::integral_constant<int, 1>()) : read(stride);  // the first vectorizes
 }
 
 }  // namespace
@@ -109,8 +112,12 @@ void read_row(const ArrayView& view, std::int64_t row, std::span<float> values) 
   const std::int64_t stride = view.strides.back();
   switch (view.dtype) {
     case DType::float32: read_elements<float>(source, stride, values, [](float value) { return value; }); break;
-    case DType::float16: read_elements<std::uint16_t>(source, stride, values, from_float16); break;
-    case DType::bfloat16: read_elements<std::uint16_t>(source, stride, values, from_bfloat16); break;
+    case DType::float16:
+      read_elements<std::uint16_t>(source, stride, values, [](std::uint16_t bits) { return from_float16(bits); });
+      break;
+    case DType::bfloat16:
+      read_elements<std::uint16_t>(source, stride, values, [](std::uint16_t bits) { return from_bfloat16(bits); });
+      break;
     default:
       for (std::int64_t i = 0; i < std::ssize(values); ++i) {
         values[i] = static_cast<float>(load_number(source + i * stride * size_of(view.dtype), view.dtype));

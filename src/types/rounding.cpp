@@ -78,6 +78,12 @@ bool is_unsigned(const Format& format) { return format.kind == Kind::integer && 
 
 }  // namespace
 
+float largest_magnitude(std::span<const float> values) {
+  std::int32_t largest = 0;
+  for (const float value : values) largest = std::max(largest, magnitude_of(value));
+  return std::bit_cast<float>(largest);
+}
+
 Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
     : scheme_(&scheme), scale_dtype_(scheme.format.blocks ? scheme.format.blocks->scales : scale_dtype) {
   const Format& format = scheme.format;
@@ -89,10 +95,9 @@ Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
   if (scheme.has_global_scale)
     global_scale_ = std::max(largest / (format.highest * largest_e4m3), std::numeric_limits<float>::min());
 
-  for (int code = 0; code < format.codes(); ++code) {
-    const float value = format.values[code];
-    if (std::isfinite(value) && !(format.kind == Kind::floating && value == 0 && code > 0)) ascending_.push_back(code);
-  }
+  if (format.kind == Kind::integer || format.kind == Kind::floating) return;
+  ascending_.resize(format.codes());
+  std::iota(ascending_.begin(), ascending_.end(), 0);
   std::ranges::stable_sort(ascending_, {}, [&](Code code) { return format.values[code]; });
   constexpr float infinity = std::numeric_limits<float>::infinity();
   for (std::size_t i = 1; i < ascending_.size(); ++i) {
@@ -144,6 +149,18 @@ float Rounder::store_step(std::byte* entry, double step) const {
 void Rounder::round_group(std::span<const float> values, Grid grid, Code* codes) const {
   const Format& format = scheme_->format;
   const float divisor = grid.step == 0 ? std::numeric_limits<float>::infinity() : static_cast<float>(grid.step);
+  if (format.kind == Kind::floating) {
+    const int mantissa_bits = format.bits - 1 - format.exponent_bits;
+    const int sign = 1 << (format.bits - 1);
+    const float least = format.values[1 << mantissa_bits];
+    const std::int32_t highest = magnitude_of(format.highest);
+    for (const float value : values) {
+      const float scaled = value / divisor;
+      const std::int32_t level = narrow_magnitude(std::min(magnitude_of(scaled), highest), mantissa_bits, least);
+      *codes++ = static_cast<Code>(level | (std::bit_cast<std::int32_t>(scaled) >> 31 & -level >> 31 & sign));
+    }
+    return;
+  }
   if (format.kind != Kind::integer) {
     for (std::size_t first = 0; first < values.size(); first += batch) {
       const std::span own = values.subspan(first, std::min(batch, values.size() - first));
@@ -170,8 +187,14 @@ bool Rounder::round_row(std::span<const float> values, Slab& slab, std::int64_t 
   const Format& format = scheme.format;
   Code* codes = &slab.codes[row * scheme.columns];
   if (format.kind == Kind::wide) {
-    std::ranges::transform(values, codes, format.wide_dtype() == DType::float16 ? to_float16 : to_bfloat16);
-    return std::all_of(codes, codes + scheme.columns, [&](Code code) { return std::isfinite(format.decode(code)); });
+    const bool is_half = format.wide_dtype() == DType::float16;
+    if (is_half) {
+      std::ranges::transform(values, codes, [](float value) { return to_float16(value); });
+    } else {
+      std::ranges::transform(values, codes, [](float value) { return to_bfloat16(value); });
+    }
+    const float largest = largest_magnitude(values);
+    return std::isfinite(format.decode(is_half ? to_float16(largest) : to_bfloat16(largest)));
   }
   if (scheme.has_global_scale) slab.global_scales[row] = global_scale_;
   const auto is_kept = [&](double kept, double wanted) {

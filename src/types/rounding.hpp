@@ -8,6 +8,9 @@
 
 namespace bitlathe {
 
+// NaN if any value is.
+float largest_magnitude(std::span<const float> values);
+
 // Picks the scales and codes of groups of finite values.
 class Rounder {
  public:
@@ -32,7 +35,7 @@ class Rounder {
   const Scheme* scheme_;
   DType scale_dtype_;
   float global_scale_ = 1;
-  std::vector<Code> ascending_;  // the codes of finite values
+  std::vector<Code> ascending_;  // a table's codes, by value
   std::vector<float> borders_;   // halfway between their values
 };
 

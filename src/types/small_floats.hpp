@@ -1,30 +1,40 @@
 // Floats narrower than float32, as bit patterns. Widening is exact; narrowing rounds to nearest even.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <limits>
 
 namespace bitlathe {
 
+// The bits, without a sign, of the nearest float that has `mantissa_bits` and whose least normal number is `least`.
+// Nothing here branches, so loops over it vectorize.
+inline std::int32_t narrow_magnitude(std::int32_t magnitude, int mantissa_bits, float least) {
+  const int dropped = 23 - mantissa_bits;
+  const auto border = std::bit_cast<std::int32_t>(least);
+  const std::int32_t shifter = border + (dropped << 23);  // beside it, a float32's last place is one subnormal step
+  const float shifted = std::bit_cast<float>(std::min(magnitude, border)) + std::bit_cast<float>(shifter);
+  const std::int32_t above = std::max(magnitude - border, 0);
+  const std::int32_t is_odd = (above + (1 << 23)) >> dropped & 1;
+  return std::bit_cast<std::int32_t>(shifted) - shifter + ((above + (1 << (dropped - 1)) - 1 + is_odd) >> dropped);
+}
+
+inline std::int32_t magnitude_of(float value) { return std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF; }
+
 inline float from_float16(std::uint16_t bits) {
-  const std::uint32_t sign = (bits & 0x8000U) << 16;
-  const std::uint32_t magnitude = (bits & 0x7FFFU) << 13;
-  if (magnitude >= 0x7C00U << 13) return std::bit_cast<float>(sign | magnitude | 0x7F800000U);
-  if (magnitude < 0x0400U << 13) return static_cast<float>(bits & 0x3FFU) * (sign != 0 ? -0x1p-24F : 0x1p-24F);
-  return std::bit_cast<float>(sign | (magnitude + (112U << 23)));
+  constexpr std::int32_t border = 0x0400;  // of the subnormals
+  const std::int32_t magnitude = bits & 0x7FFF;
+  const float subnormal = static_cast<float>(std::min(magnitude, border)) * 0x1p-24F;
+  const std::int32_t finite = std::bit_cast<std::int32_t>(subnormal) + (std::max(magnitude - border, 0) << 13);
+  return std::bit_cast<float>((bits & 0x8000) << 16 | finite | (magnitude >= 0x7C00 ? 0x7F800000 : 0));
 }
 
 inline std::uint16_t to_float16(float value) {
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  const std::uint32_t sign = (bits >> 16) & 0x8000U;
-  const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
-  if (magnitude > 0x7F800000U) return 0x7FFF;
-  if (magnitude >= 0x47800000U) return sign | 0x7C00U;
-  if (magnitude < 0x38800000U) {  // subnormal: beside 0.5, a float32's last place is worth 2^-24
-    return sign | (std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FFU);
-  }
-  return sign | ((magnitude - (112U << 23) + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13);
+  const std::int32_t magnitude = magnitude_of(value);
+  const std::int32_t sign = std::bit_cast<std::int32_t>(value) >> 16 & 0x8000;
+  const std::int32_t rounded = sign | std::min(narrow_magnitude(magnitude, 10, 0x1p-14F), 0x7C00);
+  return (rounded | (magnitude > 0x7F800000 ? 0x7FFF : 0)) & (magnitude > 0x7F800000 ? 0x7FFF : 0xFFFF);
 }
 
 inline float from_bfloat16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
