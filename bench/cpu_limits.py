@@ -13,7 +13,7 @@ import numpy as np
 CHAINS = 12  # enough for two multipliers with a latency of five, and few enough for AVX2's registers
 TURNS = 200_000
 BLOCKS_PER_THREAD = 16
-VECTOR_SIZES = {"cpu:avx2": 32, "cpu:avxvnni": 32, "cpu:avx512": 64}
+VECTOR_SIZES = {"cpu:avx2": 32, "cpu:avxvnni": 32, "cpu:avx512": 64, "cpu:amx": 64}
 
 
 def command_json(*arguments: str) -> Any:

@@ -1,7 +1,7 @@
 # The CPU's kernels: generated from kernels/, and compiled once for each instruction set with that set's flags alone.
 set(levels scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND levels avx2 avxvnni avx512)
+  list(APPEND levels avx2 avxvnni avx512 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND levels neon)
 endif()

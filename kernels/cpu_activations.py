@@ -61,6 +61,14 @@ def start_of(levels, whole, centre):
     return -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
 
 
+def narrowed(values, dtype):
+    if dtype != T.bfloat16:
+        return round_to_float16(values) if dtype == T.float16 else dtype[LANES](values)
+    bits = T.bitcast(values, T.uint32[LANES])
+    is_nan = T.bitcast(0x7F800000 - T.bitcast(bits & 0x7FFFFFFF, WORDS) >> 31, T.uint32[LANES])
+    return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
+
+
 def prepare_step(vectors, prepared, notes, number, centre):
     if prepared.dtype == T.int8:
         scale, vectors = round_to_levels(vectors)
@@ -70,7 +78,7 @@ def prepare_step(vectors, prepared, notes, number, centre):
     elif len(notes) > 0:
         notes[NOTES * number + SUM] = total(vectors)
     for i, values in enumerate(vectors):
-        T.store(prepared[(number * len(vectors) + i) * LANES], prepared.dtype[LANES](values))
+        T.store(prepared[(number * len(vectors) + i) * LANES], narrowed(values, prepared.dtype))
 
 
 @bl.kernel
@@ -93,14 +101,6 @@ def prepare(
             for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
                 vectors = [read_vector(x, columns, token, i * step + at, in_order) for at in range(0, step, LANES)]
                 prepare_step(vectors, prepared[group], notes[group], i * group_size + member, centre)
-
-
-def narrowed(values, dtype):
-    if dtype != T.bfloat16:
-        return values if dtype == T.float32 else round_to_float16(values)
-    bits = T.bitcast(values, T.uint32[LANES])
-    is_nan = T.bitcast(0x7F800000 - T.bitcast(bits & 0x7FFFFFFF, WORDS) >> 31, T.uint32[LANES])
-    return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
 
 
 @bl.kernel

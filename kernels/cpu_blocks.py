@@ -9,8 +9,8 @@ import bitlathe.lang as T
 from bitlathe.kernels.cpu_vectors import FLOATS, LANES, store
 from bitlathe.kernels.instructions.cpu import multiply_add
 
-TOKENS = 4  # in a group
-MAX_GROUPS, MAX_ROWS = 64, 128  # in a block
+TOKENS = 4  # in a group of the vector kernels
+MAX_TOKENS = 256  # in a block
 HAS_FEW_REGISTERS = not T.target.has("avx512") and not T.target.has("neon")
 FLOAT_VECTORS, FLOAT_COLUMNS = 3 if HAS_FEW_REGISTERS else 4, 96 if LANES == 16 else 192
 
@@ -45,32 +45,41 @@ def multiply_floats(panel, sums, x, first_column, columns, ahead, group):
     write_sums(sums, totals)
 
 
-def blocks_of(y, vectors, processors):
-    """The panels and the groups of tokens that a block has. A thread should get several blocks."""
-    all_groups, all_panels = T.cdiv(y.shape[0], TOKENS), T.cdiv(y.shape[1], vectors * LANES)
-    token_blocks = T.cdiv(all_groups, MAX_GROUPS)
-    panels = min(max(all_panels * token_blocks // (8 * processors), 1), MAX_ROWS // (vectors * LANES))
-    return panels, T.cdiv(all_groups, token_blocks), token_blocks, T.cdiv(all_panels, panels)
+class Blocks:
+    """Cuts y so that a thread gets several blocks. Tiles use x up faster, so their blocks are taller."""
 
+    def __init__(self, y, tokens, vectors, processors):
+        self.y, self.tokens, self.vectors = y, tokens, vectors
+        most_rows, for_each_thread = (128, 8) if tokens == TOKENS else (256, 2)
+        self.most_panels, self.most_groups = most_rows // (vectors * LANES), MAX_TOKENS // tokens
+        self.all_groups, self.all_panels = T.cdiv(y.shape[0], tokens), T.cdiv(y.shape[1], vectors * LANES)
+        self.token_blocks = T.cdiv(self.all_groups, self.most_groups)
+        share = self.all_panels * self.token_blocks // (for_each_thread * processors)
+        self.panels, self.groups = min(max(share, 1), self.most_panels), T.cdiv(self.all_groups, self.token_blocks)
 
-def run_block(panel, x, notes, bias, y, k, first_panel, panels, first_group, groups):
-    panels = min(panels, T.cdiv(y.shape[1], panel.vectors * LANES) - first_panel)
-    groups = min(groups, len(x) - first_group)
-    sums = T.local((MAX_ROWS // (panel.vectors * LANES), MAX_GROUPS, TOKENS, panel.vectors), FLOATS)
-    for p in range(panels):
-        for group in range(groups):
-            write_sums(sums[p, group], [[FLOATS(0) for _ in range(panel.vectors)] for _ in range(TOKENS)])
-    for first_column in range(T.int64(0), k, panel.columns):
-        columns = min(panel.columns, k - first_column)
+    def grid(self):
+        return T.grid(self.token_blocks, T.cdiv(self.all_panels, self.panels))
+
+    def run(self, block, panel, multiplier, x, notes, bias, k):
+        first_group, first_panel = block[0] * self.groups, block[1] * self.panels
+        panels, groups = min(self.panels, self.all_panels - first_panel), min(self.groups, len(x) - first_group)
+        tokens, vectors, y = self.tokens, self.vectors, self.y
+        sums = T.local((self.most_panels, self.most_groups, tokens, vectors), FLOATS)
         for p in range(panels):
-            panel.fill((first_panel + p) * panel.vectors, first_column, columns)
-            next_p, next_column = (p + 1, first_column) if p + 1 < panels else (T.int64(0), first_column + columns)
-            ahead = panel.lookahead((first_panel + next_p) * panel.vectors, next_column)
-            for group in range(groups):
-                own = first_group + group
-                panel.multiply(sums[p, group], x[own], notes[own], first_column, columns, ahead, group)
-    for token in range(min(TOKENS * groups, y.shape[0] - TOKENS * first_group)):
-        for p in range(panels):
-            for v in range(panel.vectors):
-                first_row = ((first_panel + p) * panel.vectors + v) * LANES
-                store(y[TOKENS * first_group + token], bias, sums[p, token // TOKENS, token % TOKENS, v], first_row)
+            for token in range(tokens * groups):
+                for v in T.unroll(vectors):
+                    sums[p, token // tokens, token % tokens, v] = 0
+        for first_column in range(T.int64(0), k, panel.columns):
+            columns = min(panel.columns, k - first_column)
+            for p in range(panels):
+                panel.fill((first_panel + p) * vectors, first_column, columns)
+                next_p, next_column = (p + 1, first_column) if p + 1 < panels else (T.int64(0), first_column + columns)
+                ahead = panel.lookahead((first_panel + next_p) * vectors, next_column)
+                for group in range(groups):
+                    own = first_group + group
+                    multiplier.multiply(sums[p, group], x[own], notes[own], first_column, columns, ahead, group)
+        for token in range(min(tokens * groups, y.shape[0] - tokens * first_group)):
+            for p in range(panels):
+                for v in range(vectors):
+                    total = sums[p, token // tokens, token % tokens, v]
+                    store(y[tokens * first_group + token], bias, total, ((first_panel + p) * vectors + v) * LANES)

@@ -2,7 +2,7 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.cpu_blocks import FLOAT_COLUMNS, FLOAT_VECTORS, blocks_of, multiply_floats, run_block
+from bitlathe.kernels.cpu_blocks import FLOAT_COLUMNS, FLOAT_VECTORS, TOKENS, Blocks, multiply_floats
 from bitlathe.kernels.cpu_vectors import FLOATS, LANES
 from bitlathe.kernels.instructions.cpu import prefetch
 
@@ -47,7 +47,7 @@ def dense(
     y: T.Dense[T.float32, 2],
     processors: T.int64,
 ):
-    count, groups, token_blocks, row_blocks = blocks_of(y, FLOAT_VECTORS, processors)
-    with T.grid(token_blocks, row_blocks) as (token_block, row_block):
-        k = T.cdiv(w.shape[1], 16) * 16
-        run_block(Transposed(w), x, x, bias, y, k, row_block * count, count, token_block * groups, groups)
+    blocks = Blocks(y, TOKENS, FLOAT_VECTORS, processors)
+    with blocks.grid() as (token_block, row_block):
+        panel = Transposed(w)
+        blocks.run((token_block, row_block), panel, panel, x, x, bias, T.cdiv(w.shape[1], 16) * 16)

@@ -7,13 +7,13 @@ from bitlathe.kernels.cpu_blocks import (
     FLOAT_VECTORS,
     HAS_FEW_REGISTERS,
     TOKENS,
+    Blocks,
     add_outer,
-    blocks_of,
     multiply_floats,
     read_sums,
-    run_block,
     write_sums,
 )
+from bitlathe.kernels.cpu_tiles import ByteTiles, FloatTiles
 from bitlathe.kernels.cpu_vectors import (
     FLOATS,
     LANES,
@@ -27,6 +27,7 @@ from bitlathe.kernels.cpu_vectors import (
     total_of,
 )
 from bitlathe.kernels.cpu_weights import INTEGER, SHORT, WIDTHS, Cursor, Rows, Tables, Weight
+from bitlathe.kernels.instructions.amx import pair_order, round_to_pairs
 from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
 
 
@@ -55,15 +56,17 @@ class Levels:
     def __init__(self, weight, bits, decoder, form):
         self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
         self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
+        self.is_signed = form.tokens > TOKENS  # tiles take the centre off the levels, not off the sums
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
         self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
 
     def unpack(self, v, rows, first_column, columns, bits, looks_up):
+        lift = (128 - T.int32(self.weight.centre)) * 0x01010101
         for k in range(columns // 32):
             codes = rows.codes(bits, first_column // 32 + k)[0]
             for unit in T.unroll(8):
                 for i, digit in enumerate(digits_of(codes.levels(unit, looks_up), self.digits)):
-                    self.units[8 * k + unit, v, i] = digit
+                    self.units[8 * k + unit, v, i] = (digit + lift ^ -0x7F7F7F80) if self.is_signed else digit
 
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
@@ -114,12 +117,13 @@ def level_vectors(form):
 
 
 class Floats:
-    """A panel of the weights' values."""
+    """A panel of the weights' values, in float32, or in pairs of bfloat16."""
 
-    def __init__(self, weight, bits, decoder, sources):
+    def __init__(self, weight, bits, decoder, sources, dtype):
         self.weight, self.bits, self.decoder, self.sources = weight, bits, decoder, sources
-        self.vectors, self.columns = FLOAT_VECTORS, FLOAT_COLUMNS
-        self.values = T.local((self.columns, self.vectors), FLOATS)
+        self.in_pairs = dtype == T.bfloat16
+        self.vectors, self.columns = float_vectors(dtype), 512 if self.in_pairs else FLOAT_COLUMNS
+        self.values = T.local((self.columns * dtype.size // 4, self.vectors), WORDS if self.in_pairs else FLOATS)
         self.tables = Tables(weight, self.columns // 16, 16, self.vectors, False)
 
     def unpack(self, v, rows, first_column, columns, bits, decoder):
@@ -129,8 +133,12 @@ class Floats:
             for half in T.unroll(2):
                 zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
                 shift = tables.shifts[v, 2 * k + half]
-                for column in T.unroll(16 * half, 16 * half + 16):
-                    self.values[32 * k + column, v] = multiply_add(codes.decoded(column, decoder) - zero, scale, shift)
+                for at in T.unroll(16 * half, 16 * half + 16, 2):
+                    even, odd = [multiply_add(codes.decoded(at + i, decoder) - zero, scale, shift) for i in range(2)]
+                    if self.in_pairs:
+                        self.values[16 * k + at // 2, v] = round_to_pairs(even, odd, pair_order())
+                    else:
+                        self.values[32 * k + at, v], self.values[32 * k + at + 1, v] = even, odd
 
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
@@ -140,7 +148,12 @@ class Floats:
                 for bits in widths:
                     if self.decoder == decoder and self.bits == bits:
                         self.unpack(v, rows, first_column, columns, bits, decoder)
-        for last in range(15, columns, 16):  # padding ends a step, and what it decodes to may be beyond float32
+        if not self.in_pairs:
+            self.clear_padding(first_column, columns)
+
+    def clear_padding(self, first_column, columns):
+        """It ends a step, and what it decodes to may be beyond float32. Such a weight is never put in pairs."""
+        for last in range(15, columns, 16):
             column = last
             while column > last - 16 and self.sources[first_column + column] < 0:
                 for v in T.unroll(self.vectors):
@@ -152,6 +165,10 @@ class Floats:
 
     def multiply(self, sums, x, _, first_column, columns, ahead, group):
         multiply_floats(self.values, sums, x, first_column, columns, ahead, group)
+
+
+def float_vectors(dtype):
+    return 2 if dtype == T.bfloat16 else FLOAT_VECTORS
 
 
 @bl.kernel
@@ -173,10 +190,12 @@ def panels(
     decoder: T.int32,
     form: T.const,
 ):
-    count, groups, token_blocks, row_blocks = blocks_of(
-        y, level_vectors(form) if x.dtype == T.int8 else FLOAT_VECTORS, processors
-    )
-    with T.grid(token_blocks, row_blocks) as (token_block, row_block):
+    in_bytes = x.dtype == T.int8
+    blocks = Blocks(y, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
+    with blocks.grid() as (token_block, row_block):
         weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
-        panel = Levels(weight, bits, decoder, form) if x.dtype == T.int8 else Floats(weight, bits, decoder, sources)
-        run_block(panel, x, notes, bias, y, len(sources), row_block * count, count, token_block * groups, groups)
+        panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
+        multiplier = panel if form.tokens == TOKENS else ByteTiles(panel) if in_bytes else FloatTiles(panel.values)
+        blocks.run((token_block, row_block), panel, multiplier, x, notes, bias, len(sources))
+        if form.tokens != TOKENS:
+            multiplier.tiles.release()

@@ -24,6 +24,8 @@ Target cpu(std::string_view name, int vector_size, std::vector<std::string> feat
 bool Target::has(std::string_view feature) const { return std::ranges::find(features, feature) != features.end(); }
 
 std::span<const Target> all_targets() {
+  static const std::vector<std::string> avx512_flags{"-mavx512f",    "-mavx512bw", "-mavx512dq", "-mavx512vl",
+                                                     "-mavx512vnni", "-mfma",      "-mf16c"};
   static const std::vector<Target> targets{
       gpu(80, 163),
       gpu(86, 99),
@@ -34,8 +36,8 @@ std::span<const Target> all_targets() {
       cpu("scalar", 16, {}, {}),
       cpu("avx2", 32, {"avx2"}, {"-mavx2", "-mfma", "-mf16c"}),
       cpu("avxvnni", 32, {"avx2", "avxvnni"}, {"-mavx2", "-mfma", "-mf16c", "-mavxvnni"}),
-      cpu("avx512", 64, {"avx2", "avx512"},
-          {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma", "-mf16c"}),
+      cpu("avx512", 64, {"avx2", "avx512"}, avx512_flags),
+      cpu("amx", 64, {"avx2", "avx512", "amx"}, avx512_flags),
       cpu("neon", 16, {"neon"}, {"-march=armv8.2-a+dotprod"}),
   };
   return targets;

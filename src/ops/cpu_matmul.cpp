@@ -13,7 +13,6 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t panel_tokens = 4;  // in a group
 constexpr std::int64_t notes_per_step = 3;
 
 enum class Stage : std::uint8_t { prepare, one_token, panels, narrow };
@@ -34,28 +33,42 @@ struct Prepared {
   Array notes;
 };
 
+CpuForm form_of(const MatmulCall& call) {
+  const PackedWeight& weight = *call.weight;
+  const Target& target = weight.device->facts.target;
+  const bool in_tiles = target.has("amx") && call.tokens > CpuForm{}.tokens;
+  if (call.options->activations && weight.levels) {
+    return {DType::int8, std::min<std::int64_t>(weight.packing.span, 32), digits_of(target, weight.levels->level_bits),
+            in_tiles ? byte_tile_tokens : CpuForm{}.tokens};
+  }
+  const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.ys[0].dtype == DType::bfloat16 &&
+                                 !call.options->batch_invariant && weight.magnitudes.finite;
+  return in_tiles && may_round_weights && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) == 1.0
+             ? bfloat16_tiles
+             : CpuForm{};
+}
+
 void multiply(const MatmulCall& call, const ArrayView& y) {
   const PackedWeight& weight = *call.weight;
   const Scheme& scheme = weight.scheme;
   Device& device = *weight.device;
-  const bool rounds = call.options->activations && weight.levels;
+  const CpuForm form = form_of(call);
+  const bool rounds = form.x == DType::int8;
   CpuDecoding decoding = rounds ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
-  const int digits = digits_of(device.facts.target, decoding.level_bits);
-  const CpuForm form =
-      rounds ? CpuForm{DType::int8, std::min<std::int64_t>(weight.packing.span, 32), digits} : CpuForm{};
   const bool in_panels = call.tokens > 2 || call.options->batch_invariant || decoding.decoder == CpuDecoder::listed;
   const bool shifted =
       is_shifted(scheme) || (rounds && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
 
-  const Prepared prepared(device, form, call.tokens, in_panels ? panel_tokens : 1, weight.columns.shape[0],
+  const Prepared prepared(device, form, call.tokens, in_panels ? form.tokens : 1, weight.columns.shape[0],
                           rounds || (shifted && !in_panels));
   const DType given = call.xs[0].dtype;
   const Executable& prepare = weight.executable(variant(Stage::prepare, given, form.x),
                                                 [&] { return cpu_prepare_request(given, form.x, form.step); });
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
-    prepare.run({x, weight.columns, prepared.x.view, prepared.notes.view, first,
-                 std::int64_t{weight.packing.reordered ? 1 : 0}, std::int64_t{decoding.centre >> 4 * (digits - 1)}},
-                nullptr);
+    prepare.run(
+        {x, weight.columns, prepared.x.view, prepared.notes.view, first, std::int64_t{weight.packing.reordered ? 1 : 0},
+         std::int64_t{decoding.centre >> 4 * (form.digits - 1)}},
+        nullptr);
     first += x.shape[0];
   }
 
@@ -71,9 +84,10 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                       decoding.unit,
                                       static_cast<double>(decoding.centre)};
   const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
-  const Executable& kernel = weight.executable(variant(in_panels ? Stage::panels : Stage::one_token, form.x), [&] {
-    return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
-  });
+  const Executable& kernel =
+      weight.executable(variant(in_panels ? Stage::panels : Stage::one_token, form.x, form.tokens), [&] {
+        return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
+      });
   const std::array<Argument, 15> arguments{prepared.x.view,
                                            prepared.notes.view,
                                            weight.words,
@@ -120,7 +134,7 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
   Device& device = device_named("cpu");
   std::vector<std::int32_t> sources(round_up(x.shape[1], 16), -1);
   std::iota(sources.begin(), sources.begin() + x.shape[1], 0);
-  const Prepared prepared(device, {}, x.shape[0], panel_tokens, std::ssize(sources), false);
+  const Prepared prepared(device, {}, x.shape[0], CpuForm{}.tokens, std::ssize(sources), false);
   const ArrayView columns = view_on(device, sources.data(), DType::int32, {std::ssize(sources)});
   constexpr std::int64_t zero = 0;
   device.executable(cpu_prepare_request(DType::float32, DType::float32, 16))

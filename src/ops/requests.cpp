@@ -51,7 +51,9 @@ Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder)
 }
 
 Request cpu_panels_request(const CpuForm& form) {
-  return {"cpu_panels", "panels", {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}}};
+  return {"cpu_panels",
+          "panels",
+          {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}}};
 }
 
 Request cpu_dense_request() { return {"cpu_dense", "dense"}; }
@@ -59,6 +61,11 @@ Request cpu_dense_request() { return {"cpu_dense", "dense"}; }
 Request cpu_narrow_request(DType y) { return {"cpu_activations", "narrow", {{"y.dtype", y}}}; }
 
 std::vector<Request> cpu_requests(const Target& target) {
+  if (target.has("amx")) {
+    return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_panels_request(bfloat16_tiles),
+            cpu_panels_request({DType::int8, 16, 1, byte_tile_tokens}),
+            cpu_panels_request({DType::int8, 32, 1, byte_tile_tokens})};
+  }
   std::vector<Request> requests{read_request(Family::cpu), cpu_dense_request(), cpu_panels_request({})};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
     requests.insert(requests.end(),

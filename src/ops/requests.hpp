@@ -21,12 +21,16 @@ Request read_request(Family family);
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
 
-// How x and the weights meet: as int8 levels in steps of 16 or 32 columns, or as float32 in steps of 16.
+// How x and the weights meet: as int8 levels in steps of 16 or 32 columns, or as floats.
 struct CpuForm {
   DType x = DType::float32;
   std::int64_t step = 16;
   int digits = 1;
+  std::int64_t tokens = 4;  // that meet a panel at once; more than this takes AMX's tiles
 };
+
+constexpr std::int64_t byte_tile_tokens = 16;
+constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
 
 Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder);
 Request cpu_panels_request(const CpuForm& form);

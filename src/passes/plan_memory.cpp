@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::int64_t shared_alignment = 128;  // one line of banks, which swizzles count on
 constexpr std::int64_t swizzle_period = 1024;   // tiles made of whole periods come first, where the hardware wants them
-constexpr std::int64_t local_limit = 256 << 10;  // bytes a thread
+constexpr std::int64_t local_limit = 512 << 10;  // bytes a thread
 
 bool allocates(const ir::Kernel& kernel, const ir::Op& op, ir::Space space) {
   return op.code == ir::OpCode::allocate && op.result && kernel.type(*op.result).space == space;

@@ -129,7 +129,7 @@ def test_a_codebook_becomes_bytes_only_if_its_values_stay_apart(values, step, m)
 
 
 @pytest.mark.parametrize("name", ["int4", "int5", "uint5", "int6", "int8", "e2m1", "e3m0", "nf4"])
-@pytest.mark.parametrize("m", [2, 4])
+@pytest.mark.parametrize("m", [2, 4, 6])
 def test_extreme_levels_do_not_overflow_16_bit_sums(name, m):
     values = values_of(name)
     codes = np.uint8([[values.argmin()] * 64, [values.argmax()] * 64])
@@ -151,6 +151,16 @@ def test_many_panels_and_blocks_of_tokens(name):
     x, bias = random_x((270, 1100), "float32"), random_x(300, "float32")
     for activations in (None, "int8"):
         assert_product(bl.matmul(x, w, bias, activations), x, values, bias, rounded=activations)
+    x = random_x((270, 1100), "bfloat16")
+    assert_product(bl.matmul(x, w, bias), x, values, bias)
+
+
+@pytest.mark.parametrize("case", [Case("int8", k=1100), Case("uint2", k=1100, group=16, zeros="whole"), Case("nf4")])
+def test_int8_sums_have_the_same_bits_in_tiles_and_in_vectors(case):
+    w, _ = case.make("cpu")
+    x = random_x((37, case.k), "float32")
+    few = [bl.matmul(x[i : i + 3], w, activations="int8", batch_invariant=True) for i in range(0, 37, 3)]
+    np.testing.assert_array_equal(bl.matmul(x, w, activations="int8", batch_invariant=True), np.concatenate(few))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

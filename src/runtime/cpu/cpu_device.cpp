@@ -1,4 +1,5 @@
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,6 +24,12 @@ bool has_feature([[maybe_unused]] std::string_view feature) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   }
+  if (feature == "amx") {  // Linux lets a process use the tiles once it has asked
+    constexpr int request_permission = 0x1023;
+    constexpr int tile_data = 18;
+    return __builtin_cpu_supports("amx-int8") && __builtin_cpu_supports("amx-bf16") &&
+           __builtin_cpu_supports("avx512bf16") && syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  }
 #elif defined(__aarch64__)
   if (feature == "neon") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
@@ -38,13 +45,15 @@ const Target& chosen_target() {
   return *std::ranges::find_if(all_targets().rbegin(), all_targets().rend(), can_run);
 }
 
-Entry* precompiled(const Request& request, const Target& target) {
+// A level builds only the kernels that it runs better than the levels before it.
+const Precompiled* precompiled(const Request& request, const Target& target) {
   const std::string key = request.key();
-  Entry* entry = nullptr;
-  for (const Precompiled& kernel : precompiled_kernels()) {  // some are built for the scalar level alone
-    if (kernel.key == key && (kernel.target == target.name || kernel.target == "cpu:scalar")) entry = kernel.entry;
+  const auto is_had = [&](const std::string& feature) { return target.has(feature); };
+  const Precompiled* found = nullptr;
+  for (const Precompiled& kernel : precompiled_kernels()) {
+    if (kernel.key == key && std::ranges::all_of(target_named(kernel.target).features, is_had)) found = &kernel;
   }
-  return entry;
+  return found;
 }
 
 class CpuExecutable final : public Executable {
@@ -79,7 +88,9 @@ class CpuDevice final : public Device {
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<CpuExecutable>(request, facts.target, precompiled(request, facts.target));
+    if (const Precompiled* built = precompiled(request, facts.target))
+      return std::make_unique<CpuExecutable>(request, target_named(built->target), built->entry);
+    return std::make_unique<CpuExecutable>(request, facts.target, nullptr);
   }
 };
 
