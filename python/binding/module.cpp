@@ -6,6 +6,7 @@
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -134,6 +135,7 @@ Reference matmul(Arguments in) {
                               .stream = stream_of(in[6]),
                               .x_scales = optional_view_of("x_scales", in[8])};
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
+  const cpu::OpenMpGuest guest(truth_of(in[9]) && x.device == "cpu");
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
   return none();
 }
@@ -249,7 +251,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::result_dtype, 3>("result_dtype"),
-                            p::method<p::matmul, 9>("matmul"),
+                            p::method<p::matmul, 10>("matmul"),
                             p::method<p::dense_matmul, 3>("dense_matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::describe_array, 1>("describe_array"),

@@ -43,6 +43,7 @@ def matmul(
     stream: int,
     plan: tuple[int, ...] | None,
     x_scales: object,
+    on_openmp: bool,
     /,
 ) -> None: ...
 def dense_matmul(x: object, w: object, y: object, /) -> None: ...

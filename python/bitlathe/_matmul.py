@@ -37,8 +37,9 @@ def matmul(
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)
     scales = None if x_scales is None else borrow("x_scales", x_scales)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream_of(x, y), None, scales)
-    if is_torch(y) and (out is not None or getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)):
+    stream, in_torch = stream_of(x, y), is_torch(y)
+    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, in_torch)
+    if in_torch and (out is not None or getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)):
         from bitlathe._autograd import note_result
 
         return note_result(y, x, bias)

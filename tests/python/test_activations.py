@@ -61,7 +61,7 @@ def test_every_narrow_plan(gpu, activations, group):
     plans = _core.plans(w._handle, 129, activations, False)
     for plan in plans if gpu == "cuda" else plans[::5]:
         y = empty_like(x, 40, "float32" if activations == "int8" else "float16")
-        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None)
+        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, False)
         if activations == "int8":
             assert_product(y, x, values)
         else:

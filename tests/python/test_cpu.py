@@ -70,6 +70,28 @@ def test_a_forked_child_has_threads_of_its_own():
     assert python(source, BITLATHE_NUM_THREADS="3").stdout == "32768.0 3\n"
 
 
+@pytest.mark.parametrize("early", ["import bitlathe", ""])
+def test_tensors_use_the_threads_of_torch_except_in_a_forked_child(early):
+    source = f"""
+        import os, signal, torch
+        {early}
+        def started_by_a_matmul():
+            import bitlathe as bl
+            w, x = bl.Weight.from_codes(codes, "int4"), torch.ones(2, 32)
+            before = len(os.listdir("/proc/self/task"))
+            print(bl.matmul(x, w).sum().item(), len(os.listdir("/proc/self/task")) - before, flush=True)
+        torch.set_num_threads(3)
+        codes = torch.ones(1 << 18).exp().byte()[:512].view(16, 32)  # the team has started
+        if os.fork() == 0:
+            signal.alarm(20)
+            started_by_a_matmul()
+            os._exit(0)
+        os.wait()
+        started_by_a_matmul()
+    """
+    assert python(source, BITLATHE_NUM_THREADS="3").stdout == "2048.0 2\n2048.0 0\n"
+
+
 def test_a_fork_or_an_exit_while_another_thread_is_inside():
     source = """
         import bitlathe as bl, numpy as np, os, signal, threading, time

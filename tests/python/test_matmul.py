@@ -60,7 +60,7 @@ def ways(device):
 
 def with_plan(x, w, plan):
     y = empty_like(x, w.shape[0], None)
-    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None)
+    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, False)
     return y
 
 

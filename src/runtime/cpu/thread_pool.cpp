@@ -1,12 +1,15 @@
 #include "runtime/cpu/thread_pool.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <exception>
 #include <fstream>
+#include <sstream>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -56,6 +59,7 @@ struct Job {
   const std::function<void(std::int64_t)>* task;
   const std::atomic<bool>* yield;
   std::atomic<std::int64_t> next = 0;
+  std::atomic<int> members = 0;  // of an OpenMP team
   std::atomic<bool> failed = false;
   std::exception_ptr failure = {};
 
@@ -127,7 +131,56 @@ Pool& pool() {
   return *instance;
 }
 
+const pid_t loaded_in = getpid();
+
+// The flags are the seventh field after the name. One says that the process has forked, and not started a program
+// since.
+bool is_forked() {
+  constexpr unsigned forked_flag = 0x40;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string skipped;
+  for (int i = 0; i < 6; ++i) fields >> skipped;
+  unsigned flags = 0;
+  return !(fields >> flags) || (flags & forked_flag) != 0;
+}
+
+// Functions that GNU's, LLVM's and Intel's runtimes all have.
+class OpenMp {
+ public:
+  [[nodiscard]] bool has_team() const {
+    return parallel_ != nullptr && team_size_ != nullptr && team_size_() > 1 && getpid() == process_;
+  }
+
+  // A smaller team would make the runtime end threads and start them again, so those beyond our count join and do
+  // nothing.
+  void run(Job& job) const {
+    const auto join = [](void* shared) {
+      Job& own = *static_cast<Job*>(shared);
+      if (own.members++ < thread_count()) own.work();
+    };
+    parallel_(join, &job, 0, 0);
+  }
+
+ private:
+  using Parallel = void(void (*)(void*), void*, unsigned threads, unsigned flags);
+  Parallel* parallel_ = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  int (*team_size_)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+  pid_t process_ = is_forked() ? 0 : loaded_in;
+};
+
+thread_local const OpenMp* host = nullptr;
+
 }  // namespace
+
+OpenMpGuest::OpenMpGuest(bool wanted) {
+  if (!wanted) return;
+  static const OpenMp runtime;
+  host = runtime.has_team() ? &runtime : nullptr;
+}
+
+OpenMpGuest::~OpenMpGuest() { host = nullptr; }
 
 int thread_count() {
   static const int count = count_threads();
@@ -138,7 +191,7 @@ std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int6
                           const std::atomic<bool>* yield) {
   Job job{count, &task, yield};
   if (count > 1 && thread_count() > 1) {
-    pool().run(job);
+    host != nullptr ? host->run(job) : pool().run(job);
   } else {
     job.work();
   }

@@ -16,4 +16,14 @@ int thread_count();
 std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
                           const std::atomic<bool>* yield = nullptr);
 
+// Idle OpenMP threads spin for milliseconds, and a second pool would wait for their cores. So while one of these lives,
+// its thread's tasks run on the process's OpenMP team, if there is one. A forked child has lost it, and keeps the pool.
+class OpenMpGuest {
+ public:
+  explicit OpenMpGuest(bool wanted);
+  OpenMpGuest(const OpenMpGuest&) = delete;
+  OpenMpGuest& operator=(const OpenMpGuest&) = delete;
+  ~OpenMpGuest();
+};
+
 }  // namespace bitlathe::cpu
