@@ -33,19 +33,19 @@ struct Prepared {
   Array notes;
 };
 
+// Tiles of bytes must leave their registers at each step to be scaled, so they gain little over VNNI, and late.
 CpuForm form_of(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
   const Target& target = weight.device->facts.target;
-  const bool in_tiles = target.has("amx") && call.tokens > CpuForm{}.tokens;
   if (call.options->activations && weight.levels) {
-    return {DType::int8, std::min<std::int64_t>(weight.packing.span, 32), digits_of(target, weight.levels->level_bits),
-            in_tiles ? byte_tile_tokens : CpuForm{}.tokens};
+    const std::int64_t step = std::min<std::int64_t>(weight.packing.span, 32);
+    if (target.has("amx") && step == byte_tiles.step && call.tokens >= 128) return byte_tiles;
+    return {DType::int8, step, digits_of(target, weight.levels->level_bits)};
   }
   const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.ys[0].dtype == DType::bfloat16 &&
                                  !call.options->batch_invariant && weight.magnitudes.finite;
-  return in_tiles && may_round_weights && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) == 1.0
-             ? bfloat16_tiles
-             : CpuForm{};
+  const bool in_tiles = target.has("amx") && call.tokens > 16 && may_round_weights;
+  return in_tiles && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) == 1.0 ? bfloat16_tiles : CpuForm{};
 }
 
 void multiply(const MatmulCall& call, const ArrayView& y) {

@@ -63,8 +63,7 @@ Request cpu_narrow_request(DType y) { return {"cpu_activations", "narrow", {{"y.
 std::vector<Request> cpu_requests(const Target& target) {
   if (target.has("amx")) {
     return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_panels_request(bfloat16_tiles),
-            cpu_panels_request({DType::int8, 16, 1, byte_tile_tokens}),
-            cpu_panels_request({DType::int8, 32, 1, byte_tile_tokens})};
+            cpu_panels_request(byte_tiles)};
   }
   std::vector<Request> requests{read_request(Family::cpu), cpu_dense_request(), cpu_panels_request({})};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {

@@ -29,7 +29,7 @@ struct CpuForm {
   std::int64_t tokens = 4;  // that meet a panel at once; more than this takes AMX's tiles
 };
 
-constexpr std::int64_t byte_tile_tokens = 16;
+constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
 constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
 
 Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder);

@@ -70,7 +70,8 @@ def test_schemes(device, case):
     np.testing.assert_array_equal(to_host(w.dequantize()), values)
     listed = case.name.startswith(("codebook", "nf4", "float16"))
     for dtype, activations in ways(device):
-        for m, out_dtype in ((1, "float32"), (5, "float32"), (70, None))[: 2 if dtype == "float32" else 3]:
+        many = [(130, None)] if activations else [] if dtype == "float32" else [(70, None)]
+        for m, out_dtype in [(1, "float32"), (5, "float32"), *many]:
             x = on(device, random_x((m, case.k), dtype))
             y = bl.matmul(x, w, activations=activations, out_dtype=out_dtype)
             assert_product(y, x, values, rounded=activations, listed=listed)
@@ -112,7 +113,7 @@ def test_every_code_comes_out_as_its_value(device, name):
 @pytest.mark.parametrize("group", [16, 128])
 def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
     w, values = Case(name, group=group, zeros="whole").make("cpu")
-    for m in (1, 6):
+    for m in (1, 6, 130):
         x = np.random.default_rng(m).integers(-127, 128, (m, 256)).astype(np.float32)
         x[:, ::16] = 127
         assert_product(bl.matmul(x, w, activations="int8"), x, values)
@@ -129,7 +130,7 @@ def test_a_codebook_becomes_bytes_only_if_its_values_stay_apart(values, step, m)
 
 
 @pytest.mark.parametrize("name", ["int4", "int5", "uint5", "int6", "int8", "e2m1", "e3m0", "nf4"])
-@pytest.mark.parametrize("m", [2, 4, 6])
+@pytest.mark.parametrize("m", [2, 4, 130])
 def test_extreme_levels_do_not_overflow_16_bit_sums(name, m):
     values = values_of(name)
     codes = np.uint8([[values.argmin()] * 64, [values.argmax()] * 64])
@@ -155,11 +156,11 @@ def test_many_panels_and_blocks_of_tokens(name):
     assert_product(bl.matmul(x, w, bias), x, values, bias)
 
 
-@pytest.mark.parametrize("case", [Case("int8", k=1100), Case("uint2", k=1100, group=16, zeros="whole"), Case("nf4")])
+@pytest.mark.parametrize("case", [Case("int8", k=1100), Case("uint2", k=1100, zeros="whole"), Case("nf4")])
 def test_int8_sums_have_the_same_bits_in_tiles_and_in_vectors(case):
     w, _ = case.make("cpu")
-    x = random_x((37, case.k), "float32")
-    few = [bl.matmul(x[i : i + 3], w, activations="int8", batch_invariant=True) for i in range(0, 37, 3)]
+    x = random_x((137, case.k), "float32")
+    few = [bl.matmul(x[i : i + 3], w, activations="int8", batch_invariant=True) for i in range(0, 137, 3)]
     np.testing.assert_array_equal(bl.matmul(x, w, activations="int8", batch_invariant=True), np.concatenate(few))
 
 
