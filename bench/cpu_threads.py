@@ -12,7 +12,7 @@ from collections.abc import Callable
 import bitlathe as bl
 import torch
 
-COLD_BYTES = 512e6
+COLD_BYTES = 400e6
 CELLS = {"1024x1024 M=1": (1024, 1024, 1), "14336x4096 M=1": (14336, 4096, 1), "14336x4096 M=512": (14336, 4096, 512)}
 
 
@@ -32,7 +32,7 @@ def microseconds(call: Callable[[], object]) -> float:
 def matmul_call(n: int, k: int, m: int) -> Callable[[], object]:
     """The smallest layer stays in the cache, so that it shows the cost of starting threads."""
     codes, scales = torch.randint(16, (n, k), dtype=torch.uint8), torch.rand(n, k // 32).half()
-    copies = 1 if n * k <= 1 << 20 else int(COLD_BYTES // (n * k // 2))
+    copies = 1 if n * k <= 1 << 20 or m > 1 else int(COLD_BYTES // (n * k // 2))
     weights = itertools.cycle([bl.Weight.from_codes(codes, "int4", scales, group_size=32) for _ in range(copies)])
     x, y = torch.randn(m, k), torch.empty(m, n)
     return lambda: bl.matmul(x, next(weights), activations="int8", out=y)

@@ -17,10 +17,10 @@ def configure_tiles(description: T.place, file: T.place):
 
 
 @T.instruction
-def release_tiles(file: T.place):
-    """Spares each later switch of threads the saving of 8 KB."""
-    T.x86("tilerelease", needs="amx")
-    T.store(file, T.int32(0))
+def read_configuration(description: T.place):
+    """All zeros if there is none, and configuring with that releases the tiles."""
+    T.x86("sttilecfg {description}", needs="amx")
+    T.store(description, T.int32[16](0))
 
 
 def tiles_at(file):
@@ -100,14 +100,16 @@ class Tiles:
     def __init__(self, depth):
         self.depth, self.file = depth, T.local(8 * ROWS * WORDS, T.int32)
         self.shapes = [(ROWS if tile < 6 else depth, depth if tile // 2 == 2 else WORDS) for tile in range(8)]
-        description = T.local(64, T.uint8)
+        description, self.found = T.local(64, T.uint8), T.local(64, T.uint8)
+        read_configuration(self.found[0])
         T.store(description[0], T.int32[16]([1 if i == 0 else 0 for i in range(16)]))  # the palette
         for tile, (rows, words) in enumerate(self.shapes):
             description[16 + 2 * tile], description[48 + tile] = 4 * words, rows
         configure_tiles(description[0], self.file[0])
 
     def release(self):
-        release_tiles(self.file[0])
+        """Other libraries configure a thread's tiles once, and count on finding them so."""
+        configure_tiles(self.found[0], self.file[0])
 
     def clear(self, tile):
         clear_tile(self.file[0], tile)
