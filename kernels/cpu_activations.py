@@ -5,7 +5,7 @@ x is cut into steps of 16 or 32 columns, in the packed order, each with its note
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.cpu_vectors import FLOATS, IN_HALVES, LANES, NOTES, SCALE, START, SUM, WORDS
+from bitlathe.kernels.cpu_vectors import FLOATS, IN_HALVES, LANES, NOTES, SCALE, START, SUM, WORDS, fold
 from bitlathe.kernels.instructions.cpu import round_to_float16
 from bitlathe.kernels.records import widen
 
@@ -21,11 +21,6 @@ def read_vector(x, columns, token, first, in_order):
         for i in range(LANES):
             values[i] = x[token, columns[first + i]] if columns[first + i] >= 0 else 0
     return T.load(values[0], FLOATS)
-
-
-def fold(items, combine):
-    half = len(items) // 2
-    return combine(fold(items[:half], combine), fold(items[half:], combine)) if half else items[0]
 
 
 def fold_lanes(vector, combine):

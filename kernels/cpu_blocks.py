@@ -15,6 +15,11 @@ HAS_FEW_REGISTERS = not T.target.has("avx512") and not T.target.has("neon")
 FLOAT_VECTORS, FLOAT_COLUMNS = 3 if HAS_FEW_REGISTERS else 4, 96 if LANES == 16 else 192
 
 
+def uses_tiles(tokens):
+    """Whether a group of so many is for AMX."""
+    return tokens > TOKENS
+
+
 def read_sums(sums):
     return [[sums[token, v] for v in range(sums.shape[1])] for token in range(TOKENS)]
 
@@ -50,7 +55,7 @@ class Blocks:
 
     def __init__(self, y, tokens, vectors, processors):
         self.y, self.tokens, self.vectors = y, tokens, vectors
-        most_rows, for_each_thread = (128, 8) if tokens == TOKENS else (256, 2)
+        most_rows, for_each_thread = (256, 2) if uses_tiles(tokens) else (128, 8)
         self.most_panels, self.most_groups = most_rows // (vectors * LANES), MAX_TOKENS // tokens
         self.all_groups, self.all_panels = T.cdiv(y.shape[0], tokens), T.cdiv(y.shape[1], vectors * LANES)
         self.token_blocks = T.cdiv(self.all_groups, self.most_groups)

@@ -72,7 +72,7 @@ def add_tiles(sums, rows, cursor, x, notes, tiles, form):
             prefetch(rows.records[place + PREFETCH_RECORDS])
             products = add_step(rows, place, codes, x, notes, number, part * form.step, form)
             totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, rows.scales(place)), totals)]
-            if rows.weight.tables[2][0] >= 0:
+            if rows.weight.has_offsets:
                 for v, offset in enumerate(rows.offsets(place)):
                     sums[1, v] = multiply_add(offset, FLOATS(notes[NOTES * number + SUM]), sums[1, v])
             place, left = cursor.after(place, left)

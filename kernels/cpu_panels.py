@@ -11,6 +11,7 @@ from bitlathe.kernels.cpu_blocks import (
     add_outer,
     multiply_floats,
     read_sums,
+    uses_tiles,
     write_sums,
 )
 from bitlathe.kernels.cpu_tiles import ByteTiles, FloatTiles
@@ -56,7 +57,7 @@ class Levels:
     def __init__(self, weight, bits, decoder, form):
         self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
         self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
-        self.is_signed = form.tokens > TOKENS  # tiles take the centre off the levels, not off the sums
+        self.is_signed = uses_tiles(form.tokens)  # tiles take the centre off the levels, not off the sums
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
         self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
 
@@ -195,7 +196,7 @@ def panels(
     with blocks.grid() as (token_block, row_block):
         weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
         panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
-        multiplier = panel if form.tokens == TOKENS else ByteTiles(panel) if in_bytes else FloatTiles(panel.values)
+        multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
         blocks.run((token_block, row_block), panel, multiplier, x, notes, bias, len(sources))
-        if form.tokens != TOKENS:
+        if uses_tiles(form.tokens):
             multiplier.tiles.release()

@@ -11,6 +11,11 @@ IN_HALVES = T.target.has("avx2") and not T.target.has("avxvnni") and not T.targe
 SCALE, START, SUM, NOTES = 0, 1, 2, 3
 
 
+def fold(items, combine):
+    half = len(items) // 2
+    return combine(fold(items[:half], combine), fold(items[half:], combine)) if half else items[0]
+
+
 def digits_of(levels, digits):
     """Bytes whose products would overflow go in two parts: the upper four bits, and then the lower."""
     return [levels] if digits == 1 else [levels >> 4 & 0x0F0F0F0F, levels & 0x0F0F0F0F]

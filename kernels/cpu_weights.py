@@ -1,7 +1,7 @@
 """A packed weight as the CPU reads it: a vector of rows at a time, as levels in bytes or as float32."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.cpu_vectors import FLOATS, LANES, WORDS
+from bitlathe.kernels.cpu_vectors import FLOATS, LANES, WORDS, fold
 from bitlathe.kernels.instructions.cpu import look_up_bytes, multiply_add, permute_floats, pick_by_sign
 from bitlathe.kernels.packing import Tile, shift_right
 from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES, widen
@@ -11,6 +11,10 @@ INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16 = 0, 1, 2, 3, 4, 5
 WIDTHS = ((1, 2, 3, 4, 5, 6, 7, 8), (1, 2, 3, 4), (5, 6, 7, 8), (5, 6, 7, 8), (16,), (16,))
 
 
+def either(a, b):
+    return a | b
+
+
 class Weight:
     """value = (decoded - bias - zero / unit) * unit * scale + offset. Integer sums come with `centre` taken off."""
 
@@ -18,6 +22,7 @@ class Weight:
         self.packed, self.records, self.global_scales = packed, records, global_scales
         self.values, self.byte_table = values, byte_table
         self.tables = [(tables[i, 0], tables[i, 1]) for i in range(3)]
+        self.has_offsets = tables[2, 0] >= 0
         self.record_size, self.span, self.exponent_bits, self.is_shifted = [T.int32(numbers[i]) for i in range(4)]
         self.bias, self.unit, self.centre = [T.float32(numbers[i]) for i in range(4, 7)]
 
@@ -43,9 +48,7 @@ class Codes:
             & ((1 << plane.width) - 1 << plane.low) * mask
             for plane in self.tile.planes
         ]
-        for field in fields[1:]:
-            fields = [fields[0] | field]
-        return T.bitcast(fields[0], WORDS)
+        return T.bitcast(fold(fields, either), WORDS)
 
     def levels(self, unit, looks_up):
         codes = self.bits(unit, 0, 0x01010101)

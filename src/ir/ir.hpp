@@ -203,6 +203,7 @@ struct Kernel {
   int resident = 0;  // blocks that must fit on a multiprocessor together; 0 leaves that to its compiler
   int cluster = 1;   // blocks along the grid's first axis that can reach each other's shared memory
   std::int64_t shared_size = 0;
+  std::int64_t local_size = 0;  // bytes for each thread
   bool waits_for_predecessor = false;
 
   [[nodiscard]] const ValueInfo& info(Value value) const { return values[value.id]; }

@@ -10,7 +10,7 @@ namespace {
 using Kind = Format::Kind;
 
 // The largest unit of which every value is a whole multiple that fits an int8. Failing that, the values may be rounded
-// to such multiples, if that moves none by more than a sixteenth of the smallest gap between two.
+// to such multiples, if that moves none by more than a sixteenth of the smallest gap between two, or to zero.
 std::optional<double> unit_of(const Format& format) {
   const auto largest_error = [&](double unit) {
     double error = 0;
@@ -22,6 +22,7 @@ std::optional<double> unit_of(const Format& format) {
     if (largest_error(static_cast<double>(format.reach()) / top) == 0) return static_cast<double>(format.reach()) / top;
   }
   std::vector<float> values = format.values;
+  values.push_back(0);
   std::ranges::sort(values);
   const double unit = format.reach() / 127.0;
   const auto too_close = [limit = 16 * largest_error(unit)](double a, double b) { return a != b && b - a < limit; };

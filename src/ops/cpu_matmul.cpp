@@ -5,6 +5,7 @@
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
 #include "support/integers.hpp"
 #include "types/array_view.hpp"
@@ -99,7 +100,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                            numbers,
                                            bias,
                                            y,
-                                           std::int64_t{device.facts.processors},
+                                           std::int64_t{cpu::threads_at_hand()},
                                            weight.columns,
                                            std::int64_t{scheme.format.bits},
                                            static_cast<std::int64_t>(decoding.decoder)};
@@ -141,7 +142,7 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
       .run({x, columns, prepared.x.view, prepared.notes.view, zero, zero, zero}, nullptr);
   const ArrayView no_bias = view_on(device, nullptr, DType::float32, {0});
   device.executable(cpu_dense_request())
-      .run({prepared.x.view, w, no_bias, y, std::int64_t{device.facts.processors}}, nullptr);
+      .run({prepared.x.view, w, no_bias, y, std::int64_t{cpu::threads_at_hand()}}, nullptr);
 }
 
 }  // namespace bitlathe

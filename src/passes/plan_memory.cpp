@@ -50,12 +50,11 @@ void plan_memory(ir::Kernel& kernel, const Target& target) {
   }
   kernel.body.ops.insert(kernel.body.ops.begin(), std::move_iterator(tiles.begin()), std::move_iterator(tiles.end()));
 
-  std::int64_t local_size = 0;
   walk(kernel.body, [&](const ir::Op& op) {
-    if (allocates(kernel, op, ir::Space::local)) local_size += bytes_of(kernel, op);
-    if (local_size <= local_limit) return;
-    throw compile_error(op.where,
-                        text("this brings local memory to {} bytes, but a thread has {}", local_size, local_limit));
+    if (allocates(kernel, op, ir::Space::local)) kernel.local_size += bytes_of(kernel, op);
+    if (kernel.local_size <= local_limit) return;
+    throw compile_error(
+        op.where, text("this brings local memory to {} bytes, but a thread has {}", kernel.local_size, local_limit));
   });
 }
 

@@ -92,6 +92,41 @@ def test_tensors_use_the_threads_of_torch_except_in_a_forked_child(early):
     assert python(source, BITLATHE_NUM_THREADS="3").stdout == "2048.0 2\n2048.0 0\n"
 
 
+def test_tensors_start_no_thread_when_torch_has_one():
+    source = """
+        import bitlathe as bl, os, torch
+        torch.set_num_threads(1)
+        w, x = bl.Weight.from_codes(torch.ones(16, 32, dtype=torch.uint8), "int4"), torch.ones(64, 32)
+        before = len(os.listdir("/proc/self/task"))
+        print(bl.matmul(x, w).sum().item(), len(os.listdir("/proc/self/task")) - before)
+    """
+    assert python(source, BITLATHE_NUM_THREADS="3").stdout == "32768.0 0\n"
+
+
+def test_subnormal_numbers_count_though_the_caller_flushes_them():
+    source = """
+        import bitlathe as bl, numpy as np, torch
+        w, x = bl.Weight.from_codes(np.ones((512, 32), np.uint8), "int4"), np.ones((3, 32), np.uint32).view(np.float32)
+        torch.set_flush_denormal(True)
+        print(np.unique(bl.matmul(x, w).view(np.uint32)), x[0, 0] * 2 == 0)
+    """
+    assert python(source).stdout == "[32] True\n"
+
+
+def test_a_small_stack_is_refused():
+    source = """
+        import bitlathe as bl, numpy as np, threading
+        w = bl.quantize(np.ones((512, 64)), "int4")
+        for size in (128, 512):
+            threading.stack_size(size << 10)
+            thread = threading.Thread(target=lambda: print(bl.matmul(np.ones((300, 64), "f"), w, None, "int8").shape))
+            thread.start()
+            thread.join()
+    """
+    done = python(source, BITLATHE_NUM_THREADS="1")
+    assert done.stdout == "(300, 512)\n" and "this thread has a stack of 128 KB" in done.stderr
+
+
 def test_a_fork_or_an_exit_while_another_thread_is_inside():
     source = """
         import bitlathe as bl, numpy as np, os, signal, threading, time

@@ -119,7 +119,9 @@ def test_int8_activations_lose_nothing_that_is_already_int8(name, group):
         assert_product(bl.matmul(x, w, activations="int8"), x, values)
 
 
-@pytest.mark.parametrize(("values", "step"), [([-1, -0.3, 0.31, 0.77], 1 / 127), ([-1, 0.001, 0.002, 1], 0)])
+@pytest.mark.parametrize(
+    ("values", "step"), [([-1, -0.3, 0.31, 0.77], 1 / 127), ([-1, 0.001, 0.002, 1], 0), ([-1, -0.004, 0.5, 1], 0)]
+)
 @pytest.mark.parametrize("m", [1, 16])
 def test_a_codebook_becomes_bytes_only_if_its_values_stay_apart(values, step, m):
     codes = np.arange(16 * 16, dtype=np.uint8).reshape(16, 16) // 3 % 4

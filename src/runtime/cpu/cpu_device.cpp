@@ -1,8 +1,10 @@
+#include <pthread.h>
 #include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 
 #include "codegen/codegen.hpp"
@@ -56,6 +58,23 @@ const Precompiled* precompiled(const Request& request, const Target& target) {
   return found;
 }
 
+std::int64_t stack_size() {
+  pthread_attr_t attributes;
+  std::size_t size = 0;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return std::numeric_limits<std::int64_t>::max();
+  pthread_attr_getstacksize(&attributes, &size);
+  pthread_attr_destroy(&attributes);
+  return static_cast<std::int64_t>(size);
+}
+
+// A kernel's local arrays lie on the stack. The library's take up to 320 KB.
+void check_stack(std::int64_t local_size) {
+  const std::int64_t needed = std::max<std::int64_t>(local_size + (128 << 10), 500 << 10);
+  thread_local const std::int64_t size = stack_size();
+  if (size < needed)
+    throw system_error("this thread has a stack of {} KB, but a CPU kernel needs {} KB", size >> 10, needed >> 10);
+}
+
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(const Request& request, const Target& target, Entry* entry)
@@ -71,6 +90,7 @@ class CpuExecutable final : public Executable {
   void start(Launch& launch, Stream /*stream*/) const override {
     const auto& grid = launch.grid;
     parallel_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
+      check_stack(kernel().local_size);
       entry_(reinterpret_cast<const unsigned long long*>(launch.values.data()), static_cast<int>(block % grid[0]),
              static_cast<int>(block / grid[0] % grid[1]), static_cast<int>(block / grid[0] / grid[1]));
     });

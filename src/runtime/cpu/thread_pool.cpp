@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <chrono>
 #include <exception>
 #include <fstream>
@@ -26,23 +27,45 @@ constexpr std::int64_t max_threads = 1024;
 // Long enough to span the gap between a model's layers, since a sleeping thread takes tens of microseconds to wake.
 constexpr std::chrono::microseconds spin_time{300};
 
-int count_threads() {
-  if (const std::optional<std::string> given = environment("BITLATHE_NUM_THREADS")) {
-    const std::int64_t count = parse_integer(normalized(*given)).value_or(0);
-    if (count >= 1 && count <= max_threads) return static_cast<int>(count);
-    throw value_error("BITLATHE_NUM_THREADS is '{}' but must be a whole number from 1 to {}", *given, max_threads);
-  }
-  cpu_set_t allowed;
-  std::int64_t count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : max_threads;
+// BITLATHE_NUM_THREADS, if it is set.
+std::optional<int> threads_asked_for() {
+  const std::optional<std::string> given = environment("BITLATHE_NUM_THREADS");
+  if (!given) return std::nullopt;
+  const std::int64_t count = parse_integer(normalized(*given)).value_or(0);
+  if (count >= 1 && count <= max_threads) return static_cast<int>(count);
+  throw value_error("BITLATHE_NUM_THREADS is '{}' but must be a whole number from 1 to {}", *given, max_threads);
+}
+
+int container_limit() {
   std::int64_t quota = 0;
   std::int64_t period = 0;
   const bool limited =
       std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period ||  // else the first version of cgroups
       (std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota &&
        std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period);
-  if (limited && quota > 0 && period > 0) count = std::min(count, ceil_div(quota, period));
-  return static_cast<int>(std::max<std::int64_t>(count, 1));
+  return static_cast<int>(limited && quota > 0 && period > 0 ? std::min(ceil_div(quota, period), max_threads)
+                                                             : max_threads);
 }
+
+int allowed_processors() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : static_cast<int>(max_threads);
+}
+
+// A thread that flushes subnormal numbers, as PyTorch can be told to, would give other bits than its neighbours.
+class StandardArithmetic {
+ public:
+  StandardArithmetic() {
+    fegetmode(&found_);
+    fesetmode(FE_DFL_MODE);
+  }
+  StandardArithmetic(const StandardArithmetic&) = delete;
+  StandardArithmetic& operator=(const StandardArithmetic&) = delete;
+  ~StandardArithmetic() { fesetmode(&found_); }
+
+ private:
+  femode_t found_{};
+};
 
 // One turn of a wait. Now and then it lets another pool's thread have the core.
 void relax(unsigned turn) {
@@ -59,11 +82,12 @@ struct Job {
   const std::function<void(std::int64_t)>* task;
   const std::atomic<bool>* yield;
   std::atomic<std::int64_t> next = 0;
-  std::atomic<int> members = 0;  // of an OpenMP team
+  std::atomic<int> places = 0;  // left for the members of an OpenMP team
   std::atomic<bool> failed = false;
   std::exception_ptr failure = {};
 
   void work() {
+    const StandardArithmetic arithmetic;
     try {
       while (!failed && (yield == nullptr || !*yield)) {
         const std::int64_t own = next++;
@@ -149,17 +173,22 @@ bool is_forked() {
 // Functions that GNU's, LLVM's and Intel's runtimes all have.
 class OpenMp {
  public:
-  [[nodiscard]] bool has_team() const {
-    return parallel_ != nullptr && team_size_ != nullptr && team_size_() > 1 && getpid() == process_;
-  }
+  [[nodiscard]] bool is_loaded() const { return parallel_ != nullptr && team_size_ != nullptr; }
+
+  // A forked child has lost the team, and has only the pool.
+  [[nodiscard]] bool has_team() const { return getpid() == process_; }
+
+  // Not the affinity mask's count: OMP_PROC_BIND pins the first thread to one processor.
+  [[nodiscard]] int threads() const { return std::min(team_size_(), limit_); }
 
   // A smaller team would make the runtime end threads and start them again, so those beyond our count join and do
   // nothing.
   void run(Job& job) const {
     const auto join = [](void* shared) {
       Job& own = *static_cast<Job*>(shared);
-      if (own.members++ < thread_count()) own.work();
+      if (own.places-- > 0) own.work();
     };
+    job.places = threads();
     parallel_(join, &job, 0, 0);
   }
 
@@ -168,6 +197,7 @@ class OpenMp {
   Parallel* parallel_ = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   int (*team_size_)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
   pid_t process_ = is_forked() ? 0 : loaded_in;
+  int limit_ = threads_asked_for().value_or(container_limit());
 };
 
 thread_local const OpenMp* host = nullptr;
@@ -177,21 +207,23 @@ thread_local const OpenMp* host = nullptr;
 OpenMpGuest::OpenMpGuest(bool wanted) {
   if (!wanted) return;
   static const OpenMp runtime;
-  host = runtime.has_team() ? &runtime : nullptr;
+  host = runtime.is_loaded() ? &runtime : nullptr;
 }
 
 OpenMpGuest::~OpenMpGuest() { host = nullptr; }
 
 int thread_count() {
-  static const int count = count_threads();
+  static const int count = threads_asked_for().value_or(std::min(allowed_processors(), container_limit()));
   return count;
 }
+
+int threads_at_hand() { return host != nullptr ? host->threads() : thread_count(); }
 
 std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
                           const std::atomic<bool>* yield) {
   Job job{count, &task, yield};
-  if (count > 1 && thread_count() > 1) {
-    host != nullptr ? host->run(job) : pool().run(job);
+  if (count > 1 && threads_at_hand() > 1) {
+    host != nullptr && host->has_team() ? host->run(job) : pool().run(job);
   } else {
     job.work();
   }

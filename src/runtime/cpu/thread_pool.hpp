@@ -9,6 +9,9 @@ namespace bitlathe::cpu {
 // BITLATHE_NUM_THREADS; else the processors that the affinity mask and the container's limit allow.
 int thread_count();
 
+// How many would run this thread's tasks: those, or as many as the host of an OpenMpGuest has.
+int threads_at_hand();
+
 // Runs task(0) ... task(count - 1) on the caller and the pool's threads, and rethrows the first failure. While the pool
 // serves another caller, this one works alone. It works in a forked child too.
 //
