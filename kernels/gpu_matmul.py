@@ -8,7 +8,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_decode import decoder_for
 from bitlathe.kernels.gpu_multiply import add_tile, read_sums, zero_sums
-from bitlathe.kernels.gpu_output import Exchange, Output
+from bitlathe.kernels.gpu_output import Exchange, Onward, Output
 from bitlathe.kernels.gpu_scales import Records, early_global_scales
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
@@ -145,7 +145,7 @@ def few_tokens(
         exchange.send(inbox, sums, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
         T.cluster_arrive()
         T.cluster_wait()
-        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None)
+        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Onward())
         exchange.finish(inbox, output, first_tile, 0, rank, warp)
 
 
@@ -171,4 +171,5 @@ def many_tokens(
         weights = Weights(packed, records, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
         sums = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
-        Output(y, bias, x_scales, global_scales if scheme.late_global else None).store(sums, first_tile, first_token)
+        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Onward())
+        output.store(sums, first_tile, first_token)

@@ -20,19 +20,35 @@ def spread(numbers, first, axis):
     return by_row(own[0], own[1]) if axis == 0 else T.float32[4](own + own)
 
 
+class Onward:
+    """Which of a block's tokens it stores, where in y they go, and what is added: here, all from `lowest` on."""
+
+    def __init__(self, lowest=None):
+        self.lowest, self.first_tile, self.poison = lowest, 0, None
+
+    def holds(self, token, y):
+        return token < len(y) and (self.lowest is None or token >= self.lowest)
+
+    def row_of(self, token):
+        return token
+
+    def bias_in(self, bias):
+        return bias
+
+
 class Output:
     """Its methods take fragments by row tile and token tile, and where the first of them lies."""
 
-    def __init__(self, y, bias, x_scales, row_scales, stage=None, lowest=None):
+    def __init__(self, y, bias, x_scales, row_scales, share, stage=None):
         """With a `stage`, y has 16-bit floats and its rows are whole, aligned chunks of 16 bytes."""
         self.y, self.bias, self.x_scales, self.row_scales = y, bias, x_scales, row_scales
-        self.stage, self.lowest = stage, lowest
+        self.share, self.stage = share, stage
 
-    def from_token(self, lowest):
-        return Output(self.y, self.bias, self.x_scales, self.row_scales, self.stage, lowest)
+    def of(self, share):
+        return Output(self.y, self.bias, self.x_scales, self.row_scales, share, self.stage)
 
     def holds(self, token, row):
-        return row < self.y.shape[1] and token < self.y.shape[0] and (self.lowest is None or token >= self.lowest)
+        return row < self.y.shape[1] and self.share.holds(token, self.y)
 
     def finish(self, fragments, first_tile, first_token):
         if self.row_scales is not None:
@@ -42,14 +58,17 @@ class Output:
             factors = [spread(self.x_scales, first_token + 8 * j, 1) for j in range(len(fragments[0]))]
             fragments = [[fragment * factor for fragment, factor in zip(row, factors)] for row in fragments]
         if self.bias is not None:
-            added = [spread(self.bias, 16 * (first_tile + i), 0) for i in range(len(fragments))]
+            bias, first = self.share.bias_in(self.bias), first_tile - self.share.first_tile
+            added = [spread(bias, 16 * (first + i), 0) for i in range(len(fragments))]
             fragments = [[fragment + own for fragment in row] for row, own in zip(fragments, added)]
+        if self.share.poison is not None:
+            fragments = [[fragment + self.share.poison for fragment in row] for row in fragments]
         return fragments
 
     def store(self, fragments, first_tile, first_token):
         in_chunks = self.stage is not None and len(fragments) * len(fragments[0]) % 2 == 0
         method = self.store_chunks if in_chunks else self.store_elements
-        method(self.finish(fragments, first_tile, first_token), first_tile, first_token)
+        method(self.finish(fragments, first_tile, first_token), first_tile - self.share.first_tile, first_token)
 
     def store_elements(self, fragments, first_tile, first_token):
         for i, line in enumerate(fragments):
@@ -58,7 +77,7 @@ class Output:
                     row, token = MMA_C(element, T.lane())
                     row, token = 16 * (first_tile + i) + row, first_token + 8 * j + token
                     if self.holds(token, row):
-                        self.y[token, row] = fragment[element]
+                        self.y[self.share.row_of(token), row] = fragment[element]
 
     def store_chunks(self, fragments, first_tile, first_token):
         """Two fragments at a time are transposed through `stage`, so that each lane has a chunk: 8 rows of one token.
@@ -81,7 +100,7 @@ class Output:
                 row = 16 * (first_tile + i + second * down) + lane % 2 * 8
                 token = first_token + 8 * (j + second * across) + lane // 4
                 if self.holds(token, row):
-                    T.store(y[token, row], chunk)
+                    T.store(y[self.share.row_of(token), row], chunk)
 
 
 class Exchange:

@@ -1,6 +1,7 @@
 """The ring of stages in shared memory that the copy engine keeps full, and the order of the work."""
 
 import bitlathe.lang as T
+from bitlathe.kernels.gpu_output import Onward
 from bitlathe.kernels.gpu_scales import Records
 from bitlathe.kernels.instructions.hopper import Boxes, arrive_expecting, arrive_once, init_barrier, wait_for_phase
 
@@ -19,12 +20,16 @@ class Jobs:
         self.row_blocks, self.token_blocks, self.plan = T.uint32(row_blocks), T.uint32(token_blocks), plan
         self.total, self.stride, self.rank = self.row_blocks * self.token_blocks, T.uint32(blocks), block % plan.split
         self.first = T.uint32(block // plan.split)
-        self.count = 1 if plan.split > 1 else T.int32(T.cdiv(self.total - min(self.first, self.total - 1), self.stride))
+        self.are_fixed = True  # or the previous kernel decides them
         self.m, self.latest = T.int32(m), T.int32(max(m - plan.tokens, 0))
         self.begin, self.end = [T.int32(steps) * part // plan.split for part in (self.rank, self.rank + 1)]
 
+    def count(self):
+        rest = self.total - min(self.first, self.total - 1)
+        return 1 if self.plan.split > 1 else T.int32(T.cdiv(rest, self.stride))
+
     def corner(self, turn):
-        """The first row tile, the first token read, and the first stored: the last tile moves back to end with x."""
+        """The first row tile, the first token read, and those stored: the last tile moves back to end with x."""
         job = self.first + T.uint32(turn) * self.stride
         row_block, first_token = min(job, self.total - 1), 0
         if self.plan.kernel != "streaming":
@@ -32,7 +37,7 @@ class Jobs:
             width = min(self.token_blocks - BAND * band, BAND)
             row_block, first_token = rest // width, T.int32(BAND * band + rest % width) * self.plan.tokens
         first_tile = T.int32(row_block) * self.plan.warps_n * self.plan.row_tiles
-        return first_tile, min(first_token, self.latest), first_token if job < self.total else self.m
+        return first_tile, min(first_token, self.latest), Onward(first_token if job < self.total else self.m)
 
 
 class Strip:
@@ -140,7 +145,7 @@ class Stage:
 def feed(ring, jobs, is_x):
     """One thread fetches the weights, and another x."""
     slot, phase = 0, 1
-    for turn in range(jobs.count):
+    for turn in range(jobs.count()):
         first_tile, first_token, _ = jobs.corner(turn)
         for step in range(jobs.begin, jobs.end):
             wait_for_phase(ring.empty[slot], phase)

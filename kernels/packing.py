@@ -80,6 +80,15 @@ class Tile:
             result |= own[word] if plane.width == 8 else shift_right(own[word], bit - plane.low) & mask
         return result
 
+    def read_unit(self, words, k_tile, lane, unit):
+        """A unit's four levels, each on its own, from the words of a tile of rows."""
+        fields = [
+            (words[k_tile * self.words + plane.address(word, lane)] >> bit & plane.mask, plane.low)
+            for plane in self.planes
+            for word, bit in [plane.position(unit)]
+        ]
+        return [sum((field >> 8 * byte & 255) << low for field, low in fields) for byte in range(4)]
+
 
 def grid_of_tiles(tile, codes, columns, packed):
     row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
@@ -128,15 +137,8 @@ def unpack(
     tile = Tile(bits)
     with grid_of_tiles(tile, codes, columns, packed) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
-            own, first = packed[row_tile], k_tile * tile.words
             for unit in range(tile.units):
-                fields = [
-                    own[first + plane.address(word, lane)] >> bit & plane.mask
-                    for plane in tile.planes
-                    for word, bit in [plane.position(unit)]
-                ]
-                for byte in T.unroll(4):
+                for byte, level in enumerate(tile.read_unit(packed[row_tile], k_tile, lane, unit)):
                     row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
                     if present:
-                        parts = [(field >> 8 * byte & 255) << plane.low for field, plane in zip(fields, tile.planes)]
-                        codes[row, column] = sum(parts) ^ flip
+                        codes[row, column] = level ^ flip

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "bitlathe/array.hpp"   // IWYU pragma: export
-#include "bitlathe/error.hpp"   // IWYU pragma: export
-#include "bitlathe/matmul.hpp"  // IWYU pragma: export
-#include "bitlathe/weight.hpp"  // IWYU pragma: export
+#include "bitlathe/array.hpp"       // IWYU pragma: export
+#include "bitlathe/checkpoint.hpp"  // IWYU pragma: export
+#include "bitlathe/error.hpp"       // IWYU pragma: export
+#include "bitlathe/experts.hpp"     // IWYU pragma: export
+#include "bitlathe/matmul.hpp"      // IWYU pragma: export
+#include "bitlathe/weight.hpp"      // IWYU pragma: export

@@ -46,6 +46,9 @@ class Weight {
   // The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". Nothing is lost.
   [[nodiscard]] Weight to(std::string_view device) const;
 
+  // Part `rank` of `world` equal parts along an axis. It has exactly its share of the values.
+  [[nodiscard]] Weight shard(std::int64_t axis, std::int64_t rank, std::int64_t world) const;
+
   [[nodiscard]] const PackedWeight& packed() const { return *packed_; }
 
  private:
@@ -55,9 +58,13 @@ class Weight {
 // The format's own group size if it has one, and else 128.
 inline constexpr std::int64_t usual_group_size = std::numeric_limits<std::int64_t>::min();
 
-// Rounds the floats `a` to `format`, with a scale for each `group_size` columns (none: for each row).
+// Rounds the floats `a` to `format`, with a scale for each `group_size` columns (none: for each row). To `search` for
+// the scales with the least squared error takes some twenty times as long.
 Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = usual_group_size,
-                Stream stream = nullptr);
+                Stream stream = nullptr, bool search = false);
+
+// The weights' rows, one after another. They must have one device, format, K and group size.
+Weight concat(std::span<const Weight> weights);
 
 // The name of the format whose code i means values[i].
 std::string codebook(std::span<const float> values);

@@ -3,7 +3,9 @@
 #include <deque>
 
 #include "arrays.hpp"
+#include "functions.hpp"
 #include "ops/arrays.hpp"
+#include "ops/experts.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
 #include "runtime/cpu/thread_pool.hpp"
@@ -13,23 +15,10 @@
 namespace bitlathe::python {
 namespace {
 
-using Arguments = PyObject* const*;
-
-constexpr const char* weight_name = "bitlathe.Weight";
-constexpr const char* array_name = "bitlathe.Array";
-
-const Weight& weight_of(PyObject* object) { return inside<Weight>(object, weight_name); }
-Stream stream_of(PyObject* object) { return PyLong_AsVoidPtr(object); }
 Reference shape_tuple(const Shape& shape) { return tuple_of(shape, PyLong_FromLongLong); }
 
 std::optional<std::int64_t> group_size_of(PyObject* object) {
   return object == Py_None ? std::nullopt : std::optional(integer_of("group_size", object));
-}
-
-bool truth_of(PyObject* object) {
-  const int truth = PyObject_IsTrue(object);
-  if (truth < 0) throw PythonError();
-  return truth != 0;
 }
 
 Reference quantize(Arguments in) {
@@ -37,7 +26,8 @@ Reference quantize(Arguments in) {
   const std::string format = string_of("the format", in[1]);
   const std::optional<std::int64_t> group_size = in[2] == Py_Ellipsis ? usual_group_size : group_size_of(in[2]);
   const Stream stream = stream_of(in[3]);
-  return capsule(without_lock([&] { return bitlathe::quantize(a, format, group_size, stream); }), weight_name);
+  const bool search = truth_of(in[4]);
+  return capsule(without_lock([&] { return bitlathe::quantize(a, format, group_size, stream, search); }), weight_name);
 }
 
 Reference from_codes(Arguments in) {
@@ -67,6 +57,28 @@ Reference dequantize(Arguments in) {
   return capsule(without_lock([&] { return weight.dequantize(); }), array_name);
 }
 
+Reference dequantize_into(Arguments in) {
+  const PackedWeight& weight = weight_of(in[0]).packed();
+  const ArrayView out = operand("out", view_of("out", in[1]), *weight.device);
+  if (out.shape != weight.shape || (out.device == "cpu" && out.dtype != DType::float32))
+    throw value_error("out must be a new array of shape {}, in float32 on the host", bracketed(weight.shape));
+  const Stream stream = stream_of(in[2]);
+  without_lock([&] { bitlathe::dequantize(weight, out, stream); });
+  return none();
+}
+
+Reference shard(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const std::array numbers{integer_of("axis", in[1]), integer_of("rank", in[2]), integer_of("world", in[3])};
+  return capsule(without_lock([&] { return weight.shard(numbers[0], numbers[1], numbers[2]); }), weight_name);
+}
+
+Reference concat(Arguments in) {
+  std::vector<Weight> weights;
+  for (PyObject* weight : items_of(in[0])) weights.push_back(weight_of(weight));
+  return capsule(without_lock([&] { return bitlathe::concat(weights); }), weight_name);
+}
+
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
   if (PyArg_ParseTuple(object, "iiiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
@@ -77,7 +89,10 @@ GpuPlan plan_of(PyObject* object) {
 
 Reference plans(Arguments in) {
   const DType dtype = dtype_of("x", in[2]);
-  return tuple_of(gpu_plans(weight_of(in[0]).packed(), integer_of("m", in[1]), dtype, dtype, truth_of(in[3])),
+  const PackedWeight& weight = weight_of(in[0]).packed();
+  const std::int64_t m = integer_of("m", in[1]);
+  return tuple_of(weight.shape.size() == 3 ? experts_plans(weight, m, dtype, dtype)
+                                           : gpu_plans(weight, m, dtype, dtype, truth_of(in[3])),
                   [](const GpuPlan& plan) {
                     return Py_BuildValue("iiiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
                                          plan.row_tiles, plan.split, plan.stages, plan.resident, plan.depth);
@@ -113,8 +128,13 @@ Reference compile_plan(Arguments in) {
   const DType x = dtype_of("x", in[2]);
   const DType y = size_of(x) == 1 ? DType::float16 : x;
   const Target& target = target_named(string_of("the target", in[3]));
-  const Request request = gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan_of(in[1]),
-                                             {x, y, y, true, {}, x != y});
+  const GpuPlan plan = plan_of(in[1]);
+  const GpuOperands operands{x, y, y, true, {}, x != y};
+  const bool finite = weight.magnitudes.finite;
+  const Request request = weight.shape.size() == 2
+                              ? gpu_matmul_request(weight.scheme, weight.packing, finite, plan, operands)
+                              : gpu_experts_request(weight.scheme, weight.packing, finite, plan, operands,
+                                                    plan.tokens == 1 ? std::optional(DType::int64) : std::nullopt);
   without_lock([&] { compile_binary(request.lowered(target), target); });
   return none();
 }
@@ -140,6 +160,19 @@ Reference matmul(Arguments in) {
   return none();
 }
 
+Reference experts(Arguments in) {
+  const ArrayView x = view_of("x", in[0]);
+  const Weight& weight = weight_of(in[1]);
+  const ArrayView ids = view_of("expert_ids", in[2]);
+  const ArrayView out = view_of("out", in[3]);
+  const ExpertsOptions options{optional_view_of("routing_weights", in[4]), optional_view_of("bias", in[5]),
+                               activations_of(in[6]), stream_of(in[7])};
+  const std::optional<GpuPlan> plan = in[8] == Py_None ? std::nullopt : std::optional(plan_of(in[8]));
+  const cpu::OpenMpGuest guest(truth_of(in[9]) && x.device == "cpu");
+  without_lock([&] { bitlathe::experts(x, weight, ids, out, options, plan ? &*plan : nullptr); });
+  return none();
+}
+
 Reference dense_matmul(Arguments in) {
   const std::array views{checked("x", view_of("x", in[0])), checked("w", view_of("w", in[1])),
                          checked("y", view_of("y", in[2]))};
@@ -158,6 +191,11 @@ Reference describe_array(Arguments in) {
   const ArrayView view = view_of("the array", in[0]);
   return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(),
                            view.device.c_str()));
+}
+
+Reference bytes_of(Arguments in) {
+  const ArrayView& view = inside<Array>(in[0], array_name).view;
+  return own(Py_BuildValue("NL", PyLong_FromVoidPtr(view.data), static_cast<long long>(bitlathe::bytes_of(view))));
 }
 
 Reference export_array(Arguments in) {
@@ -221,31 +259,20 @@ Reference launch(Arguments in) {
   return none();
 }
 
-template <Reference (*function)(Arguments), Py_ssize_t count>
-PyMethodDef method(const char* name) {
-  PyObject* (*guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* /*module*/, Arguments in,
-                                                              Py_ssize_t given) -> PyObject* {
-    try {
-      if (given != count) throw type_error("this function takes {} arguments, not {}", count, given);
-      return function(in).release();
-    } catch (...) {
-      raise_current();
-      return nullptr;
-    }
-  };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded)), METH_FASTCALL, nullptr};
-}
-
 }  // namespace
 }  // namespace bitlathe::python
 
 PyMODINIT_FUNC PyInit__core() {
   namespace p = bitlathe::python;
-  static std::array methods{p::method<p::quantize, 4>("quantize"),
+  static std::array methods{p::method<p::quantize, 5>("quantize"),
                             p::method<p::from_codes, 10>("from_codes"),
                             p::method<p::describe_weight, 1>("describe_weight"),
                             p::method<p::move_weight, 2>("move_weight"),
                             p::method<p::dequantize, 1>("dequantize"),
+                            p::method<p::dequantize_into, 3>("dequantize_into"),
+                            p::method<p::shard, 4>("shard"),
+                            p::method<p::concat, 1>("concat"),
+                            p::method<p::experts, 10>("experts"),
                             p::method<p::plans, 4>("plans"),
                             p::method<p::warmup, 6>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
@@ -255,12 +282,15 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::dense_matmul, 3>("dense_matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::describe_array, 1>("describe_array"),
+                            p::method<p::bytes_of, 1>("bytes_of"),
                             p::method<p::export_array, 2>("export_array"),
                             p::method<p::launch, 7>("launch"),
                             PyMethodDef{}};
   static PyModuleDef definition{
       PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
+  static std::vector<PyMethodDef> for_checkpoints = p::checkpoint_functions();
+  if (module != nullptr) PyModule_AddFunctions(module, for_checkpoints.data());
   if (module != nullptr) PyModule_AddStringConstant(module, "version", BITLATHE_VERSION);
   return module;
 }

@@ -1,9 +1,41 @@
 """bitlathe multiplies by weights of any low-bit format as fast as the hardware can read them."""
 
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from bitlathe._checkpoint import load, save
 from bitlathe._core import version as __version__
+from bitlathe._experts import experts
 from bitlathe._kernel import kernel
 from bitlathe._matmul import matmul, warmup
-from bitlathe._weight import Weight, codebook, quantize
+from bitlathe._weight import Weight, codebook, concat, quantize
 from bitlathe.errors import Error
 
-__all__ = ["Error", "Weight", "__version__", "codebook", "kernel", "matmul", "quantize", "warmup"]
+__all__ = [
+    "Error",
+    "Weight",
+    "__version__",
+    "codebook",
+    "concat",
+    "experts",
+    "kernel",
+    "load",
+    "matmul",
+    "quantize",
+    "save",
+    "warmup",
+]
+
+if TYPE_CHECKING:
+    from bitlathe import nn as nn
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "nn":  # which needs PyTorch
+            raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+        return importlib.import_module("bitlathe.nn")
+
+
+if sys.modules.get("torch") is not None:
+    importlib.import_module("bitlathe._operators")

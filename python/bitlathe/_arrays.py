@@ -9,6 +9,7 @@ from bitlathe import _core
 from bitlathe.errors import InvalidType, InvalidValue
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
+BEYOND_NUMPY = {"bfloat16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}  # as ml_dtypes has them
 
 
 class DeviceArray:
@@ -24,20 +25,34 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return (DLPACK_CPU, 0) if self.device == "cpu" else (DLPACK_CUDA, int(self.device.removeprefix("cuda:")))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.device != "cpu":
+            raise InvalidValue(f"this array is on {self.device}; take it with torch.from_dlpack")
+        return (np.array if copy else np.asarray)(to_numpy(self), dtype)
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r})"
 
 
-class _Writable:
-    """NumPy takes an unversioned DLPack array as read-only, but what bitlathe returns is the caller's to change."""
+class _Bytes:
+    """A host array's memory, which NumPy can take whatever its dtype, and may write."""
 
     def __init__(self, array: DeviceArray) -> None:
-        self._view = np.from_dlpack(array)
-        self.__array_interface__ = self._view.__array_interface__ | {"data": (self._view.ctypes.data, False)}
+        self._array, (address, size) = array, _core.bytes_of(array._owned)
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+
+
+def bytes_in(array: DeviceArray) -> Any:
+    return np.asarray(_Bytes(array))
 
 
 def to_numpy(array: DeviceArray) -> Any:
-    return np.asarray(_Writable(array))
+    return bytes_in(array).view(numpy_dtype(array.dtype)).reshape(array.shape)
+
+
+def for_user(array: DeviceArray) -> Any:
+    """As NumPy's, if that can hold it unaided."""
+    return to_numpy(array) if array.device == "cpu" and array.dtype not in BEYOND_NUMPY else array
 
 
 class _Borrowed(tuple[int, str, tuple[int, ...], tuple[int, ...]]):
@@ -49,6 +64,19 @@ class _Borrowed(tuple[int, str, tuple[int, ...], tuple[int, ...]]):
 def is_torch(array: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
+
+
+def is_traced(x: Any, second: Any = None, third: Any = None) -> bool:
+    """Whether a compiler, a mode or autograd must see what is done with the tensor x and its companions."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        return True
+    return bool(
+        torch.is_grad_enabled()
+        and (x.requires_grad or getattr(second, "requires_grad", False) or getattr(third, "requires_grad", False))
+    )
 
 
 @cache
@@ -113,27 +141,34 @@ def dtype_name(dtype: Any) -> str:
     return name.strip().lower().removeprefix("torch.")
 
 
-def _numpy_dtype(name: str) -> Any:
-    if name != "bfloat16":
+def device_name(device: Any) -> Any:
+    return str(device).replace("cpu:0", "cpu") if type(device).__module__ == "torch" else device
+
+
+def numpy_dtype(name: str) -> Any:
+    if name not in BEYOND_NUMPY:
         return np.dtype(name)
     import ml_dtypes
 
-    return ml_dtypes.bfloat16
+    return getattr(ml_dtypes, BEYOND_NUMPY[name])
 
 
-def empty_like(x: Any, columns: int, dtype: Any) -> Any:
-    """[..., columns], of x's kind and on its device. It has x's dtype unless another is given."""
+def empty_like(x: Any, columns: int, dtype: Any, leading: tuple[int, ...] | None = None) -> Any:
+    """[*leading, columns], of x's kind and on its device. It has x's dtype and leading axes unless given others."""
     try:
         if is_torch(x):
             chosen = dtype and getattr(sys.modules["torch"], dtype_name(dtype))
-            return x.new_empty((*x.shape[:-1], columns), dtype=chosen)
+            return x.new_empty((*(leading or x.shape[:-1]), columns), dtype=chosen)
         if isinstance(x, np.ndarray):
             own = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
-            return np.empty((*x.shape[:-1], columns), own if dtype is None else _numpy_dtype(dtype_name(dtype)))
+            return np.empty(
+                (*(leading or x.shape[:-1]), columns), own if dtype is None else numpy_dtype(dtype_name(dtype))
+            )
     except (AttributeError, TypeError, ImportError) as error:
         raise InvalidType(f"out_dtype is {dtype!r}, which x's library does not have: {error}") from None
     shape, own, device = _core.describe_array(borrow("x", x))
-    return DeviceArray(_core.empty((*shape[:-1], columns), own if dtype is None else dtype_name(dtype), device))
+    name = own if dtype is None else dtype_name(dtype)
+    return DeviceArray(_core.empty((*(leading or shape[:-1]), columns), name, device))
 
 
 def as_kind_of(x: Any, array: DeviceArray) -> Any:

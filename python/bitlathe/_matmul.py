@@ -1,9 +1,47 @@
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._arrays import DeviceArray, as_kind_of, borrow, dtype_name, empty_like, is_torch, is_writable, stream_of
+from bitlathe._arrays import (
+    DeviceArray,
+    as_kind_of,
+    borrow,
+    dtype_name,
+    empty_like,
+    is_torch,
+    is_traced,
+    is_writable,
+    stream_of,
+)
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
+
+
+def run_matmul(
+    x: Any,
+    w: Weight,
+    bias: Any,
+    activations: str | None,
+    batch_invariant: bool,
+    out: Any,
+    out_dtype: Any,
+    x_scales: Any,
+) -> Any:
+    borrowed = borrow("x", x)
+    if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
+        out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
+    y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
+    if out is not None and not is_writable(out):
+        raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
+    if getattr(out, "requires_grad", False):
+        raise InvalidValue("out requires a gradient, which bl.matmul cannot give it; detach it")
+    written = borrow("out", y)
+    if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
+        raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
+    added = None if bias is None else borrow("bias", bias)
+    scales = None if x_scales is None else borrow("x_scales", x_scales)
+    stream, in_torch = stream_of(x, y), is_torch(y)
+    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, in_torch)
+    return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
 
 
 def matmul(
@@ -24,26 +62,16 @@ def matmul(
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
-    borrowed = borrow("x", x)
-    if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
-        out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
-    y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
-    if out is not None and not is_writable(out):
-        raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
-    if getattr(out, "requires_grad", False):
-        raise InvalidValue("out requires a gradient, which bl.matmul does not have; detach it")
-    written = borrow("out", y)
-    if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
-        raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
-    added = None if bias is None else borrow("bias", bias)
-    scales = None if x_scales is None else borrow("x_scales", x_scales)
-    stream, in_torch = stream_of(x, y), is_torch(y)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, in_torch)
-    if in_torch and (out is not None or getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)):
-        from bitlathe._autograd import note_result
+    if out is None and x_scales is None and is_torch(x) and is_traced(x, bias) and x.itemsize > 1:
+        from bitlathe._operators import traced_matmul
 
-        return note_result(y, x, bias)
-    return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
+        return traced_matmul(x, w, bias, activations, batch_invariant, out_dtype)
+    y = run_matmul(x, w, bias, activations, batch_invariant, out, out_dtype, x_scales)
+    if (out is not None or x_scales is not None or getattr(bias, "requires_grad", False)) and is_torch(y):
+        from bitlathe._operators import note_result
+
+        return note_result(y, x, bias, x_scales)
+    return y
 
 
 def warmup(

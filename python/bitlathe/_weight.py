@@ -1,12 +1,18 @@
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from types import EllipsisType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from bitlathe import _core
-from bitlathe._arrays import DeviceArray, borrow, stream_of, to_numpy
-from bitlathe.errors import InvalidType
+from bitlathe._arrays import DeviceArray, borrow, bytes_in, device_name, for_user, stream_of
+from bitlathe.errors import InvalidType, InvalidValue
+
+_numbers = itertools.count()
+_living: WeakValueDictionary[int, Weight] = WeakValueDictionary()
 
 
 def _table(name: str, given: Any) -> object:
@@ -18,12 +24,13 @@ def _table(name: str, given: Any) -> object:
 class Weight:
     """A low-bit matrix [N, K], packed for one device. It never changes."""
 
-    __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_shape")
+    __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_number", "_shape")
     _handle: object
     _shape: tuple[int, ...]
     _dtype: str
     _device: str
     _nbytes: int
+    _number: int
 
     def __init__(self, *_: object) -> None:
         raise InvalidType("make a Weight with bl.quantize or Weight.from_codes")
@@ -33,7 +40,17 @@ class Weight:
         weight = object.__new__(cls)
         weight._handle = handle
         weight._shape, weight._dtype, weight._device, weight._nbytes = _core.describe_weight(handle)
+        weight._number = next(_numbers)
+        _living[weight._number] = weight
         return weight
+
+    def _parts(self) -> dict[str, DeviceArray]:
+        """The host arrays that a file would hold."""
+        return {name: DeviceArray(part) for name, _, part in _core.parts_of(self._handle)}
+
+    @classmethod
+    def _from_parts(cls, borrowed: dict[str, object], device: str) -> Weight:
+        return cls._holding(_core.from_parts(tuple((name, False, part) for name, part in borrowed.items()), device))
 
     @classmethod
     def from_codes(
@@ -82,16 +99,19 @@ class Weight:
 
     def dequantize(self) -> Any:
         """The values as float32: a NumPy array, or for a weight on CUDA an array for `torch.from_dlpack`."""
-        values = DeviceArray(_core.dequantize(self._handle))
-        return to_numpy(values) if values.device == "cpu" else values
+        return for_user(DeviceArray(_core.dequantize(self._handle)))
 
     def to(self, device: Any) -> Weight:
         """The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". A `torch.device` will do too."""
-        name = str(device).replace("cpu:0", "cpu") if type(device).__module__ == "torch" else device
-        return self._holding(_core.move_weight(self._handle, name))
+        return self._holding(_core.move_weight(self._handle, device_name(device)))
+
+    def shard(self, axis: int, rank: int, world: int) -> Weight:
+        """Part `rank` of `world` equal parts along an axis. It has exactly its share of the values."""
+        return self._holding(_core.shard(self._handle, axis, rank, world))
 
     def __reduce__(self) -> Any:
-        raise InvalidType("a Weight cannot be pickled; keep its codes and scales, and use Weight.from_codes")
+        parts = {name: (part.dtype, part.shape, bytes_in(part).tobytes()) for name, part in self._parts().items()}
+        return unpickled, (parts, self.device)
 
     def __copy__(self) -> Weight:
         return self
@@ -103,12 +123,35 @@ class Weight:
         return f"Weight(shape={self.shape}, dtype={self.dtype!r}, device={self.device!r}, nbytes={self.nbytes})"
 
 
-def quantize(a: Any, dtype: str, group_size: int | EllipsisType | None = ...) -> Weight:
+def unpickled(parts: dict[str, tuple[str, tuple[int, ...], bytes]], device: str) -> Weight:
+    """Pickles name this function, so its name and arguments must stay."""
+    arrays = {name: DeviceArray(_core.empty(shape, dtype, "cpu")) for name, (dtype, shape, _) in parts.items()}
+    for name, array in arrays.items():
+        bytes_in(array)[:] = np.frombuffer(parts[name][2], np.uint8)
+    return Weight._from_parts({name: borrow(name, array) for name, array in arrays.items()}, device)
+
+
+def numbered(number: int) -> Weight:
+    if (weight := _living.get(number)) is None:
+        raise InvalidValue(f"the weight with the number {number} is gone; keep it for as long as a graph uses it")
+    return weight
+
+
+def quantize(a: Any, dtype: str, group_size: int | EllipsisType | None = ..., *, search: bool = False) -> Weight:
     """Rounds the floats `a` [N, K] to a format, with a scale for each `group_size` columns (None: for each row).
 
-    The default is 128, or the group size that the format itself prescribes.
+    The default is 128, or the group size that the format itself prescribes. `search` looks for the scales with the
+    least squared error.
     """
-    return Weight._holding(_core.quantize(borrow("a", a), dtype, group_size, stream_of(a)))
+    return Weight._holding(_core.quantize(borrow("a", a), dtype, group_size, stream_of(a), search))
+
+
+def concat(weights: Iterable[Weight]) -> Weight:
+    """The weights' rows, one after another, as for a fused layer. Each keeps its values."""
+    given = list(weights) if isinstance(weights, Iterable) else [None]
+    if not all(isinstance(weight, Weight) for weight in given):
+        raise InvalidType("concat takes a list of Weights")
+    return Weight._holding(_core.concat(tuple(weight._handle for weight in given if weight is not None)))
 
 
 def codebook(values: Any) -> str:

@@ -38,6 +38,24 @@ struct TuneOptions {
 };
 void tune(const TuneOptions& options);
 
+struct QuantizeOptions {
+  std::string source;
+  std::string output;
+  std::string format = "int4";
+  std::optional<std::int64_t> group_size;
+  std::vector<std::string> only;  // patterns of module names
+  std::vector<std::string> skip;
+  bool search = true;
+  bool json = false;
+};
+void quantize(const QuantizeOptions& options);
+
+struct InspectOptions {
+  std::string path;
+  bool json = false;
+};
+void inspect(const InspectOptions& options);
+
 struct CompileOptions {
   std::string file;
   std::string kernel;

@@ -37,6 +37,25 @@ int run(int argc, char** argv) {
       ->delimiter(',')
       ->check(CLI::Range(1, 1 << 20));
 
+  QuantizeOptions for_quantize;
+  added = command("quantize", "Quantize a model's linear layers, one at a time", for_quantize, quantize);
+  added->add_option("source", for_quantize.source, "A model's folder, or a safetensors or GGUF file")->required();
+  added->add_option("-o,--output,output", for_quantize.output, "A folder, or a .safetensors file")->required();
+  added->add_option("--format", for_quantize.format, "The weights' format")->capture_default_str();
+  added->add_option("--group-size", for_quantize.group_size,
+                    "Columns for each scale; 0 is a whole row [128, or the format's own]");
+  added
+      ->add_option("--only", for_quantize.only,
+                   "Modules to quantize, such as '*.mlp.*' [all but embeddings, heads and routers]")
+      ->allow_extra_args(false);
+  added->add_option("--skip", for_quantize.skip, "Modules to leave in floats")->allow_extra_args(false);
+  added->add_flag("!--no-search", for_quantize.search,
+                  "Scale each group to its extremes, which is quicker and less exact");
+
+  InspectOptions for_inspect;
+  added = command("inspect", "Check a checkpoint, and list its tensors", for_inspect, inspect);
+  added->add_option("path", for_inspect.path, "A model's folder, or a safetensors or GGUF file")->required();
+
   TuneOptions for_tune;
   added = command("tune", "Measure the likeliest plans on a GPU, and store the best", for_tune, tune);
   add_workload(*added, for_tune.workload);

@@ -89,12 +89,17 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
       weight.executable(variant(in_panels ? Stage::panels : Stage::one_token, form.x, form.tokens), [&] {
         return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
       });
+  const auto own = [&](const ArrayView& all) {
+    const std::int64_t count = all.shape[0] / (weight.shape.size() == 3 ? weight.shape[0] : 1);
+    return slice(all, call.expert * count, count);
+  };
+  const std::array parts{own(weight.words), own(weight.records), own(weight.global_scales)};
   const std::array<Argument, 15> arguments{prepared.x.view,
                                            prepared.notes.view,
-                                           weight.words,
-                                           weight.records,
+                                           parts[0],
+                                           parts[1],
                                            weight.tables,
-                                           weight.global_scales,
+                                           parts[2],
                                            weight.values,
                                            byte_table,
                                            numbers,
@@ -109,6 +114,11 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 
 }  // namespace
 
+void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
+  weight.executable(variant(Stage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
+      .run({sums, y}, nullptr);
+}
+
 void matmul_on_cpu(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
   const DType dtype = call.ys[0].dtype;
@@ -118,10 +128,8 @@ void matmul_on_cpu(const MatmulCall& call) {
   }
   const Array sums = new_array(*weight.device, DType::float32, {call.tokens, weight.rows()});
   multiply(call, sums.view);
-  const Executable& narrow =
-      weight.executable(variant(Stage::narrow, dtype), [&] { return cpu_narrow_request(dtype); });
   for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    narrow.run({slice(sums.view, first, y.shape[0]), y}, nullptr);
+    narrow_on_cpu(weight, slice(sums.view, first, y.shape[0]), y);
     first += y.shape[0];
   }
 }

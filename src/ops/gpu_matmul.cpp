@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/arrays.hpp"
+#include "ops/gpu_operands.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
 #include "ops/tuning.hpp"
@@ -12,63 +13,10 @@ namespace bitlathe {
 namespace {
 
 using Kind = Format::Kind;
+using Stage = GpuStage;
 
 constexpr std::int64_t max_tokens = 1 << 28;
 constexpr std::int64_t largest_parts = 128 << 20;  // bytes of workspace for the products of terms
-
-enum class Stage : std::uint8_t { gather, quantize, multiply, add_terms };
-
-std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
-  return array ? std::optional(array->dtype) : std::nullopt;
-}
-
-constexpr DType absent = DType::boolean;
-
-// Whether a matrix has separate rows of whole, aligned 16-byte chunks.
-bool is_chunked(const ArrayView& matrix) {
-  const int chunk = 16 / size_of(matrix.dtype);
-  const bool rows_fit =
-      matrix.shape[0] == 1 || (matrix.strides[0] % chunk == 0 && matrix.strides[0] >= matrix.shape[1]);
-  return rows_fit && matrix.shape[1] % chunk == 0 && matrix.strides[1] == 1 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
-}
-
-bool fits_float16(const Format& format) {
-  if (format.kind == Kind::table) return format.reach() >= 0x1p-4F && format.reach() <= 0x1.ffcp15F;
-  return format.highest <= 0x1.ffcp15F;
-}
-
-// Tensor cores take 16-bit floats. Any other x becomes bfloat16 terms that add up to it, as does a float16 x beside
-// weights that only a bfloat16 can reach.
-int terms_of_x(const Format& format, DType x) {
-  if (x == DType::float32) return 3;
-  return x == DType::float16 && !fits_float16(format) ? 2 : 1;
-}
-
-// Beside an x in terms, values that a bfloat16 would round are cut into terms too.
-int terms_of_weights(const Format& format) {
-  if (format.kind == Kind::wide) return format.wide_dtype() == DType::float16 ? 2 : 1;
-  return format.kind == Kind::table ? 3 : 1;
-}
-
-// [tokens * terms, packed columns]
-Array staged(const MatmulCall& call, int terms) {
-  const PackedWeight& weight = *call.weight;
-  const DType given = call.xs[0].dtype;
-  const DType dtype = terms > 1 ? DType::bfloat16 : given;
-  const std::int64_t columns = weight.columns.shape[0];
-  Array copy = scratch_array(*weight.device, dtype, {call.tokens, terms, columns}, call.options->stream);
-  const Executable& gather = weight.executable(variant(Stage::gather, given, dtype), [&] {
-    return Request{"gpu_staging", "gather", {{"x.dtype", given}, {"staged.dtype", dtype}}};
-  });
-  std::int64_t first = 0;
-  for (const ArrayView& x : call.xs) {
-    gather.run({x, weight.columns, slice(copy.view, first, x.shape[0])}, call.options->stream);
-    first += x.shape[0];
-  }
-  copy.view = view_on(*weight.device, copy.view.data, dtype, {call.tokens * terms, columns});
-  return copy;
-}
 
 // Whether the tensor cores take these levels, and can hold each weight's level - zero as one of them.
 bool multiplies_natively(const PackedWeight& weight, Activations levels) {
@@ -188,26 +136,6 @@ void multiply_terms_in_runs(const MatmulCall& call, const ArrayView& x, const Ar
   }
 }
 
-GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
-  const Scheme& scheme = weight.scheme;
-  const Device::Facts& facts = weight.device->facts;
-  const bool may_round = size_of(x) == 1 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
-  const bool heavy = scheme.format.kind == Kind::table || !weight.magnitudes.finite || is_shifted(scheme) ||
-                     has_early_global_scale(scheme) ||
-                     (scheme.tables[zero_table] && weight.packing.span == min_group_size);
-  return {.packing = &weight.packing,
-          .rows = weight.rows(),
-          .segment = segment_of(tokens),
-          .target = &facts.target,
-          .processors = facts.processors,
-          .batch_invariant = batch_invariant,
-          .may_round_weights = may_round,
-          .heavy = heavy,
-          .shifted = is_shifted(scheme),
-          .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
-          .x = x};
-}
-
 }  // namespace
 
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
@@ -240,7 +168,7 @@ void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
   const bool in_place = terms == 1 && call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered &&
                         is_chunked(call.xs[0]);
-  const Array x = in_place ? Array{call.xs[0], nullptr} : staged(call, terms);
+  const Array x = in_place ? Array{call.xs[0], nullptr} : staged(*call.weight, call.xs, terms, call.options->stream);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {
     const ArrayView rows = slice(x.view, first * terms, y.shape[0] * terms);

@@ -11,10 +11,11 @@ namespace {
 
 // Then its scale does not matter. Block formats give such a group the smallest that there is.
 bool is_all_zeros(const Scheme& scheme, const Slab& slab, std::int64_t row, std::int64_t group, float zero) {
+  if (!scheme.g_idx.empty()) return false;
   const std::span codes =
       std::span(slab.codes).subspan(row * scheme.columns, scheme.columns).subspan(group * scheme.group_size);
-  return scheme.g_idx.empty() && std::ranges::all_of(codes.first(std::min(scheme.group_size, std::ssize(codes))),
-                                                     [&](Code code) { return scheme.format.decode(code) == zero; });
+  return std::ranges::all_of(codes.first(std::min(scheme.group_size, std::ssize(codes))),
+                             [&](Code code) { return scheme.format.decode(code) == zero; });
 }
 
 double smallest_magnitude(const Format& format) {

@@ -17,22 +17,6 @@ constexpr std::array<std::string_view, 3> activation_names{"int8", "e4m3", "int4
 
 bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
 
-// `others` are the types that a GPU takes beside the usual three.
-ArrayView operand(std::string_view name, const ArrayView& given, const Device& device,
-                  std::span<const DType> others = {}) {
-  ArrayView view = checked(name, given);
-  if (view.device != device.facts.memory) {
-    const std::string takes = device.facts.memory == device.facts.name ? "" : ", which takes host arrays";
-    throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.facts.name,
-                      takes);
-  }
-  if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
-  if (device.facts.target.family != Family::cuda) others = {};
-  if (std::ranges::count(others, view.dtype) > 0) return view;
-  throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
-                   device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
-}
-
 void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device& device) {
   if (!activations) return;
   const std::string_view name = activation_names.at(static_cast<int>(*activations));
@@ -65,7 +49,8 @@ ArrayView scales_of(const ArrayView& x, const ArrayView& given, const Device& de
 
 Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
   if (weight.shape.size() != 2)
-    throw value_error("matmul takes a weight [N, K], but this one has shape {}", bracketed(weight.shape));
+    throw value_error("matmul takes a weight [N, K], but this one has shape {}; a stack goes to `experts`",
+                      bracketed(weight.shape));
   if (x.shape.empty()) throw value_error("x has shape [] but must be [..., {}]", weight.scheme.columns);
   if (x.shape.back() != weight.scheme.columns) {
     throw value_error("x has K = {} but the weight has K = {} (their shapes are {} and {})", x.shape.back(),
@@ -77,6 +62,20 @@ Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
 }
 
 }  // namespace
+
+ArrayView operand(std::string_view name, const ArrayView& given, const Device& device, std::span<const DType> others) {
+  ArrayView view = checked(name, given);
+  if (view.device != device.facts.memory) {
+    const std::string takes = device.facts.memory == device.facts.name ? "" : ", which takes host arrays";
+    throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.facts.name,
+                      takes);
+  }
+  if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
+  if (device.facts.target.family != Family::cuda) others = {};
+  if (std::ranges::count(others, view.dtype) > 0) return view;
+  throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
+                   device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
+}
 
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased) {
   if (!is_eight_bit(x)) return x;

@@ -18,8 +18,14 @@ struct MatmulCall {
   std::optional<ArrayView> bias;
   std::optional<ArrayView> x_scales;  // [tokens]
   const MatmulOptions* options;
-  bool overlapping;  // y may overwrite x
+  bool overlapping;         // y may overwrite x
+  std::int64_t expert = 0;  // of a stack, on the CPU
 };
+
+// The array, checked to be floats on the weight's device. `others` are the types that a GPU takes beside the usual
+// three.
+ArrayView operand(std::string_view name, const ArrayView& given, const Device& device,
+                  std::span<const DType> others = {});
 
 // What users write for MatmulOptions::activations.
 Activations activations_named(std::string_view name);
@@ -27,7 +33,8 @@ Activations activations_named(std::string_view name);
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
 
 void matmul_on_cpu(const MatmulCall& call);
-void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y);  // y = x @ w.T, all float32
+void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y);  // float32 to y's type
+void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y);       // y = x @ w.T, all float32
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan);
 
 // For tests and benchmarks: the plans that a GPU weight can run, best first, and a matmul that uses a given one.

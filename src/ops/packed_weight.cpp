@@ -17,8 +17,6 @@ namespace {
 constexpr std::int64_t slab_codes = 1 << 20;
 constexpr std::int64_t array_alignment = 128;
 
-std::int64_t bytes_of(const ArrayView& view) { return element_count(view.shape) * size_of(view.dtype); }
-
 // Calls copy(in a table of the slab, in its tiles' records, bytes) for each entry.
 template <typename AnySlab, typename Copy>
 void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> records, const Copy& copy) {
@@ -73,12 +71,13 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
   return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
 }
 
-void PackedWeight::for_each_slab(const SlabVisitor& visit) const {
-  const std::int64_t height = round_up(ceil_div(slab_codes, scheme.columns), tile_rows);
-  const std::int64_t per_expert = ceil_div(rows(), height);
+void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
+  const std::int64_t rows = shape.end()[-2];
+  const std::int64_t height = round_up(ceil_div(slab_codes, shape.back()), tile_rows);
+  const std::int64_t per_expert = ceil_div(rows, height);
   cpu::parallel_for(per_expert * (shape.size() == 3 ? shape[0] : 1), [&](std::int64_t slab) {
     const std::int64_t first = slab % per_expert * height;
-    visit(slab / per_expert * rows() + first, std::min(height, rows() - first));
+    visit(slab / per_expert * rows + first, std::min(height, rows - first));
   });
 }
 
@@ -122,20 +121,31 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
   return slab;
 }
 
-std::shared_ptr<PackedWeight> PackedWeight::build(const Shape& shape, const Scheme& scheme, Device& device,
-                                                  const std::function<Slab(std::int64_t, std::int64_t)>& make) {
-  auto weight = std::make_shared<PackedWeight>(shape, scheme, device);
-  device.executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+Weight packed_on(Device& device, const WeightSource& source) {
+  const auto weight = std::make_shared<PackedWeight>(source.shape, source.scheme, device);
+  device.executable(packing_request("pack", source.scheme.format.bits));  // once, before the threads all want it
   std::mutex mutex;
-  weight->for_each_slab([&](std::int64_t first_row, std::int64_t rows) {
-    const Slab slab = make(first_row, rows);
+  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t rows) {
+    const Slab slab = source.slab(first_row, rows);
     weight->pack(slab, first_row);
-    const Magnitudes own(scheme, slab);
+    const Magnitudes own(source.scheme, slab);
     const std::scoped_lock lock(mutex);
     weight->magnitudes.include(own);
   });
   device.synchronize(nullptr);  // from here on the weight is settled, on every stream
-  return weight;
+  return Weight(weight);
+}
+
+WeightSource source_of(const Weight& weight) {
+  return {weight.shape(), weight.packed().scheme, [weight](std::int64_t first_row, std::int64_t rows) {
+            const PackedWeight& packed = weight.packed();
+            const std::int64_t skipped = first_row % packed.rows() % tile_rows;
+            Slab whole = packed.unpack(first_row - skipped, skipped + rows);
+            if (skipped == 0) return whole;
+            Slab slab(packed.scheme, rows);
+            copy_rows(packed.scheme, whole, skipped, packed.scheme, slab, 0, rows);
+            return slab;
+          }};
 }
 
 const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request) const {
@@ -145,6 +155,15 @@ const Executable& PackedWeight::executable(std::uint64_t number, const std::func
   const Executable& loaded = device->executable(request());
   lock.lock();
   return *(executables_[number] = &loaded);
+}
+
+GpuPlan PackedWeight::plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const {
+  std::unique_lock lock = lock_registries();
+  if (const auto found = plans_.find(number); found != plans_.end()) return found->second;
+  lock.unlock();
+  const GpuPlan chosen = choose();
+  lock.lock();
+  return plans_[number] = chosen;
 }
 
 }  // namespace bitlathe

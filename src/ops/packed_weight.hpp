@@ -8,9 +8,11 @@
 
 #include "bitlathe/weight.hpp"
 #include "ops/cpu_decoding.hpp"
+#include "ops/gpu_plan.hpp"
 #include "ops/magnitudes.hpp"
 #include "ops/packing.hpp"
 #include "runtime/device.hpp"
+#include "types/weight_source.hpp"
 
 namespace bitlathe {
 
@@ -24,25 +26,25 @@ std::uint64_t variant(Stage stage, Values... values) {
   return number;
 }
 
+// Visits runs of rows that lie within one expert and start at a tile, from several threads.
+void for_each_slab(const Shape& shape, const std::function<void(std::int64_t first_row, std::int64_t rows)>& visit);
+
 // A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
 // expert's are padded to whole tiles.
 struct PackedWeight {
-  // Gets rows that lie within one expert. It is called from several threads.
-  using SlabVisitor = std::function<void(std::int64_t first_row, std::int64_t rows)>;
-
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
 
-  // A weight whose rows come from `make`.
-  static std::shared_ptr<PackedWeight> build(
-      const Shape& shape, const Scheme& scheme, Device& device,
-      const std::function<Slab(std::int64_t first_row, std::int64_t rows)>& make);
-  void for_each_slab(const SlabVisitor& visit) const;
-  [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;
+  void pack(const Slab& slab, std::int64_t first_row);
+  [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
   // A kernel for this weight. Remembering it by a number spares each call the making of its request.
   const Executable& executable(std::uint64_t number, const std::function<Request()>& request) const;
 
+  // The same for a plan that a call needs before it knows its kernels.
+  GpuPlan plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const;
+
   [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
+  [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
 
   Shape shape;
   Scheme scheme;
@@ -60,10 +62,14 @@ struct PackedWeight {
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
  private:
-  void pack(const Slab& slab, std::int64_t first_row);
-  [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
-
   mutable std::map<std::uint64_t, const Executable*> executables_;
+  mutable std::map<std::uint64_t, GpuPlan> plans_;
 };
+
+Weight packed_on(Device& device, const WeightSource& source);
+WeightSource source_of(const Weight& weight);
+
+// `out` is a dense array of the weight's shape, on its device: float32, or on a GPU any float.
+void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream);
 
 }  // namespace bitlathe

@@ -45,8 +45,8 @@ Slab rounded(const Scheme& scheme, const Rounder& rounder, const ArrayView& a, s
 
 }  // namespace
 
-Weight quantize(const ArrayView& given, std::string_view format, std::optional<std::int64_t> group_size,
-                Stream stream) {
+Weight quantize(const ArrayView& given, std::string_view format, std::optional<std::int64_t> group_size, Stream stream,
+                bool search) {
   const ArrayView a = checked("a", given);
   Scheme scheme = make_scheme(format_named(format), a.shape, group_size);
   if (!is_float(a.dtype))
@@ -60,12 +60,11 @@ Weight quantize(const ArrayView& given, std::string_view format, std::optional<s
   // type.
   const std::array choices{DType::float16, DType::bfloat16};
   for (const DType scale_dtype : std::span(choices).subspan(a.dtype == DType::bfloat16 ? 1 : 0)) {
-    const Rounder rounder(scheme, scale_dtype, largest);
+    const Rounder rounder(scheme, scale_dtype, largest, search);
     try {
-      return Weight(
-          PackedWeight::build(a.shape, scheme, device_named(a.device), [&](std::int64_t first_row, std::int64_t rows) {
-            return rounded(scheme, rounder, host.view, first_row, rows);
-          }));
+      return packed_on(device_named(a.device), {a.shape, scheme, [&](std::int64_t first_row, std::int64_t rows) {
+                                                  return rounded(scheme, rounder, host.view, first_row, rows);
+                                                }});
     } catch (const Misfit& failure) {
       misfit = failure.row;
     }

@@ -18,6 +18,19 @@ bool has_short_scales(const Scheme& scheme, DType x) {
   return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
 }
 
+lang::Constants record_constants(const Scheme& scheme, const Packing& packing) {
+  return {{"scheme.bits", scheme.format.bits},
+          {"scheme.bias", scheme.format.bias},
+          {"scheme.exponent_bits", scheme.format.exponent_bits},
+          {"scheme.span", packing.span},
+          {"scheme.record_size", packing.record_size},
+          {"scheme.scales", table_kind(scheme, scale_table)},
+          {"scheme.zeros", table_kind(scheme, zero_table)},
+          {"scheme.offsets", table_kind(scheme, offset_table)},
+          {"scheme.zeros_start", packing.table_starts[zero_table]},
+          {"scheme.offsets_start", packing.table_starts[offset_table]}};
+}
+
 }  // namespace
 
 // Shifting a float's fields into place loses its infinities and NaNs, unless its exponent is as wide as the operand's.
@@ -111,18 +124,8 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
   const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming"}.at(plan.kernel);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
-                            {"scheme.bits", scheme.format.bits},
-                            {"scheme.bias", scheme.format.bias},
-                            {"scheme.exponent_bits", scheme.format.exponent_bits},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
-                            {"scheme.span", packing.span},
                             {"scheme.short_sums", packing.has_short_sums()},
-                            {"scheme.record_size", packing.record_size},
-                            {"scheme.scales", table_kind(scheme, scale_table)},
-                            {"scheme.zeros", table_kind(scheme, zero_table)},
-                            {"scheme.offsets", table_kind(scheme, offset_table)},
-                            {"scheme.zeros_start", packing.table_starts[zero_table]},
-                            {"scheme.offsets_start", packing.table_starts[offset_table]},
                             {"scheme.float_zeros", has_float_zeros(scheme)},
                             {"scheme.short_scales", has_short_scales(scheme, operands.x)},
                             {"scheme.early_global", has_early_global_scale(scheme)},
@@ -137,10 +140,28 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"plan.split", plan.split},
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
+  constants.merge(record_constants(scheme, packing));
   constants.merge(output_constants(operands));
   if (!operands.scaled_x) constants["x_scales"] = {};
   if (plan.has_ring()) return {"hopper_matmul", "pipelined", std::move(constants)};
   return {"gpu_matmul", kernel, std::move(constants)};
+}
+
+Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                            const GpuOperands& operands, std::optional<DType> ids) {
+  lang::Constants constants = gpu_matmul_request(scheme, packing, finite, plan, operands).constants;
+  constants.erase("x_scales");
+  constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"shares", {}}}
+                      : lang::Constants{{"ids", {}}});
+  return {"gpu_experts", plan.has_ring() ? "routed_ring" : "routed", std::move(constants)};
+}
+
+Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out) {
+  lang::Constants constants = record_constants(scheme, packing);
+  constants.merge(lang::Constants{{"out.dtype", out},
+                                  {"scheme.decoder", decoder_of(scheme.format, true, out)},
+                                  {"scheme.has_global", scheme.has_global_scale}});
+  return {"gpu_dequantize", "dequantize", std::move(constants)};
 }
 
 }  // namespace bitlathe

@@ -64,4 +64,10 @@ lang::Constants output_constants(const GpuOperands& operands);
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands);
 
+// The same for a stack of experts. With `ids`, the kernel reads them itself.
+Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                            const GpuOperands& operands, std::optional<DType> ids);
+
+Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out);
+
 }  // namespace bitlathe

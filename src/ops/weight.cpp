@@ -2,6 +2,9 @@
 
 #include "ops/arrays.hpp"
 #include "ops/packed_weight.hpp"
+#include "ops/requests.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
 
 namespace bitlathe {
 
@@ -10,27 +13,49 @@ const std::string& Weight::dtype() const { return packed_->scheme.format.name; }
 const std::string& Weight::device() const { return packed_->device->facts.name; }
 std::int64_t Weight::nbytes() const { return packed_->size; }
 
-Array Weight::dequantize() const {
-  const PackedWeight& weight = *packed_;
+void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream) {
   const std::int64_t columns = weight.scheme.columns;
-  Array result = new_array(*weight.device, DType::float32, weight.shape);
-  weight.for_each_slab([&](std::int64_t first_row, std::int64_t rows) {
+  if (weight.device->facts.target.family == Family::cuda) {
+    const Shape stack{element_count(weight.shape) / weight.rows() / columns, weight.rows(), columns};
+    weight.device->executable(gpu_dequantize_request(weight.scheme, weight.packing, out.dtype))
+        .run({weight.words, weight.records, weight.global_scales, weight.values, weight.columns,
+              view_on(*weight.device, out.data, out.dtype, stack)},
+             stream);
+    return;
+  }
+  for_each_slab(weight.shape, [&](std::int64_t first_row, std::int64_t rows) {
     const Slab slab = weight.unpack(first_row, rows);
-    std::vector<float> values(rows * columns);
+    const std::span values(static_cast<float*>(out.data) + first_row * columns, rows * columns);
     for (std::int64_t row = 0; row < rows; ++row)
-      decode_row(weight.scheme, slab, row, std::span(values).subspan(row * columns, columns));
-    weight.device->upload(static_cast<float*>(result.view.data) + first_row * columns, values.data(),
-                          std::ssize(values) * 4, nullptr);
+      decode_row(weight.scheme, slab, row, values.subspan(row * columns, columns));
   });
+}
+
+Array Weight::dequantize() const {
+  Array result = new_array(*packed_->device, DType::float32, packed_->shape);
+  bitlathe::dequantize(*packed_, result.view, nullptr);
+  packed_->device->synchronize(nullptr);
   return result;
 }
 
 Weight Weight::to(std::string_view device) const {
   Device& destination = device_named(device);
-  if (&destination == packed_->device) return *this;
-  return Weight(
-      PackedWeight::build(packed_->shape, packed_->scheme, destination,
-                          [&](std::int64_t first_row, std::int64_t rows) { return packed_->unpack(first_row, rows); }));
+  return &destination == packed_->device ? *this : packed_on(destination, source_of(*this));
+}
+
+Weight Weight::shard(std::int64_t axis, std::int64_t rank, std::int64_t world) const {
+  return packed_on(*packed_->device, shard_of(source_of(*this), axis, rank, world));
+}
+
+Weight concat(std::span<const Weight> weights) {
+  std::vector<WeightSource> parts;
+  for (const Weight& weight : weights) {
+    if (weight.device() != weights[0].device())
+      throw value_error("weight {} is on {} but weight 0 is on {}", parts.size(), weight.device(), weights[0].device());
+    parts.push_back(source_of(weight));
+  }
+  const WeightSource whole = joined(std::move(parts));
+  return packed_on(*weights[0].packed().device, whole);
 }
 
 }  // namespace bitlathe

@@ -1,5 +1,6 @@
 #include "support/files.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,15 +20,17 @@ struct CloseFile {
 };
 using File = std::unique_ptr<std::FILE, CloseFile>;
 
-Error failure(std::string_view action, const std::filesystem::path& path, int code = errno) {
-  return system_error("cannot {} '{}': {}", action, path.string(), std::generic_category().message(code));
-}
+Error failure(std::string_view action, const std::filesystem::path& path) { return file_error(action, path, errno); }
 
 bool write_all(const File& file, std::string_view bytes) {
   return file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() && std::fflush(file.get()) == 0;
 }
 
 }  // namespace
+
+Error file_error(std::string_view action, const std::filesystem::path& path, int code) {
+  return system_error("cannot {} '{}': {}", action, path.string(), std::generic_category().message(code));
+}
 
 std::string read_file(const std::filesystem::path& path, std::size_t limit) {
   const File file(std::fopen(path.c_str(), "rbe"));
@@ -48,14 +51,41 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
     if (!write_all(File(std::fopen(path.c_str(), "wbe")), bytes)) throw failure("write", path);
     return;
   }
-  const std::filesystem::path real = exists(path, missing) ? canonical(path) : path;  // a link stays a link
-  const std::string draft = text("{}.{}-{:x}.tmp", real.string(), getpid(), std::random_device()());
-  const File file(std::fopen(draft.c_str(), "wbxe"));
-  if (!write_all(file, bytes) || fsync(fileno(file.get())) != 0 || std::rename(draft.c_str(), real.c_str()) != 0) {
-    const int cause = errno;
-    std::remove(draft.c_str());
-    throw failure("write", path, cause);
+  DraftFile file(path);
+  file.write(0, bytes);
+  file.commit();
+}
+
+DraftFile::DraftFile(const std::filesystem::path& path) {
+  std::error_code missing;
+  const std::filesystem::file_status old = status(path, missing);
+  if (exists(old) && !is_regular_file(old))
+    throw system_error("cannot write '{}': it is not a regular file", path.string());
+  path_ = exists(old) ? canonical(path) : path;  // a link stays a link
+  draft_ = text("{}.{}-{:x}.tmp", path_.string(), getpid(), std::random_device()());
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) throw failure("write", path);
+  if (exists(old)) permissions(draft_, old.permissions(), missing);
+}
+
+DraftFile::~DraftFile() {
+  close(descriptor_);
+  if (!draft_.empty()) std::remove(draft_.c_str());
+}
+
+void DraftFile::write(std::int64_t position, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), position);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) throw failure("write", path_);
+    position += written;
+    bytes.remove_prefix(written);
   }
+}
+
+void DraftFile::commit() {
+  if (fsync(descriptor_) != 0 || std::rename(draft_.c_str(), path_.c_str()) != 0) throw failure("write", path_);
+  draft_.clear();
 }
 
 TemporaryFolder::TemporaryFolder() {

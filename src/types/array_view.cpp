@@ -40,6 +40,8 @@ std::int64_t element_count(const Shape& shape) {
   return count;
 }
 
+std::int64_t bytes_of(const ArrayView& view) { return element_count(view.shape) * size_of(view.dtype); }
+
 ArrayView checked(std::string_view name, ArrayView view) {
   if (static_cast<int>(view.dtype) >= dtype_count) {
     throw type_error("{} has dtype number {}, which names no dtype", name, static_cast<int>(view.dtype));
@@ -105,6 +107,29 @@ Shape index_of(const Shape& shape, std::int64_t row, std::int64_t column) {
   Shape index(shape.size(), column);
   for (std::size_t axis = shape.size() - 1; axis-- > 0; row /= shape[axis]) index[axis] = row % shape[axis];
   return index;
+}
+
+Array host_array(DType dtype, const Shape& shape) {
+  const std::shared_ptr<void> memory(operator new(element_count(shape) * size_of(dtype)),
+                                     [](void* address) { operator delete(address); });
+  return {{memory.get(), dtype, shape, row_major_strides(shape)}, memory};
+}
+
+Array dense_copy(const ArrayView& view) {
+  Array copy = host_array(view.dtype, view.shape);
+  auto* next = static_cast<std::byte*>(copy.view.data);
+  const std::int64_t count = element_count(view.shape);
+  const std::int64_t size = size_of(view.dtype);
+  if (count > 0 && view.strides == copy.view.strides) {
+    std::memcpy(next, view.data, count * size);
+    return copy;
+  }
+  for (std::int64_t row = 0; row * view.shape.back() < count; ++row) {
+    const std::byte* given = row_address(view, row);
+    for (std::int64_t column = 0; column < view.shape.back(); ++column, next += size)
+      std::memcpy(next, given + column * view.strides.back() * size, size);
+  }
+  return copy;
 }
 
 void read_row(const ArrayView& view, std::int64_t row, std::span<float> values) {

@@ -11,6 +11,7 @@ namespace bitlathe {
 
 Shape row_major_strides(const Shape& shape);
 std::int64_t element_count(const Shape& shape);
+std::int64_t bytes_of(const ArrayView& view);  // if it were dense
 
 // The view with its strides filled in, once its fields are known to agree. Errors call it `name`.
 ArrayView checked(std::string_view name, ArrayView view);
@@ -33,6 +34,10 @@ const std::byte* row_address(const ArrayView& view, std::int64_t row);
 
 // The index of an element given as such a row and a column.
 Shape index_of(const Shape& shape, std::int64_t row, std::int64_t column);
+
+// A new array on the host, and a row-major copy of one that is there.
+Array host_array(DType dtype, const Shape& shape);
+Array dense_copy(const ArrayView& view);
 
 // One row of a host array, converted to float32.
 void read_row(const ArrayView& view, std::int64_t row, std::span<float> values);

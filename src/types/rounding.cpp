@@ -84,8 +84,10 @@ float largest_magnitude(std::span<const float> values) {
   return std::bit_cast<float>(largest);
 }
 
-Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest)
-    : scheme_(&scheme), scale_dtype_(scheme.format.blocks ? scheme.format.blocks->scales : scale_dtype) {
+Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest, bool searches)
+    : scheme_(&scheme),
+      scale_dtype_(scheme.format.blocks ? scheme.format.blocks->scales : scale_dtype),
+      searches_(searches) {
   const Format& format = scheme.format;
   if (format.kind == Kind::wide) return;
   scheme.tables[scale_table] = scale_dtype_;
@@ -128,6 +130,51 @@ Rounder::Grid Rounder::ideal_grid(std::span<const float> values) const {
   if (scale_dtype_ != DType::e8m0) return {finest_step(format, range)};
   return {std::exp2(std::logb(std::max(range.high, -range.low)) -
                     std::logb(format.highest))};  // OCP's rule, which may clip
+}
+
+// Finer grids clip the extremes but serve the rest better. The best of those is then fitted to its own codes.
+Rounder::Grid Rounder::best_grid(std::span<const float> values, Grid ideal, Code* codes) const {
+  const Format& format = scheme_->format;
+  if (ideal.step == 0 || scheme_->tables[offset_table]) return ideal;
+  Grid best = ideal;
+  double least = std::numeric_limits<double>::infinity();
+  double fitted = ideal.step;
+  const auto attempt = [&](double step, double zero) {
+    std::array<std::byte, 2> entry{};
+    const Grid grid{store_step(entry.data(), step), zero};
+    const bool is_coarse = scale_dtype_ == DType::float16 && std::abs(grid.step) < 0x1p-17;
+    if (is_coarse || !(std::abs(grid.step) * format.reach() <= std::numeric_limits<float>::max())) return;
+    round_group(values, grid, codes);
+    double error = 0;
+    double product = 0;
+    double norm = 0;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const double level = format.values[codes[i]] - zero;
+      error += (level * grid.step - values[i]) * (level * grid.step - values[i]);
+      product += level * values[i];
+      norm += level * level;
+    }
+    if (error >= least) return;
+    least = error;
+    best = {step, zero * grid.step};
+    if (norm > 0) fitted = product / norm;
+  };
+  std::array<std::byte, 2> entry{};
+  attempt(ideal.step, std::nearbyint(ideal.zero / store_step(entry.data(), ideal.step)));
+  if (std::isinf(least)) return ideal;
+  if (scale_dtype_ == DType::e8m0) {
+    attempt(2 * ideal.step, 0);
+    return best;
+  }
+  const double zero = ideal.zero / ideal.step;
+  const double levels = std::min(format.codes() / 2, format.kind == Kind::floating ? 8 : 128);  // on one side
+  for (int fifths = -2; fifths <= 10; ++fifths) {  // of a level, that the extreme lies beyond the last
+    const double step = ideal.step * levels / (levels + fifths / 5.0);
+    attempt(step, std::floor(zero));
+    if (zero != std::floor(zero) && zero < format.highest) attempt(step, std::ceil(zero));
+  }
+  for (int turn = 0; turn < 2; ++turn) attempt(fitted, std::nearbyint(best.zero / store_step(entry.data(), best.step)));
+  return best;
 }
 
 // Stores a scale near `step`, and returns the step that it gives. A 16-bit one is never smaller, so nothing is clipped.
@@ -204,7 +251,7 @@ bool Rounder::round_row(std::span<const float> values, Slab& slab, std::int64_t 
     const std::int64_t first = group * scheme.group_size;
     const auto members = values.subspan(first, std::min(scheme.group_size, scheme.columns - first));
     const std::int64_t entry = row * scheme.groups + group;
-    const Grid ideal = ideal_grid(members);
+    const Grid ideal = searches_ ? best_grid(members, ideal_grid(members), codes + first) : ideal_grid(members);
     Grid grid{store_step(&slab.tables[scale_table][entry * size_of(scale_dtype_)], ideal.step)};
     if (scheme.tables[zero_table]) {
       grid.zero = grid.step == 0 ? 0 : std::nearbyint(ideal.zero / grid.step);

@@ -28,7 +28,14 @@ int Scheme::entry_size(Table table) const {
   return dtype ? size_of(*dtype) : 0;
 }
 
-Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::int64_t> group_size) {
+void Scheme::set_g_idx(std::vector<std::int32_t> of_columns) {
+  g_idx.clear();
+  bool is_plain = groups == ceil_div(columns, group_size);
+  for (std::int64_t column = 0; column < columns; ++column) is_plain &= of_columns[column] == group_of(column);
+  if (!is_plain) g_idx = std::move(of_columns);
+}
+
+void check_weight_shape(const Shape& shape) {
   if (shape.size() != 2 && shape.size() != 3) {
     throw value_error("a weight has shape [N, K] or [E, N, K], but this array has shape {}", bracketed(shape));
   }
@@ -36,6 +43,10 @@ Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::
     throw value_error("each extent of a weight must be between 1 and {}, but this array has shape {}",
                       max_weight_extent, bracketed(shape));
   }
+}
+
+Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::int64_t> group_size) {
+  check_weight_shape(shape);
   if (format.blocks && group_size && group_size != usual_group_size && group_size != format.blocks->size) {
     throw value_error("group_size is {}, but {} has groups of {}; leave it out", *group_size, format.name,
                       format.blocks->size);
@@ -49,6 +60,11 @@ Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::
   const std::int64_t columns = shape.back();
   const std::int64_t size = std::min(group_size.value_or(columns), columns);
   return {.format = format, .columns = columns, .group_size = size, .groups = ceil_div(columns, size)};
+}
+
+Scheme make_stored_scheme(const Format& format, const Shape& shape, std::int64_t group_size) {
+  check_weight_shape(shape);
+  return make_scheme(format, shape, group_size >= shape.back() ? std::nullopt : std::optional(group_size));
 }
 
 Slab::Slab(const Scheme& scheme, std::int64_t row_count)

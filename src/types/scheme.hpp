@@ -38,10 +38,15 @@ struct Scheme {
     return g_idx.empty() ? column / group_size : g_idx[column];
   }
   [[nodiscard]] int entry_size(Table table) const;  // bytes; 0 if there is no such table
+  void set_g_idx(std::vector<std::int32_t> of_columns);
 };
 
-// A scheme with no tables yet. Checks the shape, [N, K] or [E, N, K], and the group size.
+// It must be [N, K] or [E, N, K].
+void check_weight_shape(const Shape& shape);
+
+// A scheme with no tables yet. Checks the shape and the group size. A file's is cut to K, so it may be that short.
 Scheme make_scheme(const Format& format, const Shape& shape, std::optional<std::int64_t> group_size);
+Scheme make_stored_scheme(const Format& format, const Shape& shape, std::int64_t group_size);
 
 // A run of a weight's rows in plain order, on the host. Weights are made, moved and decoded a slab at a time, so no
 // second copy of a whole weight is ever held.

@@ -1,81 +1,167 @@
-"""Slices of published checkpoints, where the folder that holds them is present."""
+"""Each format loads exactly: from its description, from its own library, and from slices of published checkpoints."""
 
+import json
 import os
 from pathlib import Path
 
 import bitlathe as bl
 import numpy as np
 import pytest
-from conftest import ROOT
+from checkpoint_files import BF16, LAYER, WRITERS, gguf_bytes, gptq, read_safetensors, safetensors_bytes, write_folder
+from conftest import ROOT, need
 from reference import assert_product, on, random_x, to_host
 
 SLICES = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data")) / "slices"
+GGUF_TYPES = [f"Q{bits}_K" for bits in range(2, 7)]
+GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4"]
 
 
-def fields(words, bits):
-    """The fields of each int32 along the last axis, lowest first."""
-    return (words[..., None] >> np.arange(0, 32, bits) & 2**bits - 1).astype(np.uint8)
+def assert_holds(w, values, tolerance=0):
+    np.testing.assert_allclose(to_host(w.dequantize()), values, rtol=tolerance)
+    for m in (3, 70) if w.device in ("cpu", "cuda:0") else (3,):
+        x = on(w.device, random_x((m, values.shape[-1]), "bfloat16"))
+        if values.ndim == 2:
+            assert_product(bl.matmul(x, w), x, values, listed=True)
+        else:
+            assert_product(bl.experts(x, w, on(w.device, np.ones((m, 1), np.int32)))[:, 0], x, values[1])
 
 
-def gptq(t, bits):
-    codes = fields(t["qweight"].T, bits).reshape(256, 256)
-    zeros = fields(t["qzeros"], bits).reshape(2, 256).T.astype(np.int32) + 1
-    return bl.Weight.from_codes(codes, f"uint{bits}", t["scales"].T, zeros, 128, g_idx=t["g_idx"])
+@pytest.fixture(params=["cpu", "sim:sm_90", "cuda"])
+def place(request):
+    return need(request.param)
 
 
-def awq(t):
-    codes, zeros = (
-        fields(t[name], 4)[..., [0, 4, 1, 5, 2, 6, 3, 7]].reshape(-1, 256).T for name in ("qweight", "qzeros")
-    )
-    return bl.Weight.from_codes(codes, "uint4", t["scales"].T, zeros, 128)
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_format_as_it_is_described(place, name, tmp_path):
+    tensors, config, values = WRITERS[name]()
+    loaded = bl.load(write_folder(tmp_path, tensors, config), place)
+    assert list(loaded) == [LAYER]
+    assert_holds(loaded[LAYER], values)
 
 
-def gguf(t, kind):
-    blocks = t["weight"].reshape(256, 8, -1)
-    halves = blocks[..., :4].copy().view(np.float16)
-    if kind == "q8_0":
-        return bl.Weight.from_codes(blocks[..., 2:].reshape(256, 256), "int8", halves[..., 0], group_size=32)
-    codes = np.concatenate([blocks[..., -16:] & 15, blocks[..., -16:] >> 4], axis=-1).reshape(256, 256)
-    if kind == "q4_1":
-        return bl.Weight.from_codes(codes, "uint4", halves[..., 0], group_size=32, offsets=halves[..., 1])
-    if kind == "q5_0":
-        codes |= np.unpackbits(blocks[..., 2:6], axis=-1, bitorder="little").reshape(256, 256) << 4
-    return bl.Weight.from_codes(codes, f"uint{kind[1]}", halves[..., 0], np.full((256, 8), 2 ** (int(kind[1]) - 1)), 32)
-
-
-def bnb(t, name):
-    codes = np.stack([t["weight"] >> 4, t["weight"] & 15], axis=-1).reshape(16, 256)
-    return bl.Weight.from_codes(codes, name, t["weight.absmax"].reshape(16, 4), group_size=64)
-
-
-def mxfp4(t):
-    blocks = t["weight"].reshape(256, 8, 17)
-    codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], axis=-1).reshape(256, 256)
-    return bl.Weight.from_codes(codes, "mxfp4", blocks[..., 0])
-
-
-READERS = {
-    "bnb_nf4_llama32": lambda t: bnb(t, "nf4"),
-    "bnb_fp4_llama32": lambda t: bnb(t, bl.codebook(t["weight.quant_map"])),
-    "gguf_mxfp4_synthetic": mxfp4,
-    "gptq_int4_llama32": lambda t: gptq(t, 4),
-    "gptq_int8_llama32": lambda t: gptq(t, 8),
-    "awq_int4_llama32": awq,
-    "bnb_int8_llama32": lambda t: bl.Weight.from_codes(
-        t["weight"].view(np.uint8), "int8", t["SCB"], global_scale=1 / 127
-    ),
-    "gguf_q4_0_smollm2": lambda t: gguf(t, "q4_0"),
-    "gguf_q4_1_smollm2": lambda t: gguf(t, "q4_1"),
-    "gguf_q5_0_tinyllama": lambda t: gguf(t, "q5_0"),
-    "gguf_q8_0_smollm2": lambda t: gguf(t, "q8_0"),
-}
+def slice_config(metadata):
+    method = {"bnb": "bitsandbytes"}.get(scheme := metadata["scheme"].partition("_")[0], scheme)
+    blocks = [128, 128] if metadata["scheme"] == "fp8_block" else None
+    return {"quant_method": method, "bits": int(metadata["bits"]), "group_size": 128, "weight_block_size": blocks}
 
 
 @pytest.mark.skipif(not SLICES.is_dir(), reason="the checkpoint slices are absent; set BITLATHE_TEST_DATA")
-@pytest.mark.parametrize("name", READERS)
-def test_a_real_layer(device, name):
-    tensors = pytest.importorskip("safetensors.numpy").load_file(SLICES / f"{name}.safetensors")
-    w = READERS[name](tensors).to(device)
-    np.testing.assert_array_equal(to_host(w.dequantize()), tensors["expected"])
-    x = on(device, random_x((3, 256), "float16"))
-    assert_product(bl.matmul(x, w), x, tensors["expected"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in SLICES.glob("[!o]*.safetensors")) or ["none"])
+def test_a_real_layer(place, name, tmp_path):
+    metadata, tensors = read_safetensors(SLICES / f"{name}.safetensors")
+    expected = tensors.pop("expected")
+    if name.startswith("gguf"):
+        content = (int(metadata["ggml_type_id"]), expected.shape, tensors["weight"].tobytes())
+        (tmp_path / "model.gguf").write_bytes(gguf_bytes({f"{LAYER}.weight": content}))
+    else:
+        write_folder(tmp_path, tensors, slice_config(metadata))
+        np.testing.assert_array_equal(bl.load(SLICES / f"{name}.safetensors")[""].dequantize(), expected)
+    w = bl.load(tmp_path, place)[LAYER]
+    assert w.dtype == "nf4" or "nf4" not in name
+    assert_holds(w, expected)
+
+
+def random_blocks(gguf, kind, shape):
+    """Any bytes, of which those are drawn again that give a block a huge value."""
+    rng, (weights, size) = np.random.default_rng(kind), gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (40 * np.prod(shape) // weights, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(largest < 100) & (largest > 1e-4)][: np.prod(shape) // weights].reshape(*shape[:-1], -1)
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_a_file_of_the_gguf_library(place, name, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind, writer = gguf.GGMLQuantizationType[name], gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    tensors = {"blk.0.ffn_up": random_blocks(gguf, kind, (19, 512)), "experts": random_blocks(gguf, kind, (2, 8, 256))}
+    writer.add_custom_alignment(64)
+    writer.add_token_list(["a", "bc"])
+    writer.add_tensor("norm.weight", np.arange(3, dtype=np.float16))
+    for key, blocks in tensors.items():
+        writer.add_tensor(f"{key}.weight", blocks, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    loaded = bl.load(tmp_path / "m.gguf", place)
+    assert to_host(loaded.pop("norm.weight")).tolist() == [0, 1, 2]
+    for key, blocks in tensors.items():
+        assert_holds(loaded[key], gguf.dequantize(blocks, kind))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize(("shape", "nested"), [((150, 256), True), ((24, 96), False)])
+def test_a_file_of_bitsandbytes(place, kind, shape, nested, tmp_path):
+    torch, bnb = pytest.importorskip("torch"), pytest.importorskip("bitsandbytes.functional")
+    a = torch.from_numpy(random_x(shape, "float32"))
+    packed, state = bnb.quantize_4bit(a, blocksize=64, compress_statistics=nested, quant_type=kind)
+    tensors = {"weight": packed} | {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
+    write_folder(tmp_path, {key: value.numpy() for key, value in tensors.items()}, {"quant_method": "bitsandbytes"})
+    assert_holds(bl.load(tmp_path, place)[LAYER], bnb.dequantize_4bit(packed, state).numpy(), 2e-7 * (kind == "fp4"))
+
+
+@pytest.mark.parametrize(
+    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16"]
+)
+def test_a_file_of_compressed_tensors(preset, tmp_path):
+    torch, library = pytest.importorskip("torch"), pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 384, bias=False)).requires_grad_(False)
+    quantization.apply_quantization_config(model, quantization.QuantizationConfig(config_groups={preset: ["Linear"]}))
+    for name, parameter in model[0].named_parameters():
+        if name.endswith("scale"):
+            scales = torch.rand(parameter.shape) * 0.01 + 0.003
+            if "NVFP4" in preset:
+                scales = (scales * 1e4).to(torch.float8_e4m3fn).float() * (70 if "global" in name else 1)
+            parameter.copy_(scales)
+        elif name.endswith("zero_point"):
+            parameter.copy_(torch.randint(-8, 8, parameter.shape) * ("ASYM" in preset))
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save_file({key: value.contiguous() for key, value in model.state_dict().items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    compressor.update_config(tmp_path)
+    compressor.decompress_model(model)
+    expected = model[0].weight
+    tolerance = {torch.float32: 0, torch.bfloat16: 2**-7}[expected.dtype]  # it decodes NVFP4 to bfloat16
+    np.testing.assert_allclose(bl.load(tmp_path)["0"].dequantize(), expected.float(), rtol=tolerance)
+
+
+def test_shards_may_split_a_layer(tmp_path):
+    tensors, config, values = gptq()
+    write_folder(tmp_path, {}, config).joinpath("model.safetensors").unlink()
+    places = {f"{LAYER}.{name}": f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(places.values()):
+        own = {key: tensors[key.rpartition(".")[2]] for key in places if places[key] == file}
+        (tmp_path / file).write_bytes(safetensors_bytes(own))
+    np.testing.assert_array_equal(bl.load(tmp_path)[LAYER].dequantize(), values)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    np.testing.assert_array_equal(bl.load(tmp_path)[LAYER].dequantize(), values)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(OSError, match="00002-of-00002.safetensors', which holds '.*g_idx', is missing"):
+        bl.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(OSError, match="00002-of-00002"):
+        bl.load(tmp_path)
+
+
+def test_settings_that_vary_by_layer_in_a_file_of_their_own_saved_on_windows(tmp_path):
+    (first, config, values), (second, _, others) = gptq(), gptq(8, group=64)
+    tensors = {f"{layer}.{key}": value for layer, own in (("a", first), ("b", second)) for key, value in own.items()}
+    (tmp_path / "weights.safetensors").write_bytes(safetensors_bytes(tensors))
+    config |= {"quant_method": " GPTQ", "dynamic": {r"+:b": {"bits": 8, "group_size": 64}, "-:c": {}}}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config, indent="\t"), "utf-8-sig", newline="\r\n")
+    loaded = bl.load(tmp_path)
+    np.testing.assert_array_equal(loaded["a"].dequantize(), values)
+    np.testing.assert_array_equal(loaded["b"].dequantize(), others)
+
+
+def test_arrays_are_copies_that_outlive_their_file(tmp_path):
+    tensors = {"odd": np.uint8([1]), "a": np.float32([[1, 2]]), "b": np.array([3], BF16), "none": np.zeros((0, 2), "f")}
+    (path := tmp_path / "x.safetensors").write_bytes(safetensors_bytes(tensors))
+    loaded = bl.load(path)
+    path.write_bytes(b"")
+    loaded["a"] += 1
+    assert loaded["a"].tolist() == [[2, 3]] and loaded["none"].shape == (0, 2)
+    assert np.asarray(loaded["b"]).dtype == BF16 and to_host(loaded["b"]) == 3

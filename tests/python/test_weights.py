@@ -111,3 +111,15 @@ def test_names_may_be_typed_loosely():
     w = bl.quantize(np.ones((1, 16)), " INT4 ").to("CPU")
     assert (w.dtype, w.device) == ("int4", "cpu")
     assert w.dequantize().flags.writeable
+
+
+@pytest.mark.parametrize("name", ["int2", "uint2", "int4", "uint4", "int8", "nf4", "e2m1", "mxfp4", "nvfp4", "ternary"])
+def test_the_search_makes_no_group_worse(name):
+    a = np.random.default_rng(0).standard_t(5, (64, 256)).astype(np.float32)
+    a[0], a[1], a[2] = 0, np.abs(a[1]), -1
+    group = 16 if name == "nvfp4" else 32
+    plain, searched = (
+        ((bl.quantize(a, name, group, search=search).dequantize() - a).astype(float) ** 2).reshape(-1, group).sum(1)
+        for search in (False, True)
+    )
+    assert (searched <= plain * (1 + 1e-4)).all() and searched.sum() < 0.99 * plain.sum()

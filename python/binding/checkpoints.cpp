@@ -1,0 +1,98 @@
+// Tensors cross as a tuple of (name, whether it is a weight, the weight or the array).
+#include "ops/checkpoints.hpp"
+
+#include "arrays.hpp"
+#include "formats/model.hpp"
+#include "formats/own.hpp"
+#include "functions.hpp"
+#include "ops/packed_weight.hpp"
+
+namespace bitlathe::python {
+namespace {
+
+std::filesystem::path path_of(PyObject* bytes) {
+  char* letters = nullptr;
+  if (PyBytes_AsStringAndSize(bytes, &letters, nullptr) != 0) throw PythonError();
+  return letters;
+}
+
+Reference tuple_from(const Tensors& tensors) {
+  return tuple_of(tensors, [](const Tensors::value_type& pair) {
+    const auto* weight = std::get_if<Weight>(&pair.second);
+    const Reference name = own(PyUnicode_DecodeUTF8(pair.first.c_str(), std::ssize(pair.first), "backslashreplace"));
+    const Reference held =
+        weight != nullptr ? capsule(*weight, weight_name) : capsule(std::get<Array>(pair.second), array_name);
+    return Py_BuildValue("OOO", name.get(), weight != nullptr ? Py_True : Py_False, held.get());
+  });
+}
+
+Tensors tensors_from(PyObject* tuple) {
+  Tensors tensors;
+  for (PyObject* item : items_of(tuple)) {
+    const std::vector<PyObject*> parts = items_of(item);
+    const std::string name = string_of("a tensor's name", parts.at(0));
+    if (truth_of(parts.at(1))) {
+      tensors.emplace(name, weight_of(parts.at(2)));
+    } else {
+      tensors.emplace(name, Array{view_of(name, parts.at(2)), nullptr});
+    }
+  }
+  return tensors;
+}
+
+Reference load(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  const std::string device = string_of("the device", in[1]);
+  return tuple_from(without_lock([&] { return bitlathe::load(path, device); }));
+}
+
+Reference load_model(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  const std::string device = string_of("the device", in[1]);
+  std::string config;
+  const Tensors tensors = without_lock([&] {
+    formats::Checkpoint checkpoint = formats::open_checkpoint(path);
+    config = as_model(checkpoint);
+    return bitlathe::load(checkpoint.entries, device_named(device));
+  });
+  return own(Py_BuildValue("sO", config.c_str(), tuple_from(tensors).get()));
+}
+
+Reference save(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  const Tensors tensors = tensors_from(in[1]);
+  without_lock([&] { bitlathe::save(path, tensors); });
+  return none();
+}
+
+Reference part_names(Arguments /*none*/) {
+  return tuple_of(formats::own_parts,
+                  [](std::string_view name) { return PyUnicode_FromString(std::string(name).c_str()); });
+}
+
+Reference parts_of(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const Parts parts = without_lock([&] { return bitlathe::parts_of(source_of(weight)); });
+  return tuple_from({parts.begin(), parts.end()});
+}
+
+Reference from_parts(Arguments in) {
+  Parts parts;
+  for (const auto& [name, tensor] : tensors_from(in[0])) parts[name] = std::get<Array>(tensor);
+  const std::string device = string_of("the device", in[1]);
+  return capsule(without_lock([&] { return weight_from(parts, device_named(device)); }), weight_name);
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> checkpoint_functions() {
+  return {method<load, 2>("load"),
+          method<load_model, 2>("load_model"),
+          method<save, 2>("save"),
+          method<part_names, 0>("part_names"),
+          method<parts_of, 1>("parts_of"),
+          method<from_parts, 2>("from_parts"),
+          {}};
+}
+
+}  // namespace bitlathe::python

@@ -1,0 +1,42 @@
+// What the files of bitlathe._core share.
+#pragma once
+
+#include <vector>
+
+#include "bitlathe/weight.hpp"
+#include "python.hpp"
+
+namespace bitlathe::python {
+
+using Arguments = PyObject* const*;
+
+inline constexpr const char* weight_name = "bitlathe.Weight";
+inline constexpr const char* array_name = "bitlathe.Array";
+
+inline const Weight& weight_of(PyObject* object) { return inside<Weight>(object, weight_name); }
+inline Stream stream_of(PyObject* object) { return PyLong_AsVoidPtr(object); }
+
+inline bool truth_of(PyObject* object) {
+  const int truth = PyObject_IsTrue(object);
+  if (truth < 0) throw PythonError();
+  return truth != 0;
+}
+
+template <Reference (*function)(Arguments), Py_ssize_t count>
+PyMethodDef method(const char* name) {
+  PyObject* (*guarded)(PyObject*, Arguments, Py_ssize_t) = [](PyObject* /*module*/, Arguments in,
+                                                              Py_ssize_t given) -> PyObject* {
+    try {
+      if (given != count) throw type_error("this function takes {} arguments, not {}", count, given);
+      return function(in).release();
+    } catch (...) {
+      raise_current();
+      return nullptr;
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded)), METH_FASTCALL, nullptr};
+}
+
+std::vector<PyMethodDef> checkpoint_functions();
+
+}  // namespace bitlathe::python

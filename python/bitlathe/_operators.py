@@ -1,0 +1,147 @@
+"""torch.ops.bitlathe: what autograd and torch.compile see.
+
+An operator knows a weight by its number, which no other weight of the process ever has. So a compiled or captured graph
+can never meet another weight's memory in its place.
+"""
+
+from typing import Any
+
+import torch
+from bitlathe import _core
+from bitlathe._arrays import borrow, dtype_name, stream_of
+from bitlathe._experts import run_experts
+from bitlathe._matmul import run_matmul
+from bitlathe._weight import Weight, numbered
+from bitlathe.errors import InvalidType, InvalidValue
+from torch import Tensor
+
+_library = torch.library.Library("bitlathe", "DEF")
+
+
+def _define(schema: str, run: Any, fake: Any) -> None:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"bitlathe::{name}", fake, lib=_library)
+
+
+def dense(w: Weight, like: Tensor) -> Tensor:
+    """A weight's values, with the dtype and the device of `like`."""
+    values = like.new_empty(w.shape, dtype=None if like.is_cuda else torch.float32)
+    _core.dequantize_into(w._handle, borrow("out", values), stream_of(values))
+    return values.to(like.dtype)
+
+
+def _experts_transposed(gradient: Tensor, weight: int, k: int, expert_ids: Tensor) -> Tensor:
+    values, result = dense(numbered(weight), gradient), gradient.new_empty((*expert_ids.shape, k))
+    for expert in expert_ids.unique().tolist():
+        result[expert_ids == expert] = gradient[expert_ids == expert] @ values[expert]
+    return result
+
+
+_define(
+    "matmul(Tensor x, SymInt weight, SymInt n, Tensor? bias, str? activations, bool batch_invariant,"
+    " ScalarType? out_dtype) -> Tensor",
+    lambda x, weight, n, bias, activations, invariant, dtype: run_matmul(
+        x, numbered(weight), bias, activations, invariant, None, dtype, None
+    ),
+    lambda x, weight, n, bias, activations, invariant, dtype: x.new_empty((*x.shape[:-1], n), dtype=dtype),
+)
+_define(
+    "matmul_transposed(Tensor gradient, SymInt weight, SymInt k) -> Tensor",
+    lambda gradient, weight, k: (gradient @ dense(numbered(weight), gradient)).to(gradient.dtype).contiguous(),
+    lambda gradient, weight, k: gradient.new_empty((*gradient.shape[:-1], k)),
+)
+_define(
+    "experts(Tensor x, SymInt weight, SymInt n, Tensor expert_ids, Tensor? routing_weights, Tensor? bias,"
+    " str? activations) -> Tensor",
+    lambda x, weight, n, ids, factors, bias, activations: run_experts(
+        x, numbered(weight), ids, factors, bias, activations
+    ),
+    lambda x, weight, n, ids, factors, *_: x.new_empty((*ids.shape[: 2 if factors is None else 1], n)),
+)
+_define(
+    "experts_transposed(Tensor gradient, SymInt weight, SymInt k, Tensor expert_ids) -> Tensor",
+    _experts_transposed,
+    lambda gradient, weight, k, ids: gradient.new_empty((*ids.shape, k)),
+)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, ctx.number, _, *rest = inputs
+    ctx.shape, ctx.dtype = x.shape, x.dtype
+    ctx.weight = numbered(ctx.number) if isinstance(ctx.number, int) else None  # it must live until the backward pass
+    ctx.rest = [item.shape if isinstance(item, Tensor) else item for item in rest]
+
+
+def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    of_x = of_bias = None
+    if ctx.needs_input_grad[0]:
+        of_x = torch.ops.bitlathe.matmul_transposed(gradient, ctx.number, ctx.shape[-1]).to(ctx.dtype)
+    if ctx.needs_input_grad[3]:
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    return of_x, None, None, of_bias, None, None, None
+
+
+def _keep_routes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _keep(ctx, inputs, output)
+    ctx.save_for_backward(inputs[3], inputs[4])
+
+
+def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (ids, factors), of_x, of_bias = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[4]:
+        raise InvalidValue("the operator has no gradient for routing_weights; call bl.experts, which has")
+    if factors is not None:
+        gradient = (gradient[:, None] * factors[..., None]).to(gradient.dtype)
+    if ctx.needs_input_grad[0]:
+        of_x = torch.ops.bitlathe.experts_transposed(gradient, ctx.number, ctx.shape[-1], ids)
+        of_x = of_x.sum(1) if len(ctx.shape) == 2 else of_x
+    if ctx.needs_input_grad[5]:
+        of_bias = gradient.new_zeros(ctx.rest[2]).index_add(0, ids.flatten(), gradient.flatten(0, 1))
+    return of_x, None, None, None, None, of_bias, None
+
+
+torch.library.register_autograd("bitlathe::matmul", _matmul_backward, setup_context=_keep, lib=_library)
+torch.library.register_autograd("bitlathe::experts", _experts_backward, setup_context=_keep_routes, lib=_library)
+
+
+def _check_tensors(**arrays: Any) -> None:
+    for name, array in arrays.items():
+        if array is not None and not isinstance(array, Tensor):
+            raise InvalidType(f"{name} must be a tensor where PyTorch follows x, not {type(array).__name__}")
+
+
+def traced_matmul(x: Tensor, w: Weight, bias: Any, activations: str | None, invariant: bool, out_dtype: Any) -> Any:
+    _check_tensors(bias=bias)
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        if not isinstance(found := getattr(torch, dtype_name(out_dtype), None), torch.dtype):
+            raise InvalidType(f"out_dtype is {out_dtype!r}, which PyTorch does not have")
+        out_dtype = found
+    return torch.ops.bitlathe.matmul(x, w._number, w._shape[-2], bias, activations, bool(invariant), out_dtype)
+
+
+def traced_experts(x: Tensor, w: Weight, ids: Any, factors: Any, bias: Any, activations: str | None) -> Any:
+    _check_tensors(expert_ids=ids, routing_weights=factors, bias=bias)
+    if factors is None or not (factors.requires_grad and torch.is_grad_enabled()):
+        return torch.ops.bitlathe.experts(x, w._number, w._shape[-2], ids, factors, bias, activations)
+    if factors.shape != ids.shape:
+        raise InvalidValue(f"routing_weights has shape {list(factors.shape)} but must have {list(ids.shape)}")
+    parts = torch.ops.bitlathe.experts(x, w._number, w._shape[-2], ids, None, bias, activations)
+    return (parts.float() * factors[..., None]).sum(1).to(x.dtype)
+
+
+class _Overwritten(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, y: Any, *inputs: Any) -> Any:
+        context.mark_dirty(y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        raise InvalidValue("bl.matmul has no gradient with `out`, or with an 8-bit x")
+
+
+def note_result(y: Tensor, *inputs: Any) -> Any:
+    """Keeps PyTorch from computing wrong gradients around a matmul that it did not see."""
+    return _Overwritten.apply(y, *inputs)

@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from bitlathe import _core
+from bitlathe._arrays import is_traced
+from bitlathe._matmul import matmul
+from bitlathe._operators import traced_matmul
+from bitlathe._weight import Weight
+from bitlathe.errors import InvalidType, InvalidValue
+from bitlathe.nn._packed import Packed, torch_device_of
+from bitlathe.nn._parallel import Place
+from torch import Tensor
+
+
+def as_parameter(bias: Any, shape: tuple[int, ...], weight: Weight) -> Any:
+    if bias is None:
+        return None
+    if not isinstance(bias, Tensor) or not bias.is_floating_point():
+        raise InvalidType(f"bias must be a tensor of floats or None, not {getattr(bias, 'dtype', type(bias).__name__)}")
+    if bias.shape != shape:
+        raise InvalidValue(f"bias has shape {list(bias.shape)} but must have {list(shape)}")
+    if isinstance(bias, torch.nn.Parameter) and bias.device == torch_device_of(weight.device):
+        return bias
+    return torch.nn.Parameter(bias.detach().to(torch_device_of(weight.device)), bias.requires_grad)
+
+
+class Linear(Packed):
+    """x @ weight.T + bias. The weight is frozen; x and the bias get gradients."""
+
+    def __init__(
+        self, weight: Weight, bias: Any = None, activations: str | None = None, batch_invariant: bool = False
+    ) -> None:
+        super().__init__(weight)
+        if len(weight.shape) != 2:
+            raise InvalidValue(f"a Linear takes a weight [N, K], but this one has shape {list(weight.shape)}")
+        self.out_features, self.in_features = weight.shape
+        self.activations, self.batch_invariant = activations, batch_invariant
+        self.place: Place | None = None
+        self.register_parameter("bias", as_parameter(bias, weight.shape[:1], weight))
+
+    def forward(self, x: Tensor) -> Any:
+        bias = self._parameters["bias"]
+        return self._multiply(x, bias) if self.place is None else self.place.run(self._multiply, x, bias)
+
+    def _multiply(self, x: Tensor, bias: Any) -> Any:
+        if not isinstance(x, Tensor):
+            raise InvalidType(f"x must be a tensor, not {type(x).__name__}")
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if is_traced(x, bias):
+            return traced_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None)
+        if not x.is_cuda or x.itemsize == 1 or x.is_neg():
+            return matmul(x, self.weight, bias, self.activations, self.batch_invariant)
+        # The same with less Python, as a GPU can be done with a layer in a few microseconds.
+        y, share = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
+        added, stream = None if bias is None else share(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
+        _core.matmul(
+            share(x),
+            self.weight._handle,
+            share(y),
+            added,
+            self.activations,
+            self.batch_invariant,
+            stream,
+            None,
+            None,
+            False,
+        )
+        return y
+
+    def shard(self, axis: int, group: Any = None, whole: bool = True) -> Linear:
+        """This process's part of the layer, cut along the weight's rows (axis 0) or its columns (axis 1).
+
+        If `whole`, the part takes and gives what this layer does. Otherwise a part by rows gives only its own columns
+        of the result, and a part by columns takes only its own columns of x, so that the two can follow each other.
+        """
+        if self.place is not None:
+            raise InvalidValue("this layer is a part already")
+        place = Place(axis, group, whole)
+        weight, bias = self.weight.shard(axis, place.rank, place.world), self.bias
+        if bias is not None:
+            own = bias.chunk(place.world)[place.rank] if place.by_rows else bias
+            bias = own.detach().clone().requires_grad_(bias.requires_grad)
+        part = Linear(weight, bias, self.activations, self.batch_invariant)
+        part.place = place
+        return part
+
+    def extra_repr(self) -> str:
+        name = self.weight.dtype.partition(":")[0]
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, {name}"

@@ -1,0 +1,169 @@
+// Which tensors make up a layer, and which reader takes it.
+#include <algorithm>
+#include <utility>
+
+#include "formats/layer.hpp"
+#include "formats/safetensors.hpp"
+#include "support/error.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::formats {
+namespace {
+
+using Names = std::vector<std::string_view>;
+
+struct Reader {
+  std::string_view kind;
+  Names methods;  // the values of quant_method that it serves
+  Names marks;    // a layer has one of these tensors
+  Names others;   // and may have these
+  WeightSource (*read)(const Layer&);
+  bool (*suits)(const Layer&) = nullptr;  // tells it from the readers below it with the same marks
+};
+
+bool has_dtype(const Layer& layer, std::string_view name, DType dtype) {
+  return layer.has(name) && layer.tensors.find(name)->second.kind == name_of(dtype);
+}
+
+// AWQ packs along N, and GPTQ along K.
+bool is_awq(const Layer& layer) {
+  if (!layer.method.empty() || !layer.has("qweight") || !layer.has("scales")) return layer.method == "awq";
+  const Shape& words = layer.tensors.at("qweight").array.view.shape;
+  const Shape& scales = layer.tensors.at("scales").array.view.shape;
+  return words.size() == 2 && scales.size() == 2 && scales[1] == 8 * words[1];
+}
+
+const std::vector<Reader>& readers() {
+  static const std::vector<Reader> all{
+      {"bitlathe", {}, {".bitlathe"}, {".codes", ".scales", ".zeros", ".offsets", ".global_scale", ".g_idx"}, read_own},
+      {"awq", {"awq"}, {".qweight", ".qzeros"}, {".scales"}, read_awq, is_awq},
+      {"gptq", {"gptq"}, {".qweight", ".qzeros"}, {".scales", ".g_idx"}, read_gptq},
+      {"nvfp4",
+       {"compressed-tensors", "modelopt"},
+       {".weight_global_scale", ".weight_scale_2"},
+       {".weight", ".weight_packed", ".weight_scale", ".weight_shape", ".pre_quant_scale"},
+       read_nvfp4},
+      {"pack-quantized",
+       {"compressed-tensors"},
+       {".weight_packed", ".weight_shape"},
+       {".weight_scale", ".weight_zero_point", ".weight_g_idx"},
+       read_packed_integers},
+      {"bitnet",
+       {"bitnet"},
+       {".weight_scale"},
+       {".weight"},
+       read_bitnet,
+       [](const Layer& layer) { return layer.method == "bitnet"; }},
+      {"scaled bytes",
+       {"fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"},
+       {".weight_scale", ".weight_scale_inv"},
+       {".weight", ".weight_zero_point", ".weight_g_idx", ".pre_quant_scale"},
+       read_scaled_bytes},
+      {"bitsandbytes",
+       {"bitsandbytes"},
+       {".weight.absmax", ".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4"},
+       {".weight", ".weight.quant_map", ".weight.nested_absmax", ".weight.nested_quant_map"},
+       read_bitsandbytes_4bit},
+      {"bitsandbytes", {"bitsandbytes"}, {".SCB"}, {".weight", ".weight_format"}, read_bitsandbytes_8bit},
+      {"mxfp4",
+       {"mxfp4"},
+       {"_blocks", ".blocks"},
+       {"_scales", ".scales"},
+       read_mxfp4,
+       [](const Layer& layer) { return has_dtype(layer, "blocks", DType::uint8); }},
+  };
+  return all;
+}
+
+void check_compressed_tensors(const Settings& config) {
+  const std::initializer_list<std::string_view> formats{"pack-quantized",  "float-quantized",      "int-quantized",
+                                                        "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"};
+  const std::string format = config["format"].one_of(formats);
+  for (const Settings& group : config["config_groups"].items()) {
+    if (group["weights"]) group["format"].one_of(formats, format);
+  }
+  config["sparsity_config"]["format"].one_of({"dense"}, "dense");
+  if (!config["transform_config"]["config_groups"].items().empty())
+    throw config["transform_config"].refusal("rotated weights are not supported");
+}
+
+std::string method_of(const Settings& config) {
+  if (!config) return "";
+  const char* implied = config["quant_algo"]                               ? "modelopt"
+                        : config["w_bit"]                                  ? "awq"
+                        : config["desc_act"] || config["sym"]              ? "gptq"
+                        : config["load_in_4bit"] || config["load_in_8bit"] ? "bitsandbytes"
+                                                                           : "";
+  std::string method = config["quant_method"].one_of(
+      {"gptq", "awq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "fp8", "fbgemm_fp8", "bitnet"},
+      implied);
+  if (method == "gptq") {
+    config["checkpoint_format"].otherwise(config["format"]).one_of({"gptq", "gptq_v2"}, "gptq");
+    config["pack_dtype"].one_of({"int32"}, "int32");
+    if (config["is_marlin_format"].flag(false)) throw config["is_marlin_format"].refusal("that is not supported");
+  }
+  if (method == "awq") config["version"].otherwise(config["format"]).one_of({"gemm"}, "gemm");
+  if (method == "compressed-tensors") check_compressed_tensors(config);
+  if (method == "modelopt")
+    config["quant_algo"].one_of({"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision"});
+  if (method == "bitnet") config["quantization_mode"].one_of({"offline"}, "offline");
+  return method;
+}
+
+// A file with one layer may leave out its name, and the dot.
+std::string tensor_name(const std::string& layer, std::string_view suffix) {
+  return layer + std::string(suffix.substr(layer.empty() ? 1 : 0));
+}
+
+std::vector<std::string> marked_layers(const Entries& entries, const Reader& reader) {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : entries) {
+    for (const std::string_view mark : reader.marks) {
+      if (!entry.open && (name.ends_with(mark) || name == mark.substr(1)))
+        names.push_back(name.substr(0, name.size() - std::min(mark.size(), name.size())));
+    }
+  }
+  return names;
+}
+
+void gather(Entries& entries, const std::string& name, const Reader& reader, Layer layer) {
+  Entry entry{.file = {}, .kind = std::string(reader.kind), .bytes = {}};
+  std::vector<std::string> taken;
+  for (const Names& suffixes : {reader.marks, reader.others}) {
+    for (const std::string_view suffix : suffixes) {
+      const auto found = entries.find(tensor_name(name, suffix));
+      if (found == entries.end() || found->second.open) continue;
+      if (taken.empty()) entry.file = found->second.file;
+      taken.push_back(found->first);
+      layer.tensors.emplace(suffix.substr(1), found->second);
+      entry.bytes.insert(entry.bytes.end(), found->second.bytes.begin(), found->second.bytes.end());
+    }
+    if (taken.empty()) return;  // another of its marks came first
+  }
+  if (reader.suits != nullptr && !reader.suits(layer)) return;
+  if (layer.config && !reader.methods.empty() && std::ranges::count(reader.methods, layer.method) == 0) {
+    throw value_error("'{}' in '{}' belongs to a layer of {}, but the config's quant_method is {}", taken[0],
+                      entry.file, reader.methods[0], layer.method);
+  }
+  for (const std::string& tensor : taken) entries.erase(tensor);
+  entry.open = [read = reader.read, layer = std::move(layer)] { return read(layer); };
+  add_entry(entries, name, std::move(entry));
+}
+
+}  // namespace
+
+void gather_layers(Entries& entries, const Settings& quantization, bool is_own) {
+  const Layer empty{{}, quantization, method_of(quantization)};
+  for (const Reader& reader : std::span(readers()).first(is_own ? 1 : readers().size())) {
+    for (const std::string& name : marked_layers(entries, reader)) gather(entries, name, reader, empty);
+  }
+  for (const auto& [name, entry] : entries) {
+    const DType dtype = entry.array.view.dtype;
+    const bool is_codes =
+        dtype == DType::e4m3 || (is_integer(dtype) && (name.ends_with(".weight") || name.ends_with("scales")));
+    if (!entry.open && (entry.kind == e5m2_kind || (quantization && is_codes)))
+      throw value_error("'{}' in '{}' is {}, but the rest of its layer is missing", name, entry.file, entry.kind);
+  }
+}
+
+}  // namespace bitlathe::formats

@@ -1,0 +1,97 @@
+#include "formats/model.hpp"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+
+namespace bitlathe::formats {
+namespace {
+
+using Named = std::vector<std::pair<std::string, Entry>>;
+
+// Takes "<experts>0.gate_proj", "<experts>0.up_proj", "<experts>1.gate_proj" and so on, for as long as they go.
+Named take_experts(Entries& entries, const std::string& experts, std::span<const std::string_view> projections) {
+  Named taken;
+  for (int expert = 0;; ++expert) {
+    for (const std::string_view projection : projections) {
+      const std::string name = text("{}{}.{}", experts, expert, projection);
+      auto node = entries.extract(entries.contains(name) ? name : name + ".weight");
+      if (!node && projection == projections[0]) return taken;
+      if (!node)
+        throw value_error("'{}' is missing beside '{}' in '{}'", name, taken.back().first, taken.back().second.file);
+      taken.emplace_back(std::move(node.key()), std::move(node.mapped()));
+    }
+  }
+}
+
+Array stacked_arrays(const Named& parts, std::int64_t for_each) {
+  const ArrayView& first = parts[0].second.array.view;
+  for (const auto& [name, entry] : parts) {
+    if (entry.array.view.shape != first.shape || entry.array.view.dtype != first.dtype || first.shape.size() != 2)
+      throw value_error("'{}' in '{}' must be a matrix like '{}'", name, entry.file, parts[0].first);
+  }
+  Array stack = host_array(first.dtype, {std::ssize(parts) / for_each, for_each * first.shape[0], first.shape[1]});
+  for (auto* next = static_cast<std::byte*>(stack.view.data); const auto& [name, entry] : parts)
+    next = std::copy_n(static_cast<const std::byte*>(entry.array.view.data), bytes_of(first), next);
+  return stack;
+}
+
+// Each run of `for_each` parts is one expert's.
+Entry stack_of(Named parts, std::int64_t for_each) {
+  Entry stack{parts[0].second.file, parts[0].second.kind, {}};
+  for (const auto& [name, entry] : parts) {
+    if (static_cast<bool>(entry.open) != static_cast<bool>(parts[0].second.open))
+      throw value_error("only one of '{}' and '{}' in '{}' is quantized", parts[0].first, name, entry.file);
+    stack.bytes.insert(stack.bytes.end(), entry.bytes.begin(), entry.bytes.end());
+  }
+  if (!parts[0].second.open) {
+    stack.array = stacked_arrays(parts, for_each);
+    return stack;
+  }
+  stack.open = [parts = std::move(parts), for_each] {
+    std::vector<WeightSource> experts;
+    std::vector<WeightSource> own;
+    for (const auto& [name, entry] : parts) {
+      own.push_back(open_weight(name, entry));
+      if (std::ssize(own) == for_each) experts.push_back(for_each > 1 ? joined(own) : own[0]);
+      if (std::ssize(own) == for_each) own.clear();
+    }
+    return stacked(std::move(experts));
+  };
+  return stack;
+}
+
+void stack_experts(Entries& entries) {
+  constexpr std::string_view first_expert = ".experts.0.";
+  constexpr std::array<std::array<std::string_view, 3>, 2> namings{
+      {{"gate_proj", "up_proj", "down_proj"}, {"w1", "w3", "w2"}}};
+  std::vector<std::string> layers;
+  for (const auto& [name, entry] : entries) {
+    const std::size_t place = name.find(first_expert);
+    if (place != std::string::npos) layers.push_back(name.substr(0, place) + ".experts.");
+  }
+  for (const std::string& experts : layers) {
+    for (const std::span<const std::string_view> names : namings) {
+      Named first = take_experts(entries, experts, names.first(2));
+      if (first.empty()) continue;
+      add_entry(entries, experts + "gate_up_proj", stack_of(std::move(first), 2));
+      if (Named second = take_experts(entries, experts, names.last(1)); !second.empty())
+        add_entry(entries, experts + "down_proj", stack_of(std::move(second), 1));
+    }
+  }
+}
+
+}  // namespace
+
+std::string as_model(Checkpoint& checkpoint) {
+  if (checkpoint.metadata) translate_gguf(checkpoint);
+  if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
+  stack_experts(checkpoint.entries);
+  return checkpoint.config.json().dump();
+}
+
+}  // namespace bitlathe::formats

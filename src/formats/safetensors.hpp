@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "formats/checkpoint.hpp"
+#include "support/files.hpp"
+
+namespace bitlathe::formats {
+
+// There is no such dtype, so its bytes come as uint8, in an entry of this kind.
+inline constexpr std::string_view e5m2_kind = "e5m2";
+
+// Adds a file's tensors, and returns whether bitlathe wrote it.
+bool read_safetensors(const std::filesystem::path& path, Entries& entries);
+
+// Takes one tensor at a time. The file appears, whole, at `finish`.
+class SafetensorsWriter {
+ public:
+  // The header comes first and is written last, so it needs its room: the sum of `room_for` each tensor.
+  SafetensorsWriter(const std::filesystem::path& path, std::int64_t header_room);
+  static std::int64_t room_for(std::string_view name, std::size_t rank);
+
+  void add(const std::string& name, const ArrayView& host_array);
+  void finish();
+
+ private:
+  void append(const std::string& name, const ArrayView& dense);
+
+  DraftFile file_;
+  std::int64_t data_start_;
+  std::int64_t data_size_ = 0;
+  std::string header_;
+  std::set<std::string> names_;
+  std::vector<std::pair<std::string, Array>> ragged_;  // they would put later tensors out of alignment
+};
+
+}  // namespace bitlathe::formats

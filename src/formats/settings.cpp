@@ -1,0 +1,135 @@
+#include "formats/settings.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "support/error.hpp"
+#include "support/mapped_file.hpp"
+
+namespace bitlathe::formats {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::size_t max_size = 100'000'000;  // as safetensors has it
+constexpr int max_depth = 100;
+constexpr int max_values = 2'000'000;
+
+// Before any of it takes memory or stack.
+void check_limits(std::string_view json, std::string_view origin) {
+  if (json.size() > max_size) throw value_error("{} has {} bytes, but the limit is {}", origin, json.size(), max_size);
+  int depth = 0;
+  int values = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < json.size(); ++i) {
+    const char letter = json[i];
+    if (letter == '\\') ++i;
+    if (letter == '"') in_string = !in_string;
+    if (in_string) continue;
+    const bool opens = letter == '[' || letter == '{';
+    if (letter == ']' || letter == '}') --depth;
+    if (opens && ++depth > max_depth) throw value_error("{} is nested more than {} deep", origin, max_depth);
+    if ((opens || letter == ',') && ++values > max_values)
+      throw value_error("{} has more than {} values", origin, max_values);
+  }
+}
+
+}  // namespace
+
+Settings::Settings(Json root, std::string origin)
+    : value_(std::make_shared<const Json>(std::move(root))), origin_(std::move(origin)) {}
+
+Settings Settings::parse(std::string_view json, std::string origin) {
+  check_limits(json, origin);
+  Json root;
+  try {
+    root = Json::parse(json);
+  } catch (const Json::exception& error) {
+    const std::string_view cause = error.what();
+    throw value_error("{} is not JSON in UTF-8: {}", origin, cause.substr(cause.find(' ') + 1, 300));
+  }
+  if (!root.is_object()) throw value_error("{} must be a JSON object, not {}", origin, root.type_name());
+  return {std::move(root), std::move(origin)};
+}
+
+Settings Settings::read(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return parse({reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size()}, text("'{}'", path.string()));
+}
+
+Settings Settings::child(const Json* value, std::string key) const {
+  Settings result;
+  if (value != nullptr && !value->is_null()) result.value_ = {value_, value};
+  result.origin_ = origin_;
+  result.place_ = (place_.empty() ? "" : place_ + ".") + key.substr(0, 200);
+  result.key_ = std::move(key);
+  return result;
+}
+
+Settings Settings::operator[](std::string_view key) const {
+  if (value_ && !value_->is_object()) throw refusal("it must be an object");
+  return child(value_ && value_->contains(key) ? &value_->at(key) : nullptr, std::string(key));
+}
+
+std::vector<Settings> Settings::items() const {
+  std::vector<Settings> all;
+  if (!value_) return all;
+  if (!value_->is_structured()) throw refusal("it must be an object or a list");
+  if (value_->size() > max_values / 4) throw refusal(text("it may have at most {} entries", max_values / 4));
+  for (const auto& item : value_->items()) all.push_back(child(&item.value(), item.key()));
+  return all;
+}
+
+std::int64_t Settings::integer() const {
+  const bool is_huge = json().is_number_unsigned() &&
+                       json().get<std::uint64_t>() > std::uint64_t{std::numeric_limits<std::int64_t>::max()};
+  if (!json().is_number_integer() || is_huge) throw refusal("it must be a whole number below 2^63");
+  return json().get<std::int64_t>();
+}
+
+Shape Settings::integers() const {
+  if (!json().is_array() || json().size() > 32) throw refusal("it must be a list of up to 32 whole numbers");
+  Shape numbers;
+  for (const Settings& item : items()) numbers.push_back(item.integer());
+  return numbers;
+}
+
+double Settings::number() const {
+  if (!json().is_number()) throw refusal("it must be a number");
+  return json().get<double>();
+}
+
+bool Settings::flag(bool if_absent) const {
+  if (value_ && !value_->is_boolean()) throw refusal("it must be true or false");
+  return value_ ? value_->get<bool>() : if_absent;
+}
+
+bool Settings::is_string() const { return json().is_string(); }
+
+std::string Settings::string() const {
+  if (!json().is_string()) throw refusal("it must be a string");
+  return json().get<std::string>();
+}
+
+std::string Settings::word(std::string_view if_absent) const { return normalized(value_ ? string() : if_absent); }
+
+std::string Settings::one_of(std::initializer_list<std::string_view> supported, std::string_view if_absent) const {
+  std::string given = word(if_absent);
+  if (std::ranges::count(supported, given) > 0) return given;
+  throw refusal("bitlathe supports only " + join(supported, ", ", std::identity()));
+}
+
+const Json& Settings::json() const {
+  static const Json absent;
+  return value_ ? *value_ : absent;
+}
+
+Error Settings::refusal(std::string_view reason) const {
+  const std::string shown = value_ ? value_->dump(-1, ' ', false, Json::error_handler_t::replace) : "missing";
+  return value_error("{} in {} is {}{}, but {}", place_, origin_, shown.substr(0, 80), shown.size() > 80 ? "..." : "",
+                     reason);
+}
+
+}  // namespace bitlathe::formats

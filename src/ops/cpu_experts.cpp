@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <cstring>
+
+#include "ops/arrays.hpp"
+#include "ops/experts.hpp"
+#include "ops/matmul.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+double entry_of(const ArrayView& matrix, std::int64_t number) {
+  const std::int64_t column = number % matrix.shape[1];
+  return load_number(row_address(matrix, number / matrix.shape[1]) + column * matrix.strides[1] * size_of(matrix.dtype),
+                     matrix.dtype);
+}
+
+std::vector<std::vector<std::int64_t>> pairs_by_expert(const ExpertsCall& call) {
+  const std::int64_t experts = call.weight->shape[0];
+  std::vector<std::vector<std::int64_t>> pairs(experts);
+  for (std::int64_t pair = 0; pair < call.pairs(); ++pair) {
+    const double id = entry_of(call.ids, pair);
+    if (id < 0 || id >= static_cast<double>(experts)) {
+      throw value_error("expert_ids[{}, {}] is {}, but the experts are 0 to {}", pair / call.ids.shape[1],
+                        pair % call.ids.shape[1], id, experts - 1);
+    }
+    pairs[static_cast<std::size_t>(id)].push_back(pair);
+  }
+  return pairs;
+}
+
+Array rows_for(const ExpertsCall& call, const ArrayView& x, const std::vector<std::int64_t>& pairs) {
+  const std::int64_t size = x.shape.back() * size_of(x.dtype);
+  Array rows = host_array(x.dtype, {std::ssize(pairs), x.shape.back()});
+  for (auto* next = static_cast<std::byte*>(rows.view.data); const std::int64_t pair : pairs) {
+    std::memcpy(next, row_address(x, x.shape.size() == 3 ? pair : pair / call.ids.shape[1]), size);
+    next += size;
+  }
+  return rows;
+}
+
+}  // namespace
+
+// Each expert's matmul has all the threads. Its results lie together, until they are added up.
+void experts_on_cpu(const ExpertsCall& call) {
+  const PackedWeight& weight = *call.weight;
+  const std::int64_t rows = weight.rows();
+  const Array x = call.x.strides.back() == 1 ? Array{call.x, nullptr} : dense_copy(call.x);
+  const Array parts = new_array(*weight.device, DType::float32, {call.pairs(), rows});
+  const MatmulOptions options{.activations = call.options->activations};
+  std::vector<std::int64_t> places(call.pairs());
+  std::int64_t done = 0;
+  for (std::int64_t expert = -1; const std::vector<std::int64_t>& pairs : pairs_by_expert(call)) {
+    ++expert;
+    if (pairs.empty()) continue;
+    const Array own = rows_for(call, x.view, pairs);
+    const ArrayView sums = slice(parts.view, done, std::ssize(pairs));
+    const std::optional<ArrayView> bias = call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt;
+    matmul_on_cpu({{&own.view, 1}, {&sums, 1}, sums.shape[0], &weight, bias, std::nullopt, &options, false, expert});
+    for (const std::int64_t pair : pairs) places[pair] = done++;
+  }
+  const std::int64_t addends = call.pairs() / call.y.shape[0];
+  const Array totals = new_array(*weight.device, DType::float32, call.y.shape);
+  cpu::parallel_for(call.y.shape[0], [&](std::int64_t row) {
+    float* total = static_cast<float*>(totals.view.data) + row * rows;
+    std::fill_n(total, rows, 0.0F);
+    for (std::int64_t pair = row * addends; pair < (row + 1) * addends; ++pair) {
+      const float* part = static_cast<const float*>(parts.view.data) + places[pair] * rows;
+      const float factor = call.routing_weights ? static_cast<float>(entry_of(*call.routing_weights, pair)) : 1;
+      for (std::int64_t i = 0; i < rows; ++i) total[i] += factor * part[i];
+    }
+  });
+  narrow_on_cpu(weight, totals.view, call.y);
+}
+
+}  // namespace bitlathe

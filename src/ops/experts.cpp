@@ -1,0 +1,83 @@
+#include "ops/experts.hpp"
+
+#include <algorithm>
+
+#include "ops/arrays.hpp"
+#include "ops/matmul.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::int64_t max_pairs = 1 << 26;
+
+ArrayView checked_ids(const ArrayView& given, const Device& device) {
+  ArrayView ids = checked("expert_ids", given);
+  if (ids.device != device.facts.memory)
+    throw value_error("expert_ids is on {} but the weight is on {}; move one of them", ids.device, device.facts.name);
+  if (ids.dtype != DType::int32 && ids.dtype != DType::int64)
+    throw type_error("expert_ids is {} but must be int32 or int64", name_of(ids.dtype));
+  if (ids.shape.size() != 2 || ids.shape[1] < 1 || element_count(ids.shape) > max_pairs) {
+    throw value_error("expert_ids has shape {}, but must be [tokens, top_k] with up to {} elements",
+                      bracketed(ids.shape), max_pairs);
+  }
+  return ids;
+}
+
+std::optional<ArrayView> shaped(std::string_view name, const std::optional<ArrayView>& given, const Device& device,
+                                const Shape& shape) {
+  if (!given) return std::nullopt;
+  if (given->shape != shape)
+    throw value_error("{} has shape {} but must have {}", name, bracketed(given->shape), bracketed(shape));
+  return operand(name, *given, device);
+}
+
+}  // namespace
+
+void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
+             const ExpertsOptions& options, const GpuPlan* plan) {
+  const PackedWeight& weight = w.packed();
+  const Device& device = *weight.device;
+  if (weight.shape.size() != 3)
+    throw value_error("experts takes a weight [E, N, K], but this one has shape {}", bracketed(weight.shape));
+  const ArrayView x = operand("x", given_x, device);
+  const ArrayView ids = checked_ids(expert_ids, device);
+  const std::int64_t tokens = ids.shape[0];
+  const std::int64_t top_k = ids.shape[1];
+  const std::int64_t columns = weight.scheme.columns;
+  if (x.shape != Shape{tokens, columns} && x.shape != Shape{tokens, top_k, columns}) {
+    throw value_error(
+        "x has shape {}, but expert_ids of shape {} and a weight with K = {} need [{}, {}] or [{}, {}, {}]",
+        bracketed(x.shape), bracketed(ids.shape), columns, tokens, columns, tokens, top_k, columns);
+  }
+  const bool on_gpu = device.facts.target.family == Family::cuda;
+  if (options.activations && (on_gpu || options.activations != Activations::int8))
+    throw value_error("experts take activations='int8' on the CPU alone, and no other kind");
+  const std::int64_t rows = weight.rows();
+  const Shape shape = options.routing_weights ? Shape{tokens, rows} : Shape{tokens, top_k, rows};
+  const ExpertsCall call{&weight,
+                         x,
+                         ids,
+                         shaped("routing_weights", options.routing_weights, device, ids.shape),
+                         shaped("bias", options.bias, device, {weight.shape[0], rows}),
+                         view_on(device, out.data, out.dtype, {element_count(shape) / rows, rows}),
+                         &options};
+  const ArrayView y = shaped("out", out, device, shape).value_or(out);
+  if (tokens == 0) return;
+  if (!elements_are_distinct(y) || !std::ranges::is_sorted(y.strides, std::greater()) ||
+      extent_of(y).end != bytes_of(y))
+    throw value_error("out has strides {} but must be contiguous", bracketed(y.strides));
+  for (const std::optional<ArrayView>& input : {{x}, {ids}, call.routing_weights, call.bias}) {
+    if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
+  }
+  on_gpu ? experts_on_gpu(call, plan) : experts_on_cpu(call);
+}
+
+void experts(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
+             const ExpertsOptions& options) {
+  experts(x, w, expert_ids, out, options, nullptr);
+}
+
+}  // namespace bitlathe

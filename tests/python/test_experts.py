@@ -1,0 +1,120 @@
+import bitlathe as bl
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import assert_product, on, random_x, to_host
+
+
+def stack(name="int4", shape=(5, 40, 256), group=...):
+    sizes = 2.0 ** np.arange(shape[0]).reshape(-1, 1, 1).clip(max=3)
+    w = bl.quantize(random_x(shape, "float32") * sizes, name, group)
+    return w, w.dequantize()
+
+
+def routes(tokens, top_k, experts, dtype=np.int64):
+    """The first expert is popular, and the last has no tokens."""
+    return np.random.default_rng(tokens).integers(-2, experts - 1, (tokens, top_k)).clip(0).astype(dtype)
+
+
+def assert_routed(y, x, values, ids, bias=None, **leeway):
+    y, x = to_host(y), to_host(x)
+    assert y.shape == (*ids.shape, values.shape[1])
+    rows = x if x.ndim == 3 else x[:, None].repeat(ids.shape[1], 1)
+    for expert in np.unique(ids):
+        added = None if bias is None else to_host(bias)[expert]
+        assert_product(y[ids == expert], rows[ids == expert], values[expert], added, **leeway)
+
+
+def assert_weighted(y, parts, factors):
+    """Against the unweighted results, which are rounded as the GPU's parts are."""
+    terms = to_host(parts).astype(np.float64) * to_host(factors).astype(np.float64)[..., None]
+    bound = {"float32": 2.0**-21, "float16": 2.0**-10, "bfloat16": 2.0**-7}[to_host(y).dtype.name]
+    assert (np.abs(to_host(y).astype(np.float64) - terms.sum(1)) <= bound * np.abs(terms).sum(1) + 1e-7).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens", "shape"),
+    [
+        ("int4", "float16", 1, (5, 40, 256)),
+        ("mxfp4", "bfloat16", 3, (5, 24, 96)),
+        ("nvfp4", "bfloat16", 21, (5, 40, 144)),
+        ("uint3", "float16", 70, (3, 17, 100)),
+        ("nf4", "float32", 6, (4, 20, 128)),
+        ("e4m3", "bfloat16", 40, (300, 16, 128)),
+    ],
+)
+def test_each_pair_and_their_sums(device, name, dtype, tokens, shape):
+    w, values = stack(name, shape)
+    w, ids = w.to(device), routes(tokens, 2, shape[0], np.int32 if tokens % 2 else np.int64)
+    bias, factors = on(device, random_x(shape[:2], dtype, 1)), on(device, random_x(ids.shape, "float32", 2))
+    x = on(device, random_x((tokens, shape[2]), dtype))
+    assert_routed(bl.experts(x, w, on(device, ids)), x, values, ids)
+    x = on(device, random_x((tokens, 2, shape[2]), dtype))
+    parts = bl.experts(x, w, on(device, ids), bias=bias)
+    assert_routed(parts, x, values, ids, bias)
+    assert_weighted(bl.experts(x, w, on(device, ids), factors, bias=bias), parts, factors)
+
+
+@pytest.mark.parametrize("tokens", [2, 9, 60])
+def test_every_plan(gpu, tokens):
+    w, values = stack("uint4", (3, 72, 1024 if tokens == 2 else 256))
+    w, ids = w.to(gpu), routes(tokens, 2, 3)
+    x, plans = (
+        on(gpu, random_x((tokens, values.shape[2]), "float16")),
+        bl._core.plans(w._handle, ids.size, "float16", False),
+    )
+    for plan in plans[:: 1 if gpu == "cuda" else len(plans) // 5 + 1]:
+        y = on(gpu, np.full((tokens, 2, 72), np.nan, np.float16))
+        given = [bl._arrays.borrow("", array) for array in (x, on(gpu, ids), y)]
+        bl._core.experts(given[0], w._handle, *given[1:], None, None, None, 0, plan, False)
+        assert_routed(y, x, values, ids)
+
+
+@given(st.integers(0, 40), st.integers(1, 4), st.sampled_from([None, "int8"]))
+def test_any_routes_and_strides_on_the_cpu(tokens, top_k, activations):
+    w, values = stack()
+    ids, x = routes(top_k, tokens, 5).T, random_x((256, tokens), "float32").T
+    assert_routed(bl.experts(x, w, ids, activations=activations), x, values, ids, rounded=bool(activations))
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_an_id_that_names_no_expert(device, tokens):
+    (w, values), ids, x = stack(), routes(tokens, 2, 5), random_x((tokens, 256), "float16")
+    ids[0, 1], ids[1, 0] = -1, 5
+    if device == "cpu":
+        with pytest.raises(ValueError, match=r"expert_ids\[0, 1\] is -1"):
+            bl.experts(x, w, ids)
+        return
+    y = to_host(bl.experts(on(device, x), w.to(device), on(device, ids)))
+    assert np.isnan(y[(ids < 0) | (ids > 4)]).all()
+    assert_routed(y[2:], x[2:], values, ids[2:])
+    assert_routed(y[:1, :1], x[:1], values, ids[:1, :1])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"x": np.ones((3, 128), "f")}, r"need \[3, 256\] or \[3, 2, 256\]"),
+        ({"expert_ids": np.zeros((3, 2), "f")}, "int32 or int64"),
+        ({"expert_ids": np.zeros(3, int)}, "tokens, top_k"),
+        ({"routing_weights": np.ones((3, 3), "f")}, r"must have \[3, 2\]"),
+        ({"bias": np.ones(40, "f")}, r"must have \[5, 40\]"),
+        ({"w": bl.quantize(np.ones((40, 256)), "int4")}, "E, N, K"),
+    ],
+)
+def test_wrong_arguments(change, words):
+    with pytest.raises(bl.Error, match=words):
+        bl.experts(**{"x": np.ones((3, 256), "f"), "w": stack()[0], "expert_ids": np.zeros((3, 2), int)} | change)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_graph_follows_new_routes(torch_cuda, tokens):
+    w, values = stack("mxfp4", (32, 2880, 320))
+    w, x, ids = w.to("cuda"), on("cuda", random_x((tokens, 320), "bfloat16")), on("cuda", np.zeros((tokens, 4), int))
+    graph = torch_cuda.cuda.CUDAGraph()
+    with torch_cuda.cuda.graph(graph):
+        y = bl.experts(x, w, ids)
+    ids.copy_(on("cuda", new := routes(tokens, 4, 32)))
+    graph.replay()
+    assert_routed(y, x, values, new)

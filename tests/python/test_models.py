@@ -1,0 +1,179 @@
+"""Whole models give what transformers gives in floats on the same values."""
+
+import copy
+import json
+import re
+
+import bitlathe as bl
+import numpy as np
+import pytest
+from checkpoint_files import gpt_oss, gptq, safetensors_bytes
+from conftest import command, need
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+MODELS = {
+    "llama": SIZES | HEADS | {"tie_word_embeddings": True},
+    "gpt2": {"vocab_size": 96, "n_embd": 64, "n_layer": 2, "n_head": 2},
+    "mixtral": SIZES | HEADS | {"num_local_experts": 4},
+    "qwen3_moe": SIZES | HEADS | {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_oss": SIZES | HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+TOKENS = torch.arange(3, 17).reshape(2, 7)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    return need(request.param)
+
+
+def random_model(kind, settings=None):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings or MODELS[kind], eos_token_id=1, bos_token_id=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * 0.05
+    return model
+
+
+def give_values(dense, quantized):
+    for name, module in quantized.named_modules():
+        if isinstance(getattr(module, "weight", None), bl.Weight):
+            values = torch.from_dlpack(module.weight.dequantize()).cpu()
+            owner, key = (name, "weight") if values.ndim == 2 else name.rsplit(".", 1)
+            own = dense.get_submodule(owner)
+            flips = isinstance(own, transformers.Conv1D) or getattr(own, "is_transposed", False)
+            getattr(own, key).copy_(values.mT if flips else values)
+    return dense
+
+
+def assert_same(ours, dense):
+    tokens = TOKENS.to(ours.device)
+    torch.testing.assert_close(ours(tokens).logits.cpu(), dense(TOKENS).logits, rtol=1e-3, atol=1e-4)
+    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(ours.generate(tokens, **options).cpu(), dense.generate(TOKENS, **options))
+
+
+def count_weights(model):
+    return sum(isinstance(getattr(module, "weight", None), bl.Weight) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_quantize_model(place, kind):
+    dense = random_model(kind)
+    ours = bl.nn.quantize_model(copy.deepcopy(dense), "int4", 32).to(place)
+    assert count_weights(ours) == {"llama": 14, "gpt2": 8}.get(kind, 12)
+    assert_same(ours, give_values(dense, ours))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "qwen3_moe"])
+def test_the_command_and_from_pretrained(place, kind, tmp_path):
+    dense = random_model(kind)
+    dense.save_pretrained(tmp_path / "floats", max_shard_size="200KB")
+    done = command("quantize", tmp_path / "floats", "-o", tmp_path / "out", "--format", "UINT4", "--group-size", 32)
+    assert done.returncode == 0, done.stderr
+    ours = bl.nn.from_pretrained(tmp_path / "out", place, torch.float32)
+    wanted = bl.nn.quantize_model(copy.deepcopy(dense), "uint4", 32, search=True)
+    assert count_weights(ours) == count_weights(wanted)
+    assert_same(ours, give_values(dense, wanted))
+    listed = json.loads(command("inspect", tmp_path / "out", "--json").stdout)["tensors"]
+    assert {(each["format"], each.get("group_size")) for each in listed} == {("uint4", 32), ("float32", None)}
+    assert "MB" in command("inspect", tmp_path / "floats").stdout
+
+
+def test_the_command_keeps_its_source_and_names_a_bad_layer(tmp_path):
+    (path := tmp_path / "model.safetensors").write_bytes(
+        safetensors_bytes({"a.weight": np.full((16, 32), np.nan, "f")})
+    )
+    for output, words in (
+        (path, "would replace"),
+        (tmp_path, "would replace"),
+        (tmp_path / "b.safetensors", "'a.weight' in"),
+    ):
+        done = command("quantize", path, "-o", output)
+        assert done.returncode == 1 and words in done.stderr and list(tmp_path.iterdir()) == [path]
+
+
+def write_model(folder, dense, tensors, quantization):
+    dense.config.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
+    (folder / "model.safetensors").write_bytes(safetensors_bytes(tensors))
+
+
+def as_gptq(folder, changes=None, left_out=None):
+    dense = random_model("llama")
+    tensors = {name: tensor.numpy() for name, tensor in dense.named_parameters()}
+    for name, module in dense.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(module, torch.nn.Linear):
+            own, config, values = gptq(shuffled=True, group=32, n=module.out_features, k=module.in_features)
+            module.weight.copy_(torch.from_numpy(values))
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{key}": value for key, value in (own | {"bias": np.zeros(len(values), "f2")}).items()}
+    dense.config.update(changes or {})
+    write_model(folder, dense, {key: value for key, value in tensors.items() if key != left_out}, config)
+    return dense
+
+
+def test_a_gptq_model_loads_saves_and_compiles(place, tmp_path):
+    dense = as_gptq(tmp_path)
+    ours = bl.nn.from_pretrained(tmp_path, place, torch.float32)
+    assert_same(ours, dense)
+    ours.save_pretrained(tmp_path / "again")
+    assert_same(bl.nn.from_pretrained(tmp_path / "again"), dense)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(TOKENS.to(place)).logits.cpu(), dense(TOKENS).logits, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "left_out", "words"),
+    [
+        ({"num_hidden_layers": 1}, None, "'model.layers.1.* has no place"),
+        ({"num_hidden_layers": 3}, None, "'model.layers.2.* is missing"),
+        ({"intermediate_size": 256}, None, r"gate_proj' has shape \[128, 64\], but the config calls for \[256, 64\]"),
+        ({}, "model.norm.weight", "'model.norm.weight' is missing"),
+    ],
+)
+def test_a_config_that_describes_another_model(changes, left_out, words, tmp_path):
+    as_gptq(tmp_path, changes, left_out)
+    with pytest.raises(ValueError, match=f"{tmp_path}.*{words}"):
+        bl.nn.from_pretrained(tmp_path)
+
+
+def test_gpt_oss(place, tmp_path):
+    dense = random_model("gpt_oss")
+    tensors = {name: tensor.numpy() for name, tensor in dense.named_parameters()}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        own, config, values = gpt_oss(tensors.pop(name).transpose(0, 2, 1).shape, len(tensors))
+        dense.get_parameter(name).copy_(torch.from_numpy(values).mT)
+        tensors |= {f"{name}_{key}": value for key, value in own.items()}
+    write_model(tmp_path, dense, tensors, config)
+    assert_same(bl.nn.from_pretrained(tmp_path, place, torch.float32), dense)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_gguf_model(place, kind, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    dense, writer = random_model(kind, MODELS["llama"]), gguf.GGUFWriter(tmp_path / "m.gguf", kind)
+    writer.add_embedding_length(64), writer.add_feed_forward_length(128), writer.add_block_count(2)
+    writer.add_context_length(512), writer.add_head_count(4), writer.add_head_count_kv(2)
+    writer.add_layer_norm_rms_eps(dense.config.rms_norm_eps), writer.add_token_list(list(map(str, range(96))))
+    names, blocks = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 2), gguf.GGMLQuantizationType.Q8_0
+    for name, parameter in dense.named_parameters():
+        stored = parameter.numpy().copy()
+        if is_quantized := (stored.ndim == 2 and "0.self_attn.k" not in name):
+            parameter.copy_(torch.from_numpy(gguf.dequantize(stored := gguf.quantize(stored, blocks), blocks)))
+        if kind == "llama" and re.search("[qk]_proj", name):
+            stored = stored.reshape(-1, 2, 8, stored.shape[1]).swapaxes(1, 2).reshape(stored.shape)
+        writer.add_tensor(
+            names.get_name(name, [".weight", ".bias"]), stored, raw_dtype=blocks if is_quantized else None
+        )
+    writer.add_tensor("rope_freqs.weight", np.arange(1, 9, dtype=np.float32))
+    dense.model.rotary_emb.inv_freq /= torch.arange(1, 9)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    ours = bl.nn.from_pretrained(tmp_path / "m.gguf", place, torch.float32)
+    assert isinstance(ours.lm_head, bl.nn.Linear)
+    assert_same(ours, dense)

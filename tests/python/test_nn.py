@@ -1,0 +1,149 @@
+"""The operators and bl.nn.Linear behave as PyTorch's own."""
+
+import copy
+import io
+import pickle
+
+import bitlathe as bl
+import pytest
+from conftest import need, python
+from reference import Case
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return need(request.param)
+
+
+def layers(place, case=None):
+    w, values = (case or Case(zeros="whole", shuffled=True)).make(place)
+    dense = torch.nn.Linear(*values.shape[::-1], device=place)
+    dense.weight.data = torch.from_numpy(values).to(place)
+    return bl.nn.Linear(w, dense.bias.detach().clone().requires_grad_()), dense
+
+
+def assert_close(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_low_rank_adapter_gets_its_gradients(place, compiled):
+    ours, dense = layers(place)
+    down, up = torch.randn(256, 4, device=place, requires_grad=True), torch.randn(4, 256, device=place) / 50
+
+    def loss(layer, x):
+        return layer(x + x @ down @ up).square().mean()
+
+    own_loss = torch.compile(loss, fullgraph=True) if compiled else loss
+    for x in (torch.randn(2, m, 256, device=place) for m in (3, 7)):
+        wanted = torch.autograd.grad(loss(dense, x), [down, dense.bias])
+        assert_close(torch.autograd.grad(own_loss(ours, x), [down, ours.bias]), wanted)
+
+
+def test_the_functions_compile_and_have_gradients(place):
+    w = bl.quantize(torch.randn(3, 32, 32, device=place), "int4")
+    square = bl.quantize(torch.randn(32, 32, device=place), "nf4")
+    values, other = torch.from_dlpack(w.dequantize()), torch.from_dlpack(square.dequantize())
+    ids = torch.tensor([[0, 2], [2, 2], [0, 0]], device=place)
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in ((3, 32), (3, 2), (3, 32))]
+
+    def ours(x, factors, bias):
+        return bl.matmul(bl.experts(bl.experts(x, w, ids, bias=bias), w, ids, factors), square)
+
+    def theirs(x, factors, bias):
+        inner = torch.einsum("tk,tjnk->tjn", x, values[ids]) + bias[ids]
+        return torch.einsum("tjk,tjnk,tj->tn", inner, values[ids], factors) @ other.T
+
+    wanted = torch.autograd.grad(theirs(*inputs).sum() / 100, inputs)
+    for function in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        assert_close(torch.autograd.grad(function(*inputs).sum() / 100, inputs), wanted)
+
+
+def test_opcheck(place):
+    ours, stack = layers(place)[0], bl.quantize(torch.randn(3, 8, 256, device=place), "int4")
+    x, ids = torch.randn(3, 256, device=place, requires_grad=True), torch.tensor([[0], [2], [1]], device=place)
+    torch.library.opcheck(torch.ops.bitlathe.matmul, (x, ours.weight._number, 40, ours.bias, None, False, None))
+    torch.library.opcheck(torch.ops.bitlathe.experts, (x, stack._number, 8, ids, x[:, :1].detach(), None, None))
+
+
+def test_copies_and_state(place):
+    ours, x = layers(place)[0], torch.randn(3, 256, device=place)
+    model, file = torch.nn.Sequential(ours), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    other = torch.nn.Sequential(layers(place, Case("nf4"))[0])
+    other.load_state_dict(torch.load(file, weights_only=True))
+    for same in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(model).cpu().to(place)):
+        assert torch.equal(same(x), model(x)) and same[0].bias is not ours.bias
+    assert model.half()(x.half()).dtype == ours.bias.dtype == torch.float16
+    with torch.autocast(place, torch.bfloat16):
+        assert model(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda state: {"bias": state["bias"]}, "Missing key.*codes"),
+        (lambda state: state | {"other": state["bias"]}, "Unexpected key.*other"),
+        (lambda state: {key: value for key, value in state.items() if key != "zeros"}, "zeros is missing"),
+        (lambda state: layers("cpu", Case(k=128))[0].state_dict(), "size mismatch"),
+    ],
+)
+def test_a_wrong_state_is_refused(change, words):
+    ours = layers("cpu")[0]
+    with pytest.raises(RuntimeError, match=words):
+        ours.load_state_dict(change(ours.state_dict()))
+
+
+def test_graphs_follow_a_new_weight(torch_cuda):
+    ours, x = layers("cuda", Case())[0].requires_grad_(False).half(), torch.randn(3, 256, device="cuda").half()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = ours(x)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, ours(x))
+    compiled = torch.compile(ours, mode="reduce-overhead", fullgraph=True)
+    for name in ("int4", "int3", "int5"):
+        ours.load_state_dict(layers("cuda", Case(name))[0].state_dict())
+        assert all(torch.equal(compiled(x), ours(x)) for _ in range(3))
+
+
+def test_which_layers_are_quantized():
+    shared, attention = torch.nn.Linear(32, 32), torch.nn.MultiheadAttention(32, 2)
+    model = torch.nn.ModuleDict({"a": shared, "b": shared, "left": torch.nn.Linear(32, 8), "attention": attention})
+    assert bl.nn.quantize_model(model, "int4", skip=["le*"]) is model
+    assert isinstance(model.a, bl.nn.Linear) and model.a is model.b and model.a.bias is shared.bias
+    assert isinstance(model.left, torch.nn.Linear) and isinstance(attention.out_proj, torch.nn.Linear)
+    model.left.weight.data[1, 2] = torch.nan
+    with pytest.raises(ValueError, match=r"left: a\[1, 2\] is nan"):
+        bl.nn.quantize_model(model, "int4")
+
+
+def test_two_processes_share_a_layer(tmp_path):
+    source = f"""
+        import os, sys
+        rank = int(os.fork() == 0)
+        import bitlathe as bl, datetime, torch
+        limit = datetime.timedelta(seconds=100)
+        torch.distributed.init_process_group("gloo", "file://{tmp_path}/meet", limit, rank=rank, world_size=2)
+        torch.manual_seed(0)
+        up, down = [bl.nn.quantize_model(torch.nn.Linear(*size), "uint4", 32) for size in ((64, 96), (96, 40))]
+        x = torch.randn(2, 3, 64, requires_grad=True)
+
+        def run(first, second):
+            y = second(first(x).relu())
+            return y, torch.autograd.grad(y.square().sum(), x)
+
+        torch.testing.assert_close(run(up.shard(0, whole=False), down.shard(1, whole=False)), run(up, down))
+        torch.testing.assert_close(run(up.shard(1), down.shard(0)), run(up, down))
+        print(up.shard(0).weight.shape, flush=True)
+        torch.distributed.destroy_process_group()
+        sys.exit(0 if rank else os.wait()[1] > 0)
+    """
+    done = python(source, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0 and done.stdout.count("(48, 64)") == 2, done.stderr
