@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parents[2]
+DATA = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data"))
 COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
 
 settings.register_profile(

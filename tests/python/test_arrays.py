@@ -24,10 +24,10 @@ def test_a_lazily_negated_tensor():
     assert_product(bl.matmul(x, w), x.resolve_neg(), values)
 
 
-def test_a_gradient_is_refused_not_dropped():
+def test_a_gradient_through_out_is_refused_not_dropped():
     layer = torch.nn.Linear(32, 8)
     x = torch.randn(2, 32, requires_grad=True)
-    y = bl.matmul(x, bl.quantize(layer.weight, "int8"), layer.bias)
+    y = bl.matmul(x, bl.quantize(layer.weight, "int8"), layer.bias, out=torch.empty(2, 8))
     torch.testing.assert_close(y, layer(x), atol=0.02, rtol=0)
     with pytest.raises(bl.Error, match="no gradient"):
         (y.sum() + x.sum()).backward()

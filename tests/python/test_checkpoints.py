@@ -1,17 +1,15 @@
 """Each format loads exactly: from its description, from its own library, and from slices of published checkpoints."""
 
 import json
-import os
-from pathlib import Path
 
 import bitlathe as bl
 import numpy as np
 import pytest
 from checkpoint_files import BF16, LAYER, WRITERS, gguf_bytes, gptq, read_safetensors, safetensors_bytes, write_folder
-from conftest import ROOT, need
+from conftest import DATA, need
 from reference import assert_product, on, random_x, to_host
 
-SLICES = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data")) / "slices"
+SLICES = DATA / "slices"
 GGUF_TYPES = [f"Q{bits}_K" for bits in range(2, 7)]
 GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4"]
 

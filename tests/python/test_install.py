@@ -25,4 +25,5 @@ def test_the_demo_on_a_tiny_model(tmp_path, architecture):
     words = [sys.executable, ROOT / "examples/quantize_model.py", "--model", tmp_path, "--random-weights"]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split("from the kernel alone")[1].split("%")[0]) < 1
+    ratios = {line[:18].strip(): float(line.split()[-1][:-1]) for line in done.stdout.splitlines()[3:]}
+    assert ratios["memory, MB"] < 1 and 0.95 < ratios["perplexity"] < 1.05

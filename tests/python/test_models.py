@@ -8,7 +8,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from checkpoint_files import gpt_oss, gptq, safetensors_bytes
-from conftest import command, need
+from conftest import DATA, command, need
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -160,6 +160,7 @@ def test_a_gguf_model(place, kind, tmp_path):
     dense, writer = random_model(kind, MODELS["llama"]), gguf.GGUFWriter(tmp_path / "m.gguf", kind)
     writer.add_embedding_length(64), writer.add_feed_forward_length(128), writer.add_block_count(2)
     writer.add_context_length(512), writer.add_head_count(4), writer.add_head_count_kv(2)
+    writer.add_eos_token_id(1)
     writer.add_layer_norm_rms_eps(dense.config.rms_norm_eps), writer.add_token_list(list(map(str, range(96))))
     names, blocks = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 2), gguf.GGMLQuantizationType.Q8_0
     for name, parameter in dense.named_parameters():
@@ -177,3 +178,19 @@ def test_a_gguf_model(place, kind, tmp_path):
     ours = bl.nn.from_pretrained(tmp_path / "m.gguf", place, torch.float32)
     assert isinstance(ours.lm_head, bl.nn.Linear)
     assert_same(ours, dense)
+
+
+@pytest.mark.skipif(not (DATA / "text").is_dir(), reason="the text is absent; set BITLATHE_TEST_DATA")
+def test_the_perplexity_of_a_real_model(place):
+    name = "distilbert/distilgpt2"
+    try:
+        ours, tokenizer = bl.nn.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    text = (DATA / "text/Isaac.Newton-Opticks.txt").read_text()[20000:30000]
+    tokens, dense = tokenizer(text, return_tensors="pt").input_ids[:, :512], copy.deepcopy(ours)
+    with torch.no_grad():
+        bl.nn.quantize_model(ours, "uint4", 32, activations="int8" if place == "cpu" else None)
+        wanted = give_values(dense, ours)(tokens, labels=tokens).loss.exp()
+        ours, tokens = ours.to(place, torch.float32 if place == "cpu" else torch.float16), tokens.to(place)
+        assert wanted < 200 and abs(ours(tokens, labels=tokens).loss.exp().cpu() / wanted - 1) < 0.005

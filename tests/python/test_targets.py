@@ -69,3 +69,9 @@ def test_the_largest_narrow_tiles(compiles_cleanly, card, case):
     w, _ = case.make(f"sim:{card}")
     for dtype in ("int8", "e4m3") if card == "sm_90" else ("int8", "uint8"):
         compiles_cleanly(w, [max(bl._core.plans(w._handle, 4096, dtype, False), key=lambda p: p[1] * p[4])], dtype)
+
+
+@pytest.mark.parametrize(("name", "device"), [("mxfp4", "sim:sm_90"), ("int4", "sim:sm_90"), ("uint4", "sim:sm_80")])
+def test_the_kernels_for_experts(compiles_cleanly, name, device):
+    w = bl.quantize(np.ones((16, 64, 256)), name).to(device)
+    compiles_cleanly(w, first_choices(w, "bfloat16", (4, 32, 128, 256, 4096)), "bfloat16")
