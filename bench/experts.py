@@ -133,12 +133,13 @@ def microseconds(contenders: dict[str, list[Call]], expected: Tensor) -> dict[st
         error = float((calls[0]().view_as(expected) - expected).norm() / expected.norm())
         if not error < 0.02:
             raise ArithmeticError(f"{name} has a relative error of {error:.2g}")
-        timers[name] = timer_of(calls)
+        timers[name] = timer_of(calls * 4)  # so that the host can keep up
     turns = [{name: statistics.median(timer()) for name, timer in timers.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(turn[name] for turn in turns) for name in timers}
 
 
 def measure(name: str, options: argparse.Namespace) -> None:
+    torch.manual_seed(0)
     layer, peer = LAYERS[name], None
     codes, scales = layer.random_weight()
     w = bl.Weight.from_codes(codes, layer.format, scales, group_size=layer.group_size)

@@ -21,7 +21,8 @@ class Share:
         if routes.ids is None:
             expert, self.first, end, _ = T.load(routes.shares[number + 1, 0], T.int32[4])
         else:
-            expert, self.first = expert_of(routes.ids, number, routes.experts), T.int32(number // routes.copies)
+            expert = expert_of(routes.ids, number, T.uint32(routes.ids.shape[1]), routes.experts)
+            self.first = T.int32(number // routes.copies)
             end = self.first + 1
         self.end, self.expert = end if is_stored else 0, min(expert, routes.experts - 1)
         self.first_tile, self.poison = self.expert * routes.expert_tiles, 0.0 if expert < routes.experts else T.nan
@@ -30,7 +31,7 @@ class Share:
         return self.first <= token < self.end
 
     def row_of(self, token):
-        return self.number if self.order is None else self.order[token]
+        return self.number if self.order is None else self.order[min(token, T.int32(len(self.order)) - 1)]
 
     def bias_in(self, bias):
         return bias[self.expert]

@@ -87,6 +87,8 @@ class Output:
         y, stage, lane = self.y, self.stage, T.lane()
         down, across = (1, 0) if len(fragments) % 2 == 0 else (0, 1)
         corners = [(i, j) for j in range(0, len(fragments[0]), 1 + across) for i in range(0, len(fragments), 1 + down)]
+        tokens = [first_token + 8 * (j + lane % 4 // 2 * across) + lane // 4 for j in range(len(fragments[0]))]
+        places = [self.share.row_of(token) for token in tokens]  # all at once, as they may have to be loaded
         for first in T.unroll(0, len(corners), len(stage)):
             batch = corners[first : first + len(stage)]
             T.sync_warp()
@@ -98,9 +100,8 @@ class Output:
             for slot, (i, j) in enumerate(batch):
                 chunk, second = stage[slot, lane ^ lane // 8], lane % 4 // 2
                 row = 16 * (first_tile + i + second * down) + lane % 2 * 8
-                token = first_token + 8 * (j + second * across) + lane // 4
-                if self.holds(token, row):
-                    T.store(y[self.share.row_of(token), row], chunk)
+                if self.holds(tokens[j], row):
+                    T.store(y[places[j], row], chunk)
 
 
 class Exchange:

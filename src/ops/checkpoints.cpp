@@ -23,7 +23,8 @@ Array array_on(Device& device, const ArrayView& stored) {
   const std::int64_t size = bytes_of(stored);
   cpu::parallel_for((size + run - 1) / run, [&](std::int64_t i) {
     device.upload(static_cast<std::byte*>(array.view.data) + i * run,
-                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run), nullptr);
+                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
+                  device.thread_stream());
   });
   return array;
 }

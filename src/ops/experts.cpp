@@ -12,6 +12,7 @@ namespace bitlathe {
 namespace {
 
 constexpr std::int64_t max_pairs = 1 << 26;
+constexpr std::int64_t max_top_k = 4096;
 
 ArrayView checked_ids(const ArrayView& given, const Device& device) {
   ArrayView ids = checked("expert_ids", given);
@@ -19,9 +20,9 @@ ArrayView checked_ids(const ArrayView& given, const Device& device) {
     throw value_error("expert_ids is on {} but the weight is on {}; move one of them", ids.device, device.facts.name);
   if (ids.dtype != DType::int32 && ids.dtype != DType::int64)
     throw type_error("expert_ids is {} but must be int32 or int64", name_of(ids.dtype));
-  if (ids.shape.size() != 2 || ids.shape[1] < 1 || element_count(ids.shape) > max_pairs) {
-    throw value_error("expert_ids has shape {}, but must be [tokens, top_k] with up to {} elements",
-                      bracketed(ids.shape), max_pairs);
+  if (ids.shape.size() != 2 || ids.shape[1] < 1 || ids.shape[1] > max_top_k || element_count(ids.shape) > max_pairs) {
+    throw value_error("expert_ids has shape {}, but must be [tokens, top_k] with top_k up to {} and up to {} elements",
+                      bracketed(ids.shape), max_top_k, max_pairs);
   }
   return ids;
 }

@@ -8,7 +8,6 @@
 #include "ops/experts.hpp"
 #include "ops/gpu_operands.hpp"
 #include "ops/requests.hpp"
-#include "support/integers.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe {
@@ -16,26 +15,63 @@ namespace {
 
 using Stage = GpuStage;
 
-constexpr int widest_share = 7;  // as a segment
+// How many pairs a share can hold.
+constexpr std::array widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
 
 // A plan for single tokens needs no sorting, but reads an expert again for each of its pairs.
 bool is_direct(const GpuPlan& plan) { return plan.tokens == 1; }
 
-// Shares wide enough that most experts need only one, if the routing is about even.
-int best_segment(std::int64_t pairs, std::int64_t experts) {
-  if (2 * pairs <= experts || pairs <= 8) return 0;
-  const double mean = static_cast<double>(pairs) / static_cast<double>(experts);
-  return std::clamp(segment_of(std::llround(mean + std::sqrt(mean)) + 1), 3, widest_share);
+// If tokens pick their experts about evenly.
+double expected_shares(int width, double pairs, double experts) {
+  if (width == 1) return pairs;
+  const double mean = pairs / experts;
+  if (mean > 8 * width) return pairs / width + experts / 2;
+  const double spread = std::sqrt(2 * mean + mean * mean / 50);
+  double shares = 1 - std::exp(-mean);
+  for (int full = 1; full <= 12; ++full) shares += std::erfc((full * width + 0.5 - mean) / spread) / 2;
+  return shares * experts;
 }
 
-std::vector<GpuPlan> plans_in(const PackedWeight& weight, int segment, std::int64_t pairs, DType x, DType y) {
-  const std::int64_t tokens = std::int64_t{1} << segment;
-  GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
-  problem.rows *= std::max(ceil_div(pairs, tokens), std::min(pairs, weight.shape[0]));
-  std::vector<GpuPlan> plans = gpu_plans(problem);
-  std::erase_if(plans, [&](const GpuPlan& plan) {
-    return !plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan));
+// Best first. On an H100, decoding a share's weights takes as long as multiplying them with 85 tokens.
+std::array<int, widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
+  const auto experts = static_cast<double>(weight.shape[0]);
+  const double for_token = static_cast<double>(weight.size) / experts / 2.7e6 / (85 + 8);
+  constexpr double sorting = 3.5;  // microseconds
+  std::array<std::pair<double, int>, widths.size()> times{};
+  std::ranges::transform(widths, times.begin(), [&](int width) {
+    const double shares = expected_shares(width, static_cast<double>(pairs), experts);
+    return std::pair(shares * (85 + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
   });
+  std::ranges::sort(times);
+  std::array<int, widths.size()> ranked{};
+  std::ranges::transform(times, ranked.begin(), [](const auto& time) { return time.second; });
+  return ranked;
+}
+
+// Its blocks start while the sorting runs. A ring that fills a multiprocessor keeps two of them from landing on one.
+GpuPlan alone(GpuPlan plan, const GpuProblem& problem) {
+  plan.stages *= 2;
+  while (shared_size(plan, problem) > problem.target->shared_limit - 1024) --plan.stages;
+  return plan;
+}
+
+std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::int64_t pairs, DType x, DType y) {
+  const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
+  const auto bucket = static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(pairs)));  // which shares kernels
+  GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
+  problem.rows *= std::llround(expected_shares(width, bucket, static_cast<double>(weight.shape[0])) + 0.49);
+  std::vector<GpuPlan> plans;
+  for (GpuPlan plan : gpu_plans(problem)) {
+    if (!plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan))) continue;
+    if (width < tokens) plan = narrowed(plan, width, problem);
+    plans.push_back(plan.kernel == GpuPlan::streaming && !is_direct(plan) ? alone(plan, problem) : plan);
+  }
+  if (problem.rows >
+      std::int64_t{256} * problem.processors) {  // with so many jobs, tall warps were always as good as the best
+    std::ranges::stable_partition(plans, [&](const GpuPlan& plan) {
+      return width > 8 && plan.kernel == GpuPlan::warpgroups && plan.row_tiles == 2 && plan.warps_k == 1;
+    });
+  }
   if (!plans.empty()) return plans;
   problem.batch_invariant = true;  // which splits nothing
   return gpu_plans(problem);
@@ -69,19 +105,30 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
   const ArrayView order = slice(lists.view, 4 * rows, pairs);
   const ArrayView starts = slice(lists.view, 4 * rows + pairs, experts + 1);
   const Array lined_up = scratch_array(device, x.dtype, {pairs, x.shape[1]}, stream);
+  const std::int64_t top_k = call.ids.shape[1];
+  const int threads = pairs > 2048 ? 1024 : 256;
+  const int batch = pairs > threads ? 8 : 1;
   weight
-      .executable(variant(Stage::sort, call.ids.dtype, terms),
-                  [&] { return Request{"gpu_routing", "sort", {{"ids.dtype", call.ids.dtype}, {"terms", terms}}}; })
+      .executable(variant(Stage::sort, call.ids.dtype, terms, top_k, top_k >> 8, threads / 32, batch),
+                  [&] {
+                    return Request{"gpu_routing",
+                                   "sort",
+                                   {{"ids.dtype", call.ids.dtype},
+                                    {"form.top_k", top_k},
+                                    {"form.threads", threads},
+                                    {"form.batch", batch},
+                                    {"terms", terms}}};
+                  })
       .run({call.ids, order, starts}, stream);
   weight
-      .executable(variant(Stage::line_up, exact_log2(tokens), terms),
+      .executable(variant(Stage::line_up, tokens, terms),
                   [&] { return Request{"gpu_routing", "line_up", {{"tokens", tokens}, {"terms", terms}}}; })
       .run({as_words(x), order, starts, as_words(lined_up.view), shares}, stream);
   return {lined_up, std::nullopt, order, shares, lists};
 }
 
 void multiply(const ExpertsCall& call, const Routes& routes, const GpuPlan& plan, const std::optional<ArrayView>& bias,
-              const ArrayView& y, std::optional<int> term, bool is_rare) {
+              const ArrayView& y, std::optional<int> term) {
   const PackedWeight& weight = *call.weight;
   const ArrayView& x = routes.x.view;
   const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, size_of(y.dtype) == 2 && is_chunked(y), term};
@@ -89,10 +136,9 @@ void multiply(const ExpertsCall& call, const Routes& routes, const GpuPlan& plan
     return gpu_experts_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands,
                                dtype_of(routes.ids));
   };
-  const std::uint64_t number =
-      variant(Stage::multiply_routed, x.dtype, y.dtype, operands.bias.value_or(absent), term.value_or(-1),
-              dtype_of(routes.ids).value_or(absent), operands.chunked_y, std::bit_width(y.shape[0] - std::uint64_t{1}));
-  const Executable& kernel = is_rare ? weight.device->executable(request()) : weight.executable(number, request);
+  const std::uint64_t number = variant(Stage::multiply_routed, x.dtype, y.dtype, operands.bias.value_or(absent),
+                                       term.value_or(-1), dtype_of(routes.ids).value_or(absent), operands.chunked_y);
+  const Executable& kernel = weight.executable(number, request, plan);
   const std::array<Argument, 12> arguments{x,
                                            {weight.words, true},
                                            {weight.records, true},
@@ -122,21 +168,20 @@ void combine(const ExpertsCall& call, const ArrayView& parts, const std::optiona
                                          : lang::Constants{{"weights", {}}});
     return Request{"gpu_routing", "combine", std::move(constants)};
   };
-  const std::uint64_t number = variant(Stage::combine, call.y.dtype, call.ids.dtype, dtype_of(bias).value_or(absent),
-                                       dtype_of(call.routing_weights).value_or(absent), top_k, terms, width);
-  (top_k < 256 ? call.weight->executable(number, request) : call.weight->device->executable(request()))
+  const std::uint64_t number =
+      variant(Stage::combine, call.y.dtype, call.ids.dtype, dtype_of(bias).value_or(absent),
+              dtype_of(call.routing_weights).value_or(absent), top_k, top_k >> 8, terms * width);
+  call.weight->executable(number, request)
       .run({parts, call.ids, bias, call.routing_weights, call.y}, call.options->stream);
 }
 
 }  // namespace
 
-std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t given_pairs, DType x, DType y) {
-  const auto pairs = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(given_pairs)));
-  const int best = best_segment(pairs, weight.shape[0]);
+std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pairs, DType x, DType y) {
+  const std::array ranked = ranked_widths(weight, pairs);
   std::vector<GpuPlan> plans;
-  for (const int segment : {best, best == 3 ? 0 : best - 1, best == 0 ? 3 : best + 1}) {
-    if (segment < 0 || segment > widest_share) continue;
-    for (const GpuPlan& plan : plans_in(weight, segment, pairs, x, y)) {
+  for (const int width : std::span(ranked).first(3)) {
+    for (const GpuPlan& plan : plans_of_width(weight, width, pairs, x, y)) {
       if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
     }
   }
@@ -153,17 +198,14 @@ void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
   const DType dtype = terms > 1 ? DType::float32 : call.y.dtype;
 
   const std::int64_t pairs = call.pairs() * terms;
-  const auto choose = [&] {
-    const std::vector<GpuPlan> plans = experts_plans(weight, pairs, x.view.dtype, dtype);
-    return *std::ranges::find_if(plans, [&](const GpuPlan& plan) { return terms == 1 || !is_direct(plan); });
-  };
-  const GpuPlan plan =
-      given != nullptr
-          ? *given
-          : weight.plan(variant(terms, x.view.dtype, dtype, std::bit_width(pairs - std::uint64_t{1})), choose);
+  const std::array ranked = ranked_widths(weight, pairs);
+  const int width = ranked[terms > 1 && ranked[0] == 1 ? 1 : 0];  // terms must be sorted
+  const std::uint64_t number = variant(width, x.view.dtype, dtype, std::bit_width(pairs - std::uint64_t{1}));
+  const auto choose = [&] { return plans_of_width(weight, width, pairs, x.view.dtype, dtype).at(0); };
+  const GpuPlan plan = given != nullptr ? *given : weight.plan(number, choose);
   const Routes routes = is_direct(plan) ? Routes{x, call.ids} : sorted(call, x.view, terms, plan.tokens);
   if (terms == 1 && !call.routing_weights) {
-    multiply(call, routes, plan, call.bias, call.y, std::nullopt, given != nullptr);
+    multiply(call, routes, plan, call.bias, call.y, std::nullopt);
     return;
   }
   const int passes = terms > 1 ? terms_of_weights(weight.scheme.format) : 1;
@@ -171,7 +213,7 @@ void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
   for (int pass = 0; pass < passes; ++pass) {
     const ArrayView sums = view_on(*weight.device, slice(parts.view, pass, 1).data, dtype, {pairs, weight.rows()});
     multiply(call, routes, plan, terms == 1 ? call.bias : std::nullopt, sums,
-             passes > 1 ? std::optional(pass) : std::nullopt, given != nullptr || terms > 1);
+             passes > 1 ? std::optional(pass) : std::nullopt);
   }
   combine(call, parts.view, terms > 1 ? call.bias : std::nullopt, terms);
 }

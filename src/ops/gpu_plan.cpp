@@ -67,9 +67,15 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   }
 }
 
+int most_stages(GpuPlan plan, const GpuProblem& problem) {
+  const std::int64_t room = (problem.target->shared_limit + 1024) / plan.resident - 1024;
+  plan.stages = deepest_ring;
+  while (plan.stages > 0 && shared_size(plan, problem) > room) --plan.stages;
+  return plan.stages;
+}
+
 // A plan for each split of K that leaves no block waiting, with as many stages as there is room for.
 void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& plans) {
-  const std::int64_t room = (problem.target->shared_limit + 1024) / plan.resident - 1024;
   const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles) *
                             ceil_div(1 << problem.segment, plan.tokens);
   const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.depth);
@@ -78,8 +84,7 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
   for (const int split : {1, 2, 3, 4, 6, 8}) {
     if (split > 1 && (problem.batch_invariant || jobs * split > places || 2 * split > steps)) break;
     plan.split = split;
-    plan.stages = deepest_ring;
-    while (plan.stages >= 3 && shared_size(plan, problem) > room) --plan.stages;
+    plan.stages = most_stages(plan, problem);
     if (plan.stages >= 3) plans.push_back(plan);
   }
 }
@@ -178,6 +183,12 @@ bool sheds_tokens(std::int64_t m) {
 
 GpuPlan fitted(GpuPlan plan, std::int64_t m) {
   if (plan.kernel == GpuPlan::warpgroups && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
+  return plan;
+}
+
+GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem) {
+  plan.tokens = tokens;
+  plan.stages = most_stages(plan, problem);
   return plan;
 }
 

@@ -27,7 +27,7 @@ struct GpuPlan {
   int depth = 1;  // tiles along K that a warp takes from each stage
 
   [[nodiscard]] bool has_ring() const { return kernel == warpgroups || kernel == streaming; }
-  bool operator==(const GpuPlan&) const = default;
+  auto operator<=>(const GpuPlan&) const = default;
 };
 
 // M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
@@ -57,6 +57,9 @@ struct GpuProblem {
 
 // Best first.
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
+
+// A `wgmma` plan with fewer tokens, and with the stages that those leave room for.
+GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem);
 
 // Microseconds, roughly.
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem);

@@ -62,9 +62,10 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
     kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
   std::vector<float> listed_values = scheme.format.values;
   listed_values.resize(values.shape[0]);
-  device->upload(values.data, listed_values.data(), bytes_of(values), nullptr);
-  device->upload(tables.data, kinds.data(), bytes_of(tables), nullptr);
-  device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), nullptr);
+  const Stream stream = device->thread_stream();
+  device->upload(values.data, listed_values.data(), bytes_of(values), stream);
+  device->upload(tables.data, kinds.data(), bytes_of(tables), stream);
+  device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
 }
 
 std::int64_t PackedWeight::tile_of(std::int64_t row) const {
@@ -82,42 +83,44 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, st
 }
 
 void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
+  const Stream stream = device->thread_stream();
   const std::int64_t first = tile_of(first_row);
   const std::int64_t count = ceil_div(slab.rows, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, nullptr);
-  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), nullptr);
+  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
+  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
   device->executable(packing_request("pack", scheme.format.bits))
-      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
+      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, stream);
 
   std::vector<std::byte> bytes(count * records.shape[1]);
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
     std::memcpy(packed, plain, length);
   });
-  device->upload(slice(records, first, count).data, bytes.data(), std::ssize(bytes), nullptr);
+  device->upload(slice(records, first, count).data, bytes.data(), std::ssize(bytes), stream);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
   padded.resize(count * tile_rows);
   const ArrayView own = slice(global_scales, first * tile_rows, count * tile_rows);
-  device->upload(own.data, padded.data(), bytes_of(own), nullptr);
+  device->upload(own.data, padded.data(), bytes_of(own), stream);
 }
 
 Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
   Slab slab(scheme, row_count);
+  const Stream stream = device->thread_stream();
   const std::int64_t first = tile_of(first_row);
   const std::int64_t count = ceil_div(row_count, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, nullptr);
+  const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, stream);
   device->executable(packing_request("unpack", scheme.format.bits))
-      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, nullptr);
-  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), nullptr);
+      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, stream);
+  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
 
   std::vector<std::byte> bytes(count * records.shape[1]);
-  device->download(bytes.data(), slice(records, first, count).data, std::ssize(bytes), nullptr);
+  device->download(bytes.data(), slice(records, first, count).data, std::ssize(bytes), stream);
   each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
     std::memcpy(plain, packed, length);
   });
   if (!scheme.has_global_scale) return slab;
   const ArrayView own = slice(global_scales, first * tile_rows, row_count);
-  device->download(slab.global_scales.data(), own.data, bytes_of(own), nullptr);
+  device->download(slab.global_scales.data(), own.data, bytes_of(own), stream);
   return slab;
 }
 
@@ -132,8 +135,7 @@ Weight packed_on(Device& device, const WeightSource& source) {
     const std::scoped_lock lock(mutex);
     weight->magnitudes.include(own);
   });
-  device.synchronize(nullptr);  // from here on the weight is settled, on every stream
-  return Weight(weight);
+  return Weight(weight);  // each slab ended with an upload, so the weight is settled on every stream
 }
 
 WeightSource source_of(const Weight& weight) {
@@ -148,13 +150,14 @@ WeightSource source_of(const Weight& weight) {
           }};
 }
 
-const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request) const {
+const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request,
+                                           const GpuPlan& plan) const {
   std::unique_lock lock = lock_registries();
-  if (const auto found = executables_.find(number); found != executables_.end()) return *found->second;
+  if (const auto found = executables_.find({number, plan}); found != executables_.end()) return *found->second;
   lock.unlock();
   const Executable& loaded = device->executable(request());
   lock.lock();
-  return *(executables_[number] = &loaded);
+  return *(executables_[{number, plan}] = &loaded);
 }
 
 GpuPlan PackedWeight::plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const {

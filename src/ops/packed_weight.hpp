@@ -38,7 +38,8 @@ struct PackedWeight {
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
   // A kernel for this weight. Remembering it by a number spares each call the making of its request.
-  const Executable& executable(std::uint64_t number, const std::function<Request()>& request) const;
+  const Executable& executable(std::uint64_t number, const std::function<Request()>& request,
+                               const GpuPlan& plan = {}) const;
 
   // The same for a plan that a call needs before it knows its kernels.
   GpuPlan plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const;
@@ -62,7 +63,7 @@ struct PackedWeight {
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
  private:
-  mutable std::map<std::uint64_t, const Executable*> executables_;
+  mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
   mutable std::map<std::uint64_t, GpuPlan> plans_;
 };
 

@@ -48,6 +48,9 @@ class Device {
   }
   virtual void synchronize(Stream /*stream*/) {}
 
+  // One on which the calling thread need not wait for the other threads.
+  virtual Stream thread_stream() { return nullptr; }
+
   // The seconds that the work queued by `enqueue` takes.
   virtual double time(const std::function<void(Stream)>& enqueue);
 

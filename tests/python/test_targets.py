@@ -74,4 +74,4 @@ def test_the_largest_narrow_tiles(compiles_cleanly, card, case):
 @pytest.mark.parametrize(("name", "device"), [("mxfp4", "sim:sm_90"), ("int4", "sim:sm_90"), ("uint4", "sim:sm_80")])
 def test_the_kernels_for_experts(compiles_cleanly, name, device):
     w = bl.quantize(np.ones((16, 64, 256)), name).to(device)
-    compiles_cleanly(w, first_choices(w, "bfloat16", (4, 32, 128, 256, 4096)), "bfloat16")
+    compiles_cleanly(w, first_choices(w, "bfloat16", (4, 32, 128, 256, 1024, 2048)), "bfloat16")

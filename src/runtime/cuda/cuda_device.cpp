@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <limits>
 
 #include "codegen/codegen.hpp"
@@ -17,6 +19,8 @@ constexpr int shared_carveout = 9;             // CUfunction_attribute
 constexpr int programmatic_serialization = 6;  // CUlaunchAttributeID
 constexpr int release_threshold = 4;           // CUmemPool_attribute
 constexpr std::int64_t max_grid_height = 65535;
+constexpr std::uintptr_t per_thread_stream = 2;  // CU_STREAM_PER_THREAD
+constexpr std::int64_t pinned_size = 2 << 20;
 
 // Makes a context current for a while, and allows the calls that would otherwise break another stream's capture.
 class Entered {
@@ -145,11 +149,22 @@ class CudaDevice final : public Device {
   }
 
   void upload(void* to, const void* from, std::int64_t size, Stream stream) override {
-    copy(driver().upload, to, from, size, stream);
+    copy(size, stream, [&](void* pinned, std::int64_t start, std::int64_t count) {
+      std::memcpy(pinned, static_cast<const std::byte*>(from) + start, count);
+      driver().upload(static_cast<std::byte*>(to) + start, pinned, count, stream);
+      driver().synchronize(stream);
+    });
   }
+
   void download(void* to, const void* from, std::int64_t size, Stream stream) override {
-    copy(driver().download, to, from, size, stream);
+    copy(size, stream, [&](void* pinned, std::int64_t start, std::int64_t count) {
+      driver().download(pinned, static_cast<const std::byte*>(from) + start, count, stream);
+      driver().synchronize(stream);
+      std::memcpy(static_cast<std::byte*>(to) + start, pinned, count);
+    });
   }
+
+  Stream thread_stream() override { return std::bit_cast<Stream>(per_thread_stream); }
 
   void synchronize(Stream stream) override {
     const Entered entered(context_);
@@ -200,12 +215,28 @@ class CudaDevice final : public Device {
       throw value_error("weights cannot be made, moved or decoded while a CUDA graph is being captured; do that first");
   }
 
+  // The driver stages pageable memory for one thread at a time, so each copy borrows a pinned buffer of its own.
   template <typename Copy>
-  void copy(const Copy& function, void* to, const void* from, std::int64_t size, Stream stream) {
+  void copy(std::int64_t size, Stream stream, const Copy& copy_run) {
     const Entered entered(context_);
     refuse_capture(stream);
-    if (size > 0) function(to, from, size, stream);
-    driver().synchronize(stream);
+    if (size == 0) driver().synchronize(stream);
+    const Buffer pinned = borrow_pinned();
+    for (std::int64_t start = 0; start < size; start += pinned_size)
+      copy_run(pinned.get(), start, std::min(pinned_size, size - start));
+  }
+
+  Buffer borrow_pinned() {
+    void* memory = nullptr;
+    if (const std::scoped_lock lock(mutex_); !idle_pinned_.empty()) {
+      memory = idle_pinned_.back();
+      idle_pinned_.pop_back();
+    }
+    if (memory == nullptr) driver().allocate_pinned(&memory, pinned_size);
+    return {memory, [this](void* address) {
+              const std::scoped_lock lock(mutex_);
+              idle_pinned_.push_back(address);
+            }};
   }
 
   int device_;
@@ -213,6 +244,8 @@ class CudaDevice final : public Device {
   Handle context_ = nullptr;
   std::once_flag pool_made_;
   Handle pool_ = nullptr;
+  std::mutex mutex_;
+  std::vector<void*> idle_pinned_;
 };
 
 // The newest target that is no newer than the card, or an older one that was asked for.

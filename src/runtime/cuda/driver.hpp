@@ -79,6 +79,7 @@ struct Driver {
 
   Function<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
   Function<void*> free{library, "cuMemFree_v2"};
+  Function<void**, std::size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
   Function<Handle*, const PoolProperties*> create_pool{library, "cuMemPoolCreate"};
   Function<Handle, int, void*> set_pool_attribute{library, "cuMemPoolSetAttribute"};
   Function<void**, std::size_t, Handle, Handle> allocate_async{library, "cuMemAllocFromPoolAsync"};
