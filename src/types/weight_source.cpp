@@ -33,7 +33,7 @@ WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int6
   std::vector<std::int64_t> kept(count);
   for (std::int64_t column = 0; column < count; ++column) kept[column] = whole.scheme.group_of(first + column);
   std::ranges::sort(kept);
-  kept.erase(std::ranges::unique(kept).begin(), kept.end());
+  kept.erase(std::unique(kept.begin(), kept.end()), kept.end());  // NOLINT(modernize-use-ranges): clang 14 cannot
 
   Scheme scheme = whole.scheme;
   scheme.columns = count;

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.25)
+project(fuzz LANGUAGES CXX)
+
+set(root ${PROJECT_SOURCE_DIR}/../..)
+file(GLOB sources CONFIGURE_DEPENDS ${root}/src/support/*.cpp ${root}/src/types/*.cpp ${root}/src/formats/*.cpp)
+add_executable(readers readers.cpp ${sources})
+target_compile_features(readers PRIVATE cxx_std_20)
+target_include_directories(readers PRIVATE ${root}/include ${root}/src)
+target_compile_options(readers PRIVATE -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+target_link_options(readers PRIVATE -fsanitize=fuzzer,address,undefined)
