@@ -36,7 +36,7 @@ double expected_shares(int width, double pairs, double experts) {
 std::array<int, widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
   const auto experts = static_cast<double>(weight.shape[0]);
   const double for_token = static_cast<double>(weight.size) / experts / 2.7e6 / (85 + 8);
-  constexpr double sorting = 3.5;  // microseconds
+  constexpr double sorting = 6;  // microseconds
   std::array<std::pair<double, int>, widths.size()> times{};
   std::ranges::transform(widths, times.begin(), [&](int width) {
     const double shares = expected_shares(width, static_cast<double>(pairs), experts);
@@ -48,10 +48,10 @@ std::array<int, widths.size()> ranked_widths(const PackedWeight& weight, std::in
   return ranked;
 }
 
-// Its blocks start while the sorting runs. A ring that fills a multiprocessor keeps two of them from landing on one.
+// Weights cannot be fetched before the routes are known, so nothing is gained by leaving room for the next kernel. A
+// ring of over half a multiprocessor keeps two blocks from landing on one; a still deeper ring is slower.
 GpuPlan alone(GpuPlan plan, const GpuProblem& problem) {
-  plan.stages *= 2;
-  while (shared_size(plan, problem) > problem.target->shared_limit - 1024) --plan.stages;
+  while (plan.stages < 16 && shared_size(plan, problem) <= problem.target->shared_limit / 2) ++plan.stages;
   return plan;
 }
 
@@ -64,7 +64,7 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   for (GpuPlan plan : gpu_plans(problem)) {
     if (!plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan))) continue;
     if (width < tokens) plan = narrowed(plan, width, problem);
-    plans.push_back(plan.kernel == GpuPlan::streaming && !is_direct(plan) ? alone(plan, problem) : plan);
+    plans.push_back(plan.kernel == GpuPlan::streaming ? alone(plan, problem) : plan);
   }
   if (problem.rows >
       std::int64_t{256} * problem.processors) {  // with so many jobs, tall warps were always as good as the best
