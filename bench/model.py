@@ -54,7 +54,7 @@ def decode(options: argparse.Namespace) -> None:
         dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     rates = {}
     for name in options.models:
-        skip = [] if name == "int4+head" else None
+        skip: list[str] | None = [] if name == "int4+head" else None
         model = dense if name == "bfloat16" else bl.nn.quantize_model(copy.deepcopy(dense), "int4", skip=skip)
         rates[name] = tokens_a_second(model)
         print(

@@ -59,7 +59,7 @@ class Weight {
 inline constexpr std::int64_t usual_group_size = std::numeric_limits<std::int64_t>::min();
 
 // Rounds the floats `a` to `format`, with a scale for each `group_size` columns (none: for each row). To `search` for
-// the scales with the least squared error takes some twenty times as long.
+// the scales with the least squared error takes 10 to 15 times as long.
 Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = usual_group_size,
                 Stream stream = nullptr, bool search = false);
 

@@ -26,7 +26,7 @@ void read_rows(const ArrayView& packed, std::int64_t first_row, std::span<Code> 
 WeightSource read_awq(const Layer& layer) {
   const Settings bits = layer.config["bits"].otherwise(layer.config["w_bit"]);
   if (bits.integer(4) != 4) throw bits.refusal("AWQ has 4 bits");
-  const Array qweight = layer.tensor("qweight", DType::int32, 2);
+  const Array& qweight = layer.tensor("qweight", DType::int32, 2);
   const Shape shape{8 * qweight.view.shape[1], qweight.view.shape[0]};
   const Shape& given = layer.floats("scales").view.shape;
   if (given.size() != 2 || given[1] != shape[0]) {

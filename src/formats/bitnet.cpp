@@ -5,7 +5,7 @@
 namespace bitlathe::formats {
 
 WeightSource read_bitnet(const Layer& layer) {
-  const Array packed = layer.tensor("weight", DType::uint8, 2);
+  const Array& packed = layer.tensor("weight", DType::uint8, 2);
   const Shape shape{4 * packed.view.shape[0], packed.view.shape[1]};
   const bool divides = layer.config["linear_class"].one_of({"bitlinear", "autobitlinear"}, "bitlinear") == "bitlinear";
   Array scale = scalar(divides ? 1 / layer.number("weight_scale") : layer.number("weight_scale"));

@@ -36,7 +36,7 @@ WeightSource read_bitsandbytes_4bit(const Layer& layer) {
   const Settings state = layer.json(layer.has(for_fp4) ? for_fp4 : "weight.quant_state.bitsandbytes__nf4");
   const Shape shape = state["shape"].integers();
   check_weight_shape(shape);
-  const Array packed = layer.tensor("weight");  // of any type
+  const Array& packed = layer.tensor("weight");  // of any type
   const std::int64_t count = element_count(shape);
   if (bytes_of(packed.view) != ceil_div(count, 2))
     throw state["shape"].refusal(text("weight has {} bytes", bytes_of(packed.view)));
@@ -65,7 +65,7 @@ WeightSource read_bitsandbytes_4bit(const Layer& layer) {
 }
 
 WeightSource read_bitsandbytes_8bit(const Layer& layer) {
-  const Array codes = layer.tensor("weight", DType::int8, 2);
+  const Array& codes = layer.tensor("weight", DType::int8, 2);
   const Shape& shape = codes.view.shape;
   if (layer.has("weight_format") && *static_cast<const std::uint8_t*>(layer.tensor("weight_format").view.data) != 0)
     throw value_error("weight_format says that the weight is in tiles, but only rows are supported");

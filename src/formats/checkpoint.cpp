@@ -88,9 +88,9 @@ Settings settings_in(const path& file) { return is_there(file) ? Settings::read(
 
 // Older quantizers keep their settings in a file of their own.
 Settings quantization_of(const Settings& config, const path& folder) {
-  const Settings found = config["quantization_config"]
-                             .otherwise(config["text_config"]["quantization_config"])
-                             .otherwise(config["compression_config"]);
+  Settings found = config["quantization_config"]
+                       .otherwise(config["text_config"]["quantization_config"])
+                       .otherwise(config["compression_config"]);
   if (found) return found;
   for (const char* name : {"quantize_config.json", "quant_config.json"}) {
     if (is_there(folder / name)) return Settings::read(folder / name);

@@ -125,7 +125,7 @@ Array like_scales(Array zeros, const Array& scales) {
 
 WeightSource read_packed_integers(const Layer& layer) {
   if (!layer.config) throw value_error("its num_bits are in a config.json, and there is none beside it");
-  const Array packed = layer.tensor("weight_packed", DType::int32, 2);
+  const Array& packed = layer.tensor("weight_packed", DType::int32, 2);
   const ArrayView& extents = layer.tensor("weight_shape").view;
   if (!is_integer(extents.dtype) || extents.shape != Shape{2}) throw value_error("weight_shape must be two integers");
   const auto extent = [&](std::int64_t axis) {
@@ -159,7 +159,7 @@ WeightSource read_packed_integers(const Layer& layer) {
 
 WeightSource read_scaled_bytes(const Layer& layer) {
   if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
-  const Array weight = layer.tensor("weight");
+  const Array& weight = layer.tensor("weight");
   const std::string& format = layer.tensors.at("weight").kind;
   const Shape& shape = weight.view.shape;
   if ((format != "e4m3" && format != e5m2_kind && format != "int8") || shape.size() != 2) {

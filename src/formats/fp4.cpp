@@ -8,7 +8,7 @@ namespace bitlathe::formats {
 WeightSource read_nvfp4(const Layer& layer) {
   if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
   const bool divides = layer.has("weight_global_scale");
-  const Array codes = layer.tensor(divides ? "weight_packed" : "weight", DType::uint8, 2);
+  const Array& codes = layer.tensor(divides ? "weight_packed" : "weight", DType::uint8, 2);
   const Shape shape{codes.view.shape[0], 2 * codes.view.shape[1]};
   const Scheme scheme = make_scheme(format_named("nvfp4"), shape, std::nullopt);
   if (layer.config["group_size"].integer(16) != 16) throw layer.config["group_size"].refusal("NVFP4 has groups of 16");
@@ -21,12 +21,12 @@ WeightSource read_nvfp4(const Layer& layer) {
 
 // gpt-oss: blocks [E, N, K / 32, 16].
 WeightSource read_mxfp4(const Layer& layer) {
-  const Array blocks = layer.tensor("blocks");
+  const Array& blocks = layer.tensor("blocks");
   Shape shape = blocks.view.shape;
   if (shape.size() < 3 || shape.back() != 16)
     throw value_error("blocks has shape {}, but must be [E, N, K / 32, 16]", bracketed(shape));
   shape.pop_back();
-  const Array scales = layer.shaped("scales", DType::uint8, shape);
+  const Array& scales = layer.shaped("scales", DType::uint8, shape);
   shape.back() *= 32;
   return coded_source(shape, make_scheme(format_named("mxfp4"), shape, std::nullopt), {{scales}},
                       rows_of_fields(blocks, shape.back() / 2, shape.back(), 4));

@@ -93,7 +93,7 @@ WeightSource read_gptq(const Layer& layer) {
     throw config["desc_act"].refusal("the layer has no g_idx");
   const Shape shape{rows, tables.g_idx ? element_count(tables.g_idx->view.shape) : words[0] * 32 / bits};
   if (shape[1] * bits % 32 != 0) throw value_error("K is {}, which does not fill whole words of qweight", shape[1]);
-  const Array qweight = layer.shaped("qweight", DType::int32, {shape[1] * bits / 32, rows});
+  const Array& qweight = layer.shaped("qweight", DType::int32, {shape[1] * bits / 32, rows});
 
   std::vector<Grid> candidates;
   for (const Settings& size : values_of(config, "group_size")) candidates.push_back({1, grid_extent(size)});

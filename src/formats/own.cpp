@@ -81,7 +81,7 @@ WeightSource read_own(const Layer& layer) {
   const Shape shape = description["shape"].integers();
   const Format format = format_named(description["format"].string());
   Scheme scheme = make_stored_scheme(format, shape, grid_extent(description["group_size"]));
-  const Array codes = layer.shaped("codes", DType::uint8, codes_shape(shape, format));
+  const Array& codes = layer.shaped("codes", DType::uint8, codes_shape(shape, format));
 
   const auto part = [&](std::string_view name) -> std::optional<Array> {
     if (!description[name] && !layer.has(name)) return std::nullopt;
