@@ -54,8 +54,8 @@ def decode(options: argparse.Namespace) -> None:
         dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     rates = {}
     for name in options.models:
-        skip: list[str] | None = [] if name == "int4+head" else None
-        model = dense if name == "bfloat16" else bl.nn.quantize_model(copy.deepcopy(dense), "int4", skip=skip)
+        only = ["*"] if name == "int4+head" else []
+        model = dense if name == "bfloat16" else bl.nn.quantize_model(copy.deepcopy(dense), "int4", only=only)
         rates[name] = tokens_a_second(model)
         print(
             f"{name}: {rates[name]:.0f} tokens a second, {rates[name] / rates[options.models[0]]:.2f} times the first"

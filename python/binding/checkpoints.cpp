@@ -2,6 +2,7 @@
 #include "ops/checkpoints.hpp"
 
 #include "arrays.hpp"
+#include "formats/choice.hpp"
 #include "formats/model.hpp"
 #include "formats/own.hpp"
 #include "functions.hpp"
@@ -65,6 +66,17 @@ Reference save(Arguments in) {
   return none();
 }
 
+std::vector<std::string> strings_of(PyObject* tuple) {
+  std::vector<std::string> strings;
+  for (PyObject* item : items_of(tuple)) strings.push_back(string_of("a pattern", item));
+  return strings;
+}
+
+Reference chosen_modules(Arguments in) {
+  return tuple_of(formats::chosen_modules(strings_of(in[0]), strings_of(in[1]), strings_of(in[2])),
+                  [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
+}
+
 Reference part_names(Arguments /*none*/) {
   return tuple_of(formats::own_parts,
                   [](std::string_view name) { return PyUnicode_FromString(std::string(name).c_str()); });
@@ -89,6 +101,7 @@ std::vector<PyMethodDef> checkpoint_functions() {
   return {method<load, 2>("load"),
           method<load_model, 2>("load_model"),
           method<save, 2>("save"),
+          method<chosen_modules, 3>("chosen_modules"),
           method<part_names, 0>("part_names"),
           method<parts_of, 1>("parts_of"),
           method<from_parts, 2>("from_parts"),

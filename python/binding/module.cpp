@@ -103,6 +103,11 @@ std::optional<Activations> activations_of(PyObject* name) {
   return name == Py_None ? std::nullopt : std::optional(activations_named(string_of("activations", name)));
 }
 
+Reference check_activations(Arguments in) {
+  activations_of(in[0]);
+  return none();
+}
+
 Reference warmup(Arguments in) {
   const Weight& weight = weight_of(in[0]);
   const std::int64_t max_m = integer_of("max_m", in[1]);
@@ -274,6 +279,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::concat, 1>("concat"),
                             p::method<p::experts, 10>("experts"),
                             p::method<p::plans, 4>("plans"),
+                            p::method<p::check_activations, 1>("check_activations"),
                             p::method<p::warmup, 6>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),

@@ -71,7 +71,7 @@ def is_traced(x: Any, second: Any = None, third: Any = None) -> bool:
     torch = sys.modules["torch"]
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or torch.autograd.forward_ad._current_level >= 0:
         return True
     return bool(
         torch.is_grad_enabled()

@@ -14,6 +14,7 @@ from bitlathe._matmul import run_matmul
 from bitlathe._weight import Weight, numbered
 from bitlathe.errors import InvalidType, InvalidValue
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _library = torch.library.Library("bitlathe", "DEF")
 
@@ -68,37 +69,38 @@ _define(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.number, _, *rest = inputs
+    x, ctx.number, *_ = inputs
     ctx.shape, ctx.dtype = x.shape, x.dtype
     ctx.weight = numbered(ctx.number) if isinstance(ctx.number, int) else None  # it must live until the backward pass
-    ctx.rest = [item.shape if isinstance(item, Tensor) else item for item in rest]
 
 
 def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    of_x = of_bias = None
-    if ctx.needs_input_grad[0]:
+    (wants_x, _, _, wants_bias, *_), of_x, of_bias = ctx.needs_input_grad, None, None
+    if wants_x:
         of_x = torch.ops.bitlathe.matmul_transposed(gradient, ctx.number, ctx.shape[-1]).to(ctx.dtype)
-    if ctx.needs_input_grad[3]:
+    if wants_bias:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
     return of_x, None, None, of_bias, None, None, None
 
 
 def _keep_routes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _keep(ctx, inputs, output)
-    ctx.save_for_backward(inputs[3], inputs[4])
+    *_, ids, factors, bias, _ = inputs
+    ctx.save_for_backward(ids, factors, bias)
 
 
 def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (ids, factors), of_x, of_bias = ctx.saved_tensors, None, None
-    if ctx.needs_input_grad[4]:
+    (ids, factors, bias), of_x, of_bias = ctx.saved_tensors, None, None
+    wants_x, *_, wants_factors, wants_bias, _ = ctx.needs_input_grad
+    if wants_factors:
         raise InvalidValue("the operator has no gradient for routing_weights; call bl.experts, which has")
     if factors is not None:
         gradient = (gradient[:, None] * factors[..., None]).to(gradient.dtype)
-    if ctx.needs_input_grad[0]:
+    if wants_x:
         of_x = torch.ops.bitlathe.experts_transposed(gradient, ctx.number, ctx.shape[-1], ids)
         of_x = of_x.sum(1) if len(ctx.shape) == 2 else of_x
-    if ctx.needs_input_grad[5]:
-        of_bias = gradient.new_zeros(ctx.rest[2]).index_add(0, ids.flatten(), gradient.flatten(0, 1))
+    if wants_bias:
+        of_bias = gradient.new_zeros(bias.shape).index_add(0, ids.flatten(), gradient.flatten(0, 1))
     return of_x, None, None, None, None, of_bias, None
 
 
@@ -110,10 +112,12 @@ def _check_tensors(**arrays: Any) -> None:
     for name, array in arrays.items():
         if array is not None and not isinstance(array, Tensor):
             raise InvalidType(f"{name} must be a tensor where PyTorch follows x, not {type(array).__name__}")
+        if array is not None and forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise InvalidValue(f"{name} has a tangent, but there are gradients only in reverse mode")
 
 
 def traced_matmul(x: Tensor, w: Weight, bias: Any, activations: str | None, invariant: bool, out_dtype: Any) -> Any:
-    _check_tensors(bias=bias)
+    _check_tensors(x=x, bias=bias)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         if not isinstance(found := getattr(torch, dtype_name(out_dtype), None), torch.dtype):
             raise InvalidType(f"out_dtype is {out_dtype!r}, which PyTorch does not have")
@@ -122,7 +126,7 @@ def traced_matmul(x: Tensor, w: Weight, bias: Any, activations: str | None, inva
 
 
 def traced_experts(x: Tensor, w: Weight, ids: Any, factors: Any, bias: Any, activations: str | None) -> Any:
-    _check_tensors(expert_ids=ids, routing_weights=factors, bias=bias)
+    _check_tensors(x=x, expert_ids=ids, routing_weights=factors, bias=bias)
     if factors is None or not (factors.requires_grad and torch.is_grad_enabled()):
         return torch.ops.bitlathe.experts(x, w._number, w._shape[-2], ids, factors, bias, activations)
     if factors.shape != ids.shape:

@@ -113,6 +113,13 @@ class Weight:
         parts = {name: (part.dtype, part.shape, bytes_in(part).tobytes()) for name, part in self._parts().items()}
         return unpickled, (parts, self.device)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
+        raise InvalidValue(
+            f"PyTorch's {getattr(function, '__name__', function)} cannot take a Weight; use bl.matmul, or if a"
+            " model reads a layer's weight directly, skip that layer when quantizing"
+        )
+
     def __copy__(self) -> Weight:
         return self
 

@@ -1,11 +1,12 @@
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "cli/json.hpp"
 #include "cli/workload.hpp"
+#include "formats/choice.hpp"
 #include "formats/layer.hpp"
+#include "formats/model.hpp"
 #include "ops/checkpoints.hpp"
 #include "ops/packed_weight.hpp"
 #include "support/error.hpp"
@@ -18,22 +19,25 @@ using std::filesystem::path;
 
 constexpr std::string_view weight_suffix = ".weight";
 
-// Embeddings, the output layer that often shares them, and routers.
-constexpr std::array kept_in_floats{"*embed*",   "*embd*",   "*wte",           "*wpe",   "shared",
-                                    "*.shared",  "*lm_head", "output",         "*.gate", "*expert_gate",
-                                    "*gate_inp", "*router*", "*attention_bias"};
-
 std::string module_of(const std::string& name) { return name.substr(0, name.size() - weight_suffix.size()); }
 
-bool is_wanted(const std::string& name, const formats::Entry& entry, const QuantizeOptions& options) {
-  const ArrayView& view = entry.array.view;
-  if (entry.open || view.shape.size() != 2 || std::ranges::min(view.shape) < min_group_size || !is_float(view.dtype))
-    return false;
-  const std::string module = name.ends_with(weight_suffix) ? module_of(name) : name;
-  const auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), module.c_str(), 0) == 0; };
-  if (!name.ends_with(weight_suffix) || std::ranges::any_of(options.skip, matches)) return false;
-  return options.only.empty() ? std::ranges::none_of(kept_in_floats, matches)
-                              : std::ranges::any_of(options.only, matches);
+// The names of the tensors to quantize. 8-bit floats are codes, whose scales lie elsewhere.
+std::set<std::string> wanted_in(const formats::Entries& entries, const QuantizeOptions& options) {
+  std::vector<std::string> modules;
+  for (const auto& [name, entry] : entries) {
+    const ArrayView& view = entry.array.view;
+    const bool is_matrix = view.shape.size() == 2 && std::ranges::min(view.shape) >= min_group_size;
+    if (is_matrix && is_float(view.dtype) && size_of(view.dtype) > 1 && name.ends_with(weight_suffix))
+      modules.push_back(module_of(name));
+  }
+  std::set<std::string> wanted;
+  for (const std::string& module : formats::chosen_modules(modules, options.only, options.skip))
+    wanted.insert(module + std::string(weight_suffix));
+  if (wanted.empty() && std::ranges::none_of(entries, [](const auto& pair) { return pair.second.open != nullptr; })) {
+    throw value_error("'{}' has no layer to quantize: no matrix of floats that is named *.weight, and not left out",
+                      options.source);
+  }
+  return wanted;
 }
 
 // GPT-2's Conv1D holds its weight as [K, N].
@@ -45,20 +49,20 @@ bool is_transposed(const std::string& module, const formats::Settings& config) {
                         module.find(".crossattention.") != std::string::npos);
 }
 
-void write_model(const formats::Checkpoint& checkpoint, const path& file, const QuantizeOptions& options,
-                 Json& report) {
+void write_model(const formats::Checkpoint& checkpoint, const std::set<std::string>& wanted, const path& file,
+                 const QuantizeOptions& options, Json& report) {
   const std::optional<std::int64_t> group_size =
       options.group_size == 0 ? std::nullopt : std::optional(options.group_size.value_or(usual_group_size));
   std::int64_t room = 0;
   for (const auto& [name, entry] : checkpoint.entries) {
-    room += entry.open || is_wanted(name, entry, options)
+    room += entry.open || wanted.contains(name)
                 ? room_for_weight(name, 3)
                 : formats::SafetensorsWriter::room_for(name, entry.array.view.shape.size());
   }
   formats::SafetensorsWriter writer(file, room);
   for (std::size_t done = 0; const auto& [name, entry] : checkpoint.entries) {
     show_progress(done++, checkpoint.entries.size());
-    if (is_wanted(name, entry, options)) {
+    if (wanted.contains(name)) {
       const std::string module = module_of(name);
       const Array floats = is_transposed(module, checkpoint.config) ? formats::transposed(entry.array) : entry.array;
       try {
@@ -80,49 +84,60 @@ void write_model(const formats::Checkpoint& checkpoint, const path& file, const 
   writer.finish();
 }
 
-// The config and the tokenizer's files.
-void copy_companions(const formats::Settings& config, const path& from, const path& to) {
-  constexpr std::array endings{".json", ".txt", ".model", ".jinja", ".tiktoken"};
+// The tokenizer's files, and the settings for generation.
+void copy_companions(const path& from, const path& to) {
+  constexpr std::array endings{".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken"};
+  create_directories(to);
   for (const path& file : std::filesystem::directory_iterator(from)) {
     const std::string name = file.filename();
     const bool is_of_weights = name.ends_with(".index.json") || name.find("quant") != std::string::npos;
+    if (name == "additional_chat_templates" && is_directory(file)) copy_companions(file, to / name);
     if (name != "config.json" && !is_of_weights && is_regular_file(file) &&
         std::ranges::count(endings, file.extension().string()) > 0)
       write_file_atomically(to / name, read_file(file, 1 << 30));
   }
-  if (!config) return;
-  nlohmann::json plain = config.json();
-  plain.erase("quantization_config");
-  write_file_atomically(to / "config.json", plain.dump(2) + "\n");
+}
+
+// Only an earlier result may be replaced, and never the source.
+void check_output(const formats::Entries& entries, const path& file, bool with_config) {
+  std::error_code missing;
+  for (const auto& [name, entry] : entries) {
+    if (equivalent(file, entry.file, missing))
+      throw value_error("writing '{}' would replace the source; choose another place", file.string());
+  }
+  const auto is_beside = [&](const char* name) { return with_config && exists(file.parent_path() / name); };
+  const bool has_model = exists(file) && !std::filesystem::is_empty(file);
+  formats::Entries old;
+  if (is_beside("model.safetensors.index.json") ||
+      (has_model ? !read_safetensors(file, old) : is_beside("config.json")))
+    throw value_error("writing '{}' would replace another model; choose another place", file.string());
 }
 
 }  // namespace
 
 void quantize(const QuantizeOptions& options) {
-  const path source = options.source;
+  const path source = std::filesystem::absolute(options.source);
   const path output = options.output;
   const std::string format = format_named(options.format).name;
-  const formats::Checkpoint checkpoint = formats::open_checkpoint(source);
-  if (std::ranges::none_of(checkpoint.entries, [&](const auto& pair) {
-        return pair.second.open || is_wanted(pair.first, pair.second, options);
-      }))
-    throw value_error("'{}' has no layer to quantize: no matrix of floats that is named *.weight, and not left out",
-                      options.source);
+  if (const std::int64_t size = options.group_size.value_or(0); size != 0 && size < min_group_size)
+    throw value_error("--group-size is {} but must be at least {}, or 0 for one group a row", size, min_group_size);
   const bool is_file = normalized(output.extension().string()) == ".safetensors";
   const path file = is_file ? output : output / "model.safetensors";
-  for (const auto& [name, entry] : checkpoint.entries) {
-    std::error_code missing;
-    if (equivalent(file, entry.file, missing) || (!is_file && equivalent(output, source, missing)))
-      throw value_error("writing '{}' would replace the source; choose another place", options.output);
-  }
-  if (!is_file && exists(output / "model.safetensors.index.json"))
-    throw value_error("'{}' holds another model's shards; choose another place", options.output);
+  formats::Checkpoint checkpoint = formats::open_checkpoint(options.source);
+  if (!is_file && checkpoint.metadata) translate_gguf(checkpoint);
+  const std::set<std::string> wanted = wanted_in(checkpoint.entries, options);
+  check_output(checkpoint.entries, file, !is_file);
   if (!is_file) create_directories(output);
 
   Json report{
       {"output", file.string()}, {"format", format}, {"quantized", Json::array()}, {"converted", Json::array()}};
-  write_model(checkpoint, file, options, report);
-  if (!is_file && is_directory(source)) copy_companions(checkpoint.config, source, output);
+  write_model(checkpoint, wanted, file, options, report);
+  if (!is_file && checkpoint.config) {
+    nlohmann::json config = checkpoint.config.json();
+    config.erase("quantization_config");
+    write_file_atomically(output / "config.json", config.dump(2) + "\n");
+    if (!checkpoint.metadata) copy_companions(is_directory(source) ? source : source.parent_path(), output);
+  }
   std::int64_t before = 0;
   for (const auto& [name, entry] : checkpoint.entries) before += entry.stored_size();
   report.update({{"bytes_before", before}, {"bytes_after", file_size(file)}});

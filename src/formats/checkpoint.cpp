@@ -91,6 +91,10 @@ Settings quantization_of(const Settings& config, const path& folder) {
   Settings found = config["quantization_config"]
                        .otherwise(config["text_config"]["quantization_config"])
                        .otherwise(config["compression_config"]);
+  if (found["quant_method"].word() == "gptq" && !found["checkpoint_format"] && !found["format"]) {
+    Settings beside = settings_in(folder / "quantize_config.json");
+    if (beside["checkpoint_format"].otherwise(beside["format"])) return beside;  // it knows more
+  }
   if (found) return found;
   for (const char* name : {"quantize_config.json", "quant_config.json"}) {
     if (is_there(folder / name)) return Settings::read(folder / name);
@@ -145,7 +149,11 @@ Checkpoint open_checkpoint(const path& given) {
       is_own = read_safetensors(shard, checkpoint.entries);
   }
   const path folder = file.parent_path();
-  if (is_folder || !is_own) checkpoint.config = settings_in(folder / "config.json");
+  try {
+    checkpoint.config = settings_in(folder / "config.json");
+  } catch (const Error&) {
+    if (is_folder || !is_own) throw;  // our own file needs none
+  }
   gather_layers(checkpoint.entries, is_own ? Settings() : quantization_of(checkpoint.config, folder), is_own);
   return checkpoint;
 }

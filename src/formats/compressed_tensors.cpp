@@ -14,6 +14,13 @@ namespace bitlathe::formats {
 namespace {
 
 Grid block_of(const Settings& setting) {
+  if (setting.is_string()) {  // as in "128x128"
+    const std::string word = setting.word();
+    const std::int64_t rows = parse_integer(word.substr(0, word.find('x'))).value_or(0);
+    const std::int64_t columns = parse_integer(word.substr(word.find('x') + 1)).value_or(0);
+    if (std::min(rows, columns) < 1) throw setting.refusal("it must be the rows and the columns of a block");
+    return {std::min(rows, Grid::all), std::min(columns, Grid::all)};
+  }
   const std::vector<Settings> extents = setting.items();
   if (extents.size() != 2) throw setting.refusal("it must be the rows and the columns of a block");
   return {grid_extent(extents[0]), grid_extent(extents[1])};
@@ -158,7 +165,6 @@ WeightSource read_packed_integers(const Layer& layer) {
 }
 
 WeightSource read_scaled_bytes(const Layer& layer) {
-  if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
   const Array& weight = layer.tensor("weight");
   const std::string& format = layer.tensors.at("weight").kind;
   const Shape& shape = weight.view.shape;

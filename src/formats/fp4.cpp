@@ -6,7 +6,6 @@ namespace bitlathe::formats {
 
 // compressed-tensors divides by its global scale, and ModelOpt multiplies.
 WeightSource read_nvfp4(const Layer& layer) {
-  if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
   const bool divides = layer.has("weight_global_scale");
   const Array& codes = layer.tensor(divides ? "weight_packed" : "weight", DType::uint8, 2);
   const Shape shape{codes.view.shape[0], 2 * codes.view.shape[1]};

@@ -48,6 +48,9 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
   const auto has = [&](std::string_view name) { return checkpoint.entries.contains(name); };
   if (setting("expert_count").integer(0) > 0) throw setting("expert_count").refusal("only dense models are supported");
   setting("rope.scaling.type").one_of({"none"}, "none");
+  const Settings factor = setting("rope.scaling.factor").otherwise(setting("rope.scale_linear"));
+  if (!setting("rope.scaling.type") && factor && factor.number() != 0 && factor.number() != 1)
+    throw factor.refusal("scaled positions are not supported");
   Json config{{"model_type", architecture},
               {"rms_norm_eps", setting("attention.layer_norm_rms_epsilon").number()},
               {"rope_theta", setting("rope.freq_base") ? setting("rope.freq_base").number() : 10000},

@@ -78,9 +78,8 @@ const std::vector<Reader>& readers() {
 void check_compressed_tensors(const Settings& config) {
   const std::initializer_list<std::string_view> formats{"pack-quantized",  "float-quantized",      "int-quantized",
                                                         "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"};
-  const std::string format = config["format"].one_of(formats);
   for (const Settings& group : config["config_groups"].items()) {
-    if (group["weights"]) group["format"].one_of(formats, format);
+    if (group["weights"]) group["format"].otherwise(config["format"]).one_of(formats);
   }
   config["sparsity_config"]["format"].one_of({"dense"}, "dense");
   if (!config["transform_config"]["config_groups"].items().empty())
@@ -146,7 +145,10 @@ void gather(Entries& entries, const std::string& name, const Reader& reader, Lay
                       entry.file, reader.methods[0], layer.method);
   }
   for (const std::string& tensor : taken) entries.erase(tensor);
-  entry.open = [read = reader.read, layer = std::move(layer)] { return read(layer); };
+  entry.open = [read = reader.read, layer = std::move(layer)] {
+    if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
+    return read(layer);
+  };
   add_entry(entries, name, std::move(entry));
 }
 
@@ -162,7 +164,9 @@ void gather_layers(Entries& entries, const Settings& quantization, bool is_own) 
     const bool is_codes =
         dtype == DType::e4m3 || (is_integer(dtype) && (name.ends_with(".weight") || name.ends_with("scales")));
     if (!entry.open && (entry.kind == e5m2_kind || (quantization && is_codes)))
-      throw value_error("'{}' in '{}' is {}, but the rest of its layer is missing", name, entry.file, entry.kind);
+      throw value_error(
+          "'{}' in '{}' is {}, but the rest of its layer is missing, or has a layout that is not supported", name,
+          entry.file, entry.kind);
   }
 }
 

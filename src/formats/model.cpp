@@ -57,8 +57,9 @@ Entry stack_of(Named parts, std::int64_t for_each) {
     std::vector<WeightSource> own;
     for (const auto& [name, entry] : parts) {
       own.push_back(open_weight(name, entry));
-      if (std::ssize(own) == for_each) experts.push_back(for_each > 1 ? joined(own) : own[0]);
-      if (std::ssize(own) == for_each) own.clear();
+      if (std::ssize(own) < for_each) continue;
+      experts.push_back(for_each > 1 ? joined(own) : own[0]);
+      own.clear();
     }
     return stacked(std::move(experts));
   };

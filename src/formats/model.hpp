@@ -10,7 +10,7 @@ namespace bitlathe::formats {
 // rows, and each layer's experts become the two stacks gate_up_proj and down_proj. Returns the config, as JSON.
 std::string as_model(Checkpoint& checkpoint);
 
-// For `as_model`.
+// The part of that which concerns GGUF.
 void translate_gguf(Checkpoint& checkpoint);
 
 }  // namespace bitlathe::formats

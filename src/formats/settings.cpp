@@ -17,23 +17,32 @@ constexpr std::size_t max_size = 100'000'000;  // as safetensors has it
 constexpr int max_depth = 100;
 constexpr int max_values = 2'000'000;
 
-// Before any of it takes memory or stack.
-void check_limits(std::string_view json, std::string_view origin) {
+// Checks the limits before the text takes memory or stack. Python writes Infinity and NaN, which JSON lacks; they
+// become the objects that transformers writes for them.
+std::string strict(std::string_view json, std::string_view origin) {
   if (json.size() > max_size) throw value_error("{} has {} bytes, but the limit is {}", origin, json.size(), max_size);
   int depth = 0;
   int values = 0;
   bool in_string = false;
+  std::string result;
+  std::size_t copied = 0;
   for (std::size_t i = 0; i < json.size(); ++i) {
     const char letter = json[i];
     if (letter == '\\') ++i;
     if (letter == '"') in_string = !in_string;
     if (in_string) continue;
+    for (const std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (i < copied || letter != word[0] || !json.substr(i).starts_with(word) || ++values > max_values) continue;
+      result += text(R"({}{{"__float__":"{}"}})", json.substr(copied, i - copied), word);
+      copied = i + word.size();
+    }
     const bool opens = letter == '[' || letter == '{';
     if (letter == ']' || letter == '}') --depth;
     if (opens && ++depth > max_depth) throw value_error("{} is nested more than {} deep", origin, max_depth);
     if ((opens || letter == ',') && ++values > max_values)
       throw value_error("{} has more than {} values", origin, max_values);
   }
+  return result.append(json.substr(copied));
 }
 
 }  // namespace
@@ -42,10 +51,9 @@ Settings::Settings(Json root, std::string origin)
     : value_(std::make_shared<const Json>(std::move(root))), origin_(std::move(origin)) {}
 
 Settings Settings::parse(std::string_view json, std::string origin) {
-  check_limits(json, origin);
   Json root;
   try {
-    root = Json::parse(json);
+    root = Json::parse(strict(json, origin));
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
     throw value_error("{} is not JSON in UTF-8: {}", origin, cause.substr(cause.find(' ') + 1, 300));

@@ -26,21 +26,25 @@ double expected_shares(int width, double pairs, double experts) {
   if (width == 1) return pairs;
   const double mean = pairs / experts;
   if (mean > 8 * width) return pairs / width + experts / 2;
-  const double spread = std::sqrt(2 * mean + mean * mean / 50);
+  constexpr double unevenness = 0.1;  // of the experts' popularity
+  const double spread = std::sqrt(2 * (mean + std::pow(unevenness * mean, 2)));
   double shares = 1 - std::exp(-mean);
-  for (int full = 1; full <= 12; ++full) shares += std::erfc((full * width + 0.5 - mean) / spread) / 2;
+  for (int full = 1; full * width < mean + 3 * spread; ++full)
+    shares += std::erfc((full * width + 0.5 - mean) / spread) / 2;
   return shares * experts;
 }
 
-// Best first. On an H100, decoding a share's weights takes as long as multiplying them with 85 tokens.
+// Best first, by times on an H100.
 std::array<int, widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
   const auto experts = static_cast<double>(weight.shape[0]);
-  const double for_token = static_cast<double>(weight.size) / experts / 2.7e6 / (85 + 8);
-  constexpr double sorting = 6;  // microseconds
+  constexpr double decoding = 85;      // a share's weights take as long as multiplying them with so many tokens
+  constexpr double bandwidth = 2.7e6;  // bytes a microsecond, which a share of 8 reaches
+  constexpr double sorting = 6;        // microseconds
+  const double for_token = static_cast<double>(weight.size) / experts / bandwidth / (decoding + 8);
   std::array<std::pair<double, int>, widths.size()> times{};
   std::ranges::transform(widths, times.begin(), [&](int width) {
     const double shares = expected_shares(width, static_cast<double>(pairs), experts);
-    return std::pair(shares * (85 + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
+    return std::pair(shares * (decoding + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
   });
   std::ranges::sort(times);
   std::array<int, widths.size()> ranked{};
@@ -59,7 +63,7 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
   const auto bucket = static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(pairs)));  // which shares kernels
   GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
-  problem.rows *= std::llround(expected_shares(width, bucket, static_cast<double>(weight.shape[0])) + 0.49);
+  problem.rows *= std::llround(std::ceil(expected_shares(width, bucket, static_cast<double>(weight.shape[0]))));
   std::vector<GpuPlan> plans;
   for (GpuPlan plan : gpu_plans(problem)) {
     if (!plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan))) continue;

@@ -155,6 +155,13 @@ def test_settings_that_vary_by_layer_in_a_file_of_their_own_saved_on_windows(tmp
     np.testing.assert_array_equal(loaded["b"].dequantize(), others)
 
 
+def test_a_gptq_format_that_only_the_older_file_states(tmp_path):
+    tensors, config, values = gptq(version=2)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(config))
+    write_folder(tmp_path, tensors, config | {"checkpoint_format": None})
+    np.testing.assert_array_equal(bl.load(tmp_path)[LAYER].dequantize(), values)
+
+
 def test_arrays_are_copies_that_outlive_their_file(tmp_path):
     tensors = {"odd": np.uint8([1]), "a": np.float32([[1, 2]]), "b": np.array([3], BF16), "none": np.zeros((0, 2), "f")}
     (path := tmp_path / "x.safetensors").write_bytes(safetensors_bytes(tensors))

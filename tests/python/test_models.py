@@ -61,11 +61,13 @@ def count_weights(model):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_quantize_model(place, kind):
+def test_quantize_model(place, kind, tmp_path):
     dense = random_model(kind)
     ours = bl.nn.quantize_model(copy.deepcopy(dense), "int4", 32).to(place)
     assert count_weights(ours) == {"llama": 14, "gpt2": 8}.get(kind, 12)
     assert_same(ours, give_values(dense, ours))
+    ours.save_pretrained(tmp_path)
+    assert_same(bl.nn.from_pretrained(tmp_path), dense)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "qwen3_moe"])
@@ -94,6 +96,15 @@ def test_the_command_keeps_its_source_and_names_a_bad_layer(tmp_path):
     ):
         done = command("quantize", path, "-o", output)
         assert done.returncode == 1 and words in done.stderr and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_command_replaces_only_its_own_results(tmp_path):
+    for name in ("source", "other"):
+        random_model("gpt2").save_pretrained(tmp_path / name)
+    assert "would replace another model" in command("quantize", tmp_path / "source", "-o", tmp_path / "other").stderr
+    for _ in range(2):
+        assert command("quantize", tmp_path / "source/model.safetensors", "-o", tmp_path / "out").returncode == 0
+    assert count_weights(bl.nn.from_pretrained(tmp_path / "out", dtype="auto")) == 8
 
 
 def write_model(folder, dense, tensors, quantization):
@@ -143,6 +154,39 @@ def test_a_config_that_describes_another_model(changes, left_out, words, tmp_pat
         bl.nn.from_pretrained(tmp_path)
 
 
+def test_awq_divides_an_activation(tmp_path):
+    dense, scales = random_model("gpt_neox", SIZES | {"num_attention_heads": 4}), torch.rand(128) + 0.5
+    tensors = {name: tensor.numpy().copy() for name, tensor in dense.named_parameters()}
+    tensors["gpt_neox.layers.1.mlp.dense_4h_to_h.weight"] *= scales.numpy()
+    write_model(tmp_path, dense, tensors | {"gpt_neox.layers.1.mlp.act.scales": scales.numpy()}, None)
+    assert_same(bl.nn.from_pretrained(tmp_path), dense)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model.layers.0.mlp.up_proj.weight": np.ones((128, 64), np.int8)}, "holds torch.int8 codes"),
+        ({"model.layers.0.mlp.factor": np.ones(3, np.float32)}, "factor' has no place"),
+    ],
+)
+def test_tensors_that_would_be_misread(changes, words, tmp_path):
+    dense = random_model("llama")
+    write_model(tmp_path, dense, {name: tensor.numpy() for name, tensor in dense.named_parameters()} | changes, None)
+    with pytest.raises(ValueError, match=words):
+        bl.nn.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("infinity", ["Infinity", '{"__float__": "Infinity"}'])
+def test_a_config_with_an_infinity(infinity, tmp_path):
+    random_model("gpt2").save_pretrained(tmp_path)
+    text = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(text.replace("{", f'{{"limits": ["NaN", {infinity}, -Infinity],', 1))
+    assert bl.nn.from_pretrained(tmp_path).config.limits == ["NaN", np.inf, -np.inf]
+    (tmp_path / "config.json").write_text(text.replace('"n_head": 2', '"n_head": 0'))
+    with pytest.raises(bl.Error, match="cannot build the config"):
+        bl.nn.from_pretrained(tmp_path)
+
+
 def test_gpt_oss(place, tmp_path):
     dense = random_model("gpt_oss")
     tensors = {name: tensor.numpy() for name, tensor in dense.named_parameters()}
@@ -178,6 +222,10 @@ def test_a_gguf_model(place, kind, tmp_path):
     ours = bl.nn.from_pretrained(tmp_path / "m.gguf", place, torch.float32)
     assert isinstance(ours.lm_head, bl.nn.Linear)
     assert_same(ours, dense)
+    ours.save_pretrained(tmp_path / "saved")
+    assert_same(bl.nn.from_pretrained(tmp_path / "saved/model.safetensors"), dense)
+    command("quantize", tmp_path / "m.gguf", "-o", tmp_path / "converted", "--skip", "k_proj")
+    assert_same(bl.nn.from_pretrained(tmp_path / "converted"), dense)
 
 
 @pytest.mark.skipif(not (DATA / "text").is_dir(), reason="the text is absent; set BITLATHE_TEST_DATA")

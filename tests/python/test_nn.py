@@ -124,6 +124,25 @@ def test_which_layers_are_quantized():
         bl.nn.quantize_model(model, "int4")
 
 
+def test_patterns_add_to_what_is_left():
+    def quantized(**patterns):
+        layers = torch.nn.ModuleDict({name: torch.nn.Linear(16, 16) for name in ("up", "down", "gate", "lm_head")})
+        bl.nn.quantize_model(torch.nn.Sequential(layers), "int4", **patterns)
+        return [name for name, layer in layers.items() if isinstance(layer, bl.nn.Linear)]
+
+    assert quantized(skip="down") == ["up"] and quantized(only="*", skip=["0.u?"]) == ["down", "gate", "lm_head"]
+    with pytest.raises(ValueError, match="'donw' matches no layer"):
+        quantized(skip="donw")
+
+
+def test_what_cannot_be_followed_is_refused():
+    ours, x = layers("cpu")[0], torch.ones(256)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="tangent"):
+        ours(torch.autograd.forward_ad.make_dual(x, x))
+    with pytest.raises(ValueError, match="skip that layer"):
+        ours.weight @ x
+
+
 def test_two_processes_share_a_layer(tmp_path):
     source = f"""
         import os, sys

@@ -35,6 +35,7 @@ class Linear(Packed):
         super().__init__(weight)
         if len(weight.shape) != 2:
             raise InvalidValue(f"a Linear takes a weight [N, K], but this one has shape {list(weight.shape)}")
+        _core.check_activations(activations)
         self.out_features, self.in_features = weight.shape
         self.activations, self.batch_invariant = activations, batch_invariant
         self.place: Place | None = None

@@ -1,0 +1,156 @@
+"""Puts a checkpoint's tensors into a model of transformers whose parameters are still on the meta device."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from bitlathe._operators import dense
+from bitlathe._weight import Weight
+from bitlathe.errors import InvalidValue
+from bitlathe.nn._experts import STACKS, Experts, holds_experts, keep_names_on_saving
+from bitlathe.nn._linear import Linear
+from bitlathe.nn._packed import Packed
+from bitlathe.nn._quantize import matrix_of
+
+# Static scales of activations and of the cache, which stay in floats here, and constants that old files hold.
+UNUSED = (
+    r"\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point|scale_ub)|_?amax)$"
+    r"|\.(inv_freq|position_ids|attn\.bias|masked_bias)$"
+)
+
+
+class DividedActivation(torch.nn.Module):  # type: ignore[misc]
+    """AWQ divides some models' activations by what it has multiplied the next layer's columns with."""
+
+    def __init__(self, activation: Any, scales: Any) -> None:
+        super().__init__()
+        self.activation, self.scales = activation, torch.nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, x: Any) -> Any:
+        return self.activation(x) / self.scales.to(x.dtype)
+
+
+def _rename(tensors: dict[str, Any], model: Any) -> None:
+    """To the names of the model's parameters, so a quantized layer's gets its ".weight" back."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    places, renamed = model.state_dict(), {}
+    for name, tensor in tensors.items():
+        full = f"{name}.weight" if isinstance(tensor, Weight) else name
+        found = [rename_source_key(each, renamings, [], model.base_model_prefix, places)[0] for each in (full, name)]
+        renamed[next((each for each in (full, *found) if each in places), found[0])] = tensor
+    tensors.clear()
+    tensors.update(renamed)
+
+
+def _check_shape(name: str, given: Any, wanted: Any) -> None:
+    if tuple(given.shape) != tuple(wanted.shape):
+        raise InvalidValue(f"{name!r} has shape {list(given.shape)}, but the config calls for {list(wanted.shape)}")
+
+
+def _set_tensors(model: Any, tensors: dict[str, Any], device: Any) -> None:
+    """All but those of the layers that stay quantized. A quantized embedding is decoded."""
+    in_float32 = model._keep_in_fp32_modules_strict | (
+        model._keep_in_fp32_modules if model.dtype == torch.float16 else set()
+    )
+    for name, place in model.state_dict(keep_vars=True).items():
+        owner, _, attribute = name.rpartition(".")
+        module, tensor = model.get_submodule(owner), tensors.get(name)
+        stays = isinstance(tensor, Weight) and (holds_experts(module) or matrix_of(module) is not None)
+        if tensor is None or stays:
+            continue
+        _check_shape(name, tensors.pop(name), place)
+        if (
+            place.is_floating_point()
+            and not isinstance(tensor, Weight)
+            and (tensor.itemsize == 1 or not tensor.is_floating_point())
+        ):
+            raise InvalidValue(f"{name!r} holds {tensor.dtype} codes, in a format that the config does not name")
+        is_wide = place.is_floating_point() and any(re.search(pattern, name) for pattern in in_float32)
+        like = torch.empty(0, dtype=torch.float32 if is_wide else place.dtype, device=device)
+        values = dense(tensor, like) if isinstance(tensor, Weight) else tensor.to(like)
+        is_parameter = isinstance(place, torch.nn.Parameter)
+        setattr(module, attribute, torch.nn.Parameter(values, place.requires_grad) if is_parameter else values)
+
+
+def _tie(model: Any) -> None:
+    for pair in model.all_tied_weights_keys.items():
+        for target, source in (pair, pair[::-1]):
+            if model.get_parameter(target).is_meta and not model.get_parameter(source).is_meta:
+                owner, _, attribute = target.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+
+
+def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -> None:
+    for name, module in list(model.named_modules()):
+        if isinstance(tensors.get(f"{name}.weight"), Weight):
+            _check_shape(name, tensors[f"{name}.weight"], matrix_of(module))
+            if module.bias is not None and module.bias.is_meta:
+                raise InvalidValue(f"'{name}.bias' is missing")
+            model.set_submodule(name, Linear(tensors.pop(f"{name}.weight"), module.bias, activations))
+            if model.all_tied_weights_keys.pop(f"{name}.weight", None):
+                model.config.get_text_config().tie_word_embeddings = False
+        elif holds_experts(module) and any(found := [f"{name}.{stack}" in tensors for stack in STACKS]):
+            if not all(found):
+                raise InvalidValue(
+                    f"the experts of {name!r} must all be there, and be quantized in all their projections or in none"
+                )
+            try:
+                model.set_submodule(
+                    name, Experts(module, [tensors.pop(f"{name}.{each}") for each in STACKS], activations)
+                )
+            except InvalidValue as error:
+                raise InvalidValue(f"in {name!r}, {error}") from None
+
+
+def _set_extras(model: Any, tensors: dict[str, Any]) -> None:
+    """What quantized checkpoints add to a model. Each stays in its `state_dict`."""
+    if (slowdowns := tensors.pop("rope_freqs.weight", None)) is not None:  # GGUF's form of Llama 3's scaled positions
+        _check_shape("rope_freqs.weight", slowdowns, model.model.rotary_emb.inv_freq)
+        model.model.rotary_emb.inv_freq /= slowdowns.cpu()
+        model.rope_freqs = torch.nn.Module()
+        model.rope_freqs.register_buffer("weight", slowdowns)
+    for name, module in list(model.named_modules()):
+        scales = tensors.get(f"{name}.scales")
+        if name.endswith((".act", ".gelu_impl")) and getattr(scales, "ndim", 0) == 1:
+            model.set_submodule(name, DividedActivation(module, tensors.pop(f"{name}.scales")))
+
+
+def _changes_the_model(name: str, model: Any) -> bool:
+    """Whether a tensor with no place lies in a quantized layer or the model's blocks, as no other task's head does."""
+    module = model
+    for key in name.split("."):
+        if isinstance(module, Packed | Experts | torch.nn.ModuleList):
+            return True
+        if (module := module._modules.get(key)) is None:
+            break
+    return False
+
+
+def _check_complete(model: Any, left: dict[str, Any]) -> None:
+    if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise InvalidValue(f"{missing[0]!r} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+    unused = "|".join([UNUSED, *(model._keys_to_ignore_on_load_unexpected or ())])
+    # GPTQ's writers give every layer a bias, of zeros if it has none.
+    names = [name for name in left if not re.search(unused, name) and (not name.endswith(".bias") or left[name].any())]
+    if harmful := [name for name in names if _changes_the_model(name, model)]:
+        raise InvalidValue(f"{harmful[0]!r} has no place in the model that the config describes")
+    if names:
+        warnings.warn(f"{type(model).__name__} does not use {names[0]!r} ({len(names)} in all)", stacklevel=4)
+
+
+def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | None) -> None:
+    """Empties `tensors`, so that each is freed once it has been converted."""
+    _rename(tensors, model)
+    for target, source in model.all_tied_weights_keys.items():  # an output layer gains from the embedding's codes
+        if isinstance(tensors.get(source), Weight):
+            tensors.setdefault(target, tensors[source])
+    _set_tensors(model, tensors, device)
+    _tie(model)
+    _set_weights(model, tensors, activations)
+    _set_extras(model, tensors)
+    _check_complete(model, tensors)
+    keep_names_on_saving(model)
