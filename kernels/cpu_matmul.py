@@ -26,7 +26,11 @@ MAX_STREAMS = 2 if LANES == 8 else 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
 HEIGHT = VECTORS * LANES
 PREFETCH_WORDS = 32 * LANES
-PREFETCH_RECORDS = 256  # bytes
+
+
+def records_ahead(weight, form):
+    """How many bytes to prefetch ahead: as many columns as of the words, or four cache lines."""
+    return max(2 * PREFETCH_WORDS // form.bits // weight.span * weight.record_size, 256)
 
 
 def rounded_step(rows, place, codes, x, notes, number, first_column, form):
@@ -59,7 +63,7 @@ def add_multiples(totals, vectors, factor):
     return [multiply_add(vector, FLOATS(factor), total) for total, vector in zip(totals, vectors)]
 
 
-def add_tiles(sums, rows, cursor, x, notes, tiles, form):
+def add_tiles(sums, rows, cursor, x, notes, tiles, ahead, form):
     """`sums` has a line for the products, which lack the rows' factors, and a line for the offsets."""
     parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
     totals, (place, left) = [sums[0, v] for v in range(VECTORS)], cursor.start
@@ -69,7 +73,9 @@ def add_tiles(sums, rows, cursor, x, notes, tiles, form):
             prefetch(codes[0].words[codes[0].first + rows.lane * form.bits + line + PREFETCH_WORDS])
         for part in T.unroll(parts):
             number = k * parts + part
-            prefetch(rows.records[place + PREFETCH_RECORDS])
+            prefetch(rows.records[place + ahead])
+            if rows.weight.record_size > 64:
+                prefetch(rows.records[place + ahead + 64])
             products = add_step(rows, place, codes, x, notes, number, part * form.step, form)
             totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, rows.scales(place)), totals)]
             if rows.weight.has_offsets:
@@ -109,12 +115,16 @@ def one_token(
         for word in range(0, PREFETCH_WORDS, 16):
             for row_tile in range(first_tile, end_tile):
                 prefetch(packed[row_tile, word])
+        ahead = records_ahead(weight, form)
+        for byte in range(0, ahead, 64):
+            for row_tile in range(first_tile, end_tile):
+                prefetch(records[row_tile, byte])
 
         for k in range(T.int64(0), k_tiles, turn):
             cursor, tiles = Cursor(weight, 32 * k, form.step), range(k, min(k + turn, k_tiles))
             for strip in range(strips):
                 rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
-                add_tiles(sums[strip], rows, cursor, x[token], notes[token], tiles, form)
+                add_tiles(sums[strip], rows, cursor, x[token], notes[token], tiles, ahead, form)
 
         for strip in range(strips):
             for v, factor in enumerate(Rows(weight, first_vector + strip * VECTORS, VECTORS).factors):
