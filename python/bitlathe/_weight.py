@@ -155,10 +155,10 @@ def quantize(a: Any, dtype: str, group_size: int | EllipsisType | None = ..., *,
 
 def concat(weights: Iterable[Weight]) -> Weight:
     """The weights' rows, one after another, as for a fused layer. Each keeps its values."""
-    given = list(weights) if isinstance(weights, Iterable) else [None]
-    if not all(isinstance(weight, Weight) for weight in given):
+    given = list(weights) if isinstance(weights, Iterable) else None
+    if given is None or not all(isinstance(weight, Weight) for weight in given):
         raise InvalidType("concat takes a list of Weights")
-    return Weight._holding(_core.concat(tuple(weight._handle for weight in given if weight is not None)))
+    return Weight._holding(_core.concat(tuple(weight._handle for weight in given)))
 
 
 def codebook(values: Any) -> str:

@@ -3,6 +3,7 @@
 //   0 2 4 6 1 3 5 7
 #include "formats/layer.hpp"
 #include "support/error.hpp"
+#include "support/integers.hpp"
 #include "types/array_view.hpp"
 
 namespace bitlathe::formats {
@@ -12,7 +13,7 @@ void read_rows(const ArrayView& packed, std::int64_t first_row, std::span<Code> 
   const std::int64_t columns = packed.shape[0];
   const std::int64_t rows = std::ssize(codes) / columns;
   const std::vector<std::uint32_t> words =
-      word_columns(packed, first_row / 8, (first_row + rows + 7) / 8 - first_row / 8);
+      word_columns(packed, first_row / 8, ceil_div(first_row + rows, 8) - first_row / 8);
   for (std::int64_t row = 0; row < rows; ++row) {
     const std::int64_t place = first_row % 8 + row;
     const std::uint32_t* own = &words[place / 8 * columns];

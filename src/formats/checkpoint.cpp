@@ -54,15 +54,19 @@ Paths shards_beside(const path& file) {
 
 Entries read_indexed(const path& index) {
   const Settings places = Settings::read(index)["weight_map"];
-  if (places.items().empty()) throw places.refusal("it must say which file holds each tensor");
+  const std::vector<Settings> listed = places.items();
+  if (listed.empty()) throw places.refusal("it must say which file holds each tensor");
   Entries entries;
   std::set<path> read;
-  for (const Settings& place : places.items()) {
+  for (const Settings& place : listed) {
     const path name = place.string();
     if (name.is_absolute() || std::ranges::count(name, "..") > 0) throw place.refusal("a shard must be in its folder");
     const path file = index.parent_path() / name;
-    if (!is_there(file)) throw system_error("the shard '{}', which holds '{}', is missing", file.string(), place.key());
-    if (read.insert(file).second) read_safetensors(file, entries);
+    if (read.insert(file).second) {
+      if (!is_there(file))
+        throw system_error("the shard '{}', which holds '{}', is missing", file.string(), place.key());
+      read_safetensors(file, entries);
+    }
     if (!entries.contains(place.key())) throw place.refusal(text("'{}' has no such tensor", file.string()));
   }
   return entries;

@@ -9,6 +9,7 @@
 #include "ops/packed_weight.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
+#include "support/integers.hpp"
 #include "support/mapped_file.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -21,7 +22,7 @@ Array array_on(Device& device, const ArrayView& stored) {
   constexpr std::int64_t run = 4 << 20;
   Array array = new_array(device, stored.dtype, stored.shape);
   const std::int64_t size = bytes_of(stored);
-  cpu::parallel_for((size + run - 1) / run, [&](std::int64_t i) {
+  cpu::parallel_for(ceil_div(size, run), [&](std::int64_t i) {
     device.upload(static_cast<std::byte*>(array.view.data) + i * run,
                   static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
                   device.thread_stream());

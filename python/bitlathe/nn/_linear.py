@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from bitlathe import _core
 from bitlathe._arrays import is_traced
-from bitlathe._matmul import matmul
+from bitlathe._matmul import run_matmul
 from bitlathe._operators import traced_matmul
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
@@ -53,7 +53,7 @@ class Linear(Packed):
         if is_traced(x, bias):
             return traced_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None)
         if not x.is_cuda or x.itemsize == 1 or x.is_neg():
-            return matmul(x, self.weight, bias, self.activations, self.batch_invariant)
+            return run_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None, None, None)
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
         y, share = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
         added, stream = None if bias is None else share(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
