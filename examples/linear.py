@@ -28,23 +28,9 @@ def linear(
 
 
 if __name__ == "__main__":
-    import argparse
-
     import numpy as np
+    from harness import check, launch, normal, rng
 
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
-    rng = np.random.default_rng(0)
-    x, w = rng.standard_normal((70, 50)).astype(np.float16), rng.integers(-128, 128, (90, 50), np.int8)
-    y = np.empty((70, 90), np.float16)
-    if device.startswith("cuda"):
-        import torch
-
-        arrays = [torch.from_numpy(array).to(device) for array in (x, w, y)]
-        linear(*arrays)
-        y = arrays[2].cpu().numpy()
-    else:
-        linear(x, w, y, device=device)
-    np.testing.assert_allclose(y, x.astype(np.float64) @ w.T, rtol=1e-3, atol=1e-2)
-    print(f"linear on {device} matches NumPy")
+    x, w, y = normal(70, 50), rng.integers(-128, 128, (90, 50), np.int8), np.empty((70, 90), np.float16)
+    launch(linear, x, w, y)
+    check("linear", y, x.astype(np.float64) @ w.T)

@@ -13,7 +13,7 @@ from bitlathe.kernels.gpu_scales import early_global_scales
 from bitlathe.kernels.hopper_exchange import Parts
 from bitlathe.kernels.hopper_multiply import new_sums
 from bitlathe.kernels.hopper_ring import Jobs, Ring, Stage, feed
-from bitlathe.kernels.instructions.hopper import pin, publish_barriers, set_registers, wait_for_phase
+from bitlathe.kernels.instructions.hopper import lend_registers, pin, publish_barriers, wait_for_phase
 from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
 from bitlathe.kernels.packing import Tile
 
@@ -37,16 +37,6 @@ def late_launch(ring, jobs, plan):
         return -1
     is_short = plan.stages + 2 <= jobs.end - jobs.begin < SHORT_JOB // ring.weights_size
     return pin(jobs.end - plan.stages - 2 if is_short else -1)
-
-
-def lend_registers(is_consumer, warps, keeps_few):
-    """The feeders' warpgroup gives the others what it can spare, and nearly all if they hold two tiles' products.
-
-    A scheduler has 512 registers for each lane, which its warps were given in equal eights.
-    """
-    kept, groups = 24 if keeps_few else 40, warps // 4
-    pool = 512 // (groups + 1) // 8 * 8 * (groups + 1)
-    set_registers("inc", (pool - kept) // groups // 8 * 8) if is_consumer else set_registers("dec", kept)
 
 
 def consume(ring, jobs, parts, launch_step, warp, global_scales, boost, whole, plan):

@@ -213,6 +213,16 @@ def set_registers(direction, count):
     T.ptx("setmaxnreg.{direction}.sync.aligned.u32 {count};", needs="sm_90a")
 
 
+def lend_registers(is_consumer, warps, keeps_few):
+    """The feeders' warpgroup gives the others what it can spare, and nearly all if they hold two tiles' products.
+
+    A scheduler has 512 registers for each lane, which its warps were given in equal eights.
+    """
+    kept, groups = 24 if keeps_few else 40, warps // 4
+    pool = 512 // (groups + 1) // 8 * 8 * (groups + 1)
+    set_registers("inc", (pool - kept) // groups // 8 * 8) if is_consumer else set_registers("dec", kept)
+
+
 @T.instruction(scope="warp")
 def store_transposed(row: T.place, pairs):
     """The reverse of `ldmatrix`, with each of the four matrices transposed."""

@@ -49,6 +49,15 @@ def ldmatrix(row: T.place):
     return T.uint32[4]([T.shuffle(own, 8 * matrix + T.lane() // 4)[T.lane() % 4] for matrix in range(4)])
 
 
+@T.instruction(scope="warp")
+def ldmatrix_transposed(row: T.place):
+    """The same with each matrix transposed."""
+    T.ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {result}, [{row}];")
+    own, lane = T.load(row, T.uint16[8]), T.lane()
+    halves = [T.shuffle(own, 8 * matrix + lane % 4 * 2 + i)[lane // 4] for matrix in range(4) for i in range(2)]
+    return T.bitcast(T.uint16[8](halves), T.uint32[4])
+
+
 @T.instruction(effect="async_copy")
 def copy_async(target: T.place, source: T.place, wanted):
     """Starts to copy 16 bytes from global to shared memory. `wanted` is 16, or 0 to write zeros and read nothing."""

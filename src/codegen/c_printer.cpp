@@ -127,6 +127,44 @@ std::string CPrinter::arithmetic(const ir::Op& op) {
   return promoted ? text("({})({})", type_name(type), result) : result;
 }
 
+std::string CPrinter::printf_arguments(const ir::Op& print) {
+  std::string pattern;
+  std::string values;
+  auto next = print.operands.begin();
+  for (const char c : print.text) {
+    if (c != ir::hole) {
+      pattern += c == '%' ? "%%" : std::string(1, c);
+      continue;
+    }
+    const DType dtype = kernel_->type(*next).dtype;
+    pattern += dtype == DType::float64 ? "%g" : dtype == DType::int64 ? "%lld" : "%llu";
+    values += ", " + whole(*next++);
+  }
+  return quoted(pattern) + values;
+}
+
+std::string CPrinter::swap_loop(const ir::Op& atomic, std::string_view swap) {
+  const ir::Type type = kernel_->type(atomic.operands[1]);
+  const ir::Type word{type.size() == 4 ? DType::uint32 : DType::uint64};
+  const auto code = static_cast<OpCode>(atomic.number);
+  const std::string name = text("atomic_{}_{}", name_of(code), short_name_of(type.dtype));
+  const std::string_view combined = code == OpCode::add       ? "old + value"
+                                    : code == OpCode::minimum ? "old < value ? old : value"
+                                                              : "old > value ? old : value";
+  helper(name, "",
+         text(R"({0} {1}({0}* place, {0} value) {{
+  for ({2} expected = 0;;) {{
+    {0} old = {3};
+    {2} found = {4}(({2}*)place, expected, {5});
+    if (found == expected) return old;
+    expected = found;
+  }}
+}})",
+              type_name(type), name, type_name(word), bit_cast(type, "expected"), swap,
+              bit_cast(word, std::string(combined))));
+  return text("{}({}, {})", name, whole(atomic.operands[0]), whole(atomic.operands[1]));
+}
+
 std::string CPrinter::cast(const ir::Op& op) {
   const ir::Type from = kernel_->type(op.operands[0]);
   const ir::Type to = kernel_->type(op.result.value_or(op.operands[0]));
@@ -187,7 +225,8 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
     const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
     const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number,
                                    op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
-    return text("{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "");
+    return text("{4}{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "",
+                op.unrolled ? margin + "#pragma unroll\n" : "");
   }
   if (op.code == OpCode::while_loop) {
     const std::string test = inner(0);

@@ -40,6 +40,10 @@ class CPrinter {
   std::string bit_cast(ir::Type to, const std::string& value);
   std::string statements(const ir::Region& region, int depth = 1);
 
+  std::string printf_arguments(const ir::Op& print);
+  // An atomic operation as a loop around `swap(place, expected, wanted)`, which returns the integer that it found.
+  std::string swap_loop(const ir::Op& atomic, std::string_view swap);
+
   // A C string literal.
   static std::string quoted(std::string_view content);
 

@@ -12,7 +12,8 @@ namespace bitlathe::codegen {
 std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol);
 
 // The entry point is `void(const uint64_t* values, int x, int y, int z)` and runs one block. Nothing else in the text
-// has linkage, so kernels for different instruction sets can share a binary.
+// has linkage, so kernels for different instruction sets can share a binary. A block that fails an assertion ends, and
+// leaves the assertion's number, counted from 1, after the last of the values.
 std::string cpu_source(const ir::Kernel& kernel, const std::string& symbol);
 
 inline std::string symbol_of(const ir::Kernel& kernel) { return kernel.name + "_kernel"; }

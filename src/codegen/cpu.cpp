@@ -40,10 +40,9 @@ class CpuPrinter final : public CPrinter {
 
   std::string print(const std::string& symbol) {
     std::string body;
-    int position = 0;
     for (const ir::Parameter& parameter : kernel().parameters) {
       for (const ir::Value value : parameter.values) {
-        body += text("  {} = {};\n", declare(value), load(kernel().type(value), text("values + {}", position++)));
+        body += text("  {} = {};\n", declare(value), load(kernel().type(value), text("values + {}", value_count_++)));
       }
     }
     body += statements(kernel().body);
@@ -104,6 +103,13 @@ class CpuPrinter final : public CPrinter {
         helper("store", "template <class T>", "void store(void* to, T value) { memcpy(to, &value, sizeof value); }");
         return text("store<{}>({}, {})", type_name(kernel().type(op.operands[1])), whole(op.operands[0]),
                     whole(op.operands[1]));
+      case OpCode::atomic: return swap_loop(op, "__sync_val_compare_and_swap");
+      case OpCode::print:
+        define("dprintf", R"(extern "C" int dprintf(int, const char*, ...);)");
+        return text("dprintf(1, {})", printf_arguments(op));
+      case OpCode::assertion:
+        return text("if (!{}) return __atomic_store_n((unsigned long long*)values + {}, {}, __ATOMIC_RELAXED)",
+                    operand(op.operands[0]), value_count_, ++assertion_count_);
       default: throw compile_error(op.where, text("a CPU has no '{}'", name_of(op.code)));
     }
   }
@@ -145,6 +151,8 @@ class CpuPrinter final : public CPrinter {
                 touches_memory ? " : \"memory\"" : "");
   }
 
+  int value_count_ = 0;
+  int assertion_count_ = 0;
   std::set<ir::Value> plain_ = [&] {
     std::set<ir::Value> pointers;
     walk(kernel().body, [&](const ir::Op& op) {

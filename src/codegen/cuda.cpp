@@ -4,6 +4,7 @@
 
 #include "codegen/c_printer.hpp"
 #include "codegen/codegen.hpp"
+#include "ir/print.hpp"
 #include "passes/passes.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
@@ -130,6 +131,16 @@ class CudaPrinter final : public CPrinter {
     return text("peer({}, {})", whole(op.operands[0]), whole(op.operands[1]));
   }
 
+  std::string atomic(const ir::Op& op, DType dtype) {
+    const auto code = static_cast<OpCode>(op.number);
+    if (code == OpCode::add ? dtype == DType::int64 : is_float(dtype)) return swap_loop(op, "atomicCAS");
+    return text("atomic{}({}, {})",
+                code == OpCode::add       ? "Add"
+                : code == OpCode::minimum ? "Min"
+                                          : "Max",
+                whole(op.operands[0]), whole(op.operands[1]));
+  }
+
   std::string special(const ir::Op& op) override {
     const Type type = op.result ? kernel().type(*op.result) : Type{};
     switch (op.code) {
@@ -146,7 +157,14 @@ class CudaPrinter final : public CPrinter {
       case OpCode::store: return text("*{} = {}", operand(op.operands[0]), whole(op.operands[1]));
       case OpCode::shuffle: return shuffle(op);
       case OpCode::sync_warp: return "__syncwarp()";
-      case OpCode::barrier: return "__syncthreads()";
+      case OpCode::atomic: return atomic(op, type.dtype);
+      case OpCode::print: return text("printf({})", printf_arguments(op));
+      case OpCode::assertion:
+        define("__assertfail",
+               R"(extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);)");
+        return text(R"(if (!{}) __assertfail({}, "", 0, "", 1))", operand(op.operands[0]), quoted(ir::failure_of(op)));
+      case OpCode::barrier:
+        return op.number == 0 ? "__syncthreads()" : text(R"(asm volatile("bar.sync 1, {};" ::: "memory"))", op.number);
       case OpCode::cluster_arrive:
         return text(R"(asm volatile("barrier.cluster.arrive{};" ::: "memory"))", op.number != 0 ? ".relaxed" : "");
       case OpCode::cluster_wait: return R"(asm volatile("barrier.cluster.wait;" ::: "memory"))";

@@ -164,6 +164,24 @@ Value Builder::allocate(Type pointer, std::int64_t count) {
   return emit({.code = OpCode::allocate, .number = count}, pointer);
 }
 
+Value Builder::allocate(Type pointer, Tile tile) {
+  const Value result = allocate(pointer, tile.count());
+  kernel_->values[result.id].tile = static_cast<int>(kernel_->tiles.size());
+  kernel_->tiles.push_back(std::move(tile));
+  return result;
+}
+
+std::int64_t Builder::domain(Shape shape) {
+  kernel_->tiles.push_back({std::move(shape)});
+  return std::ssize(kernel_->tiles) - 1;
+}
+
+void Builder::copy(Value source, Value target) {
+  emit({.code = OpCode::copy,
+        .operands = {source, target, constant(type(source).dtype, 0), integer(DType::int32, 1)},
+        .number = domain(kernel_->tile(target).shape)});
+}
+
 Value Builder::load(Value pointer) { return emit({OpCode::load, {pointer}}, type(pointer).in(Space::value)); }
 
 void Builder::store(Value pointer, Value value) { emit({OpCode::store, {pointer, value}}); }

@@ -46,8 +46,13 @@ class Builder {
   Value extract(Value vector, int lane);
   Value offset(Value pointer, Value elements);
   Value allocate(Type pointer, std::int64_t count);
+  Value allocate(Type pointer, Tile tile);
   Value load(Value pointer);
   void store(Value pointer, Value value);
+
+  // What an operation on tiles takes as its `number`.
+  std::int64_t domain(Shape shape);
+  void copy(Value source, Value target);  // one whole tile to another
 
   // Any operation, unfolded: with a new result, or as it is.
   Value emit(Op op, Type result);

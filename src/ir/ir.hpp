@@ -1,5 +1,8 @@
 // The tile IR: values in SSA form, and operations in nested regions. What changes over time lives in local memory, so
 // loops and branches yield nothing.
+//
+// It has two levels. Most operations are one thread's. Those on tiles are a whole block's, and `lower_tiles` turns them
+// into the others.
 #pragma once
 
 #include <compare>
@@ -10,6 +13,7 @@
 #include <vector>
 
 #include "bitlathe/array.hpp"
+#include "layout/spread.hpp"
 #include "support/source.hpp"
 
 namespace bitlathe::ir {
@@ -19,7 +23,8 @@ inline constexpr int warp_size = 32;
 // One lane of a number: its bit pattern, padded with zeros.
 using Bits = std::uint64_t;
 
-enum class Space : std::uint8_t { value, global, shared, local };
+// A fragment is a tile that is spread over the registers of a block's threads.
+enum class Space : std::uint8_t { value, global, shared, local, fragment };
 
 // A number, a vector of numbers, or (in any space but `value`) a pointer to one of those.
 struct Type {
@@ -45,6 +50,19 @@ struct ValueInfo {
   Type type;
   std::string name = {};              // the source's name for it, if it had one
   std::optional<Bits> constant = {};  // constants are scalars, and no operation defines them
+  int tile = -1;                      // of the pointer to a whole tile: its place in `Kernel::tiles`
+};
+
+// What the passes know and decide of a tile, or of the elements that an operation runs over.
+struct Tile {
+  Shape shape;
+  std::optional<Spread> spread = {};  // of a fragment or an operation
+  bool plain = false;                 // shared memory that stays row-major and keeps its place
+  int span = 0;                       // or else the bytes of a row that are swizzled together, if any
+  int stages = 1;                     // buffers, which a pipelined loop fills in turn
+  bool fed = false;                   // by a warp that does nothing else
+
+  [[nodiscard]] std::int64_t count() const;
 };
 
 enum class OpCode : std::uint8_t {
@@ -75,22 +93,30 @@ enum class OpCode : std::uint8_t {
   thread_index,  // within the block
   block_index,   // along grid axis `number`
   offset,        // (pointer, elements)
+  element,       // (tile, indices...): its address
   peer,          // (shared pointer, rank): the same place in another block of the cluster
   // Memory.
   allocate,  // `number` elements
   load,      // (pointer)
   store,     // (pointer, value)
+  atomic,    // (pointer, value): combines them by the OpCode `number`, and gives what was there
   // Control.
   for_loop,     // (begin, end), in steps of `number`; the region's argument is the counter
   while_loop,   // the first region yields the condition, the second is the body
   if_else,      // (condition)
   call,         // instruction `number`
-  assertion,    // (condition, values to quote...), checked at launch
+  assertion,    // (condition, a value for each hole in `text`...)
+  print,        // (a value for each hole in `text`...), each of 64 bits
   check_index,  // (index, extent) of axis `number` of the tensor named `text`; only the simulator gets these
+  // On tiles. Each runs over the elements of `Kernel::tiles[number]`.
+  parallel,  // the region's arguments are an element's indices
+  copy,      // see CopyOperand
+  gemm,      // see GemmOperand; `text` names the method
+  reduce,    // (source, target, identity); the region combines two numbers
   // Between threads.
   shuffle,  // (value, lane)
   sync_warp,
-  barrier,
+  barrier,         // of the first `number` threads; with 0, of all
   cluster_arrive,  // with the number 1 it orders no memory, and says only that the block has started
   cluster_wait,
 };
@@ -98,6 +124,16 @@ enum class OpCode : std::uint8_t {
 std::string_view name_of(OpCode code);
 constexpr bool is_binary(OpCode code) { return code <= OpCode::less_equal; }
 constexpr bool is_comparison(OpCode code) { return code >= OpCode::equal && code <= OpCode::less_equal; }
+constexpr bool is_on_tiles(OpCode code) { return code >= OpCode::parallel && code <= OpCode::reduce; }
+
+// One side may be a global tensor. Then its window follows: a start, an extent and a stride for each axis. `chunk` is
+// how many of its elements are sure to be aligned neighbours.
+enum CopyOperand : std::uint8_t { copy_source, copy_target, copy_fill, copy_chunk, copy_window };
+// `warps_m` is how many warps lie along the rows, or 0 if that is left open.
+enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_sums, gemm_transpose_b, gemm_warps_m };
+
+// Stands for a value in the text of an assertion or a print.
+inline constexpr char hole = '\0';
 
 struct Op;
 
@@ -115,6 +151,8 @@ struct Op {
   std::string text = {};
   std::vector<Region> regions = {};
   Location where = {};
+  int stages = 1;         // of a loop: how many turns' copies may be under way
+  bool unrolled = false;  // of a loop: the target's compiler must unroll it, for its arrays to become registers
 };
 
 // Calls `visit` on each operation of the region, and then on those inside it.
@@ -180,15 +218,17 @@ struct Parameter {
   bool read = false;
   bool written = false;
   bool used_early = false;  // before the kernel has waited for its predecessor
+  bool aligned = false;     // the kernel may count on `has_aligned_rows`; once it is lowered, it does
 };
 
-// Describes a matrix to the copy engine, which moves boxes of it. The host makes one at each launch.
+// Describes a tensor to the copy engine, which moves boxes of it. The host makes one at each launch.
 struct TensorMap {
   Value handle;
   int parameter = 0;
-  int box_rows = 0;  // or the matrix's, if it has fewer
+  int box_rows = 0;  // with two axes, no more than the matrix has
   int box_size = 0;  // bytes in a row of the box
-  bool swizzled = false;
+  int swizzle = 0;   // 32, 64 or 128 bytes, or none
+  int axes = 2;      // or 4, of which a box has one element along the outer two
 };
 
 struct Kernel {
@@ -197,6 +237,7 @@ struct Kernel {
   std::vector<Parameter> parameters = {};
   std::vector<TensorMap> tensor_maps = {};
   std::vector<Instruction> instructions = {};
+  std::vector<Tile> tiles = {};
   Region setup = {};  // runs on the host at each launch: checks the arguments and yields the grid's three extents
   Region body = {};   // runs on each thread
   int threads = 1;
@@ -205,10 +246,14 @@ struct Kernel {
   std::int64_t shared_size = 0;
   std::int64_t local_size = 0;  // bytes for each thread
   bool waits_for_predecessor = false;
+  bool may_specialize = true;  // whether warps may be added that only feed the others
 
   [[nodiscard]] const ValueInfo& info(Value value) const { return values[value.id]; }
   [[nodiscard]] const Type& type(Value value) const { return info(value).type; }
   [[nodiscard]] const Instruction& callee(const Op& call) const { return instructions[call.number]; }
+  [[nodiscard]] bool is_tile(Value value) const { return info(value).tile >= 0; }
+  [[nodiscard]] const Tile& tile(Value value) const { return tiles[info(value).tile]; }
+  Tile& tile(Value value) { return tiles[info(value).tile]; }
 
   // True if the operation may be dropped, repeated or moved wherever its operands are known.
   [[nodiscard]] bool is_pure(const Op& op) const;

@@ -1,5 +1,6 @@
 #include "ir/print.hpp"
 
+#include <bit>
 #include <set>
 #include <unordered_map>
 
@@ -9,6 +10,12 @@
 
 namespace bitlathe::ir {
 namespace {
+
+std::string described(const Tile& tile) {
+  return text("<{}{}{}{}{}>", bracketed(tile.shape), tile.spread ? " as " + tile.spread->to_string() : "",
+              tile.span > 0 ? text(" swizzle={}", tile.span) : "",
+              tile.stages > 1 ? text(" stages={}", tile.stages) : "", tile.fed ? " fed" : "");
+}
 
 class Printer {
  public:
@@ -75,9 +82,14 @@ class Printer {
     if (op.code == OpCode::call) {
       out_ += text(" {}.{}", kernel_->callee(op).name, op.number);
       if (!printed_.contains(op.number)) waiting_.insert(op.number);
+    } else if (is_on_tiles(op.code)) {
+      out_ += described(kernel_->tiles[op.number]) + (op.text.empty() ? "" : " by " + op.text);
+    } else if (op.result && kernel_->is_tile(*op.result)) {
+      out_ += described(kernel_->tile(*op.result));
     } else if (op.number != 0 || op.code == OpCode::extract || op.code == OpCode::block_index) {
       out_ += text("<{}>", op.number);
     }
+    if (op.stages > 1) out_ += text(" stages={}", op.stages);
     if (!op.operands.empty()) out_ += " " + named(op.operands);
   }
 
@@ -91,5 +103,24 @@ class Printer {
 }  // namespace
 
 std::string print(const Kernel& kernel) { return Printer(kernel).run(); }
+
+std::string message_of(const Kernel& kernel, const Op& op, const std::function<Bits(std::size_t)>& operand) {
+  std::string message;
+  std::size_t next = op.code == OpCode::assertion ? 1 : 0;
+  for (const char c : op.text) {
+    if (c != hole) {
+      message += c;
+      continue;
+    }
+    const DType dtype = kernel.type(op.operands[next]).dtype;
+    const Bits bits = operand(next++);
+    message += dtype == DType::float64 ? text("{:g}", std::bit_cast<double>(bits)) : show_number(dtype, bits);
+  }
+  return message;
+}
+
+std::string failure_of(const Op& assertion) {
+  return assertion.where.annotate("this assertion fails" + assertion.text.substr(0, assertion.text.find(" (with ")));
+}
 
 }  // namespace bitlathe::ir

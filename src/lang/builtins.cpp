@@ -23,9 +23,11 @@ Object sum(Elaborator& e, Arguments& arguments) {
 }
 
 Object absolute(Elaborator& e, Arguments& arguments) {
-  const Object number = arguments.next("number");
-  return is_unsigned_integer(e.type_of(number).dtype) ? number
-                                                      : e.binary("max", number, e.binary("-", whole(0), number));
+  return e.map({arguments.next("number")}, [&](const Objects& given) {
+    const Object& number = given[0];
+    return is_unsigned_integer(e.type_of(number).dtype) ? number
+                                                        : e.binary("max", number, e.binary("-", whole(0), number));
+  });
 }
 
 Object length(Elaborator& e, Arguments& arguments) {
@@ -76,6 +78,7 @@ void add_python_builtins(Scope& scope) {
   add_builtin(scope, "len", length);
   add_builtin(scope, "max", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "max"); });
   add_builtin(scope, "min", [](Elaborator& e, Arguments& arguments) { return extreme(e, arguments, "min"); });
+  add_builtin(scope, "print", print);
   add_builtin(scope, "range", make_range);
   add_builtin(scope, "sum", sum);
   add_builtin(scope, "tuple",

@@ -23,6 +23,7 @@ bool wants_place(const Object& callee, std::size_t position, const Node& argumen
 
 // T.float32(x) casts; T.float32[4](x) also takes a tuple of lanes.
 Object construct(Elaborator& e, ir::Type type, const Object& value) {
+  if (value.is<Tensor>()) return e.call_library("operations", "cast", {value, {type}});
   if (!value.is<Tuple>()) return {e.convert(value, type)};
   std::vector<ir::Value> lanes;
   for (const Object& part : e.items_of(value)) {
@@ -122,6 +123,16 @@ Object Elaborator::call(const Object& callee, Arguments& arguments) {
   return result;
 }
 
+Object Elaborator::call(const Object& callee, Objects positional) {
+  Arguments arguments(*this, describe(callee));
+  arguments.positional = std::move(positional);
+  return call(callee, arguments);
+}
+
+Object Elaborator::call_library(const std::string& module, const std::string& name, Objects positional) {
+  return call(attribute(import("bitlathe.kernels.tiles." + module), name), std::move(positional));
+}
+
 Objects Elaborator::bind(const Function& function, Arguments& arguments) {
   Objects values;
   if (function.self && (function.parameters().empty() || function.parameters()[0].kind == Node::Kind::rest))
@@ -143,7 +154,13 @@ Objects Elaborator::bind(const Function& function, Arguments& arguments) {
 Object Elaborator::run(const Function& function, const Objects& values) {
   constexpr std::size_t longest_trace = 2000;
   Scope* outer = std::exchange(scope_, &new_scope(Scope::Kind::call, function.node->text, function.outer));
-  const Location caller = std::exchange(builder.where, {function.file, function.node->offset});
+  const std::string& file = function.file->name;
+  const bool spoke =
+      std::exchange(speaks_for_caller_, file.starts_with(speaks_for_caller_ ? "kernels/" : "kernels/tiles/"));
+  const bool is_traced = function.role != Function::Role::kernel && !speaks_for_caller_;
+  const auto outer_file = std::exchange(file_, function.file);
+  const Location caller = builder.where;
+  if (!speaks_for_caller_) builder.where = {function.file, function.node->offset};
   for (std::size_t i = 0; i < values.size(); ++i) scope_->names[function.parameters()[i].text] = values[i];
   Object result;
   try {
@@ -152,10 +169,12 @@ Object Elaborator::run(const Function& function, const Objects& values) {
       throw error("this function has 'break' or 'continue' outside a loop");
     if (flow == Flow::returned) result = returned_;
   } catch (const Error& failure) {
-    if (function.role == Function::Role::kernel || std::string_view(failure.what()).size() > longest_trace) throw;
+    if (!is_traced || std::string_view(failure.what()).size() > longest_trace) throw;
     throw Error(failure.kind(), text("{}\n{}", failure.what(), caller.annotate("called from here")));
   }
   builder.where = caller;
+  file_ = outer_file;
+  speaks_for_caller_ = spoke;
   scope_ = outer;
   return result;
 }

@@ -1,5 +1,8 @@
 // Loops and branches. Those whose course is known are followed while compiling. In the others, a name that changes
-// lives in a cell of local memory, which the target's compiler turns back into a register.
+// lives in a cell of local memory, which the target's compiler turns back into a register. The cell of a tile in
+// registers is another such tile.
+#include <algorithm>
+#include <functional>
 #include <set>
 
 #include "lang/elaborator.hpp"
@@ -17,20 +20,53 @@ void collect_targets(const Node& node, std::set<std::string>& names) {
   for (const Node& child : node.children) collect_targets(child, names);
 }
 
-void collect_assigned(const Node& node, std::set<std::string>& names) {
+// `a += b` changes a tile in place, and so sets no name.
+void collect_assigned(const Elaborator& e, const Node& node, std::set<std::string>& names) {
   if (node.kind == Kind::function || node.kind == Kind::class_) {
     names.insert(node.text);
     return;
   }
-  if (node.kind == Kind::assign || node.kind == Kind::update || node.kind == Kind::for_loop)
+  const Object* updated = node.kind == Kind::update ? e.find(node[0].text) : nullptr;
+  if (node.kind == Kind::assign || node.kind == Kind::for_loop || (updated != nullptr && !updated->is<Tensor>()))
     collect_targets(node[0], names);
-  for (const Node& child : node.children) collect_assigned(child, names);
+  for (const Node& child : node.children) collect_assigned(e, child, names);
 }
 
-// Whether the objects are numbers, or tuples of numbers, of one shape.
-bool alike(const Object& a, const Object& b) {
+// Whether the objects are numbers, tiles in registers of one type, or tuples of those, of one shape.
+bool alike(const Elaborator& e, const Object& a, const Object& b) {
+  if (e.is_fragment(a) && e.is_fragment(b)) {
+    const auto [first, second] = std::pair(a.get<Tensor>(), b.get<Tensor>());
+    return first->shape == second->shape && e.builder.type(first->pointer) == e.builder.type(second->pointer);
+  }
   if (!a.is<Tuple>() || !b.is<Tuple>()) return a.is_number() && b.is_number();
-  return std::ranges::equal(a.get<Tuple>()->items, b.get<Tuple>()->items, alike);
+  return std::ranges::equal(a.get<Tuple>()->items, b.get<Tuple>()->items, std::bind_front(alike, std::cref(e)));
+}
+
+bool has_tile(const Object& object) {
+  return object.is<Tuple>() ? std::ranges::any_of(object.get<Tuple>()->items, has_tile) : object.is<Tensor>();
+}
+
+// A cell that can hold either.
+Object new_cell(Elaborator& e, const Object& a, const Object& b) {
+  const Tensor* tile = a.get<Tensor>();
+  if (tile == nullptr) return {e.builder.allocate(e.common_type(a, b).in(ir::Space::local), 1)};
+  Object cell = e.allocate(ir::Space::fragment, e.tuple(tile->shape), e.builder.type(tile->pointer).scalar());
+  e.kernel.tile(cell.get<Tensor>()->pointer).spread = e.kernel.tile(tile->pointer).spread;
+  return cell;
+}
+
+void set_cell(Elaborator& e, const Object& cell, const Object& value) {
+  if (const auto* pointer = cell.get<ir::Value>()) {
+    e.builder.store(*pointer, e.convert(value, e.builder.type(*pointer).in(ir::Space::value)));
+  } else if (cell.get<Tensor>()->pointer != value.get<Tensor>()->pointer) {
+    e.call_library("operations", "copy", {value, cell});
+  }
+}
+
+Object cell_with(Elaborator& e, const Object& value) {
+  Object cell = new_cell(e, value, value);
+  set_cell(e, cell, value);
+  return cell;
 }
 
 // `combine` on each pair of numbers in two objects that are alike.
@@ -44,8 +80,9 @@ Object zip_numbers(Elaborator& e, const Object& a, const Object& b,
 }
 
 Object load_cells(Elaborator& e, const Object& cells) {
-  return zip_numbers(e, cells, cells,
-                     [&](const Object& cell, const Object&) { return Object{e.builder.load(*cell.get<ir::Value>())}; });
+  return zip_numbers(e, cells, cells, [&](const Object& cell, const Object&) {
+    return cell.is<Tensor>() ? cell : Object{e.builder.load(*cell.get<ir::Value>())};
+  });
 }
 
 // The two sides of a run-time branch, and the values that come out of it.
@@ -60,7 +97,8 @@ class Fork {
   // For each pair, the one that belongs to the side taken. Sides without effects both run, and a select picks.
   Objects join(const std::vector<std::pair<Object, Object>>& pairs) {
     ir::Builder& builder = e_->builder;
-    const bool pure = e_->kernel.is_pure(op_.regions[0]) && e_->kernel.is_pure(op_.regions[1]);
+    const bool pure = e_->kernel.is_pure(op_.regions[0]) && e_->kernel.is_pure(op_.regions[1]) &&
+                      std::ranges::none_of(pairs, has_tile, &std::pair<Object, Object>::first);
     for (ir::Region& side : op_.regions) {
       for (ir::Op& op : pure ? std::exchange(side.ops, {}) : std::vector<ir::Op>{}) builder.emit(std::move(op));
     }
@@ -68,7 +106,7 @@ class Fork {
     results.reserve(pairs.size());
     for (const auto& [first, second] : pairs) {
       results.push_back(zip_numbers(*e_, first, second, [&](const Object& a, const Object& b) {
-        return Object{pure ? select(a, b) : cell(a, b)};
+        return pure ? Object{select(a, b)} : cell(a, b);
       }));
     }
     if (pure) return results;
@@ -84,12 +122,11 @@ class Fork {
     return e_->builder.select(op_.operands[0], first, e_->convert(b, type));
   }
 
-  ir::Value cell(const Object& a, const Object& b) {
-    const ir::Type type = e_->common_type(a, b);
-    const ir::Value pointer = e_->builder.allocate(type.in(ir::Space::local), 1);
-    e_->builder.extend(op_.regions[0], [&] { e_->builder.store(pointer, e_->convert(a, type)); });
-    e_->builder.extend(op_.regions[1], [&] { e_->builder.store(pointer, e_->convert(b, type)); });
-    return pointer;
+  Object cell(const Object& a, const Object& b) {
+    Object made = new_cell(*e_, a, b);
+    e_->builder.extend(op_.regions[0], [&] { set_cell(*e_, made, a); });
+    e_->builder.extend(op_.regions[1], [&] { set_cell(*e_, made, b); });
+    return made;
   }
 
   Elaborator* e_;
@@ -105,7 +142,7 @@ Object Elaborator::choose(const Object& condition, const std::function<Object()>
   Object first;
   Object second;
   Fork fork(*this, value_of(taken), [&] { first = if_true(); }, [&] { second = if_false(); });
-  if (!alike(first, second))
+  if (!alike(*this, first, second))
     throw error("at run time there is no choosing between {} and {}", describe(first), describe(second));
   return fork.join({{first, second}})[0];
 }
@@ -133,7 +170,7 @@ Elaborator::Flow Elaborator::branch(const Node& node) {
   for (auto& [name, if_false] : names) {
     const Object& value = other.try_emplace(name, one_sided).first->second;
     if (value == if_false) continue;
-    if (alike(value, if_false)) {
+    if (alike(*this, value, if_false)) {
       pairs.emplace_back(value, if_false);
       joined.push_back(name);
     }
@@ -148,20 +185,19 @@ Elaborator::Flow Elaborator::branch(const Node& node) {
 Elaborator::Names Elaborator::carry(const Node& loop, const Node& target_node) {
   std::set<std::string> assigned;
   std::set<std::string> counters;
-  collect_assigned(loop, assigned);
+  collect_assigned(*this, loop, assigned);
   collect_targets(target_node, counters);
   Names cells;
   for (const std::string& name : assigned) {
     const auto found = scope_->names.find(name);
-    if (found == scope_->names.end() || counters.contains(name) || !alike(found->second, found->second)) {
+    if (found == scope_->names.end() || counters.contains(name) || !alike(*this, found->second, found->second)) {
       cells[name] = {Unavailable{"is set inside a run-time loop; to use it here, give it a number before that loop"}};
       continue;
     }
     cells[name] = zip_numbers(*this, found->second, found->second, [&](const Object& number_now, const Object&) {
-      const ir::Value pointer = builder.allocate(type_of(number_now).in(ir::Space::local), 1);
-      kernel.values[pointer.id].name = name;
-      builder.store(pointer, value_of(number_now));
-      return Object{pointer};
+      Object cell = cell_with(*this, number_now);
+      name_after(name, cell);
+      return cell;
     });
   }
   return cells;
@@ -171,17 +207,45 @@ void Elaborator::load_carried(const Names& cells) {
   for (const auto& [name, cell] : cells) scope_->names[name] = cell.is<Unavailable>() ? cell : load_cells(*this, cell);
 }
 
+// A tile that is another name's cell is copied first, as that cell may be set before this one.
 void Elaborator::store_carried(const Names& cells) {
+  std::set<ir::Value> tiles;
+  std::vector<std::pair<Object, Object>> stores;
   for (const auto& [name, cell] : cells) {
-    const Object& value = scope_->names[name];
     if (cell.is<Unavailable>()) continue;
-    if (!alike(cell, value)) throw error("'{}' changes its shape inside this loop", name);
-    zip_numbers(*this, cell, value, [&](const Object& pointer, const Object& number_now) {
-      const ir::Value place = *pointer.get<ir::Value>();
-      builder.store(place, coerce(number_now, builder.type(place).in(ir::Space::value)));
+    const Object& value = scope_->names[name];
+    if (!alike(*this, cell, value)) throw error("'{}' changes its shape or its type inside this loop", name);
+    zip_numbers(*this, cell, value, [&](const Object& place, const Object& now) {
+      const auto* pointer = place.get<ir::Value>();
+      if (pointer == nullptr) tiles.insert(place.get<Tensor>()->pointer);
+      stores.emplace_back(place,
+                          pointer == nullptr ? now : Object{coerce(now, builder.type(*pointer).in(ir::Space::value))});
       return Object{};
     });
   }
+  for (auto& [cell, value] : stores) {
+    const Tensor* tile = value.get<Tensor>();
+    if (tile != nullptr && tiles.contains(tile->pointer) && tile->pointer != cell.get<Tensor>()->pointer)
+      value = cell_with(*this, value);
+  }
+  for (const auto& [cell, value] : stores) set_cell(*this, cell, value);
+}
+
+void Elaborator::parallel_loop(const Node& node, const Domain& domain) {
+  std::set<std::string> assigned;
+  collect_assigned(*this, node, assigned);
+  const auto forget = [&] {
+    for (const std::string& name : assigned) {
+      scope_->names[name] = {
+          Unavailable{"is set inside T.parallel, where each element has its own; store it in a tile"}};
+    }
+  };
+  forget();
+  builder.emit(parallel(domain.shape, [&](const Objects& index) {
+    assign(node[0], domain.is_flat ? index[0] : tuple(index));
+    execute_at_run_time(node[2]);
+  }));
+  forget();
 }
 
 void Elaborator::counted_loop(const Node& node, const Range& range) {
@@ -191,7 +255,9 @@ void Elaborator::counted_loop(const Node& node, const Range& range) {
   convert(whole(range.step), type);
   ir::Op loop{.code = OpCode::for_loop,
               .operands = {convert(range.begin, type), convert(range.end, type)},
-              .number = range.step};
+              .number = range.step,
+              .stages = range.stages,
+              .unrolled = range.unrolled};
   const Names cells = carry(node, node[0]);
   const ir::Value counter = builder.fresh(type);
   loop.regions.push_back(builder.region([&] {
@@ -207,6 +273,10 @@ void Elaborator::counted_loop(const Node& node, const Range& range) {
 
 Elaborator::Flow Elaborator::for_loop(const Node& node) {
   const Object iterable = evaluate(node[1]);
+  if (const auto* domain = iterable.get<Domain>()) {
+    parallel_loop(node, *domain);
+    return Flow::next;
+  }
   if (iterable.is<Range>() && in_grid()) {
     counted_loop(node, *iterable.get<Range>());
     return Flow::next;

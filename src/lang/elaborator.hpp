@@ -39,14 +39,14 @@ class Arguments {
 
 class Elaborator {
  public:
-  explicit Elaborator(const Target& compiled_for) : target(&compiled_for) {}
+  Elaborator(ir::Kernel& built, const Target& compiled_for) : target(&compiled_for), kernel(built) {}
   Elaborator(const Elaborator&) = delete;
   Elaborator& operator=(const Elaborator&) = delete;
   ~Elaborator() = default;
 
   const Target* target;
   Portion portion = Portion::whole;
-  ir::Kernel kernel;
+  ir::Kernel& kernel;
   ir::Builder builder{kernel};
 
   template <typename... Values>
@@ -57,6 +57,7 @@ class Elaborator {
   // objects.cpp
   [[nodiscard]] std::string describe(const Object& object) const;
   [[nodiscard]] Object tuple(Objects items) const;
+  [[nodiscard]] Object integers(const Shape& numbers) const;
   [[nodiscard]] std::int64_t constant_integer(const Object& object) const;
   Objects items_of(const Object& iterable);
   Object attribute(const Object& object, const std::string& name);
@@ -80,10 +81,21 @@ class Elaborator {
 
   // tensors.cpp
   Tensor row_major(const Object& shape);  // with no pointer yet
-  Object allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled);
+  Object allocate(ir::Space space, const Object& shape, ir::Type element, std::optional<bool> swizzled = {});
   Object locate(const Shared<Tensor>& tensor, const Object& index);  // a place, or with fewer indices a tensor
   ir::Value address(const Place& place, std::optional<ir::Type> as = {});
   Objects apply(const Layout& layout, const Objects& index);
+
+  // tiles.cpp
+  [[nodiscard]] bool is_fragment(const Object& object) const;
+  void need_whole_block() const;
+  void for_one_element(ir::Region& region, const std::function<void()>& fill);
+  ir::Op parallel(const Shape& shape, const std::function<void(const Objects&)>& fill);  // not yet emitted
+  // The tile of what `function` gives for each element of the operands. If all are numbers, that is just a call.
+  Object map(Objects operands, const std::function<Object(const Objects&)>& function);
+
+  // formats.cpp
+  Object unpacked(const Object& bytes, const Shared<Format>& format);
 
   // expressions.cpp
   Object evaluate(const Node& node);
@@ -93,6 +105,8 @@ class Elaborator {
   // calls.cpp
   Object call(const Node& node);
   Object call(const Object& callee, Arguments& arguments);
+  Object call(const Object& callee, Objects positional);
+  Object call_library(const std::string& module, const std::string& name, Objects positional);  // in kernels/tiles/
   Objects bind(const Function& function, Arguments& arguments);
   Object run(const Function& function, const Objects& values);
 
@@ -115,6 +129,7 @@ class Elaborator {
   const Function& find_kernel(const Program& program, std::string_view name);
   void compile(const Function& function, const Constants& constants);
   [[nodiscard]] bool in_grid() const { return stage_ == Stage::in_grid; }
+  void reenter_grid() { stage_ = Stage::in_grid; }  // for a pass that calls the library
 
  private:
   enum class Stage : std::uint8_t { before_grid, in_grid, after_grid };
@@ -143,6 +158,7 @@ class Elaborator {
   Flow branch(const Node& node);
   Flow for_loop(const Node& node);
   void counted_loop(const Node& node, const Range& range);
+  void parallel_loop(const Node& node, const Domain& domain);
   void while_loop(const Node& node);
   void execute_at_run_time(const Node& block);
   Names carry(const Node& loop, const Node& target_node);
@@ -159,15 +175,24 @@ class Elaborator {
   Scope* builtins_ = nullptr;
   Object returned_;
   Stage stage_ = Stage::before_grid;
+  std::shared_ptr<const SourceFile> file_;           // whose text is being run
+  bool speaks_for_caller_ = false;                   // in the upper level's library, errors point at the user's line
+  bool in_element_ = false;                          // of T.parallel
   std::map<std::string, std::int64_t> specialized_;  // the number of each instruction, by its operands
   ir::Instruction* instruction_ = nullptr;           // whose body is being run
   int depth_ = 0;
   std::int64_t steps_ = 0;
 };
 
-// builtins.cpp and intrinsics.cpp
+// What a kernel finds under its names.
 void add_python_builtins(Scope& scope);
 void add_language(Elaborator& elaborator, Scope& scope);
+void add_tiles(Scope& scope);
+void add_tile_primitives(Scope& scope);
+void add_formats(Scope& scope);
+std::optional<Object> find_format(std::string_view name);
+std::optional<Object> format_attribute(const Elaborator& e, const Format& format, const std::string& name);
+Object print(Elaborator& e, Arguments& arguments);
 void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
                  bool takes_place = false);
 Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, const std::string& name);

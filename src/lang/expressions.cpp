@@ -25,15 +25,14 @@ Object slice(Elaborator& e, const Object& object, const Node& bounds) {
   const std::int64_t end = std::max(begin, bound(bounds[1], count));
   Object part = e.tuple({items.begin() + begin, items.begin() + end});
   if (object.is<Tuple>()) return part;
-  Arguments arguments(e, "a slice");
-  arguments.positional = {part};
-  return e.call(e.subscript({e.type_of(object).scalar()}, whole(end - begin)), arguments);
+  return e.call(e.subscript({e.type_of(object).scalar()}, whole(end - begin)), {part});
 }
 
 }  // namespace
 
 Elaborator::Visit::Visit(Elaborator& elaborator, const Node& node)
-    : elaborator_(&elaborator), outer_offset_(std::exchange(elaborator.builder.where.offset, node.offset)) {
+    : elaborator_(&elaborator), outer_offset_(elaborator.builder.where.offset) {
+  if (!elaborator.speaks_for_caller_) elaborator.builder.where.offset = node.offset;
   if (++elaborator.depth_ > max_depth)
     throw elaborator.error("calls and expressions are nested more than {} deep", max_depth);
   if (++elaborator.steps_ > max_steps)
@@ -124,7 +123,9 @@ Object Elaborator::evaluate(const Node& node) {
     }
     case Kind::subscript: {
       const Object found = evaluate_place(node);
-      return found.is<Place>() ? Object{builder.load(address(*found.get<Place>()))} : found;
+      const Place* place = found.get<Place>();
+      if (place != nullptr && place->tensor && place->tensor->format) return call_library("formats", "read", {found});
+      return place != nullptr ? Object{builder.load(address(*place))} : found;
     }
     case Kind::binary: {
       if (node.text == "and" || node.text == "or") return logical(node);

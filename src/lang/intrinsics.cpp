@@ -35,6 +35,7 @@ Object grid(Elaborator& e, Arguments& arguments) {
   const std::int64_t threads = e.constant_integer(arguments.optional("threads").value_or(whole(1)));
   const std::int64_t cluster = e.constant_integer(arguments.optional("cluster").value_or(whole(1)));
   const std::int64_t resident = e.constant_integer(arguments.optional("resident").value_or(whole(0)));
+  const Object specialize = arguments.optional("specialize").value_or(Object{true});
   if (resident < 0 || resident > 32) throw e.error("a multiprocessor holds up to 32 blocks, not {}", resident);
   if (extents.empty() || extents.size() > 3) throw e.error("a grid has 1 to 3 axes, not {}", extents.size());
   if (threads < 1 || threads > max_threads) throw e.error("a block has 1 to {} threads, not {}", max_threads, threads);
@@ -45,21 +46,30 @@ Object grid(Elaborator& e, Arguments& arguments) {
   shape.names = {{"extents", e.tuple(extents)},
                  {"threads", whole(e.target->family == Family::cpu ? 1 : threads)},
                  {"cluster", whole(cluster)},
-                 {"resident", whole(resident)}};
+                 {"resident", whole(resident)},
+                 {"specialize", {e.expect<bool>(specialize, "True or False")}}};
   return {&shape};
 }
 
 Object tile(Elaborator& e, Arguments& arguments, ir::Space space) {
   const Object shape = arguments.next("shape");
-  const ir::Type element = next_type(e, arguments);
-  return e.allocate(space, shape, element, arguments.optional("swizzled") == Object{true});
+  const Object dtype = arguments.next("dtype");
+  const Object swizzled = arguments.optional("swizzled").value_or(Object{});
+  if (dtype.is<Format>() && space == ir::Space::shared)
+    return e.call_library("formats", "shared_codes", {shape, dtype, swizzled});
+  return e.allocate(space, shape, e.expect<ir::Type>(dtype, "a type such as T.float32"),
+                    swizzled.is_none() ? std::nullopt : std::optional(e.expect<bool>(swizzled, "True or False")));
 }
 
 // A tile that starts at an element of another.
 Object view(Elaborator& e, Arguments& arguments) {
   const ir::Value start = e.address(next_place(e, arguments));
   Tensor tensor = e.row_major(arguments.next("shape"));
-  tensor.pointer = e.builder.bitcast(start, next_type(e, arguments).in(e.builder.type(start).space));
+  const ir::Type type = next_type(e, arguments).in(e.builder.type(start).space);
+  if (type.space == ir::Space::fragment) throw e.error("a tile in registers has no addresses");
+  tensor.pointer = e.builder.bitcast(start, type);
+  if (e.kernel.is_tile(tensor.pointer))  // it must not pass for the tile that it starts
+    tensor.pointer = e.builder.emit({OpCode::offset, {tensor.pointer, e.value_of(whole(0))}}, type);
   return share(std::move(tensor));
 }
 
@@ -85,7 +95,7 @@ Object tensor_map(Elaborator& e, Arguments& arguments) {
   }
   const ir::Value handle = e.builder.fresh({DType::uint8, 1, ir::Space::global}, tensor.name + "_map");
   e.kernel.tensor_maps.push_back({handle, static_cast<int>(found - e.kernel.parameters.begin()), static_cast<int>(rows),
-                                  static_cast<int>(size), swizzled});
+                                  static_cast<int>(size), swizzled ? 128 : 0});
   return share(Place{handle});
 }
 
@@ -103,13 +113,34 @@ Object store(Elaborator& e, Arguments& arguments) {
 }
 
 Object bitcast(Elaborator& e, Arguments& arguments) {
-  const ir::Value value = e.value_of(arguments.next("value"));
-  const ir::Type from = e.builder.type(value);
+  const Object given = arguments.next("value");
   const ir::Type to = next_type(e, arguments);
-  if (from.size() != to.size() || from.dtype == DType::boolean || to.dtype == DType::boolean) {
-    throw e.error("a bitcast needs number types of one size, not {} and {}", from.to_string(), to.to_string());
-  }
-  return {e.builder.bitcast(value, to)};
+  return e.map({given}, [&](const Objects& numbers) {
+    const ir::Type from = e.type_of(numbers[0]);
+    if (from.size() != to.size() || from.dtype == DType::boolean || to.dtype == DType::boolean) {
+      throw e.error("a bitcast needs number types of one size, not {} and {}", from.to_string(), to.to_string());
+    }
+    return Object{e.builder.bitcast(e.value_of(numbers[0]), to)};
+  });
+}
+
+void add_atomic(Scope& scope, const std::string& name, OpCode code) {
+  const auto run = [name, code](Elaborator& e, Arguments& arguments) {
+    const Object place = arguments.next("place");
+    const Object value = arguments.next("value");
+    if (value.is<Tensor>())
+      return e.call_library("operations", "_update", {place, value, e.attribute(e.import("bitlathe.lang"), name)});
+    const ir::Value pointer = e.address(e.expect<Place>(place, "an element of a tensor"));
+    const ir::Type type = e.builder.type(pointer);
+    if (type.space > ir::Space::shared || type.lanes > 1 || type.size() < 4)
+      throw e.error("an atomic operation needs a number of 32 or 64 bits in global or shared memory, not {}",
+                    e.describe(place));
+    const ir::Op op{.code = OpCode::atomic,
+                    .operands = {pointer, e.convert(value, type.scalar())},
+                    .number = static_cast<int>(code)};
+    return Object{e.builder.emit(op, type.scalar())};
+  };
+  add_builtin(scope, name, run, true);
 }
 
 Object peer(Elaborator& e, Arguments& arguments) {
@@ -246,6 +277,11 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "store", store, true);
   add_builtin(scope, "bitcast", bitcast);
   add_builtin(scope, "layout", make_layout);
+  add_atomic(scope, "atomic_add", OpCode::add);
+  add_atomic(scope, "atomic_min", OpCode::minimum);
+  add_atomic(scope, "atomic_max", OpCode::maximum);
+  add_tiles(scope);
+  add_formats(scope);
 
   add_builtin(scope, "peer", peer);
   add_builtin(scope, "shuffle", shuffle);

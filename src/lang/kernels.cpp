@@ -79,41 +79,12 @@ Object tensor_argument(Elaborator& e, ir::Parameter& parameter, const Annotation
     }
   }
   if (dense) tensor.strides.back() = whole(1);
-  return share(std::move(tensor));
-}
-
-// Adds what a failed assertion should show of the names in its condition, with a {} for each number.
-void quote(Elaborator& e, const Node& node, ir::Op& assertion, std::vector<std::string>& quotes) {
-  for (const Node& child : node.children) quote(e, child, assertion, quotes);
-  const Object* named = node.kind == Node::Kind::name ? e.find(node.text) : nullptr;
-  if (named == nullptr || !(named->is<Tensor>() || (named->is_number() && e.type_of(*named).lanes == 1))) return;
-  const Objects numbers = named->is<Tensor>() ? named->get<Tensor>()->shape : Objects{*named};
-  const std::string holes = join(numbers, ", ", [](const Object&) { return "{}"; });
-  const std::string line =
-      named->is<Tensor>() ? text("{}.shape = ({})", node.text, holes) : text("{} = {}", node.text, holes);
-  if (std::ranges::count(quotes, line) > 0) return;
-  quotes.push_back(line);
-  for (const Object& number : numbers) assertion.operands.push_back(e.value_of(number));
+  const Object aligned = take(unused, name + ".aligned").value_or(Object{true});
+  parameter.aligned = e.expect<bool>(aligned, "True or False") && e.target->family != Family::cpu;
+  return annotation.format ? e.unpacked(share(std::move(tensor)), annotation.format) : share(std::move(tensor));
 }
 
 }  // namespace
-
-void Elaborator::assertion(const Node& node) {
-  const Object holds = truth(evaluate(node[0]));
-  if (holds == Object{true}) return;
-  if (holds == Object{false})
-    throw error("this assertion fails{}", node[1].present() ? ": " + describe(evaluate(node[1])) : "");
-  if (in_grid() || builder.depth() != 1) {
-    throw error(
-        "an assertion on run-time values is checked at launch, so it belongs before `with T.grid(...)`, outside any "
-        "branch");
-  }
-  ir::Op op{OpCode::assertion, {value_of(holds)}};
-  std::vector<std::string> quotes;
-  quote(*this, node[0], op, quotes);
-  op.text = join(quotes, ", ");
-  builder.emit(std::move(op));
-}
 
 void Elaborator::grid(const Node& node) {
   const Scope* shape = evaluate(node[1]).scope();
@@ -122,6 +93,7 @@ void Elaborator::grid(const Node& node) {
   kernel.threads = static_cast<int>(constant_integer(shape->names.at("threads")));
   kernel.cluster = static_cast<int>(constant_integer(shape->names.at("cluster")));
   kernel.resident = static_cast<int>(constant_integer(shape->names.at("resident")));
+  kernel.may_specialize = shape->names.at("specialize") == Object{true};
   const Objects extents = items_of(shape->names.at("extents"));
   for (std::size_t axis = 0; axis < 3; ++axis) {
     kernel.setup.yields.push_back(coerce(axis < extents.size() ? extents[axis] : whole(1), {DType::int64}));
@@ -181,7 +153,10 @@ void Elaborator::compile(const Function& function, const Constants& constants) {
   builder.where = {function.file, function.node->offset};
   Constants unused = constants;
   Objects values;
-  while (values.size() < function.parameters().size()) values.push_back(argument_for(function, values.size(), unused));
+  builder.extend(kernel.setup, [&] {
+    while (values.size() < function.parameters().size())
+      values.push_back(argument_for(function, values.size(), unused));
+  });
   if (!unused.empty()) throw value_error("the kernel {} has no constant '{}'", kernel.name, unused.begin()->first);
   builder.extend(kernel.setup, [&] { run(function, values); });
   if (stage_ != Stage::after_grid) throw error("this kernel never reaches a `with T.grid(...)` block");
@@ -189,10 +164,11 @@ void Elaborator::compile(const Function& function, const Constants& constants) {
 
 ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,
                      Portion portion) {
-  Elaborator elaborator(target);
+  ir::Kernel kernel;
+  Elaborator elaborator(kernel, target);
   elaborator.portion = portion;
   elaborator.compile(elaborator.find_kernel(program, name), constants);
-  return std::move(elaborator.kernel);
+  return kernel;
 }
 
 }  // namespace bitlathe::lang

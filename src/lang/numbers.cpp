@@ -98,6 +98,7 @@ Object power(Elaborator& e, const Object& base, const Object& exponent) {
 
 Object equality(Elaborator& e, const Object& a, const Object& b) {
   if (a.is<Layout>() && b.is<Layout>()) return {*a.get<Layout>() == *b.get<Layout>()};
+  if (a.is<Format>() && b.is<Format>()) return {a.get<Format>()->name == b.get<Format>()->name};
   if (!a.is<Tuple>() || !b.is<Tuple>()) return {a == b};
   const Objects left = e.items_of(a);
   const Objects right = e.items_of(b);
@@ -128,6 +129,9 @@ Object Elaborator::binary(std::string_view word, const Object& a, const Object& 
     for (const Object& item : items_of(b)) any = binary("|", any, binary("==", a, item));
     return any;
   }
+  const auto has_numbers = [](const Object& operand) { return operand.is_number() || operand.is<Tensor>(); };
+  if ((a.is<Tensor>() || b.is<Tensor>()) && has_numbers(a) && has_numbers(b))
+    return map({a, b}, [&](const Objects& numbers) { return binary(word, numbers[0], numbers[1]); });
   std::optional<Object> result;
   if (!a.is_number() || !b.is_number()) {
     result = other_result(*this, word, a, b);
@@ -144,6 +148,7 @@ Object Elaborator::binary(std::string_view word, const Object& a, const Object& 
 
 Object Elaborator::unary(std::string_view word, const Object& a) {
   if (word == "not") return binary("^", truth(a), {true});
+  if (a.is<Tensor>()) return map({a}, [&](const Objects& numbers) { return unary(word, numbers[0]); });
   const ir::Type type = type_of(a);
   if (word == "+") return a;
   const Object minus_one = a.is<ir::Value>() ? Object{builder.integer(type.dtype, -1)} : whole(-1);
@@ -153,6 +158,8 @@ Object Elaborator::unary(std::string_view word, const Object& a) {
 Object Elaborator::truth(const Object& object) {
   if (const auto* items = object.get<Tuple>()) return {!items->items.empty()};
   if (const auto* string = object.get<std::string>()) return {!string->empty()};
+  if (is_fragment(object))
+    throw error("a whole tile is neither true nor false; use T.where, or the operators &, | and ~");
   if (!object.is_number()) return {!object.is_none()};
   if (type_of(object).lanes > 1) throw error("a condition must be one value, not {}", describe(object));
   if (type_of(object).dtype != DType::boolean) return truth(binary("!=", object, whole(0)));
@@ -193,6 +200,9 @@ ir::Value Elaborator::convert(const Object& number, ir::Type type) {
   const ir::Type given = type_of(number);
   if (given.lanes > 1 && given.lanes != type.lanes)
     throw error("{} cannot become {}", describe(number), type.to_string());
+  const auto is_byte_float = [](DType dtype) { return is_float(dtype) && size_of(dtype) == 1; };
+  if (given.dtype != type.dtype && (is_byte_float(given.dtype) || is_byte_float(type.dtype)))
+    return value_of(call_library("formats", "convert_byte_floats", {{value_of(number)}, {type}}));
   ir::Value value;
   if (const auto* real = number.get<double>()) {
     value = builder.constant(DType::float64, std::bit_cast<ir::Bits>(*real));

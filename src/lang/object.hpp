@@ -15,12 +15,14 @@
 #include "ir/ir.hpp"
 #include "lang/syntax.hpp"
 #include "layout/layout.hpp"
+#include "types/format.hpp"
 
 namespace bitlathe::lang {
 
 class Arguments;
 class Elaborator;
 struct Builtin;
+struct Domain;
 struct Function;
 struct Place;
 struct Range;
@@ -34,7 +36,7 @@ using Shared = std::shared_ptr<const T>;
 template <typename T, typename... Others>
 constexpr bool is_one_of = (std::is_same_v<T, Others> || ...);
 template <typename T>
-constexpr bool is_shared = is_one_of<T, Tuple, Range, Tensor, Place, Layout, Function, Builtin>;
+constexpr bool is_shared = is_one_of<T, Tuple, Range, Domain, Tensor, Place, Layout, Format, Function, Builtin>;
 
 // T.const, T.place, T.any, T.Tensor[...] and T.Dense[...].
 struct Annotation {
@@ -42,6 +44,7 @@ struct Annotation {
   Kind kind;
   std::optional<DType> dtype = {};
   int rank = -1;
+  Shared<Format> format = {};  // of the codes that a tensor of uint8 holds
   bool operator==(const Annotation&) const = default;
 };
 
@@ -54,8 +57,8 @@ struct Unavailable {
 struct Object {
   // An ir::Value is a number or vector that is known only at run time. All the rest is known while compiling.
   std::variant<std::monostate, bool, std::int64_t, double, std::string, ir::Value, ir::Type, Annotation, Unavailable,
-               Scope*, Shared<Tuple>, Shared<Range>, Shared<Tensor>, Shared<Place>, Shared<Layout>, Shared<Function>,
-               Shared<Builtin>>
+               Scope*, Shared<Tuple>, Shared<Range>, Shared<Domain>, Shared<Tensor>, Shared<Place>, Shared<Layout>,
+               Shared<Format>, Shared<Function>, Shared<Builtin>>
       held;
 
   template <typename T>
@@ -99,6 +102,14 @@ struct Range {
   Object begin;
   Object end;
   std::int64_t step = 1;
+  int stages = 1;
+  bool unrolled = false;
+};
+
+// What T.parallel runs over.
+struct Domain {
+  Shape shape;
+  bool is_flat = false;  // its one index comes as a number, not in a tuple
 };
 
 struct Tensor {
@@ -107,6 +118,11 @@ struct Tensor {
   Objects shape;
   Objects strides;              // in elements
   Shared<Layout> swizzle = {};  // (row, column) -> offset, in place of the last two strides
+
+  Shared<Tensor> whole = {};  // if this is `whole[position]`
+  Objects position = {};
+  Shared<Tensor> bytes = {};  // if this is the codes that those hold
+  Shared<Format> format = {};
 };
 
 // An element's address. An instruction's operand has no tensor.

@@ -14,6 +14,8 @@ constexpr int max_rank = 8;
 std::optional<Object> type_attribute(ir::Type type, const std::string& name) {
   if (name == "size") return whole(type.size());
   if (name == "lanes") return whole(type.lanes);
+  if (name == "is_float") return Object{is_float(type.dtype)};
+  if (name == "element") return Object{type.scalar()};
   if (name == "number") return whole(static_cast<int>(type.dtype));
   if (name == "short_name") return Object{std::string(short_name_of(type.dtype))};
   return std::nullopt;
@@ -21,25 +23,36 @@ std::optional<Object> type_attribute(ir::Type type, const std::string& name) {
 
 std::optional<Object> tensor_attribute(const Elaborator& e, const Tensor& tensor, const std::string& name) {
   if (name == "shape") return e.tuple(tensor.shape);
-  if (name == "strides" && !tensor.swizzle) return e.tuple(tensor.strides);
+  if (tensor.format && (name == "dtype" || name == "bytes"))
+    return name == "dtype" ? Object{tensor.format} : Object{tensor.bytes};
+  if (name == "strides" && !tensor.swizzle && !tensor.format) return e.tuple(tensor.strides);
   if (name == "dtype") return Object{e.builder.type(tensor.pointer).in(ir::Space::value)};
   return std::nullopt;
 }
 
 std::optional<Object> place_attribute(const Elaborator& e, const Place& place, const std::string& name) {
+  if (name == "dtype" && place.tensor) return tensor_attribute(e, *place.tensor, name);
   if (name == "dtype") return Object{e.builder.type(place.pointer).in(ir::Space::value)};
   if (name == "tensor" && place.tensor) return Object{place.tensor};
   if (name == "index" && place.tensor) return e.tuple(place.index);
   return std::nullopt;
 }
 
+// The upper level is written in the lower.
+std::optional<Object> language_member(Elaborator& e, const std::string& name) {
+  if (std::optional<Object> format = find_format(name)) return format;
+  for (const char* file : {"operations", "reductions", "math"}) {
+    Scope* module = e.import(text("bitlathe.kernels.tiles.{}", file)).scope();
+    const auto found = module->names.find(name);
+    const Function* function = found != module->names.end() ? found->second.get<Function>() : nullptr;
+    if (function != nullptr && function->outer == module && name[0] != '_') return found->second;
+  }
+  return std::nullopt;
+}
+
 std::optional<Object> member(Elaborator& e, Scope& scope, const std::string& name) {
   if (const auto found = scope.names.find(name); found != scope.names.end()) return found->second;
-  if (scope.name == "bitlathe.lang") {  // the upper level is written in the lower
-    const Scope& tiles = *e.import("bitlathe.kernels.tiles").scope();
-    const auto found = tiles.names.find(name);
-    if (found != tiles.names.end() && found->second.is<Function>() && name[0] != '_') return found->second;
-  }
+  if (scope.name == "bitlathe.lang") return language_member(e, name);
   if (scope.kind != Scope::Kind::instance || scope.parent == nullptr) return std::nullopt;
   std::optional<Object> inherited = member(e, *scope.parent, name);
   if (!inherited || !inherited->is<Function>()) return inherited;
@@ -51,13 +64,15 @@ std::optional<Object> member(Elaborator& e, Scope& scope, const std::string& nam
 Object tensor_annotation(Elaborator& e, Annotation annotation, const Object& index) {
   const Objects parts = index.is<Tuple>() ? e.items_of(index) : Objects{};
   const bool is_any = parts.size() == 2 && parts[0] == Object{Annotation{Annotation::Kind::any}};
-  if (parts.size() != 2 || (!is_any && e.expect<ir::Type>(parts[0], "a dtype or T.any").lanes != 1)) {
+  const bool is_format = parts.size() == 2 && parts[0].is<Format>();
+  if (parts.size() != 2 || (!is_any && !is_format && e.expect<ir::Type>(parts[0], "a dtype or T.any").lanes != 1)) {
     throw e.error("a tensor's type takes a dtype and a rank, as in T.Tensor[T.float16, 2]");
   }
   const std::int64_t rank = e.constant_integer(parts[1]);
   if (rank < 1 || rank > max_rank) throw e.error("a tensor has 1 to {} axes, not {}", max_rank, rank);
   annotation.rank = static_cast<int>(rank);
-  if (!is_any) annotation.dtype = parts[0].get<ir::Type>()->dtype;
+  if (!is_any) annotation.dtype = is_format ? DType::uint8 : parts[0].get<ir::Type>()->dtype;
+  if (is_format) annotation.format = std::get<Shared<Format>>(parts[0].held);
   return {annotation};
 }
 
@@ -74,7 +89,10 @@ std::string Elaborator::describe(const Object& object) const {
   if (const auto* items = object.get<Tuple>()) {
     return text("({})", join(items->items, ", ", [&](const Object& item) { return describe(item); }));
   }
-  if (const auto* tensor = object.get<Tensor>()) return text("the tensor {}", tensor->name);
+  if (const auto* tensor = object.get<Tensor>()) return tensor->name.empty() ? "a tile" : "the tensor " + tensor->name;
+  if (const auto* format = object.get<Format>())
+    return format->name.starts_with("codebook") ? "a codebook" : "T." + format->name;
+  if (object.is<Domain>()) return "T.parallel(...)";
   if (const auto* place = object.get<Place>()) return text("a {}", builder.type(place->pointer).to_string());
   if (const auto* layout = object.get<Layout>()) return text("the layout {}", layout->to_string());
   if (const auto* function = object.get<Function>()) return text("the function {}", function->node->text);
@@ -94,6 +112,12 @@ Object Elaborator::tuple(Objects items) const {
     throw error("a tuple may hold {} items in all, nested {} deep", Tuple::max_leaves, max_nesting);
   }
   return share(std::move(result));
+}
+
+Object Elaborator::integers(const Shape& numbers) const {
+  Objects items;
+  for (const std::int64_t number : numbers) items.push_back(whole(number));
+  return tuple(std::move(items));
 }
 
 std::int64_t Elaborator::constant_integer(const Object& object) const {
@@ -133,6 +157,8 @@ Object Elaborator::attribute(const Object& object, const std::string& name) {
     result = tensor_attribute(*this, *tensor, name);
   } else if (const auto* place = object.get<Place>()) {
     result = place_attribute(*this, *place, name);
+  } else if (const auto* format = object.get<Format>()) {
+    result = format_attribute(*this, *format, name);
   } else if (object.is<Layout>()) {
     result = layout_attribute(*this, std::get<Shared<Layout>>(object.held), name);
   } else if (object.is<ir::Value>() && name == "dtype") {

@@ -25,9 +25,13 @@ void Elaborator::run_file(const std::shared_ptr<const SourceFile>& file, Scope& 
   scope.parent = builtins_;
   Scope* outer = std::exchange(scope_, &scope);
   const Location importer = std::exchange(builder.where, {file});
+  const auto outer_file = std::exchange(file_, file);
+  const bool spoke = std::exchange(speaks_for_caller_, false);
   if (execute(trees_.emplace_back(parse(file))) != Flow::next)
     throw error("this file leaves a function or loop that it is not in");
   builder.where = importer;
+  file_ = outer_file;
+  speaks_for_caller_ = spoke;
   scope_ = outer;
 }
 
@@ -42,6 +46,8 @@ Object Elaborator::import(const std::string& path) {
     module.names["lang"] = import("bitlathe.lang");
   } else if (path == "bitlathe.lang") {
     add_language(*this, module);
+  } else if (path == "bitlathe.kernels.tiles.primitives") {
+    add_tile_primitives(module);
   } else if (const auto source =
                  path.starts_with(library_prefix) ? library_source(path.substr(library_prefix.size())) : nullptr) {
     run_file(source, module);
@@ -52,7 +58,7 @@ Object Elaborator::import(const std::string& path) {
 }
 
 Object Elaborator::define(const Node& node) {
-  Function function{&node, builder.where.file, scope_->kind == Scope::Kind::class_ ? scope_->parent : scope_, {}, {}};
+  Function function{&node, file_, scope_->kind == Scope::Kind::class_ ? scope_->parent : scope_, {}, {}};
   for (const Node& parameter : function.parameters()) {
     function.annotations.push_back(evaluate(parameter[0]));
     function.defaults.push_back(parameter[1].present() ? std::optional(evaluate(parameter[1])) : std::nullopt);
@@ -60,15 +66,14 @@ Object Elaborator::define(const Node& node) {
   Object result = share(std::move(function));
   for (std::size_t decorator = node.children.size(); decorator-- > 2;) {
     const Visit visit(*this, node[decorator]);
-    Arguments arguments(*this, "the decorator");
-    arguments.positional = {result};
-    result = call(evaluate(node[decorator]), arguments);
+    result = call(evaluate(node[decorator]), {result});
   }
   return result;
 }
 
 // Passes the source's names on to the generated code and to the simulator's reports.
 void Elaborator::name_after(const std::string& name, Object& value) {
+  if (speaks_for_caller_ && value.is<Tensor>()) return;  // the caller will have a better name
   if (const auto* tensor = value.get<Tensor>(); tensor != nullptr && tensor->name.empty()) {
     Tensor named = *tensor;
     named.name = kernel.values[named.pointer.id].name = name;
@@ -101,7 +106,8 @@ void Elaborator::assign(const Node& target_node, const Object& value) {
     for (std::size_t i = 0; i < items.size(); ++i) assign(target_node[i], items[i]);
   } else {
     const Object place = target_node.kind == Kind::subscript ? evaluate_place(target_node) : Object{};
-    if (!place.is<Place>()) throw error("only a name or one element of a tensor can be assigned to");
+    if (!place.is<Place>())
+      throw error("only a name or one element of a tensor can be assigned to; T.copy writes a whole tile");
     const ir::Value pointer = address(*place.get<Place>());
     builder.store(pointer, convert(value, builder.type(pointer).in(ir::Space::value)));
   }
@@ -109,6 +115,10 @@ void Elaborator::assign(const Node& target_node, const Object& value) {
 
 void Elaborator::update(const Node& node) {
   const Object current = evaluate_place(node[0]);
+  if (current.is<Tensor>()) {
+    call_library("operations", "copy", {binary(node.text, current, evaluate(node[1])), current});
+    return;
+  }
   if (!current.is<Place>()) {
     assign(node[0], binary(node.text, current, evaluate(node[1])));
     return;

@@ -21,16 +21,20 @@ Tensor Elaborator::row_major(const Object& shape) {
   return tensor;
 }
 
-Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type element, bool swizzled) {
+Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type element, std::optional<bool> swizzled) {
   if (!in_grid()) throw error("memory can only be allocated inside `with T.grid(...)`");
+  if (space == ir::Space::fragment) need_whole_block();
   Tensor tensor = row_major(shape);
-  if (swizzled) {
+  if (swizzled == true) {
     if (tensor.shape.size() < 2) throw error("a swizzled tile needs two axes, but has the shape {}", describe(shape));
     tensor.swizzle = std::make_shared<Layout>(bitlathe::swizzled(
         constant_integer(tensor.shape.end()[-2]), constant_integer(tensor.shape.back()), element.size()));
   }
-  tensor.pointer =
-      builder.allocate(element.in(space), constant_integer(tensor.shape[0]) * constant_integer(tensor.strides[0]));
+  ir::Tile tile{.shape = {}, .plain = swizzled.has_value()};
+  for (const Object& extent : tensor.shape) tile.shape.push_back(constant_integer(extent));
+  const bool may_be_laid_out = space != ir::Space::local && !tensor.swizzle && element.lanes == 1;
+  tensor.pointer = may_be_laid_out ? builder.allocate(element.in(space), std::move(tile))
+                                   : builder.allocate(element.in(space), tile.count());
   return share(std::move(tensor));
 }
 
@@ -39,9 +43,14 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
   const auto given = std::ssize(indices);
   const auto rank = std::ssize(tensor->shape);
   if (given > rank) throw error("{} has {} axes but is given {} indices", tensor->name, rank, given);
+  if (tensor->format && given < rank) return unpacked(locate(tensor->bytes, index), tensor->format);
+  const bool is_spread = builder.type(tensor->pointer).space == ir::Space::fragment;
+  if (is_spread && given < rank) throw error("a tile in registers takes all of its {} indices, not {}", rank, given);
   const auto strided = tensor->swizzle ? rank - 2 : rank;
   if (given == strided + 1) throw error("{} is swizzled, so its last two indices go together", tensor->name);
   Object offset = whole(0);
+  ir::Op element{ir::OpCode::element, {tensor->pointer}};
+  const bool is_element = kernel.is_tile(tensor->pointer) && given == rank && (is_spread || in_element_);
   for (std::int64_t axis = 0; axis < given; ++axis) {
     const ir::Type type = type_of(indices[axis]);
     if (type.lanes > 1 || !is_integer(type.dtype))
@@ -53,21 +62,33 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
     }
     const DType wide = ir::fits(type.dtype, std::int64_t{1} << 31) ? DType::int64 : DType::int32;
     const Object position = known != nullptr ? indices[axis] : Object{convert(indices[axis], {wide})};
-    if (axis < strided) offset = binary("+", offset, binary("*", position, tensor->strides[axis]));
+    if (is_element) element.operands.push_back(value_of(position));
+    if (axis < strided && !is_element) offset = binary("+", offset, binary("*", position, tensor->strides[axis]));
   }
+  if (tensor->format) return share(Place{tensor->pointer, tensor, indices});
+  if (is_element) return share(Place{builder.emit(element, builder.type(tensor->pointer)), tensor, indices});
   if (given > strided) offset = binary("+", offset, apply(*tensor->swizzle, {indices.end() - 2, indices.end()})[0]);
-  const ir::Value pointer = builder.offset(tensor->pointer, value_of(offset));
+  const bool is_part_of_tile = given < rank && kernel.is_tile(tensor->pointer);  // which must not pass for the whole
+  const ir::Value pointer = is_part_of_tile ? builder.emit({ir::OpCode::offset, {tensor->pointer, value_of(offset)}},
+                                                           builder.type(tensor->pointer))
+                                            : builder.offset(tensor->pointer, value_of(offset));
   if (given == rank) return share(Place{pointer, tensor, indices});
   return share(Tensor{tensor->name,
                       pointer,
                       {tensor->shape.begin() + given, tensor->shape.end()},
                       {tensor->strides.begin() + given, tensor->strides.end()},
-                      tensor->swizzle});
+                      tensor->swizzle,
+                      tensor,
+                      indices});
 }
 
 ir::Value Elaborator::address(const Place& place, std::optional<ir::Type> as) {
   if (!in_grid()) throw error("a tensor's elements can only be used inside `with T.grid(...)`");
   const ir::Type own = builder.type(place.pointer);
+  if (place.tensor && place.tensor->format)
+    throw error("elements of {} share bytes, so they can only be read, or written by T.copy", place.tensor->name);
+  if (own.space == ir::Space::fragment && !in_element_ && kernel.tile(place.tensor->pointer).count() > 1)
+    throw error("a tile in registers is spread over the threads, so it can only be indexed inside T.parallel");
   if (target->simulated && place.tensor) {
     const auto check = [&](std::size_t axis, const Object& index) {
       builder.emit({.code = ir::OpCode::check_index,

@@ -34,9 +34,10 @@ class Finder {
       visit(body, waited);
     } else if (op.result && kernel_->type(*op.result).space == ir::Space::global) {
       origin_[op.result->id] = origin_[op.operands[0].id];
-    } else if (op.code == OpCode::load || op.code == OpCode::store) {
+    } else if (op.code >= OpCode::load && op.code <= OpCode::atomic) {
       if (ir::Parameter* parameter = origin_[op.operands[0].id]) {
-        (op.code == OpCode::load ? parameter->read : parameter->written) = true;
+        parameter->read |= op.code != OpCode::store;
+        parameter->written |= op.code != OpCode::load;
         parameter->used_early |= !waited;
       }
     }

@@ -1,9 +1,11 @@
 #include <array>
+#include <span>
 #include <string_view>
 
 #include "ir/print.hpp"
 #include "ir/verify.hpp"
 #include "passes/passes.hpp"
+#include "passes/uses.hpp"
 #include "support/environment.hpp"
 #include "support/text.hpp"
 
@@ -15,7 +17,19 @@ struct Pass {
   void (*run)(ir::Kernel&, const Target&);
 };
 
-constexpr std::array<Pass, 6> pipeline{{
+constexpr std::array<Pass, 9> on_tiles{{
+    {"remove_dead_code", remove_dead_code},
+    {"check_tiles", check_tiles},
+    {"share_statements", share_statements},
+    {"find_alignments", find_alignments},
+    {"infer_layouts", infer_layouts},
+    {"plan_pipelines", plan_pipelines},
+    {"reuse_memory", reuse_memory},
+    {"place_barriers", place_barriers},
+    {"lower_tiles", lower_tiles},
+}};
+
+constexpr std::array<Pass, 6> on_threads{{
     {"find_accesses", find_accesses},
     {"select_instructions", select_instructions},
     {"split_vectors", split_vectors},
@@ -24,14 +38,23 @@ constexpr std::array<Pass, 6> pipeline{{
     {"plan_memory", plan_memory},
 }};
 
+void run(std::span<const Pass> passes, ir::Kernel& kernel, const Target& target) {
+  for (const Pass& pass : passes) {
+    pass.run(kernel, target);
+    if (logging_ir()) log(text("after {}:\n{}", pass.name, ir::print(kernel)));
+  }
+}
+
 }  // namespace
 
 void lower(ir::Kernel& kernel, const Target& target) {
   ir::verify(kernel);
-  for (const Pass& pass : pipeline) {
-    pass.run(kernel, target);
-    if (logging_ir()) log(text("after {}:\n{}", pass.name, ir::print(kernel)));
+  if (has_tiles(kernel.body)) {
+    run(on_tiles, kernel, target);
+  } else {
+    for (ir::Parameter& parameter : kernel.parameters) parameter.aligned = false;
   }
+  run(on_threads, kernel, target);
   ir::verify(kernel);
 }
 

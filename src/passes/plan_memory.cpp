@@ -11,8 +11,6 @@ namespace bitlathe::passes {
 namespace {
 
 constexpr std::int64_t shared_alignment = 128;  // one line of banks, which swizzles count on
-constexpr std::int64_t swizzle_period = 1024;   // tiles made of whole periods come first, where the hardware wants them
-constexpr std::int64_t local_limit = 512 << 10;  // bytes a thread
 
 bool allocates(const ir::Kernel& kernel, const ir::Op& op, ir::Space space) {
   return op.code == ir::OpCode::allocate && op.result && kernel.type(*op.result).space == space;
@@ -40,6 +38,7 @@ std::int64_t footprint(const ir::Kernel& kernel, const ir::Op& allocation) {
 void plan_memory(ir::Kernel& kernel, const Target& target) {
   std::vector<ir::Op> tiles;
   take_shared(kernel, kernel.body, tiles);
+  // Those made of whole periods come first, and so stay aligned.
   std::ranges::stable_partition(tiles,
                                 [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
   for (const ir::Op& tile : tiles) {
@@ -50,6 +49,7 @@ void plan_memory(ir::Kernel& kernel, const Target& target) {
   }
   kernel.body.ops.insert(kernel.body.ops.begin(), std::move_iterator(tiles.begin()), std::move_iterator(tiles.end()));
 
+  const std::int64_t local_limit = target.family == Family::cpu ? 2 << 20 : 512 << 10;  // bytes a thread
   walk(kernel.body, [&](const ir::Op& op) {
     if (allocates(kernel, op, ir::Space::local)) kernel.local_size += bytes_of(kernel, op);
     if (kernel.local_size <= local_limit) return;

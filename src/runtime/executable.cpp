@@ -5,7 +5,9 @@
 #include <map>
 #include <utility>
 
+#include "ir/print.hpp"
 #include "support/error.hpp"
+#include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe {
@@ -83,6 +85,12 @@ void Executable::bind(const ir::Parameter& parameter, const Argument& argument, 
   if (parameter.kind == ir::Parameter::Kind::dense_tensor && array.strides.back() != 1 && array.shape.back() > 1) {
     throw value_error("{} has strides {}, but its last must be 1", name, bracketed(array.strides));
   }
+  if (parameter.aligned && !has_aligned_rows(array)) {
+    throw value_error(
+        "{0} has shape {1} and strides {2}, but the kernel was compiled for rows of whole, aligned 16-byte chunks; "
+        "compile it with {0}.aligned=False",
+        name, bracketed(array.shape), bracketed(array.strides));
+  }
   *values = reinterpret_cast<std::uintptr_t>(array.data);
   if (memory_ != "cpu" && *values % size_of(array.dtype) != 0) {
     throw value_error("{} starts at {}, which is not aligned to its {} elements", name, array.data,
@@ -92,13 +100,10 @@ void Executable::bind(const ir::Parameter& parameter, const Argument& argument, 
 }
 
 Error Executable::failed(const Step& assertion, const std::vector<ir::Bits>& values) const {
-  std::string quotes = assertion.op->text;
-  for (std::size_t i = 1; i < assertion.slots.size(); ++i) {
-    quotes.replace(quotes.find("{}"), 2,
-                   ir::show_number(kernel_.type(assertion.op->operands[i]).dtype, values[assertion.slots[i]]));
-  }
+  const std::string quotes =
+      ir::message_of(kernel_, *assertion.op, [&](std::size_t i) { return values[assertion.slots[i]]; });
   return {ErrorKind::value,
-          assertion.op->where.annotate(text("the arguments of {} fail this check: {}", kernel_.name, quotes))};
+          assertion.op->where.annotate(text("the arguments of {} fail this check{}", kernel_.name, quotes))};
 }
 
 void Executable::run(std::span<const Argument> arguments, Stream stream) const {
@@ -131,8 +136,10 @@ void Executable::run(std::span<const Argument> arguments, Stream stream) const {
     throw value_error("{} cannot run on the grid {}: it may have up to 2^31 - 1 blocks, in whole clusters of {}",
                       kernel_.name, bracketed(launch.grid), kernel_.cluster);
   }
-  for (const ir::TensorMap& map : kernel_.tensor_maps)
-    check_mappable(kernel_.parameters[map.parameter].name, launch.array(map.parameter));
+  for (const ir::TensorMap& map : kernel_.tensor_maps) {
+    const ir::Parameter& parameter = kernel_.parameters[map.parameter];
+    if (!parameter.aligned) check_mappable(parameter.name, launch.array(map.parameter));
+  }
   start(launch, stream);
 }
 

@@ -150,4 +150,17 @@ void read_row(const ArrayView& view, std::int64_t row, std::span<float> values) 
   }
 }
 
+bool has_aligned_rows(const ArrayView& view) {
+  const std::int64_t chunk = 16 / size_of(view.dtype);
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const std::int64_t extent = view.shape[axis];
+    const std::int64_t stride = view.strides[axis];
+    const bool fits = axis + 1 == view.shape.size()
+                          ? stride == 1 && extent % chunk == 0
+                          : extent == 1 || (stride > 0 && stride < std::int64_t{1} << 36 && stride % chunk == 0);
+    if (!fits || extent < 1 || extent > 1 << 30) return false;
+  }
+  return reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0;
+}
+
 }  // namespace bitlathe

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "codegen/codegen.hpp"
+#include "ir/print.hpp"
 #include "runtime/cpu/cpu.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
@@ -89,10 +90,17 @@ class CpuExecutable final : public Executable {
  private:
   void start(Launch& launch, Stream /*stream*/) const override {
     const auto& grid = launch.grid;
+    launch.values.resize(value_count());
+    const ir::Bits& failed = launch.values.emplace_back();
     parallel_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
-      check_stack(kernel().local_size);
+      check_stack(kernel().local_size + kernel().shared_size);
       entry_(reinterpret_cast<const unsigned long long*>(launch.values.data()), static_cast<int>(block % grid[0]),
              static_cast<int>(block / grid[0] % grid[1]), static_cast<int>(block / grid[0] / grid[1]));
+    });
+    if (failed == 0) return;
+    ir::Bits number = 0;
+    walk(kernel().body, [&](const ir::Op& op) {
+      if (op.code == ir::OpCode::assertion && ++number == failed) throw Error(ErrorKind::value, ir::failure_of(op));
     });
   }
 

@@ -52,8 +52,16 @@ std::string run_compiler(const std::vector<std::string>& options) {
 }  // namespace
 
 std::string compile(const std::string& source, const Target& target) {
-  std::vector<std::string> options{"-std=c++17", "-O2",    "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-w",
-                                   "-fPIC",      "-shared"};
+  std::vector<std::string> options{"-std=c++17",
+                                   "-O2",
+                                   "-ftree-vectorize",
+                                   "-fno-trapping-math",
+                                   "-ffp-contract=off",
+                                   "-fwrapv",
+                                   "-fno-strict-aliasing",
+                                   "-w",
+                                   "-fPIC",
+                                   "-shared"};
   options.insert(options.end(), target.flags.begin(), target.flags.end());
   return cached(text("{}\n{}\n{}", run_compiler({"-v"}), join(options, " "), source), [&] {
     const TemporaryFolder folder;

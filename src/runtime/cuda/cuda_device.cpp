@@ -44,18 +44,22 @@ class Entered {
 
 // Every map counts columns in units of 8 bytes, which allows the widest boxes.
 void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded) {
-  constexpr int uint64_elements = 4;  // CUtensorMapDataType
-  constexpr int swizzle_128 = 3;      // CUtensorMapSwizzle
-  constexpr int promote_128 = 2;      // CUtensorMapL2promotion
+  constexpr int uint64_elements = 4;                      // CUtensorMapDataType
+  constexpr int promote_128 = 2;                          // CUtensorMapL2promotion
+  const int swizzle = std::bit_width(map.swizzle / 32U);  // CUtensorMapSwizzle: none, 32, 64, 128
   const ArrayView& array = launch.array(map.parameter);
-  const std::uint64_t row_size = array.shape[1] * size_of(array.dtype);
-  const std::array<std::uint64_t, 2> extents{row_size / 8, static_cast<std::uint64_t>(array.shape[0])};
-  const std::uint64_t stride = array.shape[0] > 1 ? array.strides[0] * size_of(array.dtype) : row_size;
-  const std::array<unsigned, 2> box{map.box_size / 8U,
-                                    static_cast<unsigned>(std::min<std::int64_t>(map.box_rows, array.shape[0]))};
-  const std::array<unsigned, 2> steps{1, 1};
-  driver().encode_map(&encoded, uint64_elements, 2, array.data, extents.data(), &stride, box.data(), steps.data(), 0,
-                      map.swizzled ? swizzle_128 : 0, promote_128, 0);
+  const std::uint64_t row_size = array.shape.back() * size_of(array.dtype);
+  std::array<std::uint64_t, 4> extents{row_size / 8, 1, 1, 1};
+  std::array<std::uint64_t, 3> strides{row_size, row_size, row_size};
+  for (int outer = 1; outer < std::ssize(array.shape); ++outer) {
+    extents.at(outer) = array.shape.rbegin()[outer];
+    if (extents.at(outer) > 1) strides.at(outer - 1) = array.strides.rbegin()[outer] * size_of(array.dtype);
+  }
+  const std::uint64_t rows = map.axes == 2 ? std::min<std::uint64_t>(map.box_rows, extents[1]) : map.box_rows;
+  const std::array<unsigned, 4> box{map.box_size / 8U, static_cast<unsigned>(rows), 1, 1};
+  const std::array<unsigned, 4> steps{1, 1, 1, 1};
+  driver().encode_map(&encoded, uint64_elements, map.axes, array.data, extents.data(), strides.data(), box.data(),
+                      steps.data(), 0, swizzle, promote_128, 0);
 }
 
 class CudaExecutable final : public Executable {

@@ -100,14 +100,13 @@ void Cluster::advance(int warp) {
 bool Cluster::release_barrier(int rank) {
   const int first = rank * warps_per_block_;
   const ir::Op* barrier = states_[first].waits_at;
-  const std::span states = std::span(states_).subspan(first, warps_per_block_);
-  if (barrier == nullptr || barrier->code != OpCode::barrier ||
-      std::ranges::count(states, barrier, &State::waits_at) < warps_per_block_)
-    return false;
+  if (barrier == nullptr || barrier->code != OpCode::barrier) return false;
+  const int count = barrier->number > 0 ? static_cast<int>(barrier->number) / ir::warp_size : warps_per_block_;
+  if (std::ranges::count(std::span(states_).subspan(first, count), barrier, &State::waits_at) < count) return false;
   Clock all;
-  for (const Warp& warp : std::span(warps_).subspan(first, warps_per_block_)) merge(all, warp.known);
-  for (Warp& warp : std::span(warps_).subspan(first, warps_per_block_)) warp.known = all;
-  for (int warp = first; warp < first + warps_per_block_; ++warp) advance(warp);
+  for (const Warp& warp : std::span(warps_).subspan(first, count)) merge(all, warp.known);
+  for (Warp& warp : std::span(warps_).subspan(first, count)) warp.known = all;
+  for (int warp = first; warp < first + count; ++warp) advance(warp);
   return true;
 }
 

@@ -81,7 +81,9 @@ bool Warp::call(const Step& step) {
   }
   if (effect == Effect::barrier_arrive && frames_.back().mask == live_) tick();
   if (effect != Effect::none) each_lane([&](int lane) { apply_effect(step, lane); });
-  if (effect == Effect::async_mma && !step.operands.empty()) lend_operand(step);
+  if (effect == Effect::async_mma && !step.operands.empty() &&
+      !program_->kernel->type(step.op->operands[0]).is_pointer())
+    lend_operand(step);
   if (effect == Effect::mma_wait)
     std::erase_if(lent_,
                   [&](const auto& lent) { return lent.second.group < mma_reads_[0].committed - instruction.pending; });

@@ -32,25 +32,30 @@ std::span<Memory::History> Memory::histories(std::int64_t offset, int size) {
 }
 
 void Memory::note(History& history, Use use, const Access& access, const Clock& known) const {
-  const char* verb = use == Use::read ? "read" : "write";
+  const char* verb = access.atomic ? "atomic operation" : use == Use::read ? "read" : "write";
   if (history.in_flight)
     throw Fault{text("race: this {} of {} meets a copy that has not been waited for", verb, name_), history.write};
   if (history.write.where != nullptr && !history.write.precedes(access, known)) {
     throw Fault{text("race: nothing orders this {} of {} after another thread's write", verb, name_), history.write};
   }
+  history.has_atomics |= access.atomic;
+  for (const Access& read : use != Use::read || history.has_atomics ? history.reads : std::span<const Access>()) {
+    if ((use == Use::read && read.atomic == access.atomic) || read.precedes(access, known)) continue;
+    throw Fault{text("race: nothing orders this {} of {} after another thread's {}", verb, name_,
+                     read.atomic ? "atomic operation" : "read"),
+                read};
+  }
   if (use != Use::read) {
-    for (const Access& read : history.reads) {
-      if (!read.precedes(access, known))
-        throw Fault{text("race: nothing orders this write of {} after another thread's read", name_), read};
-    }
+    history.has_atomics = false;
     history.write = access;
     history.in_flight = use == Use::start_copy;
     history.reads.clear();
     return;
   }
   // One read stands for each warp of this cluster, and one for all earlier clusters.
-  const auto same = std::ranges::find_if(
-      history.reads, [&](const Access& read) { return read.cluster == access.cluster && read.warp == access.warp; });
+  const auto same = std::ranges::find_if(history.reads, [&](const Access& read) {
+    return read.cluster == access.cluster && read.warp == access.warp && read.atomic == access.atomic;
+  });
   if (same != history.reads.end()) {
     const bool ordered = same->precedes(access, known);
     *same = access;

@@ -30,6 +30,7 @@ struct Access {
   std::uint32_t time = 0;
   std::int16_t warp = 0;  // within the cluster; numbers past the last warp stand for the barriers' bulk copies
   std::int16_t lane = 0;
+  bool atomic = false;
 
   [[nodiscard]] bool precedes(const Access& later, const Clock& known) const {
     return cluster == later.cluster &&
@@ -63,7 +64,8 @@ class Memory {
   struct History {
     Access write;
     bool in_flight = false;
-    std::vector<Access> reads;  // since that write
+    bool has_atomics = false;
+    std::vector<Access> reads;  // since that write; atomic operations too, as they also need no order among themselves
   };
 
   // Accesses are aligned, so up to 16 bytes of one lie in a single page.

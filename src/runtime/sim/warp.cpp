@@ -1,9 +1,13 @@
 #include "runtime/sim/warp.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <cstring>
 
+#include "ir/print.hpp"
 #include "runtime/sim/cluster.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
@@ -206,6 +210,34 @@ void Warp::transfer(const Step& step) {
   });
 }
 
+void Warp::atomic(const Step& step) {
+  const ir::LaneFunction combine = ir::binary_function(static_cast<OpCode>(step.op->number), step.type.dtype);
+  const ir::Space space = program_->kernel->type(step.op->operands[0]).space;
+  each_lane([&](int lane) {
+    const Bits pointer = registers(step.operands[0])[lane];
+    const auto offset = static_cast<std::int64_t>(pointer - pointer_to(memory_of(pointer)));
+    Access made = access(lane);
+    made.atomic = true;
+    std::byte* bytes =
+        cluster_->memory(space, memory_of(pointer), made).use(Memory::Use::read, offset, step.type.size(), made, known);
+    from_bytes(bytes, step.type, registers(step.result) + lane);
+    const Bits combined = ir::compute(combine, registers(step.result)[lane], registers(step.operands[1])[lane]);
+    to_bytes(&combined, step.type, bytes);
+  });
+}
+
+// A print, or an assertion.
+void Warp::report(const Step& step) {
+  const bool asserts = step.op->code == OpCode::assertion;
+  each_lane([&](int lane) {
+    const auto operand = [&](std::size_t position) { return registers(step.operands[position])[lane]; };
+    if (asserts && operand(0) != 0) return;
+    const std::string message = ir::message_of(*program_->kernel, *step.op, operand);
+    if (asserts) throw Fault{"this assertion fails" + message};
+    dprintf(STDOUT_FILENO, "%s", message.c_str());
+  });
+}
+
 void Warp::check_index(const Step& step) {
   const ir::Op& op = *step.op;
   const DType index_dtype = program_->kernel->type(op.operands[0]).dtype;
@@ -244,6 +276,9 @@ bool Warp::execute(const Step& step) {
       break;
     case OpCode::call: return call(step);
     case OpCode::check_index: check_index(step); break;
+    case OpCode::atomic: atomic(step); break;
+    case OpCode::assertion:
+    case OpCode::print: report(step); break;
     case OpCode::shuffle:
       require_all(~Mask{0}, "a shuffle");
       compute(step);

@@ -89,6 +89,8 @@ class Warp {
   void bitcast(const Step& step);
   void transfer(const Step& step);
   void check_index(const Step& step);
+  void atomic(const Step& step);
+  void report(const Step& step);
   bool execute(const Step& step);
 
   Cluster* cluster_;

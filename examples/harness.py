@@ -1,0 +1,46 @@
+"""What the examples share: the flag --device, and a check against NumPy."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+rng = np.random.default_rng(0)
+
+
+def device() -> str:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, sim:sm_80 or sim:sm_90")
+    return str(parser.parse_args().device)
+
+
+def normal(*shape: int, dtype: Any = np.float16) -> Any:
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def launch(kernel: Any, *arguments: Any, **constants: Any) -> None:
+    """Runs a kernel on NumPy's arrays, wherever the flag says."""
+    if not device().startswith("cuda"):
+        kernel(*arguments, device=device(), **constants)
+        return
+    import torch
+
+    moved = [torch.from_numpy(given).to(device()) if isinstance(given, np.ndarray) else given for given in arguments]
+    kernel(*moved, **constants)
+    for given, tensor in zip(arguments, moved, strict=True):
+        if isinstance(given, np.ndarray):
+            given[...] = tensor.cpu().numpy()
+
+
+def check(name: str, result: Any, expected: Any, tolerance: float = 2e-3) -> None:
+    """The tolerance is a share of the largest value."""
+    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+    print(f"{name} on {device()} matches NumPy")
+
+
+def attention(q: Any, k: Any, v: Any, allowed: Any) -> Any:
+    """In float64, for arrays [batch, heads, tokens, width]."""
+    k, v = (np.repeat(array.astype(np.float64), q.shape[1] // k.shape[1], axis=1) for array in (k, v))
+    scores = np.where(allowed, q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]), -np.inf)
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    return weights / weights.sum(axis=3, keepdims=True) @ v

@@ -1,0 +1,84 @@
+"""Functions of one float32. The portable bodies have no branches, so that a C++ compiler can make vectors of them."""
+
+import bitlathe.lang as T
+
+LN_2 = 0.6931471805599453
+ROUNDER = 1.5 * 2.0**23  # adding it leaves the nearest whole number in the lowest bits
+
+
+def polynomial(x, coefficients):
+    """The constant term comes first."""
+    return coefficients[0] + x * polynomial(x, coefficients[1:]) if len(coefficients) > 1 else coefficients[0]
+
+
+def factorial(n):
+    return n * factorial(n - 1) if n > 1 else 1.0
+
+
+def power_of_two(exponent):
+    return T.bitcast(exponent + 127 << 23, T.float32)
+
+
+@T.instruction
+def exp2(x):
+    """A result below 2^-126 is 0."""
+    T.ptx("ex2.approx.ftz.f32 {result}, {x};")
+    bounded = min(129, max(-126, x))
+    rounded = bounded + ROUNDER
+    whole = (T.bitcast(rounded, T.int32) & 0x7FFFFF) - 0x400000
+    fraction = polynomial(bounded - (rounded - ROUNDER), [LN_2**i / factorial(i) for i in range(7)])
+    return 0 if x < -126 else fraction * power_of_two(whole >> 1) * power_of_two(whole - (whole >> 1))
+
+
+@T.instruction
+def log2(x):
+    """x is m * 2^e with m near 1, and ln(m) is 2 atanh((m - 1) / (m + 1))."""
+    T.ptx("lg2.approx.f32 {result}, {x};")
+    is_tiny = x < 2.0**-126
+    bits = T.bitcast(x * 2.0**24 if is_tiny else x, T.int32) & 0x7FFFFFFF
+    exponent = bits - 0x3F3504F3 >> 23
+    m = T.bitcast(bits - (exponent << 23), T.float32)
+    t = (m - 1) / (m + 1)
+    result = t * polynomial(t * t, [2 / LN_2 / i for i in (1, 3, 5, 7, 9)]) + (exponent - (24 if is_tiny else 0))
+    return result if 0 < x < T.inf else -T.inf if x == 0 else x if x > 0 else T.nan
+
+
+def inverse_root(x):
+    """Of a positive, finite float64, by Newton's method from a guess that halves the exponent."""
+    guess = T.bitcast(0x5FE6EC85E7DE30DA - (T.bitcast(abs(x), T.int64) >> 1), T.float64)
+    for _ in T.unroll(4):
+        guess *= 1.5 - 0.5 * x * guess * guess
+    return guess
+
+
+@T.instruction
+def sqrt(x):
+    T.ptx("sqrt.rn.f32 {result}, {x};")
+    return T.float32(x * inverse_root(T.float64(x))) if 0 < x < T.inf else x if x >= 0 else T.nan
+
+
+@T.instruction
+def rsqrt(x):
+    T.ptx("rsqrt.approx.f32 {result}, {x};")
+    return T.float32(inverse_root(T.float64(x))) if 0 < x < T.inf else 1 / x if x >= 0 else T.nan
+
+
+@T.instruction
+def nearest(x):
+    """The nearest whole number, and of two the even one."""
+    T.ptx("cvt.rni.f32.f32 {result}, {x};")
+    big = 2.0**23 if x > 0 else -(2.0**23)
+    return x + big - big if abs(x) < 2.0**23 else x
+
+
+@T.instruction
+def larger(a, b):
+    """NaN if either is."""
+    T.ptx("max.NaN.f32 {result}, {a}, {b};")
+    return a if (a > b) | (a != a) else b
+
+
+@T.instruction
+def smaller(a, b):
+    T.ptx("min.NaN.f32 {result}, {a}, {b};")
+    return a if (a < b) | (a != a) else b

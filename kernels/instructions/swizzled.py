@@ -1,0 +1,99 @@
+"""The instructions of sm_90 for tiles of any of the three swizzles.
+
+A tile lies in blocks of columns that are `span` bytes wide: 32, 64 or 128. The hardware finds a byte's address as if
+there were no swizzle, and then flips bits of it:
+
+    bit 9 8 7 flip 6 5 4      of which a span of 64 takes two, and one of 32 takes one
+"""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import MMA_A, MMA_B, mma
+
+
+def swizzle(byte, span):
+    return byte ^ byte >> 3 & span - 16
+
+
+@T.instruction(effect="hint")
+def publish_tiles():
+    """Goes between a thread's own writes to shared memory and the barrier after which `wgmma` reads them."""
+    T.ptx("fence.proxy.async.shared::cta;", needs="sm_90")
+
+
+@T.instruction(effect="bulk_copy")
+def copy_block(barrier: T.place, target: T.place, tensor_map: T.place, corner, source: T.place, sizes, steps, box):
+    """Starts to copy a box of (rows, span) from a tensor of four axes. Past the edges lie zeros.
+
+    `corner` has the last axis first, and counts it in units of 8 bytes. The hardware reads the rest from the map: the
+    first element, and the extents and strides in the same order.
+    """
+    rows, span = box
+    T.ptx(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        " [{target}], [{tensor_map}, {corner}], [{barrier}];",
+        needs="sm_90",
+    )
+    for byte in range(0, rows * span, 16):
+        at = T.int64[4](corner) * T.int64[4]((8, 1, 1, 1)) + T.int64[4]((byte % span, byte // span, 0, 0))
+        at //= T.int64[4]((source.dtype.size, 1, 1, 1))
+        chunk = T.uint32[4](0)
+        if sum((at >= 0) & (at < sizes)) == 4:
+            chunk = T.load(T.offset(source, sum(at * steps)), T.uint32[4])
+        T.store(T.offset(target, swizzle(byte, span) // target.dtype.size), chunk)
+
+
+def upper_word(span):
+    """Of a descriptor: 30 the swizzle | 0 bytes between groups of 8 rows, / 16."""
+    return (1 if span == 128 else 2 if span == 64 else 3) << 30 | 8 * span // 16
+
+
+def operand(tile: T.place, start, shape, row, column):
+    """`shape` is (span, bytes from one block to the next). A row is `span` bytes after the one before."""
+    span, block = shape
+    byte = start + 2 * column // span * block + row * span + 2 * column % span
+    return T.load(T.offset(tile, swizzle(byte, span) // 2))
+
+
+def products(a, b: T.place, b_start, b_shape, k_is_last, c):
+    sums = T.local(len(c) // 4, T.float32[4])
+    T.store(sums[0], c)
+    for j in range(len(c) // 4):
+        places = [(8 * j + n, k) if k_is_last else (k, 8 * j + n) for i in range(4) for n, k in [MMA_B(i, T.lane())]]
+        sums[j] = mma(a, a.dtype[4]([operand(b, b_start, b_shape, *place) for place in places]), sums[j])
+    return T.load(sums[0], T.float32[len(c)])
+
+
+@T.instruction(scope="warp", effect="async_mma")
+def wgmma_registers(a, b: T.place, b_start, b_shape, k_is_last, c):
+    """Starts c + a @ b, with 16 rows in each of four warps. `b_start` is the operand's first byte in its tile.
+
+    A descriptor's lower word: 16 bytes from one block of columns to the next, / 16 | 0 address, / 16
+    """
+    kind, n, flipped = a.dtype.short_name, 2 * len(c), not k_is_last
+    high, leading = upper_word(b_shape[0]), b_shape[1] // 16 << 16
+    T.ptx(
+        "{{ .reg .b32 low, skip; .reg .b64 b; bfe.u32 low, {b}, 4, 14; shr.u32 skip, {b_start}, 4;"
+        " add.u32 skip, skip, {leading}; add.u32 low, low, skip; mov.b64 b, {{low, {high}}};"
+        " wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {c}, {a}, b, 1, 1, 1, {flipped}; }}",
+        needs="sm_90a",
+        updates=c,
+    )
+    return products(a, b, b_start, b_shape, k_is_last, c)
+
+
+@T.instruction(scope="warp", effect="async_mma")
+def wgmma_shared(a: T.place, a_start, a_shape, b: T.place, b_start, b_shape, k_is_last, c):
+    """The same with the 64 rows of `a` in a tile too."""
+    kind, n, flipped = a.dtype.short_name, 2 * len(c), not k_is_last
+    a_high, high, leading = upper_word(a_shape[0]), upper_word(b_shape[0]), b_shape[1] // 16 << 16
+    T.ptx(
+        "{{ .reg .b32 low, skip; .reg .b64 a, b; bfe.u32 low, {a}, 4, 14; shr.u32 skip, {a_start}, 4;"
+        " add.u32 low, low, skip; mov.b64 a, {{low, {a_high}}}; bfe.u32 low, {b}, 4, 14; shr.u32 skip, {b_start}, 4;"
+        " add.u32 skip, skip, {leading}; add.u32 low, low, skip; mov.b64 b, {{low, {high}}};"
+        " wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {c}, a, b, 1, 1, 1, 0, {flipped}; }}",
+        needs="sm_90a",
+        updates=c,
+    )
+    first = T.thread_index() // 32 % 4 * 16
+    rows = [operand(a, a_start, a_shape, first + row, k) for i in range(8) for row, k in [MMA_A(i, T.lane())]]
+    return products(a.dtype[8](rows), b, b_start, b_shape, k_is_last, c)

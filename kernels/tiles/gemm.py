@@ -1,0 +1,184 @@
+"""T.gemm: which instruction suits it, how its tiles must then lie, and a thread's part of it."""
+
+import bitlathe.kernels.instructions.cpu as cpu
+import bitlathe.kernels.instructions.ptx as ptx
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.hopper import commit_mmas, fence_mmas, pin, wait_for_mmas
+from bitlathe.kernels.instructions.swizzled import wgmma_registers, wgmma_shared
+from bitlathe.kernels.tiles.primitives import unrolled
+from bitlathe.kernels.tiles.storage import CPU_LANES
+
+
+def divisors(number):
+    return [d for d in range(1, number + 1) if number % d == 0]
+
+
+def warps_for(m, n, warps, least_m, unit_n, wanted_m, rows_first):
+    """As many as can work. Rows first keeps a row within a warp; otherwise their tiles are nearest to square."""
+    best, most = None, 0
+    for along_m in divisors(warps):
+        if along_m % least_m == 0 and m % (16 * along_m) == 0 and wanted_m in (0, along_m):
+            along_n = max([d for d in divisors(warps // along_m) if n % (unit_n * d) == 0])
+            merit = along_m * along_n + (along_m / 64 if rows_first else 1 / (m / along_m + n / along_n))
+            best, most = ((along_m, along_n), merit) if merit > most else (best, most)
+    return best
+
+
+def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, threads, rows_first):
+    """(method, the spread of the sums, that of `a` if it may be in registers)."""
+    (m, n, k), warps = sizes, None
+    is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
+    is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b
+    if not (is_half or is_byte) or threads % 32 or m % 16 or n % 8 or k * dtype.size % 32:
+        return "fma", None, None
+    if is_half and T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0:
+        warps = warps_for(m, n, threads // 32, 4, 8 if transpose_b else b_span // 2, wanted_m, True)
+    method, warps = ("wgmma", warps) if warps else ("mma", warps_for(m, n, threads // 32, 1, 8, wanted_m, rows_first))
+    assert warps, (
+        "warps_m =",
+        wanted_m,
+        "must divide the",
+        threads // 32,
+        "warps, and leave each whole 16s of",
+        m,
+        "rows",
+    )
+    (along_m, along_n), word = warps, 4 // dtype.size
+    rows = [(8, 4), (2, 0), (along_m, 32), (m // 16 // along_m, 0)]
+    columns = [(2, 0), (4, 1), (n // 8 // along_n, 0), (along_n, 32 * along_m)]
+    return method, (rows, columns), (rows, [(word, 0), (4, 1), (k // 4 // word, 0)])
+
+
+def cells_of(sums, i, first, count):
+    """Those of 16 rows and `count` times 8 columns, in the instructions' order."""
+    corner, pitch = sums.offset((2 * i, 2 * first)), sums.spread.counts[1]
+    return corner, [row * pitch + 2 * j + column for j in range(count) for row in (0, 1) for column in (0, 1)]
+
+
+def load_sums(sums, i, first, count):
+    corner, steps = cells_of(sums, i, first, count)
+    return sums.dtype[4 * count]([sums.cells[corner + step] for step in steps])
+
+
+def store_sums(sums, i, first, values):
+    corner, steps = cells_of(sums, i, first, len(values) // 4)
+    for step, value in zip(steps, values):
+        sums.cells[corner + step] = value
+
+
+def from_registers(a, i, step):
+    word = 4 // a.dtype.size
+    words = [a.load((2 * i + row, (2 * step + half) * word), None, word) for half in (0, 1) for row in (0, 1)]
+    return T.uint32[4]([T.bitcast(part, T.uint32) for part in words])
+
+
+def mma(a, b, sums, dtype):
+    if dtype == T.int8:
+        return ptx.mma_integers(a, b, sums, 8)
+    return ptx.mma(T.bitcast(a, dtype[8]), T.bitcast(b, dtype[4]), sums)
+
+
+def by_mma(a, b, sums, transpose_b):
+    (tiles_m, tiles_n), chunk, lane = [count // 2 for count in sums.spread.counts], 16 // a.dtype.size, T.lane()
+    together, warp = 2 - tiles_n % 2, T.thread_index() & -32
+    second = lane // 16 * 8 * (together - 1)  # an odd tile is read twice
+
+    def rows(i, step):
+        if a.kind == "fragment":
+            return from_registers(a, i, step)
+        row = sums.spread.index((2 * i, 0), warp)[0]
+        return ptx.ldmatrix(a.cells[a.offset((row + lane % 16, (2 * step + lane // 16) * chunk))])
+
+    def columns(j, step):
+        first = sums.spread.index((0, 2 * j), warp)[1] + second
+        if transpose_b:
+            return ptx.ldmatrix(b.cells[b.offset((first + lane % 8, (2 * step + lane // 8 % 2) * chunk))])
+        return ptx.ldmatrix_transposed(b.cells[b.offset((16 * step + lane % 16, first))])
+
+    for step in unrolled(a.shape[1] // chunk // 2):
+        left = [rows(i, step) for i in range(tiles_m)]
+        for pair in unrolled(tiles_n // together):
+            right = columns(pair * together, step)
+            for i, half in [(i, half) for i in range(tiles_m) for half in range(together)]:
+                j = pair * together + half
+                store_sums(sums, i, j, mma(left[i], right[2 * half : 2 * half + 2], load_sums(sums, i, j, 1), a.dtype))
+
+
+def start_of(tile, row, column):
+    return T.int32(2 * tile.unswizzled(row, column)), (tile.span, tile.span * tile.shape[0])
+
+
+def by_wgmma(a, b, sums, transpose_b, trails):
+    (tiles_m, tiles_n), steps = [count // 2 for count in sums.spread.counts], a.shape[1] // 16
+    count = max([d for d in divisors(tiles_n) if d <= 32 and (transpose_b or 16 * d % b.span == 0)])
+    group = T.shuffle(T.thread_index() // 128, 0) * 128  # tells the compiler that a warp's lanes agree
+    parts = [(i, first) for i in range(tiles_m) for first in range(0, tiles_n, count)]
+    if a.kind == "fragment":
+        left = [[T.bitcast(pin(from_registers(a, i, s)), a.dtype[8]) for s in range(steps)] for i in range(tiles_m)]
+
+    def started(total, i, first):
+        row, column = sums.spread.index((2 * i, 2 * first), group)
+        for step in T.unroll(steps):
+            start, shape = start_of(b, column, 16 * step) if transpose_b else start_of(b, 16 * step, column)
+            if a.kind == "fragment":
+                total = wgmma_registers(left[i][step], b.cells[0], start, shape, transpose_b, total)
+            else:
+                a_start, a_shape = start_of(a, row, 16 * step)
+                total = wgmma_shared(a.cells[0], a_start, a_shape, b.cells[0], start, shape, transpose_b, total)
+        return total
+
+    totals = [pin(load_sums(sums, i, first, count)) for i, first in parts]
+    fence_mmas()
+    totals = [started(total, i, first) for total, (i, first) in zip(totals, parts)]
+    commit_mmas()
+    wait_for_mmas(1 if trails else 0)
+    for total, (i, first) in zip(totals, parts):
+        store_sums(sums, i, first, pin(total))
+
+
+def finish(sums):
+    """Waits for a product that trails its turn of a loop."""
+    wait_for_mmas(0)
+    for i in unrolled(len(sums.cells)):
+        sums.cells[i] = pin(sums.cells[i])
+
+
+def by_fma(a, b, sums, transpose_b):
+    for k in range(a.shape[1]):
+
+        def add(own, index):
+            left = sums.dtype(a.cells[a.offset((index[0], k))])
+            right = sums.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
+            total = sums.cells[sums.offset(own)]
+            is_fused = T.target.is_gpu and sums.dtype == T.float32
+            sums.cells[sums.offset(own)] = ptx.multiply_add(left, right, total) if is_fused else left * right + total
+
+        sums.spread.each(add)
+
+
+def by_vectors(a, b, sums):
+    """A few rows of a few vectors stay in registers all along K."""
+    (m, n), floats, has_many = sums.shape, T.float32[CPU_LANES], T.target.has("avx512") or T.target.has("neon")
+    height = max([d for d in divisors(m) if d <= 4])
+    width = max([d for d in divisors(n // CPU_LANES) if d <= (4 if has_many else 3)])
+    places = [(i, j * CPU_LANES) for i in range(height) for j in range(width)]
+    for column in range(0, n, width * CPU_LANES):
+        for row in range(0, m, height):
+            totals = [sums.load((row + i, column + j), None, CPU_LANES) for i, j in places]
+            for k in range(a.shape[1]):
+                left = [floats(a.cells[a.offset((row + i, k))]) for i in range(height)]
+                right = [b.load((k, column + j * CPU_LANES), None, CPU_LANES) for j in range(width)]
+                totals = [cpu.multiply_add(left[i], right[j // CPU_LANES], t) for (i, j), t in zip(places, totals)]
+            for (i, j), total in zip(places, totals):
+                sums.store((row + i, column + j), None, total)
+
+
+def multiply(method, a, b, sums, transpose_b, trails):
+    if method == "wgmma":
+        by_wgmma(a, b, sums, transpose_b, trails)
+    elif method == "mma":
+        by_mma(a, b, sums, transpose_b)
+    elif not T.target.is_gpu and sums.dtype == T.float32 and sums.shape[1] % CPU_LANES == 0:
+        by_vectors(a, b, sums)
+    else:
+        by_fma(a, b, sums, transpose_b)

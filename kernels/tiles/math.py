@@ -1,0 +1,106 @@
+"""T.exp and its like. Each takes a number or a tile, and gives float32."""
+
+import bitlathe.kernels.instructions.math as math
+import bitlathe.kernels.instructions.ptx as ptx
+import bitlathe.lang as T
+from bitlathe.kernels.tiles.primitives import typed
+
+_PI = 3.141592653589793
+
+
+def _in_float32(function, *operands):
+    def of_numbers(*numbers):
+        for number in numbers:
+            assert typed(number).dtype != T.float64, "this works in float32; cast a float64 first"
+        return function(*[T.float32(number) for number in numbers])
+
+    return T.map(of_numbers, *operands)
+
+
+def exp2(x):
+    return _in_float32(math.exp2, x)
+
+
+def log2(x):
+    return _in_float32(math.log2, x)
+
+
+def sqrt(x):
+    return _in_float32(math.sqrt, x)
+
+
+def rsqrt(x):
+    return _in_float32(math.rsqrt, x)
+
+
+def round(x):
+    return _in_float32(math.nearest, x)
+
+
+def fma(a, b, c):
+    return _in_float32(ptx.multiply_add if T.target.is_gpu else _multiply_add, a, b, c)
+
+
+def _multiply_add(a, b, c):
+    return a * b + c
+
+
+def _exp(x):
+    return math.exp2(x * (1 / math.LN_2))
+
+
+def exp(x):
+    return _in_float32(_exp, x)
+
+
+def log(x):
+    return log2(x) * math.LN_2
+
+
+def _floor(x):
+    whole = math.nearest(x)
+    return whole - 1 if whole > x else whole
+
+
+def floor(x):
+    return _in_float32(_floor, x)
+
+
+def _sigmoid(x):
+    return 1 / (1 + _exp(-x))
+
+
+def sigmoid(x):
+    return _in_float32(_sigmoid, x)
+
+
+def _tanh(x):
+    series = x * math.polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
+    return series if abs(x) < 0.25 else 1 - 2 / (1 + _exp(2 * x))
+
+
+def tanh(x):
+    return _in_float32(_tanh, x)
+
+
+def _sine(turns):
+    """Whole turns are taken off in float64, and the rest is folded into a quarter turn on either side of 0."""
+    rest = turns - (turns + 1.5 * 2.0**52 - 1.5 * 2.0**52)
+    angle = T.float32(2 * _PI * (0.5 - rest if rest > 0.25 else -0.5 - rest if rest < -0.25 else rest))
+    return angle * math.polynomial(angle * angle, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+
+
+def _sin(x):
+    return _sine(T.float64(x) / (2 * _PI))
+
+
+def _cos(x):
+    return _sine(T.float64(x) / (2 * _PI) + 0.25)
+
+
+def sin(x):
+    return _in_float32(_sin, x)
+
+
+def cos(x):
+    return _in_float32(_cos, x)

@@ -1,0 +1,116 @@
+"""The two ways to keep a loop's copies ahead of it: `cp.async` from all threads, or the copy engine from a feeder."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.hopper import (
+    arrive_expecting,
+    arrive_once,
+    init_barrier,
+    lend_registers,
+    publish_barriers,
+    wait_for_phase,
+)
+from bitlathe.kernels.instructions.ptx import commit_copies, wait_for_copies
+from bitlathe.kernels.instructions.swizzled import copy_block, publish_tiles
+
+FARTHEST = 2**30  # no extent is larger
+
+
+def barrier(has_wgmma):
+    if has_wgmma:
+        publish_tiles()
+    T.barrier()
+
+
+def run(begin, end, stages, start, body, has_wgmma):
+    """The barrier says both that this turn's tiles have landed, and that the last turn's may be overwritten."""
+    slot = 0
+    if start is not None:
+        for ahead in range(stages - 1):
+            if begin + ahead < end:
+                start(begin + ahead, ahead)
+            commit_copies()
+    for turn in range(begin, end):
+        if start is not None:
+            wait_for_copies(stages - 2)
+            barrier(has_wgmma)
+            if end - turn >= stages:
+                start(turn + (stages - 1), slot - 1 if slot > 0 else stages - 1)
+            commit_copies()
+        body(turn, slot)
+        slot = slot + 1 if slot + 1 < stages else 0
+
+
+def box_rows(tile):
+    return max([rows for rows in range(8, 257, 8) if tile.shape[0] % rows == 0])
+
+
+class Ring:
+    """The stages of one tile. `full` says that one has landed, and `empty` that all warps are done with it.
+
+    Each thread counts the slot and its phase for itself. The slot after the last stands for none, which spares a branch.
+    """
+
+    def __init__(self, stages):
+        self.stages, self.full, self.empty = stages, T.shared(stages, T.uint64), T.shared(stages + 1, T.uint64)
+        self.now, self.phase, self.previous = [T.local(1, T.int32) for _ in range(3)]
+        self.now[0], self.phase[0], self.previous[0] = 0, 0, stages
+        if T.thread_index() == 0:
+            for slot in T.unroll(stages):
+                init_barrier(self.full[slot], T.int32(1))
+            for slot in T.unroll(stages + 1):
+                init_barrier(self.empty[slot], T.int32(T.block_size() // 32))
+            publish_barriers()
+
+    def slot(self):
+        return self.now[0]
+
+    def advance(self):
+        slot, phase = self.now[0] + 1, self.phase[0]
+        self.now[0], self.phase[0] = (slot, phase) if slot < self.stages else (0, phase ^ 1)
+
+    def fill(self, window, tile, tensor_map: T.place):
+        slot, size, rows = self.now[0], tile.dtype.size, box_rows(tile)
+        axes = [window.axes[-1 - i] if i < len(window.axes) else (0, 1, 0) for i in range(4)]
+        starts, sizes, steps = [T.int64[4]([axis[i] for axis in axes]) for i in range(3)]
+        wait_for_phase(self.empty[slot], self.phase[0] ^ 1)
+        arrive_expecting(self.full[slot], T.int32(len(tile.cells) * size))
+        for column in T.unroll(0, tile.shape[1], tile.span // size):
+            for row in T.unroll(0, tile.shape[0], rows):
+                corner = ((starts[0] + column) * size // 8, starts[1] + row, starts[2], starts[3])
+                corner = T.int32[4]([min(max(at, -FARTHEST), FARTHEST) for at in corner])
+                target = T.offset(tile.cells[0], tile.unswizzled(row, column))
+                copy_block(self.full[slot], target, tensor_map, corner, window.first, sizes, steps, (rows, tile.span))
+        self.advance()
+
+    def take(self):
+        wait_for_phase(self.full[self.now[0]], self.phase[0])
+        return self.now[0]
+
+    def give_back(self):
+        arrive_once(self.empty[self.now[0]])
+        self.advance()
+
+    def give_back_previous(self):
+        arrive_once(self.empty[self.previous[0]])
+        self.previous[0] = self.now[0]
+        self.advance()
+
+    def give_back_last(self):
+        arrive_once(self.empty[self.previous[0]])
+        self.previous[0] = self.stages
+
+
+def split(feed, work, lends):
+    """Returns how many threads that adds. Only a whole warpgroup can lend its registers."""
+    warps = T.block_size() // 32
+    T.barrier()
+    if T.shuffle(T.thread_index() // 32, 0) >= warps:
+        if lends:
+            lend_registers(False, warps, False)
+        if T.thread_index() == T.block_size():
+            feed()
+    else:
+        if lends:
+            lend_registers(True, warps, False)
+        work()
+    return 128 if lends else 32

@@ -1,0 +1,69 @@
+"""A thread's part of a reduction: its own elements, then its warp's by shuffles, then the block's in shared memory."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.tiles.primitives import unrolled
+from bitlathe.kernels.tiles.storage import CPU_LANES, Fragment, Spread, product
+
+
+def each_cell(tile):
+    return (unrolled if T.target.is_gpu else range)(len(tile.cells))
+
+
+def reduce_own(source, target, identity, combine, width):
+    """Runs of `width` go side by side into the target's last axis."""
+    for i in each_cell(target):
+        target.cells[i] = identity
+
+    def add(own, index):
+        first = target.offset([i if kept == whole else 0 for i, kept, whole in zip(own, target.shape, source.shape)])
+        for i in range(width) if width > 1 else (0,):
+            target.cells[first + i] = combine(target.cells[first + i], source.cells[source.offset(own) + i])
+
+    source.spread.each(add, width)
+
+
+def across_lanes(target, count, place, combine):
+    """Returns what is left of the digit."""
+    for _ in T.unroll(5):
+        if count % 2 == 0 and 32 % (2 * place) == 0 and T.block_size() % 32 == 0:
+            for i in each_cell(target):
+                target.cells[i] = combine(target.cells[i], T.shuffle(target.cells[i], T.lane() ^ place))
+            count, place = count // 2, place * 2
+    return count, place
+
+
+def across_warps(target, spread, digits, identity, combine):
+    """Every thread combines the same parts in the same order, so that copies agree."""
+    parts = T.shared((len(target.cells), T.block_size()), target.dtype, swizzled=False)
+    for i in each_cell(target):
+        parts[i, T.thread_index()] = target.cells[i]
+    T.barrier()
+    own = T.uint32(spread.first_holder())
+    first = T.int32(own - sum([own // place % count * place for count, place in digits]))
+    counts = [count for count, _ in digits]
+    for i in each_cell(target):
+        total = identity
+        for other in unrolled(product(counts)):
+            steps = [other // product(counts[:d]) % count * place for d, (count, place) in enumerate(digits)]
+            total = combine(total, parts[i, first + sum(steps)])
+        target.cells[i] = total
+    T.barrier()
+
+
+def reduce(source, target, identity, combine):
+    if (
+        not T.target.is_gpu
+        and target.shape[-1] == 1
+        and source.shape[-1] % CPU_LANES == 0
+        and source.shape[-1] > CPU_LANES
+    ):
+        shape = target.shape[:-1] + [CPU_LANES]
+        lanes = Fragment(T.local(product(shape), source.dtype), Spread(shape, [[(n, 0)] for n in shape]))
+        reduce_own(source, lanes, identity, combine, CPU_LANES)
+        source = lanes
+    reduce_own(source, target, identity, combine, 1)
+    axes = [axis for axis, kept, whole in zip(source.spread.axes, target.shape, source.shape) if kept < whole]
+    digits = [across_lanes(target, count, place, combine) for axis in axes for count, place in axis if place > 0]
+    digits = [digit for digit in digits if digit[0] > 1]
+    if digits:
+        across_warps(target, source.spread, digits, identity, combine)

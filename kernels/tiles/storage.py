@@ -1,0 +1,177 @@
+"""Where a tile's elements are, as one thread sees it. `own` counts a thread's own elements, and `index` the tile's."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.tiles.primitives import unrolled
+
+MOST_UNROLLED = 1024
+CPU_LANES = min(T.target.vector_size // 4, 16)
+
+
+def product(numbers):
+    return numbers[0] * product(numbers[1:]) if numbers else 1
+
+
+def row_major(shape, index):
+    return sum([i * product(shape[axis + 1 :]) for axis, i in enumerate(index)])
+
+
+def widest(size):
+    """The elements in one access."""
+    return 16 // size if T.target.is_gpu else CPU_LANES
+
+
+def every(conditions):
+    return conditions[0] & every(conditions[1:]) if conditions else True
+
+
+class Spread:
+    """Each axis has its digits (count, place), from the lowest up; see src/layout/spread.hpp."""
+
+    def __init__(self, shape, axes):
+        self.shape, self.axes = shape, axes
+        self.counts = [product([count for count, place in axis if place == 0]) for axis in axes]
+        self.threads = [digit for axis in axes for digit in axis if digit[1] > 0]
+        self.run = axes[-1][0][0] if axes and axes[-1] and axes[-1][0][1] == 0 else 1
+
+    def index(self, own, thread):
+        return [self.position(axis, i, thread) for axis, i in zip(self.axes, own)]
+
+    def position(self, axis, own, thread):
+        result, step = 0, 1
+        for i, (count, place) in enumerate(axis):
+            is_last = not [digit for digit in axis[i + 1 :] if digit[1] == 0]
+            result += step * (T.int32(T.uint32(thread) // place % count) if place else own if is_last else own % count)
+            own, step = own if place else own // count, step * count
+        return result
+
+    def first_holder(self):
+        """Of the threads that hold what this one does."""
+        return T.int32(sum([T.uint32(T.thread_index()) // place % count * place for count, place in self.threads]))
+
+    def each(self, visit, width=1, own=()):
+        """Calls visit(own, index) for each of this thread's runs of `width` elements."""
+        if len(own) == len(self.shape):
+            index = self.index(own, T.thread_index())
+            reaches = [product([count for count, _ in axis]) for axis in self.axes]
+            if every([i < extent for i, extent, reach in zip(index, self.shape, reaches) if reach > extent]):
+                visit(own, index)
+            return
+        step = width if len(own) + 1 == len(self.shape) else 1
+        if self.counts[len(own)] == step:
+            self.each(visit, width, own + (0,))
+            return
+        is_small = T.target.is_gpu and product(self.counts) <= MOST_UNROLLED
+        for i in (unrolled if is_small else range)(self.counts[len(own)] // step):
+            self.each(visit, width, own + (i * step,))
+
+    def each_once(self, visit, width=1):
+        """The same, but threads that hold copies do nothing."""
+        if product([count for count, _ in self.threads]) == T.block_size() or self.first_holder() == T.thread_index():
+            self.each(visit, width)
+
+
+class Fragment:
+    kind = "fragment"
+
+    def __init__(self, cells, spread):
+        self.cells, self.spread, self.shape, self.dtype, self.widest = cells, spread, spread.shape, cells.dtype, 16
+
+    def offset(self, own):
+        return row_major(self.spread.counts, own)
+
+    def load(self, own, index, width, fill=None):
+        first = self.offset(own)
+        if T.target.is_gpu:
+            return self.dtype[width]([self.cells[first + i] for i in range(width)])
+        return T.load(self.cells[first], self.dtype[width])
+
+    def store(self, own, index, values):
+        first = self.offset(own)
+        if T.target.is_gpu:
+            for i, value in enumerate(values):
+                self.cells[first + i] = value
+        else:
+            T.store(self.cells[first], values)
+
+
+class Shared:
+    """With a span, it lies as instructions/swizzled.py says."""
+
+    kind = "shared"
+
+    def __init__(self, cells, shape, span):
+        self.cells, self.shape, self.span, self.dtype = cells, shape, span, cells.dtype
+        self.widest = widest(self.dtype.size)
+
+    def unswizzled(self, row, column):
+        width = self.span // self.dtype.size
+        return column // width * (self.shape[0] * width) + row * width + column % width
+
+    def offset(self, index):
+        if self.span == 0:
+            return row_major(self.shape, index)
+        (row, column), width, chunk = index, self.span // self.dtype.size, 16 // self.dtype.size
+        flips = row // (128 // self.span) % (self.span // 16) * chunk
+        return column // width * (self.shape[0] * width) + row * width + (column % width ^ flips)
+
+    def load(self, own, index, width, fill=None):
+        return T.load(self.cells[self.offset(index)], self.dtype[width])
+
+    def store(self, own, index, values):
+        T.store(self.cells[self.offset(index)], values)
+
+
+class Window:
+    """The part of a tensor that a tile covers. Each of the tensor's axes is (start, extent, stride)."""
+
+    kind = "global"
+
+    def __init__(self, first: T.place, axes, shape, chunk):
+        self.first, self.axes, self.shape, self.dtype = first, axes, shape, first.dtype
+        self.widest = chunk if T.target.is_gpu else CPU_LANES
+        rank = min(len(axes), len(shape))
+        outer, inner = axes[: len(axes) - rank], axes[len(axes) - rank :]
+        self.is_there = every([(start >= 0) & (start < extent) for start, extent, _ in outer])
+        self.bounds = [
+            [T.int32(min(max(edge - start, 0), size)) for edge in (0, extent)]
+            for (start, extent, _), size in zip(inner, shape[len(shape) - rank :])
+        ]
+        strides = [stride for _, _, stride in axes[:-1]] + [1 if chunk > 1 else axes[-1][2]]
+        self.corner = sum([axis[0] * stride for axis, stride in zip(axes, strides)])
+        self.strides = strides[len(axes) - rank :]
+
+    def has(self, index):
+        inside = [(low <= i) & (i < high) for i, (low, high) in zip(index[-len(self.bounds) :], self.bounds)]
+        return self.is_there & every(inside)
+
+    def offset(self, index):
+        return self.corner + sum([i * stride for i, stride in zip(index[-len(self.strides) :], self.strides)])
+
+    def is_whole(self, index, width):
+        """On a GPU a run is aligned, and so lies wholly inside or outside."""
+        if T.target.is_gpu:
+            return self.has(index)
+        return self.has(index) & (index[-1] + width <= self.bounds[-1][1]) & (self.strides[-1] == 1)
+
+    def load(self, own, index, width, fill):
+        values = self.dtype[width](fill)
+        if self.is_whole(index, width):
+            values = T.load(T.offset(self.first, self.offset(index)), self.dtype[width])
+        elif not T.target.is_gpu:
+            some = T.local(width, self.dtype)
+            for i in range(width):
+                at = index[:-1] + [index[-1] + i]
+                some[i] = T.load(T.offset(self.first, self.offset(at))) if self.has(at) else fill
+            values = T.load(some[0], self.dtype[width])
+        return values
+
+    def store(self, own, index, values):
+        if self.is_whole(index, len(values)):
+            T.store(T.offset(self.first, self.offset(index)), values)
+        elif not T.target.is_gpu:
+            some = T.local(len(values), self.dtype)
+            T.store(some[0], values)
+            for i in range(len(values)):
+                at = index[:-1] + [index[-1] + i]
+                if self.has(at):
+                    T.store(T.offset(self.first, self.offset(at)), some[i])
