@@ -25,11 +25,11 @@ std::optional<std::filesystem::path> cache_folder() {
   return std::nullopt;
 }
 
-std::string cached(std::string_view recipe, const std::function<std::string()>& build) {
+std::string cached(std::string_view recipe, const std::function<std::string()>& build, std::string_view kind) {
   const std::optional<std::filesystem::path> folder = cache_folder();
   if (!folder) return build();
   const std::string key = hash(recipe);
-  const std::filesystem::path path = *folder / (key + ".kernel");
+  const std::filesystem::path path = *folder / text("{}.{}", key, kind);
   try {
     const std::string entry = read_file(path, largest_entry);
     std::string binary = entry.substr(entry.find('\n') + 1);
@@ -43,7 +43,7 @@ std::string cached(std::string_view recipe, const std::function<std::string()>& 
     std::filesystem::create_directories(*folder);
     write_file_atomically(path, first_line(key, binary) + binary);
   } catch (const std::exception& error) {
-    log(text("the kernel is not cached: {}", error.what()));
+    log(text("the {} is not cached: {}", kind, error.what()));
   }
   return binary;
 }

@@ -12,7 +12,8 @@ namespace bitlathe {
 // BITLATHE_CACHE_DIR, else under XDG_CACHE_HOME, else under the home folder.
 std::optional<std::filesystem::path> cache_folder();
 
-// `recipe` holds everything that affects the binary.
-std::string cached(std::string_view recipe, const std::function<std::string()>& build);
+// `recipe` holds everything that affects the binary. `kind` ends the name of the entry's file.
+std::string cached(std::string_view recipe, const std::function<std::string()>& build,
+                   std::string_view kind = "kernel");
 
 }  // namespace bitlathe

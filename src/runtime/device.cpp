@@ -90,7 +90,8 @@ const Target* forced_target(Family family) {
 
 std::string compile_binary(const ir::Kernel& kernel, const Target& target) {
   const std::string source = codegen::source(kernel, target);
-  return target.family == Family::cuda ? cuda::compile(source, target.architecture()) : cpu::compile(source, target);
+  return target.family == Family::cuda ? cuda::compile(source, target.architecture()).code
+                                       : cpu::compile(source, target);
 }
 
 }  // namespace bitlathe

@@ -48,6 +48,14 @@ class Device {
   }
   virtual void synchronize(Stream /*stream*/) {}
 
+  // Within the device's memory. It is only queued, so it may be part of what `time` measures.
+  virtual void queue_copy(void* to, const void* from, std::int64_t size, Stream stream) {
+    upload(to, from, size, stream);
+  }
+
+  // Whether the stream's work is being recorded as a graph, and not run.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
+
   // One on which the calling thread need not wait for the other threads.
   virtual Stream thread_stream() { return nullptr; }
 

@@ -13,8 +13,13 @@ std::unique_ptr<Device> open(std::int64_t ordinal);
 int device_count();
 std::string driver_version();  // "13.0"
 
-// A cubin for "sm_90". Being machine code, it does not depend on the driver knowing the compiler's PTX.
-std::string compile(const std::string& source, const std::string& architecture);
+struct Cubin {
+  std::string code;    // being machine code, it does not depend on the driver knowing the compiler's PTX
+  std::string report;  // what ptxas said of it
+};
+
+// For an architecture such as "sm_90".
+Cubin compile(const std::string& source, const std::string& architecture);
 std::string compiler_description();
 
 }  // namespace bitlathe::cuda

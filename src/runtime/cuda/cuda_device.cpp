@@ -64,7 +64,7 @@ class CudaExecutable final : public Executable {
       : Executable(std::move(lowered), facts.memory),
         context_(context),
         overlaps_(facts.target.has("sm_90") && kernel().waits_for_predecessor) {
-    const std::string cubin = compile(codegen::source(kernel(), facts.target), architecture);
+    const std::string cubin = compile(codegen::source(kernel(), facts.target), architecture).code;
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
     if (const int status = driver().load_module.unchecked(&module, cubin.data()); status != 0) {
@@ -164,6 +164,18 @@ class CudaDevice final : public Device {
     });
   }
 
+  void queue_copy(void* to, const void* from, std::int64_t size, Stream stream) override {
+    const Entered entered(context_);
+    driver().copy(to, from, size, stream);
+  }
+
+  bool is_capturing(Stream stream) override {
+    const Entered entered(context_);
+    int status = 0;
+    driver().is_capturing(stream, &status);
+    return status != 0;
+  }
+
   Stream thread_stream() override { return std::bit_cast<Stream>(per_thread_stream); }
 
   void synchronize(Stream stream) override {
@@ -208,10 +220,8 @@ class CudaDevice final : public Device {
     check(status, "an allocation");
   }
 
-  static void refuse_capture(Stream stream) {
-    int capturing = 0;
-    driver().is_capturing(stream, &capturing);
-    if (capturing != 0)
+  void refuse_capture(Stream stream) {
+    if (is_capturing(stream))
       throw value_error("weights cannot be made, moved or decoded while a CUDA graph is being captured; do that first");
   }
 

@@ -86,6 +86,7 @@ struct Driver {
   Function<void*, Handle> free_async{library, "cuMemFreeAsync"};
   Function<void*, const void*, std::size_t, Handle> upload{library, "cuMemcpyHtoDAsync_v2"};
   Function<void*, const void*, std::size_t, Handle> download{library, "cuMemcpyDtoHAsync_v2"};
+  Function<void*, const void*, std::size_t, Handle> copy{library, "cuMemcpyDtoDAsync_v2"};
 
   Function<Handle*, const void*> load_module{library, "cuModuleLoadData"};
   Function<Handle*, Handle, const char*> module_function{library, "cuModuleGetFunction"};

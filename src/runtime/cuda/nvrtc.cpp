@@ -84,6 +84,7 @@ std::pair<int, int> release() {
   return version;
 }
 
+// The report, a zero byte, and the cubin.
 std::string build(const std::string& source, const std::vector<std::string>& options) {
   const auto start = std::chrono::steady_clock::now();
   const Nvrtc& api = nvrtc();
@@ -101,6 +102,7 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   std::vector<const char*> words;
   words.reserve(options.size());
   for (const std::string& option : options) words.push_back(option.c_str());
+  if (release().first >= 13) words.push_back("--no-cache");  // so that ptxas always runs, and reports
   const int status = api.compile.unchecked(program, static_cast<int>(words.size()), words.data());
   std::string report = fetch(api.log_size, api.log);
   std::erase(report, '\0');
@@ -110,18 +112,21 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
                      release() < std::pair(12, 8) ? "; the kernels for sm_90 need 12.8 or later" : "", report));
   log(text("NVRTC took {:.2f} s\n{}", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
            report));
-  return fetch(api.cubin_size, api.cubin);
+  // Its last line says how long ptxas took, and equal sources should give equal entries.
+  return report.substr(0, report.rfind("Compile time")) + '\0' + fetch(api.cubin_size, api.cubin);
 }
 
 }  // namespace
 
-std::string compile(const std::string& source, const std::string& architecture) {
+Cubin compile(const std::string& source, const std::string& architecture) {
   const std::vector<std::string> options{"--gpu-architecture=" + architecture, "--std=c++17", "--fmad=false",
                                          "--ptxas-options=-v", "-w"};
   const fs::path& compiler = library_path();
   const std::string recipe = text("{} {} {}\n{}\n{}", compiler.string(), fs::file_size(compiler),
                                   fs::last_write_time(compiler).time_since_epoch().count(), join(options, " "), source);
-  return cached(recipe, [&] { return build(source, options); });
+  const std::string entry = cached("report and cubin\n" + recipe, [&] { return build(source, options); });
+  const std::size_t end = entry.find('\0');
+  return {entry.substr(end + 1), entry.substr(0, end)};
 }
 
 std::string compiler_description() {
