@@ -4,5 +4,6 @@
 #include "bitlathe/checkpoint.hpp"  // IWYU pragma: export
 #include "bitlathe/error.hpp"       // IWYU pragma: export
 #include "bitlathe/experts.hpp"     // IWYU pragma: export
+#include "bitlathe/kernel.hpp"      // IWYU pragma: export
 #include "bitlathe/matmul.hpp"      // IWYU pragma: export
 #include "bitlathe/weight.hpp"      // IWYU pragma: export

@@ -3,14 +3,13 @@
 #include "cli/json.hpp"
 #include "codegen/codegen.hpp"
 #include "ir/print.hpp"
-#include "runtime/device.hpp"
+#include "ops/own_kernels.hpp"
+#include "runtime/binary.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
 
 namespace bitlathe::cli {
 namespace {
-
-constexpr std::size_t largest_file = 4 << 20;
 
 lang::Constants constants_of(const std::vector<std::string>& definitions) {
   lang::Constants constants;
@@ -32,19 +31,21 @@ void compile(const CompileOptions& options) {
     throw value_error("-o names the kernel file '{}' itself", options.file);
   }
   const Target& target = target_named(options.target);
-  const Request request{"",
-                        options.kernel,
-                        constants_of(options.constants),
-                        {make_source(options.file, read_file(options.file, largest_file))}};
+  const Request request{"", options.kernel, constants_of(options.constants), read_program(options.file)};
   const ir::Kernel kernel = request.lowered(target);
   const auto readable = [&] { return options.emit == "ir" ? ir::print(kernel) : codegen::source(kernel, target); };
-  const std::string result = binary ? compile_binary(kernel, target) : readable();
+  const Binary built = binary ? binary_of(kernel, target) : Binary{};
+  const std::string result = binary ? built.code : readable();
   if (!options.output.empty()) write_file_atomically(options.output, result);
   if (options.json) {
     Json report{{"kernel", kernel.name},     {"symbol", codegen::symbol_of(kernel)},
                 {"target", target.name},     {"threads", kernel.threads},
                 {"cluster", kernel.cluster}, {"shared_bytes", kernel.shared_size},
                 {"emit", options.emit}};
+    if (binary) {
+      report["registers"] = built.registers ? Json(*built.registers) : Json();
+      report["spilled_bytes"] = built.spilled_bytes ? Json(*built.spilled_bytes) : Json();
+    }
     report[options.output.empty() ? "text" : "output"] = options.output.empty() ? result : options.output;
     print_json(report);
   } else if (options.output.empty()) {

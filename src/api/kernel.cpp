@@ -1,0 +1,32 @@
+#include "bitlathe/kernel.hpp"
+
+#include <deque>
+
+#include "ops/own_kernels.hpp"
+#include "support/text.hpp"
+#include "types/array_view.hpp"
+
+namespace bitlathe {
+
+Kernel Kernel::from_file(const std::filesystem::path& path, std::string_view name) {
+  return Kernel(std::make_shared<OwnKernel>(read_program(path), std::string(name)));
+}
+
+Kernel Kernel::from_text(std::string_view source, std::string_view name) {
+  return Kernel(std::make_shared<OwnKernel>(lang::Program{make_source("<text>", source)}, std::string(name)));
+}
+
+void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& options) const {
+  std::deque<ArrayView> views;
+  Call call{.constants = options.constants, .stream = options.stream};
+  for (const Argument& argument : arguments) {
+    bitlathe::Argument& next = call.arguments.emplace_back();
+    if (const auto* integer = std::get_if<std::int64_t>(&argument)) next = *integer;
+    if (const auto* real = std::get_if<double>(&argument)) next = *real;
+    if (const auto* view = std::get_if<ArrayView>(&argument))
+      next = views.emplace_back(checked(text("argument {}", call.arguments.size()), *view));
+  }
+  own_->run(call, device_named(options.device.empty() ? call.place() : options.device));
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "ops/own_kernels.hpp"
+
+namespace bitlathe {
+
+// What a call compiles to. The last two are as in a Binary.
+struct Inspection {
+  std::string ir;
+  std::string source;
+  int threads;
+  std::int64_t shared_bytes;
+  std::optional<std::int64_t> registers;
+  std::optional<std::int64_t> spilled_bytes;
+};
+
+// With no target it is for the device that has the arrays, where the kernel is then ready to run.
+Inspection inspect(const OwnKernel& kernel, const Call& call, const Target* target);
+
+}  // namespace bitlathe

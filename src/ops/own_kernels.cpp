@@ -1,0 +1,72 @@
+#include "ops/own_kernels.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+#include "support/files.hpp"
+
+namespace bitlathe {
+
+lang::Program read_program(const std::filesystem::path& path) {
+  constexpr std::size_t largest_file = 4 << 20;
+  return {make_source(path, read_file(path, largest_file))};
+}
+
+const ArrayView* array_in(const Argument& argument) {
+  const auto* array = std::get_if<const ArrayView*>(&argument.value);
+  return array != nullptr ? *array : nullptr;
+}
+
+std::string Call::place() const {
+  const auto first = std::ranges::find_if(arguments, array_in);
+  return first != arguments.end() ? array_in(*first)->device : "cpu";
+}
+
+const lang::Signature& OwnKernel::signature(const Target& target) const {
+  if (const auto lock = lock_registries(); signature_) return *signature_;
+  lang::Signature found = lang::signature_of(program, name, target);
+  const auto lock = lock_registries();
+  return signature_ ? *signature_ : signature_.emplace(std::move(found));
+}
+
+Request OwnKernel::request(lang::Constants constants, std::span<const Argument> arguments, const Target& target) const {
+  using Kind = lang::Signature::Kind;
+  const lang::Signature& takes = signature(target);
+  if (arguments.size() != takes.parameters.size()) {
+    throw type_error("{} takes {} arguments ({}), not {}", takes.name, takes.parameters.size(),
+                     join(takes.parameters, ", ", [](const auto& parameter) { return parameter.name; }),
+                     arguments.size());
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const auto& [parameter, kind] = takes.parameters[i];
+    if (kind == Kind::scalar) continue;
+    if (const ArrayView* array = array_in(arguments[i])) {
+      if (kind == Kind::any_tensor) constants[parameter + ".dtype"] = array->dtype;
+    } else if (std::holds_alternative<std::monostate>(arguments[i].value)) {
+      constants[parameter] = {};
+    } else {
+      throw type_error("{} must be an array", parameter);
+    }
+  }
+  return {"", name, std::move(constants), program};
+}
+
+const Executable& OwnKernel::executable(const Call& call, Device& device) const {
+  const Request wanted = request(call.constants, call.arguments, device.facts.target);
+  const std::pair<const Device*, std::string> key(&device, lang::to_string(wanted.constants));
+  if (const auto lock = lock_registries(); executables_.contains(key)) return *executables_[key];
+  const Executable& loaded = device.executable(wanted);
+  const auto lock = lock_registries();
+  return *(executables_[key] = &loaded);
+}
+
+void OwnKernel::run(const Call& call, Device& device) const {
+  const Executable& loaded = executable(call, device);
+  for (const ir::Parameter& parameter : loaded.kernel().parameters) {
+    if (parameter.written && std::ranges::count(call.read_only, parameter.name) > 0)
+      throw value_error("{} is read-only, but {} writes it", parameter.name, loaded.kernel().name);
+  }
+  loaded.run(call.arguments, call.stream);
+}
+
+}  // namespace bitlathe
