@@ -352,9 +352,19 @@ class Parser {
                 {accept(":") ? expression() : Node{}, accept("=") ? expression() : Node{}});
   }
 
+  // `@bl.autotune(...)` is for Python alone.
+  bool skipped_autotune() {
+    if (!sees(".", 1) || !sees("autotune", 2)) return false;
+    while (peek().kind != Token::Kind::newline && peek().kind != Token::Kind::end) ++at_;
+    ++at_;
+    return true;
+  }
+
   Node function() {
     std::vector<Node> decorators;
-    while (accept("@")) decorators.push_back(line());
+    while (accept("@")) {
+      if (!skipped_autotune()) decorators.push_back(line());
+    }
     expect("def");
     const Node word = name();
     Node parameters{Kind::tuple, word.offset};
