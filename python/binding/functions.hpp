@@ -38,5 +38,6 @@ PyMethodDef method(const char* name) {
 }
 
 std::vector<PyMethodDef> checkpoint_functions();
+std::vector<PyMethodDef> kernel_functions();
 
 }  // namespace bitlathe::python

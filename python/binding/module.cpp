@@ -1,6 +1,5 @@
 // bitlathe._core. Its functions take positional arguments only; _core.pyi lists them.
 #include <array>
-#include <deque>
 
 #include "arrays.hpp"
 #include "functions.hpp"
@@ -209,61 +208,6 @@ Reference export_array(Arguments in) {
   return to_dlpack(array);
 }
 
-lang::Program program_of(PyObject* sources) {
-  lang::Program program;
-  for (PyObject* source : items_of(sources)) {
-    const std::vector<PyObject*> parts = items_of(source);
-    program.push_back(make_source(string_of("a file's name", parts.at(0)), string_of("a source", parts.at(1)),
-                                  static_cast<int>(integer_of("a line", parts.at(2)))));
-  }
-  return program;
-}
-
-// Dtypes come as one-item tuples, to tell them from strings.
-lang::Constant constant_of(const std::string& name, PyObject* object) {
-  if (object == Py_None) return {};
-  if (PyBool_Check(object) != 0) return object == Py_True;
-  if (PyFloat_Check(object) != 0) return PyFloat_AsDouble(object);
-  if (PyUnicode_Check(object) != 0) return string_of(name, object);
-  if (PyTuple_Check(object) != 0) return dtype_of(name, items_of(object).at(0));
-  return integer_of(name, object);
-}
-
-Reference launch(Arguments in) {
-  Request request{"", string_of("a name", in[1]), {}, program_of(in[0])};
-  for (PyObject* pair : items_of(in[2])) {
-    const std::string name = string_of("a name", items_of(pair).at(0));
-    request.constants[name] = constant_of(name, items_of(pair).at(1));
-  }
-  std::deque<ArrayView> views;
-  std::vector<Argument> arguments;
-  for (PyObject* pair : items_of(in[3])) {
-    const std::string name = string_of("a name", items_of(pair).at(0));
-    PyObject* value = items_of(pair).at(1);
-    if (PyTuple_Check(value) != 0 || PyCapsule_CheckExact(value) != 0) {
-      arguments.emplace_back(views.emplace_back(view_of(name, value)));
-    } else if (value == Py_None) {
-      arguments.emplace_back();
-    } else {
-      arguments.push_back(PyFloat_Check(value) != 0 ? Argument(PyFloat_AsDouble(value))
-                                                    : Argument(integer_of(name, value)));
-    }
-  }
-  const std::string first_place = views.empty() ? "cpu" : views[0].device;
-  const std::string device = in[4] == Py_None ? first_place : string_of("the device", in[4]);
-  const Stream stream = stream_of(in[5]);
-  const Executable& executable = *without_lock([&] { return &device_named(device).executable(request); });
-  for (PyObject* name : items_of(in[6])) {
-    const std::string read_only = string_of("a name", name);
-    for (const ir::Parameter& parameter : executable.kernel().parameters) {
-      if (parameter.written && parameter.name == read_only)
-        throw value_error("{} is read-only, but {} writes it", read_only, request.name);
-    }
-  }
-  without_lock([&] { executable.run(arguments, stream); });
-  return none();
-}
-
 }  // namespace
 }  // namespace bitlathe::python
 
@@ -290,13 +234,14 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::describe_array, 1>("describe_array"),
                             p::method<p::bytes_of, 1>("bytes_of"),
                             p::method<p::export_array, 2>("export_array"),
-                            p::method<p::launch, 7>("launch"),
                             PyMethodDef{}};
   static PyModuleDef definition{
       PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
   static std::vector<PyMethodDef> for_checkpoints = p::checkpoint_functions();
   if (module != nullptr) PyModule_AddFunctions(module, for_checkpoints.data());
+  static std::vector<PyMethodDef> for_kernels = p::kernel_functions();
+  if (module != nullptr) PyModule_AddFunctions(module, for_kernels.data());
   if (module != nullptr) PyModule_AddStringConstant(module, "version", BITLATHE_VERSION);
   return module;
 }

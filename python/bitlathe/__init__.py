@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from bitlathe._autotune import autotune
 from bitlathe._checkpoint import load, save
 from bitlathe._core import version as __version__
 from bitlathe._experts import experts
@@ -16,6 +17,7 @@ __all__ = [
     "Error",
     "Weight",
     "__version__",
+    "autotune",
     "codebook",
     "concat",
     "experts",

@@ -68,16 +68,36 @@ def empty(shape: tuple[int, ...], dtype: str, device: str, /) -> object: ...
 def describe_array(array: object, /) -> tuple[tuple[int, ...], str, str]: ...
 def bytes_of(owned: object, /) -> tuple[int, int]: ...
 def export_array(owned: object, synchronize: bool, /) -> object: ...
+
+Sources = tuple[tuple[str, str, int], ...]  # a file's name, its text, and its first line
+Pairs = tuple[tuple[str, object], ...]  # names and values; a dtype is a tuple of its name
+
+def own_kernel(sources: Sources, name: str, /) -> object: ...
+def run_kernel(
+    kernel: object, constants: Pairs, arguments: Pairs, device: str | None, stream: int, read_only: tuple[str, ...], /
+) -> None: ...
 def launch(
-    sources: tuple[tuple[str, str, int], ...],
+    sources: Sources,
     name: str,
-    constants: tuple[tuple[str, object], ...],
-    arguments: tuple[tuple[str, object], ...],
+    constants: Pairs,
+    arguments: Pairs,
     device: str | None,
     stream: int,
     read_only: tuple[str, ...],
     /,
 ) -> None: ...
+def compile_kernel(
+    kernel: object, constants: Pairs, arguments: Pairs, target: str | None, /
+) -> tuple[str, str, int, int, int | None, int | None]: ...
+def candidates(listed: tuple[Pairs, ...], choices: Pairs, /) -> tuple[Pairs, ...]: ...
+def autotuner(kernel: object, candidates: tuple[Pairs, ...], /) -> object: ...
+def run_tuned(
+    tuner: object, constants: Pairs, arguments: Pairs, device: str | None, stream: int, read_only: tuple[str, ...], /
+) -> Pairs: ...
+def kernel_parameters(
+    kernel: object, candidates: tuple[Pairs, ...], constants: Pairs, /
+) -> tuple[tuple[str, str, bool], ...]: ...  # a name, "tensor" or a number's dtype, and whether it is written
+def layout_picture(spelling: str, /) -> str: ...
 
 Tensors = tuple[tuple[str, bool, object], ...]  # a name, whether it is a weight, and the weight or the array
 

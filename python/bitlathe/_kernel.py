@@ -1,6 +1,7 @@
 """`@bl.kernel`: hands a function's source, and what it uses of its module, to the compiler."""
 
 import ast
+import dataclasses
 import functools
 import inspect
 import symtable
@@ -114,12 +115,31 @@ class _Program:
             self.sources.append((f"<{name}>", text, 1))
 
 
+Names = tuple[str, ...]
+Pairs = tuple[tuple[str, object], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What a kernel was compiled to. The last two are for each thread, and None on a CPU."""
+
+    ir: str = dataclasses.field(repr=False)
+    source: str = dataclasses.field(repr=False)
+    threads: int
+    shared_bytes: int
+    registers: int | None
+    spilled_bytes: int | None
+
+
 class Kernel:
     """A function in the tile language. Calling it compiles it for its arrays' device, once, and launches it."""
+
+    _candidates: tuple[Pairs, ...] = ((),)
 
     def __init__(self, function: Callable[..., Any], enclosing: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._enclosing = function, enclosing
+        self._valid_forms: set[tuple[object, ...]] = set()  # a count of positional arguments, then keywords
 
     @functools.cached_property
     def _sources(self) -> tuple[Source, ...]:
@@ -136,33 +156,74 @@ class Kernel:
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self._function, globals=self._names, eval_str=True)
 
-    def __call__(self, *values: Any, device: str | None = None, **named: Any) -> None:
+    @functools.cached_property
+    def _handle(self) -> object:
+        return _core.own_kernel(self._sources, self._function.__name__)
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, tuple[str, Any]]:
+        """Each one's kind and default."""
+        return {name: (_kind_of(one.annotation), one.default) for name, one in self._signature.parameters.items()}
+
+    def _tuned_after(self, count: int) -> set[str]:
+        """The constants that candidates set, but for those among the first `count` parameters."""
+        return {name for pairs in self._candidates for name, _ in pairs} & set(list(self._parameters)[count:])
+
+    def _bind(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Pairs, Pairs, Names]:
+        """The constants and the arguments as the core takes them, and the names of the read-only arrays."""
+        if (form := (len(values), *named)) not in self._valid_forms:
+            try:
+                self._signature.bind(*values, **(dict.fromkeys(self._tuned_after(len(values))) | named))
+            except TypeError as error:
+                raise InvalidType(f"{self._function.__name__}: {error}") from None
+            self._valid_forms.add(form)
+        given = dict(zip(self._parameters, values, strict=False), **named)
+        constants, arguments, read_only = [], [], []
+        for name, (kind, default) in self._parameters.items():
+            value = given.get(name, default)
+            if kind == "tensor":
+                arguments.append((name, None if value is None else borrow(name, value)))
+                if not is_writable(value):
+                    read_only.append(name)
+            elif kind == "number":
+                arguments.append((name, _number(name, value)))
+            elif name in given:
+                constants.append((name, _constant(name, value)))
+        return tuple(constants), tuple(arguments), tuple(read_only)
+
+    def __call__(self, /, *values: Any, device: str | None = None, **named: Any) -> None:
         """`device` is needed only to run host arrays somewhere else than on "cpu", such as on "sim:sm_90"."""
-        try:
-            given = self._signature.bind(*values, **named).arguments
-        except TypeError as error:
-            raise InvalidType(f"{self._function.__name__}: {error}") from None
-        constants: dict[str, object] = {}
-        arguments: dict[str, object] = {}
-        for name, parameter in self._signature.parameters.items():
-            value, kind = given.get(name, parameter.default), repr(parameter.annotation)
-            if kind.endswith(".const"):
-                constants |= {name: _constant(name, value)} if name in given else {}
-            elif ".Tensor[" not in kind and ".Dense[" not in kind:
-                arguments[name] = _number(name, value)
-            elif value is None:
-                constants[name] = arguments[name] = None
-            else:
-                arguments[name] = borrow(name, value)
-                if ".any" in kind:
-                    constants[f"{name}.dtype"] = (_core.describe_array(arguments[name])[1],)
-        read_only = tuple(name for name, value in given.items() if not is_writable(value))
-        request = self._sources, self._function.__name__, tuple(constants.items())
-        _core.launch(*request, tuple(arguments.items()), device, stream_of(*given.values()), read_only)
+        constants, arguments, read_only = self._bind(values, named)
+        self._run(constants, arguments, device, stream_of(*values, *named.values()), read_only)
+
+    def _run(self, constants: Pairs, arguments: Pairs, device: str | None, stream: int, read_only: Names) -> None:
+        _core.run_kernel(self._handle, constants, arguments, device, stream, read_only)
+
+    def compile(self, /, *values: Any, target: str | None = None, **named: Any) -> Compiled:
+        """What a call would run. A `target` such as "cuda:sm_90" needs no such device, and takes host arrays."""
+        constants, arguments, _ = self._bind(values, named)
+        return Compiled(*_core.compile_kernel(self._handle, constants, arguments, target))
+
+    def as_operator(self, name: str, /, **constants: Any) -> Any:
+        """Registers the kernel, with these constants, as PyTorch's operator "library::name", and returns that."""
+        from bitlathe._kernel_operator import register
+
+        return register(self, name, constants)
+
+
+def _kind_of(annotation: Any) -> str:
+    spelling = repr(annotation)
+    if spelling.endswith(".const"):
+        return "constant"
+    return "tensor" if ".Tensor[" in spelling or ".Dense[" in spelling else "number"
+
+
+def constant_pairs(constants: dict[str, Any]) -> Pairs:
+    return tuple((name, _constant(name, value)) for name, value in constants.items())
 
 
 def _number(name: str, value: Any) -> object:
-    if isinstance(value, int | float | np.number | np.bool_):
+    if isinstance(value, (int, float, np.number, np.bool_)):
         return value.item() if isinstance(value, np.generic) else value
     raise InvalidType(f"{name} must be a number, not {type(value).__name__}")
 

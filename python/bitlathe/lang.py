@@ -10,6 +10,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from bitlathe import _core
+from bitlathe.errors import Error
+
 
 def _spell(value: object) -> str:
     """Source text for a constant. Raises TypeError if kernels have no such thing."""
@@ -52,6 +55,16 @@ class _Symbol:
 
     def __bool__(self) -> bool:
         raise TypeError(f"{self} is known only inside a kernel")
+
+    def svg(self) -> str:
+        """A picture of a layout."""
+        return _core.layout_picture(self._source)
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.svg()
+        except Error:
+            return None  # a notebook then shows the spelling
 
 
 def instruction(function: Callable[..., Any] | None = None, **options: str) -> Any:
