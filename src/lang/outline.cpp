@@ -7,7 +7,8 @@ namespace bitlathe::lang {
 
 Signature signature_of(const Program& program, std::string_view name, const Target& target) {
   using Kind = Signature::Kind;
-  Elaborator elaborator(target);
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target);
   const Function& function = elaborator.find_kernel(program, name);
   Signature signature{function.node->text};
   for (std::size_t i = 0; i < function.parameters().size(); ++i) {
@@ -25,7 +26,8 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
 }
 
 Layout layout_spelled(std::string_view expression) {
-  Elaborator elaborator(target_named("cuda:sm_90"));
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target_named("cuda:sm_90"));
   Scope& scope = elaborator.new_scope(Scope::Kind::module, "the layout");
   elaborator.run_file(make_source("<layout>", text("import bitlathe as _bitlathe\nlayout = {}", expression), 0), scope);
   const Object& value = scope.names.at("layout");

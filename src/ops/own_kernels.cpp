@@ -4,6 +4,7 @@
 
 #include "support/error.hpp"
 #include "support/files.hpp"
+#include "types/array_view.hpp"
 
 namespace bitlathe {
 
@@ -42,6 +43,7 @@ Request OwnKernel::request(lang::Constants constants, std::span<const Argument> 
     if (kind == Kind::scalar) continue;
     if (const ArrayView* array = array_in(arguments[i])) {
       if (kind == Kind::any_tensor) constants[parameter + ".dtype"] = array->dtype;
+      if (target.family != Family::cpu && !has_aligned_rows(*array)) constants[parameter + ".aligned"] = false;
     } else if (std::holds_alternative<std::monostate>(arguments[i].value)) {
       constants[parameter] = {};
     } else {
