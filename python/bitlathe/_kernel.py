@@ -26,7 +26,9 @@ def _with_signature_as_defined(function: Any, text: str) -> str:
     """Python evaluated the defaults and annotations at the `def`, and the names in them may have changed since."""
     given = _parsed(text).args
     pairs = list(zip(given.defaults, function.__defaults__ or (), strict=True))
-    annotations = [(argument.annotation, function.__annotations__.get(argument.arg)) for argument in given.args]
+    named = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+    pairs += [(node, function.__kwdefaults__[argument.arg]) for argument, node in named if node]
+    annotations = [(one.annotation, function.__annotations__.get(one.arg)) for one in given.args + given.kwonlyargs]
     pairs += [(node, value) for node, value in annotations if isinstance(value, _Symbol)]
     lines = [b"", b"", *text.encode().splitlines(keepends=True)]
     for node, value in sorted(pairs, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):

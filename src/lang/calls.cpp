@@ -14,6 +14,9 @@ bool wants_place(const Object& callee, std::size_t position, const Node& argumen
   position += function->self ? 1 : 0;
   if (argument.kind == Node::Kind::keyword) {
     position = std::ranges::find(parameters, argument.text, &Node::text) - parameters.begin();
+  } else {
+    position = std::min<std::size_t>(position,
+                                     std::ranges::find(parameters, Node::Kind::rest, &Node::kind) - parameters.begin());
   }
   return position < parameters.size() && function->annotations[position] == Object{Annotation{Annotation::Kind::place}};
 }
@@ -70,8 +73,13 @@ void Arguments::finish() const {
 Object Elaborator::call(const Node& node) {
   const Object callee = evaluate(node[0]);
   Arguments arguments(*this, describe(callee));
-  for (std::size_t position = 0; position + 1 < node.children.size(); ++position) {
-    const Node& argument = node[position + 1];
+  for (const Node& argument : std::span(node.children).subspan(1)) {
+    if (argument.kind == Node::Kind::starred) {
+      const Visit visit(*this, argument);
+      std::ranges::copy(items_of(evaluate(argument[0])), std::back_inserter(arguments.positional));
+      continue;
+    }
+    const std::size_t position = arguments.positional.size();
     const bool named = argument.kind == Node::Kind::keyword;
     const Node& expression = named ? argument[0] : argument;
     Object value = wants_place(callee, position, argument) ? evaluate_place(expression) : evaluate(expression);
@@ -116,9 +124,14 @@ Object Elaborator::call(const Object& callee, Arguments& arguments) {
 
 Objects Elaborator::bind(const Function& function, Arguments& arguments) {
   Objects values;
-  if (function.self && function.parameters().empty()) throw error("the method {} lacks 'self'", function.node->text);
+  if (function.self && (function.parameters().empty() || function.parameters()[0].kind == Node::Kind::rest))
+    throw error("the method {} lacks 'self'", function.node->text);
   if (function.self) values.push_back(*function.self);
   while (values.size() < function.parameters().size()) {
+    if (function.parameters()[values.size()].kind == Node::Kind::rest) {
+      values.push_back(tuple(arguments.rest()));
+      continue;
+    }
     const std::string& name = function.parameters()[values.size()].text;
     const std::optional<Object>& otherwise = function.defaults[values.size()];
     values.push_back(otherwise ? arguments.optional(name).value_or(*otherwise) : arguments.next(name));

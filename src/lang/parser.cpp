@@ -179,6 +179,8 @@ class Parser {
   }
 
   Node argument() {
+    const int offset = peek().offset;
+    if (accept("*")) return make(Kind::starred, offset, "", {expression()});
     if (!sees("=", 1)) return comprehension_or_item();
     const Node keyword = name();
     expect("=");
@@ -347,7 +349,10 @@ class Parser {
   }
 
   Node parameter() {
+    const bool starred = accept("*");
     const Node word = name();
+    if (starred && accept(":")) expression();  // an annotation
+    if (starred) return make(Kind::rest, word.offset, word.text, {Node{}, Node{}});
     return make(Kind::parameter, word.offset, word.text,
                 {accept(":") ? expression() : Node{}, accept("=") ? expression() : Node{}});
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ranges>
 
 #include "lang/elaborator.hpp"
@@ -11,6 +12,8 @@ constexpr std::string_view library_prefix = "bitlathe.kernels.";
 
 Object mark_kernel(Elaborator& e, Arguments& arguments) {
   Function function = e.expect<Function>(arguments.next("function"), "a function");
+  if (std::ranges::count(function.parameters(), Kind::rest, &Node::kind) > 0)
+    throw e.error("a kernel's parameters each need a name and a type, so none can have a star");
   function.role = Function::Role::kernel;
   return share(std::move(function));
 }

@@ -25,6 +25,7 @@ struct Node {
     slice,          // begin, end
     call,           // callee, arguments...
     keyword,        // "name" value
+    starred,        // an argument whose items are the arguments
     unary,          // "operator" operand
     binary,         // left "operator" right
     conditional,    // condition, if true, if false
@@ -42,6 +43,7 @@ struct Node {
     assertion,    // condition, message
     function,     // "name" tuple of parameters, block, decorators...
     parameter,    // "name" annotation, default
+    rest,         // "name" of the parameter with a star, and two absent children
     class_,       // "name" block
     import,       // "module" name to bind
     import_from,  // "module" a keyword for each name to bind, whose value is the name to take
