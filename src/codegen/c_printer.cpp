@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "codegen/codegen.hpp"
 #include "ir/arithmetic.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
@@ -40,9 +41,10 @@ CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers)
 // A suffix keeps the source's names clear of each other and of C's own words.
 std::string CPrinter::unique(std::string_view name) {
   name.remove_prefix(std::min(name.find_first_not_of('_'), name.size()));
-  const int count = ++name_counts_[std::string(name)];
-  return name.empty() || std::isdigit(name[0]) != 0 ? text("v{}{}", name.empty() ? "" : text("{}x", name), count)
-                                                    : text("{}_{}", name, count);
+  const std::string stem = ascii_name(name);
+  const int count = ++name_counts_[stem];
+  return stem.empty() || std::isdigit(stem[0]) != 0 ? text("v{}{}", stem.empty() ? "" : text("{}x", stem), count)
+                                                    : text("{}_{}", stem, count);
 }
 
 std::string CPrinter::define(const std::string& name, std::string_view definition) {

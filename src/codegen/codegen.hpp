@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "ir/ir.hpp"
 #include "ir/target.hpp"
@@ -15,7 +16,11 @@ std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol);
 // has linkage, so kernels for different instruction sets can share a binary.
 std::string cpu_source(const ir::Kernel& kernel, const std::string& symbol);
 
-inline std::string symbol_of(const ir::Kernel& kernel) { return kernel.name + "_kernel"; }
+// An ASCII name as it is, and any other with its bytes in hexadecimal.
+std::string ascii_name(std::string_view name);
+
+// Kernels with different names have different symbols.
+std::string symbol_of(const ir::Kernel& kernel);
 
 inline std::string source(const ir::Kernel& kernel, const Target& target) {
   return (target.family == Family::cuda ? cuda_source : cpu_source)(kernel, symbol_of(kernel));

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "lang/characters.hpp"
 #include "support/text.hpp"
 
 namespace bitlathe::lang {
@@ -23,6 +24,7 @@ class Lexer {
   explicit Lexer(const std::shared_ptr<const SourceFile>& file) : file_(file), text_(file->text) {}
 
   std::vector<Token> run() {
+    check_encoding();
     while (start_line()) {
       while (text_[at_] != '\n' || !brackets_.empty()) step();
       tokens_.push_back({Kind::newline, at_++});
@@ -39,6 +41,20 @@ class Lexer {
   }
   [[nodiscard]] bool ahead(std::string_view prefix) const { return text_.substr(at_).starts_with(prefix); }
   [[nodiscard]] int next_of(std::size_t found) const { return static_cast<int>(std::min(found, text_.size() - 1)); }
+
+  [[nodiscard]] Character character() const { return *first_character(text_.substr(at_)); }
+  [[nodiscard]] bool sees_word() const { return is_word(text_[at_]) || is_letter(character().code); }
+
+  void check_encoding() const {
+    for (int offset = 0; offset < std::ssize(text_);) {
+      const std::optional<Character> next = first_character(text_.substr(offset));
+      if (!next || next->code == 0) {
+        throw error(offset, text("the byte 0x{:02X} is not UTF-8 text; save this file as UTF-8",
+                                 static_cast<unsigned char>(text_[offset])));
+      }
+      offset += next->size;
+    }
+  }
 
   // Moves to the first token of the next line that has one.
   bool start_line() {
@@ -81,7 +97,7 @@ class Lexer {
       string(Kind::string, at_);
     } else if (is_digit(c) || (c == '.' && is_digit(text_[at_ + 1]))) {
       number();
-    } else if (is_word(c)) {
+    } else if (sees_word()) {
       word();
     } else {
       symbol();
@@ -92,7 +108,7 @@ class Lexer {
 
   void word() {
     const int first = at_;
-    while (is_word(text_[at_])) ++at_;
+    while (sees_word()) at_ += character().size;
     const bool is_prefix = text_.substr(first, at_ - first).find_first_not_of("fFrRbBuU") == std::string_view::npos;
     if (is_prefix && (text_[at_] == '"' || text_[at_] == '\'')) {
       string(Kind::prefixed_string, first);
@@ -132,12 +148,7 @@ class Lexer {
   void symbol() {
     const int first = at_;
     const char c = text_[at_];
-    if (std::ispunct(static_cast<unsigned char>(c)) == 0) {
-      throw error(at_,
-                  text("the byte 0x{:02X} may only stand in a comment or a string; kernel files are UTF-8 text with "
-                       "ASCII names",
-                       static_cast<unsigned char>(c)));
-    }
+    if (c < '!' || c > '~') throw error(at_, objection_to(character().code));
     int length = ahead("^=") ? 2 : 1;
     for (const std::string_view symbol : long_symbols) {
       if (ahead(symbol)) length = std::max(length, static_cast<int>(symbol.size()));

@@ -10,6 +10,11 @@ namespace {
 
 bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) != 0x80; }
 
+// U+3000 to U+DFFF: Chinese, Japanese and Korean, which take two columns of a terminal.
+bool starts_wide_character(char byte) {
+  return static_cast<unsigned char>(byte) >= 0xE3 && static_cast<unsigned char>(byte) <= 0xED;
+}
+
 std::string_view line_before(const Location& where) {
   const std::string_view before = std::string_view(where.file->text).substr(0, where.offset);
   return before.substr(before.rfind('\n') + 1);
@@ -37,12 +42,17 @@ std::string Location::annotate(std::string_view message) const {
   constexpr std::size_t shown = 160;  // bytes on each side of the caret
   std::string_view before = line_before(*this);
   before.remove_prefix(before.size() - std::min(before.size(), shown));
-  const std::string_view after = std::string_view(file->text).substr(offset, shown);
+  while (!before.empty() && !starts_character(before[0])) before.remove_prefix(1);
+  std::size_t end = offset + shown;
+  while (end < file->text.size() && end < offset + shown + 3 && !starts_character(file->text[end])) ++end;
+  const std::string_view after = std::string_view(file->text).substr(offset, end - offset);
   std::string indent;
   for (const char byte : before) {
-    if (starts_character(byte)) indent += byte == '\t' ? '\t' : ' ';
+    if (starts_character(byte)) indent += byte == '\t' ? "\t" : starts_wide_character(byte) ? "  " : " ";
   }
-  return text("{}: {}\n  {}{}\n  {}^", position(), message, before, after.substr(0, after.find('\n')), indent);
+  std::string line = text("{}{}", before, after.substr(0, after.find('\n')));
+  std::ranges::replace(line, '\0', ' ');  // which would end the message
+  return text("{}: {}\n  {}\n  {}^", position(), message, line, indent);
 }
 
 }  // namespace bitlathe
