@@ -3,9 +3,10 @@
 import ast
 import functools
 import inspect
+import re
 import symtable
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,16 @@ def _free_names(text: str) -> list[str]:
     return names
 
 
+def _attribute_paths(text: str) -> list[list[str]]:
+    """["a", "b", "c"] for each `a.b.c` in a definition."""
+    return [ast.unparse(node).split(".") for node in ast.walk(_parsed(text)) if isinstance(node, ast.Attribute)]
+
+
+def _is_own_module(value: Any) -> bool:
+    """The compiler has the others built in."""
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in ("bitlathe", "math")
+
+
 def _names_seen_by(definition: Any) -> dict[str, Any]:
     if isinstance(definition, type):
         return vars(inspect.getmodule(definition))
@@ -78,20 +89,51 @@ def _names_seen_by(definition: Any) -> dict[str, Any]:
 
 
 class _Program:
-    """The definitions that a function needs, each before its first use. They all share one scope."""
+    """The definitions that a function needs, each before its first use. They all share one scope, but what is reached
+    as `module.name` has a program for that module, under a heading that src/lang/imports.hpp describes."""
 
-    def __init__(self) -> None:
-        self.sources: list[Source] = [("<imports>", "import bitlathe as _bitlathe", 1)]
+    def __init__(self, name: str = "", modules: "dict[ModuleType, _Program] | None" = None) -> None:
+        self._name = name
+        self._modules = {} if modules is None else modules  # shared by all of a kernel's programs
+        self._sources: list[Source] = [("<imports>", "import bitlathe as _bitlathe", 1)]
+        self._refusals: list[Source] = []
         self._meanings: dict[str, str] = {}
+
+    @property
+    def sources(self) -> list[Source]:
+        sources: list[Source] = []
+        for module in self._modules.values():
+            sources += [(f"<module {module._name}>", "", 1), *module._sources, *module._refusals]
+        return [*sources, ("<main>", "", 1), *self._sources]
 
     def add(self, definition: Any, names: dict[str, Any]) -> None:
         if not self._is_new(definition.__name__, repr(id(definition))):
             return
         source = _source_of(definition)
-        for word in _free_names(source[1]):
-            if word in names and word != definition.__name__:
-                self._bind(word, names[word])
-        self.sources.append(source)
+        used = {word: names[word] for word in _free_names(source[1]) if word in names and word != definition.__name__}
+        for word, value in used.items():
+            self._bind(word, value)
+        for first, *attributes in _attribute_paths(source[1]):
+            self._follow(used.get(first), attributes)
+        self._sources.append(source)
+
+    def _follow(self, module: Any, attributes: list[str]) -> None:
+        if not attributes or not _is_own_module(module) or not hasattr(module, attributes[0]):
+            return
+        program, value = self._program_for(module), getattr(module, attributes[0])
+        try:
+            program._bind(attributes[0], value)
+        except (TypeError, ValueError) as error:  # no matter if it is only named, as in `-> np.ndarray`
+            program._refusals.append((f"<module {program._name}.{attributes[0]}>", str(error), 1))
+        self._follow(value, attributes[1:])
+
+    def _program_for(self, module: ModuleType) -> "_Program":
+        if module not in self._modules:
+            name = re.sub(r"\W|^(?=\d)", "_", module.__name__)
+            while any(name == other._name for other in self._modules.values()):
+                name += "_"
+            self._modules[module] = _Program(name, self._modules)
+        return self._modules[module]
 
     def _is_new(self, name: str, meaning: str) -> bool:
         if self._meanings.get(name, meaning) != meaning:
@@ -102,7 +144,9 @@ class _Program:
 
     def _bind(self, name: str, value: Any) -> None:
         if isinstance(value, ModuleType):
-            text = f"import {value.__name__} as {name}"
+            text = f"import {self._program_for(value)._name if _is_own_module(value) else value.__name__} as {name}"
+        elif isinstance(value, BuiltinFunctionType) and value.__module__ == "math":
+            text = f"from math import {value.__name__} as {name}"
         elif value is kernel:
             text = f"{name} = _bitlathe.kernel"
         elif isinstance(value, FunctionType | type):
@@ -113,7 +157,7 @@ class _Program:
         else:
             text = f"{name} = {_spelled(name, value)}"
         if self._is_new(name, text):
-            self.sources.append((f"<{name}>", text, 1))
+            self._sources.append((f"<{name}>", text, 1))
 
 
 class Kernel:

@@ -3,6 +3,7 @@
 #include "cli/json.hpp"
 #include "codegen/codegen.hpp"
 #include "ir/print.hpp"
+#include "lang/imports.hpp"
 #include "runtime/device.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
@@ -28,14 +29,13 @@ void compile(const CompileOptions& options) {
   const bool binary = options.emit == "binary";
   if (binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0))
     throw value_error("a binary needs a file to go to; name one with -o");
-  if (std::error_code ignored; std::filesystem::equivalent(options.file, options.output, ignored)) {
-    throw value_error("-o names the kernel file '{}' itself", options.file);
-  }
   const Target& target = target_named(options.target);
-  const Request request{"",
-                        options.kernel,
-                        constants_of(options.constants),
-                        {make_source(options.file, read_file(options.file, largest_file))}};
+  const Request request{"", options.kernel, constants_of(options.constants),
+                        lang::read_program(options.file, largest_file)};
+  for (const auto& file : request.program) {
+    if (std::error_code ignored; std::filesystem::equivalent(file->name, options.output, ignored))
+      throw value_error("-o names the kernel file '{}' itself", file->name);
+  }
   const ir::Kernel kernel = request.lowered(target);
   const auto readable = [&] { return options.emit == "ir" ? ir::print(kernel) : codegen::source(kernel, target); };
   const std::string result = binary ? compile_binary(kernel, target) : readable();

@@ -107,6 +107,10 @@ class Elaborator {
   void run_file(const std::shared_ptr<const SourceFile>& file, Scope& scope);
   Object import(const std::string& path);
 
+  // imports.cpp
+  void run_program(const Program& program, Scope& scope);
+  Object usable(const std::string& name, const Object& object);  // what a name that holds `object` evaluates to
+
   // control_flow.cpp
   Object choose(const Object& condition, const std::function<Object()>& if_true,
                 const std::function<Object()>& if_false);
@@ -137,6 +141,9 @@ class Elaborator {
   Object logical(const Node& node);
   void comprehend(const Node& node, std::size_t clause, Objects& items);
   Object define(const Node& node);
+  void bind_import(const Node& node);
+  Object import_own(const std::string& path);
+  [[nodiscard]] std::string cycle_to(const std::string& name) const;
   void update(const Node& node);
   void set_attribute(const Object& object, const std::string& name, const Object& value);
   void name_after(const std::string& name, Object& value);
@@ -155,6 +162,8 @@ class Elaborator {
   std::deque<Scope> scopes_;
   std::deque<Node> trees_;
   Names modules_;
+  std::map<std::string, Program> own_modules_;  // each starts with its heading
+  std::vector<std::string> importing_;          // the modules being run, and the names being followed
   Scope* scope_ = nullptr;
   Scope* builtins_ = nullptr;
   Object returned_;
@@ -165,8 +174,9 @@ class Elaborator {
   std::int64_t steps_ = 0;
 };
 
-// builtins.cpp and intrinsics.cpp
+// builtins.cpp, math.cpp and intrinsics.cpp
 void add_python_builtins(Scope& scope);
+void add_math(Scope& scope);
 void add_language(Elaborator& elaborator, Scope& scope);
 void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
                  bool takes_place = false);

@@ -114,8 +114,7 @@ Object Elaborator::evaluate(const Node& node) {
     case Kind::name: {
       const Object* found = find(node.text);
       if (found == nullptr) throw error("the name '{}' is not defined", node.text);
-      if (const auto* unavailable = found->get<Unavailable>()) throw error("'{}' {}", node.text, unavailable->reason);
-      return *found;
+      return usable(node.text, *found);
     }
     case Kind::tuple: {
       Objects items;

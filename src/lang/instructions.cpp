@@ -95,10 +95,11 @@ void Elaborator::add_native_form(const std::string& pattern, const std::string& 
     at = end;
     const Object* named = find(name);
     if (name != "result" && named == nullptr) throw error("the assembly names '{}', which is not defined", name);
-    if (name != "result" && is_constant(*named)) {
-      form.pieces.back().text += spelled(*this, *named);
+    const Object value = name == "result" ? Object{} : usable(name, *named);
+    if (name != "result" && is_constant(value)) {
+      form.pieces.back().text += spelled(*this, value);
     } else {
-      form.pieces.back().operand = name == "result" ? ir::NativeForm::result : argument(*named);
+      form.pieces.back().operand = name == "result" ? ir::NativeForm::result : argument(value);
       form.pieces.emplace_back();
     }
   }

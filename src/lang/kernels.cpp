@@ -162,7 +162,7 @@ Object Elaborator::argument_for(const Function& function, std::size_t position, 
 
 const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
   Scope& scope = new_scope(Scope::Kind::module, "the program");
-  for (const auto& file : program) run_file(file, scope);
+  run_program(program, scope);
   std::vector<std::string> kernels;
   for (const auto& [known, object] : scope.names) {
     if (object.is<Function>() && object.get<Function>()->role == Function::Role::kernel) kernels.push_back(known);

@@ -51,11 +51,18 @@ struct Unavailable {
   bool operator==(const Unavailable&) const = default;
 };
 
+// Held by a name that stands for one of the user's modules, or for a name in it. Only a use runs the module.
+struct Import {
+  std::string module;
+  std::string name = {};
+  bool operator==(const Import&) const = default;
+};
+
 struct Object {
   // An ir::Value is a number or vector that is known only at run time. All the rest is known while compiling.
   std::variant<std::monostate, bool, std::int64_t, double, std::string, ir::Value, ir::Type, Annotation, Unavailable,
                Scope*, Shared<Tuple>, Shared<Range>, Shared<Tensor>, Shared<Place>, Shared<Layout>, Shared<Function>,
-               Shared<Builtin>>
+               Shared<Builtin>, Import>
       held;
 
   template <typename T>

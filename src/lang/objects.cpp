@@ -139,8 +139,7 @@ Object Elaborator::attribute(const Object& object, const std::string& name) {
     result = Object{type_of(object).scalar()};
   }
   if (!result) throw error("{} has no attribute '{}'", describe(object), name);
-  if (const auto* unavailable = result->get<Unavailable>()) throw error("'{}' {}", name, unavailable->reason);
-  return *result;
+  return usable(name, *result);
 }
 
 Object Elaborator::subscript(const Object& object, const Object& index) {

@@ -33,8 +33,6 @@ void Elaborator::run_file(const std::shared_ptr<const SourceFile>& file, Scope& 
 
 Object Elaborator::import(const std::string& path) {
   if (const auto found = modules_.find(path); found != modules_.end()) return found->second;
-  if (path != "bitlathe" && !path.starts_with("bitlathe."))
-    return {Unavailable{"comes from a Python module, which kernels cannot use"}};
   Scope& module = new_scope(Scope::Kind::module, path);
   modules_[path] = {&module};
   if (path == "bitlathe") {
@@ -42,6 +40,8 @@ Object Elaborator::import(const std::string& path) {
     module.names["lang"] = import("bitlathe.lang");
   } else if (path == "bitlathe.lang") {
     add_language(*this, module);
+  } else if (path == "math") {
+    add_math(module);
   } else if (const auto source =
                  path.starts_with(library_prefix) ? library_source(path.substr(library_prefix.size())) : nullptr) {
     run_file(source, module);
@@ -145,18 +145,8 @@ Elaborator::Flow Elaborator::execute(const Node& node) {
       scope_->parent->names[node.text] = {scope_};
       scope_ = scope_->parent;
       break;
-    case Kind::import: {
-      const std::string top = node.text.substr(0, node.text.find('.'));
-      const Object module = import(node.text);
-      scope_->names[node[0].present() ? node[0].text : top] = node[0].present() ? module : import(top);
-      break;
-    }
-    case Kind::import_from:
-      for (const Node& item : node.children) {
-        const Object module = import(node.text);
-        scope_->names[item.text] = module.is<Unavailable>() ? module : attribute(module, item[0].text);
-      }
-      break;
+    case Kind::import:
+    case Kind::import_from: bind_import(node); break;
     default: evaluate(node);
   }
   return Flow::next;
