@@ -38,5 +38,6 @@ PyMethodDef method(const char* name) {
 }
 
 std::vector<PyMethodDef> checkpoint_functions();
+Reference syntax(Arguments in);
 
 }  // namespace bitlathe::python

@@ -270,6 +270,7 @@ Reference launch(Arguments in) {
 PyMODINIT_FUNC PyInit__core() {
   namespace p = bitlathe::python;
   static std::array methods{p::method<p::quantize, 5>("quantize"),
+                            p::method<p::syntax, 1>("syntax"),
                             p::method<p::from_codes, 10>("from_codes"),
                             p::method<p::describe_weight, 1>("describe_weight"),
                             p::method<p::move_weight, 2>("move_weight"),

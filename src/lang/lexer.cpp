@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "lang/characters.hpp"
+#include "lang/literals.hpp"
 #include "support/text.hpp"
 
 namespace bitlathe::lang {
@@ -128,21 +129,17 @@ class Lexer {
 
   void string(Kind kind, int first) {
     const std::string quote(ahead(std::string(3, text_[at_])) ? 3 : 1, text_[at_]);
-    std::string content;
-    for (at_ += static_cast<int>(quote.size()); !ahead(quote); ++at_) {
+    at_ += static_cast<int>(quote.size());
+    const int begin = at_;
+    for (; !ahead(quote); at_ += text_[at_] == '\\' ? 2 : 1) {
       if (at_ + 2 >= std::ssize(text_) || (text_[at_] == '\n' && quote.size() == 1)) {
         throw error(first, "this string is never closed");
       }
-      if (text_[at_] != '\\') {
-        content += text_[at_];
-      } else if (const char escaped = text_[++at_]; escaped == 'n' || escaped == 't') {
-        content += escaped == 'n' ? '\n' : '\t';
-      } else if (escaped != '\n') {
-        content += escaped;
-      }
     }
+    const auto content = unescaped(kind == Kind::string ? text_.substr(begin, at_ - begin) : "");
+    if (!content) throw error(first, R"(this string has a malformed \x, \u or \U, or a \N, which kernels lack)");
     at_ += static_cast<int>(quote.size());
-    tokens_.push_back({kind, first, std::move(content)});
+    tokens_.push_back({kind, first, *content});
   }
 
   void symbol() {

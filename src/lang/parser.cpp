@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <array>
+#include <set>
 #include <string_view>
 #include <utility>
 
 #include "lang/lexer.hpp"
+#include "lang/literals.hpp"
 #include "lang/syntax.hpp"
 #include "support/text.hpp"
 
@@ -36,13 +38,21 @@ constexpr std::array<std::pair<std::string_view, Level>, 23> operators{{
     {"//", product},     {"%", product},    {"**", power},
 }};
 
-constexpr std::array<std::string_view, 12> foreign_words{"async",  "await",    "del",   "except", "finally", "global",
-                                                         "lambda", "nonlocal", "raise", "try",    "yield",   "match"};
-constexpr std::array<std::string_view, 21> reserved_words{
-    "and", "as",     "assert", "break", "class", "continue", "def",  "elif",   "else",  "for", "from",
-    "if",  "import", "in",     "is",    "not",   "or",       "pass", "return", "while", "with"};
+constexpr std::array<std::string_view, 11> foreign_words{"async",  "await",    "del",   "except", "finally", "global",
+                                                         "lambda", "nonlocal", "raise", "try",    "yield"};
+constexpr std::array<std::string_view, 24> reserved_words{
+    "and",    "as", "assert", "break", "class", "continue", "def",    "elif",  "else", "for",  "from", "if",
+    "import", "in", "is",     "not",   "or",    "pass",     "return", "while", "with", "None", "True", "False"};
 
 bool calls(const Node& node) { return node.kind == Kind::call || std::ranges::any_of(node.children, calls); }
+
+int size_of(const Node& node) {
+  int size = 1;
+  for (const Node& child : node.children) size += size_of(child);
+  return size;
+}
+
+bool is_constant_word(std::string_view word) { return word == "None" || word == "True" || word == "False"; }
 
 class Parser {
  public:
@@ -67,6 +77,10 @@ class Parser {
     return tokens_[std::min(at_ + ahead, tokens_.size() - 1)];
   }
   [[nodiscard]] Error error(std::string_view message) const { return compile_error({file_, peek().offset}, message); }
+
+  [[nodiscard]] Error error(const Node& node, std::string_view message) const {
+    return compile_error({file_, node.offset}, message);
+  }
 
   [[nodiscard]] Error expected(std::string_view what) const {
     const Token& token = peek();
@@ -122,6 +136,21 @@ class Parser {
     return {Kind::name, token.offset, token.text};
   }
 
+  void check_target(const Node& node, bool may_unpack = true) const {
+    if (node.kind == Kind::tuple && may_unpack) {
+      for (const Node& item : node.children) check_target(item);
+    } else if (node.kind == Kind::name ? is_constant_word(node.text)
+                                       : node.kind != Kind::attribute && node.kind != Kind::subscript) {
+      throw error(node, "only a name, an attribute or one element of a tensor can be assigned to");
+    }
+  }
+
+  Node target() {
+    Node node = postfix();
+    check_target(node);
+    return node;
+  }
+
   // Items between commas, up to and including `closer`.
   void list(Node& parent, std::string_view closer, Node (Parser::*item)()) {
     while (!sees(closer)) {
@@ -144,26 +173,30 @@ class Parser {
     return tuple;
   }
 
-  Node comprehension_or_item() {
-    Node item = expression();
-    if (!sees("for")) return item;
+  Node comprehension(Node item) {
     const int offset = item.offset;
     Node node = make(Kind::comprehension, offset, "", {std::move(item)});
     for (int clauses = 0; accept("for"); check_nesting(++clauses, offset)) {
-      Node target = items(&Parser::postfix);
+      Node names = items(&Parser::target);
       expect("in");
       add(node, make(Kind::clause, offset, "",
-                     {std::move(target), operation(either), accept("if") ? operation(either) : Node{}}));
+                     {std::move(names), operation(either), accept("if") ? operation(either) : Node{}}));
     }
     return node;
   }
 
   Node bracketed(std::string_view closer, int offset) {
     Node tuple{Kind::tuple, offset};
-    list(tuple, closer, &Parser::comprehension_or_item);
-    const bool alone =
-        tuple.children.size() == 1 && !(tokens_[at_ - 2].kind == Token::Kind::symbol && tokens_[at_ - 2].text == ",");
-    if (alone && (closer == ")" || tuple[0].kind == Kind::comprehension)) return std::move(tuple.children[0]);
+    if (accept(closer)) return tuple;
+    Node first = expression();
+    if (sees("for") || (closer == ")" && sees(")"))) {
+      if (sees("for")) first = comprehension(std::move(first));
+      expect(closer);
+      return first;
+    }
+    add(tuple, std::move(first));
+    if (!sees(closer) && !accept(",")) throw expected(text("'{}'", closer));
+    list(tuple, closer, &Parser::expression);
     return tuple;
   }
 
@@ -171,7 +204,10 @@ class Parser {
     const Token& token = peek();
     if (accept("(")) return bracketed(")", token.offset);
     if (accept("[")) return bracketed("]", token.offset);
+    if (token.kind == Token::Kind::number && !is_number(token.text))
+      throw error(text("'{}' is not a number; write one like 12, 0x1F, 0o17 or 1.5e-3", token.text));
     if (accept(Token::Kind::number)) return {Kind::number, token.offset, token.text};
+    if (is_constant_word(token.text) && accept(Token::Kind::word)) return {Kind::name, token.offset, token.text};
     if (token.kind != Token::Kind::string) return name();
     Node string{Kind::string, token.offset};
     for (; peek().kind == Token::Kind::string; ++at_) string.text += peek().text;
@@ -181,10 +217,27 @@ class Parser {
   Node argument() {
     const int offset = peek().offset;
     if (accept("*")) return make(Kind::starred, offset, "", {expression()});
-    if (!sees("=", 1)) return comprehension_or_item();
-    const Node keyword = name();
-    expect("=");
-    return make(Kind::keyword, keyword.offset, keyword.text, {expression()});
+    if (sees("=", 1)) {
+      const Node keyword = name();
+      expect("=");
+      return make(Kind::keyword, keyword.offset, keyword.text, {expression()});
+    }
+    const bool is_first = tokens_[at_ - 1].text == "(";
+    Node value = expression();
+    if (!sees("for")) return value;
+    value = comprehension(std::move(value));
+    if (!is_first || sees(",")) throw error(value, "a comprehension beside other arguments needs brackets of its own");
+    return value;
+  }
+
+  void check_arguments(const Node& call) const {
+    std::set<std::string_view> keywords;
+    for (const Node& given : call.children) {
+      if (given.kind == Kind::keyword && !keywords.insert(given.text).second)
+        throw error(given, text("the argument '{}' is given twice", given.text));
+      if (!keywords.empty() && given.kind != Kind::keyword && given.kind != Kind::starred)
+        throw error(given, "an argument with no name cannot follow one with a name");
+    }
   }
 
   Node index() {
@@ -203,6 +256,7 @@ class Parser {
       } else if (accept("(")) {
         node = make(Kind::call, offset, "", {std::move(node)});
         list(node, ")", &Parser::argument);
+        check_arguments(node);
       } else if (accept("[")) {
         node = make(Kind::subscript, offset, "", {std::move(node), items(&Parser::index)});
         expect("]");
@@ -217,8 +271,9 @@ class Parser {
     return found == operators.end() ? none : found->second;
   }
 
-  Node operand() {
+  Node operand(int lowest) {
     const Token& token = peek();
+    if (sees("not") && lowest > negation) throw error("'not' needs brackets around it here");
     if (accept("not")) return make(Kind::unary, token.offset, token.text, {operation(negation)});
     if (accept("-") || accept("+") || accept("~"))
       return make(Kind::unary, token.offset, token.text, {operation(sign)});
@@ -228,7 +283,7 @@ class Parser {
   // Operators that bind at least as tightly as `lowest`.
   Node operation(int lowest) {
     const Nested nested(*this);
-    Node left = operand();
+    Node left = operand(lowest);
     Node middle;  // of a chain such as a < b < c
     for (Level level = level_ahead(); level >= lowest; level = level_ahead()) {
       const int offset = peek().offset;
@@ -238,8 +293,9 @@ class Parser {
       Node right = operation(level == power ? sign : level + 1);
       Node next_middle = level == comparison && level_ahead() == comparison ? right : Node{};
       if (calls(next_middle))
-        throw compile_error({file_, next_middle.offset},
-                            "a call cannot stand in the middle of a chain of comparisons; give its result a name");
+        throw error(next_middle, "a call cannot stand in the middle of a chain of comparisons; give its result a name");
+      if (size_of(next_middle) > max_nesting)  // it is copied, so chains within chains would double at each level
+        throw error(next_middle, "this is too long for the middle of a chain of comparisons; give it a name");
       if (middle.present()) {
         right = make(Kind::binary, offset, std::exchange(word, "and"), {std::move(middle), std::move(right)});
       }
@@ -260,6 +316,7 @@ class Parser {
   }
 
   std::string module_name() {
+    if (sees(".")) throw error("kernels have no relative imports; name the module from the kernel file's folder");
     std::string path = name().text;
     while (accept(".")) path += "." + name().text;
     return path;
@@ -282,14 +339,23 @@ class Parser {
   }
 
   Node assignment_or_expression() {
-    Node target = items(&Parser::expression);
+    Node left = items(&Parser::expression);
     const Token& token = peek();
-    if (accept(":")) expression();  // an annotation
-    if (accept("=")) return make(Kind::assign, token.offset, "", {std::move(target), items(&Parser::expression)});
-    if (token.kind != Token::Kind::symbol || token.text.size() < 2 || token.text.back() != '=') return target;
+    const bool annotated = accept(":");
+    if (annotated) {
+      check_target(left, false);
+      expression();
+    }
+    if (accept("=")) {
+      check_target(left);
+      return make(Kind::assign, token.offset, "", {std::move(left), items(&Parser::expression)});
+    }
+    if (annotated) return {Kind::block, token.offset};
+    if (token.kind != Token::Kind::symbol || token.text.size() < 2 || token.text.back() != '=') return left;
+    check_target(left, false);
     ++at_;
     return make(Kind::update, token.offset, token.text.substr(0, token.text.size() - 1),
-                {std::move(target), expression()});
+                {std::move(left), items(&Parser::expression)});
   }
 
   Node simple_statement() {
@@ -309,6 +375,12 @@ class Parser {
 
   Node line() {
     Node node = simple_statement();
+    if (node.kind == Kind::name && node.text == "match")
+      throw error(node, "'match' is Python that kernels do not have");
+    return ended(std::move(node));
+  }
+
+  Node ended(Node node) {
     if (!accept(Token::Kind::newline)) throw expected("the end of the line");
     return node;
   }
@@ -337,8 +409,10 @@ class Parser {
 
   Node branch(int offset) {
     const Nested nested(*this);
-    if (sees("__name__") && sees("==", 1) && peek(2).text == "__main__") return skipped_block();
-    Node node = make(Kind::branch, offset, "", {expression(), block()});
+    const bool is_for_python = sees("__name__") && sees("==", 1) && peek(2).kind == Token::Kind::string &&
+                               peek(2).text == "__main__" && sees(":", 3);
+    Node node = is_for_python ? make(Kind::branch, offset, "", {Node{Kind::name, offset, "False"}, skipped_block()})
+                              : make(Kind::branch, offset, "", {expression(), block()});
     const int next = peek().offset;
     if (accept("elif")) {
       add(node, branch(next));
@@ -357,14 +431,29 @@ class Parser {
                 {accept(":") ? expression() : Node{}, accept("=") ? expression() : Node{}});
   }
 
+  void check_parameters(const Node& parameters) const {
+    std::set<std::string_view> names;
+    bool after_default = false;
+    bool after_star = false;
+    for (const Node& given : parameters.children) {
+      if (!names.insert(given.text).second) throw error(given, text("two parameters are called '{}'", given.text));
+      if (given.kind == Kind::rest && std::exchange(after_star, true))
+        throw error(given, "only one parameter can have a star");
+      if (after_default && !after_star && !given[1].present())
+        throw error(given, "this parameter needs a default, because the one before it has one");
+      after_default = given[1].present();
+    }
+  }
+
   Node function() {
     std::vector<Node> decorators;
-    while (accept("@")) decorators.push_back(line());
+    while (accept("@")) decorators.push_back(ended(expression()));
     expect("def");
     const Node word = name();
     Node parameters{Kind::tuple, word.offset};
     expect("(");
     list(parameters, ")", &Parser::parameter);
+    check_parameters(parameters);
     if (accept("->")) expression();
     Node node = make(Kind::function, word.offset, word.text, {std::move(parameters), block()});
     for (Node& decorator : decorators) add(node, std::move(decorator));
@@ -382,13 +471,13 @@ class Parser {
       return make(Kind::class_, offset, word, {block()});
     }
     if (accept("for")) {
-      Node target = items(&Parser::postfix);
+      Node names = items(&Parser::target);
       expect("in");
-      return make(Kind::for_loop, offset, "", {std::move(target), items(&Parser::expression), block()});
+      return make(Kind::for_loop, offset, "", {std::move(names), items(&Parser::expression), block()});
     }
     if (!accept("with")) return line();
     Node value = expression();
-    return make(Kind::with, offset, "", {accept("as") ? postfix() : Node{}, std::move(value), block()});
+    return make(Kind::with, offset, "", {accept("as") ? target() : Node{}, std::move(value), block()});
   }
 
   std::shared_ptr<const SourceFile> file_;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <ranges>
 
 #include "lang/elaborator.hpp"
 

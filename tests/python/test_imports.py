@@ -10,7 +10,16 @@ import pytest
 from conftest import command
 from kernel_text import kernel_source, run
 
-HELPERS = "import numpy\nfrom math import gcd\nimport factors\nSCALE = 100\ndef k(value):\n    return value * SCALE + factors.ONE\n"
+HELPERS = """
+import factors
+import numpy
+from math import gcd
+
+SCALE = 100
+
+def k(value):
+    return value * SCALE + factors.ONE
+"""
 FILES = {
     "helpers.py": HELPERS,
     "factors.py": "import helpers\nONE = 1\n",
