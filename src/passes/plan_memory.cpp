@@ -40,8 +40,8 @@ std::int64_t footprint(const ir::Kernel& kernel, const ir::Op& allocation) {
 void plan_memory(ir::Kernel& kernel, const Target& target) {
   std::vector<ir::Op> tiles;
   take_shared(kernel, kernel.body, tiles);
-  std::ranges::stable_partition(tiles,
-                                [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
+  std::stable_partition(tiles.begin(), tiles.end(),
+                        [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
   for (const ir::Op& tile : tiles) {
     kernel.shared_size += footprint(kernel, tile);
     if (kernel.shared_size <= target.shared_limit) continue;

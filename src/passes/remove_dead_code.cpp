@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -12,7 +11,8 @@ namespace {
 void sweep(const ir::Kernel& kernel, ir::Region& region, std::vector<bool>& used) {
   for (const ir::Value value : region.yields) used[value.id] = true;
   std::vector<ir::Op> kept;
-  for (ir::Op& op : std::views::reverse(region.ops)) {
+  for (auto next = region.ops.rbegin(); next != region.ops.rend(); ++next) {
+    ir::Op& op = *next;
     const bool removable = kernel.is_pure(op) || op.code == ir::OpCode::load || op.code == ir::OpCode::allocate;
     if (removable && !(op.result && used[op.result->id])) continue;
     for (ir::Region& inner : op.regions) sweep(kernel, inner, used);

@@ -1,10 +1,25 @@
 cmake_minimum_required(VERSION 3.25)
 project(fuzz LANGUAGES CXX)
 
-set(root ${PROJECT_SOURCE_DIR}/../..)
-file(GLOB sources CONFIGURE_DEPENDS ${root}/src/support/*.cpp ${root}/src/types/*.cpp ${root}/src/formats/*.cpp)
+get_filename_component(root ${PROJECT_SOURCE_DIR}/../.. ABSOLUTE)
+set(CMAKE_CXX_STANDARD 20)
+include_directories(${root}/include ${root}/src)
+add_compile_options(-O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+add_link_options(-fsanitize=fuzzer,address,undefined)
+
+file(GLOB sources CONFIGURE_DEPENDS ${root}/src/support/*.cpp ${root}/src/types/*.cpp)
+add_library(common OBJECT ${sources})
+
+file(GLOB sources CONFIGURE_DEPENDS ${root}/src/formats/*.cpp)
 add_executable(readers readers.cpp ${sources})
-target_compile_features(readers PRIVATE cxx_std_20)
-target_include_directories(readers PRIVATE ${root}/include ${root}/src)
-target_compile_options(readers PRIVATE -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
-target_link_options(readers PRIVATE -fsanitize=fuzzer,address,undefined)
+target_link_libraries(readers PRIVATE common)
+
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS ${root}/kernels/*.py)
+add_custom_command(
+  OUTPUT kernel_files.cpp
+  COMMAND ${CMAKE_COMMAND} -DKERNELS=${root}/kernels -DOUTPUT=kernel_files.cpp -P ${root}/cmake/embed_kernels.cmake
+  DEPENDS ${kernel_files} VERBATIM)
+file(GLOB sources CONFIGURE_DEPENDS
+  ${root}/src/layout/*.cpp ${root}/src/ir/*.cpp ${root}/src/lang/*.cpp ${root}/src/passes/*.cpp ${root}/src/codegen/*.cpp)
+add_executable(front_end front_end.cpp kernel_files.cpp ${sources})
+target_link_libraries(front_end PRIVATE common)
