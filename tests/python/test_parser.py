@@ -87,3 +87,8 @@ def test_every_letter_is_one_that_python_takes_as_it_is():
     assert len(letters) > 40_000
     for name in (f"{first}{letter}" for first in "aαかᄀ가" for letter in letters):
         assert name.isidentifier() and unicodedata.is_normalized("NFKC", name), ascii(name)
+
+
+def test_chains_within_chains_do_not_grow_without_bound():
+    with pytest.raises(CompileError, match="too long for the middle of a chain"):
+        ours("a < (" * 40 + "b" + ") < c" * 40)
