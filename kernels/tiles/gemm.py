@@ -143,17 +143,14 @@ def finish(sums):
         sums.cells[i] = pin(sums.cells[i])
 
 
-def by_fma(a, b, sums, transpose_b):
-    for k in range(a.shape[1]):
+def add_products(a, b, sums, transpose_b, k):
+    def add(own, index):
+        left = sums.dtype(a.cells[a.offset((index[0], k))])
+        right = sums.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
+        total, is_fused = sums.cells[sums.offset(own)], T.target.is_gpu and sums.dtype == T.float32
+        sums.cells[sums.offset(own)] = ptx.multiply_add(left, right, total) if is_fused else left * right + total
 
-        def add(own, index):
-            left = sums.dtype(a.cells[a.offset((index[0], k))])
-            right = sums.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
-            total = sums.cells[sums.offset(own)]
-            is_fused = T.target.is_gpu and sums.dtype == T.float32
-            sums.cells[sums.offset(own)] = ptx.multiply_add(left, right, total) if is_fused else left * right + total
-
-        sums.spread.each(add)
+    sums.spread.each(add)
 
 
 def by_vectors(a, b, sums):
@@ -181,4 +178,5 @@ def multiply(method, a, b, sums, transpose_b, trails):
     elif not T.target.is_gpu and sums.dtype == T.float32 and sums.shape[1] % CPU_LANES == 0:
         by_vectors(a, b, sums)
     else:
-        by_fma(a, b, sums, transpose_b)
+        for k in range(a.shape[1]):
+            add_products(a, b, sums, transpose_b, k)

@@ -47,7 +47,7 @@ def box_rows(tile):
 class Ring:
     """The stages of one tile. `full` says that one has landed, and `empty` that all warps are done with it.
 
-    Each thread counts the slot and its phase for itself. The slot after the last stands for none, which spares a branch.
+    Each thread counts slots and phases for itself. The slot after the last stands for none, which spares a branch.
     """
 
     def __init__(self, stages):

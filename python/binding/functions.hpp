@@ -39,5 +39,6 @@ PyMethodDef method(const char* name) {
 
 std::vector<PyMethodDef> checkpoint_functions();
 std::vector<PyMethodDef> kernel_functions();
+Reference syntax(Arguments in);
 
 }  // namespace bitlathe::python

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "lang/imports.hpp"
 #include "ops/own_kernels.hpp"
 #include "support/text.hpp"
 #include "types/array_view.hpp"
@@ -9,7 +10,7 @@
 namespace bitlathe {
 
 Kernel Kernel::from_file(const std::filesystem::path& path, std::string_view name) {
-  return Kernel(std::make_shared<OwnKernel>(read_program(path), std::string(name)));
+  return Kernel(std::make_shared<OwnKernel>(lang::read_program(path), std::string(name)));
 }
 
 Kernel Kernel::from_text(std::string_view source, std::string_view name) {

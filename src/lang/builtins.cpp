@@ -44,12 +44,16 @@ Object enumerate(Elaborator& e, Arguments& arguments) {
 }
 
 Object zip(Elaborator& e, Arguments& arguments) {
-  const Objects first = e.items_of(arguments.next("first"));
-  const Objects second = e.items_of(arguments.next("second"));
-  if (first.size() != second.size()) throw e.error("zip is given {} and {} items", first.size(), second.size());
-  Objects pairs;
-  for (const Object& item : first) pairs.push_back(e.tuple({item, second[pairs.size()]}));
-  return e.tuple(std::move(pairs));
+  std::vector<Objects> rows(
+      e.items_of(arguments.positional.empty() ? arguments.next("first") : arguments.positional[0]).size());
+  for (const Object& given : arguments.rest()) {
+    const Objects items = e.items_of(given);
+    if (items.size() != rows.size()) throw e.error("zip is given {} and {} items", rows.size(), items.size());
+    for (std::size_t i = 0; i < rows.size(); ++i) rows[i].push_back(items[i]);
+  }
+  Objects tuples;
+  for (Objects& row : rows) tuples.push_back(e.tuple(std::move(row)));
+  return e.tuple(std::move(tuples));
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <ranges>
 
 #include "lang/elaborator.hpp"
 
@@ -37,8 +36,6 @@ void Elaborator::run_file(const std::shared_ptr<const SourceFile>& file, Scope& 
 
 Object Elaborator::import(const std::string& path) {
   if (const auto found = modules_.find(path); found != modules_.end()) return found->second;
-  if (path != "bitlathe" && !path.starts_with("bitlathe."))
-    return {Unavailable{"comes from a Python module, which kernels cannot use"}};
   Scope& module = new_scope(Scope::Kind::module, path);
   modules_[path] = {&module};
   if (path == "bitlathe") {
@@ -48,6 +45,8 @@ Object Elaborator::import(const std::string& path) {
     add_language(*this, module);
   } else if (path == "bitlathe.kernels.tiles.primitives") {
     add_tile_primitives(module);
+  } else if (path == "math") {
+    add_math(module);
   } else if (const auto source =
                  path.starts_with(library_prefix) ? library_source(path.substr(library_prefix.size())) : nullptr) {
     run_file(source, module);
@@ -60,7 +59,12 @@ Object Elaborator::import(const std::string& path) {
 Object Elaborator::define(const Node& node) {
   Function function{&node, file_, scope_->kind == Scope::Kind::class_ ? scope_->parent : scope_, {}, {}};
   for (const Node& parameter : function.parameters()) {
-    function.annotations.push_back(evaluate(parameter[0]));
+    const Node* root = &parameter[0];
+    while (!root->children.empty()) root = &(*root)[0];
+    const Object* named = root->kind == Kind::name ? find(root->text) : nullptr;
+    const bool is_pythons =  // such as `Any`, or `tuple[int, int]`
+        named != nullptr && (named->is<Builtin>() || (named->is<Import>() && named->get<Import>()->module == "typing"));
+    function.annotations.push_back(is_pythons ? Object{} : evaluate(parameter[0]));
     function.defaults.push_back(parameter[1].present() ? std::optional(evaluate(parameter[1])) : std::nullopt);
   }
   Object result = share(std::move(function));
@@ -155,18 +159,8 @@ Elaborator::Flow Elaborator::execute(const Node& node) {
       scope_->parent->names[node.text] = {scope_};
       scope_ = scope_->parent;
       break;
-    case Kind::import: {
-      const std::string top = node.text.substr(0, node.text.find('.'));
-      const Object module = import(node.text);
-      scope_->names[node[0].present() ? node[0].text : top] = node[0].present() ? module : import(top);
-      break;
-    }
-    case Kind::import_from:
-      for (const Node& item : node.children) {
-        const Object module = import(node.text);
-        scope_->names[item.text] = module.is<Unavailable>() ? module : attribute(module, item[0].text);
-      }
-      break;
+    case Kind::import:
+    case Kind::import_from: bind_import(node); break;
     default: evaluate(node);
   }
   return Flow::next;

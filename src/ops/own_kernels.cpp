@@ -3,15 +3,9 @@
 #include <algorithm>
 
 #include "support/error.hpp"
-#include "support/files.hpp"
 #include "types/array_view.hpp"
 
 namespace bitlathe {
-
-lang::Program read_program(const std::filesystem::path& path) {
-  constexpr std::size_t largest_file = 4 << 20;
-  return {make_source(path, read_file(path, largest_file))};
-}
 
 const ArrayView* array_in(const Argument& argument) {
   const auto* array = std::get_if<const ArrayView*>(&argument.value);

@@ -14,8 +14,6 @@
 
 namespace bitlathe {
 
-lang::Program read_program(const std::filesystem::path& path);
-
 struct Call {
   lang::Constants constants = {};
   std::vector<Argument> arguments = {};

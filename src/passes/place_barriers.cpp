@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <ranges>
 
 #include "passes/insertions.hpp"
 #include "passes/passes.hpp"
@@ -62,10 +61,8 @@ class Placer {
     Pending pending;
     if (std::ranges::any_of(loop.regions[0].ops, is_started_here)) return pending;
     for (const ir::Region& region : loop.regions) {
-      for (const Op& op : std::views::reverse(region.ops)) {
-        if (op.code == OpCode::barrier) break;
-        gather(op, false, pending);
-      }
+      for (auto op = region.ops.rbegin(); op != region.ops.rend() && op->code != OpCode::barrier; ++op)
+        gather(*op, false, pending);
     }
     return pending;
   }

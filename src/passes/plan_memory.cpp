@@ -39,8 +39,8 @@ void plan_memory(ir::Kernel& kernel, const Target& target) {
   std::vector<ir::Op> tiles;
   take_shared(kernel, kernel.body, tiles);
   // Those made of whole periods come first, and so stay aligned.
-  std::ranges::stable_partition(tiles,
-                                [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
+  std::stable_partition(tiles.begin(), tiles.end(),
+                        [&](const ir::Op& tile) { return footprint(kernel, tile) % swizzle_period == 0; });
   for (const ir::Op& tile : tiles) {
     kernel.shared_size += footprint(kernel, tile);
     if (kernel.shared_size <= target.shared_limit) continue;

@@ -130,9 +130,8 @@ class Program:
 
     def loop(self, body):
         outer = dict(self.shapes)
-        self.say(
-            f"for turn{self.depth + 1} in T.pipelined(x.shape[1] // {self.pick(25, 50, 200)}, stages={self.pick(2, 3)}):"
-        )
+        turns = f"x.shape[1] // {self.pick(25, 50, 200)}"
+        self.say(f"for turn{self.depth + 1} in T.pipelined({turns}, stages={self.pick(2, 3)}):")
         self.depth += 1
         body()
         self.depth, self.shapes = self.depth - 1, outer
