@@ -5,6 +5,7 @@
 #include "ir/print.hpp"
 #include "lang/imports.hpp"
 #include "runtime/binary.hpp"
+#include "runtime/request.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
 
