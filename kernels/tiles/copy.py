@@ -3,11 +3,12 @@
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import round_to_float16, widen_float16, widen_integers
 from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, wait_for_copies
+from bitlathe.kernels.tiles.storage import CPU_LANES, product
 
 
 def converted(values, dtype):
     lanes = len(values)
-    if not T.target.is_gpu and lanes == min(T.target.vector_size // 4, 16):
+    if not T.target.is_gpu and lanes == CPU_LANES:
         if (values.dtype, dtype) == (T.float16, T.float32):
             return widen_float16(values)
         if (values.dtype, dtype) == (T.float32, T.float16):
@@ -17,25 +18,44 @@ def converted(values, dtype):
     return dtype[lanes](values)
 
 
-def start_copy(source, target, spread):
-    def start(own, index):
-        is_there = source.has(index)
-        place = T.offset(source.first, source.offset(index) if is_there else 0)
-        copy_async(target.cells[target.offset(index)], place, T.int32(16 if is_there else 0))
+def each_run(source, target, spread, width, move):
+    """Calls move(source, target, own, index). Most windows touch no edge, and get code of their own with no guards."""
 
-    spread.each_once(start, source.widest)
+    def run(source, target, spread):
+        def visit(own, index):
+            move(source, target, own, index)
+
+        (spread.each if target.kind == "fragment" else spread.each_once)(visit, width)
+
+    kinds = source.kind, target.kind
+    if "global" not in kinds or product(spread.counts) <= 2 * width:
+        run(source, target, spread)
+    elif (source if source.kind == "global" else target).is_inner():
+        run(*[side.inner() if side.kind == "global" else side for side in (source, target)], spread)
+    else:
+        run(source, target, spread if "fragment" in kinds else spread.rolled())
+
+
+def start_run(source, target, own, index):
+    is_there = source.has(index)
+    place = T.offset(source.first, source.offset(index) if is_there else 0)
+    copy_async(target.cells[target.offset(index)], place, T.int32(16 if is_there else 0))
+
+
+def start_copy(source, target, spread):
+    each_run(source, target, spread, source.widest, start_run)
 
 
 def copy(source, target, spread, fill, fills_with_zero):
     width = min(spread.run & -spread.run, source.widest, target.widest)
     is_direct = (source.kind, target.kind, source.dtype, fills_with_zero) == ("global", "shared", target.dtype, True)
+
+    def move(source, target, own, index):
+        target.store(own, index, converted(source.load(own, index, width, fill), target.dtype))
+
     if T.target.is_gpu and is_direct and width * source.dtype.size == 16:
         start_copy(source, target, spread)
         commit_copies()
         wait_for_copies(0)
-        return
-
-    def move(own, index):
-        target.store(own, index, converted(source.load(own, index, width, fill), target.dtype))
-
-    (spread.each if target.kind == "fragment" else spread.each_once)(move, width)
+    else:
+        each_run(source, target, spread, width, move)

@@ -27,11 +27,15 @@ def every(conditions):
 class Spread:
     """Each axis has its digits (count, place), from the lowest up; see src/layout/spread.hpp."""
 
-    def __init__(self, shape, axes):
+    def __init__(self, shape, axes, may_unroll=True):
         self.shape, self.axes = shape, axes
         self.counts = [product([count for count, place in axis if place == 0]) for axis in axes]
         self.threads = [digit for axis in axes for digit in axis if digit[1] > 0]
         self.run = axes[-1][0][0] if axes and axes[-1] and axes[-1][0][1] == 0 else 1
+        self.loop = unrolled if may_unroll and T.target.is_gpu and product(self.counts) <= MOST_UNROLLED else range
+
+    def rolled(self):
+        return Spread(self.shape, self.axes, may_unroll=False)
 
     def index(self, own, thread):
         return [self.position(axis, i, thread) for axis, i in zip(self.axes, own)]
@@ -60,8 +64,7 @@ class Spread:
         if self.counts[len(own)] == step:
             self.each(visit, width, own + (0,))
             return
-        is_small = T.target.is_gpu and product(self.counts) <= MOST_UNROLLED
-        for i in (unrolled if is_small else range)(self.counts[len(own)] // step):
+        for i in self.loop(self.counts[len(own)] // step):
             self.each(visit, width, own + (i * step,))
 
     def each_once(self, visit, width=1):
@@ -126,8 +129,9 @@ class Window:
 
     kind = "global"
 
-    def __init__(self, first: T.place, axes, shape, chunk):
+    def __init__(self, first: T.place, axes, shape, chunk, has_edge=True):
         self.first, self.axes, self.shape, self.dtype = first, axes, shape, first.dtype
+        self.chunk, self.has_edge = chunk, has_edge
         self.widest = chunk if T.target.is_gpu else CPU_LANES
         rank = min(len(axes), len(shape))
         outer, inner = axes[: len(axes) - rank], axes[len(axes) - rank :]
@@ -136,11 +140,22 @@ class Window:
             [T.int32(min(max(edge - start, 0), size)) for edge in (0, extent)]
             for (start, extent, _), size in zip(inner, shape[len(shape) - rank :])
         ]
-        strides = [stride for _, _, stride in axes[:-1]] + [1 if chunk > 1 else axes[-1][2]]
+        is_dense = chunk > 1 or not (has_edge or T.target.is_gpu)
+        strides = [stride for _, _, stride in axes[:-1]] + [1 if is_dense else axes[-1][2]]
         self.corner = sum([axis[0] * stride for axis, stride in zip(axes, strides)])
         self.strides = strides[len(axes) - rank :]
 
+    def is_inner(self):
+        """Whether the window needs no guards."""
+        corners = self.has([0 for _ in self.shape]) & self.has([extent - 1 for extent in self.shape])
+        return corners & (T.target.is_gpu or self.strides[-1] == 1)
+
+    def inner(self):
+        return Window(self.first, self.axes, self.shape, self.chunk, has_edge=False)
+
     def has(self, index):
+        if not self.has_edge:
+            return True
         inside = [(low <= i) & (i < high) for i, (low, high) in zip(index[-len(self.bounds) :], self.bounds)]
         return self.is_there & every(inside)
 
@@ -149,7 +164,7 @@ class Window:
 
     def is_whole(self, index, width):
         """On a GPU a run is aligned, and so lies wholly inside or outside."""
-        if T.target.is_gpu:
+        if T.target.is_gpu or not self.has_edge:
             return self.has(index)
         return self.has(index) & (index[-1] + width <= self.bounds[-1][1]) & (self.strides[-1] == 1)
 

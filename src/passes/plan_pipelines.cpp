@@ -18,8 +18,8 @@ constexpr int warpgroup = 128;
 std::string_view obstacle(const ir::Kernel& kernel, const Uses& uses, const Op& loop, const Op& copy) {
   const Value source = copy.operands[ir::copy_source];
   const Value target = copy.operands[ir::copy_target];
-  if (kernel.type(target).space != ir::Space::shared || kernel.tile(target).plain)
-    return "its target is not a shared tile that only operations on tiles use";
+  if (kernel.type(target).space != ir::Space::shared) return "its target is in registers";
+  if (kernel.tile(target).plain) return "its tile is marked swizzled=False, or is indexed outside T.parallel";
   if (kernel.type(source).dtype != kernel.type(target).dtype || kernel.info(copy.operands[ir::copy_fill]).constant != 0)
     return "it casts, or fills with other than 0";
   if (kernel.info(copy.operands[ir::copy_chunk]).constant != 16 / kernel.type(source).size())

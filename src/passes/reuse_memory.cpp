@@ -45,8 +45,11 @@ std::vector<Life> lives_of(ir::Kernel& kernel, ir::Space widest) {
     if (tile.plain || uses.users(*op.result).empty()) return;
     Span life{tile.fed ? 0 : static_cast<int>(spans.size()), 0};
     for (const Op* user : uses.users(*op.result)) {
-      const Op* holder = uses.child_of(tile.fed ? nullptr : uses.parent(op), *user);
-      const Span span = spans.at(holder == user && staged_by(kernel, *user) != nullptr ? uses.parent(*user) : holder);
+      const Op* holder = uses.child_of(uses.parent(op), *user);
+      if (holder == user && staged_by(kernel, *user) != nullptr) holder = uses.parent(*user);
+      for (const Op* outer = holder; tile.fed && outer != nullptr; outer = uses.parent(*outer))
+        holder = outer->code == OpCode::for_loop ? outer : holder;
+      const Span span = spans.at(holder);
       life = {std::min(life.first, span.first), std::max(life.last, span.last)};
     }
     lives.push_back({&op, life});
