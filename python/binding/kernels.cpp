@@ -14,6 +14,7 @@ namespace {
 
 constexpr const char* kernel_name = "bitlathe.Kernel";
 constexpr const char* tuner_name = "bitlathe.Autotuner";
+constexpr const char* tile_name = "bitlathe.Tile";
 
 using SharedKernel = std::shared_ptr<const OwnKernel>;
 
@@ -127,9 +128,13 @@ Reference compile_kernel(Arguments in) {
   const Call call = call_of(in + 1, views);
   const Target* target = in[3] == Py_None ? nullptr : &target_named(string_of("the target", in[3]));
   const Inspection found = without_lock([&] { return inspect(kernel, call, target); });
-  return own(Py_BuildValue("NNiLNN", new_string(found.ir), new_string(found.source), found.threads,
+  Reference fragments = tuple_of(found.fragments, [](const auto& entry) {
+    return Py_BuildValue("NNN", new_string(entry.first), new_string(entry.second.spread->to_string()),
+                         capsule(entry.second, tile_name).release());
+  });
+  return own(Py_BuildValue("NNiLNNN", new_string(found.ir), new_string(found.source), found.threads,
                            static_cast<long long>(found.shared_bytes), new_figure(found.registers),
-                           new_figure(found.spilled_bytes)));
+                           new_figure(found.spilled_bytes), fragments.release()));
 }
 
 Reference candidates(Arguments in) {
@@ -162,6 +167,11 @@ Reference layout_picture(Arguments in) {
   return own(new_string(picture(lang::layout_spelled(string_of("a layout", in[0])))));
 }
 
+Reference tile_picture(Arguments in) {
+  const auto& tile = inside<ir::Tile>(in[0], tile_name);
+  return own(new_string(picture(*tile.spread, tile.shape)));
+}
+
 }  // namespace
 
 std::vector<PyMethodDef> kernel_functions() {
@@ -174,6 +184,7 @@ std::vector<PyMethodDef> kernel_functions() {
           method<run_tuned, 6>("run_tuned"),
           method<kernel_parameters, 3>("kernel_parameters"),
           method<layout_picture, 1>("layout_picture"),
+          method<tile_picture, 1>("tile_picture"),
           {}};
 }
 

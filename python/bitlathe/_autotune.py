@@ -6,7 +6,8 @@ from types import FunctionType
 from typing import Any
 
 from bitlathe import _core, lang
-from bitlathe._kernel import Compiled, Kernel, Names, Pairs, Source, _constant, _parsed, _source_of, constant_pairs
+from bitlathe._compiled import Compiled
+from bitlathe._kernel import Kernel, Names, Pairs, Source, _constant, _parsed, _source_of, constant_pairs
 from bitlathe.errors import InvalidType, InvalidValue
 
 

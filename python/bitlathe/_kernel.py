@@ -1,7 +1,6 @@
 """`@bl.kernel`: hands a function's source, and what it uses of its module, to the compiler."""
 
 import ast
-import dataclasses
 import functools
 import inspect
 import re
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 from bitlathe import _core
 from bitlathe._arrays import borrow, dtype_name, is_writable, stream_of
+from bitlathe._compiled import Compiled, InferredLayout
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.lang import _spell, _Symbol
 
@@ -167,18 +167,6 @@ Names = tuple[str, ...]
 Pairs = tuple[tuple[str, object], ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Compiled:
-    """What a kernel was compiled to. The last two are for each thread, and None on a CPU."""
-
-    ir: str = dataclasses.field(repr=False)
-    source: str = dataclasses.field(repr=False)
-    threads: int
-    shared_bytes: int
-    registers: int | None
-    spilled_bytes: int | None
-
-
 class Kernel:
     """A function in the tile language. Calling it compiles it for its arrays' device, once, and launches it."""
 
@@ -250,7 +238,8 @@ class Kernel:
     def compile(self, /, *values: Any, target: str | None = None, **named: Any) -> Compiled:
         """What a call would run. A `target` such as "cuda:sm_90" needs no such device, and takes host arrays."""
         constants, arguments, _ = self._bind(values, named)
-        return Compiled(*_core.compile_kernel(self._handle, constants, arguments, target))
+        found = _core.compile_kernel(self._handle, constants, arguments, target)
+        return Compiled(*found[:-1], {name: InferredLayout(words, tile) for name, words, tile in found[-1]})
 
     def as_operator(self, name: str, /, **constants: Any) -> Any:
         """Registers the kernel, with these constants, as PyTorch's operator "library::name", and returns that."""

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <vector>
 
 #include "support/error.hpp"
 #include "support/integers.hpp"
@@ -35,6 +36,23 @@ Layout swizzled(std::int64_t rows, std::int64_t columns, int element_size) {
   return Layout({row, column}, {{"offset", atom_rows * columns}}).repeat("row", "offset", rows / atom_rows);
 }
 
+// Lanes are served in groups that ask for one line's worth of bytes.
+BankTurns bank_turns(std::span<const std::int64_t> addresses, int access_size) {
+  const std::size_t lanes_at_once = line_size / std::clamp(access_size, bank_size, line_size);
+  BankTurns turns;
+  for (std::size_t first = 0; first < addresses.size(); first += lanes_at_once) {
+    std::array<std::set<std::int64_t>, banks> words;
+    for (const std::int64_t address : addresses.subspan(first, std::min(lanes_at_once, addresses.size() - first))) {
+      for (std::int64_t word = address / bank_size; address >= 0 && word * bank_size < address + access_size; ++word)
+        words[word % banks].insert(word);
+    }
+    const std::int64_t busiest = std::ssize(*std::ranges::max_element(words, {}, &std::set<std::int64_t>::size));
+    turns.taken += busiest;
+    turns.least += std::min<std::int64_t>(busiest, ceil_div(access_size, line_size));
+  }
+  return turns;
+}
+
 int bank_conflicts(const Layout& access, int element_size, int access_size) {
   if (access.outputs().size() != 1 || !is_power_of_two(access_size) || access_size > chunk_size) {
     throw value_error(
@@ -43,21 +61,12 @@ int bank_conflicts(const Layout& access, int element_size, int access_size) {
         access.to_string(), access_size);
   }
   const int lane_input = access.input_named("lane");
-  const std::int64_t lanes = access.inputs()[lane_input].size();
-  const int lanes_at_once = line_size / std::max(access_size, bank_size);
-  int extra_turns = 0;
-  Layout::Index index(access.inputs().size());
-  for (std::int64_t first = 0; first < lanes; first += lanes_at_once) {
-    std::array<std::set<std::int64_t>, banks> words;
-    for (index[lane_input] = first; index[lane_input] < std::min(first + lanes_at_once, lanes); ++index[lane_input]) {
-      const std::int64_t address = access.apply(index)[0] * element_size;
-      for (std::int64_t word = address / bank_size; word * bank_size < address + access_size; ++word) {
-        words[word % banks].insert(word);
-      }
-    }
-    extra_turns += static_cast<int>(std::ranges::max(words, {}, &std::set<std::int64_t>::size).size()) - 1;
-  }
-  return extra_turns;
+  std::vector<std::int64_t> addresses;
+  for (Layout::Index index(access.inputs().size()); index[lane_input] < access.inputs()[lane_input].size();
+       ++index[lane_input])
+    addresses.push_back(access.apply(index)[0] * element_size);
+  const BankTurns turns = bank_turns(addresses, access_size);
+  return static_cast<int>(turns.taken - turns.least);
 }
 
 }  // namespace bitlathe

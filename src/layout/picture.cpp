@@ -1,6 +1,7 @@
 #include "layout/picture.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <sstream>
 #include <vector>
@@ -162,6 +163,21 @@ std::string picture(const Layout& layout) {
   cells.resize(rows * columns);
   return picture(title, rows, columns,
                  [&](std::int64_t row, std::int64_t column) { return cells[row * columns + column]; });
+}
+
+std::string picture(const Spread& spread, std::span<const std::int64_t> shape) {
+  const std::int64_t count = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+  const std::int64_t columns = shape.size() > 1 ? shape.back() : std::min(count, wrap);
+  const auto cell_at = [&](std::int64_t row, std::int64_t column) {
+    std::int64_t rest = row * columns + column;
+    if (rest >= count) return Cell{};
+    std::vector<std::int64_t> index(shape.size());
+    for (std::size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) index[axis] = rest % shape[axis];
+    const Spread::Holder holder = spread.holder_of(index);
+    return Cell{text("{},{}", holder.thread, holder.own), holder.thread};
+  };
+  return picture(text("cells: thread, register\nshape: {}", bracketed(shape)), ceil_div(count, columns), columns,
+                 cell_at);
 }
 
 }  // namespace bitlathe

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "layout/layout.hpp"
+#include "layout/spread.hpp"
 
 namespace bitlathe {
 
@@ -26,5 +28,8 @@ std::string picture(std::string_view title, std::int64_t rows, std::int64_t colu
 // A cell for each output position, which lists the inputs that go there. The last output runs across and the others
 // down; an only output wraps at 32. The colour follows the input called "thread" or "lane", or else the first.
 std::string picture(const Layout& layout);
+
+// A cell for each element of a tile, with the first thread that holds it and its place among that thread's own.
+std::string picture(const Spread& spread, std::span<const std::int64_t> shape);
 
 }  // namespace bitlathe

@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "layout/layout.hpp"
 #include "support/error.hpp"
@@ -90,6 +91,20 @@ Spread Spread::of(const Layout& layout, std::span<const std::int64_t> shape, std
 
 std::int64_t Spread::own_count() const { return product_of(axes_, false); }
 std::int64_t Spread::distinct_threads() const { return product_of(axes_, true); }
+
+Spread::Holder Spread::holder_of(std::span<const std::int64_t> index) const {
+  Holder holder;
+  std::int64_t step = 1;
+  for (std::size_t axis = axes_.size(); axis-- > 0;) {
+    std::int64_t rest = index[axis];
+    for (const auto& [count, place] : axes_[axis]) {
+      holder.thread += rest % count * place;
+      if (place == 0) holder.own += rest % count * std::exchange(step, step * count);
+      rest /= count;
+    }
+  }
+  return holder;
+}
 
 Spread Spread::picked(std::span<const int> axes) const {
   std::vector<Axis> result;

@@ -39,6 +39,13 @@ class Spread {
   [[nodiscard]] std::int64_t own_count() const;  // elements in each thread
   [[nodiscard]] std::int64_t distinct_threads() const;
 
+  // The first thread that holds an element, and which of its own that is, counted in row-major order.
+  struct Holder {
+    std::int64_t thread = 0;
+    std::int64_t own = 0;
+  };
+  [[nodiscard]] Holder holder_of(std::span<const std::int64_t> index) const;
+
   // The spread whose axes are these of this one. -1 stands for an axis of extent 1.
   [[nodiscard]] Spread picked(std::span<const int> axes) const;
 

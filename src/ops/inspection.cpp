@@ -7,11 +7,23 @@
 namespace bitlathe {
 namespace {
 
+std::map<std::string, ir::Tile> fragments_of(const ir::Kernel& kernel) {
+  std::map<std::string, ir::Tile> fragments;
+  for (const ir::ValueInfo& value : kernel.values) {
+    if (value.type.space == ir::Space::fragment && value.tile >= 0 && !value.name.empty() &&
+        kernel.tiles[value.tile].spread)
+      fragments[value.name] = kernel.tiles[value.tile];
+  }
+  return fragments;
+}
+
 // A CPU's binary has no figures, and may need a compiler for another processor.
 Inspection inspection_of(const ir::Kernel& kernel, const Target& target) {
   const Binary binary = target.family == Family::cuda ? binary_of(kernel, target) : Binary{};
-  return {ir::print(kernel),   codegen::source(kernel, target), kernel.threads, kernel.shared_size, binary.registers,
-          binary.spilled_bytes};
+  return {ir::print(kernel),   codegen::source(kernel, target),
+          kernel.threads,      kernel.shared_size,
+          binary.registers,    binary.spilled_bytes,
+          fragments_of(kernel)};
 }
 
 }  // namespace

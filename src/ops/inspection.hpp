@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -8,7 +9,7 @@
 
 namespace bitlathe {
 
-// What a call compiles to. The last two are as in a Binary.
+// What a call compiles to. Registers and spills are as in a Binary.
 struct Inspection {
   std::string ir;
   std::string source;
@@ -16,6 +17,7 @@ struct Inspection {
   std::int64_t shared_bytes;
   std::optional<std::int64_t> registers;
   std::optional<std::int64_t> spilled_bytes;
+  std::map<std::string, ir::Tile> fragments;  // by the name in the source; of two with one name, the later
 };
 
 // With no target it is for the device that has the arrays, where the kernel is then ready to run.

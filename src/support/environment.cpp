@@ -18,8 +18,10 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
+bool logging() { return log_setting() != "0"; }
+
 void log(std::string_view message) {
-  if (log_setting() != "0") std::cerr << text("bitlathe: {}\n", message);
+  if (logging()) std::cerr << text("bitlathe: {}\n", message);
 }
 
 bool logging_ir() { return log_setting() == "ir"; }

@@ -9,7 +9,10 @@ namespace bitlathe {
 // The variable's value. An empty one counts as not set.
 std::optional<std::string> environment(const char* name);
 
-// Writes a line to standard error if BITLATHE_LOG is set to anything but 0.
+// True if BITLATHE_LOG is set to anything but 0.
+bool logging();
+
+// Writes a line to standard error in that case.
 void log(std::string_view message);
 
 // True if BITLATHE_LOG is "ir": the compiler then logs the IR after each pass.

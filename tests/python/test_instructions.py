@@ -23,6 +23,7 @@ PTX = {
     "mma_integers 8": ("bits", "mma_integers(a, b[:2], T.int32[4](c >> 8), 8)"),
     "mma_integers 4": ("bits", "mma_integers(a, b[:2], T.int32[4](c >> 8), 4)"),
     "ldmatrix": ("bits", "ldmatrix(s[T.lane() * 7 % 32, 0])"),
+    "ldmatrix_transposed": ("bits", "ldmatrix_transposed(s[T.lane() * 7 % 32, 0])"),
     "copy_async": ("bits", "T.load(s[T.lane(), 0], T.uint32[4])"),
 }
 for half in ("float16", "bfloat16"):

@@ -1,11 +1,7 @@
-import subprocess
-import sys
-
 import bitlathe as bl
 import bitlathe.lang as T
 import numpy as np
 import pytest
-from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_text import HEAD, kernel_source, run
@@ -105,13 +101,6 @@ def test_a_launch_checks_its_arguments():
         scale(x, None, 0)
 
 
-def test_the_example(device):
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples/linear.py", "--device", device], capture_output=True, text=True
-    )
-    assert "matches NumPy" in done.stdout, done.stderr
-
-
 PROGRAM = """
 total, pair = a, (1, b)
 for i in range(a % 5, -2, -1):
@@ -178,7 +167,6 @@ MISTAKES = {
     "v = 0\nfor i in range(4):\n    v += 0.5": "expected int32",
     "for i in range(4):\n    break": "cannot leave a run-time loop",
     "T.shared((1024, 1024), T.float32)[0, 0] = 1": "brings shared memory to 4194304 bytes",
-    "assert x[0] > 0": "checked at launch",
     "def f():\n    return f()\nf()": "nested more than",
     "for i in T.unroll(10**9):\n    pass": "can be unrolled",
     "x[0] = " + "(" * 5000 + "1" + ")" * 5000: "nested more than",

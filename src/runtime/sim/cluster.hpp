@@ -3,9 +3,11 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "runtime/executable.hpp"
+#include "runtime/sim/bank_report.hpp"
 #include "runtime/sim/warp.hpp"
 
 namespace bitlathe::sim {
@@ -29,6 +31,8 @@ class Cluster {
   [[nodiscard]] BlockIndex block_index(int warp) const { return block_index(number(), warp); }
   Memory& memory(ir::Space space, std::size_t which, const Access& access);
   PhaseBarrier& phase_barrier(ir::Bits pointer, std::int64_t arrivals = 0);  // giving `arrivals` sets it up
+
+  std::optional<BankReport> banks;  // counting takes time, so it is done only if asked for
 
  private:
   struct alignas(128) Line {

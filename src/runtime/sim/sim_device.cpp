@@ -2,6 +2,7 @@
 
 #include "runtime/sim/cluster.hpp"
 #include "runtime/sim/sim.hpp"
+#include "support/environment.hpp"
 
 namespace bitlathe::sim {
 namespace {
@@ -13,10 +14,12 @@ class SimExecutable final : public Executable {
  private:
   void start(Launch& launch, Stream /*stream*/) const override {
     Cluster cluster(program_, launch);
+    if (logging()) cluster.banks.emplace();
     const auto [width, height, depth] = launch.grid;
     for (std::int64_t block = 0; block < width * height * depth; block += kernel().cluster) {
       cluster.run({block % width, block / width % height, block / width / height});
     }
+    if (cluster.banks) cluster.banks->write_to_log();
   }
 
   Program program_;

@@ -208,6 +208,19 @@ void Warp::transfer(const Step& step) {
       from_bytes(bytes, step.type, registers(step.result) + lane);
     }
   });
+  if (std::optional<BankReport>& banks = cluster_->banks; banks && space == ir::Space::shared)
+    count_bank_turns(step, *banks);
+}
+
+// The copy engine and `wgmma` do not go about it as their portable bodies do.
+void Warp::count_bank_turns(const Step& step, BankReport& report) {
+  if (asynchronous_effect_ == ir::Effect::bulk_copy || asynchronous_effect_ == ir::Effect::async_mma) return;
+  std::vector<std::int64_t> addresses(warp_size, -1);
+  each_lane([&](int lane) {
+    const Bits pointer = registers(step.operands[0])[lane];
+    addresses[lane] = static_cast<std::int64_t>(pointer - pointer_to(memory_of(pointer)));
+  });
+  report.add(*where_, addresses, step.type.size());
 }
 
 void Warp::atomic(const Step& step) {

@@ -14,6 +14,7 @@
 
 namespace bitlathe::sim {
 
+class BankReport;
 class Cluster;
 
 // A pointer is the number of a tensor or tile within its space, above a signed offset in bytes.
@@ -88,6 +89,7 @@ class Warp {
   void compute(const Step& step);
   void bitcast(const Step& step);
   void transfer(const Step& step);
+  void count_bank_turns(const Step& step, BankReport& report);
   void check_index(const Step& step);
   void atomic(const Step& step);
   void report(const Step& step);
