@@ -2,7 +2,7 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import round_to_float16, widen_float16, widen_integers
-from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, wait_for_copies
+from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, round_pair, wait_for_copies
 from bitlathe.kernels.tiles.storage import CPU_LANES, product
 
 
@@ -15,6 +15,8 @@ def converted(values, dtype):
             return round_to_float16(values)
         if (values.dtype, dtype) == (T.bfloat16, T.float32):
             return T.bitcast(widen_integers(T.bitcast(values, T.uint16[lanes])) << 16, T.float32[lanes])
+    if T.target.is_gpu and lanes > 1 and values.dtype == T.float32 and dtype in (T.float16, T.bfloat16):
+        return dtype[lanes]([round_pair(values[i], values[i + 1], dtype) for i in range(0, lanes, 2)])
     return dtype[lanes](values)
 
 

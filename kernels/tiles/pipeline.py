@@ -11,6 +11,7 @@ from bitlathe.kernels.instructions.hopper import (
 )
 from bitlathe.kernels.instructions.ptx import commit_copies, wait_for_copies
 from bitlathe.kernels.instructions.swizzled import copy_block, publish_tiles
+from bitlathe.kernels.tiles.primitives import rolled
 
 FARTHEST = 2**30  # no extent is larger
 
@@ -29,7 +30,7 @@ def run(begin, end, stages, start, body, has_wgmma):
             if begin + ahead < end:
                 start(begin + ahead, ahead)
             commit_copies()
-    for turn in range(begin, end):
+    for turn in rolled(begin, end):
         if start is not None:
             wait_for_copies(stages - 2)
             barrier(has_wgmma)

@@ -6,7 +6,7 @@ from bitlathe.kernels.tiles.storage import CPU_LANES, Fragment, Spread, product
 
 
 def each_cell(tile):
-    return (unrolled if T.target.is_gpu else range)(len(tile.cells))
+    return unrolled(len(tile.cells))
 
 
 def reduce_own(source, target, identity, combine, width):

@@ -1,7 +1,7 @@
 """Where a tile's elements are, as one thread sees it. `own` counts a thread's own elements, and `index` the tile's."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.tiles.primitives import unrolled
+from bitlathe.kernels.tiles.primitives import rolled, unrolled
 
 MOST_UNROLLED = 1024
 CPU_LANES = min(T.target.vector_size // 4, 16)
@@ -32,7 +32,7 @@ class Spread:
         self.counts = [product([count for count, place in axis if place == 0]) for axis in axes]
         self.threads = [digit for axis in axes for digit in axis if digit[1] > 0]
         self.run = axes[-1][0][0] if axes and axes[-1] and axes[-1][0][1] == 0 else 1
-        self.loop = unrolled if may_unroll and T.target.is_gpu and product(self.counts) <= MOST_UNROLLED else range
+        self.loop = unrolled if may_unroll and product(self.counts) <= MOST_UNROLLED else rolled
 
     def rolled(self):
         return Spread(self.shape, self.axes, may_unroll=False)

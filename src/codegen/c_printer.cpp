@@ -102,6 +102,10 @@ std::string CPrinter::operand(ir::Value value) {
   return inlined_[value.id] ? text("({})", whole(value)) : whole(value);
 }
 
+std::string CPrinter::pointee(ir::Value pointer) {
+  return subscripts_.contains(pointer.id) ? subscripts_[pointer.id] : "*" + operand(pointer);
+}
+
 std::string CPrinter::declare(ir::Value value) {
   spellings_[value.id] = unique(kernel_->info(value).name);
   return text("{} {}", type_name(kernel_->type(value)), spellings_[value.id]);
@@ -227,8 +231,9 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
     const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
     const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number,
                                    op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
+    const std::string pragma = text("{}#pragma unroll{}\n", margin, op.unrolling == ir::Unrolling::never ? " 1" : "");
     return text("{4}{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "",
-                op.unrolled ? margin + "#pragma unroll\n" : "");
+                op.unrolling == ir::Unrolling::open ? "" : pragma);
   }
   if (op.code == OpCode::while_loop) {
     const std::string test = inner(0);
@@ -247,10 +252,13 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
                 type_name(kernel_->type(*op.result).in(ir::Space::value)), spellings_[id], op.number);
   }
   const std::string value = expression(op);
-  inlined_[id] = uses_[id] == 1 && kernel_->is_pure(op) && kernel_->info(*op.result).name.empty() &&
+  const bool is_register = op.code == OpCode::offset && kernel_->type(*op.result).space == ir::Space::local &&
+                           kernel_->info(op.operands[1]).constant;
+  inlined_[id] = (uses_[id] == 1 || is_register) && kernel_->is_pure(op) && kernel_->info(*op.result).name.empty() &&
                  value.size() <= longest_inline;
   if (!inlined_[id]) return text("{}{} = {};\n", margin, declare(*op.result), value);
   spellings_[id] = value;
+  if (op.code == OpCode::offset) subscripts_[id] = text("{}[{}]", operand(op.operands[0]), whole(op.operands[1]));
   return "";
 }
 

@@ -34,6 +34,7 @@ class CPrinter {
   std::string type_name(ir::Type type);
   std::string operand(ir::Value value);                                      // safe inside any expression
   std::string whole(ir::Value value);                                        // without outer brackets
+  std::string pointee(ir::Value pointer);                                    // "sums_1[3]"
   std::string declare(ir::Value value);                                      // "int lane_1"
   std::string define(const std::string& name, std::string_view definition);  // once, at the top; returns the name
   std::string helper(const std::string& name, std::string_view head, std::string_view rest);
@@ -63,6 +64,7 @@ class CPrinter {
   std::vector<int> uses_;
   std::vector<std::string> spellings_;  // of each value: its variable, or the expression that stands for it
   std::vector<bool> inlined_;
+  std::map<int, std::string> subscripts_;  // of the addresses that are inlined
   std::map<std::string, int, std::less<>> name_counts_;
   std::map<std::int64_t, std::string> instruction_names_;
 };

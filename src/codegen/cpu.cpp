@@ -96,10 +96,9 @@ class CpuPrinter final : public CPrinter {
       case OpCode::extract: return text("({}){}[{}]", type_name(type), operand(op.operands[0]), op.number);
       case OpCode::block_index: return {"xyz"[op.number]};
       case OpCode::allocate: return "";  // a block is one thread, so shared memory is local memory
-      case OpCode::load:
-        return is_plain(op.operands[0]) ? "*" + operand(op.operands[0]) : load(type, whole(op.operands[0]));
+      case OpCode::load: return is_plain(op.operands[0]) ? pointee(op.operands[0]) : load(type, whole(op.operands[0]));
       case OpCode::store:
-        if (is_plain(op.operands[0])) return text("*{} = {}", operand(op.operands[0]), whole(op.operands[1]));
+        if (is_plain(op.operands[0])) return text("{} = {}", pointee(op.operands[0]), whole(op.operands[1]));
         helper("store", "template <class T>", "void store(void* to, T value) { memcpy(to, &value, sizeof value); }");
         return text("store<{}>({}, {})", type_name(kernel().type(op.operands[1])), whole(op.operands[0]),
                     whole(op.operands[1]));

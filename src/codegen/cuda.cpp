@@ -153,8 +153,8 @@ class CudaPrinter final : public CPrinter {
       case OpCode::allocate:
         define("shared", "extern __shared__ __align__(1024) unsigned char shared[];");
         return text("({})(shared + {})", type_name(type), shared_offsets_.at(&op));
-      case OpCode::load: return "*" + operand(op.operands[0]);
-      case OpCode::store: return text("*{} = {}", operand(op.operands[0]), whole(op.operands[1]));
+      case OpCode::load: return pointee(op.operands[0]);
+      case OpCode::store: return text("{} = {}", pointee(op.operands[0]), whole(op.operands[1]));
       case OpCode::shuffle: return shuffle(op);
       case OpCode::sync_warp: return "__syncwarp()";
       case OpCode::atomic: return atomic(op, type.dtype);

@@ -83,9 +83,9 @@ std::optional<Value> Builder::simplified(OpCode code, Value a, Value b) {
     case OpCode::shift_left:
     case OpCode::shift_right: return *known == 0 ? std::optional(a) : std::nullopt;
     case OpCode::multiply:
-      if (*known == 1) return a;
-      [[fallthrough]];
-    case OpCode::bit_and: return *known == 0 ? std::optional(b) : std::nullopt;
+    case OpCode::bit_and:
+      if (*known == 1 && (code == OpCode::multiply || operand.dtype == DType::boolean)) return a;
+      return *known == 0 ? std::optional(b) : std::nullopt;
     case OpCode::floor_divide:
       if (is_power_of_two(*known)) return binary(OpCode::shift_right, a, number(exact_log2(*known)));
       return std::nullopt;

@@ -135,6 +135,9 @@ enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_sums, gemm_transpose_b, g
 // Stands for a value in the text of an assertion or a print.
 inline constexpr char hole = '\0';
 
+// What the target's compiler is told of a loop. In full, its arrays become registers; never, it is compiled sooner.
+enum class Unrolling : std::uint8_t { open, full, never };
+
 struct Op;
 
 struct Region {
@@ -151,8 +154,8 @@ struct Op {
   std::string text = {};
   std::vector<Region> regions = {};
   Location where = {};
-  int stages = 1;         // of a loop: how many turns' copies may be under way
-  bool unrolled = false;  // of a loop: the target's compiler must unroll it, for its arrays to become registers
+  int stages = 1;  // of a loop: how many turns' copies may be under way
+  Unrolling unrolling = Unrolling::open;
 };
 
 // Calls `visit` on each operation of the region, and then on those inside it.

@@ -257,7 +257,7 @@ void Elaborator::counted_loop(const Node& node, const Range& range) {
               .operands = {convert(range.begin, type), convert(range.end, type)},
               .number = range.step,
               .stages = range.stages,
-              .unrolled = range.unrolled};
+              .unrolling = range.unrolling};
   const Names cells = carry(node, node[0]);
   const ir::Value counter = builder.fresh(type);
   loop.regions.push_back(builder.region([&] {

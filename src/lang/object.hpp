@@ -110,7 +110,7 @@ struct Range {
   Object end;
   std::int64_t step = 1;
   int stages = 1;
-  bool unrolled = false;
+  ir::Unrolling unrolling = ir::Unrolling::open;
 };
 
 // What T.parallel runs over.

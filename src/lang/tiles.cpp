@@ -145,6 +145,15 @@ Object kind_of(Elaborator& e, Arguments& arguments) {
   return {std::string(type.space == ir::Space::shared ? "shared" : "fragment")};
 }
 
+// A CPU's compiler is left to its own judgement.
+void add_range(Scope& scope, const std::string& name, ir::Unrolling unrolling) {
+  add_builtin(scope, name, [unrolling](Elaborator& e, Arguments& arguments) {
+    Range range = *make_range(e, arguments).get<Range>();
+    if (e.target->family != Family::cpu) range.unrolling = unrolling;
+    return share(std::move(range));
+  });
+}
+
 }  // namespace
 
 bool Elaborator::is_fragment(const Object& object) const {
@@ -223,11 +232,8 @@ void add_tile_primitives(Scope& scope) {
               [](Elaborator&, Arguments& arguments) { return Object{arguments.next("object").is<Format>()}; });
   add_builtin(scope, "typed",
               [](Elaborator& e, Arguments& arguments) { return Object{e.value_of(arguments.next("number"))}; });
-  add_builtin(scope, "unrolled", [](Elaborator& e, Arguments& arguments) {
-    Range range = *make_range(e, arguments).get<Range>();
-    range.unrolled = true;
-    return share(std::move(range));
-  });
+  add_range(scope, "unrolled", ir::Unrolling::full);
+  add_range(scope, "rolled", ir::Unrolling::never);
 }
 
 }  // namespace bitlathe::lang

@@ -47,7 +47,10 @@ void TileLowering::specialize() {
       for_feeders_ = only;
       ir::Region part =
           e_.builder.region([&] { std::for_each(rest, ops.end(), [&](const Op& op) { rewriter_.emit(op); }); });
-      walk(part, [&](Op& op) { op.number = op.code == OpCode::barrier ? kernel_->threads : op.number; });
+      walk(part, [&](Op& op) {
+        if (op.code == OpCode::barrier) op.number = kernel_->threads;
+        if (op.code == OpCode::for_loop && !only.empty()) op.unrolling = ir::Unrolling::never;
+      });
       for (Op& op : part.ops) e_.builder.emit(std::move(op));
       return Object{};
     });

@@ -20,7 +20,7 @@ Value Rewriter::renamed(Value value) const {
 }
 
 void Rewriter::emit(const Op& old) {
-  Op op{old.code, old.operands, old.result, old.number, old.text, {}, {}, old.stages, old.unrolled};
+  Op op{old.code, old.operands, old.result, old.number, old.text, {}, {}, old.stages, old.unrolling};
   for (Value& operand : op.operands) operand = renamed(operand);
   const Location outer_where = std::exchange(builder_->where, old.where);
   const Op* outer = std::exchange(original_, &old);

@@ -32,7 +32,8 @@ def of_tests():
 
 
 files = [file.read_text() for pattern in ("kernels/**/*.py", "examples/*.py") for file in ROOT.glob(pattern)]
-files += re.findall(r"```python\n(.*?)```", (ROOT / "docs/language.md").read_text(), re.DOTALL)
+for page in ("language", "lower-level"):
+    files += re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
 (folder := Path(sys.argv[1], "kernels")).mkdir(parents=True, exist_ok=True)
 for i, seed in enumerate(dict.fromkeys([*(seed for text in files for seed in with_headers(text)), *of_tests()])):
     for blanks in range(4):  # the length picks the target

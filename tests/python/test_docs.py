@@ -11,6 +11,7 @@ EXAMPLES = {
     for page in PAGES
     for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
+EXAMPLES["tutorial"] = "\n".join(EXAMPLES.pop(name) for name in list(EXAMPLES) if name.startswith("tutorial"))
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
