@@ -16,7 +16,7 @@ def swizzle(byte, span):
 
 @T.instruction(effect="hint")
 def publish_tiles():
-    """Goes between a thread's own writes to shared memory and the barrier after which `wgmma` reads them."""
+    """Goes between a thread's own use of shared memory and the barrier before `wgmma`'s or the copy engine's."""
     T.ptx("fence.proxy.async.shared::cta;", needs="sm_90")
 
 

@@ -53,7 +53,9 @@ def copy(source, target, spread, fill, fills_with_zero):
     is_direct = (source.kind, target.kind, source.dtype, fills_with_zero) == ("global", "shared", target.dtype, True)
 
     def move(source, target, own, index):
-        target.store(own, index, converted(source.load(own, index, width, fill), target.dtype))
+        values = converted(source.load(own, index, width), target.dtype)
+        is_filled = fills_with_zero or source.kind != "global"
+        target.store(own, index, values if is_filled else source.filled(index, values, fill))
 
     if T.target.is_gpu and is_direct and width * source.dtype.size == 16:
         start_copy(source, target, spread)

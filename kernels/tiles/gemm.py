@@ -8,6 +8,8 @@ from bitlathe.kernels.instructions.swizzled import wgmma_registers, wgmma_shared
 from bitlathe.kernels.tiles.primitives import unrolled
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
+SPARE = 40  # registers that a thread needs beside the sums of one `wgmma`
+
 
 def divisors(number):
     return [d for d in range(1, number + 1) if number % d == 0]
@@ -24,14 +26,14 @@ def warps_for(m, n, warps, least_m, unit_n, wanted_m, rows_first):
     return best
 
 
-def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, threads, rows_first):
+def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
     """(method, the spread of the sums, that of `a` if it may be in registers)."""
-    (m, n, k), warps = sizes, None
+    (m, n, k), (threads, registers), warps = sizes, block, None
     is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
     is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b
     if not (is_half or is_byte) or threads % 32 or m % 16 or n % 8 or k * dtype.size % 32:
         return "fma", None, None
-    if is_half and T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0:
+    if is_half and T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0 and registers >= 32 + SPARE:
         warps = warps_for(m, n, threads // 32, 4, 8 if transpose_b else b_span // 2, wanted_m, True)
     method, warps = ("wgmma", warps) if warps else ("mma", warps_for(m, n, threads // 32, 1, 8, wanted_m, rows_first))
     assert warps, (
@@ -108,9 +110,11 @@ def start_of(tile, row, column):
     return T.int32(2 * tile.unswizzled(row, column)), (tile.span, tile.span * tile.shape[0])
 
 
-def by_wgmma(a, b, sums, transpose_b, trails):
+def by_wgmma(a, b, sums, transpose_b, trails, registers):
     (tiles_m, tiles_n), steps = [count // 2 for count in sums.spread.counts], a.shape[1] // 16
-    count = max([d for d in divisors(tiles_n) if d <= 32 and (transpose_b or 16 * d % b.span == 0)])
+    count = max(
+        [d for d in divisors(tiles_n) if 4 * d <= min(128, registers - SPARE) and (transpose_b or 16 * d % b.span == 0)]
+    )
     group = T.shuffle(T.thread_index() // 128, 0) * 128  # tells the compiler that a warp's lanes agree
     parts = [(i, first) for i in range(tiles_m) for first in range(0, tiles_n, count)]
     if a.kind == "fragment":
@@ -170,9 +174,9 @@ def by_vectors(a, b, sums):
                 sums.store((row + i, column + j), None, total)
 
 
-def multiply(method, a, b, sums, transpose_b, trails):
+def multiply(method, a, b, sums, transpose_b, trails, registers):
     if method == "wgmma":
-        by_wgmma(a, b, sums, transpose_b, trails)
+        by_wgmma(a, b, sums, transpose_b, trails, registers)
     elif method == "mma":
         by_mma(a, b, sums, transpose_b)
     elif not T.target.is_gpu and sums.dtype == T.float32 and sums.shape[1] % CPU_LANES == 0:

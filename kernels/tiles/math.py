@@ -83,6 +83,18 @@ def tanh(x):
     return _in_float32(_tanh, x)
 
 
+def _erf(x):
+    """Near 0 its own series; elsewhere formula 7.1.26 of Abramowitz and Stegun."""
+    series = x * math.polynomial(x * x, [2 / _PI**0.5 * (-1) ** i / math.factorial(i) / (2 * i + 1) for i in range(5)])
+    t = 1 / (1 + 0.3275911 * abs(x))
+    rest = t * math.polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * _exp(-x * x)
+    return series if abs(x) < 0.375 else 1 - rest if x > 0 else rest - 1
+
+
+def erf(x):
+    return _in_float32(_erf, x)
+
+
 def _sine(turns):
     """Whole turns are taken off in float64, and the rest is folded into a quarter turn on either side of 0."""
     rest = turns - (turns + 1.5 * 2.0**52 - 1.5 * 2.0**52)

@@ -13,6 +13,10 @@ def _need_tile(given):
     assert _is_tile(given), ("expected a tile, not", given)
 
 
+def _shape(given):
+    return (given,) if is_number(given) else tuple(given)
+
+
 def _parts(given):
     """A tensor, and the element at which a window on it starts."""
     return (given, [0 for _ in given.shape]) if T.is_tensor(given) else (given.tensor, given.index)
@@ -32,7 +36,7 @@ def _need_window(given, shape):
     tensor, start = _parts(given)
     assert not _is_tile(given) or given.shape == shape, ("the tiles' shapes differ:", tensor.shape, "and", shape)
     for extent in shape[: max(len(shape) - len(start), 0)]:
-        assert extent == 1, ("a tile of shape", shape, "has more axes than", tensor, "has")
+        assert extent == 1, ("a tile of shape", shape, "has more axes than", tensor, "has; only leading 1s may be more")
 
 
 def _value_type(dtype):
@@ -65,7 +69,11 @@ def _copy_codes(source, target):
 
 def copy(source: T.place, target: T.place, fill=0):
     """Copies a tile, or the window of its shape that starts at an element. Past a tensor's edge, `fill` is read."""
+    for side in (source, target):
+        assert kind_of(side) is not None, ("expected a tile, or an element of a tensor, not", side)
     assert _is_tile(source) or _is_tile(target), "one side of a copy must be a whole tile"
+    is_shifted = _parts(source)[0] is _parts(target)[0] and not (_is_tile(source) and _is_tile(target))
+    assert not is_shifted, "a tile cannot be copied onto a part of itself; go through another"
     shape, kinds = (target if _is_tile(target) else source).shape, (kind_of(source), kind_of(target))
     _need_window(source, shape)
     _need_window(target, shape)
@@ -83,7 +91,7 @@ def copy(source: T.place, target: T.place, fill=0):
         (tensor, start), (place, first) = _parts(source), _parts(target)
         for index in T.parallel(shape):
             is_there = _is_tile(source) or _is_inside(tensor, start, index)
-            value = tensor[_moved(start, index)] if is_there else _value_type(tensor.dtype)(fill)
+            value = place.dtype(tensor[_moved(start, index)]) if is_there else place.dtype(fill)
             if _is_tile(target) or _is_inside(place, first, index):
                 place[_moved(first, index)] = value
 
@@ -124,6 +132,7 @@ def zeros(shape, dtype, layout=None):
 
 def indices(shape):
     """For each axis, a tile that counts along it and has one element along the others."""
+    shape = _shape(shape)
     tiles = [T.fragment([n if i == axis else 1 for i, n in enumerate(shape)], T.int32) for axis in range(len(shape))]
     for axis, tile in enumerate(tiles):
         for index in T.parallel(tile.shape):
@@ -141,7 +150,7 @@ def where(condition, if_true, if_false):
 
 def broadcast(tile, shape):
     result = where(True, tile, zeros(shape, _value_type(typed(tile).dtype if is_number(tile) else tile.dtype)))
-    assert result.shape == tuple(shape), ("a tile of shape", tile.shape, "cannot stretch to", shape)
+    assert result.shape == _shape(shape), ("a tile of shape", tile.shape, "cannot stretch to", shape)
     return result
 
 
@@ -154,16 +163,40 @@ def transpose(tile):
     return result
 
 
+def _need_indices(tensor, index):
+    assert T.is_tensor(tensor), ("expected a tensor or a tile, not", tensor)
+    assert len(index) == len(tensor.shape), (tensor, "has", len(tensor.shape), "axes, not", len(index))
+
+
+def _position(number):
+    number = typed(number)
+    return number if number.dtype == T.int32 or number.dtype.is_float else T.int64(number)
+
+
 def gather(source, *index, fill=0):
     """source[index], with tiles among the indices. Outside the source, `fill` is read."""
-    assert T.is_tensor(source), ("expected a tensor or a tile, not", source)
-    assert len(index) == len(source.shape), (source, "has", len(source.shape), "axes, not", len(index))
+    _need_indices(source, index)
 
     def one(*at):
-        at = [typed(position) for position in at]
+        at = [_position(number) for number in at]
         return source[at] if _is_inside(source, at, ()) else _value_type(source.dtype)(fill)
 
     return T.map(one, *index)
+
+
+def scatter(target, values, *index, combine=None):
+    """target[index] = values, where that is inside the target. `combine` is such as T.atomic_add."""
+    _need_indices(target, index)
+
+    def one(value, *at):
+        at = [_position(number) for number in at]
+        if _is_inside(target, at, ()):
+            if combine is None:
+                target[at] = value
+            else:
+                combine(target[at], value)
+
+    T.map(one, values, *index)
 
 
 def dequantize(codes, scales, zeros=None, dtype=T.float16):

@@ -87,7 +87,10 @@ class Ring:
         wait_for_phase(self.full[self.now[0]], self.phase[0])
         return self.now[0]
 
-    def give_back(self):
+    def give_back(self, was_loaded):
+        """The copy engine does not wait for ordinary loads of its own accord."""
+        if was_loaded:
+            publish_tiles()
         arrive_once(self.empty[self.now[0]])
         self.advance()
 

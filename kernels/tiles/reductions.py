@@ -3,13 +3,15 @@
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.math import larger, smaller
 from bitlathe.kernels.tiles.operations import _in_registers, _need_tile, cast
-from bitlathe.kernels.tiles.primitives import emit_reduce, is_format, kind_of
+from bitlathe.kernels.tiles.primitives import emit_reduce, is_constant, is_format, kind_of, typed
 
 
 def reduce(tile, combine, identity, axis=None):
     """`combine` takes two numbers, and may be called in any order."""
     _need_tile(tile)
     rank = len(tile.shape)
+    is_axis = axis is None or is_constant(axis) and typed(axis).dtype == T.int32
+    assert is_axis, ("the axis is", axis, "; to compare element by element, use the builtins min and max")
     assert axis is None or axis in range(-rank, rank), ("a tile of shape", tile.shape, "has no axis", axis)
     tile = tile if kind_of(tile) == "fragment" else _in_registers(tile)
     result = T.fragment([1 if axis is None or i == axis % rank else n for i, n in enumerate(tile.shape)], tile.dtype)

@@ -82,7 +82,7 @@ class Fragment:
     def offset(self, own):
         return row_major(self.spread.counts, own)
 
-    def load(self, own, index, width, fill=None):
+    def load(self, own, index, width):
         first = self.offset(own)
         if T.target.is_gpu:
             return self.dtype[width]([self.cells[first + i] for i in range(width)])
@@ -117,7 +117,7 @@ class Shared:
         flips = row // (128 // self.span) % (self.span // 16) * chunk
         return column // width * (self.shape[0] * width) + row * width + (column % width ^ flips)
 
-    def load(self, own, index, width, fill=None):
+    def load(self, own, index, width):
         return T.load(self.cells[self.offset(index)], self.dtype[width])
 
     def store(self, own, index, values):
@@ -168,15 +168,26 @@ class Window:
             return self.has(index)
         return self.has(index) & (index[-1] + width <= self.bounds[-1][1]) & (self.strides[-1] == 1)
 
-    def load(self, own, index, width, fill):
-        values = self.dtype[width](fill)
+    def filled(self, index, values, fill):
+        """With `fill` in the lanes that lie past an edge."""
+        if T.target.is_gpu:
+            return values if self.has(index) else values.dtype[len(values)](fill)
+        lanes = T.local(len(values), values.dtype)
+        T.store(lanes[0], values)
+        if not self.is_whole(index, len(values)):
+            for i in range(len(values)):
+                lanes[i] = lanes[i] if self.has(index[:-1] + [index[-1] + i]) else fill
+        return T.load(lanes[0], values.dtype[len(values)])
+
+    def load(self, own, index, width):
+        values = self.dtype[width](0)
         if self.is_whole(index, width):
             values = T.load(T.offset(self.first, self.offset(index)), self.dtype[width])
         elif not T.target.is_gpu:
             some = T.local(width, self.dtype)
             for i in range(width):
                 at = index[:-1] + [index[-1] + i]
-                some[i] = T.load(T.offset(self.first, self.offset(at))) if self.has(at) else fill
+                some[i] = T.load(T.offset(self.first, self.offset(at))) if self.has(at) else 0
             values = T.load(some[0], self.dtype[width])
         return values
 

@@ -178,7 +178,7 @@ std::int64_t Builder::domain(Shape shape) {
 
 void Builder::copy(Value source, Value target) {
   emit({.code = OpCode::copy,
-        .operands = {source, target, constant(type(source).dtype, 0), integer(DType::int32, 1)},
+        .operands = {source, target, constant(type(target).dtype, 0), integer(DType::int32, 1)},
         .number = domain(kernel_->tile(target).shape)});
 }
 

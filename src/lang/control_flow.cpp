@@ -59,7 +59,9 @@ void set_cell(Elaborator& e, const Object& cell, const Object& value) {
   if (const auto* pointer = cell.get<ir::Value>()) {
     e.builder.store(*pointer, e.convert(value, e.builder.type(*pointer).in(ir::Space::value)));
   } else if (cell.get<Tensor>()->pointer != value.get<Tensor>()->pointer) {
-    e.call_library("operations", "copy", {value, cell});
+    ir::Region copying = e.builder.region([&] { e.call_library("operations", "copy", {value, cell}); });
+    copying.ops.back().text = ir::carrying;
+    for (ir::Op& op : copying.ops) e.builder.emit(std::move(op));
   }
 }
 
@@ -191,7 +193,8 @@ Elaborator::Names Elaborator::carry(const Node& loop, const Node& target_node) {
   for (const std::string& name : assigned) {
     const auto found = scope_->names.find(name);
     if (found == scope_->names.end() || counters.contains(name) || !alike(*this, found->second, found->second)) {
-      cells[name] = {Unavailable{"is set inside a run-time loop; to use it here, give it a number before that loop"}};
+      cells[name] = {Unavailable{
+          "is set inside a run-time loop; to use it here, give it a number or a tile in registers before that loop"}};
       continue;
     }
     cells[name] = zip_numbers(*this, found->second, found->second, [&](const Object& number_now, const Object&) {
@@ -262,7 +265,8 @@ void Elaborator::counted_loop(const Node& node, const Range& range) {
   const ir::Value counter = builder.fresh(type);
   loop.regions.push_back(builder.region([&] {
     load_carried(cells);
-    assign(node[0], {counter});
+    const auto& scaled = range.first_and_step;
+    assign(node[0], scaled ? binary("+", scaled->first, binary("*", {counter}, scaled->second)) : Object{counter});
     execute_at_run_time(node[2]);
     store_carried(cells);
   }));

@@ -68,7 +68,7 @@ Object view(Elaborator& e, Arguments& arguments) {
   const ir::Type type = next_type(e, arguments).in(e.builder.type(start).space);
   if (type.space == ir::Space::fragment) throw e.error("a tile in registers has no addresses");
   tensor.pointer = e.builder.bitcast(start, type);
-  if (e.kernel.is_tile(tensor.pointer))  // it must not pass for the tile that it starts
+  if (e.kernel.is_tile(tensor.pointer) || type.space == ir::Space::global)  // it must not pass for what it starts
     tensor.pointer = e.builder.emit({OpCode::offset, {tensor.pointer, e.value_of(whole(0))}}, type);
   return share(std::move(tensor));
 }
@@ -262,6 +262,10 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "cdiv", [](Elaborator& e, Arguments& arguments) {
     const Object value = arguments.next("value");
     const Object divisor = arguments.next("divisor");
+    for (const Object& given : {value, divisor}) {
+      if (!given.is<Tensor>() && (!given.is_number() || is_float(e.type_of(given).dtype)))
+        throw e.error("T.cdiv takes integers, not {}", e.describe(given));
+    }
     return e.binary("+", e.binary("//", value, divisor), e.binary("!=", e.binary("%", value, divisor), whole(0)));
   });
   add_builtin(scope, "is_tensor",

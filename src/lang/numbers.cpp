@@ -73,8 +73,12 @@ std::optional<Object> run_time_result(Elaborator& e, OpCode code, const Object& 
   const DType working = is_narrow_float(type.dtype) ? DType::float32 : type.dtype;
   if (ir::binary_function(code, working) == nullptr || (is_shift(code) && is_float(e.type_of(b).dtype)))
     return std::nullopt;
-  const ir::Value left = e.builder.cast(e.convert(a, type), working);
-  ir::Value right = e.builder.cast(e.convert(b, type), working);
+  const auto widened = [&](const Object& number) {  // a constant may lie beyond a narrow float's range
+    const bool goes_straight = number.is_constant_number() && !is_comparison(code);
+    return e.builder.cast(e.convert(number, goes_straight ? type.with(working) : type), working);
+  };
+  const ir::Value left = widened(a);
+  ir::Value right = widened(b);
   if (is_shift(code)) {
     const int top = 8 * size_of(type.dtype) - 1;
     if (b.is_constant_number() && (e.constant_integer(b) < 0 || e.constant_integer(b) > top)) return std::nullopt;
@@ -172,6 +176,7 @@ ir::Type Elaborator::type_of(const Object& number) const {
   if (number.is<double>()) return {DType::float32};
   if (const auto* integer = number.get<std::int64_t>())
     return {ir::fits(DType::int32, *integer) ? DType::int32 : DType::int64};
+  if (number.is<std::string>()) throw error("expected a number, not {}; there are T.inf and T.nan", describe(number));
   return builder.type(expect<ir::Value>(number, "a number"));
 }
 

@@ -111,6 +111,8 @@ struct Range {
   std::int64_t step = 1;
   int stages = 1;
   ir::Unrolling unrolling = ir::Unrolling::open;
+  std::optional<std::pair<Object, Object>> first_and_step =
+      {};  // if the step is a run-time value, the rest counts turns
 };
 
 // What T.parallel runs over.

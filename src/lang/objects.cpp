@@ -89,11 +89,20 @@ std::string Elaborator::describe(const Object& object) const {
   if (const auto* items = object.get<Tuple>()) {
     return text("({})", join(items->items, ", ", [&](const Object& item) { return describe(item); }));
   }
-  if (const auto* tensor = object.get<Tensor>()) return tensor->name.empty() ? "a tile" : "the tensor " + tensor->name;
+  if (const auto* tensor = object.get<Tensor>()) {
+    const std::string_view kind = builder.type(tensor->pointer).space == ir::Space::global ? "tensor" : "tile";
+    return tensor->name.empty() ? text("a {}", kind) : text("the {} {}", kind, tensor->name);
+  }
   if (const auto* format = object.get<Format>())
     return format->name.starts_with("codebook") ? "a codebook" : "T." + format->name;
   if (object.is<Domain>()) return "T.parallel(...)";
-  if (const auto* place = object.get<Place>()) return text("a {}", builder.type(place->pointer).to_string());
+  if (const auto* place = object.get<Place>()) {
+    const ir::Type type = builder.type(place->pointer);
+    const std::string_view where = type.space == ir::Space::global   ? "global memory"
+                                   : type.space == ir::Space::shared ? "shared memory"
+                                                                     : "registers";
+    return text("an element of {} in {}", type.in(ir::Space::value).to_string(), where);
+  }
   if (const auto* layout = object.get<Layout>()) return text("the layout {}", layout->to_string());
   if (const auto* function = object.get<Function>()) return text("the function {}", function->node->text);
   if (const auto* builtin = object.get<Builtin>()) return text("the function {}", builtin->name);

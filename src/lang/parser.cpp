@@ -89,6 +89,7 @@ class Parser {
     if (token.kind == Token::Kind::word && std::ranges::count(foreign_words, token.text) > 0) {
       return error(text("'{}' is Python that kernels do not have", token.text));
     }
+    if (token.kind < Token::Kind::newline && token.text == "@") return error("kernels have no '@'; use T.gemm");
     if (token.kind >= Token::Kind::newline) return error(text("expected {} before the end of the line", what));
     return error(text("expected {}, not '{}'", what, token.text));
   }

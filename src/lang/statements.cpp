@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "lang/elaborator.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe::lang {
 namespace {
@@ -120,7 +121,13 @@ void Elaborator::assign(const Node& target_node, const Object& value) {
 void Elaborator::update(const Node& node) {
   const Object current = evaluate_place(node[0]);
   if (current.is<Tensor>()) {
-    call_library("operations", "copy", {binary(node.text, current, evaluate(node[1])), current});
+    const Object result = binary(node.text, current, evaluate(node[1]));
+    const auto holds_floats = [&](const Object& tile) {
+      return is_float(builder.type(tile.get<Tensor>()->pointer).dtype);
+    };
+    if (holds_floats(result) && !holds_floats(current))
+      throw error("this gives floats, but the tile holds {}; cast one of them", describe(attribute(current, "dtype")));
+    call_library("operations", "copy", {result, current});
     return;
   }
   if (!current.is<Place>()) {

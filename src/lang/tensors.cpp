@@ -13,6 +13,8 @@ Tensor Elaborator::row_major(const Object& shape) {
   std::int64_t count = 1;
   tensor.strides.resize(tensor.shape.size());
   for (std::size_t axis = tensor.shape.size(); axis-- > 0;) {
+    if (tensor.shape[axis].is<ir::Value>())
+      throw error("a tile's shape must be known while compiling, but this is {}", describe(shape));
     const std::int64_t extent = constant_integer(tensor.shape[axis]);
     if (extent < 1 || extent > max_elements / count) throw error("a tile cannot have the shape {}", describe(shape));
     tensor.strides[axis] = whole(count);
@@ -52,6 +54,8 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
   ir::Op element{ir::OpCode::element, {tensor->pointer}};
   const bool is_element = kernel.is_tile(tensor->pointer) && given == rank && (is_spread || in_element_);
   for (std::int64_t axis = 0; axis < given; ++axis) {
+    if (indices[axis].is<Tensor>())
+      throw error("an index is one number; for a tile of them, use T.gather or T.scatter");
     const ir::Type type = type_of(indices[axis]);
     if (type.lanes > 1 || !is_integer(type.dtype))
       throw error("an index must be a whole number, not {}", describe(indices[axis]));

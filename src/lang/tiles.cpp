@@ -65,6 +65,9 @@ Object pipelined(Elaborator& e, Arguments& arguments) {
   constexpr std::int64_t max_stages = 16;
   if (arguments.positional.size() > 2) throw e.error("a pipelined loop has no step; name its stages, as in stages=3");
   Range range = *make_range(e, arguments).get<Range>();
+  if (range.begin.is<std::int64_t>() && range.end.is<std::int64_t>() &&
+      e.binary("<", range.end, range.begin) == Object{true})
+    throw e.error("this loop ends before it begins; name its stages, as in stages=3");
   const std::int64_t stages = e.constant_integer(arguments.optional("stages").value_or(whole(2)));
   if (stages < 1 || stages > max_stages) throw e.error("a loop has 1 to {} stages, not {}", max_stages, stages);
   range.stages = static_cast<int>(stages);
@@ -96,7 +99,7 @@ Object copy(Elaborator& e, Arguments& arguments) {
   std::vector<ir::Value> window;
   const ir::Value source = side_of_copy(e, arguments.next("source"), window);
   const ir::Value target = side_of_copy(e, arguments.next("target"), window);
-  const ir::Value fill = e.convert(arguments.next("fill"), e.builder.type(source).scalar());
+  const ir::Value fill = e.convert(arguments.next("fill"), e.builder.type(target).scalar());
   window.insert(window.begin(), {source, target, fill, e.builder.integer(DType::int32, 1)});
   const Shape shape =
       e.kernel.tile(e.kernel.is_tile(source) && window.size() > ir::copy_window ? source : target).shape;

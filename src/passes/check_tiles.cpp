@@ -19,6 +19,19 @@ bool is_only_laid_out(const Uses& uses, Value tile) {
   });
 }
 
+void check_extents(const ir::Kernel& kernel, const Op& loop) {
+  const ir::Region& body = loop.regions[0];
+  for (const Op& op : body.ops) {
+    for (std::size_t axis = 1; op.code == OpCode::element && axis < op.operands.size(); ++axis) {
+      const std::size_t own = std::ranges::find(body.arguments, op.operands[axis]) - body.arguments.begin();
+      const Shape& shape = kernel.tile(op.operands[0]).shape;
+      if (own == body.arguments.size() || kernel.tiles[loop.number].shape[own] <= shape[axis - 1]) continue;
+      throw compile_error(op.where, text("T.parallel runs over {}, which reaches outside this tile of shape {}",
+                                         bracketed(kernel.tiles[loop.number].shape), bracketed(shape)));
+    }
+  }
+}
+
 // What a thread keeps for itself may hold any index.
 void check_stores(const ir::Kernel& kernel, const Op& loop) {
   const ir::Region& body = loop.regions[0];
@@ -43,7 +56,10 @@ void check_stores(const ir::Kernel& kernel, const Op& loop) {
 void check_tiles(ir::Kernel& kernel, const Target& /*target*/) {
   const Uses uses(kernel);
   walk(kernel.body, [&](const Op& op) {
-    if (op.code == OpCode::parallel) check_stores(kernel, op);
+    if (op.code == OpCode::parallel) {
+      check_extents(kernel, op);
+      check_stores(kernel, op);
+    }
     if (!op.result || !kernel.is_tile(*op.result) || is_only_laid_out(uses, *op.result)) return;
     if (kernel.type(*op.result).space == ir::Space::fragment)
       throw compile_error(op.where,

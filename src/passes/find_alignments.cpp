@@ -71,7 +71,6 @@ void find_alignments(ir::Kernel& kernel, const Target& /*target*/) {
     const int whole_bits =
         std::min(zeros.of(op.operands.end()[-3]), std::countr_zero<ir::Bits>(kernel.tiles[op.number].shape.back()));
     if (!parameter || !kernel.parameters[*parameter].aligned || whole_bits == 0) return;
-    if (op.operands.size() - ir::copy_window != 3U * kernel.parameters[*parameter].rank) return;  // a view of it
     op.operands[ir::copy_chunk] =
         builder.integer(DType::int32, std::min(16 / kernel.type(tensor).size(), 1 << whole_bits));
     counted_on.insert(*parameter);

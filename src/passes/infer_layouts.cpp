@@ -136,7 +136,7 @@ class Inference {
                                lang::whole(tile(b).span),
                                number(ir::gemm_transpose_b),
                                number(ir::gemm_warps_m),
-                               lang::whole(kernel_->threads),
+                               library_.integers({kernel_->threads, registers_at_hand(*kernel_)}),
                                {rows_first}}));
     op.text = *plan[0].get<std::string>();
     domain(site).spread = spread_from(library_, plan[1]);

@@ -17,7 +17,8 @@ struct Pass {
   void (*run)(ir::Kernel&, const Target&);
 };
 
-constexpr std::array<Pass, 9> on_tiles{{
+constexpr std::array<Pass, 10> on_tiles{{
+    {"check_aliases", check_aliases},
     {"remove_dead_code", remove_dead_code},
     {"check_tiles", check_tiles},
     {"share_statements", share_statements},
@@ -38,6 +39,12 @@ constexpr std::array<Pass, 6> on_threads{{
     {"plan_memory", plan_memory},
 }};
 
+bool tells_threads_apart(const ir::Kernel& kernel) {
+  return has(kernel.body, [&](const ir::Op& op) {
+    return op.code == ir::OpCode::thread_index || (op.code == ir::OpCode::call && kernel.callee(op).whole_warp);
+  });
+}
+
 void run(std::span<const Pass> passes, ir::Kernel& kernel, const Target& target) {
   for (const Pass& pass : passes) {
     pass.run(kernel, target);
@@ -49,7 +56,7 @@ void run(std::span<const Pass> passes, ir::Kernel& kernel, const Target& target)
 
 void lower(ir::Kernel& kernel, const Target& target) {
   ir::verify(kernel);
-  if (has_tiles(kernel.body)) {
+  if (has_tiles(kernel.body) || (kernel.threads > 1 && !tells_threads_apart(kernel))) {
     run(on_tiles, kernel, target);
   } else {
     for (ir::Parameter& parameter : kernel.parameters) parameter.aligned = false;

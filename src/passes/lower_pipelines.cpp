@@ -127,8 +127,13 @@ void TileLowering::turn(const Op& loop, Value counter, const Op* trailing) {
     } else if (staged_by(*kernel_, op) == nullptr) {
       rewriter_.emit(op);
     }
-    for (auto [next, end] = lasts.equal_range(&op); next != end; ++next)
-      method(rings_.at(next->second), &op == trailing ? "give_back_previous" : "give_back");
+    for (auto [next, end] = lasts.equal_range(&op); next != end; ++next) {
+      const bool was_loaded = std::ranges::any_of(uses_.users(next->second), [&](const Op* user) {
+        return user->text != "wgmma" && staged_by(*kernel_, *user) != &kernel_->tile(next->second);
+      });
+      &op == trailing ? method(rings_.at(next->second), "give_back_previous")
+                      : method(rings_.at(next->second), "give_back", {{was_loaded}});
+    }
   }
 }
 

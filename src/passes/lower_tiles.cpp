@@ -107,7 +107,8 @@ void TileLowering::gemm(const Op& op, bool trails) {
                    tile_object(op.operands[ir::gemm_b]),
                    tile_object(op.operands[ir::gemm_sums]),
                    {e_.builder.known_integer(op.operands[ir::gemm_transpose_b]) != 0},
-                   {trails}});
+                   {trails},
+                   whole(registers_at_hand(*kernel_))});
 }
 
 std::optional<Value> TileLowering::lower(const Op& op) {

@@ -11,6 +11,9 @@ void lower(ir::Kernel& kernel, const Target& target);
 
 // ---- For kernels with operations on tiles
 
+// A fragment that a run-time branch or loop hands to a name is copied. Refuses the changes in place that would show it.
+void check_aliases(ir::Kernel& kernel, const Target& target);
+
 // Refuses what cannot be done in parallel, and notes the shared tiles whose addresses the kernel itself counts on.
 void check_tiles(ir::Kernel& kernel, const Target& target);
 

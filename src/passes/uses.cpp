@@ -95,6 +95,11 @@ bool has_wgmma(const ir::Kernel& kernel) {
   return has(kernel.body, [](const Op& op) { return op.code == OpCode::gemm && op.text == "wgmma"; });
 }
 
+int registers_at_hand(const ir::Kernel& kernel) {
+  const int warpgroups = (kernel.threads + 127) / 128 + (kernel.may_specialize ? 1 : 0);
+  return 512 / (warpgroups * std::max(kernel.resident, 1)) / 8 * 8;
+}
+
 bool must_run_once(const ir::Kernel& kernel, const Op& op) {
   return op.code == OpCode::print || (may_write(kernel, op) && std::ranges::any_of(op.operands, [&](Value operand) {
                                         const ir::Space space = kernel.type(operand).space;

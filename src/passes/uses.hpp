@@ -62,6 +62,9 @@ inline bool has_tiles(const ir::Region& region) {
 
 bool has_wgmma(const ir::Kernel& kernel);
 
+// What ptxas will let one instruction of a thread have, if a warpgroup of feeders joins the block.
+int registers_at_hand(const ir::Kernel& kernel);
+
 // Whether doing it twice would show: it writes memory that other threads see, or prints.
 bool must_run_once(const ir::Kernel& kernel, const ir::Op& op);
 

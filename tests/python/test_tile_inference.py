@@ -107,6 +107,39 @@ def test_a_given_layout_is_kept():
     assert str(compiled.layouts["tile"]) == "(4 own) x (32 of thread / 1)" and "shuffle" not in compiled.ir
 
 
+def compiled_text(tmp_path, body, grid, *words):
+    (tmp_path / "k.py").write_text(kernel_source(body, "x: T.Tensor[T.float16, 2], y: T.Tensor[T.float16, 2]", grid))
+    return command("compile", tmp_path / "k.py", "--target", "cuda:sm_90", *words)
+
+
+FED = """
+a, b, sums = T.shared(({0}, 64), T.float16), T.shared((64, {1}), T.float16), T.zeros(({0}, {1}), T.float32)
+for k in T.pipelined(len(x)):
+    T.copy({2}[0, 64 * k], a)
+    T.copy(x[64 * k, 0], b)
+    T.gemm({3}, b, sums)
+T.copy(sums, y)
+"""
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("rows", "grid"), [(192, "1, threads=384"), (128, "1, threads=256, resident=2")])
+def test_wgmma_is_cut_to_the_registers_at_hand(tmp_path, rows, grid):
+    done = compiled_text(tmp_path, FED.format(rows, 256, "x", "a"), grid, "--emit", "binary", "-o", tmp_path / "k")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_fed_tile_is_fenced_after_loads_and_a_view_is_not_fed(tmp_path):
+    def count(word, *choices):
+        return compiled_text(tmp_path, FED.format(64, 64, *choices), "1, threads=128").stdout.count(word)
+
+    assert count("publish_tiles_1();", "x", "a * 2") == count("publish_tiles_1();", "x", "a") + 1
+    assert [count("const __grid_constant__", view, "a") for view in ("x", "T.view(x[0, 0], (64, 100), x.dtype)")] == [
+        2,
+        1,
+    ]
+
+
 def test_barriers_stand_only_between_accesses_that_need_them(tmp_path):
     def barriers(body):
         (tmp_path / "k.py").write_text(kernel_source(body, "x: T.Tensor[T.int32, 2], y: T.Tensor[T.int32, 2]"))

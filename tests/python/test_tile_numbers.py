@@ -1,5 +1,7 @@
 """Elementwise functions, and number formats as element types."""
 
+import math
+
 import bitlathe as bl
 import bitlathe.lang as T
 import ml_dtypes
@@ -20,6 +22,7 @@ FUNCTIONS = {
     "floor": (np.floor, 0, 0),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 1e-5, 2e-38),
     "tanh": (np.tanh, 2e-6, 0),
+    "erf": (np.vectorize(math.erf), 2e-6, 2e-45),
     "sin": (np.sin, 0, 3e-7),
     "cos": (np.cos, 0, 3e-7),
 }

@@ -33,6 +33,42 @@ def test_a_statement_that_all_threads_share_runs_once(device):
     assert to_host(x)[0, 0] == 41
 
 
+def test_a_kernel_that_does_not_tell_threads_apart_runs_once_too(device):
+    x = on(device, np.zeros((1, 2), np.float32))
+    run(kernel_source("T.atomic_add(x[0, 0], 1)\nx[0, 1] += 1", MATRIX, "1, threads=64"), device, x)
+    assert to_host(x).tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("bounds", [(0, 9, 3), (1, 9, 3), (8, -1, -4), (5, 5, 2), (5, 0, 1)])
+def test_a_range_with_a_run_time_step(device, bounds):
+    x = on(device, np.float32([[*bounds, *[0] * 6], [0] * 9]))
+    run(kernel_source("for i in range(*[T.int32(x[0, j]) for j in (0, 1, 2)]):\n    x[1, i] += 1", MATRIX), device, x)
+    assert to_host(x)[1].tolist() == [i in range(*bounds) for i in range(9)]
+
+
+def test_gather_and_scatter_with_narrow_indices(device):
+    body = """
+        places = T.read(x[0], 8, T.uint8)
+        T.copy(T.gather(T.indices(300)[0] * 2, places), x[1])
+        T.scatter(x, -1, 2, T.where(T.indices(8)[0] < 3, places, 99))
+        T.scatter(x, T.read(x[0], 8), 3, places, combine=T.atomic_add)
+    """
+    x = on(device, np.float32([[5, 0, 200, 7, 7, 1, 1, 1]] + [[0] * 8] * 3))
+    run(kernel_source(body, MATRIX), device, x)
+    assert to_host(x)[1:].tolist() == [
+        [10, 0, 400, 14, 14, 2, 2, 2],
+        [-1, 0, 0, 0, 0, -1, 0, 0],
+        [0, 3, 0, 0, 0, 5, 0, 14],
+    ]
+
+
+def test_a_fill_and_a_constant_need_not_fit_float16(device):
+    body = "T.copy(T.read(h, 32, T.float32, fill=-1e9), x[0])\nT.copy(T.read(h, 32) / 100000, x[1])"
+    h, x = on(device, np.full(21, 50000, np.float16)), on(device, np.zeros((2, 32), np.float32))
+    run(kernel_source(body, f"h: T.Tensor[T.float16, 1], {MATRIX}"), device, h, x)
+    np.testing.assert_allclose(to_host(x), [[50000] * 21 + [-1e9] * 11, [0.5] * 21 + [0] * 11], 1e-3)
+
+
 def test_print(device, capfd):
     body = """
         tile = T.read(x, (2, 3))
@@ -87,6 +123,18 @@ MISTAKES = {
     "for i in T.parallel(16):\n    T.copy(a, x)": "works on whole tiles",
     "if T.thread_index() < 32:\n    T.copy(a, x)": "depends on which thread it is",
     "x[0, 0] = 1 if a > 0 else 0": "T.where",
+    "T.max(a, 0.0)": "use the builtins min and max",
+    "T.copy(T.gemm(a, b, sums), x)": "not None",
+    "T.cdiv(3.0, 2)": "T.cdiv takes integers",
+    "a @ b": "use T.gemm",
+    "x[T.indices(4)[0], 0]": "use T.gather",
+    "for k in T.pipelined(4, 3): pass": "name its stages",
+    "for i, j in T.parallel(32, 8):\n    sums[i, j] = 1": "reaches outside this tile",
+    "s = T.shared((8, 8), T.int32)\nT.copy(s, s[1, 1])": "onto a part of itself",
+    "counts = T.zeros(8, T.int32)\ncounts /= 2": "this gives floats",
+    "other = sums * 2\nT.copy(x, sums if x[0, 0] > 0 else other)": "also goes by another name",
+    "same = sums\nfor k in range(len(x)):\n    T.gemm(a, b, same);     sums = sums * 2": "also goes by another name",
+    "other = sums * 2\nfor k in range(len(x)):\n    other += 1;     other = sums": "also goes by another name",
     "T.exp(T.cast(a, T.float64))": "works in float32",
 }
 

@@ -102,7 +102,8 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   std::vector<const char*> words;
   words.reserve(options.size());
   for (const std::string& option : options) words.push_back(option.c_str());
-  if (release().first >= 13) words.push_back("--no-cache");  // so that ptxas always runs, and reports
+  if (release() >= std::pair(12, 4)) words.push_back("--minimal");  // it then declares less of CUDA's runtime
+  if (release().first >= 13) words.push_back("--no-cache");         // so that ptxas always runs, and reports
   const int status = api.compile.unchecked(program, static_cast<int>(words.size()), words.data());
   std::string report = fetch(api.log_size, api.log);
   std::erase(report, '\0');
