@@ -46,7 +46,7 @@ add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
 include(cmake/cpu_kernels.cmake)
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/api/*.cpp)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources})
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler cpu_kernels Threads::Threads)

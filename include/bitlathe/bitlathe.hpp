@@ -6,4 +6,5 @@
 #include "bitlathe/experts.hpp"     // IWYU pragma: export
 #include "bitlathe/kernel.hpp"      // IWYU pragma: export
 #include "bitlathe/matmul.hpp"      // IWYU pragma: export
+#include "bitlathe/model.hpp"       // IWYU pragma: export
 #include "bitlathe/weight.hpp"      // IWYU pragma: export

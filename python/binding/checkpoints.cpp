@@ -11,12 +11,6 @@
 namespace bitlathe::python {
 namespace {
 
-std::filesystem::path path_of(PyObject* bytes) {
-  char* letters = nullptr;
-  if (PyBytes_AsStringAndSize(bytes, &letters, nullptr) != 0) throw PythonError();
-  return letters;
-}
-
 Reference tuple_from(const Tensors& tensors) {
   return tuple_of(tensors, [](const Tensors::value_type& pair) {
     const auto* weight = std::get_if<Weight>(&pair.second);

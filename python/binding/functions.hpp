@@ -1,6 +1,7 @@
 // What the files of bitlathe._core share.
 #pragma once
 
+#include <filesystem>
 #include <vector>
 
 #include "bitlathe/weight.hpp"
@@ -15,6 +16,12 @@ inline constexpr const char* array_name = "bitlathe.Array";
 
 inline const Weight& weight_of(PyObject* object) { return inside<Weight>(object, weight_name); }
 inline Stream stream_of(PyObject* object) { return PyLong_AsVoidPtr(object); }
+
+inline std::filesystem::path path_of(PyObject* bytes) {
+  char* letters = nullptr;
+  if (PyBytes_AsStringAndSize(bytes, &letters, nullptr) != 0) throw PythonError();
+  return letters;
+}
 
 inline bool truth_of(PyObject* object) {
   const int truth = PyObject_IsTrue(object);
@@ -39,6 +46,7 @@ PyMethodDef method(const char* name) {
 
 std::vector<PyMethodDef> checkpoint_functions();
 std::vector<PyMethodDef> kernel_functions();
+std::vector<PyMethodDef> model_functions();
 Reference syntax(Arguments in);
 
 }  // namespace bitlathe::python

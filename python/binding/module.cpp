@@ -239,10 +239,10 @@ PyMODINIT_FUNC PyInit__core() {
   static PyModuleDef definition{
       PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
-  static std::vector<PyMethodDef> for_checkpoints = p::checkpoint_functions();
-  if (module != nullptr) PyModule_AddFunctions(module, for_checkpoints.data());
-  static std::vector<PyMethodDef> for_kernels = p::kernel_functions();
-  if (module != nullptr) PyModule_AddFunctions(module, for_kernels.data());
+  static std::array parts{p::checkpoint_functions(), p::kernel_functions(), p::model_functions()};
+  for (std::vector<PyMethodDef>& part : parts) {
+    if (module != nullptr) PyModule_AddFunctions(module, part.data());
+  }
   if (module != nullptr) PyModule_AddStringConstant(module, "version", BITLATHE_VERSION);
   return module;
 }

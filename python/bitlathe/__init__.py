@@ -10,16 +10,20 @@ from bitlathe._core import version as __version__
 from bitlathe._experts import experts
 from bitlathe._kernel import kernel
 from bitlathe._matmul import matmul, warmup
+from bitlathe._model import Model, compile_model, einsum
 from bitlathe._weight import Weight, codebook, concat, quantize
 from bitlathe.errors import Error
 
 __all__ = [
     "Error",
+    "Model",
     "Weight",
     "__version__",
     "autotune",
     "codebook",
+    "compile_model",
     "concat",
+    "einsum",
     "experts",
     "kernel",
     "load",

@@ -67,6 +67,21 @@ struct CompileOptions {
 };
 void compile(const CompileOptions& options);
 
+struct RunOptions {
+  std::string model;
+  std::string device = "cpu";
+  std::optional<std::string> weights;
+  std::string dtype = "float32";
+  std::vector<std::string> extents;
+  std::string inputs;
+  std::string output;
+  int runs = 10;
+  bool explain = false;
+  bool profile = false;
+  bool json = false;
+};
+void run_model(const RunOptions& options);
+
 // To standard output. Throws if that fails.
 void print(std::string_view bytes);
 

@@ -24,12 +24,6 @@ Json describe(const std::string& name, const formats::Entry& entry) {
   return tensor;
 }
 
-// A name cannot move the terminal's cursor.
-std::string printable(const std::string& name) {
-  const std::string quoted = Json(name).dump(-1, ' ', false, Json::error_handler_t::replace);
-  return quoted.substr(1, quoted.size() - 2);
-}
-
 void print_table(const Json& report) {
   std::size_t width = 4;
   for (const Json& tensor : report["tensors"])

@@ -80,6 +80,21 @@ int run(int argc, char** argv) {
   added->add_option("-D,--define", for_compile.constants, "A constant, such as BM=128 or x.dtype=float16")
       ->allow_extra_args(false);
 
+  RunOptions for_run;
+  added = command("run", "Compile an ONNX model, run it and time it", for_run, run_model);
+  added->add_option("model", for_run.model, "An .onnx file")->required();
+  added->add_option("--device", for_run.device, "cpu, cuda:N or sim:sm_90")->capture_default_str();
+  added->add_option("--weights", for_run.weights, "A format to round constant matrices to, such as int4");
+  added->add_option("--dtype", for_run.dtype, "What float32 is stored and multiplied as")->capture_default_str();
+  CLI::Option* inputs = added->add_option("--inputs", for_run.inputs, "A safetensors file of them [made-up ones]");
+  added->add_option("--dim", for_run.extents, "An open dimension of made-up inputs, such as batch=8 [1]")
+      ->allow_extra_args(false)
+      ->excludes(inputs);
+  added->add_option("-o,--output", for_run.output, "A safetensors file for the outputs");
+  added->add_option("--runs", for_run.runs, "How many to time")->check(CLI::Range(1, 1 << 20))->capture_default_str();
+  added->add_flag("--explain", for_run.explain, "Draw the kernels with their fusions, layouts and conversions");
+  added->add_flag("--profile", for_run.profile, "Time each kernel");
+
   CLI11_PARSE(app, argc, argv);
   if (app.get_subcommands().empty()) print(app.help());
   return 0;

@@ -27,9 +27,10 @@ constexpr std::array<std::string_view, 17> operator_signs{"+", "-", "*",  "/",  
 
 }  // namespace
 
-CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers)
+CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers, int line_size)
     : kernel_(&kernel),
       qualifiers_(std::move(qualifiers)),
+      line_size_(line_size),
       uses_(kernel.values.size()),
       spellings_(kernel.values.size()),
       inlined_(kernel.values.size()) {
@@ -248,8 +249,9 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   const int id = op.result->id;
   if (op.code == OpCode::allocate && (kernel_->type(*op.result).space == ir::Space::local || special(op).empty())) {
     spellings_[id] = unique(kernel_->info(*op.result).name);
-    return text("{0}alignas(16) alignas({1}) {1} {2}[{3}];\n", margin,
-                type_name(kernel_->type(*op.result).in(ir::Space::value)), spellings_[id], op.number);
+    const ir::Type element = kernel_->type(*op.result).in(ir::Space::value);
+    return text("{0}alignas({4}) alignas({1}) {1} {2}[{3}];\n", margin, type_name(element), spellings_[id], op.number,
+                op.number * element.size() >= line_size_ ? line_size_ : 16);
   }
   const std::string value = expression(op);
   const bool is_register = op.code == OpCode::offset && kernel_->type(*op.result).space == ir::Space::local &&

@@ -18,8 +18,8 @@ class CPrinter {
   virtual ~CPrinter() = default;
 
  protected:
-  // `qualifiers` go before each helper function.
-  CPrinter(const ir::Kernel& kernel, std::string qualifiers);
+  // `qualifiers` go before each helper function. A thread's larger arrays start at a multiple of `line_size`.
+  CPrinter(const ir::Kernel& kernel, std::string qualifiers, int line_size);
 
   // The name of a vector type, defined on first use.
   virtual std::string vector_type(ir::Type type) = 0;
@@ -59,6 +59,7 @@ class CPrinter {
 
   const ir::Kernel* kernel_;
   std::string qualifiers_;
+  int line_size_;
   std::string definitions_;
   std::set<std::string> defined_;
   std::vector<int> uses_;

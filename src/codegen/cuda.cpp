@@ -36,7 +36,7 @@ char constraint_of(Type type) {
 
 class CudaPrinter final : public CPrinter {
  public:
-  explicit CudaPrinter(const ir::Kernel& kernel) : CPrinter(kernel, "__device__ __forceinline__") {
+  explicit CudaPrinter(const ir::Kernel& kernel) : CPrinter(kernel, "__device__ __forceinline__", 16) {
     std::int64_t next = 0;
     for (const ir::Op& op : kernel.body.ops) {
       if (op.code != OpCode::allocate || !op.result || kernel.type(*op.result).space != ir::Space::shared) continue;

@@ -59,6 +59,9 @@ class Device {
   // One on which the calling thread need not wait for the other threads.
   virtual Stream thread_stream() { return nullptr; }
 
+  // A function that queues the same work at once, as a CUDA graph does. Each of its kernels must have run before.
+  virtual std::function<void(Stream)> record(std::function<void(Stream)> enqueue) { return enqueue; }
+
   // The seconds that the work queued by `enqueue` takes.
   virtual double time(const std::function<void(Stream)>& enqueue);
 

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int out_of_memory = 2;               // CUresult
 constexpr int relaxed_capture = 2;             // CUstreamCaptureMode
+constexpr unsigned non_blocking = 1;           // CUstream_flags
 constexpr int max_dynamic_shared = 8;          // CUfunction_attribute
 constexpr int shared_carveout = 9;             // CUfunction_attribute
 constexpr int programmatic_serialization = 6;  // CUlaunchAttributeID
@@ -189,21 +190,22 @@ class CudaDevice final : public Device {
   }
 
   // The work is captured once, and the graph replayed between two events.
+  std::function<void(Stream)> record(std::function<void(Stream)> enqueue) override {
+    const Entered entered(context_);
+    const Buffer stream = made(driver().create_stream, driver().destroy_stream, non_blocking);
+    return [this, instance = captured(enqueue, stream.get())](Stream on) {
+      const Entered again(context_);
+      driver().launch_graph(instance.get(), on);
+    };
+  }
+
   double time(const std::function<void(Stream)>& enqueue) override {
     const Entered entered(context_);
     const Driver& api = driver();
-    const auto made = [](const auto& create, const auto& destroy, auto... arguments) {
-      Handle handle = nullptr;
-      create(&handle, arguments...);
-      return Buffer(handle, destroy.unchecked);
-    };
     const Buffer stream = made(api.create_stream, api.destroy_stream, 0U);
     const Buffer before = made(api.create_event, api.destroy_event, 0U);
     const Buffer after = made(api.create_event, api.destroy_event, 0U);
-    api.begin_capture(stream.get(), relaxed_capture);
-    enqueue(stream.get());
-    const Buffer graph = made([&](Handle* handle) { api.end_capture(stream.get(), handle); }, api.destroy_graph);
-    const Buffer instance = made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
+    const Buffer instance = captured(enqueue, stream.get());
     api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
     api.record_event(before.get(), stream.get());
     api.launch_graph(instance.get(), stream.get());
@@ -217,6 +219,21 @@ class CudaDevice final : public Device {
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
     return std::make_unique<CudaExecutable>(request.lowered(facts.target), facts, architecture_, context_);
+  }
+
+  template <typename Create, typename Destroy, typename... Arguments>
+  static Buffer made(const Create& create, const Destroy& destroy, Arguments... arguments) {
+    Handle handle = nullptr;
+    create(&handle, arguments...);
+    return Buffer(handle, destroy.unchecked);
+  }
+
+  static Buffer captured(const std::function<void(Stream)>& enqueue, Stream stream) {
+    const Driver& api = driver();
+    api.begin_capture(stream, relaxed_capture);
+    enqueue(stream);
+    const Buffer graph = made([&](Handle* handle) { api.end_capture(stream, handle); }, api.destroy_graph);
+    return made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
   }
 
   void check_room(int status, std::int64_t size) const {

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "bitlathe/array.hpp"
+#include "bitlathe/weight.hpp"
+
+namespace bitlathe {
+
+struct ModelOptions {
+  std::string device = "cpu";
+  std::optional<std::string> weights = {};  // a format, such as "int4", that constant matrices are rounded to
+  DType dtype = DType::float32;             // what float32 is stored and multiplied as; inputs and outputs keep theirs
+};
+
+using NamedViews = std::map<std::string, ArrayView>;
+
+struct CompiledModel;
+
+// An ONNX model. Copies are cheap. Threads may share one, and then take turns.
+class Model {
+ public:
+  // If an input's shape is left open, kernels are compiled when it is run.
+  static Model compile(const std::filesystem::path& path, const ModelOptions& options = {});
+
+  explicit Model(std::shared_ptr<CompiledModel> compiled) : compiled_(std::move(compiled)) {}
+
+  [[nodiscard]] std::vector<std::string> inputs() const;
+  [[nodiscard]] std::vector<std::string> outputs() const;
+
+  // The outputs are on the host if all inputs are, and are ready when this returns.
+  [[nodiscard]] std::map<std::string, Array> run(const NamedViews& inputs, Stream stream = nullptr) const;
+
+ private:
+  std::shared_ptr<CompiledModel> compiled_;
+};
+
+// As NumPy's. It runs where its first Weight is, or else its first array, unless `device` says otherwise.
+Array einsum(std::string_view equation, const std::vector<std::variant<ArrayView, Weight>>& operands,
+             std::string_view device = {}, Stream stream = nullptr);
+
+}  // namespace bitlathe

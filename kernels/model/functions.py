@@ -1,0 +1,56 @@
+"""What a model's expressions call, beside the language's own functions."""
+
+import bitlathe.lang as T
+
+Index, Count = (T.int32, T.uint32) if T.target.is_gpu else (T.int64, T.uint64)
+
+
+def quotient(index, divisor):
+    """Of numbers that are not negative, which needs no branch. A branch would keep it inside a CPU's vector loops."""
+    return Index(Count(index) // Count(divisor))
+
+
+def remainder(index, divisor):
+    return Index(Count(index) % Count(divisor))
+
+
+def add(a, b):
+    return a + b
+
+
+def multiply(a, b):
+    return a * b
+
+
+def maximum(a, b):
+    """NaN if either is."""
+    return a if (a > b) | (a != a) else b
+
+
+def minimum(a, b):
+    return a if (a < b) | (a != a) else b
+
+
+def select(condition, a, b):
+    """A C++ compiler would move a load under a choice, and then make no vectors of its loop."""
+    if T.target.is_gpu or a.dtype != T.float32:
+        return a if condition else b
+    mask = -T.int32(condition)
+    return T.bitcast(T.bitcast(a, T.int32) & mask | T.bitcast(b, T.int32) & ~mask, T.float32)
+
+
+def power(base, exponent):
+    """In float32. A negative base needs a whole exponent."""
+    size = 1 if (exponent == 0) | (abs(base) == 1) else T.exp2(exponent * T.log2(abs(base)))
+    is_whole, is_odd = T.floor(exponent) == exponent, T.floor(exponent / 2) * 2 != exponent
+    return size if not base < 0 else T.nan if not is_whole else -size if is_odd else size
+
+
+def checked(position, extent):
+    assert -extent <= position < extent, "an index lies outside the tensor that it picks from"
+    return Index(position + extent if position < 0 else position)
+
+
+def field(byte, shift, bits, dtype):
+    code, sign = T.int32(byte) >> T.int32(shift) & (1 << bits) - 1, 1 << bits - 1 if dtype == T.int8 else 0
+    return dtype((code ^ sign) - sign)

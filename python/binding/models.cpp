@@ -1,0 +1,69 @@
+// Compiled models, and einsum.
+#include "arrays.hpp"
+#include "functions.hpp"
+#include "graph/model.hpp"
+#include "graph/onnx/import.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+
+namespace bitlathe::python {
+namespace {
+
+constexpr const char* model_name = "bitlathe.Model";
+
+Reference names_from(const std::vector<std::string>& names) {
+  return tuple_of(
+      names, [](const std::string& name) { return PyUnicode_DecodeUTF8(name.c_str(), std::ssize(name), "replace"); });
+}
+
+Reference compile_model(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  graph::Settings settings = settings_for({string_of("the device", in[1]),
+                                           in[2] == Py_None ? std::nullopt : std::optional(string_of("weights", in[2])),
+                                           dtype_of("dtype", in[3])});
+  std::tie(settings.fuses, settings.propagates) = std::pair(truth_of(in[4]), truth_of(in[5]));
+  const Model model(without_lock([&] { return std::make_shared<CompiledModel>(path, settings); }));
+  return own(Py_BuildValue("OOO", capsule(model, model_name).get(), names_from(model.inputs()).get(),
+                           names_from(model.outputs()).get()));
+}
+
+Reference run_model(Arguments in) {
+  const Model& model = inside<Model>(in[0], model_name);
+  NamedViews inputs;
+  for (PyObject* pair : items_of(in[1])) {
+    const std::string name = string_of("an input's name", items_of(pair).at(0));
+    inputs[name] = view_of(name, items_of(pair).at(1));
+  }
+  const Stream stream = stream_of(in[2]);
+  const cpu::OpenMpGuest guest(truth_of(in[3]));
+  const std::map<std::string, Array> outputs = without_lock([&] { return model.run(inputs, stream); });
+  return tuple_of(model.outputs(),
+                  [&](const std::string& name) { return capsule(outputs.at(name), array_name).release(); });
+}
+
+Reference einsum(Arguments in) {
+  const std::string equation = string_of("the equation", in[0]);
+  std::vector<graph::Input> operands;
+  for (PyObject* operand : items_of(in[1])) {
+    const bool is_weight = PyCapsule_IsValid(operand, weight_name) != 0;
+    operands.push_back(is_weight ? graph::Input(weight_of(operand))
+                                 : view_of(text("operand {}", operands.size() + 1), operand));
+  }
+  const std::string device = in[2] == Py_None ? "" : string_of("the device", in[2]);
+  const Stream stream = stream_of(in[3]);
+  const cpu::OpenMpGuest guest(truth_of(in[4]));
+  return capsule(without_lock([&] { return bitlathe::einsum(equation, operands, device, stream); }), array_name);
+}
+
+Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::supported_operators()); }
+
+}  // namespace
+
+std::vector<PyMethodDef> model_functions() {
+  return {method<compile_model, 6>("compile_model"),
+          method<run_model, 4>("run_model"),
+          method<einsum, 5>("einsum"),
+          method<onnx_operators, 0>("onnx_operators"),
+          {}};
+}
+
+}  // namespace bitlathe::python

@@ -1,0 +1,59 @@
+"""`bl.compile_model` and `bl.einsum`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bitlathe import _core
+from bitlathe._arrays import DeviceArray, as_kind_of, borrow, device_name, dtype_name, is_torch, stream_of, to_numpy
+from bitlathe._checkpoint import AnyPath, _encoded
+from bitlathe._weight import Weight
+from bitlathe.errors import InvalidType
+
+
+def _like(arrays: Iterable[Any], owned: object) -> Any:
+    """In the library of the first array, or else in NumPy's."""
+    first, result = next(iter(arrays), None), DeviceArray(owned)
+    is_numpy = first is None or type(first).__module__.startswith("numpy")
+    return to_numpy(result) if is_numpy and result.device == "cpu" else as_kind_of(first, result)
+
+
+def _has_torch_threads(arrays: Iterable[Any]) -> bool:
+    return any(is_torch(array) and not array.is_cuda for array in arrays)
+
+
+class Model:
+    """A compiled ONNX model. `inputs` and `outputs` are their names."""
+
+    def __init__(self, handle: object, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
+        self._handle, self.inputs, self.outputs = handle, inputs, outputs
+
+    def __repr__(self) -> str:
+        return f"Model(inputs={self.inputs}, outputs={self.outputs})"
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Each output by its name, as an array of the inputs' kind."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidType(f"inputs must map names to arrays, but is a {type(inputs).__name__}")
+        arrays = list(inputs.values())
+        borrowed = tuple((name, borrow(name, array)) for name, array in inputs.items())
+        results = _core.run_model(self._handle, borrowed, stream_of(*arrays), _has_torch_threads(arrays))
+        return {name: _like(arrays, result) for name, result in zip(self.outputs, results, strict=True)}
+
+
+def compile_model(path: AnyPath, device: Any = "cpu", weights: str | None = None, dtype: Any = None) -> Model:
+    """Compiles an ONNX file. `weights`, such as "int4", quantizes its constant matrices. `dtype`, such as "float16", is
+    what float32 is stored and multiplied as inside it."""
+    floats = "float32" if dtype is None else dtype_name(dtype)
+    return Model(*_core.compile_model(_encoded(path), device_name(device), weights, floats, True, True))
+
+
+def einsum(equation: str, *operands: Any, device: Any = None) -> Any:
+    """As NumPy's, and an operand may be a Weight. `device` is needed only to run host arrays somewhere else."""
+    arrays = [operand for operand in operands if not isinstance(operand, Weight)]
+    given = tuple(
+        operand._handle if isinstance(operand, Weight) else borrow(f"operand {i}", operand)
+        for i, operand in enumerate(operands, 1)
+    )
+    return _like(
+        arrays, _core.einsum(equation, given, device_name(device), stream_of(*arrays), _has_torch_threads(arrays))
+    )

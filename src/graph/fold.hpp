@@ -1,0 +1,11 @@
+// Constant expressions, worked out on the host.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace bitlathe::graph {
+
+// The values of an expression over `axes_of(shape)`, in a new row-major array; or in `memory`, if that is given.
+Array fold(const Expr& body, const Shape& shape, DType dtype, void* memory = nullptr);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,19 @@
+// What each Function computes on the host, and how a kernel spells it.
+#pragma once
+
+#include <string_view>
+
+#include "graph/expression.hpp"
+#include "ir/arithmetic.hpp"
+
+namespace bitlathe::graph {
+
+// With a {} for each operand. The names are those of kernels/model/functions.py.
+std::string_view spelling_of(Function function);
+
+// Throws if operands of this type have no such function.
+DType result_type(Function function, DType dtype);
+
+void compute(Function function, DType dtype, const ir::Bits* a, const ir::Bits* b, ir::Bits* result, int count);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,211 @@
+#include "graph/graph.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "graph/fold.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+constexpr std::int64_t most_elements = std::int64_t{1} << 40;
+constexpr std::int64_t small = 32;                           // elements, as of a shape
+constexpr std::int64_t most_folded = std::int64_t{1} << 31;  // steps of work; more is left to a kernel
+constexpr int deepest_view = 24;
+
+void check_shape(const Shape& shape) {
+  if (shape.size() > max_rank) throw value_error("a tensor has up to {} axes, not {}", max_rank, shape.size());
+  std::int64_t count = 1;
+  for (const std::int64_t extent : shape) {
+    if (extent < 0 || std::max<std::int64_t>(extent, 1) > most_elements / count)
+      throw value_error("a tensor cannot have the shape {}; it may have up to 2^40 elements", bracketed(shape));
+    count *= std::max<std::int64_t>(extent, 1);
+  }
+}
+
+std::int64_t work_of(const Tensor& tensor) {
+  const Exprs& operands = tensor.body->operands;
+  return tensor.body->kind != Kind::reduce ? tensor.count()
+                                           : product(tensor.count(), count_of({operands.begin() + 1, operands.end()}));
+}
+
+Key key_of(const Tensor& tensor, std::string_view content) {
+  return graph::key_of(text("{} {} {}", name_of(tensor.dtype), bracketed(tensor.shape), content));
+}
+
+std::string_view bytes_in(const Array& array) {
+  return {static_cast<const char*>(array.view.data), static_cast<std::size_t>(bytes_of(array.view))};
+}
+
+}  // namespace
+
+std::int64_t Tensor::count() const { return element_count(shape); }
+
+std::vector<Tensor*> Tensor::sources() const {
+  std::vector<Tensor*> found = parts;
+  for (const Expr& one : body ? find_all(body, Kind::load) : Exprs{}) {
+    if (std::ranges::count(found, one->tensor) == 0) found.push_back(one->tensor);
+  }
+  return found;
+}
+
+bool is_view(const Expr& body) {
+  if (body->depth > deepest_view) return false;
+  const auto is_guard = [](const auto& again, const Expr& condition) -> bool {
+    if (condition->kind != Kind::apply || condition->function != Function::bit_and)
+      return condition->kind == Kind::inside;
+    return again(again, condition->operands[0]) && again(again, condition->operands[1]);
+  };
+  switch (body->kind) {
+    case Kind::load: return body->is_constant || find_all(body, Kind::checked).empty();
+    case Kind::field:
+    case Kind::dequantize: return true;
+    case Kind::cast: return size_of(body->dtype) >= size_of(body->operands[0]->dtype) && is_view(body->operands[0]);
+    case Kind::select:
+      return is_guard(is_guard, body->operands[0]) && is_view(body->operands[1]) &&
+             body->operands[2]->kind == Kind::number;
+    default: return false;
+  }
+}
+
+Tensor& Graph::add(Tensor tensor) {
+  check_shape(tensor.shape);
+  tensor.serial = std::ssize(owned_);
+  if (!tensor.is_constant) tensor.key = {0, tensor.serial};
+  tensor.operators.insert(current_operator.begin(), current_operator.end());
+  Tensor*& known = constants_[tensor.is_constant ? tensor.key : Key{}];
+  if (known == nullptr || !tensor.is_constant) known = tensors.emplace_back(&owned_.emplace_back(std::move(tensor)));
+  return *known;
+}
+
+Tensor& Graph::narrowed(Tensor& tensor, int bits) {
+  if (bits == 0) return tensor;
+  Tensor twin = tensor;
+  twin.bits = bits;
+  twin.key = key_of(twin, text("{} {} in {} bits", tensor.key.first, tensor.key.second, bits));
+  return add(std::move(twin));
+}
+
+Tensor& Graph::constant(Array data, std::string_view identity) {
+  Tensor tensor{.role = Tensor::Role::given, .dtype = data.view.dtype, .shape = data.view.shape, .is_constant = true};
+  tensor.key = key_of(tensor, identity.empty() ? bytes_in(data) : identity);
+  tensor.data = std::move(data);
+  return add(std::move(tensor));
+}
+
+Tensor& Graph::constant(const Shape& values, const Shape& shape) {
+  const Array array = host_array(DType::int64, shape);
+  std::ranges::copy(values, static_cast<std::int64_t*>(array.view.data));
+  return constant(array, {});
+}
+
+Tensor& Graph::compute(DType dtype, const Shape& shape, const Element& element) {
+  check_shape(shape);
+  if (element_count(shape) == 0) return constant(host_array(dtype, shape), {});
+  Tensor tensor{.dtype = dtype, .shape = shape, .body = cast(element(axes_of(shape)), value_type(dtype))};
+  tensor.is_view = is_view(tensor.body);
+  tensor.is_constant = tensor.body->is_constant && work_of(tensor) <= most_folded;
+  if (tensor.is_constant && tensor.count() <= small && find_all(tensor.body, Kind::dequantize).empty())
+    return constant(fold(tensor.body, shape, dtype), {});
+  tensor.key = key_of(tensor, text("{} {}", tensor.body->key.first, tensor.body->key.second));
+  return add(std::move(tensor));
+}
+
+Tensor& Graph::reduce(Function combine, DType dtype, const Shape& shape, const Shape& reduced,
+                      const std::function<Expr(const Exprs&, const Exprs&)>& element) {
+  check_shape(reduced);
+  return compute(dtype, shape, [&](const Exprs& kept) {
+    if (element_count(reduced) == 0) return identity_of(combine, value_type(dtype));
+    Exprs bound;
+    for (const std::int64_t extent : reduced) bound.push_back(fresh_axis(extent));
+    Exprs operands{cast(element(kept, bound), value_type(dtype))};
+    std::ranges::copy_if(bound, std::back_inserter(operands), [](const Expr& one) { return one->kind == Kind::axis; });
+    call(combine, operands[0], operands[0]);  // which checks the type
+    if (operands.size() == 1) return operands[0];
+    return make({Kind::reduce, value_type(dtype), operands, {static_cast<int>(dtype)}, combine});
+  });
+}
+
+Tensor& Graph::map(DType dtype, const std::vector<Tensor*>& operands, const Element& function) {
+  Shape shape;
+  for (const Tensor* operand : operands) shape = broadcast_shape(shape, operand->shape);
+  return compute(dtype, shape, [&](const Exprs& index) {
+    Exprs elements;
+    for (Tensor* operand : operands) elements.push_back(broadcast_load(*operand, index));
+    return function(elements);
+  });
+}
+
+Tensor& Graph::reshape(Tensor& tensor, const Shape& shape) {
+  check_shape(shape);
+  if (element_count(shape) != tensor.count())
+    throw value_error("the shape {} cannot become {}", bracketed(tensor.shape), bracketed(shape));
+  if (shape == tensor.shape) return tensor;
+  return compute(tensor.dtype, shape,
+                 [&](const Exprs& index) { return tensor(digits(flat(index, shape), tensor.shape)); });
+}
+
+Tensor& Graph::stored(Tensor& tensor) {
+  const Expr body = tensor.count() > 0 ? tensor(axes_of(tensor.shape)) : nullptr;
+  return add({.dtype = tensor.dtype, .shape = tensor.shape, .body = body, .is_stored = true});
+}
+
+Tensor& Graph::join(const std::vector<Tensor*>& parts, int axis) {
+  Tensor whole{.role = Tensor::Role::joined, .dtype = parts[0]->dtype, .shape = parts[0]->shape, .axis = axis};
+  whole.shape[axis] = 0;
+  for (Tensor* part : parts) {
+    Shape shape = part->shape;
+    if (part->rank() == whole.rank()) shape[axis] = whole.shape[axis];
+    if (shape != whole.shape || part->dtype != whole.dtype) {
+      throw value_error("{} {} and {} {} cannot be joined along axis {}", name_of(whole.dtype),
+                        bracketed(parts[0]->shape), name_of(part->dtype), bracketed(part->shape), axis);
+    }
+    whole.shape[axis] += part->shape[axis];
+    if (part->count() > 0) whole.parts.push_back(part);
+  }
+  check_shape(whole.shape);
+  if (whole.parts.size() == 1) return *whole.parts[0];
+  if (!std::ranges::all_of(whole.parts, &Tensor::is_constant)) {
+    for (Tensor*& part : whole.parts) part = &stored(*part);
+    return add(std::move(whole));
+  }
+  if (whole.parts.size() > 8) {  // halves keep the expression shallow
+    const auto middle = whole.parts.begin() + std::ssize(whole.parts) / 2;
+    return join({&join({whole.parts.begin(), middle}, axis), &join({middle, whole.parts.end()}, axis)}, axis);
+  }
+  return compute(whole.dtype, whole.shape, [&](const Exprs& index) {
+    Expr result;
+    Exprs own = index;
+    Expr position = index[axis];
+    for (Tensor* part : whole.parts) {
+      own[axis] = clamped(position, part->shape[axis]);
+      result = result ? select(inside(position, part->shape[axis]), (*part)(own), result) : (*part)(own);
+      position = position - graph::whole(part->shape[axis]);
+    }
+    return result;
+  });
+}
+
+Shape broadcast_shape(const Shape& a, const Shape& b) {
+  Shape shape = a.size() >= b.size() ? a : b;
+  const Shape& other = a.size() >= b.size() ? b : a;
+  for (std::ptrdiff_t back = 0; back < std::ssize(other); ++back) {
+    std::int64_t& extent = shape.rbegin()[back];
+    if (extent == 1) extent = other.rbegin()[back];
+    if (other.rbegin()[back] != extent && other.rbegin()[back] != 1)
+      throw value_error("the shapes {} and {} cannot be broadcast together", bracketed(a), bracketed(b));
+  }
+  return shape;
+}
+
+Expr broadcast_load(Tensor& tensor, const Exprs& index) {
+  Exprs own(index.end() - tensor.rank(), index.end());
+  for (int i = 0; i < tensor.rank(); ++i) own[i] = tensor.shape[i] == 1 ? whole(0) : own[i];
+  return tensor(own);
+}
+
+}  // namespace bitlathe::graph

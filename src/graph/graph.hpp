@@ -1,0 +1,114 @@
+// A model for one set of input shapes: tensors, each defined by an expression over earlier ones.
+#pragma once
+
+#include <deque>
+
+#include "bitlathe/weight.hpp"
+#include "graph/indices.hpp"
+
+namespace bitlathe::graph {
+
+inline constexpr std::size_t max_rank = 16;
+
+struct Tensor {
+  enum class Role : std::uint8_t {
+    input,
+    given,     // a constant with its data
+    computed,  // by `body`
+    joined,    // its `parts` lie one after another along `axis`
+    weight,    // a Weight: what `pack` makes, or else an input
+    product,   // parts[0] times the transpose of parts[1], by the library's matmul
+  };
+
+  Role role = Role::computed;
+  DType dtype = DType::float32;
+  Shape shape = {};
+  std::string name = {};
+  Expr body = {};
+  Array data = {};  // row-major and on the host; a computed constant has it once it is folded
+  std::vector<Tensor*> parts = {};
+  std::function<Weight()> pack = {};
+  int axis = 0;
+  int bits = 0;  // of an integer that is narrower than its dtype
+
+  bool is_constant = false;
+  bool is_view = false;  // it only moves or widens elements, so a load takes its body in its place
+  std::int64_t serial = 0;
+  Key key = {};  // a constant's follows from its values, and so is the same in each graph of a model
+  std::map<int, std::string> operators = {};  // those of the model that went into it, by their positions
+
+  // What the passes decide.
+  bool is_stored = false;       // it has memory, however it is used
+  std::vector<int> order = {};  // of its axes in memory, outermost first
+  Tensor* host = nullptr;       // it lies within another's memory,
+  std::int64_t offset = 0;      // starting at this element
+  Shape strides = {};
+  DType storage = DType::float32;
+
+  [[nodiscard]] std::int64_t count() const;
+  [[nodiscard]] int rank() const { return static_cast<int>(shape.size()); }
+  Expr operator()(const Exprs& index) { return load(*this, index); }
+
+  // The tensors that it is made from, each once.
+  [[nodiscard]] std::vector<Tensor*> sources() const;
+};
+
+// Thrown when a shape depends on the values of a tensor that is no constant.
+struct NeedsValues {
+  Tensor* tensor;
+};
+
+using Element = std::function<Expr(const Exprs& index)>;
+
+class Graph {
+ public:
+  // For a constant, this may give an equal one that is already there.
+  Tensor& add(Tensor tensor);
+
+  // Equal identities must mean equal data, throughout a model.
+  Tensor& constant(Array data, std::string_view identity);
+  Tensor& constant(const Shape& values, const Shape& shape);
+
+  // `element` is not called for an empty tensor. A small constant is folded at once.
+  Tensor& compute(DType dtype, const Shape& shape, const Element& element);
+
+  // `element` gets the kept axes and the reduced ones.
+  Tensor& reduce(Function combine, DType dtype, const Shape& shape, const Shape& reduced,
+                 const std::function<Expr(const Exprs&, const Exprs&)>& element);
+
+  // With NumPy's broadcasting. `dtype` is the result's, and `function` gets an element of each.
+  Tensor& map(DType dtype, const std::vector<Tensor*>& operands, const Element& function);
+
+  Tensor& reshape(Tensor& tensor, const Shape& shape);
+  Tensor& join(const std::vector<Tensor*>& parts, int axis);
+
+  // The same integers, known to fit in so many bits; or the tensor itself, for 0.
+  Tensor& narrowed(Tensor& tensor, int bits);
+
+  // A copy that is sure to be stored.
+  Tensor& stored(Tensor& tensor);
+
+  Expr fresh_axis(std::int64_t extent) { return axis(next_axis_++, extent); }
+
+  std::vector<Tensor*> tensors;  // each after its sources
+  std::vector<Tensor*> inputs;
+  std::vector<Tensor*> outputs;
+  std::map<int, std::string> current_operator;  // which new tensors are noted to come from
+
+ private:
+  std::deque<Tensor> owned_;
+  std::map<Key, Tensor*> constants_;
+  std::int64_t next_axis_ = 2 * max_rank;
+};
+
+bool is_view(const Expr& body);
+
+Shape broadcast_shape(const Shape& a, const Shape& b);
+
+// The element of a tensor that an index of a larger shape stands for.
+Expr broadcast_load(Tensor& tensor, const Exprs& index);
+
+// The result of "ab,bc->ac" and its like.
+Tensor& einsum(Graph& graph, std::string_view equation, const std::vector<Tensor*>& operands);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,43 @@
+// The loops of the kernel that computes one tensor.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace bitlathe::graph {
+
+// A sum of a * b is a matmul once its axes are classed by who has them, and each class is fused into one.
+struct Product {
+  Expr a;
+  Expr b;         // the constant, if one of them is
+  DType dtype;    // of the model's tensors
+  Exprs batch;    // both have these,
+  Exprs rows;     // only a,
+  Exprs columns;  // only b,
+  Exprs depth;    // and these are summed over
+};
+
+struct Group {
+  Tensor* result = nullptr;
+  Exprs index = {};  // of the result, in terms of the loops
+  Exprs loops = {};
+  Expr body = {};  // with a product, its sum is `argument(0)`
+  std::optional<Product> product = {};
+};
+
+Expr argument(std::int64_t position, DType dtype);
+
+// An axis that an operand divides, as a grouped convolution does its filters, becomes two loops.
+Group classify(Graph& graph, Tensor& result, const Expr& body);
+
+// The expression with one axis, which counts through these in row-major order, in their place.
+Expr fused(const Expr& expr, const Exprs& axes, const Expr& counter);
+
+inline Exprs bound_axes(const Expr& reduction) { return {reduction->operands.begin() + 1, reduction->operands.end()}; }
+
+// Those of the loops that some reduction depends on, apart from reductions that depend on all. The first kind is
+// computed once for each row.
+std::optional<Exprs> row_axes(const Exprs& loops, const Exprs& reductions);
+
+Exprs operator+(Exprs first, const Exprs& second);
+
+}  // namespace bitlathe::graph

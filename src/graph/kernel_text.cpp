@@ -1,0 +1,161 @@
+#include "graph/kernel_text.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "graph/functions.hpp"
+#include "support/text.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+constexpr char hole = '\0';
+constexpr double largest_hole = 1 << 24;
+
+std::string type_of(DType dtype) { return text("T.{}", name_of(dtype)); }
+
+std::string names_of(const KernelText::Parameters& parameters) {
+  return join(parameters, ", ", [](const auto& parameter) { return parameter.first; });
+}
+
+}  // namespace
+
+Expr flattened(const Expr& root) {
+  return rewrite(root, [](const Expr& expr) -> Expr {
+    if (expr->kind != Kind::load) return nullptr;
+    const Expr offset = flattened(weighted_sum(expr->operands, expr->tensor->strides));
+    return make({.kind = Kind::load, .dtype = expr->dtype, .operands = {offset}, .tensor = expr->tensor});
+  });
+}
+
+std::string KernelText::number(std::int64_t value) {
+  values.push_back(value);
+  return text("{}{}{}", hole, values.size() - 1, hole);
+}
+
+std::string KernelText::numbers(const Shape& given) {
+  return text("({})", join(given, ", ", [&](std::int64_t one) { return number(one); }));
+}
+
+// A mean's divisor is a float that follows from a shape.
+std::string KernelText::constant(const Expr& expr) {
+  const double real = *known_number(expr);
+  std::string digits = text("{:#}", real);
+  if (std::abs(real) < largest_hole && std::abs(real) > 1 && real == std::floor(real)) {
+    digits = number(static_cast<std::int64_t>(real));
+  } else if (!is_float(expr->dtype)) {
+    digits = text("T.int64(~{})", ~*known_integer(expr));
+    if (*known_integer(expr) >= 0) digits = std::to_string(*known_integer(expr));
+  } else if (!std::isfinite(real)) {
+    digits = std::isnan(real) ? "T.nan" : real > 0 ? "T.inf" : "-T.inf";
+  }
+  return text("{}({})", type_of(expr->dtype), digits);
+}
+
+std::string KernelText::array(Window window) {
+  windows.push_back(std::move(window));
+  return text("t{}", windows.size() - 1);
+}
+
+std::string KernelText::whole_array(Tensor& tensor) {
+  std::string& name = arrays_[&tensor];
+  if (name.empty()) name = array({&tensor, {extent_of(DType::uint8, tensor.shape, tensor.strides).end}, {1}});
+  return name;
+}
+
+// An index has the target's own integer type.
+std::string KernelText::value(const Expr& expr) {
+  if (expr->kind == Kind::number) return constant(expr);
+  return expr->is_index ? text("T.int64({})", names_.at(expr->key)) : names_.at(expr->key);
+}
+
+std::string KernelText::spell(const Expr& expr) {
+  const auto index = [&](std::size_t position) {
+    const Expr& operand = expr->operands[position];
+    return operand->kind == Kind::number ? number(operand->low) : names_.at(operand->key);
+  };
+  const auto in = [&](std::size_t position) {
+    return value(expr->operands[std::min(position, expr->operands.size() - 1)]);
+  };
+  const auto with_number = [&](fmt::string_view pattern) {
+    const std::string first = expr->kind == Kind::checked ? in(0) : index(0);
+    return text(fmt::runtime(pattern), first, number(expr->numbers[0]));
+  };
+  std::vector<std::string> parts;
+  switch (expr->kind) {
+    case Kind::sum:
+      for (std::size_t i = 0; i < expr->operands.size(); ++i)
+        parts.push_back(expr->numbers[i] == 1 ? index(i) : text("{} * {}", index(i), number(expr->numbers[i])));
+      if (expr->numbers.back() != 0) parts.push_back(number(expr->numbers.back()));
+      return join(parts, " + ");
+    case Kind::quotient: return with_number(expr->operands[0]->low < 0 ? "{} // {}" : "F.quotient({}, {})");
+    case Kind::remainder: return with_number(expr->operands[0]->low < 0 ? "{} % {}" : "F.remainder({}, {})");
+    case Kind::clamped: return with_number("min(max({}, 0), {} - 1)");
+    case Kind::checked: return with_number("F.checked({}, {})");
+    case Kind::inside: return with_number("({0} >= 0) & ({0} < {1})");
+    case Kind::load:
+      parts = {type_of(expr->dtype), whole_array(*expr->tensor), index(0)};
+      return text("{}({}[{}])", parts[0], parts[1], parts[2]);
+    case Kind::field:
+      parts = {in(0), index(1)};
+      return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
+    case Kind::cast: return text("{}({})", type_of(expr->dtype), in(0));
+    default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
+  }
+  const std::string_view pattern = expr->kind == Kind::select       ? "F.select({}, {}, {})"
+                                   : expr->kind == Kind::dequantize ? "(T.float32({}) - {}) * {}"
+                                                                    : spelling_of(expr->function);
+  return text(fmt::runtime(pattern), parts[0], parts[1], parts[2]);
+}
+
+std::string KernelText::compute(const Expr& root, const Parameters& parameters) {
+  names_.clear();
+  for (const auto& [name, expr] : parameters) names_[expr->key] = name;
+  std::string lines;
+  visit(root, [&](const Expr& expr) {
+    if (expr->kind == Kind::number || names_.contains(expr->key)) return;
+    const std::string spelling = spell(expr);
+    const std::string name = text("v{}", std::ranges::count(lines, '\n'));
+    lines += text("        {} = {}\n", names_[expr->key] = name, spelling);
+  });
+  return lines;
+}
+
+void KernelText::define(std::string_view name, const Parameters& parameters, const Expr& result) {
+  const std::string lines = compute(result, parameters);
+  form += text("    def {}({}):\n{}        return {}\n\n", name, names_of(parameters), lines, value(result));
+}
+
+void KernelText::define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset) {
+  const std::string lines = compute(offset, parameters);
+  const std::string place = offset->kind == Kind::number ? "0" : names_.at(offset->key);
+  form += text("    def store({}, value):\n{}        {}[{}] = value\n\n", names_of(parameters), lines,
+               whole_array(tensor), place);
+}
+
+std::string KernelText::source(const std::vector<bool>& open) const {
+  std::vector<std::string> parameters;
+  for (const Window& window : windows)
+    parameters.push_back(text("t{}: T.{}[{}, {}]", parameters.size(), window.strides.back() == 1 ? "Dense" : "Tensor",
+                              type_of(window.tensor->storage), window.shape.size()));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (open[i]) parameters.push_back(text("n{}: F.Index", i));
+  }
+  std::string result = text(
+      "import bitlathe as bl\nimport bitlathe.kernels.model.functions as F\nimport bitlathe.kernels.model.{} as L\n"
+      "import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n",
+      library, join(parameters, ", "));
+  for (std::size_t start = 0; start < form.size();) {
+    const std::size_t next = std::min(form.find(hole, start), form.size());
+    result.append(form, start, next - start);
+    if (next == form.size()) break;
+    const std::size_t i = std::stoul(&form[next + 1]);
+    result += open[i] ? text("n{}", i) : std::to_string(values[i]);
+    start = form.find(hole, next + 1) + 1;
+  }
+  return result;
+}
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,20 @@
+// A group's kernel: its loops fused to two or four, their tiles chosen, and its expressions given to kernels/model.
+#pragma once
+
+#include "graph/kernel_text.hpp"
+#include "graph/passes.hpp"
+
+namespace bitlathe::graph {
+
+KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings);
+
+// It adds a constant operand to the graph, in the order in which the kernel reads it.
+KernelText product_kernel(Graph& graph, const Group& group, const Settings& settings);
+
+// Of a flattened expression: the least step in memory that the axis makes in a load of something that is no constant.
+std::int64_t step_in_memory(const Expr& expr, const Expr& axis);
+
+// How many of the last axes can be fused with no division left over, and at least one.
+std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& axes);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,90 @@
+#include "graph/model.hpp"
+
+#include <algorithm>
+
+#include "graph/onnx/import.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+#include "types/format.hpp"
+
+namespace bitlathe {
+namespace {
+
+using graph::onnx::Port;
+
+std::vector<std::string> names_of(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(port.name);
+  return names;
+}
+
+std::string declared_shape(const Port& port) {
+  std::vector<std::string> extents;
+  for (const std::int64_t extent : *port.shape) {
+    const std::string& symbol = port.symbols[extents.size()];
+    extents.push_back(extent >= 0 ? std::to_string(extent) : symbol.empty() ? "any" : symbol);
+  }
+  return text("[{}]", join(extents, ", "));
+}
+
+}  // namespace
+
+graph::Settings settings_for(const ModelOptions& options) {
+  if (options.dtype != DType::float32 && options.dtype != DType::float16 && options.dtype != DType::bfloat16)
+    throw type_error("dtype is {}, but must be float32, float16 or bfloat16", name_of(options.dtype));
+  if (options.weights) format_named(*options.weights);
+  return {&device_named(options.device), options.weights, options.dtype};
+}
+
+CompiledModel::CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
+    : file(graph::onnx::read(path)),
+      program(settings, names_of(file.inputs), std::bind_front(graph::onnx::import, std::cref(file))) {
+  graph::onnx::check(file);
+  std::vector<graph::Input> inputs;
+  for (const Port& port : file.inputs) {
+    if (!port.shape || std::ranges::count(*port.shape, -1) > 0) return;
+    inputs.emplace_back(ArrayView{nullptr, graph::onnx::type_numbered(port.type).dtype, *port.shape});
+  }
+  program.prepare(inputs);
+}
+
+std::vector<graph::Input> CompiledModel::in_order(const NamedViews& inputs) const {
+  const auto refusal = [&](std::string_view fault) {
+    return value_error("{}; the model's inputs are {}", fault,
+                       file.inputs.empty() ? "none" : join(names_of(file.inputs), ", "));
+  };
+  for (const auto& [name, array] : inputs) {
+    if (std::ranges::count(file.inputs, name, &Port::name) == 0) throw refusal(text("there is no input '{}'", name));
+  }
+  std::vector<graph::Input> ordered;
+  for (const Port& port : file.inputs) {
+    if (!inputs.contains(port.name)) throw refusal(text("the input '{}' is missing", port.name));
+    const ArrayView array = checked(port.name, inputs.at(port.name));
+    if (const DType dtype = graph::onnx::type_numbered(port.type).dtype; array.dtype != dtype)
+      throw type_error("{} is {}, but the model takes {}", port.name, name_of(array.dtype), name_of(dtype));
+    const auto fits = [](std::int64_t declared, std::int64_t extent) { return declared < 0 || declared == extent; };
+    if (port.shape && !std::ranges::equal(*port.shape, array.shape, fits))
+      throw value_error("{} has shape {}, but the model takes {}", port.name, bracketed(array.shape),
+                        declared_shape(port));
+    ordered.emplace_back(array);
+  }
+  return ordered;
+}
+
+Model Model::compile(const std::filesystem::path& path, const ModelOptions& options) {
+  return Model(std::make_shared<CompiledModel>(path, settings_for(options)));
+}
+
+std::vector<std::string> Model::inputs() const { return names_of(compiled_->file.inputs); }
+std::vector<std::string> Model::outputs() const { return names_of(compiled_->file.outputs); }
+
+std::map<std::string, Array> Model::run(const NamedViews& inputs, Stream stream) const {
+  std::map<std::string, Array> named;
+  auto port = compiled_->file.outputs.begin();
+  for (Array& result : compiled_->program.run(compiled_->in_order(inputs), stream))
+    named[port++->name] = std::move(result);
+  return named;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,22 @@
+// An ONNX file, and the program that runs it.
+#pragma once
+
+#include "bitlathe/model.hpp"
+#include "graph/onnx/file.hpp"
+#include "graph/program.hpp"
+
+namespace bitlathe {
+
+struct CompiledModel {
+  CompiledModel(const std::filesystem::path& path, const graph::Settings& settings);
+
+  // In the model's order, once each is known to have the type and the shape that the model declares.
+  [[nodiscard]] std::vector<graph::Input> in_order(const NamedViews& inputs) const;
+
+  const graph::onnx::File file;
+  graph::Program program;
+};
+
+graph::Settings settings_for(const ModelOptions& options);
+
+}  // namespace bitlathe

@@ -1,0 +1,100 @@
+// Quantized weights become views of their codes, so that they stay packed until a kernel needs them.
+#include "graph/onnx/operator.hpp"
+#include "support/integers.hpp"
+
+namespace bitlathe::graph::onnx {
+namespace {
+
+int bits_of(Type type) { return type.bits != 0 ? type.bits : 8 * size_of(type.dtype); }
+
+Expr dequantized(const Expr& code, int bits, const Expr& zero, const Expr& scale, DType scale_type) {
+  if (!is_integer(code->dtype) || scale->dtype != DType::float32)
+    throw type_error("it is not supported for {} with scales of {}", name_of(code->dtype), name_of(scale_type));
+  if (bits > 8) return (cast(code, DType::float32) - cast(zero, DType::float32)) * scale;
+  return make({Kind::dequantize,
+               DType::float32,
+               {code, cast(zero, DType::float32), scale},
+               {bits, static_cast<int>(scale_type)}});
+}
+
+// The scale or the zero point of an element: one for all, one along an axis, or one for each block along it.
+Expr parameter(const Operator& op, std::size_t position, Exprs index) {
+  if (!op.has(position)) return number(0, DType::float32);
+  Tensor& table = op[position];
+  if (table.count() == 1) return table(Exprs(table.rank(), whole(0)));
+  const int axis = op.axis(1);
+  const std::int64_t block = std::min(op.integer("block_size", 0), op[0].shape[axis]);
+  Shape blocks = op[0].shape;
+  blocks[axis] = block > 0 ? ceil_div(blocks[axis], block) : 0;
+  if (table.shape != (block > 0 ? blocks : Shape{op[0].shape[axis]}))
+    throw value_error("its input {} has the shape {}, which does not fit {}", position, bracketed(table.shape),
+                      bracketed(op[0].shape));
+  if (block <= 0) return table({index[axis]});
+  index[axis] = quotient(index[axis], block);
+  return table(index);
+}
+
+Results dequantize(Operator& op) {
+  const std::int64_t wanted = op.integer("output_dtype", 0);
+  return op.graph.compute(wanted != 0 ? type_numbered(wanted).dtype : op[1].dtype, op[0].shape,
+                          [&](const Exprs& index) {
+                            return dequantized(op[0](index), bits_of({op[0].dtype, op[0].bits}),
+                                               parameter(op, 2, index), parameter(op, 1, index), op[1].dtype);
+                          });
+}
+
+Results quantize(Operator& op) {
+  const std::int64_t wanted = op.integer("output_dtype", 0);
+  const Type type = op.has(2)     ? Type{op[2].dtype, op[2].bits}
+                    : wanted != 0 ? type_numbered(wanted)
+                                  : Type{DType::uint8};
+  if (!is_integer(type.dtype) || bits_of(type) > 16) throw type_error("it is not supported to {}", name_of(type.dtype));
+  const int least = is_signed_integer(type.dtype) ? -(1 << (bits_of(type) - 1)) : 0;
+  Tensor& codes = op.graph.compute(type.dtype, op[0].shape, [&](const Exprs& index) {
+    const Expr ratio = cast(cast(op[0](index), DType::float32) / parameter(op, 1, index), op[1].dtype);
+    const Expr level =
+        call(Function::round, cast(ratio, DType::float32)) + cast(parameter(op, 2, index), DType::float32);
+    return call(Function::minimum, call(Function::maximum, level, number(least, DType::float32)),
+                number(least + (1 << bits_of(type)) - 1, DType::float32));
+  });
+  return op.graph.narrowed(codes, type.bits);
+}
+
+Results matmul_n_bits(Operator& op) {
+  Graph& graph = op.graph;
+  const auto [rows, columns, block] = std::tuple(op.integer("N"), op.integer("K"), op.integer("block_size"));
+  if (op[0].rank() < 1 || op[0].shape.back() != columns || block < 16 || block > 1 << 30 || !is_power_of_two(block))
+    throw value_error("K = {} in blocks of {} does not fit {}", columns, block, bracketed(op[0].shape));
+  if (op[1].dtype != DType::uint8) throw type_error("its codes are {}, but must be uint8", name_of(op[1].dtype));
+  const Type type{DType::uint8, static_cast<int>(op.integer("bits", 4))};
+  const std::int64_t groups = ceil_div(columns, block);
+  const bool zeros_are_packed = op.has(3) && op[3].dtype == DType::uint8;
+  Tensor& codes = graph.reshape(op[1], {rows, groups * block * type.bits / 8});
+  Tensor& scales = graph.reshape(op[2], {rows, groups});
+  Tensor* zeros =
+      op.has(3) ? &graph.reshape(op[3], {rows, zeros_are_packed ? ceil_div(groups * type.bits, 8) : groups}) : nullptr;
+  if (op.has(4) && (op[4].rank() != 1 || op[4].count() < columns))
+    throw value_error("its g_idx has the shape {}", bracketed(op[4].shape));
+  Tensor& weight = graph.compute(op[0].dtype, {rows, columns}, [&](const Exprs& at) {
+    const Expr group = op.has(4) ? checked(op[4]({at[1]}), groups) : quotient(at[1], block);
+    const Expr zero = zeros == nullptr   ? whole(1 << (type.bits - 1))
+                      : zeros_are_packed ? packed_code(*zeros, {at[0]}, group, type)
+                                         : (*zeros)({at[0], group});
+    return dequantized(packed_code(codes, {at[0]}, at[1], type), type.bits, zero, scales({at[0], group}), scales.dtype);
+  });
+  Tensor& sums = einsum(graph, "...k,nk->...n", {&op[0], &weight});
+  if (!op.has(5)) return sums;
+  return graph.map(sums.dtype, {&sums, &graph.reshape(op[5], {rows})}, [](const Exprs& x) { return x[0] + x[1]; });
+}
+
+}  // namespace
+
+std::vector<Rule> quantization_rules() {
+  return {
+      {"DequantizeLinear", "axis block_size output_dtype", dequantize},
+      {"QuantizeLinear", "axis block_size output_dtype precision=0 saturate", quantize},
+      {"com.microsoft.MatMulNBits", "K N bits=2|4|8 block_size accuracy_level", matmul_n_bits},
+  };
+}
+
+}  // namespace bitlathe::graph::onnx

@@ -1,0 +1,253 @@
+#include "graph/plan.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "bitlathe/matmul.hpp"
+#include "graph/arena.hpp"
+#include "graph/fold.hpp"
+#include "graph/kernels.hpp"
+#include "ops/packed_weight.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "support/error.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+using Role = Tensor::Role;
+
+constexpr std::int64_t most_on_gpu = (std::int64_t{1} << 31) - (1 << 16);  // elements; its kernels count in int32
+
+Tensor& root_of(Tensor& tensor) { return tensor.host != nullptr ? *tensor.host : tensor; }
+
+// Whether a copy takes other steps through what it reads than through what it writes.
+bool changes_order(const Group& group) {
+  return !group.body->is_constant &&
+         !std::ranges::is_sorted(group.loops, std::greater(), std::bind_front(step_in_memory, flattened(group.body)));
+}
+
+struct Launch {
+  Request request;
+  std::vector<ArrayView> arrays;
+  Shape numbers;
+  const Executable* executable = nullptr;
+
+  void run(Stream stream) const try {
+    std::vector<Argument> arguments(arrays.begin(), arrays.end());
+    arguments.insert(arguments.end(), numbers.begin(), numbers.end());
+    executable->run(arguments, stream);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("an index lies outside") == std::string_view::npos) throw;
+    throw value_error("an index lies outside the tensor that it picks from");
+  }
+};
+
+class Planner {
+ public:
+  Planner(Graph& graph, const Settings& settings, Shared& shared)
+      : graph_(&graph), settings_(&settings), device_(settings.device), shared_(&shared) {}
+
+  Plan run() {
+    choose_library(*graph_, *settings_);
+    fuse(*graph_, *settings_);
+    place_parts(*graph_);
+    std::vector<Group> groups;
+    for (Tensor* tensor : graph_->tensors) {
+      if (tensor->body && !tensor->is_constant)
+        fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)));
+    }
+    propagate_layouts(*graph_, groups, *settings_);
+    for (const Group& group : groups) groups_[group.result] = &group;
+    order_steps();
+    plan_memory();
+    for (Tensor* input : graph_->inputs) {
+      const bool is_array = input->role == Role::input && places_.contains(input);
+      plan_.inputs.push_back(is_array ? view_of({input, input->shape, input->strides}) : ArrayView{});
+      plan_.weights.push_back(given_weights_[input] = std::make_shared<std::optional<Weight>>());
+    }
+    for (Tensor* tensor : results_) add_step(*tensor);
+    for (Tensor* output : graph_->outputs) plan_.outputs.push_back(view_of({output, output->shape, output->strides}));
+    compile();
+    return std::move(plan_);
+  }
+
+ private:
+  // The library's matmul takes any strides, so its x needs no copy if it is a matrix already.
+  void order_steps() {
+    std::set<Tensor*> loaded;
+    for (Tensor* tensor : graph_->tensors) {
+      if (tensor->body && !tensor->is_constant)
+        std::ranges::copy(tensor->sources(), std::inserter(loaded, loaded.end()));
+      if (tensor->role != Role::product) continue;
+      Tensor* x = tensor->parts[0];
+      const Expr body = flattened(x->body);
+      const auto strides = body->kind == Kind::load ? linear_in(body->operands[0], axes_of(x->shape)) : std::nullopt;
+      if (strides) matrices_.insert({x, {body->tensor, x->shape, {(*strides)[0], (*strides)[1]}, strides->back()}});
+    }
+    std::ranges::copy_if(graph_->tensors, std::back_inserter(results_), [&](Tensor* tensor) {
+      return tensor->role == Role::weight
+                 ? loaded.contains(tensor)
+                 : tensor->role == Role::product || (groups_.contains(tensor) && !matrices_.contains(tensor));
+    });
+  }
+
+  [[nodiscard]] Window matrix_of(Tensor& x) const {
+    return matrices_.contains(&x) ? matrices_.at(&x) : Window{&x, x.shape, x.strides};
+  }
+
+  [[nodiscard]] std::vector<Tensor*> reads_of(Tensor& result) const {
+    return result.role == Role::product ? std::vector{matrix_of(*result.parts[0]).tensor} : result.sources();
+  }
+
+  void plan_memory() {
+    std::vector<Lease> leases;
+    std::map<Tensor*, std::size_t> numbers;
+    const auto use = [&](Tensor& tensor, int step) {
+      Tensor& root = root_of(tensor);
+      if (device_->facts.target.family != Family::cpu && root.count() > most_on_gpu)
+        throw value_error("a tensor of shape {} is too large for a GPU's kernels, which count to 2^31",
+                          bracketed(root.shape));
+      if (root.is_constant) return;
+      if (numbers.try_emplace(&root, leases.size()).second)
+        leases.push_back({root.count() * size_of(root.storage), root.role == Role::input ? 0 : step, step});
+      leases[numbers[&root]].last = step;
+    };
+    for (int step = 0; step < std::ssize(results_); ++step) {
+      use(*results_[step], step);
+      for (Tensor* source : reads_of(*results_[step])) use(*source, step);
+    }
+    for (Tensor* output : graph_->outputs) use(*output, static_cast<int>(results_.size()));
+    plan_.arena_size = place_leases(leases);
+    if (!shared_->arena || plan_.arena_size > shared_->arena_size) {
+      const std::int64_t size = std::max(plan_.arena_size, shared_->arena_size * 3 / 2);
+      std::tie(shared_->arena, shared_->arena_size) = std::pair(device_->allocate(size), size);
+    }
+    plan_.held.push_back(shared_->arena);
+    for (const auto& [root, number] : numbers)
+      places_[root] = static_cast<std::byte*>(shared_->arena.get()) + leases[number].offset;
+  }
+
+  std::byte* place_of_constant(Tensor& tensor) {
+    const std::string key =
+        text("{} {} {} {}", tensor.key.first, tensor.key.second, bracketed(tensor.strides), name_of(tensor.storage));
+    Buffer buffer = shared_->constants[key].lock();
+    if (!buffer) {
+      Shape shape;
+      Exprs index(tensor.rank());
+      for (const int position : tensor.order) shape.push_back(tensor.shape[position]);
+      for (std::size_t i = 0; i < shape.size(); ++i)
+        index[tensor.order[i]] = axis(static_cast<std::int64_t>(i), shape[i]);
+      const Expr values = tensor.body ? substitute(tensor.body, axes_of(tensor.shape), index) : tensor(index);
+      shared_->constants[key] = buffer = device_->allocate(tensor.count() * size_of(tensor.storage));
+      const Array folded = fold(values, shape, tensor.storage, device_->facts.memory == "cpu" ? buffer.get() : nullptr);
+      if (folded.memory) device_->upload(buffer.get(), folded.view.data, bytes_of(folded.view), nullptr);
+    }
+    return static_cast<std::byte*>(plan_.held.emplace_back(buffer).get());
+  }
+
+  ArrayView view_of(const Window& window) {
+    Tensor& tensor = *window.tensor;
+    std::byte* first = tensor.is_constant ? place_of_constant(tensor) : places_.at(&root_of(tensor));
+    return {first + (tensor.offset + window.offset) * size_of(tensor.storage), tensor.storage, window.shape,
+            window.strides, device_->facts.memory};
+  }
+
+  std::function<const Weight&()> weight_of(Tensor& tensor) {
+    if (!tensor.pack) return [given = given_weights_.at(&tensor)]() -> const Weight& { return **given; };
+    std::shared_ptr<Weight> weight = shared_->weights[tensor.key].lock();
+    if (!weight)
+      shared_->weights[tensor.key] = weight = std::make_shared<Weight>(tensor.pack().to(device_->facts.name));
+    return [weight]() -> const Weight& { return *weight; };
+  }
+
+  std::shared_ptr<Launch> launch_of(const KernelText& kernel) {
+    std::string outline = kernel.form;  // whatever its tiles
+    std::erase_if(outline, [](char c) { return c >= '0' && c <= '9'; });
+    const Key form = key_of(outline);
+    auto& [values, open] =
+        shared_->forms
+            .try_emplace({form, counts_[form]++}, Shared::Form{kernel.values, std::vector<bool>(kernel.values.size())})
+            .first->second;
+    const auto launch = launches_.emplace_back(std::make_shared<Launch>());
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      open[i] = open[i] || values[i] != kernel.values[i];
+      if (open[i]) launch->numbers.push_back(kernel.values[i]);
+    }
+    launch->request = {"", "fused", {}, {make_source("<model>", kernel.source(open))}};
+    for (const Window& window : kernel.windows) {
+      const std::string name = text("t{}.aligned", launch->arrays.size());
+      const bool is_aligned = has_aligned_rows(launch->arrays.emplace_back(view_of(window)));
+      if (window.shape.size() > 1 && !is_aligned) launch->request.constants[name] = false;
+    }
+    return launch;
+  }
+
+  void add_step(Tensor& result) {
+    Step step{"dequantize", {}, result.name, result.storage, result.shape, result.order};
+    for (const auto& [position, type] : result.operators) step.operators.push_back(type);
+    for (Tensor* source : reads_of(result)) {
+      const std::vector<std::string>& writers = writers_[&root_of(*source)];
+      if (source->role == Role::input) step.reads.push_back(source->name);
+      step.reads.insert(step.reads.end(), writers.begin(), writers.end());
+    }
+    writers_[&root_of(result)].push_back(std::to_string(plan_.steps.size() + 1));
+    const ArrayView y = view_of({&result, result.shape, result.strides});
+    if (result.role == Role::weight) {
+      step.run = [y, weight = weight_of(result)](Stream stream) { dequantize(weight().packed(), y, stream); };
+    } else if (result.role == Role::product) {
+      std::tie(step.kind, step.sizes) =
+          std::pair("library", Shape{1, y.shape[0], y.shape[1], result.parts[0]->shape[1]});
+      step.run = [x = view_of(matrix_of(*result.parts[0])), y, weight = weight_of(*result.parts[1])](Stream stream) {
+        matmul(x, weight(), y, {.stream = stream});
+      };
+    } else {
+      const Group& group = *groups_.at(&result);
+      const auto& product = group.product;
+      step.kind = product ? "product" : group.body->kind == Kind::load && is_view(group.body) ? "copy" : "loops";
+      step.converts = step.kind == "copy" && changes_order(group);
+      if (product)
+        step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
+                      count_of(product->depth)};
+      step.run = std::bind_front(&Launch::run,
+                                 launch_of((product ? product_kernel : loops_kernel)(*graph_, group, *settings_)));
+    }
+    plan_.steps.push_back(std::move(step));
+  }
+
+  void compile() {
+    std::map<std::string, std::vector<Launch*>> alike;
+    for (const auto& launch : launches_) alike[launch->request.key()].push_back(launch.get());
+    std::vector<const std::vector<Launch*>*> distinct;
+    for (const auto& entry : alike) distinct.push_back(&entry.second);
+    cpu::parallel_for(std::ssize(distinct), [&](std::int64_t i) {
+      const Executable& executable = device_->executable(distinct[i]->front()->request);
+      for (Launch* launch : *distinct[i])
+        std::tie(launch->executable, launch->request) = std::pair(&executable, Request{});
+    });
+  }
+
+  Graph* graph_;
+  const Settings* settings_;
+  Device* device_;
+  Shared* shared_;
+  Plan plan_;
+  std::vector<Tensor*> results_;  // of the steps
+  std::map<Tensor*, const Group*> groups_;
+  std::map<Tensor*, Window> matrices_;
+  std::map<Tensor*, std::byte*> places_;
+  std::map<Tensor*, std::shared_ptr<std::optional<Weight>>> given_weights_;
+  std::map<Tensor*, std::vector<std::string>> writers_;
+  std::map<Key, int> counts_;
+  std::vector<std::shared_ptr<Launch>> launches_;
+};
+
+}  // namespace
+
+Plan make_plan(Graph& graph, const Settings& settings, Shared& shared) {
+  std::erase_if(shared.constants, [](const auto& entry) { return entry.second.expired(); });
+  return Planner(graph, settings, shared).run();
+}
+
+}  // namespace bitlathe::graph

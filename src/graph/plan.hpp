@@ -1,0 +1,47 @@
+// A graph made ready to run: its kernels compiled, its constants on the device, and a place for each tensor.
+#pragma once
+
+#include "graph/passes.hpp"
+
+namespace bitlathe::graph {
+
+struct Step {
+  std::string kind;  // "product", "loops", "library" or "dequantize"; "copy" for loops that only move elements
+  std::vector<std::string> operators;
+  std::string name;  // of the result
+  DType dtype;
+  Shape shape;
+  std::vector<int> order;
+  bool converts = false;                // it is a copy between two orders
+  Shape sizes = {};                     // a product's batch, rows, columns and depth
+  std::vector<std::string> reads = {};  // steps by number, and inputs by name
+  std::function<void(Stream)> run = {};
+};
+
+// What a model's plans share. They never run at the same time.
+struct Shared {
+  struct Form {
+    Shape values;
+    std::vector<bool> open;  // the numbers that have differed between plans
+  };
+
+  std::map<std::string, std::weak_ptr<void>> constants;
+  std::map<Key, std::weak_ptr<Weight>> weights;
+  std::map<std::pair<Key, int>, Form> forms;  // by the kernel's text, and how many before it in a plan have the same
+  Buffer arena;
+  std::int64_t arena_size = 0;
+};
+
+struct Plan {
+  std::vector<ArrayView> inputs;                                // where each is to be put; no data if nothing reads it
+  std::vector<std::shared_ptr<std::optional<Weight>>> weights;  // or, for a Weight, this
+  std::vector<ArrayView> outputs;
+  std::vector<Step> steps;
+  std::int64_t arena_size = 0;
+  std::vector<std::shared_ptr<void>> held;  // the arena, and then constants
+  std::function<void(Stream)> replay;       // all steps, once they have run one by one
+};
+
+Plan make_plan(Graph& graph, const Settings& settings, Shared& shared);
+
+}  // namespace bitlathe::graph
