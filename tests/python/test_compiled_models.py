@@ -1,0 +1,324 @@
+"""Whole models beside onnxruntime, and the kernels that they become."""
+
+import os
+import random
+from pathlib import Path
+
+import bitlathe as bl
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from conftest import DATA, command, python
+from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+
+
+def residual(net):
+    x = net.Relu(net.convolved(net.input("x", net.normal(2, 3, 13, 11)), 3, 16, 5, strides=[2, 2]))
+    x = net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4)
+    y = net.convolved(net.Relu(net.convolved(x, 16, 32, 3, strides=[2, 2])), 32, 72, 1)
+    x = net.Relu(net.Add(y, net.convolved(x, 16, 72, 1, strides=[2, 2])))
+    return net.save(net.Gemm(net.Flatten(net.GlobalAveragePool(x)), net.normal(10, 72), net.normal(10), transB=1))
+
+
+def branching(net):
+    """As Inception and then DenseNet join their branches."""
+    x = net.Relu(net.convolved(net.input("x", net.normal(1, 3, 7, 6)), 3, 16, 3))
+    pooled = net.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4)
+    x = net.Concat(net.Relu(net.convolved(x, 16, 8, 1)), net.convolved(x, 16, 8, 3, dilations=[1, 1]), pooled, axis=1)
+    for channels in (32, 40):
+        x = net.Concat(x, net.convolved(net.Relu(x), channels, 8, 1), axis=1)
+    return net.save(net.Softmax(net.GlobalMaxPool(x), axis=1))
+
+
+def mobile(net):
+    x = net.HardSwish(net.convolved(net.input("x", net.normal(1, 4, 6, 7)), 4, 24, 1))
+    x = net.Clip(net.convolved(x, 24, 24, 3, group=24), 0.0, 6.0)
+    x = net.Mul(x, net.HardSigmoid(net.convolved(net.GlobalAveragePool(x), 24, 24, 1)))
+    return net.save(net.Relu(net.convolved(x, 24, 18, 3, group=3)))
+
+
+def transformer(net, shape=None):
+    tokens = net.input("tokens", net.rng.integers(-50, 50, (2, 19)), shape)
+    x = net.Gather(net.normal(50, 64), tokens)
+    parts = net.Split(
+        net.linear(net.LayerNormalization(x, net.normal(64), net.normal(64)), 64, 192), axis=2, outputs=3, num_outputs=3
+    )
+    q, k, v = (net.Reshape(part, [0, 0, 4, 16]) for part in parts)
+    scores = net.MatMul(net.Transpose(q, perm=[0, 2, 1, 3]), net.Transpose(k, perm=[0, 2, 3, 1]))
+    count = net.Shape(tokens, start=1)
+    hidden = net.Trilu(net.Expand(-1e4, net.Concat(count, count, axis=0)), 1)
+    weights = net.Softmax(net.Add(net.Div(scores, 4.0), hidden))
+    mixed = net.Transpose(net.MatMul(weights, net.Transpose(v, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    x = net.Add(x, net.linear(net.Reshape(mixed, [0, 0, -1]), 64, 64))
+    return net.save(net.Add(x, net.linear(net.Gelu(net.linear(x, 64, 80)), 80, 64)))
+
+
+# The kinds of kernel that each must become: no operator that only moves or scales elements has one of its own.
+MODELS = {
+    residual: "product loops product product product loops product",
+    branching: "product product product loops loops product loops product loops loops",
+    mobile: "product loops loops product loops product",
+    transformer: "loops loops product product loops product product product product",
+}
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_a_model_agrees_with_onnxruntime(build, device, tmp_path):
+    net = Net(tmp_path)
+    check(build(net), net.inputs, device)
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_on_tensor_cores(build, gpu, tmp_path):
+    net = Net(tmp_path)
+    check(build(net), net.inputs, gpu, 1e-2, dtype="float16")
+
+
+def test_in_bfloat16_on_the_cpu(tmp_path):
+    net = Net(tmp_path)
+    check(residual(net), net.inputs, "cpu", 3e-2, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("level", ["scalar", "avx2"])
+def test_on_a_lower_instruction_set(level, tmp_path):
+    script = f"""
+        import sys; sys.path.append({str(Path(__file__).parent)!r})
+        from pathlib import Path
+        from onnx_graphs import Net, check
+        net = Net(Path({str(tmp_path)!r}))
+        x = net.convolved(net.input("x", net.normal(1, 40, 9, 7)), 40, 20, 3)
+        check(net.save(net.MatMul(x, net.Transpose(x, perm=[0, 1, 3, 2]))), net.inputs)
+    """
+    done = python(script, BITLATHE_TARGET=f"cpu:{level}")
+    if "lacks those instructions" in done.stderr:
+        pytest.skip(f"this processor has no {level}")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("build", MODELS)
+def test_what_is_fused(build, tmp_path):
+    assert (
+        " ".join(kernel["kind"] for kernel in kernels_of(build(Net(tmp_path)), "--device", "sim:sm_80"))
+        == MODELS[build]
+    )
+
+
+def test_channels_go_innermost_and_the_command_shows_it(tmp_path):
+    path = residual(Net(tmp_path))
+    assert {tuple(kernel["order"]) for kernel in kernels_of(path)[:5]} == {(0, 2, 3, 1)}
+    shown = command("run", path, "--explain", "--profile").stdout
+    assert (
+        "Conv + BatchNormalization + Relu  (84 x 16 x 75)" in shown and "float32 [2, 16, 7, 6] as [0, 2, 3, 1]" in shown
+    )
+
+
+@pytest.mark.parametrize(("fuses", "propagates"), [(False, True), (True, False)])
+@pytest.mark.parametrize("build", [branching, transformer])
+def test_the_benchmark_s_switches_change_no_result(build, fuses, propagates, tmp_path):
+    net = Net(tmp_path)
+    model = bl.Model(*bl._core.compile_model(os.fsencode(build(net)), "sim:sm_80", None, "float32", fuses, propagates))
+    assert_agrees(model.run(net.inputs), expected_of(net.path, net.inputs))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in LIGHT.glob("*.onnx")))
+def test_the_light_models_of_the_onnx_package(name, tmp_path):
+    done = command("run", LIGHT / f"{name}.onnx", "--explain", "--runs", "1", "-o", tmp_path / "out.safetensors")
+    assert done.returncode == 0, done.stderr
+    assert "of which 0 only convert a layout" in done.stdout or "shufflenet" in name
+    (result,), expected = (
+        bl.load(tmp_path / "out.safetensors").values(),
+        onnx.load_tensor(LIGHT / f"{name}_output_0.pb"),
+    )
+    if "densenet" not in name:  # the others end in a softmax of equal numbers, whatever their input
+        np.testing.assert_allclose(result, onnx.numpy_helper.to_array(expected), rtol=1e-3)
+
+
+def test_open_shapes_share_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("BITLATHE_CACHE_DIR", str(tmp_path / "cache"))
+    net, counts = Net(tmp_path), []
+    model = bl.compile_model(transformer(net, ["batch", "count"]))
+    for shape in [(1, 17), (1, 18), (1, 23), (1, 31), (1, 17)]:
+        inputs = {"tokens": net.rng.integers(0, 50, shape)}
+        assert_agrees(model.run(inputs), expected_of(net.path, inputs))
+        counts.append(len(list((tmp_path / "cache").iterdir())))
+    assert counts[1] > counts[0] and counts[-1] == counts[1]
+
+
+def test_arrays_of_any_kind_and_strides(tmp_path):
+    torch, net = pytest.importorskip("torch"), Net(tmp_path)
+    x = net.input("x", net.normal(4, 6))
+    model = bl.compile_model(net.save(x, y := net.Neg(x), net.Shape(x)))
+    given = net.normal(6, 8).T[::-2]
+    first, again = model.run({"x": given}), model.run({"x": torch.from_numpy(2 * given)})
+    assert_agrees(first, [given, -given, np.array([4, 6])], 0)
+    assert torch.equal(again[y], torch.from_numpy(-2 * given))
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4"])
+def test_weights_are_rounded_as_quantize_rounds_them(name, device, tmp_path):
+    net = Net(tmp_path)
+    w, vocabulary, x = net.normal(64, 256), net.normal(1030, 64), net.input("x", net.normal(2, 3, 256))
+    path = net.save(net.MatMul(net.Relu(net.MatMul(x, w.T)), vocabulary.T))
+    first, second = (np.asarray(bl.quantize(a, dtype).dequantize()) for a, dtype in ((w, name), (vocabulary, "int8")))
+    assert_agrees(
+        bl.compile_model(path, device, weights=name).run(net.inputs), [(net.inputs["x"] @ first.T).clip(0) @ second.T]
+    )
+
+
+def n_bits(net, bits, zeros):
+    codes = net.rng.integers(0, 256, (20, 3, 4 * bits), np.uint8)
+    more = {
+        "packed": [net.rng.integers(0, 256, (20, (3 * bits + 7) // 8), np.uint8)],
+        "float": [net.normal(20, 3)],
+        "": [],
+    }
+    x = net.input("x", net.normal(5, 90))
+    return net.MatMulNBits(
+        x, codes, net.normal(20, 3), *more[zeros], K=90, N=20, bits=bits, block_size=32, domain="com.microsoft"
+    )
+
+
+def blocks_of_int4(net):
+    codes, zeros = (net.rng.integers(-8, 8, shape).astype(ml_dtypes.int4) for shape in ((96, 21), (3, 21)))
+    return net.MatMul(
+        net.input("x", net.normal(5, 96)), net.DequantizeLinear(codes, net.normal(3, 21), zeros, axis=0, block_size=32)
+    )
+
+
+def quantized_convolution(net, size):
+    x = net.DequantizeLinear(
+        net.QuantizeLinear(net.input("x", net.normal(1, 32, 5, 4)), 0.03, np.uint8(120)), 0.03, np.uint8(120)
+    )
+    return net.Conv(
+        x, net.DequantizeLinear(net.rng.integers(-128, 128, (18, 32, size, size), np.int8), net.normal(18), axis=0)
+    )
+
+
+QUANTIZED = {
+    "4 bits": (lambda net: n_bits(net, 4, ""), "library"),
+    "4 bits, packed zeros": (lambda net: n_bits(net, 4, "packed"), "library"),
+    "4 bits, float zeros": (lambda net: n_bits(net, 4, "float"), "library"),
+    "8 bits": (lambda net: n_bits(net, 8, "packed"), "library"),
+    "2 bits": (lambda net: n_bits(net, 2, ""), "library"),
+    "blocks of int4": (blocks_of_int4, "library"),
+    "pointwise": (lambda net: quantized_convolution(net, 1), "library"),
+    "3 x 3": (lambda net: quantized_convolution(net, 3), "product"),
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantized_weights(name, device, tmp_path):
+    net, (build, kind) = Net(tmp_path), QUANTIZED[name]
+    check(net.save(build(net)), net.inputs, device)
+    assert kind in [kernel["kind"] for kernel in kernels_of(net.path, "--device", device)]
+
+
+@pytest.mark.parametrize("name", ["bmm", "mm", "mm2"])
+def test_matmul_n_bits_with_its_weights_as_inputs(name):
+    path = DATA / f"slices/onnx_matmulnbits_{name}.onnx"
+    if not path.exists():
+        pytest.skip("the outside test data is not here")
+    model, arrays = (
+        bl.compile_model(path),
+        pytest.importorskip("safetensors.numpy").load_file(path.with_suffix(".safetensors")),
+    )
+    assert_agrees(model.run({name: arrays[name] for name in model.inputs}), [arrays["expected_output"]])
+
+
+class RandomNet:
+    """Each step takes some of the tensors so far, all of four axes."""
+
+    def __init__(self, net, seed):
+        self.net, self.random = net, random.Random(seed)
+        shape = tuple(self.random.choice([1, 2, 3, 4, 6, 17]) for _ in range(4))
+        self.tensors = [(net.input("x", net.normal(*shape)), shape)]
+        while len(self.tensors) < 10:
+            x, shape = self.random.choice(self.tensors[-3:])
+            steps = [
+                self.transpose,
+                self.reshape,
+                self.cut,
+                self.pad,
+                self.join,
+                self.reduce,
+                self.multiply,
+                self.convolve,
+            ]
+            name, shape = self.random.choice([*steps, self.combine, self.combine])(
+                x, list(shape), self.random.randrange(4)
+            )
+            if np.prod(shape) < 6000:
+                self.tensors.append((name, tuple(shape)))
+
+    def like(self, shape):
+        return self.random.choice([name for name, own in self.tensors if own == tuple(shape)])
+
+    def transpose(self, x, shape, axis):
+        order = self.random.sample(range(4), 4)
+        return self.net.Transpose(x, perm=order), [shape[i] for i in order]
+
+    def reshape(self, x, shape, axis):
+        self.random.shuffle(shape)
+        factor = self.random.choice([f for f in (1, 2, 3, shape[axis]) if shape[axis] % f == 0])
+        shape[axis], shape[axis - 1] = shape[axis] // factor, shape[axis - 1] * factor
+        return self.net.Reshape(x, shape), shape
+
+    def cut(self, x, shape, axis):
+        start, step = self.random.randrange(shape[axis]), self.random.choice([1, 2, -1, -3])
+        shape[axis] = len(range(shape[axis])[start::step])
+        return self.net.Slice(x, [start], [9999 * step], [axis], [step]), shape
+
+    def pad(self, x, shape, axis):
+        mode = self.random.choice(["constant", "edge", "wrap", "reflect"] if shape[axis] > 2 else ["constant", "edge"])
+        shape[axis] += 3
+        return self.net.Pad(x, [1, 2], 0.5, [axis], mode=mode), shape
+
+    def join(self, x, shape, axis):
+        other = self.like(shape)
+        shape[axis] *= 2
+        return self.net.Concat(x, other, axis=axis), shape
+
+    def reduce(self, x, shape, axis):
+        if self.random.random() < 0.3:
+            return self.net.Softmax(x, axis=axis), shape
+        axes = sorted({axis, self.random.randrange(4)})
+        result = getattr(self.net, self.random.choice(["ReduceMean", "ReduceMax"]))(x, axes)
+        if self.random.random() < 0.6:
+            return self.net.Add(self.like(shape), result), shape
+        return result, [1 if i in axes else extent for i, extent in enumerate(shape)]
+
+    def multiply(self, x, shape, axis):
+        if axis < 2:
+            other = self.net.Tanh(self.net.Transpose(self.like(shape), perm=[0, 1, 3, 2]))
+            return self.net.MatMul(self.net.Tanh(x), other), [*shape[:3], shape[2]]
+        if axis == 2:
+            return self.net.MatMul(self.net.normal(5, shape[2]), x), [*shape[:2], 5, shape[3]]
+        return self.net.linear(x, shape[3], 18), [*shape[:3], 18]
+
+    def convolve(self, x, shape, axis):
+        group, stride = self.random.choice([g for g in (1, 2, shape[1]) if shape[1] % g == 0]), 1 + axis % 2
+        filters = group * self.random.choice([1, 4])
+        result = self.net.convolved(x, shape[1], filters, self.random.choice([1, 3]), group, strides=[stride, 1])
+        return result, [shape[0], filters, -(-shape[2] // stride), shape[3]]
+
+    def combine(self, x, shape, axis):
+        other = self.like(shape) if axis else self.net.normal(shape[2], 1)
+        return getattr(self.net, self.random.choice(["Add", "Mul", "Max"]))(self.net.Tanh(x), other), shape
+
+
+COUNT = int(os.environ.get("BITLATHE_TEST_PROGRAMS", 24))
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_a_random_graph(seed, tmp_path):
+    net = Net(tmp_path, seed=seed)
+    tensors = RandomNet(net, seed).tensors
+    check(
+        net.save(*{name: 0 for name, _ in [tensors[-1], tensors[-2], tensors[4]]}),
+        net.inputs,
+        "cpu" if seed % 4 == 0 else "sim:sm_90",
+        2e-4,
+    )
