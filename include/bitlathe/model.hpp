@@ -31,6 +31,12 @@ class Model {
   // If an input's shape is left open, kernels are compiled when it is run.
   static Model compile(const std::filesystem::path& path, const ModelOptions& options = {});
 
+  // What `save` wrote. The file holds native code, so open only one that you trust.
+  static Model load(const std::filesystem::path& path, std::string_view device = "cpu");
+
+  // The model, its options, and the kernels for the shapes that it has met. The old file stays until the new is whole.
+  void save(const std::filesystem::path& path) const;
+
   explicit Model(std::shared_ptr<CompiledModel> compiled) : compiled_(std::move(compiled)) {}
 
   [[nodiscard]] std::vector<std::string> inputs() const;

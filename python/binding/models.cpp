@@ -15,15 +15,31 @@ Reference names_from(const std::vector<std::string>& names) {
       names, [](const std::string& name) { return PyUnicode_DecodeUTF8(name.c_str(), std::ssize(name), "replace"); });
 }
 
+Reference described(const Model& model) {
+  return own(Py_BuildValue("OOO", capsule(model, model_name).get(), names_from(model.inputs()).get(),
+                           names_from(model.outputs()).get()));
+}
+
 Reference compile_model(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
   graph::Settings settings = settings_for({string_of("the device", in[1]),
                                            in[2] == Py_None ? std::nullopt : std::optional(string_of("weights", in[2])),
                                            dtype_of("dtype", in[3])});
   std::tie(settings.fuses, settings.propagates) = std::pair(truth_of(in[4]), truth_of(in[5]));
-  const Model model(without_lock([&] { return std::make_shared<CompiledModel>(path, settings); }));
-  return own(Py_BuildValue("OOO", capsule(model, model_name).get(), names_from(model.inputs()).get(),
-                           names_from(model.outputs()).get()));
+  return described(Model(without_lock([&] { return std::make_shared<CompiledModel>(path, settings); })));
+}
+
+Reference open_model(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  const std::string device = string_of("the device", in[1]);
+  return described(without_lock([&] { return Model::load(path, device); }));
+}
+
+Reference save_model(Arguments in) {
+  const Model& model = inside<Model>(in[0], model_name);
+  const std::filesystem::path path = path_of(in[1]);
+  without_lock([&] { model.save(path); });
+  return none();
 }
 
 Reference run_model(Arguments in) {
@@ -60,6 +76,8 @@ Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::su
 
 std::vector<PyMethodDef> model_functions() {
   return {method<compile_model, 6>("compile_model"),
+          method<open_model, 2>("open_model"),
+          method<save_model, 2>("save_model"),
           method<run_model, 4>("run_model"),
           method<einsum, 5>("einsum"),
           method<onnx_operators, 0>("onnx_operators"),

@@ -10,7 +10,7 @@ from bitlathe._core import version as __version__
 from bitlathe._experts import experts
 from bitlathe._kernel import kernel
 from bitlathe._matmul import matmul, warmup
-from bitlathe._model import Model, compile_model, einsum
+from bitlathe._model import Model, compile_model, einsum, load_model
 from bitlathe._weight import Weight, codebook, concat, quantize
 from bitlathe.errors import Error
 
@@ -27,6 +27,7 @@ __all__ = [
     "experts",
     "kernel",
     "load",
+    "load_model",
     "matmul",
     "quantize",
     "save",

@@ -1,4 +1,4 @@
-"""`bl.compile_model` and `bl.einsum`."""
+"""`bl.compile_model`, `bl.load_model` and `bl.einsum`."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -39,12 +39,21 @@ class Model:
         results = _core.run_model(self._handle, borrowed, stream_of(*arrays), _has_torch_threads(arrays))
         return {name: _like(arrays, result) for name, result in zip(self.outputs, results, strict=True)}
 
+    def save(self, path: AnyPath) -> None:
+        """Writes the model, its options, and the kernels for the shapes that it has met, for `bl.load_model`."""
+        _core.save_model(self._handle, _encoded(path))
+
 
 def compile_model(path: AnyPath, device: Any = "cpu", weights: str | None = None, dtype: Any = None) -> Model:
     """Compiles an ONNX file. `weights`, such as "int4", quantizes its constant matrices. `dtype`, such as "float16", is
     what float32 is stored and multiplied as inside it."""
     floats = "float32" if dtype is None else dtype_name(dtype)
     return Model(*_core.compile_model(_encoded(path), device_name(device), weights, floats, True, True))
+
+
+def load_model(path: AnyPath, device: Any = "cpu") -> Model:
+    """Opens what `Model.save` wrote. The file holds native code, so open only one that you trust."""
+    return Model(*_core.open_model(_encoded(path), device_name(device)))
 
 
 def einsum(equation: str, *operands: Any, device: Any = None) -> Any:

@@ -65,6 +65,7 @@ Json describe(const graph::Program::Report& report) {
                 {"shape", step.shape},       {"order", step.order},
                 {"converts", step.converts}, {"reads", step.reads}};
     if (!step.sizes.empty()) kernel["sizes"] = step.sizes;
+    if (step.source) kernel["source"] = step.source->text;
     if (!report.seconds.empty()) kernel["microseconds"] = 1e6 * report.seconds[kernels.size()];
     kernels.push_back(kernel);
   }

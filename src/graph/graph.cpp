@@ -37,10 +37,6 @@ Key key_of(const Tensor& tensor, std::string_view content) {
   return graph::key_of(text("{} {} {}", name_of(tensor.dtype), bracketed(tensor.shape), content));
 }
 
-std::string_view bytes_in(const Array& array) {
-  return {static_cast<const char*>(array.view.data), static_cast<std::size_t>(bytes_of(array.view))};
-}
-
 }  // namespace
 
 std::int64_t Tensor::count() const { return element_count(shape); }
@@ -92,7 +88,7 @@ Tensor& Graph::narrowed(Tensor& tensor, int bits) {
 
 Tensor& Graph::constant(Array data, std::string_view identity) {
   Tensor tensor{.role = Tensor::Role::given, .dtype = data.view.dtype, .shape = data.view.shape, .is_constant = true};
-  tensor.key = key_of(tensor, identity.empty() ? bytes_in(data) : identity);
+  tensor.key = key_of(tensor, identity.empty() ? letters_in(data) : identity);
   tensor.data = std::move(data);
   return add(std::move(tensor));
 }

@@ -37,14 +37,14 @@ graph::Settings settings_for(const ModelOptions& options) {
   return {&device_named(options.device), options.weights, options.dtype};
 }
 
-CompiledModel::CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
-    : file(graph::onnx::read(path)),
+CompiledModel::CompiledModel(graph::onnx::File given, const graph::Settings& settings)
+    : file(std::move(given)),
       program(settings, names_of(file.inputs), std::bind_front(graph::onnx::import, std::cref(file))) {
   graph::onnx::check(file);
-  std::vector<graph::Input> inputs;
+  graph::Program::Outline inputs;
   for (const Port& port : file.inputs) {
     if (!port.shape || std::ranges::count(*port.shape, -1) > 0) return;
-    inputs.emplace_back(ArrayView{nullptr, graph::onnx::type_numbered(port.type).dtype, *port.shape});
+    inputs.push_back({{nullptr, graph::onnx::type_numbered(port.type).dtype, *port.shape}, {}});
   }
   program.prepare(inputs);
 }

@@ -8,7 +8,9 @@
 namespace bitlathe {
 
 struct CompiledModel {
-  CompiledModel(const std::filesystem::path& path, const graph::Settings& settings);
+  CompiledModel(graph::onnx::File given, const graph::Settings& settings);
+  CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
+      : CompiledModel(graph::onnx::read(path, graph::onnx::files_at(path)), settings) {}
 
   // In the model's order, once each is known to have the type and the shape that the model declares.
   [[nodiscard]] std::vector<graph::Input> in_order(const NamedViews& inputs) const;

@@ -163,7 +163,7 @@ class Planner {
   }
 
   std::shared_ptr<Launch> launch_of(const KernelText& kernel) {
-    std::string outline = kernel.form;  // whatever its tiles
+    std::string outline = kernel.form + std::string(kernel.values.size(), ' ');  // whatever its tiles
     std::erase_if(outline, [](char c) { return c >= '0' && c <= '9'; });
     const Key form = key_of(outline);
     auto& [values, open] =
@@ -210,8 +210,9 @@ class Planner {
       if (product)
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
                       count_of(product->depth)};
-      step.run = std::bind_front(&Launch::run,
-                                 launch_of((product ? product_kernel : loops_kernel)(*graph_, group, *settings_)));
+      const auto launch = launch_of((product ? product_kernel : loops_kernel)(*graph_, group, *settings_));
+      step.source = launch->request.program[0];
+      step.run = std::bind_front(&Launch::run, launch);
     }
     plan_.steps.push_back(std::move(step));
   }
@@ -226,6 +227,7 @@ class Planner {
       for (Launch* launch : *distinct[i])
         std::tie(launch->executable, launch->request) = std::pair(&executable, Request{});
     });
+    for (const auto* launches : distinct) plan_.kernels.push_back(launches->front()->executable);
   }
 
   Graph* graph_;

@@ -12,9 +12,10 @@ struct Step {
   DType dtype;
   Shape shape;
   std::vector<int> order;
-  bool converts = false;                // it is a copy between two orders
-  Shape sizes = {};                     // a product's batch, rows, columns and depth
-  std::vector<std::string> reads = {};  // steps by number, and inputs by name
+  bool converts = false;                          // it is a copy between two orders
+  Shape sizes = {};                               // a product's batch, rows, columns and depth
+  std::vector<std::string> reads = {};            // steps by number, and inputs by name
+  std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
   std::function<void(Stream)> run = {};
 };
 
@@ -37,6 +38,7 @@ struct Plan {
   std::vector<std::shared_ptr<std::optional<Weight>>> weights;  // or, for a Weight, this
   std::vector<ArrayView> outputs;
   std::vector<Step> steps;
+  std::vector<const Executable*> kernels;  // each once
   std::int64_t arena_size = 0;
   std::vector<std::shared_ptr<void>> held;  // the arena, and then constants
   std::function<void(Stream)> replay;       // all steps, once they have run one by one

@@ -24,26 +24,41 @@ bool is_dense(const ArrayView& view) {
 
 Array dense_on_host(const ArrayView& view, Stream stream) { return dense_copy(on_host(view, stream).view); }
 
+// In an outline, this stands for the device of a Weight.
+constexpr std::string_view is_weight = "weight";
+
+std::string key_for(const Program::Outline& outline) {
+  return join(outline, " ", [](const Array& input) {
+    return text("{}{}{}{}", input.view.device, name_of(input.view.dtype), bracketed(input.view.shape),
+                input.view.data != nullptr ? letters_in(input) : "");
+  });
+}
+
 bool has_weight(const std::vector<Input>& inputs) {
   return std::ranges::any_of(inputs, [](const Input& input) { return std::holds_alternative<Weight>(input); });
 }
 
 }  // namespace
 
-std::string Program::key_for(const std::vector<Input>& inputs, Stream stream) const {
-  std::string key;
+std::optional<Program::Outline> Program::outline_of(const std::vector<Input>& inputs, Stream stream) const {
+  Outline outline;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto* array = std::get_if<ArrayView>(&inputs[i]);
-    key += array != nullptr ? text("{}{}", name_of(array->dtype), bracketed(array->shape))
-                            : bracketed(std::get<Weight>(inputs[i]).shape());
+    outline.push_back(
+        {array != nullptr
+             ? ArrayView{nullptr, array->dtype, array->shape}
+             : ArrayView{nullptr, DType::float32, std::get<Weight>(inputs[i]).shape(), {}, std::string(is_weight)},
+         {}});
     if (!shaping_.contains(i)) continue;
+    if (array->data == nullptr && element_count(array->shape) > 0) return std::nullopt;
     if (element_count(array->shape) > most_shaping) {
       throw value_error("a shape depends on the values of '{}', which has {} of them; that is supported for up to {}",
                         names_[i], element_count(array->shape), most_shaping);
     }
-    key.append(static_cast<const char*>(dense_on_host(*array, stream).view.data), bytes_of(*array));
+    outline.back() =
+        element_count(array->shape) > 0 ? dense_on_host(*array, stream) : host_array(array->dtype, array->shape);
   }
-  return key;
+  return outline;
 }
 
 void Program::need_values(const Graph& graph, Tensor& tensor) {
@@ -59,15 +74,13 @@ void Program::need_values(const Graph& graph, Tensor& tensor) {
     throw value_error("a shape depends on '{}', which takes too long to work out", tensor.name);
 }
 
-Plan Program::build(const std::vector<Input>& inputs, Stream stream) {
+Plan Program::build(const Outline& outline) {
   Graph graph;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const auto* array = std::get_if<ArrayView>(&inputs[i]);
-    const Tensor input =
-        array != nullptr ? Tensor{Tensor::Role::input, array->dtype, array->shape, names_[i]}
-                         : Tensor{Tensor::Role::weight, DType::float32, std::get<Weight>(inputs[i]).shape(), names_[i]};
-    graph.inputs.push_back(shaping_.contains(i) ? &graph.constant(dense_on_host(*array, stream), {})
-                                                : &graph.add(input));
+  for (const Array& input : outline) {
+    const Tensor::Role role = input.view.device == is_weight ? Tensor::Role::weight : Tensor::Role::input;
+    graph.inputs.push_back(input.view.data != nullptr
+                               ? &graph.constant(input, {})
+                               : &graph.add({role, input.view.dtype, input.view.shape, names_[graph.inputs.size()]}));
   }
   try {
     for (Tensor* output : build_(graph, graph.inputs))
@@ -76,21 +89,24 @@ Plan Program::build(const std::vector<Input>& inputs, Stream stream) {
     need_values(graph, *need.tensor);
     throw;
   }
-  return make_plan(graph, settings_, shared_);
+  Plan plan = make_plan(graph, settings_, shared_);
+  const std::size_t known = history_.kernels.size();
+  history_.kernels.insert(plan.kernels.begin(), plan.kernels.end());
+  if (history_.kernels.size() > known) history_.outlines.push_back(outline);
+  return plan;
 }
 
-Plan* Program::plan_for(const std::vector<Input>& inputs, Stream stream, bool has_data) {
-  while (has_data || shaping_.empty()) try {
-      std::string key = key_for(inputs, stream);
-      const auto found = std::ranges::find(plans_, key, &decltype(plans_)::value_type::first);
-      if (found != plans_.end()) {
+Plan* Program::plan_for(const std::vector<Input>& inputs, Stream stream) {
+  while (const std::optional<Outline> outline = outline_of(inputs, stream)) try {
+      const std::string key = key_for(*outline);
+      if (const auto found = std::ranges::find(plans_, key, &Entry::key); found != plans_.end()) {
         plans_.splice(plans_.begin(), plans_, found);
       } else {
-        plans_.emplace_front(std::move(key), build(inputs, stream));
-        std::erase_if(plans_, [&](const auto& entry) { return entry.second.held[0] != shared_.arena; });
+        plans_.push_front({key, *outline, build(*outline)});
+        std::erase_if(plans_, [&](const Entry& entry) { return entry.plan.held[0] != shared_.arena; });
         if (plans_.size() > most_plans) plans_.pop_back();
       }
-      return &plans_.front().second;
+      return &plans_.front().plan;
     } catch (const NeedsValues&) {
       continue;  // with those values as constants
     }
@@ -148,9 +164,20 @@ std::vector<Array> Program::run(const std::vector<Input>& inputs, Stream stream)
   return results;
 }
 
-void Program::prepare(const std::vector<Input>& inputs) {
+void Program::prepare(const Outline& inputs) {
+  std::vector<Input> views;
+  for (const Array& input : inputs) views.emplace_back(input.view);
   const std::lock_guard lock(mutex_);
-  plan_for(inputs, nullptr, false);
+  plan_for(views, nullptr);
+}
+
+// Sizes have become arguments since the earlier shapes were planned, so those may now need other kernels.
+Program::History Program::history() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Outline> met = history_.outlines;
+  for (const Entry& entry : plans_) met.push_back(entry.outline);
+  for (const Outline& outline : met) build(outline);
+  return history_;
 }
 
 Program::Report Program::report(const std::vector<Input>& inputs, int runs) {

@@ -24,8 +24,20 @@ class Program {
   // The results are on the host if all the arrays are, and are ready when this returns.
   std::vector<Array> run(const std::vector<Input>& inputs, Stream stream);
 
-  // The arrays need no data. If a shape depends on their values, this does nothing.
-  void prepare(const std::vector<Input>& inputs);
+  // Inputs with their types and shapes, and with data only where a shape depends on it.
+  using Outline = std::vector<Array>;
+
+  // It does nothing if it would need data that is not there.
+  void prepare(const Outline& inputs);
+
+  // Another program that is prepared for these, in this order, needs no other kernels for the shapes that this has met.
+  struct History {
+    std::vector<Outline> outlines;
+    std::set<const Executable*> kernels;
+  };
+  History history();
+
+  [[nodiscard]] const Settings& settings() const { return settings_; }
 
   struct Report {
     std::vector<Step> steps;
@@ -35,9 +47,15 @@ class Program {
   Report report(const std::vector<Input>& inputs, int runs);
 
  private:
-  Plan* plan_for(const std::vector<Input>& inputs, Stream stream, bool has_data = true);
-  [[nodiscard]] std::string key_for(const std::vector<Input>& inputs, Stream stream) const;
-  Plan build(const std::vector<Input>& inputs, Stream stream);
+  struct Entry {
+    std::string key;
+    Outline outline;
+    Plan plan;
+  };
+
+  Plan* plan_for(const std::vector<Input>& inputs, Stream stream);
+  [[nodiscard]] std::optional<Outline> outline_of(const std::vector<Input>& inputs, Stream stream) const;
+  Plan build(const Outline& outline);
   void need_values(const Graph& graph, Tensor& tensor);
   void bring_in(const Plan& plan, const std::vector<Input>& inputs, Stream stream) const;
 
@@ -46,8 +64,9 @@ class Program {
   Build build_;
   std::mutex mutex_;
   Shared shared_;
-  std::set<std::size_t> shaping_;                  // the inputs on whose values a shape depends
-  std::list<std::pair<std::string, Plan>> plans_;  // the latest first
+  std::set<std::size_t> shaping_;  // the inputs on whose values a shape depends
+  std::list<Entry> plans_;         // the latest first
+  History history_;
 };
 
 }  // namespace bitlathe::graph

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/utsname.h>
 
 #include <chrono>
 #include <cstdlib>
@@ -13,6 +14,7 @@
 #include "runtime/sim/sim.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
+#include "support/hash.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe {
@@ -54,6 +56,21 @@ double Device::time(const std::function<void(Stream)>& enqueue) {
   const auto start = std::chrono::steady_clock::now();
   enqueue(nullptr);
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Device::KeyedBinary Device::binary_for(const ir::Kernel& kernel) {
+  if (facts.target.simulated) return {};
+  utsname host{};
+  uname(&host);
+  const std::string source = codegen::source(kernel, facts.target);
+  const std::string key = hash(text("{} {} {}\n{}", &host.machine[0], facts.model, facts.target.name, source));
+  if (const auto lock = lock_registries(); offered_.contains(key)) return {key, offered_[key]};
+  return {key, compile_source(source)};
+}
+
+void Device::offer(KeyedBinary binary) {
+  const auto lock = lock_registries();
+  offered_[binary.key] = std::move(binary.code);
 }
 
 const Executable& Device::executable(const Request& request) {

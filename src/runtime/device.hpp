@@ -65,13 +65,23 @@ class Device {
   // The seconds that the work queued by `enqueue` takes.
   virtual double time(const std::function<void(Stream)>& enqueue);
 
+  // A lowered kernel's binary, and a key that covers all that decides it. `offer` spares the device making it.
+  struct KeyedBinary {
+    std::string key;
+    std::string code;
+  };
+  KeyedBinary binary_for(const ir::Kernel& kernel);
+  void offer(KeyedBinary binary);
+
   // Compiled and loaded on first use, and then kept.
   const Executable& executable(const Request& request);
 
  protected:
   virtual std::unique_ptr<Executable> load(const Request& request) = 0;
+  virtual std::string compile_source(const std::string& /*source*/) { return {}; }  // a simulator has no binaries
 
  private:
+  std::map<std::string, std::string> offered_;
   std::map<std::string, std::unique_ptr<Executable>> executables_;
 };
 

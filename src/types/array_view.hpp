@@ -13,6 +13,11 @@ Shape row_major_strides(const Shape& shape);
 std::int64_t element_count(const Shape& shape);
 std::int64_t bytes_of(const ArrayView& view);  // if it were dense
 
+// The bytes of a dense array on the host.
+inline std::string_view letters_in(const Array& array) {
+  return {static_cast<const char*>(array.view.data), static_cast<std::size_t>(bytes_of(array.view))};
+}
+
 // The view with its strides filled in, once its fields are known to agree. Errors call it `name`.
 ArrayView checked(std::string_view name, ArrayView view);
 

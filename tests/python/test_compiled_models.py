@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from conftest import DATA, command, python
+from conftest import DATA, command, info, python
 from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -145,6 +145,44 @@ def test_open_shapes_share_kernels(tmp_path, monkeypatch):
         assert_agrees(model.run(inputs), expected_of(net.path, inputs))
         counts.append(len(list((tmp_path / "cache").iterdir())))
     assert counts[1] > counts[0] and counts[-1] == counts[1]
+
+
+def test_a_saved_model_needs_no_compiler(tmp_path):
+    net, saved = Net(tmp_path), tmp_path / "saved"
+    x = net.Softmax(net.linear(net.input("x", net.normal(1, 64), ["rows", 64]), 64, 32))
+    path = net.save(
+        y := net.Reshape(x, net.input("shape", np.int64([-1, 8]))), save_as_external_data=True, location="data"
+    )
+    model = bl.compile_model(path, weights="int4")
+    inputs = {rows: {"x": net.normal(rows, 64), "shape": np.int64([-1, 8])} for rows in (5, 1, 6, 40, 7)}
+    np.savez(tmp_path / "arrays", *(array for given in inputs.values() for array in (given["x"], model.run(given)[y])))
+    model.save(saved)
+    for name in ("model.onnx", "data"):
+        (tmp_path / name).unlink()
+    script = f"""
+        import bitlathe as bl, numpy as np
+        model, arrays = bl.load_model({str(saved)!r}), list(np.load({str(tmp_path / "arrays.npz")!r}).values())
+        for x, y in zip(arrays[::2], arrays[1::2]):
+            np.testing.assert_array_equal(model.run({{"x": x, "shape": np.int64([-1, 8])}})[{y!r}], y)
+    """
+    done = python(script, CXX="no-such-compiler", BITLATHE_CACHE_DIR=str(tmp_path / "empty"))
+    assert done.returncode == 0, done.stderr
+    assert_agrees(bl.load_model(saved, "sim:sm_90").run(inputs[5]), list(model.run(inputs[5]).values()))
+    whole = saved.read_bytes()
+    for changed, words in [(whole[:-9] + b"different", "is damaged"), (whole.replace(b' 1":', b' 2":'), "version 2")]:
+        (tmp_path / "changed").write_bytes(changed)
+        with pytest.raises(ValueError, match=words):
+            bl.load_model(tmp_path / "changed")
+
+
+@pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
+@pytest.mark.parametrize("build", [residual, transformer])
+def test_the_kernels_compile_cleanly_for_an_h100(build, tmp_path):
+    for kernel in kernels_of(build(Net(tmp_path)), "--device", "sim:sm_90", "--dtype", "float16"):
+        (tmp_path / "k.py").write_text(kernel["source"])
+        words = "compile", tmp_path / "k.py", "--target", "cuda:sm_90", "--emit", "binary", "-o", tmp_path / "k"
+        report = command(*words, BITLATHE_LOG="1", BITLATHE_CACHE_DIR=str(tmp_path / "cache")).stderr
+        assert "serialized" not in report and " 0 bytes spill stores" in report, report
 
 
 def test_arrays_of_any_kind_and_strides(tmp_path):

@@ -74,10 +74,6 @@ Field field_in(std::string_view message, std::uint32_t tag) {
   return found;
 }
 
-std::string_view letters_of(const MappedFile& file) {
-  return {reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size()};
-}
-
 Port port_in(std::string_view message) {
   const std::string_view tensor = field_in(field_in(message, 2).bytes, 1).bytes;
   Port port{field_in(message, 1).string(), field_in(tensor, 1).integer()};
@@ -93,12 +89,12 @@ Port port_in(std::string_view message) {
 
 class Reader {
  public:
-  explicit Reader(const fs::path& path) : folder_(path.parent_path()), main_(path) {}
+  explicit Reader(const Opener& open) : open_(&open), parts_{{"", open("")}}, main_(parts_[""]) {}
 
   File read() {
     File file;
-    const Field graph = field_in(letters_of(main_), 7);
-    for (const Field& field : fields_of(letters_of(main_))) {
+    const Field graph = field_in(letters_in(main_), 7);
+    for (const Field& field : fields_of(letters_in(main_))) {
       if (field.tag == 8 && is_own_domain(field_in(field.bytes, 1).bytes))
         file.opset = field_in(field.bytes, 2).integer();
     }
@@ -110,6 +106,7 @@ class Reader {
         (field.tag == 11 ? file.inputs : file.outputs).push_back(port_in(field.bytes));
       if (field.tag == 15) throw value_error("sparse initializers are not supported");
     }
+    file.parts = parts_;
     return file;
   }
 
@@ -151,15 +148,15 @@ class Reader {
     const fs::path location = fs::path(entries["location"]).lexically_normal();
     if (location.empty() || location.is_absolute() || *location.begin() == "..")
       throw value_error("the data of '{}' is in '{}', which is not within the model's folder", name, location.string());
-    const MappedFile& file = others_.try_emplace(location, folder_ / location).first->second;
+    const Array& file = parts_.contains(location) ? parts_[location] : parts_[location] = (*open_)(location);
     const auto number = [&](const char* key, std::int64_t otherwise) {
       return entries.contains(key) ? parse_integer(entries[key]).value_or(-1) : otherwise;
     };
     const auto [offset, length] = std::pair(number("offset", 0), number("length", size));
-    if (offset < 0 || length < 0 || length > std::ssize(file.bytes) - offset)
-      throw value_error("the data of '{}' lies outside the {} bytes of '{}'", name, file.bytes.size(),
+    if (offset < 0 || length < 0 || length > file.view.shape[0] - offset)
+      throw value_error("the data of '{}' lies outside the {} bytes of '{}'", name, file.view.shape[0],
                         location.string());
-    return {letters_of(file).substr(offset, length), file.owner};
+    return {letters_in(file).substr(offset, length), file.memory};
   }
 
   Data data_in(std::string_view message) {
@@ -184,7 +181,7 @@ class Reader {
                            : ArrayView{nullptr, DType::uint8, {ceil_div(count * type->bits, 8)}};
     const std::int64_t size = type->bits == 0 ? count * size_of(view.dtype) : view.shape[0];
     std::string_view bytes = field_in(message, 9).bytes;
-    data.array.memory = main_.owner;
+    data.array.memory = main_.memory;
     if (field_in(message, 14).integer() == 1) {
       std::tie(bytes, data.array.memory) = external(data.name, entries, size);
     } else if (bytes.empty()) {
@@ -200,9 +197,9 @@ class Reader {
     return data;
   }
 
-  fs::path folder_;
-  MappedFile main_;
-  std::map<fs::path, MappedFile> others_;
+  const Opener* open_;
+  std::map<std::string, Array> parts_;
+  Array main_;
 };
 
 void sort_nodes(File& file) {
@@ -259,8 +256,15 @@ Type type_numbered(std::int64_t number) {
                    others.contains(number) ? std::string(others.at(number)) : text("the element type {}", number));
 }
 
-File read(const fs::path& path) try {
-  File file = Reader(path).read();
+Opener files_at(const fs::path& path) {
+  return [path](const std::string& location) {
+    const MappedFile file(location.empty() ? path : path.parent_path() / location);
+    return Array{{const_cast<std::byte*>(file.bytes.data()), DType::uint8, {std::ssize(file.bytes)}, {1}}, file.owner};
+  };
+}
+
+File read(const fs::path& path, const Opener& open) try {
+  File file = Reader(open).read();
   if (file.outputs.empty()) throw value_error("it has no outputs");
   sort_nodes(file);
   return file;

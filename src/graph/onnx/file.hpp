@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -55,9 +56,15 @@ struct File {
   std::vector<Port> inputs;  // without those that are initializers too
   std::vector<Port> outputs;
   std::vector<Data> initializers;
-  std::vector<Node> nodes;  // only those that the outputs need, each after those that it needs
+  std::vector<Node> nodes;             // only those that the outputs need, each after those that it needs
+  std::map<std::string, Array> parts;  // all that was opened
 };
 
-File read(const std::filesystem::path& path);
+// Gives the bytes of the model for "", and those of its external data for each location.
+using Opener = std::function<Array(const std::string& location)>;
+Opener files_at(const std::filesystem::path& path);
+
+// `path` is what errors call it.
+File read(const std::filesystem::path& path, const Opener& open);
 
 }  // namespace bitlathe::graph::onnx

@@ -78,12 +78,12 @@ void check_stack(std::int64_t local_size) {
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(const Request& request, const Target& target, Entry* entry)
+  CpuExecutable(const Request& request, const Target& target, Entry* entry, Device& device)
       : Executable(request.lowered(target, entry != nullptr ? lang::Portion::launch : lang::Portion::whole), "cpu"),
         entry_(entry) {
     if (entry_ != nullptr) return;
     const TemporaryFolder folder;
-    write_file_atomically(folder.path() / "kernel.so", compile_binary(kernel(), target));
+    write_file_atomically(folder.path() / "kernel.so", device.binary_for(kernel()).code);
     library_.emplace(folder.path() / "kernel.so").bind(entry_, codegen::symbol_of(kernel()).c_str());
   }
 
@@ -117,9 +117,11 @@ class CpuDevice final : public Device {
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
     if (const Precompiled* built = precompiled(request, facts.target))
-      return std::make_unique<CpuExecutable>(request, target_named(built->target), built->entry);
-    return std::make_unique<CpuExecutable>(request, facts.target, nullptr);
+      return std::make_unique<CpuExecutable>(request, target_named(built->target), built->entry, *this);
+    return std::make_unique<CpuExecutable>(request, facts.target, nullptr, *this);
   }
+
+  std::string compile_source(const std::string& source) override { return compile(source, facts.target); }
 };
 
 }  // namespace

@@ -65,11 +65,11 @@ void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded)
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(ir::Kernel lowered, const Device::Facts& facts, const std::string& architecture, Handle context)
-      : Executable(std::move(lowered), facts.memory),
+  CudaExecutable(ir::Kernel lowered, Device& device, Handle context)
+      : Executable(std::move(lowered), device.facts.memory),
         context_(context),
-        overlaps_(facts.target.has("sm_90") && kernel().waits_for_predecessor) {
-    const std::string cubin = compile(codegen::source(kernel(), facts.target), architecture).code;
+        overlaps_(device.facts.target.has("sm_90") && kernel().waits_for_predecessor) {
+    const std::string cubin = device.binary_for(kernel()).code;
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
     if (const int status = driver().load_module.unchecked(&module, cubin.data()); status != 0) {
@@ -218,8 +218,10 @@ class CudaDevice final : public Device {
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<CudaExecutable>(request.lowered(facts.target), facts, architecture_, context_);
+    return std::make_unique<CudaExecutable>(request.lowered(facts.target), *this, context_);
   }
+
+  std::string compile_source(const std::string& source) override { return compile(source, architecture_).code; }
 
   template <typename Create, typename Destroy, typename... Arguments>
   static Buffer made(const Create& create, const Destroy& destroy, Arguments... arguments) {
