@@ -53,7 +53,7 @@ def int4_rows(case: Case) -> tuple[Array, Array, Array]:
 @functools.cache
 def onnxruntime_with(threads: int) -> Any:
     """Each copy is a session. They share one pool and one arena, as the layers of a model would."""
-    import onnxruntime as ort  # type: ignore[import-untyped]
+    import onnxruntime as ort
 
     ort.set_global_thread_pool_sizes(threads, 1)
     arena = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)

@@ -3,10 +3,12 @@
 x is [images, height, width, channels], w is [rows, columns, channels, filters], and y is laid out like x.
 """
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
-Images = T.Tensor[T.float16, 4]
+Images: TypeAlias = T.Tensor[T.float16, 4]
 
 
 @bl.kernel

@@ -1,12 +1,15 @@
 """A number format of your own: three bits that stand for zero or a signed power of two. One kernel rounds to it, and
 another multiplies by it."""
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
 VALUES = (0, 0.5, 1, 2, 4, -0.5, -1, -2)
 POWERS = T.codebook(VALUES)
-Matrix, Packed = T.Tensor[T.float16, 2], T.Tensor[POWERS, 2]
+Matrix: TypeAlias = T.Tensor[T.float16, 2]
+Packed: TypeAlias = T.Tensor[POWERS, 2]
 
 
 @bl.kernel

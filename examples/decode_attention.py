@@ -3,11 +3,14 @@
 The cache is split among blocks, so that a small batch fills the device. A second kernel joins their parts.
 """
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
-Cache, Scales = T.Tensor[T.int8, 4], T.Tensor[T.float32, 3]  # [batch, heads, tokens, width], and without the last
-Parts = T.Tensor[T.float32, 5]  # [batch, heads, splits, queries of one head, width]
+Cache: TypeAlias = T.Tensor[T.int8, 4]  # [batch, heads, tokens, width]
+Scales: TypeAlias = T.Tensor[T.float32, 3]  # one for each token
+Parts: TypeAlias = T.Tensor[T.float32, 5]  # [batch, heads, splits, queries of one head, width]
 
 
 @bl.kernel

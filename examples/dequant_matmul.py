@@ -3,10 +3,12 @@
 It computes the transpose, so that the decoded weights go from registers straight to the tensor cores.
 """
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
-Matrix = T.Tensor[T.float16, 2]
+Matrix: TypeAlias = T.Tensor[T.float16, 2]
 
 
 @bl.kernel

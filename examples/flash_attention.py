@@ -1,9 +1,11 @@
 """Causal attention with grouped heads, on arrays [batch, heads, tokens, width]. The scores never reach memory."""
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
-Heads = T.Tensor[T.any, 4]
+Heads: TypeAlias = T.Tensor[T.any, 4]
 LOG2_E = 1.4426950408889634
 
 

@@ -1,9 +1,11 @@
 """c = a @ b in float16, with sums in float32."""
 
+from typing import TypeAlias
+
 import bitlathe as bl
 import bitlathe.lang as T
 
-Matrix = T.Tensor[T.float16, 2]
+Matrix: TypeAlias = T.Tensor[T.float16, 2]
 
 
 @bl.kernel
