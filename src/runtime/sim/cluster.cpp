@@ -106,7 +106,8 @@ bool Cluster::release_barrier(int rank) {
   Clock all;
   for (const Warp& warp : std::span(warps_).subspan(first, count)) merge(all, warp.known);
   for (Warp& warp : std::span(warps_).subspan(first, count)) warp.known = all;
-  for (int warp = first; warp < first + count; ++warp) advance(warp);
+  // The last warps are those that copy. With them first, a missing wait shows as its race, and not as a later deadlock.
+  for (int warp = first + count - 1; warp >= first; --warp) advance(warp);
   return true;
 }
 
@@ -162,7 +163,7 @@ void Cluster::run(const BlockIndex& first_block) {
   for (int warp = 0; warp < warps; ++warp) advance(warp);
   for (bool moved = true; std::exchange(moved, false);) {
     for (int rank = 0; rank < blocks; ++rank) moved |= release_barrier(rank);
-    for (int warp = 0; warp < warps; ++warp) moved |= release_wait(warp);
+    for (int warp = warps - 1; warp >= 0; --warp) moved |= release_wait(warp);
   }
   check_ending();
 }
