@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_PYTHON "Build the Python module" OFF)
+option(BITLATHE_UNITY "Compile the command's files as one" ON)
 option(BITLATHE_TESTS "Build the C++ tests" OFF)
 set(BITLATHE_SANITIZE "" CACHE STRING "The sanitizers to build with, such as address,undefined")
 
@@ -60,8 +61,8 @@ target_compile_features(bitlathe INTERFACE cxx_std_20)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 add_executable(cli ${cli_sources})
 target_link_libraries(cli PRIVATE bitlathe settings)
-target_precompile_headers(cli PRIVATE ${common_headers} <CLI/CLI.hpp> <nlohmann/json.hpp>)
-set_target_properties(cli PROPERTIES OUTPUT_NAME bitlathe)
+# As one unit, because most of each file's time goes to the same templates of CLI11 and the JSON library.
+set_target_properties(cli PROPERTIES OUTPUT_NAME bitlathe UNITY_BUILD ${BITLATHE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(bitlathe-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -8,7 +8,7 @@
 namespace bitlathe::cli {
 namespace {
 
-void print_table(const Json& report) {
+void print_timings(const Json& report) {
   print(text("{} ({}, {} processors): {} weights, {} x, activations {}\n\n", report.value("device", ""),
              report.value("target", ""), report.value("processors", 0), report.value("format", ""),
              report.value("dtype", ""), report.value("activations", "")));
@@ -51,7 +51,7 @@ void bench(const BenchOptions& options) {
     }
   }
   show_progress(shapes.size(), shapes.size());
-  options.json ? print_json(report) : print_table(report);
+  options.json ? print_json(report) : print_timings(report);
 }
 
 }  // namespace bitlathe::cli

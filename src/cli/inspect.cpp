@@ -24,7 +24,7 @@ Json describe(const std::string& name, const formats::Entry& entry) {
   return tensor;
 }
 
-void print_table(const Json& report) {
+void print_entries(const Json& report) {
   std::size_t width = 4;
   for (const Json& tensor : report["tensors"])
     width = std::max(width, std::min<std::size_t>(printable(tensor["name"]).size(), 80));
@@ -58,7 +58,7 @@ void inspect(const InspectOptions& options) {
   const auto quantized =
       std::ranges::count_if(tensors, [](const Json& tensor) { return tensor.contains("group_size"); });
   const Json report{{"tensors", tensors}, {"quantized", quantized}, {"elements", elements}, {"bytes", bytes}};
-  options.json ? print_json(report) : print_table(report);
+  options.json ? print_json(report) : print_entries(report);
 }
 
 }  // namespace bitlathe::cli

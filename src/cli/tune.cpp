@@ -10,7 +10,7 @@
 namespace bitlathe::cli {
 namespace {
 
-void print_table(const Json& report) {
+void print_choices(const Json& report) {
   print(text("{:>6}{:>8}{:>8}{:>13}{:>11}  plan\n", "M", "N", "K", "before, us", "after, us"));
   for (const Json& cell : report["results"]) {
     print(text("{:>6}{:>8}{:>8}{:>13.1f}{:>11.1f}  {}\n", cell.value("m", 0), cell.value("n", 0), cell.value("k", 0),
@@ -54,7 +54,7 @@ void tune(const TuneOptions& options) {
     store_plans(path, winners);
   }
   show_progress(1, 1);
-  options.json ? print_json(report) : print_table(report);
+  options.json ? print_json(report) : print_choices(report);
 }
 
 }  // namespace bitlathe::cli

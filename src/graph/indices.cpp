@@ -168,7 +168,7 @@ Expr inside(const Expr& index, std::int64_t extent) {
 }
 
 Expr checked(const Expr& value, std::int64_t extent) {
-  const Expr wide = cast(value, DType::int64);
+  Expr wide = cast(value, DType::int64);
   if (is_within(wide, extent)) return wide;
   if (const auto known = known_integer(wide); known || extent == 0) {
     if (known >= -extent && known < 0) return whole(*known + extent);

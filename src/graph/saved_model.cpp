@@ -102,8 +102,8 @@ Model Model::load(const std::filesystem::path& path, std::string_view device) {
           outline.emplace_back(Array{{nullptr, graph::onnx::type_numbered(port.type).dtype, shape}, {}}).view;
       if (!entries["values"].contains(label)) continue;
       view.data = entries["values"][label].view.data;
-      if (bytes_of(view = checked(port.name, view)) != entries["values"][label].view.shape[0])
-        throw damage("an input's values");
+      view = checked(port.name, view);
+      if (bytes_of(view) != entries["values"][label].view.shape[0]) throw damage("an input's values");
     }
     compiled->program.prepare(outline);
   }
