@@ -93,10 +93,13 @@ def measure(title: str, folder: Path, threads: int) -> None:
     for fuses, propagates in ((True, True), (True, False), (False, True)):
         start = time.perf_counter()
         model = bl.Model(*_core.compile_model(os.fsencode(path), "cpu", weights, "float32", fuses, propagates))
-        errors.append(np.abs(model.run(inputs)[model.outputs[0]] - expected).max() / np.ptp(expected))
+        error = model.run(inputs)[model.outputs[0]] - expected
+        if weights is not None:  # rounding moves all logits alike, which changes no probability
+            error -= error.mean()
+        errors.append(np.abs(error).max() / np.ptp(expected))
         firsts.append(time.perf_counter() - start)
         calls.append(partial(model.run, inputs))
-    if not max(errors) < (1e-3 if weights is None else 0.5):
+    if not max(errors) < (1e-3 if weights is None else 0.2):
         raise ArithmeticError(f"{title} is off by {max(errors):.2g} of its output's range")
     rounds = [[milliseconds(call) for call in calls] for _ in range(ROUNDS)]
     peer, ours, *others = map(statistics.median, zip(*rounds, strict=True))
