@@ -55,14 +55,14 @@ class Product:
         for row in range(whole, rows, 2):
             multiply(left, panel, sums, (row, column), (2, self.width), depth, ahead)
 
-    def add_stretch(self, b, corner, size, sums, o, first):
+    def add_stretch(self, b, corner, size, read_left, sums, o, first):
         (top, start), (rows, columns) = corner, size
         count, length = min(self.together, self.outer - o), min(self.step, self.inner - first)
         left, depth = T.local((self.room, self.step), T.float32), count * length
         for i in range(rows + rows % 2 if self.height > 1 else rows):
             for run in range(count):
                 for k in T.unroll(self.inner) if self.is_short else range(length):
-                    left[i, run * length + k] = self.left(b, top + min(i, rows - 1), o + run, first + k)
+                    left[i, run * length + k] = read_left(b, top + min(i, rows - 1), o + run, first + k)
         for column in range(0, columns, self.width):
             if T.is_tensor(self.right):
                 panels, apart = T.cdiv(self.columns, self.width), self.outer * self.inner * self.width
@@ -78,10 +78,8 @@ class Product:
                             panel[run * length + k, j] = self.right(b, start + column + j, o + run, first + k)
                 self.multiply_rows(left, panel[0, 0], sums, column, rows, depth, 0)
 
-    def run(self, block, result, store, dtype):
-        block = Index(block)
-        b, top = block // self.down // self.across, block % self.down * self.share
-        start = block // self.down % self.across * self.breadth
+    def run_tile(self, b, corner, read_left, result, store, dtype):
+        top, start = corner
         rows, columns = min(self.share, self.rows - top), min(self.breadth, self.columns - start)
         sums, values = T.local((self.room, self.breadth), T.float32), T.local(self.breadth, dtype)
         for i in range(min(rows + 1, self.room)):
@@ -89,9 +87,14 @@ class Product:
                 T.store(sums[i, j], Floats(0))
         for o in range(0, Index(self.outer), self.together):
             for first in range(0, Index(self.inner), self.step):
-                self.add_stretch(b, (top, start), (rows, columns), sums, o, first)
+                self.add_stretch(b, corner, (rows, columns), read_left, sums, o, first)
         for i in range(rows):
             for j in range(columns):
                 values[j] = result(b, top + i, start + j, sums[i, j])
             for j in range(columns):
                 store(b, top + i, start + j, values[j])
+
+    def run(self, block, result, store, dtype):
+        block = Index(block)
+        corner = block % self.down * self.share, block // self.down % self.across * self.breadth
+        self.run_tile(block // self.down // self.across, corner, self.left, result, store, dtype)

@@ -33,13 +33,20 @@ class Product:
             tile[index] = operand(b, start + i, turn // steps, k) if (start + i < extent) & (k < self.inner) else 0
         return tile
 
-    def run(self, block, result, store, dtype):
-        b, top = block // self.across // self.down, block // self.across % self.down * self.height
-        start, sums = block % self.across * self.breadth, T.zeros((self.height, self.breadth), T.float32)
-        for turn in T.pipelined(self.outer * T.cdiv(self.inner, self.step), stages=3):
+    def sums_at(self, b, top, start, stages):
+        sums = T.zeros((self.height, self.breadth), T.float32)
+        for turn in T.pipelined(self.outer * T.cdiv(self.inner, self.step), stages=stages):
             left = self.fetch(self.left, b, (top, self.height, self.rows), turn, True)
             right = self.fetch(self.right, b, (start, self.breadth, self.columns), turn, self.k_is_last)
             T.gemm(left, right, sums, transpose_b=self.k_is_last)
+        return sums
+
+    def finish(self, b, top, start, sums, result, store):
         for i, j in T.parallel(sums.shape):
             if (top + i < self.rows) & (start + j < self.columns):
                 store(b, top + i, start + j, result(b, top + i, start + j, sums[i, j]))
+
+    def run(self, block, result, store, dtype):
+        b, top = block // self.across // self.down, block // self.across % self.down * self.height
+        start = block % self.across * self.breadth
+        self.finish(b, top, start, self.sums_at(b, top, start, 3), result, store)

@@ -71,15 +71,6 @@ class Fuser {
       after_products_.insert(&tensor);
   }
 
-  static Expr with_body_of(Tensor& tensor, const Expr& body) {
-    return rewrite(body, [&](const Expr& expr) -> Expr {
-      if (expr->tensor != &tensor) return nullptr;
-      Exprs index;
-      for (const Expr& position : expr->operands) index.push_back(with_body_of(tensor, position));
-      return substitute(tensor.body, axes_of(tensor.shape), index);
-    });
-  }
-
   bool merge(Tensor& tensor, const std::set<Tensor*>& users) {
     if (!tensor.body || tensor.is_stored) return false;
     const bool only_moves = is_view(tensor.body);

@@ -41,6 +41,8 @@ Key key_of(const Tensor& tensor, std::string_view content) {
 
 std::int64_t Tensor::count() const { return element_count(shape); }
 
+Tensor& root_of(Tensor& tensor) { return tensor.host != nullptr ? root_of(*tensor.host) : tensor; }
+
 std::vector<Tensor*> Tensor::sources() const {
   std::vector<Tensor*> found = parts;
   for (const Expr& one : body ? find_all(body, Kind::load) : Exprs{}) {
@@ -66,6 +68,15 @@ bool is_view(const Expr& body) {
              body->operands[2]->kind == Kind::number;
     default: return false;
   }
+}
+
+Expr with_body_of(const Tensor& tensor, const Expr& root) {
+  return rewrite(root, [&](const Expr& expr) -> Expr {
+    if (expr->tensor != &tensor) return nullptr;
+    Exprs index;
+    for (const Expr& position : expr->operands) index.push_back(with_body_of(tensor, position));
+    return substitute(tensor.body, axes_of(tensor.shape), index);
+  });
 }
 
 Tensor& Graph::add(Tensor tensor) {

@@ -103,6 +103,12 @@ class Graph {
 
 bool is_view(const Expr& body);
 
+// The tensor whose memory this one lies in, which may be itself.
+Tensor& root_of(Tensor& tensor);
+
+// With the tensor's own expression in the place of each load of it.
+Expr with_body_of(const Tensor& tensor, const Expr& root);
+
 Shape broadcast_shape(const Shape& a, const Shape& b);
 
 // The element of a tensor that an index of a larger shape stands for.

@@ -5,12 +5,6 @@
 namespace bitlathe::graph {
 namespace {
 
-bool is_sum_of_products(const Expr& reduction) {
-  const Expr& term = reduction->operands[0];
-  return reduction->function == Function::add && reduction->dtype == DType::float32 && term->kind == Kind::apply &&
-         term->function == Function::multiply && std::ranges::all_of(term->operands, is_view);
-}
-
 // Returns whether there was an axis to split.
 bool split_an_axis(Graph& graph, Group& group, Product& product) {
   for (const Expr& operand : {product.a, product.b}) {
@@ -36,6 +30,12 @@ bool split_an_axis(Graph& graph, Group& group, Product& product) {
 
 Expr argument(std::int64_t position, DType dtype) {
   return make({.kind = Kind::argument, .dtype = dtype, .numbers = {position}, .is_constant = false});
+}
+
+bool is_sum_of_products(const Expr& reduction) {
+  const Expr& term = reduction->operands[0];
+  return reduction->function == Function::add && reduction->dtype == DType::float32 && term->kind == Kind::apply &&
+         term->function == Function::multiply && std::ranges::all_of(term->operands, is_view);
 }
 
 Group classify(Graph& graph, Tensor& result, const Expr& body) {

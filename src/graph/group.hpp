@@ -16,15 +16,31 @@ struct Product {
   Exprs depth;    // and these are summed over
 };
 
+// A product's left operand, where its rows are made from another product's, as attention's weights are.
+struct Chain {
+  struct Statistic {  // of a row
+    Function combine;
+    Expr term;
+  };
+
+  Product first = {};  // its columns are the other's depth
+  Expr score = {};     // of its sum, which is `argument(0)`
+  std::vector<Statistic> statistics = {};
+  Expr weight = {};  // here and in the terms, the score is `argument(0)` and the statistics follow
+};
+
 struct Group {
   Tensor* result = nullptr;
   Exprs index = {};  // of the result, in terms of the loops
   Exprs loops = {};
   Expr body = {};  // with a product, its sum is `argument(0)`
   std::optional<Product> product = {};
+  std::optional<Chain> chain = {};
 };
 
 Expr argument(std::int64_t position, DType dtype);
+
+bool is_sum_of_products(const Expr& reduction);
 
 // An axis that an operand divides, as a grouped convolution does its filters, becomes two loops.
 Group classify(Graph& graph, Tensor& result, const Expr& body);

@@ -54,6 +54,14 @@ std::string KernelText::constant(const Expr& expr) {
   return text("{}({})", type_of(expr->dtype), digits);
 }
 
+std::string KernelText::combiner(Function function, DType dtype) {
+  const std::string_view name = function == Function::add        ? "add"
+                                : function == Function::multiply ? "multiply"
+                                : function == Function::maximum  ? "maximum"
+                                                                 : "minimum";
+  return text("F.{}, {}", name, constant(identity_of(function, dtype)));
+}
+
 std::string KernelText::array(Window window) {
   windows.push_back(std::move(window));
   return text("t{}", windows.size() - 1);

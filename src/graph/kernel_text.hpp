@@ -20,8 +20,8 @@ class KernelText {
   using Parameters = std::vector<std::pair<std::string, Expr>>;
 
   std::string number(std::int64_t value);
-  std::string numbers(const Shape& values);  // a tuple
-  std::string constant(const Expr& number);
+  std::string numbers(const Shape& values);              // a tuple
+  std::string combiner(Function function, DType dtype);  // a reduction's function, a comma, and its identity
 
   // The name of a new parameter.
   std::string array(Window window);
@@ -41,6 +41,7 @@ class KernelText {
   std::vector<Window> windows;
 
  private:
+  std::string constant(const Expr& number);
   std::string whole_array(Tensor& tensor);
   std::string spell(const Expr& expr);
   std::string value(const Expr& expr);

@@ -1,15 +1,19 @@
 // A group's kernel: its loops fused to two or four, their tiles chosen, and its expressions given to kernels/model.
 #pragma once
 
+#include <bit>
+
 #include "graph/kernel_text.hpp"
 #include "graph/passes.hpp"
 
 namespace bitlathe::graph {
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings);
-
-// It adds a constant operand to the graph, in the order in which the kernel reads it.
 KernelText product_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText chain_kernel(Graph& graph, const Group& group, const Settings& settings);
+
+// Tiles follow from these, so that sizes which round alike share a kernel.
+inline std::int64_t rounded(std::int64_t size) { return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size)); }
 
 // Of a flattened expression: the least step in memory that the axis makes in a load of something that is no constant.
 std::int64_t step_in_memory(const Expr& expr, const Expr& axis);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "graph/kernels.hpp"
@@ -14,15 +13,6 @@ constexpr std::int64_t cpu_width = 64;
 constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
 constexpr std::int64_t gpu_tile = 512;
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
-
-std::int64_t rounded(std::int64_t size) { return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size)); }
-
-std::string_view combiner(Function function) {
-  return function == Function::add        ? "F.add"
-         : function == Function::multiply ? "F.multiply"
-         : function == Function::maximum  ? "F.maximum"
-                                          : "F.minimum";
-}
 
 // A reduction along memory is done across lanes, even if nothing is left for the columns.
 bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
@@ -95,9 +85,8 @@ KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settin
     KernelText::Parameters own = parameters;
     const Expr counter = own.emplace(own.begin() + 2, "k", graph.fresh_axis(count))->second;
     kernel.define(text("term{}", i), own, fused(placed(reduction->operands[0]), bound, counter));
-    const std::string identity = kernel.constant(identity_of(reduction->function, reduction->dtype));
-    lists.at(is_for_rows(reduction) ? 0 : 1) +=
-        text("(term{}, {}, {}, {}), ", i, combiner(reduction->function), identity, kernel.number(count));
+    const std::string combiner = kernel.combiner(reduction->function, reduction->dtype);
+    lists.at(is_for_rows(reduction) ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(count));
     (is_for_rows(reduction) ? row_work : element_work) += count;
     if (is_for_rows(reduction)) widest = std::max(widest, count);
     parameters.emplace_back(text("r{}", i), argument(i, reduction->dtype));

@@ -31,4 +31,7 @@ void fold_factors(Group& group);
 // use the strides that they get. Sets each tensor's strides and storage.
 void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings);
 
+// Two products become one kernel where each row of the second's left operand follows from a row of the first's result.
+void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
 }  // namespace bitlathe::graph

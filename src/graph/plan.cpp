@@ -20,12 +20,16 @@ using Role = Tensor::Role;
 
 constexpr std::int64_t most_on_gpu = (std::int64_t{1} << 31) - (1 << 16);  // elements; its kernels count in int32
 
-Tensor& root_of(Tensor& tensor) { return tensor.host != nullptr ? *tensor.host : tensor; }
-
 // Whether a copy takes other steps through what it reads than through what it writes.
 bool changes_order(const Group& group) {
   return !group.body->is_constant &&
          !std::ranges::is_sorted(group.loops, std::greater(), std::bind_front(step_in_memory, flattened(group.body)));
+}
+
+std::pair<const char*, decltype(&loops_kernel)> kernel_for(const Group& group) {
+  if (group.chain) return {"chain", chain_kernel};
+  if (group.product) return {"product", product_kernel};
+  return {group.body->kind == Kind::load && is_view(group.body) ? "copy" : "loops", loops_kernel};
 }
 
 struct Launch {
@@ -59,6 +63,7 @@ class Planner {
         fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)));
     }
     propagate_layouts(*graph_, groups, *settings_);
+    chain_products(*graph_, groups, *settings_);
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
     plan_memory();
@@ -205,12 +210,13 @@ class Planner {
     } else {
       const Group& group = *groups_.at(&result);
       const auto& product = group.product;
-      step.kind = product ? "product" : group.body->kind == Kind::load && is_view(group.body) ? "copy" : "loops";
+      const auto [kind, write] = kernel_for(group);
+      step.kind = kind;
       step.converts = step.kind == "copy" && changes_order(group);
       if (product)
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
                       count_of(product->depth)};
-      const auto launch = launch_of((product ? product_kernel : loops_kernel)(*graph_, group, *settings_));
+      const auto launch = launch_of(write(*graph_, group, *settings_));
       step.source = launch->request.program[0];
       step.run = std::bind_front(&Launch::run, launch);
     }

@@ -6,14 +6,14 @@
 namespace bitlathe::graph {
 
 struct Step {
-  std::string kind;  // "product", "loops", "library" or "dequantize"; "copy" for loops that only move elements
+  std::string kind;  // "product", "chain", "loops", "library" or "dequantize"; "copy" for loops that only move
   std::vector<std::string> operators;
   std::string name;  // of the result
   DType dtype;
   Shape shape;
   std::vector<int> order;
   bool converts = false;                          // it is a copy between two orders
-  Shape sizes = {};                               // a product's batch, rows, columns and depth
+  Shape sizes = {};                               // the last product's batch, rows, columns and depth
   std::vector<std::string> reads = {};            // steps by number, and inputs by name
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
   std::function<void(Stream)> run = {};

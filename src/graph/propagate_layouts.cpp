@@ -13,12 +13,6 @@ constexpr double operand_weight = 4;
 constexpr double result_weight = 3;
 constexpr double plain_weight = 1;
 
-Tensor& root_of(Tensor& tensor) {
-  Tensor* root = &tensor;
-  while (root->host != nullptr) root = root->host;
-  return *root;
-}
-
 Order row_major(const Tensor& tensor) {
   Order order(tensor.rank());
   std::iota(order.begin(), order.end(), 0);

@@ -61,7 +61,7 @@ MODELS = {
     residual: "product loops product product product loops product",
     branching: "product product product loops loops product loops product loops loops",
     mobile: "product loops loops product loops product",
-    transformer: "loops loops product product loops product product product product",
+    transformer: "loops loops product chain product product product",
 }
 
 

@@ -1,0 +1,50 @@
+"""Two products as one kernel, as in attention."""
+
+import numpy as np
+import pytest
+from onnx_graphs import Net, check, kernels_of
+
+
+def two_products(net, between, rows=21, length=21, width=8, heads=(2,)):
+    """`between` gives the weights, and any more outputs."""
+    q, k = (net.input(name, net.normal(*heads, count, 24)) for name, count in (("q", rows), ("k", length)))
+    weights, *more = between(net, net.Div(net.Einsum(q, k, equation="...id,...jd->...ij"), 5.0))
+    return net.save(net.MatMul(weights, net.input("v", net.normal(*heads, length, width))), *more)
+
+
+def masked(rows, length):
+    def between(net, scores):
+        seen = net.input("seen", (net.normal(rows, length) > 0) | (np.arange(length) == length - 1))
+        return [net.Softmax(net.Where(seen, scores, -np.inf))]
+
+    return between
+
+
+@pytest.mark.parametrize(("rows", "length", "width", "heads"), [(70, 64, 32, (2, 1)), (5, 275, 70, ())])
+def test_attention(rows, length, width, heads, device, tmp_path):
+    net = Net(tmp_path)
+    path = two_products(net, masked(rows, length), rows, length, width, heads)
+    check(path, net.inputs, device)
+    if device != "cpu":
+        check(path, net.inputs, device, 1e-2, dtype="float16")
+    assert [kernel["kind"] for kernel in kernels_of(path, "--device", device)] == ["chain"]
+
+
+BETWEEN = {
+    "no statistics": (lambda net, s: [net.Relu(s)], True),
+    "a normalization": (lambda net, s: [net.LayerNormalization(s, net.normal(21), net.normal(21))], True),
+    "transposed scores": (lambda net, s: [net.Softmax(net.Transpose(s, perm=[0, 2, 1]))], True),
+    "a softmax of columns": (lambda net, s: [net.Softmax(s, axis=1)], False),
+    "two scores for a weight": (lambda net, s: [net.Softmax(net.Add(s, net.Transpose(s, perm=[0, 2, 1])))], False),
+    "weights that are an output": (lambda net, s: [net.Softmax(s)] * 2, False),
+    "scores that are an output": (lambda net, s: [net.Softmax(s), s], False),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_what_may_stand_between(name, tmp_path):
+    net, (between, is_chained) = Net(tmp_path), BETWEEN[name]
+    path = two_products(net, between)
+    for device in ("cpu", "sim:sm_90") if is_chained else ("sim:sm_90",):
+        check(path, net.inputs, device)
+    assert ("chain" in [kernel["kind"] for kernel in kernels_of(path, "--device", "sim:sm_90")]) == is_chained
