@@ -84,27 +84,35 @@ def milliseconds(call: Callable[[], object]) -> float:
     return min(times)
 
 
+def share_of_range(result: Any, expected: Any) -> float:
+    return float(np.abs(result - expected).max() / np.ptp(expected))
+
+
+def divergence(result: Any, expected: Any) -> float:
+    """Kullback and Leibler's, of one token's logits. Rounded weights may move them all alike, which changes nothing."""
+    ours, theirs = (logits - np.logaddexp.reduce(logits, axis=None) for logits in (result, expected))
+    return float((np.exp(theirs) * (theirs - ours)).sum())
+
+
 def measure(title: str, folder: Path, threads: int) -> None:
     name, inputs, weights = CASES[title]
     path, options = located(name, folder), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     calls = [partial(onnxruntime.InferenceSession(path, options).run, None, inputs)]
     expected, firsts, errors = calls[0]()[0], [], []
+    error_of, most = (share_of_range, 1e-3) if weights is None else (divergence, 0.3)
     for fuses, propagates in ((True, True), (True, False), (False, True)):
         start = time.perf_counter()
         model = bl.Model(*_core.compile_model(os.fsencode(path), "cpu", weights, "float32", fuses, propagates))
-        error = model.run(inputs)[model.outputs[0]] - expected
-        if weights is not None:  # rounding moves all logits alike, which changes no probability
-            error -= error.mean()
-        errors.append(np.abs(error).max() / np.ptp(expected))
+        errors.append(error_of(model.run(inputs)[model.outputs[0]], expected))
         firsts.append(time.perf_counter() - start)
         calls.append(partial(model.run, inputs))
-    if not max(errors) < (1e-3 if weights is None else 0.2):
-        raise ArithmeticError(f"{title} is off by {max(errors):.2g} of its output's range")
+    if not max(errors) < most:
+        raise ArithmeticError(f"{title} has an error of {max(errors):.2g}")
     rounds = [[milliseconds(call) for call in calls] for _ in range(ROUNDS)]
     peer, ours, *others = map(statistics.median, zip(*rounds, strict=True))
     cells = [title, f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.2f}", *(f"{other / ours:.2f}" for other in others)]
-    print(f"| {' | '.join(cells)} | {firsts[0]:.1f} | {errors[0]:.0e} |", flush=True)
+    print(f"| {' | '.join(cells)} | {firsts[0]:.1f} | {errors[0]:.1e} |", flush=True)
 
 
 def main() -> None:
