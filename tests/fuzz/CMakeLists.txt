@@ -14,6 +14,13 @@ file(GLOB sources CONFIGURE_DEPENDS ${root}/src/formats/*.cpp)
 add_executable(readers readers.cpp ${sources})
 target_link_libraries(readers PRIVATE common)
 
+file(GLOB sources CONFIGURE_DEPENDS ${root}/src/graph/onnx/*.cpp)
+foreach(name graph/einsum graph/expression graph/fold graph/functions graph/graph graph/indices ir/arithmetic runtime/cpu/thread_pool)
+  list(APPEND sources ${root}/src/${name}.cpp)
+endforeach()
+add_executable(importer importer.cpp ${sources})
+target_link_libraries(importer PRIVATE common)
+
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS ${root}/kernels/*.py)
 add_custom_command(
   OUTPUT kernel_files.cpp

@@ -62,7 +62,9 @@ Results quantize(Operator& op) {
 
 Results matmul_n_bits(Operator& op) {
   Graph& graph = op.graph;
-  const auto [rows, columns, block] = std::tuple(op.integer("N"), op.integer("K"), op.integer("block_size"));
+  const std::int64_t rows = op.integer("N");
+  const std::int64_t columns = op.integer("K");
+  const std::int64_t block = op.integer("block_size");
   if (op[0].rank() < 1 || op[0].shape.back() != columns || block < 16 || block > 1 << 30 || !is_power_of_two(block))
     throw value_error("K = {} in blocks of {} does not fit {}", columns, block, bracketed(op[0].shape));
   if (op[1].dtype != DType::uint8) throw type_error("its codes are {}, but must be uint8", name_of(op[1].dtype));
