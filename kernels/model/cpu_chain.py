@@ -8,6 +8,8 @@ from bitlathe.kernels.model.cpu_product import Product
 from bitlathe.kernels.model.functions import Index
 from bitlathe.kernels.model.loops import Loops
 
+PIECE = 64  # of a row, whose partial statistics stay in registers
+
 
 class Chain:
     threads = 1
@@ -41,7 +43,7 @@ class Chain:
 
         for start in range(0, Index(first.columns), first.breadth):
             first.run_tile(b, (top, start), first.left, score, keep, T.float32)
-        loops = Loops((first.rows, first.columns, 1, first.columns), (1, min(self.span, 64)))
+        loops = Loops((first.rows, first.columns, 1, first.columns), (1, min(self.span, PIECE)))
         reductions = [(along_row(term), combine, identity, first.columns) for term, combine, identity in statistics]
         for i in range(top, min(top + second.share, second.rows)):
             loops.run_rows(i, Index(0), reductions, [], weigh, replace, T.float32)

@@ -10,7 +10,7 @@ namespace {
 constexpr std::int64_t widest = 128;           // the first product's depth, and the second's columns
 constexpr std::int64_t longest_on_cpu = 2048;  // row of scores; with longer ones a block has too few rows
 constexpr std::int64_t short_row = 512;        // for which one launch beats three, however few blocks it has
-constexpr std::int64_t block_rows = 64;
+constexpr std::int64_t block_rows = 64;        // about, on any device
 
 Exprs loads_of(const Tensor& tensor, const Expr& expr) {
   Exprs loads = find_all(expr, Kind::load);
@@ -19,7 +19,7 @@ Exprs loads_of(const Tensor& tensor, const Expr& expr) {
 }
 
 // Takes the reductions out of the weight. Fails unless each runs along the same row as `k`.
-bool find_statistics(Chain& chain, const Expr& k) {
+bool take_statistics(Chain& chain, const Expr& k) {
   const Exprs reductions = find_all(chain.weight, Kind::reduce);
   const auto outer_part = [&](const Expr& expr) {
     return rewrite(expr, [&](const Expr& one) -> Expr {
@@ -37,7 +37,7 @@ bool find_statistics(Chain& chain, const Expr& k) {
 }
 
 // Takes the scores out of the weight and the statistics. Null unless all of them load the same one.
-Expr find_score(Chain& chain, const Tensor& scores) {
+Expr take_score(Chain& chain, const Tensor& scores) {
   std::vector<Expr*> users{&chain.weight};
   for (Chain::Statistic& statistic : chain.statistics) users.push_back(&statistic.term);
   Exprs loads;
@@ -49,7 +49,7 @@ Expr find_score(Chain& chain, const Tensor& scores) {
 }
 
 // Fails unless the scores' product has the second's rows, and its depth for columns.
-bool find_first(Chain& chain, const Expr& score, const Product& second) {
+bool take_first_product(Chain& chain, const Expr& score, const Product& second) {
   const Exprs sums = find_all(score, Kind::reduce);
   if (sums.size() != 1 || !is_sum_of_products(sums[0])) return false;
   Exprs factors = sums[0]->operands[0]->operands;
@@ -88,12 +88,12 @@ class Chainer {
     const bool is_direct = groups_.at(weights)->product.has_value();
     for (Tensor* scores : is_direct ? std::vector{weights} : weights->sources()) {
       Chain chain{.weight = is_direct ? second.a : with_body_of(*weights, second.a)};
-      if (!may_vanish(scores) || !groups_.at(scores)->product || !find_statistics(chain, second.depth[0])) continue;
-      const Expr score = find_score(chain, *scores);
-      if (!score || !find_first(chain, with_body_of(*scores, score), second)) continue;
+      if (!may_vanish(scores) || !groups_.at(scores)->product || !take_statistics(chain, second.depth[0])) continue;
+      const Expr score = take_score(chain, *scores);
+      if (!score || !take_first_product(chain, with_body_of(*scores, score), second)) continue;
       group.chain = std::move(chain);
       second.a = argument(0, DType::float32);
-      return {weights, scores};
+      return is_direct ? std::vector{weights} : std::vector{weights, scores};
     }
     return {};
   }

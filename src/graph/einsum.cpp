@@ -92,7 +92,8 @@ Tensor& einsum(Graph& graph, std::string_view given, const std::vector<Tensor*>&
     widest = std::max(widest, covered);
     if (tensor->role == Tensor::Role::weight) continue;
     if (typed != nullptr && typed->dtype != tensor->dtype)
-      throw type_error("its inputs are {} and {}", name_of(typed->dtype), name_of(tensor->dtype));
+      throw type_error("its inputs are {} and {}, but must have one dtype", name_of(typed->dtype),
+                       name_of(tensor->dtype));
     typed = tensor;
   }
   Labels result = labels_of(arrow == std::string::npos ? "..." : equation.substr(arrow + 2), widest);

@@ -28,6 +28,21 @@ std::string declared_shape(const Port& port) {
   return text("[{}]", join(extents, ", "));
 }
 
+// Exporters give one name to extents that may differ, so this is only a hint for a run that has failed.
+std::string disagreement(const std::vector<Port>& ports, const NamedViews& inputs) {
+  std::map<std::string, std::pair<std::int64_t, std::string>> seen;
+  for (const Port& port : ports) {
+    for (std::size_t axis = 0; axis < port.symbols.size(); ++axis) {
+      const std::string& symbol = port.symbols[axis];
+      const std::int64_t extent = inputs.at(port.name).shape[axis];
+      const auto& [first, where] = seen.try_emplace(symbol, extent, port.name).first->second;
+      if (!symbol.empty() && first != extent)
+        return text("; {} is {} in {}, but {} in {}", symbol, first, where, extent, port.name);
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 graph::Settings settings_for(const ModelOptions& options) {
@@ -82,8 +97,12 @@ std::vector<std::string> Model::outputs() const { return names_of(compiled_->fil
 std::map<std::string, Array> Model::run(const NamedViews& inputs, Stream stream) const {
   std::map<std::string, Array> named;
   auto port = compiled_->file.outputs.begin();
-  for (Array& result : compiled_->program.run(compiled_->in_order(inputs), stream))
-    named[port++->name] = std::move(result);
+  const std::vector<graph::Input> ordered = compiled_->in_order(inputs);
+  try {
+    for (Array& result : compiled_->program.run(ordered, stream)) named[port++->name] = std::move(result);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what() + disagreement(compiled_->file.inputs, inputs));
+  }
   return named;
 }
 

@@ -9,7 +9,7 @@ namespace bitlathe::graph {
 struct Settings {
   Device* device = nullptr;
   std::optional<std::string> weights = {};  // the format that constant matrices are rounded to
-  DType floats = DType::float32;            // what float32 tensors are stored as, between kernels
+  DType floats = DType::float32;            // what float32 is multiplied as, and stored as around products
   bool fuses = true;                        // these two are turned off only to measure them
   bool propagates = true;
 };
@@ -27,8 +27,11 @@ void place_parts(Graph& graph);
 // A constant factor on each column of a product, as of a batch normalization, goes into its constant operand.
 void fold_factors(Group& group);
 
+// Decides which float32 tensors are stored as `settings.floats`.
+void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settings& settings);
+
 // Each kernel asks for an order of the axes of what it reads and writes. The weightiest request wins, and the others
-// use the strides that they get. Sets each tensor's strides and storage.
+// use the strides that they get. Sets each tensor's strides.
 void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings);
 
 // Two products become one kernel where each row of the second's left operand follows from a row of the first's result.

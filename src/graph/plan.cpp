@@ -33,6 +33,7 @@ std::pair<const char*, decltype(&loops_kernel)> kernel_for(const Group& group) {
 }
 
 struct Launch {
+  std::string result;
   Request request;
   std::vector<ArrayView> arrays;
   Shape numbers;
@@ -44,7 +45,7 @@ struct Launch {
     executable->run(arguments, stream);
   } catch (const Error& error) {
     if (std::string_view(error.what()).find("an index lies outside") == std::string_view::npos) throw;
-    throw value_error("an index lies outside the tensor that it picks from");
+    throw value_error("an index lies outside the tensor that it picks from, on the way to '{}'", result);
   }
 };
 
@@ -62,6 +63,7 @@ class Planner {
       if (tensor->body && !tensor->is_constant)
         fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)));
     }
+    choose_storage(*graph_, groups, *settings_);
     propagate_layouts(*graph_, groups, *settings_);
     chain_products(*graph_, groups, *settings_);
     for (const Group& group : groups) groups_[group.result] = &group;
@@ -217,6 +219,7 @@ class Planner {
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
                       count_of(product->depth)};
       const auto launch = launch_of(write(*graph_, group, *settings_));
+      launch->result = result.name;
       step.source = launch->request.program[0];
       step.run = std::bind_front(&Launch::run, launch);
     }

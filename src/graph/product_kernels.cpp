@@ -71,7 +71,7 @@ KernelText chain_kernel(Graph& graph, const Group& group, const Settings& settin
   }
   first.define("weight", known, chain.weight);
   second.define_ending(group);
-  const std::string first_arguments = first.arguments(first_tile);
+  const std::string first_arguments = first.arguments(first_tile);  // both add to the text, so their order is fixed
   add_grid(kernel, text("Chain(({}), ({}), {})", first_arguments, second.arguments(tile), span),
            text("score, [{}], weight, ", statistics), group);
   return kernel;

@@ -13,6 +13,8 @@ namespace {
 
 constexpr std::int64_t cpu_rows = 96;
 constexpr std::int64_t cpu_columns = 256;
+constexpr std::int64_t cpu_depth = 256;
+constexpr std::int64_t gpu_side = 128;          // of a tile of 16-bit floats
 constexpr std::int64_t panel_bytes = 32 << 10;  // of b, which stay in the first-level cache with AVX-512; else half
 
 }  // namespace
@@ -37,9 +39,9 @@ ProductWriter::Tile ProductWriter::largest_tile() const {
   if (is_on_cpu()) {
     const std::int64_t width = panel_width();
     return {std::min(rows, cpu_rows), std::clamp(columns, width, cpu_columns),
-            std::min<std::int64_t>(panel_bytes / (facts_->target.has("avx512") ? 4 : 8) / width, 256)};
+            std::min<std::int64_t>(panel_bytes / (facts_->target.has("avx512") ? 4 : 8) / width, cpu_depth)};
   }
-  const std::int64_t side = dtype_ == DType::float32 ? 64 : 128;
+  const std::int64_t side = dtype_ == DType::float32 ? gpu_side / 2 : gpu_side;
   const std::int64_t run = extent_of(outer_) > 1 ? extent_of(inner_) & -extent_of(inner_) : rounded(extent_of(inner_));
   return {std::clamp<std::int64_t>(rows, 16, side), std::clamp<std::int64_t>(columns, 16, side),
           std::clamp<std::int64_t>(run, 16, side / 2)};
@@ -148,7 +150,7 @@ std::string ProductWriter::for_gpu(const Tile& tile) {
   bool k_is_last = true;
   std::optional<std::string> right;
   if (may_pack()) {
-    Tensor& rows = packed(1);
+    Tensor& rows = packed(1);  // a panel of one column is a row along the depth
     const Shape shape = extents_of(p.batch + Exprs{column_, graph_->fresh_axis(count_of(p.depth))});
     right = kernel_->array({&rows, shape, row_major_strides(shape)});
   } else {

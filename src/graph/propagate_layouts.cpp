@@ -100,8 +100,7 @@ class Propagation {
   std::map<Tensor*, std::map<Order, double>> requests_;
 };
 
-void set_strides(Tensor& tensor, DType storage) {
-  tensor.storage = storage;
+void set_strides(Tensor& tensor) {
   tensor.strides.assign(tensor.rank(), 0);
   std::int64_t stride = 1;
   for (auto axis = tensor.order.rbegin(); axis != tensor.order.rend(); stride *= tensor.shape[*axis++])
@@ -125,14 +124,12 @@ void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings&
   for (auto next = graph.tensors.rbegin(); next != graph.tensors.rend(); ++next) {
     Tensor& tensor = **next;
     if (tensor.host == nullptr) {
-      const bool is_narrowed = tensor.dtype == DType::float32 && !tensor.is_constant &&
-                               tensor.role != Tensor::Role::input && std::ranges::count(graph.outputs, &tensor) == 0;
       propagation.settle(tensor);
-      set_strides(tensor, is_narrowed ? settings.floats : tensor.dtype);
+      set_strides(tensor);
     }
     for (std::int64_t start = 0;
          Tensor * part : tensor.role == Tensor::Role::joined ? tensor.parts : std::vector<Tensor*>{}) {
-      std::tie(part->order, part->strides, part->storage) = std::tie(tensor.order, tensor.strides, tensor.storage);
+      std::tie(part->order, part->strides) = std::tie(tensor.order, tensor.strides);
       part->host = &root_of(tensor);
       part->offset =
           tensor.offset + std::exchange(start, start + part->shape[tensor.axis]) * tensor.strides[tensor.axis];

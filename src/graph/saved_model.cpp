@@ -30,7 +30,12 @@ Array bytes_with(std::string_view letters) {
 // The entries of each word, by their labels.
 std::map<std::string, std::map<std::string, Array>> read_entries(const std::filesystem::path& path) {
   formats::Entries entries;
-  formats::read_safetensors(path, entries);
+  try {
+    formats::read_safetensors(path, entries);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::system) throw;
+    throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model)", path.string());
+  }
   std::map<std::string, std::map<std::string, Array>> found;
   for (const auto& [name, entry] : entries) {
     const std::size_t gap = name.find(' ');

@@ -82,6 +82,21 @@ def test_in_bfloat16_on_the_cpu(tmp_path):
     check(residual(net), net.inputs, "cpu", 3e-2, dtype="bfloat16")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_angles_masks_and_scores_are_not_rounded(dtype, tmp_path):
+    """Each is used by two kernels, and so is stored. The mask hides whole rows."""
+    net = Net(tmp_path)
+    x, positions = net.input("x", net.normal(6, 16)), net.input("positions", np.arange(4001, 4007)[:, None])
+    angles = net.Mul(net.Cast(positions, to=onnx.TensorProto.FLOAT), net.normal(16))
+    mask = net.Where(net.input("seen", np.tri(6, k=-2, dtype=bool)), 0.0, np.finfo(np.float32).min)
+    for turn in (net.Cos, net.Sin):
+        x = net.Mul(net.linear(x, 16, 16), turn(angles))
+        x = net.Add(x, net.linear(net.Softmax(net.Add(net.linear(x, 16, 6), mask)), 6, 16))
+    check(net.save(x), net.inputs, "sim:sm_80", 3e-2, dtype=dtype)
+    stored = [kernel["dtype"] for kernel in kernels_of(net.path, "--device", "sim:sm_80", "--dtype", dtype)]
+    assert stored.count(dtype) >= 4
+
+
 @pytest.mark.parametrize("level", ["scalar", "avx2"])
 def test_on_a_lower_instruction_set(level, tmp_path):
     script = f"""

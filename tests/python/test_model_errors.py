@@ -141,3 +141,15 @@ def test_a_long_chain(tmp_path):
         x = net.Reshape(net.Transpose(net.Neg(x)), [4, 6])
         constant = net.Neg(constant)
     check(net.save(x, constant), net.inputs, "sim:sm_80", 0)
+
+
+def test_a_failed_run_names_extents_that_disagree(tmp_path):
+    net = Net(tmp_path)
+    model = bl.compile_model(net.save(net.Add(*(net.input(name, net.normal(2), ["n"]) for name in "ab"))))
+    with pytest.raises(ValueError, match="n is 2 in a, but 3 in b"):
+        model.run({"a": net.normal(2), "b": net.normal(3)})
+
+
+def test_an_onnx_file_is_no_saved_model(net):
+    with pytest.raises(ValueError, match="needs compile_model"):
+        bl.load_model(net.save(net.Relu("x")))

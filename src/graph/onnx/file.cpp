@@ -269,7 +269,8 @@ File read(const fs::path& path, const Opener& open) try {
   sort_nodes(file);
   return file;
 } catch (const protozero::exception& error) {
-  throw value_error("'{}' is damaged, or is no ONNX model: {}", path.string(), error.what());
+  throw value_error("'{}' is damaged, or is no ONNX model (a saved model needs load_model): {}", path.string(),
+                    error.what());
 } catch (const Error& error) {
   if (error.kind() == ErrorKind::system) throw;
   throw value_error("'{}' is no valid ONNX model: {}", path.string(), error.what());

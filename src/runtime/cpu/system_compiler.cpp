@@ -38,7 +38,7 @@ std::string run_compiler(const std::vector<std::string>& options) {
   posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) {
     throw system_error(
-        "a kernel of your own needs a C++ compiler to run on the CPU, but '{}' cannot be started: {}; "
+        "a new kernel needs a C++ compiler to run on the CPU, but '{}' cannot be started: {}; "
         "set CXX to GCC or Clang",
         words[0], std::generic_category().message(failure));
   }
