@@ -19,7 +19,7 @@ DLDataType dlpack_type(DType dtype) {
           static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
-DType dtype_of(std::string_view name, DLDataType type) {
+DType dtype_for(std::string_view name, DLDataType type) {
   for (int number = 0; number < dtype_count; ++number) {
     const DLDataType known = dlpack_type(static_cast<DType>(number));
     if (known.code == type.code && known.bits == type.bits && type.lanes == 1) return static_cast<DType>(number);
@@ -30,7 +30,7 @@ DType dtype_of(std::string_view name, DLDataType type) {
 
 ArrayView from_dlpack(std::string_view name, const DLTensor& tensor) {
   ArrayView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-                 dtype_of(name, tensor.dtype),
+                 dtype_for(name, tensor.dtype),
                  {tensor.shape, tensor.shape + tensor.ndim}};
   if (tensor.strides != nullptr) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   const DLDeviceType where = tensor.device.device_type;

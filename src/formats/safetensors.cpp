@@ -16,7 +16,7 @@ namespace bitlathe::formats {
 namespace {
 
 // In the order of DType.
-constexpr std::array<std::string_view, dtype_count> type_names{
+constexpr std::array<std::string_view, dtype_count> dtype_names{
     "BOOL", "I8", "U8", "I16", "U16", "I32", "U32", "I64", "U64", "F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E8M0"};
 constexpr std::string_view metadata_key = "__metadata__";
 constexpr std::string_view version_key = "bitlathe_format";
@@ -24,8 +24,8 @@ constexpr std::int64_t length_size = 8;
 
 Entry tensor_at(const Settings& record, std::span<const std::byte> data, const MappedFile& file, std::string path) {
   const std::string type = record["dtype"].string();
-  const auto* found = std::ranges::find(type_names, type == "F8_E5M2" ? "U8" : type);
-  if (found == type_names.end()) throw record["dtype"].refusal("bitlathe does not read that type");
+  const auto* found = std::ranges::find(dtype_names, type == "F8_E5M2" ? "U8" : type);
+  if (found == dtype_names.end()) throw record["dtype"].refusal("bitlathe does not read that type");
   const Shape offsets = record["data_offsets"].integers();
   if (offsets.size() != 2 || offsets[0] < 0 || offsets[0] > offsets[1])
     throw record["data_offsets"].refusal("it must be a start and an end");
@@ -33,7 +33,7 @@ Entry tensor_at(const Settings& record, std::span<const std::byte> data, const M
     throw record["data_offsets"].refusal(text("the file has only {} bytes of data; it may be truncated", data.size()));
   const std::span bytes = data.subspan(offsets[0], offsets[1] - offsets[0]);
   const ArrayView view = checked(text("'{}' in '{}'", record.key(), path),
-                                 {const_cast<std::byte*>(bytes.data()), static_cast<DType>(found - type_names.begin()),
+                                 {const_cast<std::byte*>(bytes.data()), static_cast<DType>(found - dtype_names.begin()),
                                   record["shape"].integers()});
   if (bytes_of(view) != std::ssize(bytes)) {
     throw record["data_offsets"].refusal(
@@ -114,7 +114,7 @@ void SafetensorsWriter::append(const std::string& name, const ArrayView& dense) 
   const std::int64_t size = bytes_of(dense);
   file_.write(data_start_ + data_size_, {static_cast<const char*>(dense.data), static_cast<std::size_t>(size)});
   header_ += text(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(name),
-                  type_names.at(static_cast<int>(dense.dtype)),
+                  dtype_names.at(static_cast<int>(dense.dtype)),
                   join(dense.shape, ",", [](std::int64_t extent) { return std::to_string(extent); }), data_size_,
                   data_size_ + size);
   data_size_ += size;

@@ -14,7 +14,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::size_t max_size = 100'000'000;  // as safetensors has it
-constexpr int max_depth = 100;
+constexpr int max_json_depth = 100;
 constexpr int max_values = 2'000'000;
 
 // Checks the limits before the text takes memory or stack. Python writes Infinity and NaN, which JSON lacks; they
@@ -38,7 +38,7 @@ std::string strict(std::string_view json, std::string_view origin) {
     }
     const bool opens = letter == '[' || letter == '{';
     if (letter == ']' || letter == '}') --depth;
-    if (opens && ++depth > max_depth) throw value_error("{} is nested more than {} deep", origin, max_depth);
+    if (opens && ++depth > max_json_depth) throw value_error("{} is nested more than {} deep", origin, max_json_depth);
     if ((opens || letter == ',') && ++values > max_values)
       throw value_error("{} has more than {} values", origin, max_values);
   }

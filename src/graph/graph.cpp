@@ -33,8 +33,8 @@ std::int64_t work_of(const Tensor& tensor) {
                                            : product(tensor.count(), count_of({operands.begin() + 1, operands.end()}));
 }
 
-Key key_of(const Tensor& tensor, std::string_view content) {
-  return graph::key_of(text("{} {} {}", name_of(tensor.dtype), bracketed(tensor.shape), content));
+Key key_of_constant(const Tensor& tensor, std::string_view content) {
+  return key_of(text("{} {} {}", name_of(tensor.dtype), bracketed(tensor.shape), content));
 }
 
 }  // namespace
@@ -93,13 +93,13 @@ Tensor& Graph::narrowed(Tensor& tensor, int bits) {
   if (bits == 0) return tensor;
   Tensor twin = tensor;
   twin.bits = bits;
-  twin.key = key_of(twin, text("{} {} in {} bits", tensor.key.first, tensor.key.second, bits));
+  twin.key = key_of_constant(twin, text("{} {} in {} bits", tensor.key.first, tensor.key.second, bits));
   return add(std::move(twin));
 }
 
 Tensor& Graph::constant(Array data, std::string_view identity) {
   Tensor tensor{.role = Tensor::Role::given, .dtype = data.view.dtype, .shape = data.view.shape, .is_constant = true};
-  tensor.key = key_of(tensor, identity.empty() ? letters_in(data) : identity);
+  tensor.key = key_of_constant(tensor, identity.empty() ? letters_in(data) : identity);
   tensor.data = std::move(data);
   return add(std::move(tensor));
 }
@@ -118,7 +118,7 @@ Tensor& Graph::compute(DType dtype, const Shape& shape, const Element& element) 
   tensor.is_constant = tensor.body->is_constant && work_of(tensor) <= most_folded;
   if (tensor.is_constant && tensor.count() <= small && find_all(tensor.body, Kind::dequantize).empty())
     return constant(fold(tensor.body, shape, dtype), {});
-  tensor.key = key_of(tensor, text("{} {}", tensor.body->key.first, tensor.body->key.second));
+  tensor.key = key_of_constant(tensor, text("{} {}", tensor.body->key.first, tensor.body->key.second));
   return add(std::move(tensor));
 }
 

@@ -136,7 +136,7 @@ Object reduce(Elaborator& e, Arguments& arguments) {
 }
 
 // What the passes can lay out is a "fragment" or "shared". A part of those, or a thread's own array, is a "view".
-Object kind_of(Elaborator& e, Arguments& arguments) {
+Object tile_kind(Elaborator& e, Arguments& arguments) {
   const Object object = arguments.next("object");
   const Place* place = object.get<Place>();
   const Tensor* tensor = place != nullptr ? place->tensor.get() : object.get<Tensor>();
@@ -224,7 +224,7 @@ void add_tile_primitives(Scope& scope) {
   add_builtin(scope, "emit_copy", copy);
   add_builtin(scope, "emit_gemm", gemm);
   add_builtin(scope, "emit_reduce", reduce);
-  add_builtin(scope, "kind_of", kind_of);
+  add_builtin(scope, "kind_of", tile_kind);
   add_builtin(scope, "is_number", [](Elaborator& e, Arguments& arguments) {
     const Object object = arguments.next("object");
     return Object{object.is_number() && e.type_of(object).lanes == 1};

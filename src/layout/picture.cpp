@@ -20,7 +20,7 @@ constexpr std::int64_t padding = 8;
 constexpr std::int64_t wrap = 32;
 constexpr std::int64_t most_lines = 4;  // in a layout's cell
 
-using Axes = std::span<const Layout::Axis>;
+using AxisSpan = std::span<const Layout::Axis>;
 
 struct Lines {
   explicit Lines(std::string_view words) {
@@ -59,13 +59,13 @@ std::string fill_of(std::optional<std::int64_t> colour) {
   return colour ? text("hsl({}, 70%, 84%)", (*colour % 360 + 360) * 137 % 360) : "white";
 }
 
-std::int64_t count_of(Axes axes) {
+std::int64_t count_of(AxisSpan axes) {
   std::int64_t count = 1;
   for (const Layout::Axis& axis : axes) count *= axis.size();
   return count;
 }
 
-std::string names_of(Axes axes) {
+std::string names_of(AxisSpan axes) {
   return join(axes, ", ", [](const Layout::Axis& axis) { return text("{} ({})", axis.name, axis.size()); });
 }
 
@@ -74,7 +74,7 @@ void check_cells(std::int64_t rows, std::int64_t columns) {
     throw value_error("a picture has 1 to {} cells, but this would have {} by {}", most_pictured_cells, rows, columns);
 }
 
-std::size_t coloured_input(Axes inputs) {
+std::size_t coloured_input(AxisSpan inputs) {
   const auto found = std::ranges::find_if(
       inputs, [](const Layout::Axis& axis) { return axis.name == "thread" || axis.name == "lane"; });
   return found != inputs.end() ? found - inputs.begin() : 0;
@@ -82,8 +82,8 @@ std::size_t coloured_input(Axes inputs) {
 
 // Row-major over the outputs.
 std::vector<Cell> cells_of(const Layout& layout) {
-  const Axes inputs = layout.inputs();
-  const Axes outputs = layout.outputs();
+  const AxisSpan inputs = layout.inputs();
+  const AxisSpan outputs = layout.outputs();
   std::vector<std::vector<std::string>> labels(count_of(outputs));
   std::vector<std::int64_t> hits(labels.size());
   std::vector<Cell> cells(labels.size());
@@ -143,8 +143,8 @@ std::string picture(std::string_view title, std::int64_t rows, std::int64_t colu
 }
 
 std::string picture(const Layout& layout) {
-  const Axes inputs = layout.inputs();
-  const Axes outputs = layout.outputs();
+  const AxisSpan inputs = layout.inputs();
+  const AxisSpan outputs = layout.outputs();
   const std::int64_t count = count_of(outputs);
   const std::int64_t columns = outputs.size() > 1 ? outputs.back().size() : std::min(count, wrap);
   const std::int64_t rows = ceil_div(count, columns);

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::int64_t notes_per_step = 3;
 
-enum class Stage : std::uint8_t { prepare, one_token, panels, narrow };
+enum class CpuStage : std::uint8_t { prepare, one_token, panels, narrow };
 
 // x as kernels/cpu_activations.py leaves it.
 struct Prepared {
@@ -63,7 +63,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
   const Prepared prepared(device, form, call.tokens, in_panels ? form.tokens : 1, weight.columns.shape[0],
                           rounds || (shifted && !in_panels));
   const DType given = call.xs[0].dtype;
-  const Executable& prepare = weight.executable(variant(Stage::prepare, given, form.x),
+  const Executable& prepare = weight.executable(variant(CpuStage::prepare, given, form.x),
                                                 [&] { return cpu_prepare_request(given, form.x, form.step); });
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     prepare.run(
@@ -86,7 +86,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                       static_cast<double>(decoding.centre)};
   const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
   const Executable& kernel =
-      weight.executable(variant(in_panels ? Stage::panels : Stage::one_token, form.x, form.tokens), [&] {
+      weight.executable(variant(in_panels ? CpuStage::panels : CpuStage::one_token, form.x, form.tokens), [&] {
         return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
       });
   const auto own = [&](const ArrayView& all) {
@@ -115,7 +115,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 }  // namespace
 
 void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
-  weight.executable(variant(Stage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
+  weight.executable(variant(CpuStage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
       .run({sums, y}, nullptr);
 }
 

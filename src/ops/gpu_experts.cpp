@@ -16,7 +16,7 @@ namespace {
 using Stage = GpuStage;
 
 // How many pairs a share can hold.
-constexpr std::array widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
+constexpr std::array token_widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
 
 // A plan for single tokens needs no sorting, but reads an expert again for each of its pairs.
 bool is_direct(const GpuPlan& plan) { return plan.tokens == 1; }
@@ -35,19 +35,19 @@ double expected_shares(int width, double pairs, double experts) {
 }
 
 // Best first, by times on an H100.
-std::array<int, widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
+std::array<int, token_widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
   const auto experts = static_cast<double>(weight.shape[0]);
   constexpr double decoding = 85;      // a share's weights take as long as multiplying them with so many tokens
   constexpr double bandwidth = 2.7e6;  // bytes a microsecond, which a share of 8 reaches
   constexpr double sorting = 6;        // microseconds
   const double for_token = static_cast<double>(weight.size) / experts / bandwidth / (decoding + 8);
-  std::array<std::pair<double, int>, widths.size()> times{};
-  std::ranges::transform(widths, times.begin(), [&](int width) {
+  std::array<std::pair<double, int>, token_widths.size()> times{};
+  std::ranges::transform(token_widths, times.begin(), [&](int width) {
     const double shares = expected_shares(width, static_cast<double>(pairs), experts);
     return std::pair(shares * (decoding + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
   });
   std::ranges::sort(times);
-  std::array<int, widths.size()> ranked{};
+  std::array<int, token_widths.size()> ranked{};
   std::ranges::transform(times, ranked.begin(), [](const auto& time) { return time.second; });
   return ranked;
 }

@@ -6,7 +6,7 @@
 namespace bitlathe {
 namespace {
 
-using Kind = lang::Signature::Kind;
+using Takes = lang::Signature::Kind;
 
 // Dtypes for the `T.any` tensors: first the same for all, then mixtures of the usual ones.
 Candidates dtype_guesses(const lang::Signature& signature) {
@@ -15,7 +15,7 @@ Candidates dtype_guesses(const lang::Signature& signature) {
   Candidates alike(dtype_count);
   Candidates mixed{{}};
   for (const auto& [name, kind] : signature.parameters) {
-    if (kind != Kind::any_tensor) continue;
+    if (kind != Takes::any_tensor) continue;
     for (int i = 0; i < dtype_count; ++i) alike[i][name + ".dtype"] = static_cast<DType>(i);
     mixed = product(mixed, name + ".dtype", mixed.size() < most_mixtures ? usual : std::vector{usual[0]});
   }
@@ -37,7 +37,7 @@ class Survey {
       }
       if (!good) continue;
       for (const auto& [name, kind] : signature.parameters) {
-        if (kind == Kind::scalar) continue;
+        if (kind == Takes::scalar) continue;
         lang::Constants without = *good;
         without.erase(name + ".dtype");
         without[name] = {};

@@ -11,7 +11,7 @@ using ir::Op;
 using ir::OpCode;
 using ir::Value;
 
-struct Use {
+struct Mention {
   const Op* op;  // on tiles, or a thread's own
   int position;  // in the order of the text
   bool writes;
@@ -26,7 +26,7 @@ class Checker {
   void run() const {
     for (const auto& [op, source, target] : handovers_) {
       const Op* around = uses_.parent(*op);
-      const auto is_renewed_there = [&](const Use& use) {
+      const auto is_renewed_there = [&](const Mention& use) {
         return use.is_handed_over() && uses_.parent(*use.op) == around;
       };
       const bool reaches_next_turn = around != nullptr && around->code != OpCode::if_else &&
@@ -62,14 +62,14 @@ class Checker {
   }
 
   // Until the tile is given another's elements.
-  [[nodiscard]] std::span<const Use> after(int start, Value tile) const {
-    const std::vector<Use>& all = all_.at(tile);
-    const auto first = std::ranges::upper_bound(all, start, {}, &Use::position);
-    return {first, std::find_if(first, all.end(), [](const Use& use) { return use.is_handed_over(); })};
+  [[nodiscard]] std::span<const Mention> after(int start, Value tile) const {
+    const std::vector<Mention>& all = all_.at(tile);
+    const auto first = std::ranges::upper_bound(all, start, {}, &Mention::position);
+    return {first, std::find_if(first, all.end(), [](const Mention& use) { return use.is_handed_over(); })};
   }
 
-  static void check(std::span<const Use> one, std::span<const Use> other) {
-    const auto write = std::ranges::find_if(one, &Use::writes);
+  static void check(std::span<const Mention> one, std::span<const Mention> other) {
+    const auto write = std::ranges::find_if(one, &Mention::writes);
     if (write == one.end() || other.empty()) return;
     throw compile_error(write->op->where,
                         "this changes a tile in place that also goes by another name, which a run-time branch or loop "
@@ -87,7 +87,7 @@ class Checker {
   int count_ = 0;
   Value last_read_;
   std::map<const Op*, std::pair<int, int>> spans_;
-  std::map<Value, std::vector<Use>> all_;
+  std::map<Value, std::vector<Mention>> all_;
   std::vector<Handover> handovers_;
 };
 

@@ -15,7 +15,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX thread_pool_test)
 add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE bitlathe settings GTest::gtest_main ${rapidcheck})
-target_precompile_headers(cpp_tests PRIVATE ${common_headers} <gtest/gtest.h> <rapidcheck.h>)
+unite_folders(cpp_tests)
 add_test(NAME cpp_tests COMMAND cpp_tests)
 set_tests_properties(cpp_tests PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 

@@ -5,15 +5,12 @@
 #include <cmath>
 
 #include "bitlathe/bitlathe.hpp"
+#include "generators.hpp"
 #include "graph/arena.hpp"
 #include "graph/fold.hpp"
 
 namespace bitlathe::graph {
 namespace {
-
-std::int64_t between(std::int64_t low, std::int64_t high) {
-  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
-}
 
 // An index in its normal form, and the same in plain arithmetic.
 struct Twin {

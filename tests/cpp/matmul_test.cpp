@@ -7,14 +7,11 @@
 
 #include "bitlathe/bitlathe.h"
 #include "bitlathe/bitlathe.hpp"
+#include "generators.hpp"
 #include "types/small_floats.hpp"
 
 namespace bitlathe {
 namespace {
-
-std::int64_t between(std::int64_t low, std::int64_t high) {
-  return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
-}
 
 // Small whole numbers and scales that are powers of two, so that every sum is exact.
 void check_exact_product(const std::string& device) {

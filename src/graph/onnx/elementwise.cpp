@@ -79,7 +79,7 @@ Rule variadic(std::string_view type, Function function) {
   return {type, "", [=](Operator& op) -> Results { return combined(op, applying(function)); }};
 }
 
-Results mean(Operator& op) {
+Results mean_of_inputs(Operator& op) {
   return op.graph.map(op[0].dtype, {&combined(op, applying(add))},
                       [&](const Exprs& x) { return x[0] / static_cast<double>(op.inputs.size()); });
 }
@@ -140,7 +140,7 @@ std::vector<Rule> elementwise_rules() {
       variadic("Sum", add),
       variadic("Min", minimum),
       variadic("Max", maximum),
-      {"Mean", "", mean},
+      {"Mean", "", mean_of_inputs},
       {"Mod", "fmod", modulus},
       unary<exp>("Exp"),
       unary<log>("Log"),
