@@ -34,7 +34,8 @@ std::map<std::string, std::map<std::string, Array>> read_entries(const std::file
     formats::read_safetensors(path, entries);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::system) throw;
-    throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model)", path.string());
+    throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model): {}", path.string(),
+                      error.what());
   }
   std::map<std::string, std::map<std::string, Array>> found;
   for (const auto& [name, entry] : entries) {

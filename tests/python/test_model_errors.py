@@ -153,3 +153,11 @@ def test_a_failed_run_names_extents_that_disagree(tmp_path):
 def test_an_onnx_file_is_no_saved_model(net):
     with pytest.raises(ValueError, match="needs compile_model"):
         bl.load_model(net.save(net.Relu("x")))
+
+
+def test_a_saved_model_that_is_cut_short_says_so(net, tmp_path):
+    saved = tmp_path / "saved"
+    bl.compile_model(net.save(net.Relu("x"))).save(saved)
+    saved.write_bytes(saved.read_bytes()[:20])
+    with pytest.raises(ValueError, match="truncated"):
+        bl.load_model(saved)
