@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_PYTHON "Build the Python module" OFF)
-option(BITLATHE_UNITY "Compile each folder as one unit, which halves a full build" ON)
+option(BITLATHE_UNITY "Compile each folder as one unit, which shortens a full build" ON)
 option(BITLATHE_TESTS "Build the C++ tests" OFF)
 set(BITLATHE_SANITIZE "" CACHE STRING "The sanitizers to build with, such as address,undefined")
 

@@ -21,18 +21,13 @@ Exprs loads_of(const Tensor& tensor, const Expr& expr) {
 // Takes the reductions out of the weight. Fails unless each runs along the same row as `k`.
 bool take_statistics(Chain& chain, const Expr& k) {
   const Exprs reductions = find_all(chain.weight, Kind::reduce);
-  const auto outer_part = [&](const Expr& expr) {
-    return rewrite(expr, [&](const Expr& one) -> Expr {
-      const auto found = std::ranges::find_if(reductions, std::bind_front(same, one));
-      return found != reductions.end() ? argument(found - reductions.begin() + 1, one->dtype) : nullptr;
-    });
-  };
   for (const Expr& reduction : reductions) {
     const Exprs bound = bound_axes(reduction);
     if (bound.size() != 1 || extent_of(bound[0]) != extent_of(k) || depends_on(reduction, k)) return false;
-    chain.statistics.push_back({reduction->function, substitute(outer_part(reduction->operands[0]), bound, {k})});
+    const Expr term = with_arguments(reduction->operands[0], reductions, 1);
+    chain.statistics.push_back({reduction->function, substitute(term, bound, {k})});
   }
-  chain.weight = outer_part(chain.weight);
+  chain.weight = with_arguments(chain.weight, reductions, 1);
   return true;
 }
 
@@ -56,7 +51,7 @@ bool take_first_product(Chain& chain, const Expr& score, const Product& second) 
   if (depends_on(factors[0], second.depth[0])) std::swap(factors[0], factors[1]);
   chain.first = {factors[0],   factors[1],         static_cast<DType>(sums[0]->numbers[0]), second.batch, second.rows,
                  second.depth, bound_axes(sums[0])};
-  chain.score = rewrite(score, [&](const Expr& one) { return same(one, sums[0]) ? argument(0, one->dtype) : nullptr; });
+  chain.score = with_arguments(score, sums);
   return !depends_on(factors[0], second.depth[0]) && std::ranges::none_of(factors, &Node::is_constant) &&
          std::ranges::none_of(second.rows, std::bind_front(depends_on, factors[1])) &&
          count_of(chain.first.depth) <= widest;

@@ -41,7 +41,11 @@ Key key_of_constant(const Tensor& tensor, std::string_view content) {
 
 std::int64_t Tensor::count() const { return element_count(shape); }
 
-Tensor& root_of(Tensor& tensor) { return tensor.host != nullptr ? root_of(*tensor.host) : tensor; }
+Tensor& root_of(Tensor& tensor) {
+  Tensor* root = &tensor;
+  while (root->host != nullptr) root = root->host;
+  return *root;
+}
 
 std::vector<Tensor*> Tensor::sources() const {
   std::vector<Tensor*> found = parts;

@@ -32,6 +32,13 @@ Expr argument(std::int64_t position, DType dtype) {
   return make({.kind = Kind::argument, .dtype = dtype, .numbers = {position}, .is_constant = false});
 }
 
+Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t first) {
+  return rewrite(root, [&](const Expr& expr) -> Expr {
+    const auto found = std::ranges::find_if(reductions, std::bind_front(same, expr));
+    return found != reductions.end() ? argument(first + (found - reductions.begin()), expr->dtype) : nullptr;
+  });
+}
+
 bool is_sum_of_products(const Expr& reduction) {
   const Expr& term = reduction->operands[0];
   return reduction->function == Function::add && reduction->dtype == DType::float32 && term->kind == Kind::apply &&
@@ -48,7 +55,7 @@ Group classify(Graph& graph, Tensor& result, const Expr& body) {
 
   const Expr& sum = reductions[0];
   Group group = plain;
-  group.body = rewrite(body, [&](const Expr& expr) { return same(expr, sum) ? argument(0, sum->dtype) : nullptr; });
+  group.body = with_arguments(body, reductions);
   const Exprs& factors = sum->operands[0]->operands;
   Product product{factors[0], factors[1], static_cast<DType>(sum->numbers[0]), {}, {}, {}, bound_axes(sum)};
   while (split_an_axis(graph, group, product)) continue;

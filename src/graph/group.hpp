@@ -40,6 +40,9 @@ struct Group {
 
 Expr argument(std::int64_t position, DType dtype);
 
+// With `argument(first + i)` in the place of reduction i.
+Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t first = 0);
+
 bool is_sum_of_products(const Expr& reduction);
 
 // An axis that an operand divides, as a grouped convolution does its filters, becomes two loops.

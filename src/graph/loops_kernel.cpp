@@ -67,11 +67,7 @@ KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settin
   KernelText::Parameters parameters{{"row", graph.fresh_axis(count_of(rows))},
                                     {"column", graph.fresh_axis(count_of(columns))}};
   const auto placed = [&](const Expr& expr) {
-    const Expr outer = rewrite(expr, [&](const Expr& one) -> Expr {
-      const auto found = std::ranges::find_if(reductions, std::bind_front(same, one));
-      return found != reductions.end() ? argument(found - reductions.begin(), one->dtype) : nullptr;
-    });
-    return fused(fused(outer, rows, parameters[0].second), columns, parameters[1].second);
+    return fused(fused(with_arguments(expr, reductions), rows, parameters[0].second), columns, parameters[1].second);
   };
   kernel.define_store(parameters, *group.result, placed(offset));
   std::array<std::string, 2> lists;  // of the reductions for rows, and for elements

@@ -8,6 +8,8 @@
 namespace bitlathe::graph {
 namespace {
 
+using Tile = ProductWriter::Tile;
+
 constexpr std::int64_t fewest_cpu_rows = 24;
 constexpr std::int64_t fewest_gpu_rows = 64;  // wgmma's
 constexpr std::int64_t fewest_gpu_columns = 32;
@@ -25,16 +27,13 @@ void add_grid(KernelText& kernel, std::string_view work, std::string_view functi
 KernelText product_kernel(Graph& graph, const Group& group, const Settings& settings) {
   KernelText kernel;
   ProductWriter writer(graph, kernel, *group.product, settings);
-  ProductWriter::Tile tile = writer.largest_tile();
-  const auto shrink = [&](std::int64_t& side, std::int64_t least) {
-    while (writer.leaves_few_blocks(tile) && side > least) side /= 2;
-  };
+  Tile tile = writer.largest_tile();
   if (writer.is_on_cpu()) {
-    shrink(tile.breadth, writer.panel_width());
-    shrink(tile.height, fewest_cpu_rows);
+    writer.shrink(tile, &Tile::breadth, writer.panel_width());
+    writer.shrink(tile, &Tile::height, fewest_cpu_rows);
   } else {
-    shrink(tile.height, fewest_gpu_rows);
-    shrink(tile.breadth, fewest_gpu_columns);
+    writer.shrink(tile, &Tile::height, fewest_gpu_rows);
+    writer.shrink(tile, &Tile::breadth, fewest_gpu_columns);
   }
   kernel.library = writer.is_on_cpu() ? "cpu_product" : "gpu_product";
   writer.define_ending(group);
@@ -48,11 +47,11 @@ KernelText chain_kernel(Graph& graph, const Group& group, const Settings& settin
   ProductWriter first(graph, kernel, chain.first, settings, "first_");
   ProductWriter second(graph, kernel, *group.product, settings);
   const std::int64_t span = rounded(count_of(chain.first.columns));
-  ProductWriter::Tile first_tile = first.largest_tile();
-  ProductWriter::Tile tile = second.largest_tile();
+  Tile first_tile = first.largest_tile();
+  Tile tile = second.largest_tile();
   if (second.is_on_cpu()) {
     tile.height = std::min(tile.height, most_cpu_scores / span);
-    while (second.leaves_few_blocks(tile) && tile.height > fewest_cpu_rows) tile.height /= 2;
+    second.shrink(tile, &Tile::height, fewest_cpu_rows);
   } else {
     tile = {std::min(tile.height, fewest_gpu_rows), std::max(tile.breadth, rounded(count_of(group.product->columns))),
             first_tile.breadth};

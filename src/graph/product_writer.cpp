@@ -53,6 +53,10 @@ bool ProductWriter::leaves_few_blocks(const Tile& tile) const {
   return blocks < (is_on_cpu() ? 4 : 1) * facts_->processors;
 }
 
+void ProductWriter::shrink(Tile& tile, std::int64_t Tile::* side, std::int64_t least) const {
+  while (leaves_few_blocks(tile) && tile.*side > least) tile.*side /= 2;
+}
+
 std::string ProductWriter::arguments(const Tile& tile) {
   const std::string rest = is_on_cpu() ? for_cpu(tile) : for_gpu(tile);
   return text("{}, {}", kernel_->numbers(extents_of({batch_, row_, column_, outer_, inner_})), rest);

@@ -22,8 +22,8 @@ class ProductWriter {
   // On a CPU, the columns whose sums are in registers at once.
   [[nodiscard]] std::int64_t panel_width() const;
 
-  // Whether some processors would lack work.
-  [[nodiscard]] bool leaves_few_blocks(const Tile& tile) const;
+  // Halves one side while some processors would lack work, until it is `least` or under.
+  void shrink(Tile& tile, std::int64_t Tile::* side, std::int64_t least) const;
 
   // For the class Product of kernels/model. It adds a constant operand to the graph, in the order in which it is read.
   std::string arguments(const Tile& tile);
@@ -37,6 +37,7 @@ class ProductWriter {
   [[nodiscard]] bool is_on_cpu() const { return facts_->target.family == Family::cpu; }
 
  private:
+  [[nodiscard]] bool leaves_few_blocks(const Tile& tile) const;
   void split_depth(std::size_t inner_axes);
   [[nodiscard]] Expr at(const Expr& expr, const Expr& batch, const Expr& row, const Expr& column, const Expr& k) const;
   [[nodiscard]] Expr placed(const Expr& expr) const;
