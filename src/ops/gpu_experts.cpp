@@ -76,6 +76,11 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
       return width > 8 && plan.kernel == GpuPlan::warpgroups && plan.row_tiles == 2 && plan.warps_k == 1;
     });
   }
+  if (width == 1) {
+    const std::vector<GpuPlan> tall = tall_plans(problem);
+    plans.insert(problem.rows > std::int64_t{160} * problem.processors ? plans.begin() : plans.end(), tall.begin(),
+                 tall.end());
+  }
   if (!plans.empty()) return plans;
   problem.batch_invariant = true;  // which splits nothing
   return gpu_plans(problem);

@@ -213,6 +213,17 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + alignment_slack;
 }
 
+std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
+  if (!problem.target->has("sm_90a") || is_bulky(problem) || problem.packing->tile_words > 256) return {};
+  std::vector<GpuPlan> plans{{GpuPlan::streaming, 1, 8, 1, 2, 1, 4, 2, 1},
+                             {GpuPlan::streaming, 1, 12, 1, 1, 1, 4, 1, 2},
+                             {GpuPlan::streaming, 1, 8, 1, 1, 1, 6, 2, 2}};
+  std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) {
+    return round_up(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles * problem.processors);
+  });
+  return plans;
+}
+
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
   const bool has_rings = problem.target->has("sm_90a");
   std::vector<GpuPlan> plans;

@@ -58,6 +58,9 @@ struct GpuProblem {
 // Best first.
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
 
+// For one token and several jobs in each block, best first. Their rings are short, as nothing fills them ahead of time.
+std::vector<GpuPlan> tall_plans(const GpuProblem& problem);
+
 // A `wgmma` plan with fewer tokens, and with the stages that those leave room for.
 GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem);
 

@@ -64,7 +64,8 @@ def test_every_plan(gpu, tokens):
         on(gpu, random_x((tokens, values.shape[2]), "float16")),
         bl._core.plans(w._handle, ids.size, "float16", False),
     )
-    for plan in plans[:: 1 if gpu == "cuda" else len(plans) // 5 + 1]:
+    tall = [plan for plan in plans if plan[1] == 1 and plan[2] * plan[4] > 8]
+    for plan in plans if gpu == "cuda" else [*plans[:: len(plans) // 5 + 1], *tall[-2:]]:
         y = on(gpu, np.full((tokens, 2, 72), np.nan, np.float16))
         given = [bl._arrays.borrow("", array) for array in (x, on(gpu, ids), y)]
         bl._core.experts(given[0], w._handle, *given[1:], None, None, None, 0, plan, False)
