@@ -71,6 +71,17 @@ def acquire_from_peers():
 
 
 @T.instruction(effect="bulk_copy")
+def send_pair(barrier: T.place, target: T.place, first, second):
+    """Starts to store two float32 in a block of the cluster. They count as 8 bytes at a barrier of that block."""
+    T.ptx(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [{target}], {{{first}, {second}}},"
+        " [{barrier}];",
+        needs="sm_90",
+    )
+    T.store(target, T.float32[2]((first, second)))
+
+
+@T.instruction(effect="bulk_copy")
 def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet, source: T.place, extents, stride, box):
     """Starts to copy the box whose corner is at `row` and byte 8 * `octet`. Past the edges lie zeros.
 

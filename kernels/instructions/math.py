@@ -64,6 +64,13 @@ def rsqrt(x):
 
 
 @T.instruction
+def reciprocal(x):
+    """Of a number that is at least 1. A GPU's may be off in its last bit, which spares a branch."""
+    T.ptx("rcp.approx.ftz.f32 {result}, {x};")
+    return 1 / x
+
+
+@T.instruction
 def nearest(x):
     """The nearest whole number, and of two the even one."""
     T.ptx("cvt.rni.f32.f32 {result}, {x};")

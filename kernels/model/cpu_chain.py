@@ -4,16 +4,14 @@ A block keeps whole rows of scores, of up to `span`. A statistic of a row is (te
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.model.cpu_loops import Loops
 from bitlathe.kernels.model.cpu_product import Product
 from bitlathe.kernels.model.functions import Index
-from bitlathe.kernels.model.loops import Loops
 
 PIECE = 64  # of a row, whose partial statistics stay in registers
 
 
 class Chain:
-    threads = 1
-
     def __init__(self, first, second, span):
         self.first, self.second, self.span = Product(*first), Product(*second), span
         self.blocks = self.second.batches * self.second.down
@@ -43,9 +41,9 @@ class Chain:
 
         for start in range(0, Index(first.columns), first.breadth):
             first.run_tile(b, (top, start), first.left, score, keep, T.float32)
-        loops = Loops((first.rows, first.columns, 1, first.columns), (1, min(self.span, PIECE)))
+        loops = Loops((first.rows, first.columns, 1, first.columns), min(self.span, PIECE))
         reductions = [(along_row(term), combine, identity, first.columns) for term, combine, identity in statistics]
         for i in range(top, min(top + second.share, second.rows)):
-            loops.run_rows(i, Index(0), reductions, [], weigh, replace, T.float32)
+            loops.run_row(i, Index(0), reductions, [], weigh, replace, T.float32)
         for start in range(0, Index(second.columns), second.breadth):
             second.run_tile(b, (top, start), kept, result, store, dtype)

@@ -30,8 +30,6 @@ def multiply(left, panel: T.place, sums, corner, shape, depth, ahead):
 
 
 class Product:
-    threads = 1
-
     def __init__(self, sizes, tile, left, right):
         """A stretch of the depth is up to `step` of one o, or else `together` whole ones."""
         self.batches, self.rows, self.columns, self.outer, self.inner = sizes

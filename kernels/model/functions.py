@@ -1,17 +1,38 @@
 """What a model's expressions call, beside the language's own functions."""
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.math import larger, smaller
+from bitlathe.kernels.tiles.copy import converted
+from bitlathe.kernels.tiles.primitives import is_constant
 
 Index, Count = (T.int32, T.uint32) if T.target.is_gpu else (T.int64, T.uint64)
 
 
 def quotient(index, divisor):
     """Of numbers that are not negative, which needs no branch. A branch would keep it inside a CPU's vector loops."""
-    return Index(Count(index) // Count(divisor))
+    return index // divisor if is_constant(index) and is_constant(divisor) else Index(Count(index) // Count(divisor))
 
 
 def remainder(index, divisor):
-    return Index(Count(index) % Count(divisor))
+    return index % divisor if is_constant(index) and is_constant(divisor) else Index(Count(index) % Count(divisor))
+
+
+def split(index, divisor):
+    return quotient(index, divisor), remainder(index, divisor)
+
+
+def within(index, extent):
+    """Whether it is, and the nearest that is. Loads need no guard then, and so can all be under way together."""
+    return index < extent, min(index, extent - 1)
+
+
+def in_order(block, blocks, cluster, backwards):
+    """A GPU's kernels go each way by turns, so that each starts on what its predecessor left in the L2 cache."""
+    return blocks - cluster - block + 2 * remainder(block, cluster) if backwards else block
+
+
+def store_run(place: T.place, values):
+    T.store(place, converted(values[0].dtype[len(values)](values), place.dtype))
 
 
 def add(a, b):
@@ -24,11 +45,11 @@ def multiply(a, b):
 
 def maximum(a, b):
     """NaN if either is."""
-    return a if (a > b) | (a != a) else b
+    return larger(a, b) if T.target.is_gpu and a.dtype == T.float32 else a if (a > b) | (a != a) else b
 
 
 def minimum(a, b):
-    return a if (a < b) | (a != a) else b
+    return smaller(a, b) if T.target.is_gpu and a.dtype == T.float32 else a if (a < b) | (a != a) else b
 
 
 def select(condition, a, b):

@@ -1,52 +1,82 @@
-"""A model's product on a GPU: for each b, result[i, j] = the sum over o and k of left(b, i, o, k) * right(b, j, o, k).
+"""A model's product on a GPU: for each b, result[i, j] = the sum over k of left(b, i, k) * right(b, j, k).
 
-An operand that is a matrix in memory comes as an array, so that its copies run ahead. Any other is gathered.
+A block starts while the kernel before it still runs, and fills its ring with constants until that has ended.
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import commit_copies, launch_dependents, wait_for_copies, wait_for_predecessor
+from bitlathe.kernels.model.functions import split
+from bitlathe.kernels.model.gpu_operands import Stage, shared_bytes
+from bitlathe.kernels.model.gpu_sums import Ending, Sums
+from bitlathe.kernels.tiles.pipeline import barrier
+from bitlathe.kernels.tiles.primitives import is_constant, rolled, unrolled
 
 
-def digits(number, extents):
-    return digits(number // extents[-1], extents[:-1]) + [number % extents[-1]] if extents else []
+class Factors:
+    def __init__(self, sizes, tile, dtype, left, right):
+        self.batches, self.rows, self.columns, self.depth = sizes
+        (self.height, self.breadth, self.step), self.dtype = tile, dtype
+        self.left, self.right = left, right
+        self.down, self.across = T.cdiv(self.rows, self.height), T.cdiv(self.columns, self.breadth)
+        self.shapes = [
+            (self.height, self.step),
+            (self.breadth, self.step) if right.k_is_last else (self.step, self.breadth),
+        ]
+
+    def fetch_left(self, tile, b, top, turn):
+        self.left.fetch(tile, b, (top, turn * self.step), (self.rows, self.depth))
+
+    def fetch_right(self, tile, b, start, turn):
+        self.right.fetch(tile, b, (start, turn * self.step), (self.columns, self.depth))
+
+    def zeros(self):
+        span = Stage(self.shapes, self.dtype).span(1)
+        return Sums((self.height, self.breadth, self.step), self.dtype, span, self.right.k_is_last)
 
 
 class Product:
-    def __init__(self, sizes, tile, dtype, left, right, k_is_last):
-        self.batches, self.rows, self.columns, self.outer, self.inner = sizes
-        (self.height, self.breadth, self.step), self.dtype = tile, dtype
-        self.left, self.right, self.k_is_last = left, right, k_is_last
-        self.down, self.across = T.cdiv(self.rows, self.height), T.cdiv(self.columns, self.breadth)
-        self.blocks = self.batches * self.down * self.across
-        self.threads = 256 if self.height * self.breadth > 128 * 64 else 128
+    """The blocks of a cluster share a tile, and each takes `turns` steps of its depth."""
 
-    def fetch(self, operand, b, side, turn, k_is_last):
-        """`side` is the first row or column, how many the tile has, and how many there are."""
-        (start, count, extent), steps = side, T.cdiv(self.inner, self.step)
-        tile = T.shared((count, self.step) if k_is_last else (self.step, count), self.dtype)
-        if T.is_tensor(operand):
-            corner = [start, turn * self.step] if k_is_last else [turn * self.step, start]
-            T.copy(operand[digits(b, operand.shape[:-2]) + corner], tile)
-            return tile
-        for index in T.parallel(tile.shape):
-            i, k = index if k_is_last else (index[1], index[0])
-            k += turn % steps * self.step
-            tile[index] = operand(b, start + i, turn // steps, k) if (start + i < extent) & (k < self.inner) else 0
-        return tile
+    def __init__(self, factors, stages, cluster):
+        self.factors, self.cluster = Factors(*factors), cluster
+        self.blocks = self.factors.batches * self.factors.down * self.factors.across * cluster
+        self.turns = T.cdiv(self.factors.depth, self.factors.step * cluster)
+        self.refills = not is_constant(self.turns) or self.turns > stages
+        self.stages, self.ahead = (stages, stages - 1) if self.refills else (self.turns, self.turns)
 
-    def sums_at(self, b, top, start, stages):
-        sums = T.zeros((self.height, self.breadth), T.float32)
-        for turn in T.pipelined(self.outer * T.cdiv(self.inner, self.step), stages=stages):
-            left = self.fetch(self.left, b, (top, self.height, self.rows), turn, True)
-            right = self.fetch(self.right, b, (start, self.breadth, self.columns), turn, self.k_is_last)
-            T.gemm(left, right, sums, transpose_b=self.k_is_last)
-        return sums
+    def run(self, block, width, result, store):
+        own, (tile, rank) = self.factors, split(block, self.cluster)
+        (line, column), first = split(tile, own.across), rank * self.turns if self.cluster > 1 else 0
+        b, top, start = split(line, own.down)[0], split(line, own.down)[1] * own.height, column * own.breadth
+        stage = Stage(own.shapes, own.dtype)
+        ending = Ending((own.height, own.breadth), (own.rows, own.columns), width, self.cluster)
+        ring = shared_bytes(max(self.stages * stage.size, ending.size if self.cluster == 1 else 0))
+        box = ring if self.cluster == 1 else shared_bytes(ending.size)
 
-    def finish(self, b, top, start, sums, result, store):
-        for i, j in T.parallel(sums.shape):
-            if (top + i < self.rows) & (start + j < self.columns):
-                store(b, top + i, start + j, result(b, top + i, start + j, sums[i, j]))
+        def fetch(turn, slot, with_left, with_right):
+            if with_left:
+                own.fetch_left(stage.tile(ring, 0, slot), b, top, first + turn)
+            if with_right:
+                own.fetch_right(stage.tile(ring, 1, slot), b, start, first + turn)
 
-    def run(self, block, result, store, dtype):
-        b, top = block // self.across // self.down, block // self.across % self.down * self.height
-        start = block % self.across * self.breadth
-        self.finish(b, top, start, self.sums_at(b, top, start, 3), result, store)
+        for turn in rolled(self.ahead):
+            fetch(turn, turn, False, own.right.is_constant)
+        wait_for_predecessor()
+        launch_dependents()
+        # With its depth known, a gather is left with little arithmetic.
+        for turn in (unrolled if own.left.is_gathered and not self.refills else rolled)(self.ahead):
+            fetch(turn, turn, True, not own.right.is_constant)
+            commit_copies()
+        has_room = ending.count <= 2 or not self.refills
+        loaded, sums, slot = ending.load(result, (b, top, start), rank) if has_room else None, own.zeros(), 0
+        for turn in rolled(self.turns):
+            wait_for_copies(self.ahead - 1)
+            barrier(sums.is_async)
+            sums.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
+            if self.refills and turn + self.ahead < self.turns:
+                fetch(turn + self.ahead, slot - 1 if slot > 0 else self.ahead, True, True)
+            commit_copies()
+            sums.wait()
+            slot = slot + 1 if slot + 1 < self.stages else 0
+        wait_for_copies(0)
+        ending.finish(sums, box, (b, top, start), rank, loaded, result, store)

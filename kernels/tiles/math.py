@@ -67,7 +67,7 @@ def floor(x):
 
 
 def _sigmoid(x):
-    return 1 / (1 + _exp(-x))
+    return math.reciprocal(1 + _exp(-x))
 
 
 def sigmoid(x):
@@ -76,7 +76,7 @@ def sigmoid(x):
 
 def _tanh(x):
     series = x * math.polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
-    return series if abs(x) < 0.25 else 1 - 2 / (1 + _exp(2 * x))
+    return series if abs(x) < 0.25 else 1 - 2 * math.reciprocal(1 + _exp(2 * x))
 
 
 def tanh(x):
@@ -86,7 +86,7 @@ def tanh(x):
 def _erf(x):
     """Near 0 its own series; elsewhere formula 7.1.26 of Abramowitz and Stegun."""
     series = x * math.polynomial(x * x, [2 / _PI**0.5 * (-1) ** i / math.factorial(i) / (2 * i + 1) for i in range(5)])
-    t = 1 / (1 + 0.3275911 * abs(x))
+    t = math.reciprocal(1 + 0.3275911 * abs(x))
     rest = t * math.polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * _exp(-x * x)
     return series if abs(x) < 0.375 else 1 - rest if x > 0 else rest - 1
 

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <set>
@@ -47,6 +48,13 @@ std::optional<Expr> of_indices(Function function, const Expr& a, const Expr& b) 
     return weighted_sum({a, b}, {1, function == Function::add ? 1 : -1});
   if (function != Function::multiply || (a->kind != Kind::number && b->kind != Kind::number)) return std::nullopt;
   return b->kind == Kind::number ? weighted_sum({a}, b->numbers) : weighted_sum({b}, a->numbers);
+}
+
+// Null unless it divides by a number. The result may differ in its last bit, which is less than the error of `erf`.
+Expr without_division(const Expr& value) {
+  if (value->kind != Kind::apply || value->function != Function::divide) return nullptr;
+  const auto inverse = static_cast<float>(1 / known_number(value->operands[1]).value_or(0));
+  return std::isnormal(inverse) ? value->operands[0] * inverse : nullptr;
 }
 
 }  // namespace
@@ -134,6 +142,7 @@ Expr call(Function function, const Expr& a, const Expr& b) {
   const bool has_unit = function == Function::multiply || (function == Function::bit_and && dtype == DType::boolean);
   if (has_unit && known_number(a) == 1) return b;
   if ((has_unit || function == Function::divide) && known_number(b) == 1) return a;
+  if (const Expr scaled = function == Function::erf ? without_division(a) : nullptr) return call(function, scaled);
   return make({Kind::apply, dtype, b ? Exprs{a, b} : Exprs{a}, {}, function});
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "graph/functions.hpp"
 #include "support/text.hpp"
-#include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe::graph {
@@ -62,15 +62,13 @@ std::string KernelText::combiner(Function function, DType dtype) {
   return text("F.{}, {}", name, constant(identity_of(function, dtype)));
 }
 
-std::string KernelText::array(Window window) {
-  windows.push_back(std::move(window));
-  return text("t{}", windows.size() - 1);
+std::string KernelText::array(Tensor& tensor) {
+  if (std::ranges::count(tensors, &tensor) == 0) tensors.push_back(&tensor);
+  return text("t{}", std::ranges::find(tensors, &tensor) - tensors.begin());
 }
 
-std::string KernelText::whole_array(Tensor& tensor) {
-  std::string& name = arrays_[&tensor];
-  if (name.empty()) name = array({&tensor, {extent_of(DType::uint8, tensor.shape, tensor.strides).end}, {1}});
-  return name;
+std::string KernelText::place(Tensor& tensor, const Expr& offset) {
+  return text("{}[{}]", array(tensor), offset->kind == Kind::number ? number(offset->low) : names_.at(offset->key));
 }
 
 // An index has the target's own integer type.
@@ -103,9 +101,7 @@ std::string KernelText::spell(const Expr& expr) {
     case Kind::clamped: return with_number("min(max({}, 0), {} - 1)");
     case Kind::checked: return with_number("F.checked({}, {})");
     case Kind::inside: return with_number("({0} >= 0) & ({0} < {1})");
-    case Kind::load:
-      parts = {type_of(expr->dtype), whole_array(*expr->tensor), index(0)};
-      return text("{}({}[{}])", parts[0], parts[1], parts[2]);
+    case Kind::load: return text("{}({})", type_of(expr->dtype), place(*expr->tensor, expr->operands[0]));
     case Kind::field:
       parts = {in(0), index(1)};
       return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
@@ -138,23 +134,84 @@ void KernelText::define(std::string_view name, const Parameters& parameters, con
 
 void KernelText::define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset) {
   const std::string lines = compute(offset, parameters);
-  const std::string place = offset->kind == Kind::number ? "0" : names_.at(offset->key);
-  form += text("    def store({}, value):\n{}        {}[{}] = value\n\n", names_of(parameters), lines,
-               whole_array(tensor), place);
+  form +=
+      text("    def store({}, value):\n{}        {} = value\n\n", names_of(parameters), lines, place(tensor, offset));
+}
+
+// The lines for the run, and those for each lane.
+std::array<std::string, 2> KernelText::compute_run(const Expr& root, const Parameters& parameters, const Runs& runs) {
+  names_ = {{runs.lane()->key, "lane"}};
+  for (const auto& [name, expr] : parameters) names_[expr->key] = name;
+  std::array<std::string, 2> lines;
+  std::set<Key> of_lanes;
+  const auto add = [&](const auto& again, const Expr& expr) -> void {
+    const auto is_of_lane = [&](const Expr& operand) { return of_lanes.contains(operand->key); };
+    if (expr->kind == Kind::argument || depends_on(expr, runs.lane()) ||
+        std::ranges::any_of(expr->operands, is_of_lane))
+      of_lanes.insert(expr->key);
+    if (expr->kind == Kind::number || names_.contains(expr->key)) return;
+    const Expr start = expr->kind == Kind::load ? runs.start(*expr->tensor, expr->operands[0]) : nullptr;
+    if (start) visit(start, [&](const Expr& one) { again(again, one); });
+    const std::string name = text("v{}", names_.size());
+    if (start) {
+      lines[0] += text("        {} = T.load({}, {}[{}])\n", name, place(*expr->tensor, start),
+                       type_of(expr->tensor->storage), runs.width());
+      names_[expr->key] = text("{}({}[lane])", type_of(expr->dtype), name);
+    } else {
+      lines.at(is_of_lane(expr) ? 1 : 0) += text("{:{}}{} = {}\n", "", is_of_lane(expr) ? 12 : 8, name, spell(expr));
+      names_[expr->key] = name;
+    }
+  };
+  visit(root, [&](const Expr& expr) { add(add, expr); });
+  return lines;
+}
+
+void KernelText::define_run(std::string_view name, const Parameters& parameters, const Runs& runs,
+                            const Parameters& more, const Expr& result) {
+  Parameters all = parameters;
+  all.insert(all.end(), more.begin(), more.end());
+  const Expr root = runs.cut(result);
+  const auto [once, each] = compute_run(root, all, runs);
+  form += text("    def {}({}):\n{}\n        def of(lane, {}):\n{}            return {}\n\n        return of\n\n", name,
+               names_of(parameters), once, names_of(more), each, value(root));
+}
+
+void KernelText::define_run_store(const Parameters& parameters, const Runs& runs, Tensor& tensor, const Expr& offset) {
+  const Expr own = runs.cut(offset);
+  const Expr start = runs.start(tensor, own);
+  const auto [once, each] = compute_run(start ? start : own, parameters, runs);
+  form += text("    def store({}, values):\n{}", names_of(parameters), once);
+  form += start ? text("        F.store_run({}, values)\n\n", place(tensor, start))
+                : text("        for lane, value in enumerate(values):\n{}            {} = value\n\n", each,
+                       place(tensor, own));
+}
+
+void KernelText::add_cpu_grid(std::string_view work, std::string_view arguments) {
+  form += text("    work = L.{}\n    with T.grid(work.blocks, threads=1) as block:\n        work.run(block, {})\n",
+               work, arguments);
+}
+
+void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster,
+                              int resident) {
+  form += text(
+      "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
+      "        work.run(F.in_order(block, work.blocks, {2}, backwards), {4})\n",
+      work, threads, cluster, resident, arguments);
+  has_direction_ = true;
 }
 
 std::string KernelText::source(const std::vector<bool>& open) const {
   std::vector<std::string> parameters;
-  for (const Window& window : windows)
-    parameters.push_back(text("t{}: T.{}[{}, {}]", parameters.size(), window.strides.back() == 1 ? "Dense" : "Tensor",
-                              type_of(window.tensor->storage), window.shape.size()));
+  parameters.reserve(tensors.size());
+  for (const Tensor* tensor : tensors)
+    parameters.push_back(text("t{}: T.Dense[{}, 1]", parameters.size(), type_of(tensor->storage)));
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (open[i]) parameters.push_back(text("n{}: F.Index", i));
   }
-  std::string result = text(
-      "import bitlathe as bl\nimport bitlathe.kernels.model.functions as F\nimport bitlathe.kernels.model.{} as L\n"
-      "import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n",
-      library, join(parameters, ", "));
+  if (has_direction_) parameters.emplace_back("backwards: T.bool");
+  std::string result = "import bitlathe as bl\n";
+  for (const auto& [name, module] : modules) result += text("import bitlathe.kernels.model.{} as {}\n", module, name);
+  result += text("import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n", join(parameters, ", "));
   for (std::size_t start = 0; start < form.size();) {
     const std::size_t next = std::min(form.find(hole, start), form.size());
     result.append(form, start, next - start);

@@ -9,8 +9,10 @@
 namespace bitlathe::graph {
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings);
-KernelText product_kernel(Graph& graph, const Group& group, const Settings& settings);
-KernelText chain_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
 
 // Tiles follow from these, so that sizes which round alike share a kernel.
 inline std::int64_t rounded(std::int64_t size) { return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size)); }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::int64_t cpu_width = 64;
 constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
-constexpr std::int64_t gpu_tile = 512;
+constexpr int gpu_threads = 128;
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
 
 // A reduction along memory is done across lanes, even if nothing is left for the columns.
@@ -21,6 +21,113 @@ bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
          (loops.empty() || std::ranges::any_of(bound, [&](const Expr& axis) {
             return step_in_memory(reduction, axis) < step_in_memory(reduction, loops.back());
           }));
+}
+
+// The kernel's expressions in terms of a row and a column. Reduction i is `argument(i)`, and those for rows come first.
+struct Nest {
+  struct Reduction {
+    Expr term;
+    Expr counter;
+    Function combine;
+    DType dtype;
+    bool is_for_rows;
+  };
+
+  Expr row;
+  Expr column;
+  bool takes_whole_rows;
+  Expr body = {};
+  Expr offset = {};
+  std::vector<Reduction> reductions = {};
+};
+
+Nest nest_of(Graph& graph, const Group& group) {
+  const Expr body = flattened(group.body);
+  const Expr offset = weighted_sum(group.index, group.result->strides);
+  Exprs reductions = find_all(body, Kind::reduce);
+  std::optional<Exprs> for_rows = row_axes(group.loops, reductions);
+  if (!for_rows && !reductions.empty() && runs_along_memory(reductions.back(), group.loops)) for_rows = group.loops;
+  const Exprs rows = for_rows.value_or(
+      Exprs(group.loops.begin(), group.loops.end() - fusable_suffix(graph, {body, offset}, group.loops)));
+  Exprs columns = group.loops;
+  std::erase_if(columns, [&](const Expr& loop) { return std::ranges::count(rows, loop) > 0; });
+  const auto is_for_rows = [&](const Expr& one) {
+    return for_rows && std::ranges::none_of(columns, std::bind_front(depends_on, one));
+  };
+  std::ranges::stable_partition(reductions, is_for_rows);
+
+  Nest nest{graph.fresh_axis(count_of(rows)), graph.fresh_axis(count_of(columns)), for_rows.has_value()};
+  const auto placed = [&](const Expr& expr) {
+    return fused(fused(with_arguments(expr, reductions), rows, nest.row), columns, nest.column);
+  };
+  std::tie(nest.body, nest.offset) = std::pair(placed(body), placed(offset));
+  for (const Expr& reduction : reductions) {
+    Exprs bound = bound_axes(reduction);
+    std::ranges::stable_sort(bound, std::greater(), std::bind_front(step_in_memory, reduction));
+    const Expr counter = graph.fresh_axis(count_of(bound));
+    nest.reductions.push_back({fused(placed(reduction->operands[0]), bound, counter), counter, reduction->function,
+                               reduction->dtype, is_for_rows(reduction)});
+  }
+  return nest;
+}
+
+KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
+  KernelText kernel("cpu_loops");
+  KernelText::Parameters parameters{{"row", nest.row}, {"column", nest.column}};
+  kernel.define_store(parameters, result, nest.offset);
+  const std::int64_t columns = extent_of(nest.column);
+  std::array<std::string, 2> lists;  // of the reductions for rows, and for elements
+  std::int64_t widest = columns;
+  std::int64_t row_work = 0;
+  std::int64_t element_work = 1;
+  for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
+    KernelText::Parameters own = parameters;
+    own.emplace(own.begin() + 2, "k", counter);
+    kernel.define(text("term{}", i), own, term);
+    const std::string combiner = kernel.combiner(combine, dtype);
+    lists.at(is_for_rows ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(extent_of(counter)));
+    (is_for_rows ? row_work : element_work) += extent_of(counter);
+    if (is_for_rows) widest = std::max(widest, extent_of(counter));
+    parameters.emplace_back(text("r{}", i), argument(i, dtype));
+    ++i;
+  }
+  kernel.define("result", parameters, cast(nest.body, result.storage));
+
+  const std::int64_t width = std::min(rounded(widest), cpu_width);
+  const std::int64_t block_work = std::max(cpu_block_work / rounded(element_work), width);
+  const std::int64_t span = nest.takes_whole_rows ? columns : block_work;
+  const std::int64_t block_rows = ceil_div(block_work, std::min(span, columns) + row_work);
+  kernel.add_cpu_grid(text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), width),
+                      text("[{}], [{}], result, store, T.{}", lists[0], lists[1], name_of(result.storage)));
+  return kernel;
+}
+
+KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
+  KernelText kernel("gpu_loops");
+  const Runs runs(nest.column);
+  const KernelText::Parameters parameters{{"row", nest.row}, {"column", runs.run()}};
+  kernel.define_run_store(parameters, runs, result, nest.offset);
+  std::array<std::string, 2> lists;
+  std::int64_t widest = extent_of(runs.run());
+  KernelText::Parameters known;
+  for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
+    const Runs own = is_for_rows ? Runs(counter) : runs;
+    const Expr& k = is_for_rows ? own.run() : counter;
+    kernel.define_run(text("term{}", i), {parameters[0], parameters[1], {"k", k}}, own, known, term);
+    const std::string combiner = kernel.combiner(combine, dtype);
+    lists.at(is_for_rows ? 0 : 1) +=
+        text("(term{}, {}, {}, {}), ", i, combiner, kernel.number(extent_of(k)), own.width());
+    if (is_for_rows) widest = std::max(widest, extent_of(k));
+    known.emplace_back(text("r{}", i), argument(i, dtype));
+    ++i;
+  }
+  kernel.define_run("result", parameters, runs, known, nest.body);
+
+  const std::int64_t lanes = std::min<std::int64_t>(rounded(widest), gpu_threads);
+  kernel.add_gpu_grid(text("Loops({}, ({}, {}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
+                           gpu_threads / lanes, lanes, spelled(nest.takes_whole_rows)),
+                      text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);
+  return kernel;
 }
 
 }  // namespace
@@ -48,61 +155,9 @@ std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& ax
 }
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const Expr body = flattened(cast(group.body, group.result->storage));
-  const Expr offset = weighted_sum(group.index, group.result->strides);
-  Exprs reductions = find_all(body, Kind::reduce);
-  std::optional<Exprs> for_rows = row_axes(group.loops, reductions);
-  if (!for_rows && !reductions.empty() && runs_along_memory(reductions.back(), group.loops)) for_rows = group.loops;
-  const Exprs rows = for_rows.value_or(
-      Exprs(group.loops.begin(), group.loops.end() - fusable_suffix(graph, {body, offset}, group.loops)));
-  Exprs columns = group.loops;
-  std::erase_if(columns, [&](const Expr& loop) { return std::ranges::count(rows, loop) > 0; });
-  const auto is_for_rows = [&](const Expr& one) {
-    return for_rows && std::ranges::none_of(columns, std::bind_front(depends_on, one));
-  };
-  std::ranges::stable_partition(reductions, is_for_rows);
-
-  KernelText kernel;
-  kernel.library = "loops";
-  KernelText::Parameters parameters{{"row", graph.fresh_axis(count_of(rows))},
-                                    {"column", graph.fresh_axis(count_of(columns))}};
-  const auto placed = [&](const Expr& expr) {
-    return fused(fused(with_arguments(expr, reductions), rows, parameters[0].second), columns, parameters[1].second);
-  };
-  kernel.define_store(parameters, *group.result, placed(offset));
-  std::array<std::string, 2> lists;  // of the reductions for rows, and for elements
-  std::int64_t widest = count_of(columns);
-  std::int64_t row_work = 0;
-  std::int64_t element_work = 1;
-  for (std::int64_t i = 0; const Expr& reduction : reductions) {
-    Exprs bound = bound_axes(reduction);
-    std::ranges::stable_sort(bound, std::greater(), std::bind_front(step_in_memory, reduction));
-    const std::int64_t count = count_of(bound);
-    KernelText::Parameters own = parameters;
-    const Expr counter = own.emplace(own.begin() + 2, "k", graph.fresh_axis(count))->second;
-    kernel.define(text("term{}", i), own, fused(placed(reduction->operands[0]), bound, counter));
-    const std::string combiner = kernel.combiner(reduction->function, reduction->dtype);
-    lists.at(is_for_rows(reduction) ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(count));
-    (is_for_rows(reduction) ? row_work : element_work) += count;
-    if (is_for_rows(reduction)) widest = std::max(widest, count);
-    parameters.emplace_back(text("r{}", i), argument(i, reduction->dtype));
-    ++i;
-  }
-  kernel.define("result", parameters, placed(body));
-
   const bool on_cpu = settings.device->facts.target.family == Family::cpu;
-  const std::int64_t width = std::min(rounded(widest), on_cpu ? cpu_width : gpu_tile);
-  const std::int64_t height = on_cpu ? 1 : std::min(gpu_tile / width, rounded(count_of(rows)));
-  const std::int64_t block_work = on_cpu ? std::max(cpu_block_work / rounded(element_work), width) : width;
-  const std::int64_t span = for_rows ? count_of(columns) : block_work;
-  const std::int64_t block_rows = on_cpu ? ceil_div(block_work, std::min(span, count_of(columns)) + row_work) : height;
-  kernel.add(text("    loops = L.Loops({}, ({}, {}))\n",
-                  kernel.numbers({count_of(rows), count_of(columns), block_rows, span}), height, width));
-  kernel.add(
-      text("    with T.grid(loops.blocks, threads=128) as block:\n        loops.run(block, [{}], [{}], result, store, "
-           "T.{})\n",
-           lists[0], lists[1], name_of(group.result->storage)));
-  return kernel;
+  const Nest nest = nest_of(graph, group);
+  return on_cpu ? loops_on_cpu(nest, *group.result) : loops_on_gpu(nest, *group.result);
 }
 
 }  // namespace bitlathe::graph

@@ -26,21 +26,31 @@ bool changes_order(const Group& group) {
          !std::ranges::is_sorted(group.loops, std::greater(), std::bind_front(step_in_memory, flattened(group.body)));
 }
 
-std::pair<const char*, decltype(&loops_kernel)> kernel_for(const Group& group) {
-  if (group.chain) return {"chain", chain_kernel};
-  if (group.product) return {"product", product_kernel};
+std::pair<const char*, decltype(&loops_kernel)> kernel_for(const Group& group, bool on_cpu) {
+  if (group.chain) return {"chain", on_cpu ? cpu_chain_kernel : gpu_chain_kernel};
+  if (group.product) return {"product", on_cpu ? cpu_product_kernel : gpu_product_kernel};
   return {group.body->kind == Kind::load && is_view(group.body) ? "copy" : "loops", loops_kernel};
 }
+
+// Part of a tensor's memory.
+struct Window {
+  Tensor* tensor;
+  Shape shape;
+  Shape strides;
+  std::int64_t offset = 0;  // from the tensor's first element
+};
 
 struct Launch {
   std::string result;
   Request request;
-  std::vector<ArrayView> arrays;
+  std::vector<std::pair<ArrayView, bool>> arrays;  // and whether each is a constant
   Shape numbers;
   const Executable* executable = nullptr;
 
   void run(Stream stream) const try {
-    std::vector<Argument> arguments(arrays.begin(), arrays.end());
+    std::vector<Argument> arguments;
+    arguments.reserve(arrays.size() + numbers.size());
+    for (const auto& [array, is_constant] : arrays) arguments.emplace_back(array, is_constant);
     arguments.insert(arguments.end(), numbers.begin(), numbers.end());
     executable->run(arguments, stream);
   } catch (const Error& error) {
@@ -182,11 +192,11 @@ class Planner {
       open[i] = open[i] || values[i] != kernel.values[i];
       if (open[i]) launch->numbers.push_back(kernel.values[i]);
     }
+    if (device_->facts.target.family != Family::cpu) launch->numbers.push_back(std::ssize(plan_.steps) % 2);
     launch->request = {"", "fused", {}, {make_source("<model>", kernel.source(open))}};
-    for (const Window& window : kernel.windows) {
-      const std::string name = text("t{}.aligned", launch->arrays.size());
-      const bool is_aligned = has_aligned_rows(launch->arrays.emplace_back(view_of(window)));
-      if (window.shape.size() > 1 && !is_aligned) launch->request.constants[name] = false;
+    for (Tensor* tensor : kernel.tensors) {
+      const std::int64_t count = extent_of(DType::uint8, tensor->shape, tensor->strides).end;
+      launch->arrays.emplace_back(view_of({tensor, {count}, {1}}), tensor->is_constant);
     }
     return launch;
   }
@@ -212,7 +222,7 @@ class Planner {
     } else {
       const Group& group = *groups_.at(&result);
       const auto& product = group.product;
-      const auto [kind, write] = kernel_for(group);
+      const auto [kind, write] = kernel_for(group, device_->facts.target.family == Family::cpu);
       step.kind = kind;
       step.converts = step.kind == "copy" && changes_order(group);
       if (product)

@@ -1,6 +1,7 @@
 #include "runtime/sim/cluster.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "support/integers.hpp"
@@ -40,7 +41,7 @@ Cluster::BlockIndex Cluster::block_index(int cluster, int warp) const {
   return index;
 }
 
-Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access) {
+Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access, const PhaseBarrier* carrier) {
   std::vector<Memory>& memories = space == ir::Space::global ? tensors_ : shared_;
   if (which >= memories.size())
     throw Fault{"out of bounds: this address lies in no tensor, and in no block of the cluster"};
@@ -50,7 +51,9 @@ Memory& Cluster::memory(ir::Space space, std::size_t which, const Access& access
     if (warps_[access.warp].known[static_cast<std::size_t>(rank) * warps_per_block_] == 0) {
       throw Fault{text("race: the block of rank {} may not have started yet; pass the cluster's barrier first", rank)};
     }
-    visits_[rank][access.warp] = access;
+    Access visit = carrier != nullptr ? carrier->copier() : access;
+    visit.where = access.where;
+    visits_[rank][visit.warp] = visit;
   }
   return memories[which];
 }
@@ -138,11 +141,11 @@ void Cluster::check_ending() const {
         warps_[warp].access(0));
   }
   for (std::size_t rank = 0; rank < visits_.size(); ++rank) {
-    for (const Access& visit : visits_[rank]) {
-      const auto outlasts = [&](const Warp& host) { return visit.time < host.known[visit.warp]; };
-      if (visit.where == nullptr ||
-          std::ranges::any_of(std::span(warps_).subspan(rank * warps_per_block_, warps_per_block_), outlasts))
-        continue;
+    for (const Access& visit : std::views::values(visits_[rank])) {
+      const auto outlasts = [&](const Warp& host) {
+        return visit.warp < std::ssize(host.known) && visit.time < host.known[visit.warp];
+      };
+      if (std::ranges::any_of(std::span(warps_).subspan(rank * warps_per_block_, warps_per_block_), outlasts)) continue;
       throw report(
           {text("race: the block of rank {} may have ended already; pass the cluster's barrier afterwards", rank)},
           visit);
@@ -157,7 +160,7 @@ void Cluster::run(const BlockIndex& first_block) {
   states_.assign(warps, {});
   phases_.clear();
   phase_barriers_.clear();
-  visits_.assign(blocks, std::vector<Access>(warps));
+  visits_.assign(blocks, {});
   for (Memory& tile : shared_) tile.reset();
   for (Warp& warp : warps_) warp.restart();
   for (int warp = 0; warp < warps; ++warp) advance(warp);

@@ -29,7 +29,8 @@ class Cluster {
   [[nodiscard]] int warps_per_block() const { return warps_per_block_; }
   [[nodiscard]] int number() const { return static_cast<int>(first_blocks_.size()) - 1; }
   [[nodiscard]] BlockIndex block_index(int warp) const { return block_index(number(), warp); }
-  Memory& memory(ir::Space space, std::size_t which, const Access& access);
+  // `carrier` is the barrier at which the access counts, if it is a bulk copy's.
+  Memory& memory(ir::Space space, std::size_t which, const Access& access, const PhaseBarrier* carrier = nullptr);
   PhaseBarrier& phase_barrier(ir::Bits pointer, std::int64_t arrivals = 0);  // giving `arrivals` sets it up
 
   std::optional<BankReport> banks;  // counting takes time, so it is done only if asked for
@@ -69,7 +70,7 @@ class Cluster {
   std::vector<State> states_;
   std::vector<Phase> phases_;
   std::map<ir::Bits, PhaseBarrier> phase_barriers_;
-  std::vector<std::vector<Access>> visits_;  // [rank][warp]: the last access to that block by another block's warp
+  std::vector<std::map<int, Access>> visits_;  // [rank][warp]: the last access to that block by another block's warp
 };
 
 }  // namespace bitlathe::sim

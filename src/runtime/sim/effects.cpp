@@ -17,9 +17,14 @@ bool Warp::may_pass() {
   return ended;
 }
 
+PhaseBarrier* Warp::carrier(int lane) {
+  if (asynchronous_effect_ != Effect::bulk_copy) return nullptr;
+  return &cluster_->phase_barrier(registers(asynchronous_call_->operands[0])[lane]);
+}
+
 void Warp::note_pending(int lane, bool stores, Pending bytes) {
   if (stores && asynchronous_effect_ == Effect::bulk_copy) {
-    cluster_->phase_barrier(registers(asynchronous_call_->operands[0])[lane]).land(bytes);
+    carrier(lane)->land(bytes);
   } else if (asynchronous_effect_ == (stores ? Effect::async_copy : Effect::async_mma)) {
     Queue& queue = (stores ? copies_ : mma_reads_)[lane];
     bytes.group = queue.committed;

@@ -30,6 +30,7 @@ class PhaseBarrier {
   }
 
   [[nodiscard]] bool has_ended(std::uint64_t parity) const { return copier_.time % 2 != parity % 2; }
+  [[nodiscard]] const Access& copier() const { return copier_; }
   [[nodiscard]] const Clock& released() const { return released_; }
 
  private:

@@ -198,7 +198,7 @@ void Warp::transfer(const Step& step) {
         throw Fault{text("misaligned: {} bytes at byte {} of a local tile", size, offset)};
       bytes = &local_tiles_[number][lane * program_->local_tiles[number].size + offset];
     } else {
-      Memory& memory = cluster_->memory(space, number, access(lane));
+      Memory& memory = cluster_->memory(space, number, access(lane), stores ? carrier(lane) : nullptr);
       bytes = memory.use(stores ? write : Memory::Use::read, offset, size, access(lane), known);
       note_pending(lane, stores, {&memory, offset, size});
     }

@@ -85,6 +85,7 @@ class Warp {
   bool call(const Step& step);
   void apply_effect(const Step& step, int lane);
   void lend_operand(const Step& step);
+  PhaseBarrier* carrier(int lane);  // of the bulk copy that is being made, if any
   void note_pending(int lane, bool stores, Pending bytes);
   void compute(const Step& step);
   void bitcast(const Step& step);
