@@ -1,6 +1,7 @@
 """The examples of the tile language beside PyTorch, after checking each result. The best of a few settings counts."""
 
 import argparse
+import random
 import statistics
 import sys
 import time
@@ -23,7 +24,7 @@ from rms_norm import rms_norm
 from softmax import softmax
 
 Call = Callable[[], object]
-ROUNDS = 5
+ROUNDS = 9
 
 
 class Case(NamedTuple):
@@ -99,7 +100,9 @@ def report(case: Case, on_gpu: bool) -> None:
             timers[name] = (timer_of if on_gpu else cpu_timer)([call])
         except Exception as failure:
             print(f"  {name}: {describe(failure)}")
-    rounds = [{name: statistics.median(timer()) for name, timer in timers.items()} for _ in range(ROUNDS)]
+    # A card that has just run hot lowers its clock, so no contender may always follow the same one.
+    orders = [random.Random(seed).sample(list(timers), len(timers)) for seed in range(ROUNDS)]
+    rounds = [{name: statistics.median(timers[name]()) for name in order} for order in orders]
     times = {name: statistics.median(each[name] for each in rounds) for name in timers}
     best = min((times[name] for name in case.ours if name in times), default=torch.nan)
     for name, microseconds in times.items():

@@ -65,7 +65,7 @@ class Ending:
             T.cluster_arrive(relaxed=True)
 
     def load(self, result, corner, rank, first=0):
-        """For each of a thread's next runs: whether it is there, its places in the box and the result, and its loads."""
+        """For each of the next runs: whether it is there, its places in the box and the result, and its loads."""
 
         def one(number):
             (row, run), b, (top, left) = split(number, self.runs), corner[0], corner[1:]
