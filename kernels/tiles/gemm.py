@@ -135,13 +135,18 @@ def by_wgmma(a, b, sums, transpose_b, trails, registers):
     fence_mmas()
     totals = [started(total, i, first) for total, (i, first) in zip(totals, parts)]
     commit_mmas()
-    wait_for_mmas(1 if trails else 0)
+    if not trails:
+        wait_for_mmas(0)
     for total, (i, first) in zip(totals, parts):
         store_sums(sums, i, first, pin(total))
 
 
+def finish_previous():
+    wait_for_mmas(1)
+
+
 def finish(sums):
-    """Waits for a product that trails its turn of a loop."""
+    """Waits for a product that trails, and so was only started."""
     wait_for_mmas(0)
     for i in unrolled(len(sums.cells)):
         sums.cells[i] = pin(sums.cells[i])

@@ -22,7 +22,7 @@ def barrier(has_wgmma):
     T.barrier()
 
 
-def run(begin, end, stages, start, body, has_wgmma):
+def turns(begin, end, stages, start, body, has_wgmma):
     """The barrier says both that this turn's tiles have landed, and that the last turn's may be overwritten."""
     slot = 0
     if start is not None:
@@ -39,6 +39,15 @@ def run(begin, end, stages, start, body, has_wgmma):
             commit_copies()
         body(turn, slot)
         slot = slot + 1 if slot + 1 < stages else 0
+
+
+def run(begin, end, stages, start, body, finish, has_wgmma):
+    """ptxas would serialize a trailing product if its sums met those of a loop with no turns before the wait."""
+    if finish is None:
+        turns(begin, end, stages, start, body, has_wgmma)
+    elif begin < end:
+        turns(begin, end, stages, start, body, has_wgmma)
+        finish()
 
 
 def box_rows(tile):

@@ -31,6 +31,7 @@ struct Site {
   Op* op;
   std::vector<Access> accesses = {};
   std::optional<Spread> first_operand = {};  // how a product would take it in registers
+  const Op* keeper = nullptr;                // a loop all through which that may stay the same
 };
 
 std::optional<Spread> spread_from(lang::Elaborator& e, const lang::Object& object) {
@@ -122,6 +123,29 @@ class Inference {
     for (const Access& access : site.accesses) sites_of_[*access.tile].push_back(static_cast<int>(sites_.size()) - 1);
   }
 
+  // The loop around a product, unless each turn makes the fragment anew from memory or from sums. The ptxas of CUDA
+  // 13.0 may give the registers of such an operand of `wgmma` to another's, so it goes through shared memory.
+  [[nodiscard]] const Op* loop_that_keeps(const Op& product, Value fragment) const {
+    const Op* loop = uses_.parent(product);
+    while (loop != nullptr && loop->code == OpCode::if_else) loop = uses_.parent(*loop);
+    if (loop == nullptr) return nullptr;
+    std::set<Value> fresh;
+    for (const Site& site : sites_) {
+      if (uses_.child_of(loop, *site.op) == nullptr) continue;
+      std::vector<Touch> touches = uses_.touches(*site.op);
+      for (const ir::Region& body : site.op->regions)
+        walk(body, [&](const Op& op) { std::ranges::copy(uses_.touches(op), std::back_inserter(touches)); });
+      const bool is_fresh = std::ranges::any_of(touches, [&](const Touch& touch) {
+        return !touch.writes &&
+               (kernel_->type(touch.memory).space <= ir::Space::shared || fresh.contains(touch.memory));
+      });
+      for (const Touch& touch : touches) {
+        if (touch.writes && is_fresh) fresh.insert(touch.memory);
+      }
+    }
+    return fresh.contains(fragment) ? nullptr : loop;
+  }
+
   void plan_product(Site& site, bool rows_first) {
     Op& op = *site.op;
     const auto [a, b] = std::pair(op.operands[ir::gemm_a], op.operands[ir::gemm_b]);
@@ -141,6 +165,7 @@ class Inference {
     op.text = *plan[0].get<std::string>();
     domain(site).spread = spread_from(library_, plan[1]);
     site.first_operand = spread_from(library_, plan[2]);
+    if (op.text == "wgmma" && is_fragment(a)) site.keeper = loop_that_keeps(op, a);
     if (domain(site).spread) give(op.operands[ir::gemm_sums], *domain(site).spread);
   }
 
@@ -228,6 +253,13 @@ class Inference {
     return result;
   }
 
+  [[nodiscard]] bool is_set_in(const Op& loop, Value fragment) const {
+    return std::ranges::any_of(uses_.users(fragment), [&](const Op* user) {
+      return user->code != OpCode::gemm ? uses_.child_of(&loop, *user) != nullptr
+                                        : user->operands[ir::gemm_sums] == fragment;
+    });
+  }
+
   // Where threads hold copies, only one runs a loop that has effects; the others would miss what it writes.
   void settle(Site& site) {
     const Op& op = *site.op;
@@ -260,7 +292,9 @@ class Inference {
       });
     if (op.code != OpCode::gemm) return;
     Value& a = site.op->operands[ir::gemm_a];
-    if (is_fragment(a) && site.first_operand != spread_of(a)) a = stand_in(op, a, false);
+    if (!is_fragment(a)) return;
+    if (site.keeper != nullptr || site.first_operand != spread_of(a))
+      a = stand_in(site.keeper != nullptr && !is_set_in(*site.keeper, a) ? *site.keeper : op, a, false);
   }
 
   ir::Kernel* kernel_;

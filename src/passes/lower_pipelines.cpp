@@ -88,28 +88,44 @@ void TileLowering::start_copies(const Op& loop, const Objects& turn_and_slot) {
   }
 }
 
-// The loop's one product may go on into the next turn, if it alone uses its sums and the two tiles that are fed to it.
-const Op* TileLowering::trailing_product(const Op& loop) const {
+// Nothing else may use the trailing product's tiles while it runs.
+TileLowering::Overlap TileLowering::overlap_in(const Op& loop) const {
   std::vector<const Op*> products;
   walk(loop.regions[0], [&](const Op& op) {
     if (op.code == OpCode::gemm) products.push_back(&op);
   });
-  if (products.size() != 1 || products[0]->text != "wgmma" || uses_.parent(*products[0]) != &loop) return nullptr;
-  const auto users_inside = [&](int operand) {
-    return std::ranges::count_if(uses_.users(products[0]->operands[operand]),
-                                 [&](const Op* user) { return uses_.child_of(&loop, *user) != nullptr; });
+  const auto is_plain = [&](const Op* product) { return product->text == "wgmma" && uses_.parent(*product) == &loop; };
+  if (products.empty() || !std::ranges::all_of(products, is_plain)) return {};
+  const Overlap overlap{products.front(), products.back()};
+  const auto is_left_alone = [&](Value tile) {
+    return std::ranges::all_of(uses_.users(tile), [&](const Op* user) {
+      const Op* step = uses_.child_of(&loop, *user);
+      return step == nullptr || step == overlap.trailing || (step > overlap.first && step < overlap.trailing) ||
+             staged_by(*kernel_, *step) != nullptr;
+    });
   };
-  const auto is_fed = [&](int operand) {
-    return kernel_->tile(products[0]->operands[operand]).fed && users_inside(operand) == 2 &&
-           std::ranges::count(staged_copies(*kernel_, loop, true), products[0]->operands[operand], tile_of) == 1;
+  const auto is_fragment = [&](Value tile) { return kernel_->type(tile).space == ir::Space::fragment; };
+  if (is_fragment(overlap.first->operands[ir::gemm_a])) return {};  // it would be set while the last is in flight
+  const auto suits = [&](Value tile) {
+    const bool is_fed = std::ranges::count(staged_copies(*kernel_, loop, true), tile, tile_of) == 1;
+    return is_left_alone(tile) && (is_fed || is_fragment(tile));
   };
-  const bool outlives = uses_.child_of(&loop, *uses_.definition(products[0]->operands[ir::gemm_sums])) == nullptr;
-  return is_fed(ir::gemm_a) && is_fed(ir::gemm_b) && users_inside(ir::gemm_sums) == 1 && outlives ? products[0]
-                                                                                                  : nullptr;
+  const std::vector<Value>& tiles = overlap.trailing->operands;
+  const bool outlives = uses_.child_of(&loop, *uses_.definition(tiles[ir::gemm_sums])) == nullptr;
+  return outlives && is_left_alone(tiles[ir::gemm_sums]) && suits(tiles[ir::gemm_a]) && suits(tiles[ir::gemm_b])
+             ? overlap
+             : Overlap{};
+}
+
+void TileLowering::finish_trailing(const Op& product) {
+  e_.call_library("gemm", "finish", {tile_object(product.operands[ir::gemm_sums])});
+  for (const int operand : {ir::gemm_a, ir::gemm_b}) {
+    if (rings_.contains(product.operands[operand])) method(rings_.at(product.operands[operand]), "give_back_last");
+  }
 }
 
 // A fed tile is waited for before its first use, and given back after its last.
-void TileLowering::turn(const Op& loop, Value counter, const Op* trailing) {
+void TileLowering::turn(const Op& loop, Value counter, const Overlap& overlap) {
   std::multimap<const Op*, Value> firsts;
   std::multimap<const Op*, Value> lasts;
   for (const Op* copy : staged_copies(*kernel_, loop, true)) {
@@ -122,23 +138,25 @@ void TileLowering::turn(const Op& loop, Value counter, const Op* trailing) {
     e_.builder.where = op.where;
     for (auto [next, end] = firsts.equal_range(&op); next != end; ++next)
       slots_[next->second] = method(rings_.at(next->second), "take");
-    if (&op == trailing) {
+    if (&op == overlap.trailing) {
       gemm(op, true);
+      if (&op == overlap.first) e_.call_library("gemm", "finish_previous", {});
     } else if (staged_by(*kernel_, op) == nullptr) {
       rewriter_.emit(op);
+      if (&op == overlap.first) finish_trailing(*overlap.trailing);
     }
     for (auto [next, end] = lasts.equal_range(&op); next != end; ++next) {
       const bool was_loaded = std::ranges::any_of(uses_.users(next->second), [&](const Op* user) {
         return user->text != "wgmma" && staged_by(*kernel_, *user) != &kernel_->tile(next->second);
       });
-      &op == trailing ? method(rings_.at(next->second), "give_back_previous")
-                      : method(rings_.at(next->second), "give_back", {{was_loaded}});
+      &op == overlap.trailing ? method(rings_.at(next->second), "give_back_previous")
+                              : method(rings_.at(next->second), "give_back", {{was_loaded}});
     }
   }
 }
 
 void TileLowering::pipelined_loop(const Op& loop) {
-  const Op* trailing = trailing_product(loop);
+  const Overlap overlap = overlap_in(loop);
   const std::vector<const Op*> started_here = staged_copies(*kernel_, loop, false);
   const Object start = callback([&](const Objects& turn_and_slot) {
     start_copies(loop, turn_and_slot);
@@ -146,7 +164,11 @@ void TileLowering::pipelined_loop(const Op& loop) {
   });
   const Object body = callback([&](const Objects& turn_and_slot) {
     for (const Op* copy : started_here) slots_[tile_of(copy)] = turn_and_slot[1];
-    turn(loop, e_.value_of(turn_and_slot[0]), trailing);
+    turn(loop, e_.value_of(turn_and_slot[0]), overlap);
+    return Object{};
+  });
+  const Object finish = callback([&](const Objects&) {
+    finish_trailing(*overlap.trailing);
     return Object{};
   });
   e_.call_library("pipeline", "run",
@@ -155,10 +177,8 @@ void TileLowering::pipelined_loop(const Op& loop) {
                    whole(loop.stages),
                    started_here.empty() ? Object{} : start,
                    body,
+                   overlap.trailing != nullptr ? finish : Object{},
                    {has_wgmma_}});
-  if (trailing == nullptr) return;
-  e_.call_library("gemm", "finish", {tile_object(trailing->operands[ir::gemm_sums])});
-  for (const int operand : {ir::gemm_a, ir::gemm_b}) method(rings_.at(trailing->operands[operand]), "give_back_last");
 }
 
 }  // namespace bitlathe::passes

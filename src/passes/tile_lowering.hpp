@@ -23,6 +23,12 @@ class TileLowering {
  private:
   using Object = lang::Object;
 
+  // A loop's last product goes on until the first of the next turn, which may be itself, has started.
+  struct Overlap {
+    const ir::Op* first = nullptr;
+    const ir::Op* trailing = nullptr;
+  };
+
   // lower_tiles.cpp. Each takes operations and values as they were before this pass.
   static Object callback(std::function<Object(const lang::Objects&)> run);
   Object method(const Object& object, const std::string& name, lang::Objects arguments = {});
@@ -38,8 +44,9 @@ class TileLowering {
   void specialize();
   void feed(const ir::Op& copy);
   void start_copies(const ir::Op& loop, const lang::Objects& turn_and_slot);
-  [[nodiscard]] const ir::Op* trailing_product(const ir::Op& loop) const;
-  void turn(const ir::Op& loop, ir::Value counter, const ir::Op* trailing);
+  [[nodiscard]] Overlap overlap_in(const ir::Op& loop) const;
+  void finish_trailing(const ir::Op& product);
+  void turn(const ir::Op& loop, ir::Value counter, const Overlap& overlap);
   void pipelined_loop(const ir::Op& loop);
 
   ir::Kernel* kernel_;

@@ -72,6 +72,43 @@ def test_instructions_warps_and_memory_follow_the_card(card, choices, k, used, t
     assert (compiled.threads, compiled.shared_bytes // 8192) == (threads, tiles)
 
 
+@bl.kernel
+def two_products(a: Matrix, b: Matrix, c: T.Tensor[T.float32, 2], turns: T.int32, place: T.const):
+    with T.grid(1, threads=256):
+        left = T.shared((128, 128), a.dtype) if place == "shared" else T.fragment((128, 128), a.dtype)
+        first, second = T.shared((128, 128), b.dtype), T.shared((128, 128), b.dtype)
+        T.copy(a, left)
+        sums = T.zeros((128, 128), T.float32)
+        for k in T.pipelined(turns):
+            T.copy(b[128 * k, 0], first)
+            T.copy(b[128 * k, 0], second)
+            inner = T.zeros((128, 128), T.float32)
+            T.gemm(-left if place == "negated" else left, first, inner, transpose_b=True)
+            sums *= 2
+            T.gemm(T.cast(inner, b.dtype), second, sums)
+        T.copy(sums, c)
+
+
+@pytest.mark.parametrize(("place", "turns"), [("shared", 0), ("shared", 3), ("fragment", 2), ("negated", 2)])
+def test_two_products_in_a_loop(place, turns, gpu):
+    """The second trails its turn. An operand that stays in registers for all turns must survive them."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, (rows, 128)).astype(np.float16) for rows in (128, 384))
+    c, expected = on(gpu, np.full((128, 128), np.nan, np.float32)), np.zeros((128, 128))
+    two_products(on(gpu, a), on(gpu, b), c, turns, place, device=gpu)
+    for part in np.split(b.astype(np.float32), 3)[:turns]:
+        expected = 2 * expected + (-a if place == "negated" else a) @ part.T @ part
+    np.testing.assert_array_equal(to_host(c), expected)
+
+
+@needs_nvrtc
+def test_an_operand_that_a_loop_keeps_is_not_in_registers():
+    a, c = np.zeros((128, 128), np.float16), np.zeros((128, 128), np.float32)
+    for place in ("fragment", "negated"):
+        source = two_products.compile(a, a, c, 1, place, target="cuda:sm_90").source
+        assert "wgmma_shared" in source and "wgmma_registers" in source
+
+
 @needs_nvrtc
 def test_a_layout_spreads_from_the_instruction():
     layouts = product.compile(*operands(), target="cuda:sm_90").layouts
