@@ -84,18 +84,30 @@ void write_model(const formats::Checkpoint& checkpoint, const std::set<std::stri
   writer.finish();
 }
 
-// The tokenizer's files, and the settings for generation.
-void copy_companions(const path& from, const path& to) {
+// The tokenizer's files, and the settings for generation, from the folder on.
+std::set<path> companions_in(const path& folder, const path& inner = {}) {
   constexpr std::array endings{".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken"};
-  create_directories(to);
-  for (const path& file : std::filesystem::directory_iterator(from)) {
+  std::set<path> found;
+  std::error_code missing;
+  for (const path& file : std::filesystem::directory_iterator(folder / inner, missing)) {
     const std::string name = file.filename();
     const bool is_of_weights = name.ends_with(".index.json") || name.find("quant") != std::string::npos;
-    if (name == "additional_chat_templates" && is_directory(file)) copy_companions(file, to / name);
+    if (name == "additional_chat_templates") found.merge(companions_in(folder, inner / name));
     if (name != "config.json" && !is_of_weights && is_regular_file(file) &&
         std::ranges::count(endings, file.extension().string()) > 0)
-      write_file_atomically(to / name, read_file(file, 1 << 30));
+      found.insert(inner / name);
   }
+  return found;
+}
+
+// A file of ours with the same tensors, whichever of them are quantized.
+bool is_earlier_result(const formats::Entries& entries, const path& file) {
+  formats::Entries old;
+  return read_safetensors(file, old) && std::ranges::all_of(entries, [&](const auto& entry) {
+           const std::string& name = entry.first;
+           return old.contains(name) ||
+                  old.contains((name.ends_with(weight_suffix) ? module_of(name) : name) + ".bitlathe");
+         });
 }
 
 // Only an earlier result may be replaced, and never the source.
@@ -107,9 +119,8 @@ void check_output(const formats::Entries& entries, const path& file, bool with_c
   }
   const auto is_beside = [&](const char* name) { return with_config && exists(file.parent_path() / name); };
   const bool has_model = exists(file) && !std::filesystem::is_empty(file);
-  formats::Entries old;
   if (is_beside("model.safetensors.index.json") ||
-      (has_model ? !read_safetensors(file, old) : is_beside("config.json")))
+      (has_model ? !is_earlier_result(entries, file) : is_beside("config.json")))
     throw value_error("writing '{}' would replace another model; choose another place", file.string());
 }
 
@@ -122,11 +133,20 @@ void quantize(const QuantizeOptions& options) {
   if (const std::int64_t size = options.group_size.value_or(0); size != 0 && size < min_group_size)
     throw value_error("--group-size is {} but must be at least {}, or 0 for one group a row", size, min_group_size);
   const bool is_file = normalized(output.extension().string()) == ".safetensors";
+  if (normalized(output.extension().string()) == ".gguf")
+    throw value_error("GGUF files are not written; -o takes a folder or a .safetensors file");
   const path file = is_file ? output : output / "model.safetensors";
   formats::Checkpoint checkpoint = formats::open_checkpoint(options.source);
   if (!is_file && checkpoint.metadata) translate_gguf(checkpoint);
   const std::set<std::string> wanted = wanted_in(checkpoint.entries, options);
   check_output(checkpoint.entries, file, !is_file);
+  const path folder = is_directory(source) ? source : source.parent_path();
+  const std::set<path> companions = is_file || checkpoint.metadata ? std::set<path>{} : companions_in(folder);
+  for (const path& old : !is_file && exists(file) ? companions_in(output) : std::set<path>{}) {
+    if (!companions.contains(old))
+      throw value_error("'{}' belongs to the earlier result there, and not to this model; move it",
+                        (output / old).string());
+  }
   if (!is_file) create_directories(output);
 
   Json report{
@@ -136,7 +156,10 @@ void quantize(const QuantizeOptions& options) {
     nlohmann::json config = checkpoint.config.json();
     config.erase("quantization_config");
     write_file_atomically(output / "config.json", config.dump(2) + "\n");
-    if (!checkpoint.metadata) copy_companions(is_directory(source) ? source : source.parent_path(), output);
+    for (const path& name : companions) {
+      create_directories((output / name).parent_path());
+      write_file_atomically(output / name, read_file(folder / name, 1 << 30));
+    }
   }
   std::int64_t before = 0;
   for (const auto& [name, entry] : checkpoint.entries) before += entry.stored_size();

@@ -72,11 +72,25 @@ Entries read_indexed(const path& index) {
   return entries;
 }
 
+// The files that an index names.
+std::set<path> shards_of(const path& index) {
+  std::set<path> shards;
+  for (const Settings& place : Settings::read(index)["weight_map"].items())
+    shards.insert(index.parent_path() / place.string());
+  return shards;
+}
+
 // The one index, model or set of shards that a folder has.
 path main_file_of(const path& folder) {
-  for (const char* usual : {"model.safetensors.index.json", "model.safetensors"}) {
-    if (is_there(folder / usual)) return folder / usual;
+  const auto [index, single] = std::pair(folder / "model.safetensors.index.json", folder / "model.safetensors");
+  if (is_there(index) && is_there(single)) {  // saving one form leaves some or all of the other
+    const std::set<path> shards = shards_of(index);
+    if (shards.contains(single)) return index;
+    if (std::ranges::none_of(shards, is_there)) return single;
+    throw value_error("'{}' holds two checkpoints; name {} or {}, or delete the old one", folder.string(),
+                      single.filename().string(), index.filename().string());
   }
+  if (is_there(index) || is_there(single)) return is_there(index) ? index : single;
   for (const char* ending : {".safetensors.index.json", ".safetensors", ".gguf"}) {
     const Paths files = files_in(folder, ending);
     if (files.empty()) continue;

@@ -19,9 +19,9 @@ bool matches_any(const std::string& module, const std::vector<std::string>& patt
 
 bool is_kept_in_floats(const std::string& module) {
   static const std::vector<std::string> patterns{
-      "*embed*", "*embd*", "wte",    "wpe",          "shared",    "*attention_bias",  // embeddings
-      "lm_head", "gate",   "gate.*", "*expert_gate", "*gate_inp", "*router*",         // the output, and routers
-      "dt_proj"};                                                                     // Mamba reads its weight directly
+      "*embed*", "*embd*",  "wte",         "wpe",          "shared",    "*attention_bias",  // embeddings
+      "lm_head", "gate",    "gate.*",      "*expert_gate", "*gate_inp", "*router*",         // the output, and routers
+      "head",    "dt_proj", "weights_proj"};  // their models read the weight directly
   return module == "output" || matches_any(module, patterns);
 }
 

@@ -70,6 +70,9 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
       setting("vocab_size").otherwise(checkpoint.metadata["tokenizer.ggml.tokens"]["length"]).integer();
   for (const char* token : {"bos_token_id", "eos_token_id"})
     config[token] = checkpoint.metadata[text("tokenizer.ggml.{}", token)].json();
+  if (const Settings end_of_turn = checkpoint.metadata["tokenizer.ggml.eot_token_id"];
+      end_of_turn && !config["eos_token_id"].is_null())
+    config["eos_token_id"] = {config["eos_token_id"], end_of_turn.json()};
   return config;
 }
 

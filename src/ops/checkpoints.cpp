@@ -37,7 +37,11 @@ std::string part_name(const std::string& name, std::string_view part) {
 // What is written must come back under the same names.
 void check_names(const Tensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
-    if (!std::holds_alternative<Weight>(tensor)) continue;
+    if (!std::holds_alternative<Weight>(tensor)) {
+      if (name.ends_with(".bitlathe") && !tensors.contains(name.substr(0, name.rfind('.')) + ".codes"))
+        throw value_error("the name '{}' is kept for the description of a weight", name);
+      continue;
+    }
     for (const std::string_view part : formats::own_parts) {
       if (tensors.contains(part_name(name, part)))
         throw value_error("the name '{}' is kept for a part of the weight '{}'", part_name(name, part), name);

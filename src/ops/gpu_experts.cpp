@@ -78,8 +78,8 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   }
   if (width == 1) {
     const std::vector<GpuPlan> tall = tall_plans(problem);
-    plans.insert(problem.rows > std::int64_t{160} * problem.processors ? plans.begin() : plans.end(), tall.begin(),
-                 tall.end());
+    const bool has_many_tiles = problem.rows > 10 * tile_rows * problem.processors;  // fewer need a split of K
+    plans.insert(has_many_tiles ? plans.begin() : plans.end(), tall.begin(), tall.end());
   }
   if (!plans.empty()) return plans;
   problem.batch_invariant = true;  // which splits nothing

@@ -214,10 +214,13 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
 }
 
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
-  if (!problem.target->has("sm_90a") || is_bulky(problem) || problem.packing->tile_words > 256) return {};
-  std::vector<GpuPlan> plans{{GpuPlan::streaming, 1, 8, 1, 2, 1, 4, 2, 1},
-                             {GpuPlan::streaming, 1, 12, 1, 1, 1, 4, 1, 2},
-                             {GpuPlan::streaming, 1, 8, 1, 1, 1, 6, 2, 2}};
+  constexpr std::int64_t four_bits = 256;  // words in a tile; only narrow codes were timed, and their rings always fit
+  if (!problem.target->has("sm_90a") || is_bulky(problem) || problem.packing->tile_words > four_bits) return {};
+  constexpr int kernel = GpuPlan::streaming;
+  std::vector<GpuPlan> plans{{.kernel = kernel, .warps_n = 8, .row_tiles = 2, .stages = 4, .resident = 2},
+                             {.kernel = kernel, .warps_n = 12, .stages = 4, .depth = 2},
+                             {.kernel = kernel, .warps_n = 8, .stages = 6, .resident = 2, .depth = 2}};
+  // The fullest last wave wins, and then the tallest job.
   std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) {
     return round_up(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles * problem.processors);
   });

@@ -107,6 +107,43 @@ def test_the_command_replaces_only_its_own_results(tmp_path):
     assert count_weights(bl.nn.from_pretrained(tmp_path / "out", dtype="auto")) == 8
 
 
+def test_the_command_keeps_another_result_and_its_files(tmp_path):
+    random_model("gpt2").save_pretrained(source := tmp_path / "source")
+    bl.save(adapter := tmp_path / "adapter.safetensors", {"a": np.ones(3)})
+    assert "would replace another model" in command("quantize", source, "-o", adapter).stderr
+    assert "GGUF" in command("quantize", source, "-o", tmp_path / "out.gguf").stderr
+    assert command("quantize", source, "-o", tmp_path / "out").returncode == 0
+    (source / "generation_config.json").unlink()
+    assert "generation_config.json' belongs to" in command("quantize", source, "-o", tmp_path / "out").stderr
+
+
+def test_a_folder_that_was_saved_in_both_forms(tmp_path):
+    dense = random_model("gpt2")
+    dense.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert command("quantize", tmp_path, "-o", tmp_path / "model.safetensors").returncode == 0
+    with pytest.raises(ValueError, match="holds two checkpoints"):
+        bl.load(tmp_path)
+    for shard in tmp_path.glob("model-*"):
+        shard.unlink()
+    assert count_weights(bl.nn.from_pretrained(tmp_path)) == 8
+
+
+TRANSLATORS = {
+    "switch_transformers": {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_decoder_layers": 1}
+    | {"num_heads": 2, "num_experts": 2, "num_sparse_encoder_layers": 0, "num_sparse_decoder_layers": 0},
+    "marian": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "pad_token_id": 0, "decoder_start_token_id": 0},
+}
+
+
+@pytest.mark.parametrize("kind", TRANSLATORS)
+def test_saving_keeps_a_scaled_output_and_computed_tables(kind, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, **TRANSLATORS[kind])
+    model = bl.nn.quantize_model(transformers.AutoModelForSeq2SeqLM.from_config(config).eval(), "int8", only="lm_head")
+    model.save_pretrained(tmp_path)
+    logits = [each(TOKENS, decoder_input_ids=TOKENS).logits for each in (bl.nn.from_pretrained(tmp_path), model)]
+    torch.testing.assert_close(*logits)
+
+
 def write_model(folder, dense, tensors, quantization):
     dense.config.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}

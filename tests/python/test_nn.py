@@ -160,9 +160,16 @@ def test_two_processes_share_a_layer(tmp_path):
 
         torch.testing.assert_close(run(up.shard(0, whole=False), down.shard(1, whole=False)), run(up, down))
         torch.testing.assert_close(run(up.shard(1), down.shard(0)), run(up, down))
+        given, own = [up.shard(0).state_dict()], up.shard(0)
+        torch.distributed.broadcast_object_list(given)
+        try:
+            own.load_state_dict(given[0])
+        except RuntimeError as error:
+            print(error, flush=True)
         print(up.shard(0).weight.shape, flush=True)
         torch.distributed.destroy_process_group()
         sys.exit(0 if rank else os.wait()[1] > 0)
     """
     done = python(source, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0 and done.stdout.count("(48, 64)") == 2, done.stderr
+    assert done.stdout.count("are [0, 0, 2], but here [0, 1, 2]") == 1

@@ -41,9 +41,9 @@ class Linear(Packed):
         self.place: Place | None = None
         self.register_parameter("bias", as_parameter(bias, weight.shape[:1], weight))
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Any:
         bias = self._parameters["bias"]
-        return self._multiply(x, bias) if self.place is None else self.place.run(self._multiply, x, bias)
+        return self._multiply(input, bias) if self.place is None else self.place.run(self._multiply, input, bias)
 
     def _multiply(self, x: Tensor, bias: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -86,7 +86,20 @@ class Linear(Packed):
             bias = own.detach().clone().requires_grad_(bias.requires_grad)
         part = Linear(weight, bias, self.activations, self.batch_invariant)
         part.place = place
+        part.train(self.training)
         return part
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.place is not None:
+            destination[prefix + "part"] = torch.tensor(self.place.part, device="cpu")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        given, own = state.pop(prefix + "part", None), None if self.place is None else self.place.part
+        if given is not None and given.tolist() != own:
+            rest[-1].append(f"{prefix}part: the axis, rank and world are {given.tolist()}, but here {own}")
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         name = self.weight.dtype.partition(":")[0]

@@ -40,6 +40,18 @@ class Place:
     def __deepcopy__(self, memo: object) -> Place:
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if distributed.is_initialized() and (here := Place(0, self.group, self.whole)).part[1:] != self.part[1:]:
+            raise InvalidValue(
+                f"this is part {self.rank} of {self.world}, but the process is {here.rank} of {here.world}"
+            )
+
+    @property
+    def part(self) -> list[int]:
+        """The axis, the rank and the number of parts."""
+        return [0 if self.by_rows else 1, self.rank, self.world]
+
     def _summed(self, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total, group=self.group)

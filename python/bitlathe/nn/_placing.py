@@ -91,7 +91,8 @@ def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -
             if module.bias is not None and module.bias.is_meta:
                 raise InvalidValue(f"'{name}.bias' is missing")
             model.set_submodule(name, Linear(tensors.pop(f"{name}.weight"), module.bias, activations))
-            if model.all_tied_weights_keys.pop(f"{name}.weight", None):
+            # T5 and its like read this setting to scale their output, too.
+            if model.all_tied_weights_keys.pop(f"{name}.weight", None) and not model.config.is_encoder_decoder:
                 model.config.get_text_config().tie_word_embeddings = False
         elif holds_experts(module) and any(found := [f"{name}.{stack}" in tensors for stack in STACKS]):
             if not all(found):
@@ -130,8 +131,18 @@ def _changes_the_model(name: str, model: Any) -> bool:
     return False
 
 
+def _compute_tables(model: Any) -> None:
+    """Those that a model leaves out of its files, such as sines of positions."""
+    for name in model._keys_to_ignore_on_save or ():
+        module = model.get_submodule(name.rpartition(".")[0])
+        if all(parameter.is_meta for parameter in module.parameters()):
+            model._init_weights(module.to_empty(device="cpu"))
+
+
 def _check_complete(model: Any, left: dict[str, Any]) -> None:
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        if ".experts." in missing[0] and any(".experts." in name for name in left):
+            raise InvalidValue(f"the file's experts do not make {missing[0]!r}; only gated ones are supported")
         raise InvalidValue(f"{missing[0]!r} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
     unused = "|".join([UNUSED, *(model._keys_to_ignore_on_load_unexpected or ())])
     # GPTQ's writers give every layer a bias, of zeros if it has none.
@@ -152,5 +163,6 @@ def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | No
     _tie(model)
     _set_weights(model, tensors, activations)
     _set_extras(model, tensors)
+    _compute_tables(model)
     _check_complete(model, tensors)
     keep_names_on_saving(model)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,11 @@ def _with_infinities(fields: dict[str, Any]) -> Any:
     return float(fields["__float__"]) if list(fields) == ["__float__"] else fields
 
 
-def _without_memory(module: Any, name: str, parameter: Any) -> Any:
-    return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+def _without_memory(thread: int, module: Any, name: str, parameter: Any) -> Any:
+    """PyTorch calls it in every thread."""
+    if parameter.is_meta or thread != threading.get_ident():
+        return None
+    return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _empty_model(text: str, dtype: str, device: Any) -> Any:
@@ -39,7 +44,8 @@ def _empty_model(text: str, dtype: str, device: Any) -> Any:
         dtype = "float32" if device.type == "cpu" else "float16" if config.dtype == torch.float16 else "bfloat16"
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     build = kind._from_config if kind else transformers.AutoModelForCausalLM.from_config
-    with torch.nn.modules.module.register_module_parameter_registration_hook(_without_memory):
+    hook = partial(_without_memory, threading.get_ident())
+    with torch.nn.modules.module.register_module_parameter_registration_hook(hook):
         return build(config, dtype=getattr(torch, dtype))
 
 
