@@ -51,5 +51,5 @@ if __name__ == "__main__":
 
     q, k, v = normal(1, 2, 200, 64), normal(1, 1, 200, 64), normal(1, 1, 200, 64)
     out = np.empty_like(q)
-    launch(flash_attention, q, k, v, out, D=64, BN=64)
+    launch(flash_attention, q, k, v, out, D=64, BN=32)
     check("flash_attention", out, attention(q, k, v, np.tri(200, dtype=bool)))

@@ -10,7 +10,7 @@ rng = np.random.default_rng(0)
 
 def device() -> str:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu", help="cpu, cuda, sim:sm_80 or sim:sm_90")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, opencl, sim:sm_80 or sim:sm_90")
     return str(parser.parse_args().device)
 
 

@@ -6,15 +6,18 @@ from bitlathe.kernels.gpu_scales import read_entry
 from bitlathe.kernels.packing import Tile
 from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES, widen
 
-WARPS = 4
+UNITS_TOGETHER = 4
 
 
-def decoded(level, values, scheme):
+def decoded(levels, values, scheme):
+    lanes = len(levels)
     if scheme.decoder == "integer":
-        return T.float32(T.int32(level) - scheme.bias)
+        return T.float32[lanes](T.int32[lanes](levels) - scheme.bias)
     if scheme.decoder == "wide":
-        return widen(T.bitcast(T.uint16(level), T.float16 if scheme.exponent_bits == 5 else T.bfloat16))
-    return values[level]
+        return widen(
+            T.bitcast(T.uint16[lanes](levels), (T.float16 if scheme.exponent_bits == 5 else T.bfloat16)[lanes])
+        )
+    return T.float32[lanes]([values[level] for level in levels])
 
 
 def value_of(level, values, records, row, column, factor, scheme):
@@ -37,12 +40,13 @@ def dequantize(
 ):
     tile = Tile(scheme.bits)
     k_tiles, expert_tiles = len(columns) // tile.columns, T.cdiv(out.shape[1], tile.rows)
-    with T.grid(len(packed) * k_tiles, threads=32 * WARPS) as block:
+    with T.grid(len(packed) * k_tiles, threads=tile.lanes * UNITS_TOGETHER) as block:
         row_tile, k_tile = block // k_tiles, T.int32(block % k_tiles)
         own, first_row = out[row_tile // expert_tiles], row_tile % expert_tiles * tile.rows
-        for unit in range(T.thread_index() // 32, tile.units, WARPS):
-            for byte, level in enumerate(tile.read_unit(packed[row_tile], k_tile, T.lane(), unit)):
-                row, column = tile.layout(byte, unit, T.lane())
+        lane = T.thread_index() % tile.lanes
+        for unit in range(T.thread_index() // tile.lanes, tile.units, UNITS_TOGETHER):
+            for byte, level in enumerate(tile.read_unit(packed[row_tile], k_tile, lane, unit)):
+                row, column = tile.layout(byte, unit, lane)
                 place = k_tile * tile.columns + column
                 if first_row + row < len(own) and columns[place] >= 0:
                     factor = global_scales[row_tile * tile.rows + row] if scheme.has_global else 1.0

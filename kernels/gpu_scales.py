@@ -6,9 +6,9 @@ from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, mul
 from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES, widen
 
 
-def read_entry(records, start, kind, row, dtypes, otherwise):
-    found = [widen(T.load(records[start + row * dtype.size], dtype)) for dtype in dtypes if dtype.number == kind]
-    return found[0] if len(found) > 0 else T.float32(otherwise)
+def read_entry(records, start, kind, row, dtypes, otherwise, lanes=1):
+    found = [widen(T.load(records[start + row * own.size], own[lanes])) for own in dtypes if own.number == kind]
+    return found[0] if len(found) > 0 else T.float32[lanes](otherwise)
 
 
 def is_two_sided(scheme):

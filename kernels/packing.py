@@ -48,11 +48,11 @@ class Plane:
 class Tile:
     def __init__(self, bits):
         self.bits = bits
-        self.layout = GPU_LAYOUT if T.target.is_gpu else CPU_LAYOUT
+        self.layout = GPU_LAYOUT if T.target.has("warps") else CPU_LAYOUT
         self.rows, self.columns = self.layout.outputs
         _, self.units, self.lanes = self.layout.inputs
         self.words = self.lanes * self.units * bits // 8
-        longest_run = 4 if T.target.is_gpu else 1
+        longest_run = 4 if T.target.has("warps") else 1
         cuts = (
             [(8, 0), (8, 8)] if bits == 16 else [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
         )

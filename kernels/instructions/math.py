@@ -54,12 +54,14 @@ def inverse_root(x):
 @T.instruction
 def sqrt(x):
     T.ptx("sqrt.rn.f32 {result}, {x};")
+    T.opencl("sqrt({x})")
     return T.float32(x * inverse_root(T.float64(x))) if 0 < x < T.inf else x if x >= 0 else T.nan
 
 
 @T.instruction
 def rsqrt(x):
     T.ptx("rsqrt.approx.f32 {result}, {x};")
+    T.opencl("1 / sqrt({x})")
     return T.float32(inverse_root(T.float64(x))) if 0 < x < T.inf else 1 / x if x >= 0 else T.nan
 
 

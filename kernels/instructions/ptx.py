@@ -114,7 +114,9 @@ def add_pairs(a, b):
 def multiply_add(a, b, c):
     """a * b + c, rounded once. The portable body can round twice, in about one case in 2^29."""
     T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
-    return T.float32(T.float64(a) * T.float64(b) + T.float64(c))
+    T.opencl("fma({a}, {b}, {c})")
+    doubles = T.float64[len(a)]
+    return T.float32[len(a)](doubles(a) * doubles(b) + doubles(c))
 
 
 @T.instruction

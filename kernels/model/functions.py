@@ -61,10 +61,15 @@ def select(condition, a, b):
 
 
 def power(base, exponent):
-    """In float32. A negative base needs a whole exponent."""
+    """In float32. A negative base needs a whole exponent. A small whole one multiplies, so that 10^3 is 1000."""
     size = 1 if (exponent == 0) | (abs(base) == 1) else T.exp2(exponent * T.log2(abs(base)))
-    is_whole, is_odd = T.floor(exponent) == exponent, T.floor(exponent / 2) * 2 != exponent
-    return size if not base < 0 else T.nan if not is_whole else -size if is_odd else size
+    is_whole, is_odd = T.floor(exponent) == exponent, T.floor(exponent / 2) * 2 + 1 == exponent
+    product, square = T.float32(1), abs(base)
+    for bit in (1, 2, 4, 8, 16):
+        product, square = product * square if T.int32(exponent) & bit != 0 else product, square * square
+    size = product if is_whole & (exponent >= 0) & (exponent < 32) else size
+    flips = is_odd & (abs(exponent) < 2.0**24) & (T.bitcast(base, T.int32) < 0)
+    return T.nan if (base < 0) & (base > -T.inf) & (not is_whole) else -size if flips else size
 
 
 def checked(position, extent):

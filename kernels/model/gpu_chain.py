@@ -78,7 +78,8 @@ class Chain:
 
     def run(self, block, score, statistics, weight, width, result, store):
         first, second = self.first, self.second
-        b, top = split(block, second.down)[0], split(block, second.down)[1] * second.height
+        b, row = split(block, second.down)
+        top = row * second.height
         ending = Ending((second.height, second.breadth), (second.rows, second.columns), width, 1)
         before, after = Stage(first.shapes, first.dtype), Stage(second.shapes, second.dtype)
         memory = shared_bytes(max(before.size + after.size, ending.size))

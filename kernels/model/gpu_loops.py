@@ -15,7 +15,7 @@ MOST_HELD = 4  # runs
 MOST_UNROLLED = 64  # terms
 
 
-class Runs:
+class Share:
     """A thread's runs of a row. If they are few, their loads start at once."""
 
     def __init__(self, load, first, end, step, turns):
@@ -44,7 +44,7 @@ class Loops:
         def load(run):
             return reduction[0](row, 0, run)
 
-        return Runs(load, lane, reduction[3], self.lanes, T.cdiv(reduction[3], self.lanes))
+        return Share(load, lane, reduction[3], self.lanes, T.cdiv(reduction[3], self.lanes))
 
     def of_row(self, reductions, terms, known):
         if not reductions:
@@ -85,7 +85,7 @@ class Loops:
         wait_for_predecessor()
         launch_dependents()
         terms = [self.terms_of(row, lane, reduction) for reduction in for_rows]
-        results = Runs(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)
+        results = Share(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)
         statistics = self.of_row(for_rows, terms, [])
 
         def finish(has, run, loaded):

@@ -47,7 +47,8 @@ class Product:
     def run(self, block, width, result, store):
         own, (tile, rank) = self.factors, split(block, self.cluster)
         (line, column), first = split(tile, own.across), rank * self.turns if self.cluster > 1 else 0
-        b, top, start = split(line, own.down)[0], split(line, own.down)[1] * own.height, column * own.breadth
+        b, row = split(line, own.down)
+        top, start = row * own.height, column * own.breadth
         stage = Stage(own.shapes, own.dtype)
         ending = Ending((own.height, own.breadth), (own.rows, own.columns), width, self.cluster)
         ring = shared_bytes(max(self.stages * stage.size, ending.size if self.cluster == 1 else 0))
@@ -67,14 +68,14 @@ class Product:
         for turn in (unrolled if own.left.is_gathered and not self.refills else rolled)(self.ahead):
             fetch(turn, turn, True, not own.right.is_constant)
             commit_copies()
-        has_room = ending.count <= 2 or not self.refills
+        has_room = ending.count <= 2 or not self.refills  # in registers, for the ending's loads to start now
         loaded, sums, slot = ending.load(result, (b, top, start), rank) if has_room else None, own.zeros(), 0
         for turn in rolled(self.turns):
             wait_for_copies(self.ahead - 1)
             barrier(sums.is_async)
             sums.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
             if self.refills and turn + self.ahead < self.turns:
-                fetch(turn + self.ahead, slot - 1 if slot > 0 else self.ahead, True, True)
+                fetch(turn + self.ahead, slot - 1 if slot > 0 else self.stages - 1, True, True)
             commit_copies()
             sums.wait()
             slot = slot + 1 if slot + 1 < self.stages else 0

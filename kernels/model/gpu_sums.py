@@ -105,7 +105,7 @@ class Ending:
 
     def finish(self, sums, memory, corner, rank, loaded, result, store):
         """`loaded` is what `load` gave, or None."""
-        loaded = loaded or self.load(result, corner, rank)
+        loaded = self.load(result, corner, rank) if loaded is None else loaded
         box = self.exchange(sums.tile, memory, rank)
         self.write(box, loaded, store)
         if self.count > self.together:

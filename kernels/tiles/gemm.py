@@ -31,7 +31,8 @@ def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block
     (m, n, k), (threads, registers), warps = sizes, block, None
     is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
     is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b
-    if not (is_half or is_byte) or threads % 32 or m % 16 or n % 8 or k * dtype.size % 32:
+    fits = not (threads % 32 or m % 16 or n % 8 or k * dtype.size % 32)
+    if not (T.target.has("sm_80") and (is_half or is_byte) and fits):
         return "fma", None, None
     if is_half and T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0 and registers >= 32 + SPARE:
         warps = warps_for(m, n, threads // 32, 4, 8 if transpose_b else b_span // 2, wanted_m, True)

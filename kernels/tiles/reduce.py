@@ -25,7 +25,7 @@ def reduce_own(source, target, identity, combine, width):
 def across_lanes(target, count, place, combine):
     """Returns what is left of the digit."""
     for _ in T.unroll(5):
-        if count % 2 == 0 and 32 % (2 * place) == 0 and T.block_size() % 32 == 0:
+        if T.target.has("warps") and count % 2 == 0 and 32 % (2 * place) == 0 and T.block_size() % 32 == 0:
             for i in each_cell(target):
                 target.cells[i] = combine(target.cells[i], T.shuffle(target.cells[i], T.lane() ^ place))
             count, place = count // 2, place * 2
@@ -50,6 +50,24 @@ def across_warps(target, spread, digits, identity, combine):
     T.barrier()
 
 
+def across_threads(target, spread, digits, identity, combine):
+    """With no warps there are many parts and little shared memory, so cells go one at a time, and a digit at a time."""
+    parts, own = T.shared(T.block_size(), target.dtype, swizzled=False), T.uint32(spread.first_holder())
+    for i in each_cell(target):
+        for count, place in [part for digit in digits for part in in_sixteens(*digit)]:
+            parts[T.thread_index()] = target.cells[i]
+            T.barrier()
+            first, total = T.int32(own - own // place % count * place), identity
+            for other in unrolled(count):
+                total = combine(total, parts[first + other * place])
+            target.cells[i] = total
+            T.barrier()
+
+
+def in_sixteens(count, place):
+    return [(16, place)] + in_sixteens(count // 16, 16 * place) if count > 16 and count % 16 == 0 else [(count, place)]
+
+
 def reduce(source, target, identity, combine):
     if (
         not T.target.is_gpu
@@ -66,4 +84,5 @@ def reduce(source, target, identity, combine):
     digits = [across_lanes(target, count, place, combine) for axis in axes for count, place in axis if place > 0]
     digits = [digit for digit in digits if digit[0] > 1]
     if digits:
-        across_warps(target, source.spread, digits, identity, combine)
+        across = across_warps if T.target.has("warps") else across_threads
+        across(target, source.spread, digits, identity, combine)

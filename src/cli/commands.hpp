@@ -63,6 +63,8 @@ struct CompileOptions {
   std::string emit = "source";
   std::string output;
   std::vector<std::string> constants;
+  bool native_only = false;
+  bool strip = false;
   bool json = false;
 };
 void compile(const CompileOptions& options);

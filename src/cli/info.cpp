@@ -1,6 +1,7 @@
 #include "cli/json.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda/cuda.hpp"
+#include "runtime/opencl/opencl.hpp"
 #include "support/text.hpp"
 #include "types/format.hpp"
 
@@ -36,6 +37,10 @@ void info(const InfoOptions& options) {
       report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
   });
   attempt([&] { report["cuda_compiler"] = cuda::compiler_description(); });
+  attempt([&] {
+    for (int ordinal = 0; ordinal < opencl::device_count(); ++ordinal)
+      attempt([&] { report["devices"].push_back(describe(device_named(text("opencl:{}", ordinal)))); });
+  });
   for (const char* name : {"sim:sm_80", "sim:sm_90"}) report["devices"].push_back(describe(device_named(name)));
   for (const Format& format : all_formats()) report["formats"].push_back(format.name);
   for (const Target& target : all_targets()) report["targets"].push_back(target.name);

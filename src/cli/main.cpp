@@ -79,11 +79,13 @@ int run(int argc, char** argv) {
   added->add_option("--kernel", for_compile.kernel, "Which kernel, if the file has several");
   added->add_option("-D,--define", for_compile.constants, "A constant, such as BM=128 or x.dtype=float16")
       ->allow_extra_args(false);
+  added->add_flag("--native-only", for_compile.native_only, "Fail if an instruction falls back to its portable body");
+  added->add_flag("--strip", for_compile.strip, "Leave names out of a SPIR-V binary");
 
   RunOptions for_run;
   added = command("run", "Compile an ONNX model, run it and time it", for_run, run_model);
   added->add_option("model", for_run.model, "An .onnx file")->required();
-  added->add_option("--device", for_run.device, "cpu, cuda:N or sim:sm_90")->capture_default_str();
+  added->add_option("--device", for_run.device, "cpu, cuda:N, opencl:N or sim:sm_90")->capture_default_str();
   added->add_option("--weights", for_run.weights, "A format to round constant matrices to, such as int4");
   added->add_option("--dtype", for_run.dtype, "What float32 is stored and multiplied as")->capture_default_str();
   CLI::Option* inputs = added->add_option("--inputs", for_run.inputs, "A safetensors file of them [made-up ones]");

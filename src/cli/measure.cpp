@@ -53,7 +53,7 @@ ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& 
     : device_(&device) {
   make_scheme(format_named(format), shape, group_size);
   const Array values = random_matrix(device, DType::float32, shape, 1);
-  copies_.push_back(quantize(values.view, format, group_size));
+  copies_.push_back(quantize(values.view, format, group_size).to(device.facts.name));
   const PackedWeight& first = copies_[0].packed();
   std::vector<std::byte> bytes(first.size);
   device.download(bytes.data(), first.memory.get(), first.size, nullptr);
@@ -130,8 +130,8 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype,
   multiply(nullptr);
   check(x.view, y.view, tolerance_for(activations));
 
-  const bool on_gpu = device_->facts.target.family == Family::cuda;
-  const Executable& reader = device_->executable(read_request(device_->facts.target.family));
+  const bool on_gpu = device_->facts.target.family != Family::cpu && !device_->facts.target.has("on_cpu");
+  const Executable& reader = device_->executable(read_request(on_gpu));
   const Array sums = new_array(*device_, DType::uint32, {std::int64_t{16} * device_->facts.processors});
   std::vector<std::function<void(Stream)>> contenders{multiply};
   // Blocks for each processor, and the streams that each reads on a CPU.

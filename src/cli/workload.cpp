@@ -59,7 +59,8 @@ Workload::Workload(const WorkloadOptions& options)
       dtype(dtype_of(options.dtype, on_gpu)),
       shapes(shapes_of(options.shapes, on_gpu)) {
   if (device->facts.target.simulated)
-    throw value_error("the simulator's speed says nothing of a GPU's; use cpu or cuda, not {}", device->facts.name);
+    throw value_error("the simulator's speed says nothing of a GPU's; use cpu, cuda or opencl, not {}",
+                      device->facts.name);
 }
 
 void show_progress(std::size_t done, std::size_t count) {

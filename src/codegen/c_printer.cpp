@@ -6,6 +6,7 @@
 
 #include "codegen/codegen.hpp"
 #include "ir/arithmetic.hpp"
+#include "passes/passes.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
 
@@ -18,19 +19,17 @@ constexpr std::size_t longest_inline = 80;
 
 // Floats that C lacks are held as their bits.
 constexpr std::array<std::string_view, dtype_count> scalar_names{
-    "bool",     "signed char",   "unsigned char",      "short",          "unsigned short", "int",
-    "unsigned", "long long",     "unsigned long long", "unsigned short", "unsigned short", "float",
-    "double",   "unsigned char", "unsigned char"};
+    "bool", "signed char",    "unsigned char",  "short", "unsigned short", "int",           "unsigned",     "",
+    "",     "unsigned short", "unsigned short", "float", "double",         "unsigned char", "unsigned char"};
 
 constexpr std::array<std::string_view, 17> operator_signs{"+", "-", "*",  "/",  "",   "",   "",  "",  "&",
                                                           "|", "^", "<<", ">>", "==", "!=", "<", "<="};
 
 }  // namespace
 
-CPrinter::CPrinter(const ir::Kernel& kernel, std::string qualifiers, int line_size)
+CPrinter::CPrinter(const ir::Kernel& kernel, const Dialect& dialect)
     : kernel_(&kernel),
-      qualifiers_(std::move(qualifiers)),
-      line_size_(line_size),
+      dialect_(dialect),
       uses_(kernel.values.size()),
       spellings_(kernel.values.size()),
       inlined_(kernel.values.size()) {
@@ -54,7 +53,7 @@ std::string CPrinter::define(const std::string& name, std::string_view definitio
 }
 
 std::string CPrinter::helper(const std::string& name, std::string_view head, std::string_view rest) {
-  return define(name, text("{}{}{} {}", head, head.empty() ? "" : "\n", qualifiers_, rest));
+  return define(name, text("{}{}{} {}", head, head.empty() ? "" : "\n", dialect_.qualifiers, rest));
 }
 
 std::string CPrinter::quoted(std::string_view content) {
@@ -67,8 +66,19 @@ std::string CPrinter::quoted(std::string_view content) {
 }
 
 std::string CPrinter::type_name(ir::Type type) {
-  if (type.is_pointer()) return type_name(type.in(ir::Space::value)) + "*";
+  if (type.is_pointer()) return pointer_type(type);
+  if (type.lanes == 1 && type.size() == 8 && is_integer(type.dtype))
+    return text("{}{}", is_signed_integer(type.dtype) ? "" : "unsigned ", dialect_.long_integer);
   return type.lanes > 1 ? vector_type(type) : std::string(scalar_names.at(static_cast<int>(type.dtype)));
+}
+
+std::string CPrinter::pointer_type(ir::Type type) { return type_name(type.in(ir::Space::value)) + "*"; }
+
+// plan_memory has put the tiles first.
+std::int64_t CPrinter::shared_offset(const ir::Op& allocation) const {
+  std::int64_t offset = 0;
+  for (const ir::Op* op = kernel_->body.ops.data(); op != &allocation; ++op) offset += passes::footprint(*kernel_, *op);
+  return offset;
 }
 
 std::string CPrinter::bit_cast(ir::Type to, const std::string& value) {
@@ -82,14 +92,14 @@ std::string CPrinter::literal(DType dtype, ir::Bits bits) {
   if (dtype == DType::float32 || dtype == DType::float64) {
     const bool single = dtype == DType::float32;
     const double value = load_number(&bits, dtype);
-    if (!std::isfinite(value)) return bit_cast({dtype}, text("{:#x}{}", bits, single ? "u" : "ull"));
+    if (!std::isfinite(value)) return bit_cast({dtype}, text("{:#x}u{}", bits, single ? "" : long_suffix()));
     const std::string digits = single ? text("{:#}f", static_cast<float>(value)) : text("{:#}", value);
     return std::signbit(value) ? text("({})", digits) : digits;
   }
   const std::int64_t value = ir::integer_of(dtype, bits);
   if (dtype == DType::uint32) return value < 256 ? text("{}u", value) : text("{:#x}u", value);
   const bool plain = value >= 0 && (dtype == DType::int32 || dtype == DType::int64);
-  if (plain) return text("{}{}", value, dtype == DType::int64 ? "ll" : "");
+  if (plain) return text("{}{}", value, dtype == DType::int64 ? long_suffix() : "");
   return value < 0 && value > -1024 ? text("(({}){})", type_name({dtype}), value)
                                     : text("(({}){:#x})", type_name({dtype}), bits);
 }
@@ -114,18 +124,19 @@ std::string CPrinter::declare(ir::Value value) {
 
 std::string CPrinter::arithmetic(const ir::Op& op) {
   const ir::Type type = kernel_->type(op.operands[0]);
-  const auto through = [&](const std::string& name, std::string_view result) {
-    helper(name, "template <class T>", text("T {}(T a, T b) {{ return {}; }}", name, result));
-    return text("{}<{}>({}, {})", name, type_name(type), whole(op.operands[0]), whole(op.operands[1]));
+  const auto through = [&](std::string_view result) {
+    const std::string name =
+        text("{}_{}{}", name_of(op.code), short_name_of(type.dtype), type.lanes > 1 ? text("x{}", type.lanes) : "");
+    helper(name, "", text("{0} {1}({0} a, {0} b) {{ return {2}; }}", type_name(type), name, result));
+    return text("{}({}, {})", name, whole(op.operands[0]), whole(op.operands[1]));
   };
   switch (op.code) {
-    case OpCode::minimum: return through("minimum", "a < b ? a : b");
-    case OpCode::maximum: return through("maximum", "a > b ? a : b");
+    case OpCode::minimum: return through("a < b ? a : b");
+    case OpCode::maximum: return through("a > b ? a : b");
     case OpCode::floor_divide:
-      return through("floor_divide",
-                     "b == 0 ? 0 : b < 0 && b == T(-1) ? T(0ull - a) : a / b - (a % b != 0 && (a ^ b) < 0)");
+      return through("b == 0 ? 0 : b < 0 && b == -1 ? 0ul - a : a / b - (a % b != 0 && (a ^ b) < 0)");
     case OpCode::modulo:
-      return through("modulo", "b == 0 || (b < 0 && b == T(-1)) ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0)");
+      return through("b == 0 || (b < 0 && b == -1) ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0)");
     default: break;
   }
   const std::string result =
@@ -144,7 +155,7 @@ std::string CPrinter::printf_arguments(const ir::Op& print) {
       continue;
     }
     const DType dtype = kernel_->type(*next).dtype;
-    pattern += dtype == DType::float64 ? "%g" : dtype == DType::int64 ? "%lld" : "%llu";
+    pattern += dtype == DType::float64 ? "%g" : text("%{}{}", long_suffix(), dtype == DType::int64 ? 'd' : 'u');
     values += ", " + whole(*next++);
   }
   return quoted(pattern) + values;
@@ -152,23 +163,25 @@ std::string CPrinter::printf_arguments(const ir::Op& print) {
 
 std::string CPrinter::swap_loop(const ir::Op& atomic, std::string_view swap) {
   const ir::Type type = kernel_->type(atomic.operands[1]);
+  const ir::Type place = kernel_->type(atomic.operands[0]);
   const ir::Type word{type.size() == 4 ? DType::uint32 : DType::uint64};
   const auto code = static_cast<OpCode>(atomic.number);
-  const std::string name = text("atomic_{}_{}", name_of(code), short_name_of(type.dtype));
+  const std::string name = text("atomic_{}_{}{}", name_of(code), short_name_of(type.dtype),
+                                place.space == ir::Space::shared ? "_shared" : "");
   const std::string_view combined = code == OpCode::add       ? "old + value"
                                     : code == OpCode::minimum ? "old < value ? old : value"
                                                               : "old > value ? old : value";
   helper(name, "",
-         text(R"({0} {1}({0}* place, {0} value) {{
+         text(R"({0} {1}({6} place, {0} value) {{
   for ({2} expected = 0;;) {{
     {0} old = {3};
-    {2} found = {4}(({2}*)place, expected, {5});
+    {2} found = {4}(({7})place, expected, {5});
     if (found == expected) return old;
     expected = found;
   }}
 }})",
               type_name(type), name, type_name(word), bit_cast(type, "expected"), swap,
-              bit_cast(word, std::string(combined))));
+              bit_cast(word, std::string(combined)), type_name(place), type_name(word.in(place.space))));
   return text("{}({}, {})", name, whole(atomic.operands[0]), whole(atomic.operands[1]));
 }
 
@@ -177,13 +190,13 @@ std::string CPrinter::cast(const ir::Op& op) {
   const ir::Type to = kernel_->type(op.result.value_or(op.operands[0]));
   if (from.lanes > 1 || is_narrow_float(from.dtype) || is_narrow_float(to.dtype)) return special(op);
   if (!is_float(from.dtype) || !is_integer(to.dtype)) return text("({}){}", type_name(to), operand(op.operands[0]));
-  helper("saturate", "template <class To, class From>",
-         "To saturate(From x, To low, To high) { return x != x ? 0 : x <= From(low) ? low : x >= From(high) ? high : "
-         "To(x); }");
   const ir::Bits all = ir::bits_of_integer(to.dtype, -1);
   const ir::Bits high = is_signed_integer(to.dtype) ? all >> 1 : all;
-  return text("saturate<{}>({}, {}, {})", type_name(to), whole(op.operands[0]), literal(to.dtype, all ^ high),
-              literal(to.dtype, high));
+  const std::string name = text("{}_to_{}", short_name_of(from.dtype), short_name_of(to.dtype));
+  helper(name, "",
+         text("{0} {1}({2} x) {{ return x != x ? 0 : x <= ({2}){3} ? {3} : x >= ({2}){4} ? {4} : ({0})x; }}",
+              type_name(to), name, type_name(from), literal(to.dtype, all ^ high), literal(to.dtype, high)));
+  return text("{}({})", name, whole(op.operands[0]));
 }
 
 std::string CPrinter::call(const ir::Op& op) {
@@ -230,8 +243,8 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
              op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
     const std::string body = inner(0);
     const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
-    const std::string guard = text("{}  if ({} + {}ll {} {}) break;\n", margin, whole(counter), op.number,
-                                   op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
+    const std::string guard = text("{}  if ({} + {}{} {} {}) break;\n", margin, whole(counter), op.number,
+                                   long_suffix(), op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
     const std::string pragma = text("{}#pragma unroll{}\n", margin, op.unrolling == ir::Unrolling::never ? " 1" : "");
     return text("{4}{0}{1} {{\n{2}{3}{0}}}\n", margin, head, body, may_wrap ? guard : "",
                 op.unrolling == ir::Unrolling::open ? "" : pragma);
@@ -250,8 +263,10 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
   if (op.code == OpCode::allocate && (kernel_->type(*op.result).space == ir::Space::local || special(op).empty())) {
     spellings_[id] = unique(kernel_->info(*op.result).name);
     const ir::Type element = kernel_->type(*op.result).in(ir::Space::value);
-    return text("{0}alignas({4}) alignas({1}) {1} {2}[{3}];\n", margin, type_name(element), spellings_[id], op.number,
-                op.number * element.size() >= line_size_ ? line_size_ : 16);
+    const int alignment = op.number * element.size() >= dialect_.line_size ? dialect_.line_size : 16;
+    const std::string stored = pointer_type(kernel_->type(*op.result));
+    return text("{}{} {}[{}] __attribute__((aligned({})));\n", margin, stored.substr(0, stored.size() - 1),
+                spellings_[id], op.number, std::max(alignment, std::min(element.size(), dialect_.line_size)));
   }
   const std::string value = expression(op);
   const bool is_register = op.code == OpCode::offset && kernel_->type(*op.result).space == ir::Space::local &&

@@ -10,6 +10,12 @@
 
 namespace bitlathe::codegen {
 
+struct Dialect {
+  std::string_view qualifiers;  // go before each helper function
+  int line_size;                // a thread's larger arrays start at a multiple of it
+  std::string_view long_integer = "long long";
+};
+
 // What the C-like targets share: names, scalar arithmetic and control flow.
 class CPrinter {
  public:
@@ -18,11 +24,12 @@ class CPrinter {
   virtual ~CPrinter() = default;
 
  protected:
-  // `qualifiers` go before each helper function. A thread's larger arrays start at a multiple of `line_size`.
-  CPrinter(const ir::Kernel& kernel, std::string qualifiers, int line_size);
+  CPrinter(const ir::Kernel& kernel, const Dialect& dialect);
 
   // The name of a vector type, defined on first use.
   virtual std::string vector_type(ir::Type type) = 0;
+  virtual std::string pointer_type(ir::Type type);
+  virtual std::string bit_cast(ir::Type to, const std::string& value);
   // The operations that are not printed here: an expression, or a statement without its semicolon.
   virtual std::string special(const ir::Op& op) = 0;
   // The statements of the function that runs an instruction's native form and leaves `result`.
@@ -38,8 +45,10 @@ class CPrinter {
   std::string declare(ir::Value value);                                      // "int lane_1"
   std::string define(const std::string& name, std::string_view definition);  // once, at the top; returns the name
   std::string helper(const std::string& name, std::string_view head, std::string_view rest);
-  std::string bit_cast(ir::Type to, const std::string& value);
   std::string statements(const ir::Region& region, int depth = 1);
+
+  // Of a tile, in the block's shared memory.
+  [[nodiscard]] std::int64_t shared_offset(const ir::Op& allocation) const;
 
   std::string printf_arguments(const ir::Op& print);
   // An atomic operation as a loop around `swap(place, expected, wanted)`, which returns the integer that it found.
@@ -50,6 +59,7 @@ class CPrinter {
 
  private:
   std::string unique(std::string_view name);
+  [[nodiscard]] std::string_view long_suffix() const { return dialect_.long_integer == "long" ? "l" : "ll"; }
   std::string literal(DType dtype, ir::Bits bits);
   std::string arithmetic(const ir::Op& op);
   std::string cast(const ir::Op& op);
@@ -58,8 +68,7 @@ class CPrinter {
   std::string statement(const ir::Op& op, int depth);
 
   const ir::Kernel* kernel_;
-  std::string qualifiers_;
-  int line_size_;
+  Dialect dialect_;
   std::string definitions_;
   std::set<std::string> defined_;
   std::vector<int> uses_;

@@ -1,6 +1,7 @@
 // Lowered IR -> source text that includes no header.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,10 @@ std::string cuda_source(const ir::Kernel& kernel, const std::string& symbol);
 // leaves the assertion's number, counted from 1, after the last of the values.
 std::string cpu_source(const ir::Kernel& kernel, const std::string& symbol);
 
+// The entry point takes a buffer and an offset in bytes for each pointer, and last a buffer for the number of an
+// assertion that fails.
+std::string opencl_source(const ir::Kernel& kernel, const std::string& symbol);
+
 // An ASCII name as it is, and any other with its bytes in hexadecimal.
 std::string ascii_name(std::string_view name);
 
@@ -24,7 +29,8 @@ std::string ascii_name(std::string_view name);
 std::string symbol_of(const ir::Kernel& kernel);
 
 inline std::string source(const ir::Kernel& kernel, const Target& target) {
-  return (target.family == Family::cuda ? cuda_source : cpu_source)(kernel, symbol_of(kernel));
+  constexpr std::array printers{cuda_source, cpu_source, opencl_source};
+  return printers.at(static_cast<int>(target.family))(kernel, symbol_of(kernel));
 }
 
 }  // namespace bitlathe::codegen

@@ -33,7 +33,7 @@ constexpr std::string_view to_bfloat16 = R"(unsigned short f32_to_bf16(float x) 
 
 class CpuPrinter final : public CPrinter {
  public:
-  explicit CpuPrinter(const ir::Kernel& kernel) : CPrinter(kernel, "__attribute__((always_inline)) inline", 64) {
+  explicit CpuPrinter(const ir::Kernel& kernel) : CPrinter(kernel, {"__attribute__((always_inline)) inline", 64}) {
     helper("memcpy", "",
            "void memcpy(void* to, const void* from, unsigned long size) { __builtin_memcpy(to, from, size); }");
   }

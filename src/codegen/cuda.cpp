@@ -1,11 +1,9 @@
 // CUDA C++ for NVRTC. A vector is a struct of 32-bit registers, as PTX wants its operands.
 #include <algorithm>
-#include <utility>
 
 #include "codegen/c_printer.hpp"
 #include "codegen/codegen.hpp"
 #include "ir/print.hpp"
-#include "passes/passes.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
 
@@ -36,13 +34,7 @@ char constraint_of(Type type) {
 
 class CudaPrinter final : public CPrinter {
  public:
-  explicit CudaPrinter(const ir::Kernel& kernel) : CPrinter(kernel, "__device__ __forceinline__", 16) {
-    std::int64_t next = 0;
-    for (const ir::Op& op : kernel.body.ops) {
-      if (op.code != OpCode::allocate || !op.result || kernel.type(*op.result).space != ir::Space::shared) continue;
-      shared_offsets_[&op] = std::exchange(next, next + passes::footprint(kernel, op));
-    }
-  }
+  explicit CudaPrinter(const ir::Kernel& kernel) : CPrinter(kernel, {"__device__ __forceinline__", 16}) {}
 
   std::string print(const std::string& symbol) {
     std::vector<std::string> lines;
@@ -152,7 +144,7 @@ class CudaPrinter final : public CPrinter {
       case OpCode::peer: return peer(op);
       case OpCode::allocate:
         define("shared", "extern __shared__ __align__(1024) unsigned char shared[];");
-        return text("({})(shared + {})", type_name(type), shared_offsets_.at(&op));
+        return text("({})(shared + {})", type_name(type), shared_offset(op));
       case OpCode::load: return pointee(op.operands[0]);
       case OpCode::store: return text("{} = {}", pointee(op.operands[0]), whole(op.operands[1]));
       case OpCode::shuffle: return shuffle(op);
@@ -214,8 +206,6 @@ class CudaPrinter final : public CPrinter {
                 join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
                 touches_memory ? "\n      : \"memory\"" : "");
   }
-
-  std::map<const ir::Op*, std::int64_t> shared_offsets_;
 };
 
 }  // namespace

@@ -12,6 +12,14 @@ void add_loads(const Expr& expr, Roots& roots) {
   for (const Expr& load : find_all(expr, Kind::load)) roots.insert(&root_of(*load->tensor));
 }
 
+// A sum of squares, say, is far larger than its terms.
+bool is_a_total(const Group& group) {
+  return std::ranges::any_of(find_all(group.body, Kind::reduce), [&](const Expr& reduction) {
+    return reduction->axes.size() == group.loops.size() &&
+           (reduction->function == Function::add || reduction->function == Function::multiply);
+  });
+}
+
 // Products round these anyway, or have left errors of that size in them. Positions and masks are not among them.
 Roots around_products(const Graph& graph, const std::vector<Group>& groups) {
   Roots operands;
@@ -29,6 +37,9 @@ Roots around_products(const Graph& graph, const std::vector<Group>& groups) {
     }
     if (tensor->role == Tensor::Role::product || std::ranges::any_of(tensor->sources(), is_result))
       results.insert(&root_of(*tensor));
+  }
+  for (const Group& group : groups) {
+    if (is_a_total(group)) results.erase(&root_of(*group.result));
   }
   results.merge(operands);
   return results;

@@ -163,8 +163,9 @@ void place_parts(Graph& graph) {
   remove_unused(graph);
 }
 
-void fold_factors(Group& group) {
+void fold_factors(Group& group, const Settings& settings) {
   if (!group.product || !group.product->b->is_constant || !find_all(group.product->b, Kind::dequantize).empty()) return;
+  if (operand_type(*group.product, settings) == DType::float16) return;  // whose range the factor could leave
   const Expr sum = argument(0, DType::float32);
   const auto is = [](const Expr& expr, Function function) {
     return expr->kind == Kind::apply && expr->function == function && expr->operands[1]->is_constant;

@@ -20,9 +20,7 @@ Expr at_position(const Product& p, const Expr& expr, const Exprs& position) {
 }  // namespace
 
 FusedProduct::FusedProduct(Graph& own_graph, Product product, const Settings& settings)
-    : graph(&own_graph),
-      parts(std::move(product)),
-      dtype(is_narrow_float(parts.dtype) ? parts.dtype : settings.floats) {
+    : graph(&own_graph), parts(std::move(product)), dtype(operand_type(parts, settings)) {
   std::ranges::stable_sort(parts.depth, std::greater(), std::bind_front(step_in_memory, flattened(parts.a)));
 }
 

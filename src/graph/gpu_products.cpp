@@ -83,7 +83,7 @@ KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& 
 KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings) {
   const FusedProduct first(graph, group.chain->first, settings);
   const FusedProduct second(graph, *group.product, settings);
-  const GpuTiling plan = tile_chain(second, settings.device->facts);
+  const GpuTiling plan = tile_chain(first, second, settings.device->facts);
   KernelText kernel("gpu_chain");
   const std::string functions = define_weights(kernel, first, *group.chain);
   const std::string before =

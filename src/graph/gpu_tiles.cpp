@@ -20,6 +20,15 @@ constexpr std::int64_t most_stages = 12;
 constexpr std::int64_t room_for_two = 110 << 10;
 constexpr std::int64_t room_for_three = 72 << 10;
 
+constexpr std::int64_t room_for_reductions = 8 << 10;  // in which a chain's warps pass on statistics
+
+// As kernels/model/gpu_sums.py lays them out.
+std::int64_t sums_size(const ProductTile& tile) { return 4 * tile.height * (tile.breadth + 8); }
+
+std::int64_t largest_side(DType dtype, const Target& target) {
+  return size_of(dtype) == 2 && target.has("sm_80") ? 128 : 64;
+}
+
 // A constant's extent is the same in each plan.
 std::int64_t planned(const FusedProduct& product, const Expr& axis) {
   return product.parts.b->is_constant ? extent_of(axis) : whole_side(axis);
@@ -32,7 +41,7 @@ std::int64_t blocks_for(const FusedProduct& product, const ProductTile& tile) {
 
 void give_room(GpuTiling& tiling, std::int64_t depth, std::int64_t size, std::int64_t room, const Target& target) {
   const auto [height, breadth, step] = tiling.tile;
-  const std::int64_t sums = 4 * height * (breadth + 8);  // as kernels/model/gpu_sums.py lays them out
+  const std::int64_t sums = sums_size(tiling.tile);
   const std::int64_t apart = tiling.cluster > 1 ? sums : 0;
   const std::int64_t stage = (height + breadth) * step * size;
   tiling.stages = std::clamp<std::int64_t>((std::min(room, target.shared_limit) - apart) / stage, 2, most_stages);
@@ -50,11 +59,13 @@ std::int64_t whole_side(const Expr& axis) { return std::max(rounded(extent_of(ax
 // until all have work. A gather is quickest with a row for each thread.
 GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const Device::Facts& facts) {
   const std::int64_t size = size_of(product.dtype);
-  GpuTiling tiling{{std::min(whole_side(product.row), 256 / size), std::min(whole_side(product.column), 256 / size),
+  const std::int64_t side = largest_side(product.dtype, facts.target);
+  GpuTiling tiling{{std::min(whole_side(product.row), side), std::min(whole_side(product.column), side),
                     std::min(whole_side(product.depth), row_bytes / size)}};
   ProductTile& tile = tiling.tile;
   const std::int64_t depth = planned(product, product.depth);
   const std::int64_t turns = ceil_div(depth, tile.step);
+  // Blocks for each multiprocessor.
   const auto load = [&] { return static_cast<double>(blocks_for(product, tile) * tiling.cluster) / facts.processors; };
   const bool may_split = facts.target.has("sm_90") && size == 2;
 
@@ -71,11 +82,18 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   return tiling;
 }
 
-GpuTiling tile_chain(const FusedProduct& second, const Device::Facts& facts) {
-  const std::int64_t size = size_of(second.dtype);
-  ProductTile tile{std::min(whole_side(second.row), 128 / size), whole_side(second.column),
-                   std::min(whole_side(second.depth), 256 / size)};
+GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, const Device::Facts& facts) {
+  const std::int64_t side = largest_side(second.dtype, facts.target);
+  ProductTile tile{std::min(whole_side(second.row), side / 2), whole_side(second.column),
+                   std::min(whole_side(second.depth), side)};
   while (blocks_for(second, tile) * 2 < facts.processors && tile.height > least_side) tile.height /= 2;
+  const auto is_too_large = [&] {
+    const std::int64_t operands = (tile.height + tile.step) * whole_side(first.depth) * size_of(first.dtype) +
+                                  (tile.height + tile.breadth) * tile.step * size_of(second.dtype);
+    return std::max(operands, sums_size(tile)) + room_for_reductions > facts.target.shared_limit;
+  };
+  while (is_too_large() && std::max(tile.height, tile.step) > least_side)
+    (tile.step > tile.height ? tile.step : tile.height) /= 2;
   return {tile};
 }
 

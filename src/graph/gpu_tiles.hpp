@@ -16,7 +16,7 @@ struct GpuTiling {
 GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const Device::Facts& facts);
 
 // Of the second product, whose step is a tile of scores.
-GpuTiling tile_chain(const FusedProduct& second, const Device::Facts& facts);
+GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, const Device::Facts& facts);
 
 // The least side of a tile that covers the axis.
 std::int64_t whole_side(const Expr& axis);

@@ -32,6 +32,7 @@ Expr flattened(const Expr& root) {
 
 std::string KernelText::number(std::int64_t value) {
   values.push_back(value);
+  largest_index = std::max(largest_index, std::abs(value));
   return text("{}{}{}", hole, values.size() - 1, hole);
 }
 
@@ -89,6 +90,7 @@ std::string KernelText::spell(const Expr& expr) {
     const std::string first = expr->kind == Kind::checked ? in(0) : index(0);
     return text(fmt::runtime(pattern), first, number(expr->numbers[0]));
   };
+  if (expr->is_index) largest_index = std::max({largest_index, -expr->low, expr->high});
   std::vector<std::string> parts;
   switch (expr->kind) {
     case Kind::sum:
@@ -121,7 +123,7 @@ std::string KernelText::compute(const Expr& root, const Parameters& parameters) 
   visit(root, [&](const Expr& expr) {
     if (expr->kind == Kind::number || names_.contains(expr->key)) return;
     const std::string spelling = spell(expr);
-    const std::string name = text("v{}", std::ranges::count(lines, '\n'));
+    const std::string name = text("v{}", names_.size());
     lines += text("        {} = {}\n", names_[expr->key] = name, spelling);
   });
   return lines;

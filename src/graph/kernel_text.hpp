@@ -43,7 +43,8 @@ class KernelText {
   std::map<std::string, std::string> modules;  // of kernels/model, by what it calls them
   std::string form;
   Shape values;
-  std::vector<Tensor*> tensors;  // of its arrays
+  std::int64_t largest_index = 0;  // in size, of all that it computes
+  std::vector<Tensor*> tensors;    // of its arrays
 
  private:
   std::string constant(const Expr& number);

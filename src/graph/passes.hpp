@@ -3,6 +3,7 @@
 
 #include "graph/group.hpp"
 #include "runtime/device.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe::graph {
 
@@ -13,6 +14,10 @@ struct Settings {
   bool fuses = true;                        // these two are turned off only to measure them
   bool propagates = true;
 };
+
+inline DType operand_type(const Product& product, const Settings& settings) {
+  return is_narrow_float(product.dtype) ? product.dtype : settings.floats;
+}
 
 // A product with a low-bit matrix goes to the library's matmul, which chooses where to dequantize.
 void choose_library(Graph& graph, const Settings& settings);
@@ -25,7 +30,7 @@ void fuse(Graph& graph, const Settings& settings);
 void place_parts(Graph& graph);
 
 // A constant factor on each column of a product, as of a batch normalization, goes into its constant operand.
-void fold_factors(Group& group);
+void fold_factors(Group& group, const Settings& settings);
 
 // Decides which float32 tensors are stored as `settings.floats`.
 void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settings& settings);

@@ -71,7 +71,7 @@ class Planner {
     std::vector<Group> groups;
     for (Tensor* tensor : graph_->tensors) {
       if (tensor->body && !tensor->is_constant)
-        fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)));
+        fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)), *settings_);
     }
     choose_storage(*graph_, groups, *settings_);
     propagate_layouts(*graph_, groups, *settings_);
@@ -158,7 +158,8 @@ class Planner {
         index[tensor.order[i]] = axis(static_cast<std::int64_t>(i), shape[i]);
       const Expr values = tensor.body ? substitute(tensor.body, axes_of(tensor.shape), index) : tensor(index);
       shared_->constants[key] = buffer = device_->allocate(tensor.count() * size_of(tensor.storage));
-      const Array folded = fold(values, shape, tensor.storage, device_->facts.memory == "cpu" ? buffer.get() : nullptr);
+      const Array folded =
+          fold(values, shape, tensor.storage, device_->facts.target.family == Family::cpu ? buffer.get() : nullptr);
       if (folded.memory) device_->upload(buffer.get(), folded.view.data, bytes_of(folded.view), nullptr);
     }
     return static_cast<std::byte*>(plan_.held.emplace_back(buffer).get());
@@ -228,7 +229,11 @@ class Planner {
       if (product)
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
                       count_of(product->depth)};
-      const auto launch = launch_of(write(*graph_, group, *settings_));
+      const KernelText kernel = write(*graph_, group, *settings_);
+      if (device_->facts.target.family != Family::cpu && kernel.largest_index > most_on_gpu)
+        throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", result.name,
+                          kernel.largest_index);
+      const auto launch = launch_of(kernel);
       launch->result = result.name;
       step.source = launch->request.program[0];
       step.run = std::bind_front(&Launch::run, launch);

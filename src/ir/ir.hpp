@@ -7,6 +7,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -208,7 +209,8 @@ struct Instruction {
   Effect effect = Effect::none;
   int pending = 0;
   bool pure = false;
-  Region body = {};  // portable; its arguments are the operands, and it yields the result if there is one
+  bool is_opaque = false;  // its body only gives the result's type
+  Region body = {};        // portable; its arguments are the operands, and it yields the result if there is one
   std::vector<NativeForm> forms = {};
 };
 
@@ -249,6 +251,7 @@ struct Kernel {
   int threads = 1;
   int resident = 0;  // blocks that must fit on a multiprocessor together; 0 leaves that to its compiler
   int cluster = 1;   // blocks along the grid's first axis that can reach each other's shared memory
+  std::map<std::string, bool> ran_native = {};  // for each instruction that it calls, once they are selected
   std::int64_t shared_size = 0;
   std::int64_t local_size = 0;  // bytes for each thread
   bool waits_for_predecessor = false;

@@ -8,7 +8,7 @@ namespace bitlathe {
 namespace {
 
 Target gpu(int version, std::int64_t shared_kib) {
-  Target target{text("cuda:sm_{}", version), Family::cuda, {"sm_80"}, 16, shared_kib * 1024};
+  Target target{text("cuda:sm_{}", version), Family::cuda, {"warps", "sm_80"}, 16, shared_kib * 1024};
   if (version >= 89) target.features.emplace_back("sm_89");
   if (version >= 90) target.features.emplace_back("sm_90");
   if (version == 90) target.features.emplace_back("sm_90a");  // what later cards dropped again, such as wgmma
@@ -33,6 +33,8 @@ std::span<const Target> all_targets() {
       gpu(90, 227),
       gpu(100, 227),
       gpu(120, 99),
+      {"opencl", Family::opencl, {"opencl"}, 16, 256 << 10},
+      {"spirv", Family::opencl, {"opencl", "spirv"}, 16, 256 << 10},
       cpu("scalar", 16, {}, {}),
       cpu("avx2", 32, {"avx2"}, {"-mavx2", "-mfma", "-mf16c"}),
       cpu("avxvnni", 32, {"avx2", "avxvnni"}, {"-mavx2", "-mfma", "-mf16c", "-mavxvnni"}),

@@ -8,7 +8,7 @@
 
 namespace bitlathe {
 
-enum class Family : std::uint8_t { cuda, cpu };
+enum class Family : std::uint8_t { cuda, cpu, opencl };
 
 // What a kernel is compiled for.
 struct Target {

@@ -58,7 +58,7 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
       if (const Object result = run(function, inner); !result.is_none()) instruction.body.yields = {value_of(result)};
     });
     instruction_ = outer;
-    instruction.pure = function.effect == ir::Effect::none && !function.whole_warp &&
+    instruction.pure = function.effect == ir::Effect::none && !function.whole_warp && !instruction.is_opaque &&
                        !instruction.body.yields.empty() && kernel.is_pure(instruction.body);
     specialized_[key] = std::ssize(kernel.instructions);
     kernel.instructions.push_back(std::move(instruction));

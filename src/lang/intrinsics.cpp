@@ -25,9 +25,9 @@ void need_grid(const Elaborator& e) {
   if (!e.in_grid()) throw e.error("this can only run inside `with T.grid(...)`");
 }
 
-void need_gpu(const Elaborator& e) {
+void need_warps(const Elaborator& e) {
   need_grid(e);
-  if (e.target->family == Family::cpu) throw e.error("{} has no warps or clusters", e.target->name);
+  if (!e.target->has("warps")) throw e.error("{} has no warps or clusters", e.target->name);
 }
 
 Object grid(Elaborator& e, Arguments& arguments) {
@@ -144,7 +144,7 @@ void add_atomic(Scope& scope, const std::string& name, OpCode code) {
 }
 
 Object peer(Elaborator& e, Arguments& arguments) {
-  need_gpu(e);
+  need_warps(e);
   Tensor tensor = e.expect<Tensor>(arguments.next("tile"), "a shared tile");
   const ir::Value rank = e.convert(arguments.next("rank"), {DType::int32});
   const ir::Type type = e.builder.type(tensor.pointer);
@@ -154,7 +154,7 @@ Object peer(Elaborator& e, Arguments& arguments) {
 }
 
 Object shuffle(Elaborator& e, Arguments& arguments) {
-  need_gpu(e);
+  need_warps(e);
   const ir::Value value = e.value_of(arguments.next("value"));
   const ir::Value lane = e.convert(arguments.next("lane"), {DType::int32});
   return {e.builder.emit({OpCode::shuffle, {value, lane}}, e.builder.type(value))};
@@ -173,6 +173,7 @@ void add_synchronization(Scope& scope, OpCode code) {
     const bool relaxed = given && e.expect<bool>(*given, "True or False");
     const bool alone = e.kernel.cluster == 1 && code >= OpCode::cluster_arrive;
     if (e.target->family == Family::cpu || (alone && code == OpCode::cluster_arrive)) return Object{};
+    if (code == OpCode::sync_warp) need_warps(e);
     e.builder.emit({.code = alone ? OpCode::barrier : code, .number = relaxed ? 1 : 0});
     return Object{};
   });
@@ -219,13 +220,14 @@ void add_assembler(Scope& scope, const std::string& name, Family family, const s
       throw e.error("no target of this kind has the feature '{}'", needs);
     }
     e.add_native_form(pattern, needs, arguments.optional("updates"));
-    return Object{};
+    const std::optional<Object> returns = family == Family::cuda ? arguments.optional("returns") : std::nullopt;
+    return returns ? e.translate_ptx(e.expect<ir::Type>(*returns, "a type such as T.uint32")) : Object{};
   });
 }
 
 Object target_object(Elaborator& elaborator) {
   Scope& target = elaborator.new_scope(Scope::Kind::instance, "T.target");
-  target.names = {{"is_gpu", {elaborator.target->family == Family::cuda}},
+  target.names = {{"is_gpu", {elaborator.target->family != Family::cpu}},
                   {"vector_size", whole(elaborator.target->vector_size)}};
   add_builtin(target, "has", [](Elaborator& e, Arguments& arguments) {
     return Object{e.target->has(e.expect<std::string>(arguments.next("feature"), "a feature's name"))};
@@ -294,6 +296,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
 
   add_builtin(scope, "instruction", instruction);
   add_assembler(scope, "ptx", Family::cuda, "sm_80");
+  add_assembler(scope, "opencl", Family::opencl, "opencl");
   add_assembler(scope, "x86", Family::cpu, "avx2");
   add_assembler(scope, "arm", Family::cpu, "neon");
 }

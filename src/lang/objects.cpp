@@ -186,6 +186,8 @@ Object Elaborator::subscript(const Object& object, const Object& index) {
           "a vector's length is a power of two up to {} (or on a GPU, for 32-bit lanes, a multiple of 4), not {}",
           max_lanes, lanes);
     }
+    if (target->family == Family::opencl && lanes > 16)
+      throw error("a vector on OpenCL has up to 16 lanes, not {}", lanes);
     return {ir::Type{type->dtype, static_cast<int>(lanes)}};
   }
   if (const auto* annotation = object.get<Annotation>();

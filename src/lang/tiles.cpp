@@ -148,11 +148,13 @@ Object tile_kind(Elaborator& e, Arguments& arguments) {
   return {std::string(type.space == ir::Space::shared ? "shared" : "fragment")};
 }
 
-// A CPU's compiler is left to its own judgement.
+// A CPU's compiler is left to its own judgement. An OpenCL runtime for one takes minutes over unrolled tiles.
 void add_range(Scope& scope, const std::string& name, ir::Unrolling unrolling) {
   add_builtin(scope, name, [unrolling](Elaborator& e, Arguments& arguments) {
     Range range = *make_range(e, arguments).get<Range>();
-    if (e.target->family != Family::cpu) range.unrolling = unrolling;
+    const bool is_left =
+        e.target->family == Family::cpu || (e.target->has("on_cpu") && unrolling == ir::Unrolling::full);
+    if (!is_left) range.unrolling = unrolling;
     return share(std::move(range));
   });
 }

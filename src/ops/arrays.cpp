@@ -14,7 +14,7 @@ ArrayView view_on(const Device& device, void* data, DType dtype, Shape shape) {
 }
 
 Array new_array(Device& device, DType dtype, const Shape& shape) {
-  const Buffer memory = device.allocate(element_count(shape) * size_of(dtype));
+  const Buffer memory = device.allocate_array(element_count(shape) * size_of(dtype));
   return {view_on(device, memory.get(), dtype, shape), memory};
 }
 

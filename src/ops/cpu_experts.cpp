@@ -50,6 +50,7 @@ void experts_on_cpu(const ExpertsCall& call) {
   const std::int64_t rows = weight.rows();
   const Array x = call.x.strides.back() == 1 ? Array{call.x, nullptr} : dense_copy(call.x);
   const Array parts = new_array(*weight.device, DType::float32, {call.pairs(), rows});
+  const auto multiply = weight.device->facts.target.family == Family::cpu ? matmul_on_cpu : matmul_portably;
   const MatmulOptions options{.activations = call.options->activations};
   std::vector<std::int64_t> places(call.pairs());
   std::int64_t done = 0;
@@ -59,7 +60,7 @@ void experts_on_cpu(const ExpertsCall& call) {
     const Array own = rows_for(call, x.view, pairs);
     const ArrayView sums = slice(parts.view, done, std::ssize(pairs));
     const std::optional<ArrayView> bias = call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt;
-    matmul_on_cpu({{&own.view, 1}, {&sums, 1}, sums.shape[0], &weight, bias, std::nullopt, &options, false, expert});
+    multiply({{&own.view, 1}, {&sums, 1}, sums.shape[0], &weight, bias, std::nullopt, &options, false, expert});
     for (const std::int64_t pair : pairs) places[pair] = done++;
   }
   const std::int64_t addends = call.pairs() / call.y.shape[0];

@@ -115,7 +115,9 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 }  // namespace
 
 void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
-  weight.executable(variant(CpuStage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
+  const auto request = [&] { return cpu_narrow_request(y.dtype); };
+  const bool is_here = weight.device->facts.target.family == Family::cpu;
+  (is_here ? weight.executable(variant(CpuStage::narrow, y.dtype), request) : device_named("cpu").executable(request()))
       .run({sums, y}, nullptr);
 }
 

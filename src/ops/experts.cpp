@@ -55,7 +55,7 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
   }
   const bool on_gpu = device.facts.target.family == Family::cuda;
   if (options.activations && (on_gpu || options.activations != Activations::int8))
-    throw value_error("experts take activations='int8' on the CPU alone, and no other kind");
+    throw value_error("experts take activations='int8' on cpu and opencl alone, and no other kind");
   const std::int64_t rows = weight.rows();
   const Shape shape = options.routing_weights ? Shape{tokens, rows} : Shape{tokens, top_k, rows};
   const ExpertsCall call{&weight,

@@ -127,7 +127,11 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
   const std::vector<ArrayView> xs = as_matrices(x);
   const std::vector<ArrayView> ys = as_matrices(y);
   const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};
-  device.facts.target.family == Family::cuda ? matmul_on_gpu(call, plan) : matmul_on_cpu(call);
+  switch (device.facts.target.family) {
+    case Family::cuda: return matmul_on_gpu(call, plan);
+    case Family::cpu: return matmul_on_cpu(call);
+    case Family::opencl: return matmul_portably(call);
+  }
 }
 
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options) {

@@ -47,7 +47,7 @@ std::int32_t table_kind(const Scheme& scheme, Table table) {
 
 Request packing_request(std::string name, int bits) { return {"packing", std::move(name), {{"bits", bits}}}; }
 
-Request read_request(Family family) { return {"read", family == Family::cuda ? "read_on_gpu" : "read_on_cpu"}; }
+Request read_request(bool on_gpu) { return {"read", on_gpu ? "read_on_gpu" : "read_on_cpu"}; }
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
   return {"cpu_activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
@@ -78,7 +78,7 @@ std::vector<Request> cpu_requests(const Target& target) {
     return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_panels_request(bfloat16_tiles),
             cpu_panels_request(byte_tiles)};
   }
-  std::vector<Request> requests{read_request(Family::cpu), cpu_dense_request(), cpu_panels_request({})};
+  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_panels_request({})};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
     requests.insert(requests.end(),
                     {cpu_prepare_request(dtype, DType::float32, 16), cpu_prepare_request(dtype, DType::int8, 16),
@@ -154,6 +154,13 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
   constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"shares", {}}}
                       : lang::Constants{{"ids", {}}});
   return {"gpu_experts", plan.has_ring() ? "routed_ring" : "routed", std::move(constants)};
+}
+
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts) {
+  lang::Constants constants = gpu_dequantize_request(scheme, packing, DType::float32).constants;
+  constants.erase("out.dtype");
+  constants.merge(lang::Constants{{"tokens", tokens}, {"parts", parts}});
+  return {"portable_matmul", "multiply", std::move(constants)};
 }
 
 Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out) {

@@ -17,7 +17,7 @@ namespace bitlathe {
 std::int32_t table_kind(const Scheme& scheme, Table table);
 
 Request packing_request(std::string name, int bits);
-Request read_request(Family family);
+Request read_request(bool on_gpu);
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
 
@@ -68,6 +68,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
 Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                             const GpuOperands& operands, std::optional<DType> ids);
 
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts);
 Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out);
 
 }  // namespace bitlathe

@@ -15,7 +15,7 @@ std::int64_t Weight::nbytes() const { return packed_->size; }
 
 void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream) {
   const std::int64_t columns = weight.scheme.columns;
-  if (weight.device->facts.target.family == Family::cuda) {
+  if (weight.device->facts.target.family != Family::cpu) {
     const Shape stack{element_count(weight.shape) / weight.rows() / columns, weight.rows(), columns};
     weight.device->executable(gpu_dequantize_request(weight.scheme, weight.packing, out.dtype))
         .run({weight.words, weight.records, weight.global_scales, weight.values, weight.columns,

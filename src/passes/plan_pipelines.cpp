@@ -52,7 +52,7 @@ bool may_have_feeders(const ir::Kernel& kernel) {
 }  // namespace
 
 void plan_pipelines(ir::Kernel& kernel, const Target& target) {
-  if (target.family == Family::cpu) return;
+  if (target.family != Family::cuda) return;
   const Uses uses(kernel);
   const bool may_feed = may_have_feeders(kernel);
   walk(kernel.body, [&](const Op& op) {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <set>
 
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
@@ -14,14 +13,15 @@ void select_instructions(ir::Kernel& kernel, const Target& target) {
     std::erase_if(instruction.forms, [&](const ir::NativeForm& form) { return !target.has(form.needs); });
     if (!instruction.forms.empty()) instruction.forms.erase(instruction.forms.begin() + 1, instruction.forms.end());
   }
-  std::set<std::string> fallbacks;
   Rewriter::rewrite(kernel, [&](Rewriter& rewriter, const ir::Op& op) {
-    if (op.code != ir::OpCode::call || !kernel.callee(op).forms.empty()) return rewriter.keep(op);
-    fallbacks.insert(kernel.callee(op).name);
-    return rewriter.expand(op);
+    if (op.code != ir::OpCode::call) return rewriter.keep(op);
+    const bool is_native = !kernel.callee(op).forms.empty();
+    kernel.ran_native.try_emplace(kernel.callee(op).name, true).first->second &= is_native;
+    return is_native ? rewriter.keep(op) : rewriter.expand(op);
   });
-  for (const std::string& name : fallbacks) {
-    log(text("{}: {} has no native form on {}, so its portable body is used", kernel.name, name, target.name));
+  for (const auto& [name, is_native] : kernel.ran_native) {
+    if (!is_native)
+      log(text("{}: {} has no native form on {}, so its portable body is used", kernel.name, name, target.name));
   }
 }
 

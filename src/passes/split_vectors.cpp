@@ -8,12 +8,14 @@ namespace {
 using ir::OpCode;
 using ir::Value;
 
-// A GPU thread has no vector arithmetic. A C++ compiler's vectors have most, but not with every meaning of the IR's.
+// A GPU thread has no vector arithmetic. The vectors of C++ and OpenCL have most, but not with every meaning of the
+// IR's.
 bool must_split(const ir::Kernel& kernel, const ir::Op& op, Family family) {
   if (!op.result || kernel.type(*op.result).lanes == 1 || (!is_binary(op.code) && op.code != OpCode::cast))
     return false;
   const DType from = kernel.type(op.operands[0]).dtype;
   const DType to = kernel.type(*op.result).dtype;
+  if (family == Family::opencl && is_narrow_float(from) && to == DType::float32) return false;
   return family == Family::cuda || to == DType::boolean || op.code == OpCode::floor_divide ||
          op.code == OpCode::modulo || is_narrow_float(from) || is_narrow_float(to) || (is_float(from) && !is_float(to));
 }

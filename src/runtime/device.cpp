@@ -11,6 +11,7 @@
 #include "codegen/codegen.hpp"
 #include "runtime/cpu/cpu.hpp"
 #include "runtime/cuda/cuda.hpp"
+#include "runtime/opencl/opencl.hpp"
 #include "runtime/sim/sim.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
@@ -23,10 +24,14 @@ namespace {
 std::unique_ptr<Device> open_device(const std::string& name) {
   if (name == "cpu") return cpu::open();
   if (name.starts_with("sim:sm_")) return sim::open(name);
-  if (const auto ordinal = name.starts_with("cuda:") ? parse_integer(name.substr(5)) : std::nullopt) {
-    if (name == text("cuda:{}", *ordinal)) return cuda::open(*ordinal);
+  const std::string kind = name.substr(0, name.find(':'));
+  if (const auto ordinal = parse_integer(name.substr(name.find(':') + 1));
+      ordinal && name == text("{}:{}", kind, *ordinal)) {
+    if (kind == "cuda") return cuda::open(*ordinal);
+    if (kind == "opencl") return opencl::open(*ordinal);
   }
-  throw value_error("there is no device '{}'; the devices are cpu, cuda, cuda:N, sim:sm_80 and sim:sm_90", name);
+  throw value_error(
+      "there is no device '{}'; the devices are cpu, cuda, cuda:N, opencl, opencl:N, sim:sm_80 and sim:sm_90", name);
 }
 
 }  // namespace
@@ -55,6 +60,7 @@ void Device::upload(void* to, const void* from, std::int64_t size, Stream /*stre
 double Device::time(const std::function<void(Stream)>& enqueue) {
   const auto start = std::chrono::steady_clock::now();
   enqueue(nullptr);
+  synchronize(nullptr);
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
@@ -88,7 +94,7 @@ Device& device_named(std::string_view name) {
   static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
 
   std::string wanted = normalized(name);
-  if (wanted == "cuda") wanted = "cuda:0";
+  if (wanted == "cuda" || wanted == "opencl") wanted += ":0";
   const std::unique_lock lock = lock_registries();
   const auto found = devices.find(wanted);
   return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
@@ -107,6 +113,9 @@ const Target* forced_target(Family family) {
 
 std::string compile_binary(const ir::Kernel& kernel, const Target& target) {
   const std::string source = codegen::source(kernel, target);
+  if (target.has("spirv")) return opencl::compile_spirv(source);
+  if (target.family == Family::opencl)
+    throw value_error("only a device's driver makes a binary of OpenCL C; the target spirv has a portable one");
   return target.family == Family::cuda ? cuda::compile(source, target.architecture()).code
                                        : cpu::compile(source, target);
 }

@@ -38,6 +38,8 @@ class Device {
   const Facts facts;
 
   virtual Buffer allocate(std::int64_t size);
+  // For an array that goes to the caller, and so is where `facts.memory` says.
+  virtual Buffer allocate_array(std::int64_t size) { return allocate(size); }
   // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
   virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
 
@@ -88,13 +90,14 @@ class Device {
 // Guards the tables of devices and kernels. Hold it only for a look-up: a fork waits for it.
 std::unique_lock<std::mutex> lock_registries();
 
-// "cpu", "cuda", "cuda:N" or "sim:sm_90". Throws with the reason if there is no such device here.
+// "cpu", "cuda", "cuda:N", "opencl", "opencl:N" or "sim:sm_90". Throws with the reason if there is no such device here.
 Device& device_named(std::string_view name);
 
 // The target that BITLATHE_TARGET asks for, if that is one of this family's.
 const Target* forced_target(Family family);
 
-// What the compiler of the kernel's target makes of it: a cubin or a shared library. It goes through the disk cache.
+// What the compiler of the kernel's target makes of it: a cubin, a shared library or a SPIR-V module. It goes through
+// the disk cache.
 std::string compile_binary(const ir::Kernel& kernel, const Target& target);
 
 }  // namespace bitlathe

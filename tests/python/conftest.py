@@ -14,6 +14,10 @@ ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data"))
 COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
 
+# PyPI's package of Intel's runtime does not register it. It builds kernels several times as fast as PoCL.
+if (INTEL_OPENCL := Path(sys.prefix, "lib/libintelocl.so")).exists():
+    os.environ.setdefault("OCL_ICD_VENDORS", str(INTEL_OPENCL))
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
@@ -39,12 +43,12 @@ def info():
 
 
 def need(device):
-    if device == "cuda" and not any(found["name"] == "cuda:0" for found in info()["devices"]):
-        pytest.skip("there is no CUDA device")
+    if device in ("cuda", "opencl") and not any(found["name"] == f"{device}:0" for found in info()["devices"]):
+        pytest.skip(f"there is no {device} device")
     return device
 
 
-@pytest.fixture(params=["cpu", "sim:sm_80", "sim:sm_90", "cuda"])
+@pytest.fixture(params=["cpu", "sim:sm_80", "sim:sm_90", "cuda", "opencl"])
 def device(request):
     return need(request.param)
 

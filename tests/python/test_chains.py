@@ -1,5 +1,6 @@
 """Two products as one kernel, as in attention."""
 
+import bitlathe as bl
 import numpy as np
 import pytest
 from onnx_graphs import Net, check, kernels_of
@@ -28,6 +29,14 @@ def test_attention(rows, length, width, heads, device, tmp_path):
     if device != "cpu":
         check(path, net.inputs, device, 1e-2, dtype="float16")
     assert [kernel["kind"] for kernel in kernels_of(path, "--device", device)] == ["chain"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_widest_attention_fits_a_card_with_little_shared_memory(dtype, tmp_path):
+    net = Net(tmp_path)
+    q, k, v = (net.input(name, np.zeros((32, 512, 128), np.float32)) for name in "qkv")
+    path = net.save(net.MatMul(net.Softmax(net.Einsum(q, k, equation="hid,hjd->hij")), v))
+    assert bl.compile_model(path, "sim:sm_86", dtype=dtype).inputs == ("q", "k", "v")
 
 
 BETWEEN = {

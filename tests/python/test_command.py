@@ -33,6 +33,8 @@ def test_compile(target, tmp_path):
     compiler = f"{'aarch64' if target == 'cpu:neon' else 'x86_64'}-linux-gnu-g++"
     if target.startswith("cpu") and not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
+    if target in ("opencl", "spirv"):
+        return  # test_opencl.py has their binaries
     options = ["--emit", "binary", "-o", tmp_path / "out", "--json", "-D", "BM=32"]
     done = command("compile", LINEAR, "--target", target, *options, CXX=compiler)
     assert json.loads(done.stdout)["target"] == target and (tmp_path / "out").read_bytes().startswith(b"\x7fELF")

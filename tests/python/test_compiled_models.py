@@ -97,6 +97,35 @@ def test_angles_masks_and_scores_are_not_rounded(dtype, tmp_path):
     assert stored.count(dtype) >= 4
 
 
+def test_totals_and_scaled_weights_stay_in_the_range_of_float16(tmp_path):
+    net = Net(tmp_path)
+    y = net.MatMul(net.input("x", net.normal(4, 16, scale=8)), net.normal(16, 256))
+    size = net.ReduceL2(y, [1])
+    tiny = net.Mul(net.MatMul(y, net.normal(256, 16, scale=0.02)), net.normal(16, scale=1e-6))
+    check(net.save(net.Div(size, net.ReduceMean(size)), tiny), net.inputs, "sim:sm_80", 5e-3, dtype="float16")
+
+
+def test_an_index_that_a_gpu_cannot_count_to(tmp_path):
+    net = Net(tmp_path)
+    sums = net.Add(net.input("x", net.normal(70000, 1)), net.input("y", net.normal(1, 70000)))
+    path = net.save(net.Slice(net.Reshape(sums, [-1]), [1], [70000**2], [0], [2**29 + 1]))
+    with pytest.raises(ValueError, match=r"count to 2\^31"):
+        bl.compile_model(path, "sim:sm_80")
+
+
+def test_powers_that_are_whole_or_infinite_and_a_small_softplus(device, tmp_path):
+    net = Net(tmp_path)
+    base = np.float32([10, 10, 5, -3, -np.inf, -np.inf, -0.0, -2, 0])
+    exponent = np.float32([2, 5, 3, 3, 2.5, -0.5, -1, 0.5, 0])
+    outputs = (
+        net.Pow(net.input("b", base), net.input("e", exponent)),
+        net.Softplus(net.input("x", np.float32([-20, -5]))),
+    )
+    powers, soft = bl.compile_model(net.save(*outputs), device).run(net.inputs).values()
+    np.testing.assert_array_equal(powers, [100, 1e5, 125, -27, np.inf, 0, -np.inf, np.nan, 1])
+    np.testing.assert_allclose(soft, np.log1p(np.exp([-20, -5])), rtol=1e-5)
+
+
 @pytest.mark.parametrize("level", ["scalar", "avx2"])
 def test_on_a_lower_instruction_set(level, tmp_path):
     script = f"""

@@ -83,9 +83,9 @@ def test_any_routes_and_strides_on_the_cpu(tokens, top_k, activations):
 def test_an_id_that_names_no_expert(device, tokens):
     (w, values), ids, x = stack(), routes(tokens, 2, 5), random_x((tokens, 256), "float16")
     ids[0, 1], ids[1, 0] = -1, 5
-    if device == "cpu":
+    if device in ("cpu", "opencl"):
         with pytest.raises(ValueError, match=r"expert_ids\[0, 1\] is -1"):
-            bl.experts(x, w, ids)
+            bl.experts(x, w.to(device), ids)
         return
     y = to_host(bl.experts(on(device, x), w.to(device), on(device, ids)))
     assert np.isnan(y[(ids < 0) | (ids > 4)]).all()

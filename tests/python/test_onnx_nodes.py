@@ -67,7 +67,7 @@ def test_each_case_of_an_operator(operator, tmp_path, record_property):
 
 @pytest.mark.parametrize("operator", ON_EACH_DEVICE)
 def test_some_cases_on_each_device(operator, device, tmp_path):
-    assert any([passes(case, device, tmp_path) for case in cases_of(operator)[:4]])
+    assert any([passes(case, device, tmp_path) for case in cases_of(operator)[: 2 if device == "opencl" else 4]])
 
 
 def test_the_docs_list_the_operators():

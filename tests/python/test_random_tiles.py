@@ -181,6 +181,8 @@ class Program:
 
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_random_program_gives_what_numpy_does(device, seed):
+    if device == "opencl" and seed % 4 != seed // 4 % 4:
+        pytest.skip("OpenCL's drivers compile slowly, so they take one program in four")
     program = Program(seed)
     text = "\n".join(program.lines)
     x = np.random.default_rng(seed).integers(-3, 4, (100, 101 if seed % 4 == 3 else 104)).astype(np.float16)

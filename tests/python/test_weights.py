@@ -65,7 +65,7 @@ def test_quantize_reads_any_dtype_and_strides(device):
     place = "cuda" if device == "cuda" else "cpu"
     a = random_x((64, 40), "float16")
     w = bl.quantize(on(place, a).T, "int4", 32).to(device)
-    assert (w.shape, w.dtype, w.device) == ((40, 64), "int4", device.replace("cuda", "cuda:0"))
+    assert (w.shape, w.dtype, w.device) == ((40, 64), "int4", device + ":0" * (device in ("cuda", "opencl")))
     np.testing.assert_array_equal(to_host(w.dequantize()), bl.quantize(a.T.astype(np.float64), "int4", 32).dequantize())
 
 

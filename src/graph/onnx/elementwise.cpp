@@ -170,7 +170,12 @@ std::vector<Rule> elementwise_rules() {
       unary("HardSigmoid", "alpha beta",
             [](Op op, X x) { return between(x * op.real("alpha", 0.2) + op.real("beta", 0.5), 0, 1); }),
       unary("HardSwish", "", [](Op, X x) { return x * between(x * (1.0 / 6) + 0.5, 0, 1); }),
-      unary("Softplus", "", [](Op, X x) { return at_least(x, 0) + call(log, call(exp, negated(absolute(x))) + 1); }),
+      unary("Softplus", "",
+            [](Op, X x) {
+              const Expr rest = call(exp, negated(absolute(x)));  // where it is small, adding 1 would lose its digits
+              return at_least(x, 0) + select(graph::less(rest, 0.01), rest - rest * rest * 0.5 + rest * rest * rest / 3,
+                                             call(log, rest + 1));
+            }),
       unary("Gelu", "approximate=none|tanh", gelu),
       unary(
           "IsNaN", "", [](Op, X x) { return call(not_equal, x, x); }, true),

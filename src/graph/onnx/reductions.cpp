@@ -219,7 +219,7 @@ std::vector<Rule> reduction_rules() {
       {"LayerNormalization", "axis epsilon stash_type=1", layer_norm},
       {"RMSNormalization", "axis epsilon stash_type=1", rms_norm},
       {"InstanceNormalization", "epsilon", instance_norm},
-      {"BatchNormalization", "epsilon momentum training_mode=0", batch_norm},
+      {"BatchNormalization", "epsilon momentum spatial=1 training_mode=0", batch_norm},
       {"LRN", "alpha beta bias size", response_norm},
       {"CumSum", "exclusive reverse", running_sum},
   };
