@@ -49,7 +49,8 @@ def zeros(count):
 
 def integers(words, place, bits, bias):
     """Each level is masked into the mantissa of a float whose exponent makes the bit at `place` worth 1."""
-    raised = T.bitcast(words & (1 << bits) - 1 << place | 150 - place << 23, Floats)
+    mask, exponent = ((1 << bits) - 1) << place, 127 + 23 - place
+    raised = T.bitcast(words & mask | exponent << 23, Floats)
     return raised - ((1 << 23 - place) + bias)
 
 
@@ -105,7 +106,7 @@ def across_parts(sums, parts):
     """Leaves the total in the first part's threads. They add pairwise, at distances that halve."""
     thread, threads = T.thread_index(), T.block_size()
     shared = T.shared((len(sums), threads), Floats)
-    for distance in [threads >> i for i in range(1, 11) if threads >> i >= threads // parts]:
+    for distance in [threads // share for share in (2, 4, 8, 16, 32, 64) if share <= parts]:
         if distance <= thread < 2 * distance:
             for i in T.unroll(len(sums)):
                 shared[i, thread] = sums[i]

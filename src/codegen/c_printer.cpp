@@ -241,7 +241,7 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
     const std::string head =
         text("for ({} = {}; {} {} {}; {} += {})", declaration, whole(op.operands[0]), whole(counter),
              op.number > 0 ? "<" : ">", operand(op.operands[1]), whole(counter), op.number);
-    const std::string body = inner(0);
+    const std::string body = turn_start(op, margin) + inner(0);
     const bool may_wrap = std::abs(op.number) > 1 && kernel_->type(counter).size() == 4;
     const std::string guard = text("{}  if ({} + {}{} {} {}) break;\n", margin, whole(counter), op.number,
                                    long_suffix(), op.number > 0 ? ">=" : "<=", operand(op.operands[1]));
@@ -250,7 +250,7 @@ std::string CPrinter::statement(const ir::Op& op, int depth) {
                 op.unrolling == ir::Unrolling::open ? "" : pragma);
   }
   if (op.code == OpCode::while_loop) {
-    const std::string test = inner(0);
+    const std::string test = turn_start(op, margin) + inner(0);
     return text("{0}while (true) {{\n{1}{0}  if (!{2}) break;\n{3}{0}}}\n", margin, test,
                 operand(op.regions[0].yields[0]), inner(1));
   }

@@ -30,6 +30,8 @@ class CPrinter {
   virtual std::string vector_type(ir::Type type) = 0;
   virtual std::string pointer_type(ir::Type type);
   virtual std::string bit_cast(ir::Type to, const std::string& value);
+  // Lines that each turn of a loop starts with.
+  virtual std::string turn_start(const ir::Op& /*loop*/, std::string_view /*margin*/) { return {}; }
   // The operations that are not printed here: an expression, or a statement without its semicolon.
   virtual std::string special(const ir::Op& op) = 0;
   // The statements of the function that runs an instruction's native form and leaves `result`.

@@ -186,8 +186,11 @@ class CudaPrinter final : public CPrinter {
     const ir::NativeForm& form = instruction.forms[0];
     std::vector<std::string> operands;
     std::map<ir::Value, std::string> names;
+    bool is_narrow = false;  // a result of one byte, for which there is no register
     for (const ir::Value result : instruction.body.yields) {
-      names[ir::NativeForm::result] = bind(operands, form.updates ? "+" : "=", "result", kernel().type(result));
+      is_narrow = kernel().type(result).size() == 1;
+      names[ir::NativeForm::result] = bind(operands, form.updates ? "+" : "=", is_narrow ? "word" : "result",
+                                           is_narrow ? Type{DType::int32} : kernel().type(result));
       if (form.updates) names[*form.updates] = names[ir::NativeForm::result];
     }
     const std::size_t outputs = operands.size();
@@ -202,9 +205,12 @@ class CudaPrinter final : public CPrinter {
       }
       pattern += names[*value];
     }
-    return text("asm{}({}\n      : {}\n      : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
-                join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
-                touches_memory ? "\n      : \"memory\"" : "");
+    const std::string statement =
+        text("asm{}({}\n      : {}\n      : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
+             join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
+             touches_memory ? "\n      : \"memory\"" : "");
+    return is_narrow ? text("int word{};\n  {};\n  result = word", form.updates ? " = result" : "", statement)
+                     : statement;
   }
 };
 

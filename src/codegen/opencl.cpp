@@ -3,6 +3,7 @@
 
 #include "codegen/c_printer.hpp"
 #include "codegen/codegen.hpp"
+#include "passes/uses.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
 
@@ -13,6 +14,8 @@ using ir::OpCode;
 using ir::Type;
 
 constexpr Dialect opencl_c{.qualifiers = "static inline", .line_size = 16, .long_integer = "long"};
+
+constexpr const char* full_barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)";
 
 // Of a vector's lanes, and of what is in memory.
 constexpr std::array<std::string_view, dtype_count> lane_names{"uchar",  "char",  "uchar",  "short", "ushort",
@@ -26,7 +29,13 @@ std::string built_in(Type type) {
 class OpenClPrinter final : public CPrinter {
  public:
   explicit OpenClPrinter(const ir::Kernel& kernel) : CPrinter(kernel, opencl_c) {
-    walk(kernel.body, [&](const ir::Op& op) { may_fail_ |= op.code == OpCode::assertion; });
+    walk(kernel.body, [&](const ir::Op& op) {
+      may_fail_ |= op.code == OpCode::assertion;
+      const bool is_fixed = op.code == OpCode::offset
+                                ? fixed_.contains(op.operands[0]) && kernel.info(op.operands[1]).constant
+                                : op.code == OpCode::allocate && kernel.type(*op.result).space == ir::Space::local;
+      if (is_fixed) fixed_.insert(*op.result);
+    });
   }
 
   std::string print(const std::string& symbol) {
@@ -47,7 +56,7 @@ class OpenClPrinter final : public CPrinter {
     parameters.emplace_back("\n    __global int* failure");
     if (kernel().shared_size > 0)
       body += text("  __local uchar shared[{}] __attribute__((aligned(128)));\n", kernel().shared_size);
-    if (may_fail_) body += "  bool sound = true;\n";
+    if (may_fail_) body += "  bool sound = true;\n  __local int stops;\n";
     body += statements(kernel().body);
     // The hint keeps Intel's runtime from making vectors of threads, which takes it long and can crash it.
     return text(
@@ -86,7 +95,7 @@ class OpenClPrinter final : public CPrinter {
     const std::string steps =
         from.dtype == DType::float16 ? text("return vload_half{}(0, (const half*)&x);", lanes)
         : to.dtype == DType::float16
-            ? "ushort y; vstore_half_rte(x, 0, (half*)&y); return y;"
+            ? "ushort y; vstore_half_rte(x, 0, (half*)&y); return x != x ? 0x7fffu : y;"
             : "uint bits = as_uint(x); return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;";
     helper(name, "", text("{} {}({} x) {{ {} }}", built_in(to), name, built_in(from), steps));
     return text("{}({})", name, value);
@@ -106,10 +115,22 @@ class OpenClPrinter final : public CPrinter {
                 whole(op.operands[0]), whole(op.operands[1]));
   }
 
-  // A thread cannot leave while others wait for it at a barrier. So after a failed assertion it only stops using
-  // memory.
+  // A thread cannot leave while others wait for it at a barrier. So after a failed assertion it stops using memory, and
+  // leaves the loops that have no barrier. A `while` that has one, and so might never end, is left by all together.
+  std::string turn_start(const ir::Op& loop, std::string_view margin) override {
+    const auto has_barrier = [](const ir::Region& region) {
+      return passes::has(region, [](const ir::Op& op) { return op.code == OpCode::barrier; });
+    };
+    if (!may_fail_ || loop.unrolling == ir::Unrolling::full) return {};
+    if (std::ranges::none_of(loop.regions, has_barrier)) return text("{}  if (!sound) break;\n", margin);
+    if (loop.code == OpCode::for_loop) return {};
+    return text("{0}  {1};\n{0}  if (get_local_id(0) == 0) stops = *failure;\n{0}  {1};\n{0}  if (stops) return;\n",
+                margin, full_barrier);
+  }
+
+  // Variables and the elements that constants name are safe.
   std::string guarded(const ir::Op& op, const std::string& access) {
-    if (!may_fail_ || kernel().type(op.operands[0]).space == ir::Space::local) return access;
+    if (!may_fail_ || fixed_.contains(op.operands[0])) return access;
     return op.result ? text("sound ? {} : ({})0", access, type_name(kernel().type(*op.result)))
                      : "if (sound) " + access;
   }
@@ -131,8 +152,9 @@ class OpenClPrinter final : public CPrinter {
       case OpCode::atomic: return guarded(op, atomic(op, type.dtype));
       case OpCode::print: return text("printf({})", printf_arguments(op));
       case OpCode::assertion:
-        return text("if (sound && !{}) sound = false, *failure = {}", operand(op.operands[0]), ++assertion_count_);
-      case OpCode::barrier: return "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)";
+        return text("if (sound && !{}) sound = false, atomic_cmpxchg(failure, 0, {})", operand(op.operands[0]),
+                    ++assertion_count_);
+      case OpCode::barrier: return full_barrier;
       default: throw compile_error(op.where, text("OpenCL has no '{}'", name_of(op.code)));
     }
   }
@@ -148,6 +170,7 @@ class OpenClPrinter final : public CPrinter {
   }
 
   bool may_fail_ = false;
+  std::set<ir::Value> fixed_;
   int assertion_count_ = 0;
 };
 

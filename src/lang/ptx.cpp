@@ -8,7 +8,7 @@ namespace bitlathe::lang {
 namespace {
 
 constexpr std::size_t longest_ptx = 1 << 16;
-constexpr std::int64_t most_numbered = 256;  // registers, in a declaration such as t<4>
+constexpr ir::Bits most_numbered = 256;  // registers, in a declaration such as t<4>
 
 using Words = std::vector<std::string>;
 
@@ -36,7 +36,7 @@ Words words_of_ptx(std::string_view source) {
     if (source.starts_with("//")) {
       length = source.find('\n');
     } else if (source.starts_with("/*")) {
-      length = std::min(source.find("*/"), source.size()) + 2;
+      length = std::min(source.find("*/", 2), source.size()) + 2;
     } else if (std::isspace(static_cast<unsigned char>(source[0])) == 0) {
       words.emplace_back(source.substr(0, length));
     }
@@ -54,7 +54,8 @@ std::optional<ir::Bits> immediate(std::string_view word) {
   if (base == 16 || base == 2) word.remove_prefix(2);
   ir::Bits bits = 0;
   const auto [end, failure] = std::from_chars(word.begin(), word.end(), bits, base);
-  if (failure != std::errc() || end != word.end() || (is_negative && mark == 'f')) return std::nullopt;
+  if (failure != std::errc() || end != word.end() || (mark == 'f' && (is_negative || word.size() != 8)))
+    return std::nullopt;
   return is_negative ? -bits : bits;
 }
 
@@ -103,7 +104,8 @@ class Translation {
   }
 
   void expect(std::string_view word) {
-    if (!accept(word)) throw e_->error("this PTX has '{}' where a '{}' can be translated", take(), word);
+    if (!accept(word))
+      throw e_->error("this PTX has '{}' where '{}' should be", next_ < words_.size() ? take() : "nothing", word);
   }
 
   Register& declare(const std::string& name, ir::Type type) {
@@ -138,8 +140,7 @@ class Translation {
     target.value = {condition ? e_->builder.select(*condition, bits, old) : bits};
   }
 
-  void declarations() {
-    const std::string& word = take();
+  void declarations(const std::string& word) {
     const std::optional<ir::Type> type = ptx_type(std::string_view(word).substr(1));
     if (!type) throw e_->error("registers of type '{}' cannot be translated", word);
     for (bool has_more = true; has_more; has_more = accept(",")) {
@@ -148,8 +149,10 @@ class Translation {
         declare(name, *type);
         continue;
       }
-      for (auto i = std::min<ir::Bits>(immediate(take()).value_or(0), most_numbered); i-- > 0;)
-        declare(text("{}{}", name, i), *type);
+      const ir::Bits count = immediate(take()).value_or(0);
+      if (count > most_numbered)
+        throw e_->error("a declaration in PTX is translated for up to {} registers", most_numbered);
+      for (ir::Bits i = 0; i < count; ++i) declare(text("{}{}", name, i), *type);
       expect(">");
     }
     expect(";");
@@ -167,7 +170,8 @@ class Translation {
   void statement() {
     if (accept("{")) return void(scopes_.emplace_back());
     if (scopes_.size() > 1 && accept("}")) return scopes_.pop_back();
-    if (accept(".reg")) return declarations();
+    if (accept(".reg")) return declarations(take());
+    if (words_[next_].starts_with(".reg.")) return declarations(take().substr(4));
     std::optional<ir::Value> condition;
     if (accept("@")) {
       const bool is_negated = accept("!");
@@ -176,10 +180,27 @@ class Translation {
     instruction(take(), condition);
   }
 
+  void check_width(const std::string& opcode, const std::string& name, int size) {
+    if (const int own = named(name).type.size(); own != size)
+      throw e_->error("'{}' takes a register of {} bits where this has one of {}", opcode, 8 * size, 8 * own);
+  }
+
+  // A shift counts in 32 bits, a choice has a predicate, and `cvt` may take a part of a register.
+  void check_source(const std::string& opcode, const std::string& word, std::size_t position, ir::Type type) {
+    if (immediate(word)) {
+      if (is_float(type.dtype) && !word.starts_with("0f") && !word.starts_with("0F"))
+        throw e_->error("'{}' takes a float, not {}; write its bits, as in 0f3F800000", opcode, word);
+    } else if (!opcode.starts_with("cvt") && !(opcode.starts_with("selp") && position == 2)) {
+      const bool is_count = opcode.starts_with("sh") && position > 0;
+      const bool is_wide = opcode.starts_with("mad.wide") && position == 2;
+      check_width(opcode, word, is_count ? 4 : (is_wide ? 2 : 1) * type.size());
+    }
+  }
+
   void instruction(const std::string& name, std::optional<ir::Value> condition) {
     const auto refusal = [&] {
       return e_->error("'{}' cannot be translated for {}; give the instruction a portable body", name,
-                       e_->target->name);
+                       e_->target->simulated ? "the simulator" : e_->target->name);
     };
     Objects types;
     Objects words;
@@ -204,17 +225,22 @@ class Translation {
       Objects values;
       if (parts.size() > 1) values.push_back(bits_of_each(parts));
       for (const std::string& part : parts) values.push_back(source_named(part));
+      if (parts.size() == 1)
+        check_source(name, parts[0], arguments.size() - 2,
+                     *(function == "op_cvt" ? types.back() : types[0]).get<ir::Type>());
       arguments.push_back(parts.size() > 1 ? library("joined", values) : values[0]);
     }
-    if (!accept(";") ||
-        (function != "op_cvt" && arguments.size() != known.at(function).get<Function>()->parameters().size()))
-      throw refusal();
+    expect(";");
+    const std::size_t wanted = known.at(function).get<Function>()->parameters().size();
+    if (function != "op_cvt" && arguments.size() != wanted)
+      throw e_->error("'{}' takes {} operands, not {}", name, wanted - 1, arguments.size() - 1);
     const Object value = library(function, arguments);
     if (value.is_none() || (condition && function == "op_shfl")) throw refusal();
     for (std::int64_t i = 0; i < std::ssize(targets); ++i) {
-      if (targets[i] != "_")
-        set(named(targets[i]),
-            targets.size() > 1 ? library("part_of", {value, bits_of_each(targets), whole(i)}) : value, condition);
+      if (targets[i] == "_") continue;
+      const Object own = targets.size() > 1 ? library("part_of", {value, bits_of_each(targets), whole(i)}) : value;
+      if (function != "op_cvt") check_width(name, targets[i], e_->type_of(own).size());
+      set(named(targets[i]), own, condition);
     }
   }
 

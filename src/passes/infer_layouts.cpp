@@ -91,6 +91,10 @@ class Inference {
   ir::Tile& domain(const Site& site) { return kernel_->tiles[site.op->number]; }
   [[nodiscard]] bool is_fragment(Value value) const { return kernel_->type(value).space == ir::Space::fragment; }
 
+  [[nodiscard]] bool is_memory(Value value) const {
+    return kernel_->type(value).space == ir::Space::global || kernel_->type(value).space == ir::Space::shared;
+  }
+
   std::optional<std::vector<int>> axes_of(const Op& element, const Op& loop) {
     const std::vector<Value>& arguments = loop.regions[0].arguments;
     std::vector<int> axes;
@@ -131,13 +135,13 @@ class Inference {
     if (loop == nullptr) return nullptr;
     std::set<Value> fresh;
     for (const Site& site : sites_) {
+      const bool always_runs = uses_.child_of(uses_.parent(*site.op), product) != nullptr;
       if (uses_.child_of(loop, *site.op) == nullptr) continue;
       std::vector<Touch> touches = uses_.touches(*site.op);
       for (const ir::Region& body : site.op->regions)
         walk(body, [&](const Op& op) { std::ranges::copy(uses_.touches(op), std::back_inserter(touches)); });
       const bool is_fresh = std::ranges::any_of(touches, [&](const Touch& touch) {
-        return !touch.writes &&
-               (kernel_->type(touch.memory).space <= ir::Space::shared || fresh.contains(touch.memory));
+        return !touch.writes && ((always_runs && is_memory(touch.memory)) || fresh.contains(touch.memory));
       });
       for (const Touch& touch : touches) {
         if (touch.writes && is_fresh) fresh.insert(touch.memory);

@@ -43,6 +43,12 @@ def test_an_example_has_no_bank_conflicts(name, card, monkeypatch, capfd):
     assert "bank conflicts" not in capfd.readouterr().err
 
 
+def test_attention_s_weights_stay_in_registers():
+    constants = (f"-D{constant}" for constant in HALVES["q k v out"])
+    done = command("compile", ROOT / "examples/flash_attention.py", "--target", "cuda:sm_90", *constants)
+    assert "wgmma_registers" in done.stdout
+
+
 @pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
 @pytest.mark.parametrize("card", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -93,6 +93,21 @@ def test_a_bad_index_is_an_error_and_the_device_lives_on(tmp_path):
     )
 
 
+FOLLOW = "i = T.thread_index()\nwhile i != -1:\n    assert 0 <= i < len(x), 'lost'\n    i = x[i]\n"
+FAILURES = {
+    "a loop": FOLLOW,
+    "a loop with a barrier": FOLLOW.replace("T.thread_index()", "T.thread_index() // 64") + "    T.barrier()",
+    "a local array": "own, n = T.local(4, T.int32), x[0] + T.thread_index()\nassert n < 4, 'lost'\n"
+    + "for i in range(n):\n    own[i] = i\nx[1] = own[x[0] % 4]",
+}
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_thread_that_fails_an_assertion_does_no_harm(name):
+    with pytest.raises(ValueError, match="lost"):
+        run(kernel_source(FAILURES[name], grid="1, threads=2"), need("opencl"), np.int32([2**28, 0]))
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [("x[0] = T.shuffle(x[1], 0)", "no warps"), ("T.sync_warp()", "no warps"), ("v = T.int8[32](0)", "16 lanes")],

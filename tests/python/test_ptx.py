@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conftest import need
 from kernel_text import kernel_source, run
-from reference import to_host
+from reference import on, to_host
 
 # A digest of what an H100 gave for each text. The test on CUDA checks these too, and prints them if they differ.
 RECORD = Path(__file__).with_name("ptx_on_h100.txt")
@@ -105,6 +105,13 @@ def test_each_opcode_gives_the_bits_of_an_h100(device):
     assert lines == RECORD.read_text().splitlines()[: len(lines)], "\n".join(lines)
 
 
+def test_a_result_of_one_byte(device):
+    before = '@T.instruction\ndef low(a):\n    return T.ptx("add.s32 {result}, {a}, 1;", returns=T.int8)'
+    x = on(device, np.int32([0x1FD, 4]))
+    run(kernel_source("x[block] = low(x[block])", grid="2", before=before), device, x)
+    assert to_host(x).tolist() == [-2, 5]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -112,7 +119,11 @@ def test_each_opcode_gives_the_bits_of_an_h100(device):
         ("add.sat.s32 R, A, B;", "'add.sat.s32' cannot"),
         ("fma.rz.f32 R, A, B, C;", "'fma.rz.f32' cannot"),
         ("prmt.b32.f4e R, A, B, C;", "'prmt.b32.f4e' cannot"),
-        ("add.u32 R, A;", "'add.u32' cannot"),
+        ("add.u32 R, A;", "'add.u32' takes 3 operands, not 2"),
+        ("add.u32 R, A, B add.u32 R, R, R;", "has 'add.u32' where ';' should be"),
+        ("add.f32 R, A, 1;", "takes a float, not 1"),
+        ("add.s64 R, A, B;", "takes a register of 64 bits where this has one of 32"),
+        ("mul.wide.s32 R, A, B;", "takes a register of 64 bits"),
         ("ld.global.b32 R, [x];", "'ld.global.b32' cannot"),
         ("mov.b32 R, %laneid;", "'%laneid' in this PTX is no register"),
         ("mul.f32 R, A, 1.5;", "'1.5' in this PTX"),

@@ -80,6 +80,8 @@ def two_products(a: Matrix, b: Matrix, c: T.Tensor[T.float32, 2], turns: T.int32
         T.copy(a, left)
         sums = T.zeros((128, 128), T.float32)
         for k in T.pipelined(turns):
+            if place == "set once" and k == 0:
+                T.copy(a, left)
             T.copy(b[128 * k, 0], first)
             T.copy(b[128 * k, 0], second)
             inner = T.zeros((128, 128), T.float32)
@@ -104,7 +106,7 @@ def test_two_products_in_a_loop(place, turns, gpu):
 @needs_nvrtc
 def test_an_operand_that_a_loop_keeps_is_not_in_registers():
     a, c = np.zeros((128, 128), np.float16), np.zeros((128, 128), np.float32)
-    for place in ("fragment", "negated"):
+    for place in ("fragment", "negated", "set once"):
         source = two_products.compile(a, a, c, 1, place, target="cuda:sm_90").source
         assert "wgmma_shared" in source and "wgmma_registers" in source
 

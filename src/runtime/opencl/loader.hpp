@@ -15,6 +15,9 @@
 
 namespace bitlathe::opencl {
 
+template <typename Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
 void check_status(cl_int status, std::string_view call);
 
 // Calling it throws if it fails. One that makes an object is called without its last argument, the status.
@@ -33,7 +36,7 @@ class Entry {
     cl_int status = 0;
     auto* object = unchecked(arguments..., &status);
     check_status(status, name_);
-    return std::shared_ptr<std::remove_pointer_t<decltype(object)>>(object, release.unchecked);
+    return Owned<decltype(object)>(object, release.unchecked);
   }
 
   // Asks for a size, and then for that many items.

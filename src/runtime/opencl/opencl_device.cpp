@@ -10,16 +10,18 @@
 namespace bitlathe::opencl {
 namespace {
 
-using Program = std::shared_ptr<std::remove_pointer_t<cl_program>>;
+using Program = Owned<cl_program>;
 
+constexpr const char* host_memory = "cpu";  // where the arrays of a call are
 constexpr int cpu_vector_size = 64;
 
 class OpenClExecutable final : public Executable {
  public:
   OpenClExecutable(ir::Kernel lowered, const Program& program, Queue& queue)
-      : Executable(std::move(lowered), "cpu"),
+      : Executable(std::move(lowered), host_memory),
         queue_(&queue),
-        function_(loader().create_kernel.make(loader().release_kernel, program.get(), codegen::symbol_of(kernel()).c_str())) {
+        function_(
+            loader().create_kernel.make(loader().release_kernel, program.get(), codegen::symbol_of(kernel()).c_str())) {
     walk(kernel().body, [&](const ir::Op& op) {
       if (op.code == ir::OpCode::assertion) assertions_.push_back(&op);
       prints_ |= op.code == ir::OpCode::print;
@@ -31,7 +33,9 @@ class OpenClExecutable final : public Executable {
   void enqueue(const Launch& launch, const Visit& visit, cl_mem failure) const {
     const std::scoped_lock lock(mutex_);
     cl_uint position = 0;
-    const auto set = [&](std::size_t size, const void* value) { loader().set_argument(function_.get(), position++, size, value); };
+    const auto set = [&](std::size_t size, const void* value) {
+      loader().set_argument(function_.get(), position++, size, value);
+    };
     const ir::Bits* next = launch.values.data();
     for (std::size_t i = 0; i < kernel().parameters.size(); ++i) {
       for (const ir::Value value : kernel().parameters[i].values) {
@@ -65,7 +69,7 @@ class OpenClExecutable final : public Executable {
   }
 
   Queue* queue_;
-  std::shared_ptr<std::remove_pointer_t<cl_kernel>> function_;
+  Owned<cl_kernel> function_;
   std::vector<const ir::Op*> assertions_;
   bool prints_ = false;
   mutable std::mutex mutex_;
@@ -82,14 +86,17 @@ class OpenClDevice final : public Device {
   Buffer scratch(std::int64_t size, Stream /*stream*/) override { return queue_.borrow(size); }
   Buffer allocate_array(std::int64_t size) override { return Device::allocate(size); }
 
-  void upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) override { queue_.copy(to, from, size); }
+  void upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) override {
+    queue_.copy(to, from, size);
+  }
   void synchronize(Stream /*stream*/) override { queue_.finish(); }
 
  private:
   void check_fits(const ir::Kernel& kernel) const {
     const auto most = fact_of<std::size_t>(device_, CL_DEVICE_MAX_WORK_GROUP_SIZE);
     if (std::cmp_greater(kernel.threads, most))
-      throw value_error("{} has {} threads in a block, but {} allows {}", kernel.name, kernel.threads, facts.name, most);
+      throw value_error("{} has {} threads in a block, but {} allows {}", kernel.name, kernel.threads, facts.name,
+                        most);
     if (fact_of<cl_device_fp_config>(device_, CL_DEVICE_DOUBLE_FP_CONFIG) != 0) return;
     walk(kernel.body, [&](const ir::Op& op) {
       if (op.result && kernel.type(*op.result).dtype == DType::float64)
@@ -103,13 +110,14 @@ class OpenClDevice final : public Device {
     const std::string binary = binary_for(kernel).code;
     const auto* bytes = reinterpret_cast<const unsigned char*>(binary.data());
     const std::size_t size = binary.size();
-    const Program program =
-        built(loader().from_binary.make(loader().release_program, queue_.context(), 1, &device_, &size, &bytes, nullptr));
+    const Program program = built(
+        loader().from_binary.make(loader().release_program, queue_.context(), 1, &device_, &size, &bytes, nullptr));
     return std::make_unique<OpenClExecutable>(std::move(kernel), program, queue_);
   }
 
   [[nodiscard]] Program built(Program program) const {
-    if (loader().build.unchecked(program.get(), 1, &device_, options_.c_str(), nullptr, nullptr) == CL_SUCCESS) return program;
+    if (loader().build.unchecked(program.get(), 1, &device_, options_.c_str(), nullptr, nullptr) == CL_SUCCESS)
+      return program;
     throw Error(ErrorKind::compile, text("the driver of {} failed to build a kernel:\n{}", facts.name,
                                          loader().build_info.words(program.get(), device_, CL_PROGRAM_BUILD_LOG)));
   }
@@ -117,13 +125,15 @@ class OpenClDevice final : public Device {
   [[nodiscard]] Program program_of(const std::string& source) const {
     const Loader& api = loader();
     const char* letters = source.c_str();
-    if (!facts.target.has("spirv")) return api.from_source.make(api.release_program, queue_.context(), 1, &letters, nullptr);
+    if (!facts.target.has("spirv"))
+      return api.from_source.make(api.release_program, queue_.context(), 1, &letters, nullptr);
     const std::string module = stripped(compile_spirv(source));
     return api.from_module.make(api.release_program, queue_.context(), module.data(), module.size());
   }
 
   std::string compile_source(const std::string& source) override {
-    const std::string recipe = text("{} {} {} {} {}\n{}", facts.target.name, facts.model, loader().device_info.words(device_, CL_DEVICE_VERSION),
+    const std::string recipe = text("{} {} {} {} {}\n{}", facts.target.name, facts.model,
+                                    loader().device_info.words(device_, CL_DEVICE_VERSION),
                                     loader().device_info.words(device_, CL_DRIVER_VERSION), options_, source);
     return cached(recipe, [&] {
       const Program program = built(program_of(source));
@@ -153,18 +163,19 @@ std::unique_ptr<Device> open(std::int64_t ordinal) {
   cl_device_id device = all_devices()[ordinal];
   const Target* forced = forced_target(Family::opencl);
   Device::Facts facts{text("opencl:{}", ordinal),
-                      "cpu",
+                      host_memory,
                       loader().device_info.words(device, CL_DEVICE_NAME),
                       forced != nullptr ? *forced : target_named("opencl"),
                       static_cast<int>(fact_of<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS)),
                       static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE))};
   if (facts.target.has("spirv") && !takes_spirv(device))
     throw system_error("BITLATHE_TARGET is spirv, but {} ({}) takes no SPIR-V", facts.name, facts.model);
-  facts.target.shared_limit = std::min(static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE)), facts.target.shared_limit);
+  facts.target.shared_limit = std::min(static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE)),
+                                       facts.target.shared_limit);
   if (fact_of<cl_device_type>(device, CL_DEVICE_TYPE) == CL_DEVICE_TYPE_CPU) {
- facts.target.vector_size = cpu_vector_size;
- facts.target.features.emplace_back("on_cpu");
-}
+    facts.target.vector_size = cpu_vector_size;
+    facts.target.features.emplace_back("on_cpu");
+  }
   return std::make_unique<OpenClDevice>(std::move(facts), device);
 }
 

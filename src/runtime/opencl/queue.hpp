@@ -39,12 +39,12 @@ class Queue {
 
  private:
   struct Range {
-    std::shared_ptr<std::remove_pointer_t<cl_mem>> buffer;
+    Owned<cl_mem> buffer;
     std::int64_t size;
   };
 
-  std::shared_ptr<std::remove_pointer_t<cl_context>> context_;
-  std::shared_ptr<std::remove_pointer_t<cl_command_queue>> queue_;
+  Owned<cl_context> context_;
+  Owned<cl_command_queue> queue_;
   mutable std::mutex mutex_;
   std::map<std::uintptr_t, Range> ranges_;
   std::multimap<std::int64_t, Buffer> idle_;  // by size, which is a power of two

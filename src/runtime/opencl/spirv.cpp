@@ -10,16 +10,21 @@
 namespace bitlathe::opencl {
 namespace {
 
-constexpr Compiler clang{"BITLATHE_CLANG", "clang-15 -Xclang -no-opaque-pointers", "SPIR-V needs Clang", "one that suits the translator"};
-constexpr Compiler translator{"BITLATHE_LLVM_SPIRV", "llvm-spirv-15", "SPIR-V needs Khronos's translator", "an llvm-spirv"};
+constexpr Compiler clang{"BITLATHE_CLANG", "clang-15 -Xclang -no-opaque-pointers", "SPIR-V needs Clang",
+                         "one that suits the translator"};
+constexpr Compiler translator{"BITLATHE_LLVM_SPIRV", "llvm-spirv-15", "SPIR-V needs Khronos's translator",
+                              "an llvm-spirv"};
 
 }  // namespace
 
 // Clang 22 needs no translator, but its modules gave wrong numbers. The driver optimizes, so Clang does not.
 std::string compile_spirv(const std::string& source) {
-  const std::vector<std::string> options{"-c", "--target=spir64", "-emit-llvm", "-cl-std=CL1.2", "-Xclang", "-disable-llvm-passes", "-w"};
-  const std::string recipe = text("{}\n{}\n{}\n{}", clang.run({"--version"}), translator.run({"--version"}), join(options, " "), source);
-  return cached(recipe, [&] { return translator.compile("kernel.bc", clang.compile("kernel.cl", source, options), {}); });
+  const std::vector<std::string> options{"-c",      "--target=spir64",      "-emit-llvm", "-cl-std=CL1.2",
+                                         "-Xclang", "-disable-llvm-passes", "-w"};
+  const std::string recipe =
+      text("{}\n{}\n{}\n{}", clang.run({"--version"}), translator.run({"--version"}), join(options, " "), source);
+  return cached(recipe,
+                [&] { return translator.compile("kernel.bc", clang.compile("kernel.cl", source, options), {}); });
 }
 
 // After a header of five words, each instruction starts with its opcode and its length in words, as 16 bits each.

@@ -9,19 +9,20 @@
 namespace bitlathe::opencl {
 namespace {
 
-constexpr std::int64_t kept_bytes = 128;  // of alignment
+constexpr std::int64_t visitor_alignment = 128;
 
 }  // namespace
 
 std::byte* Visit::Span::on_device(const void* address) const {
-  return static_cast<std::byte*>(copy.get()) + reinterpret_cast<std::uintptr_t>(begin) % kept_bytes +
+  return static_cast<std::byte*>(copy.get()) + reinterpret_cast<std::uintptr_t>(begin) % visitor_alignment +
          (static_cast<const std::byte*>(address) - begin);
 }
 
 Visit::Visit(Queue& queue, const ir::Kernel& kernel, const Launch& launch) : queue_(&queue) {
   std::vector<Span> own;
   for (std::size_t i = 0; i < kernel.parameters.size(); ++i) {
-    if (kernel.parameters[i].values.empty() || !std::holds_alternative<const ArrayView*>(launch.arguments[i].value)) continue;
+    if (kernel.parameters[i].values.empty() || !std::holds_alternative<const ArrayView*>(launch.arguments[i].value))
+      continue;
     const ArrayView& array = launch.array(i);
     if (element_count(array.shape) == 0 || queue.find(array.data)) continue;
     const auto [begin, end] = extent_of(array);
@@ -34,7 +35,7 @@ Visit::Visit(Queue& queue, const ir::Kernel& kernel, const Launch& launch) : que
     spans_.back().end = std::max(spans_.back().end, span.end);
   }
   for (Span& span : spans_) {
-    span.copy = queue.borrow(span.end - span.begin + kept_bytes);
+    span.copy = queue.borrow(span.end - span.begin + visitor_alignment);
     queue.copy(span.on_device(span.begin), span.begin, span.end - span.begin);
   }
 }
@@ -46,7 +47,7 @@ const Visit::Span& Visit::span_of(const ArrayView& array) const {
 Queue::Place Visit::place_of(const ArrayView& array) const {
   if (element_count(array.shape) == 0) return {};
   const std::optional<Queue::Place> own = queue_->find(array.data);
-  return own ? *own : queue_->find(span_of(array).on_device(array.data)).value_or(Queue::Place{});
+  return own ? *own : queue_->find(span_of(array).on_device(array.data)).value();
 }
 
 void Visit::end() const {
@@ -60,7 +61,8 @@ void Visit::end() const {
     if (!has_gaps) continue;
     const std::int64_t columns = array->shape.back();
     for (std::int64_t row = 0; row < element_count(array->shape) / columns; ++row) {
-      for (std::int64_t i = 0, at = row_address(*array, row) - first; i < columns; ++i, at += array->strides.back() * size)
+      for (std::int64_t i = 0, at = row_address(*array, row) - first; i < columns;
+           ++i, at += array->strides.back() * size)
         std::memcpy(first + at, &whole[at], size);
     }
   }
