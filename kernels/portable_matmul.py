@@ -8,6 +8,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.gpu_dequantize import decoded
 from bitlathe.kernels.gpu_scales import read_entry
+from bitlathe.kernels.instructions.math import larger
 from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.packing import Tile
 from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES
@@ -32,8 +33,7 @@ def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense
         if limit:
             sizes = T.zeros(THREADS, T.float32)
             for first in range(0, len(columns), THREADS):
-                values = abs(read(first))
-                sizes = T.where((values > sizes) | (values != values), values, sizes)
+                sizes = T.map(larger, abs(read(first)), sizes)
             step = T.max(sizes) / limit
         for first in range(part * share, (part + 1) * share, THREADS):
             values = read(first)

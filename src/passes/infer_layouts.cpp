@@ -135,8 +135,8 @@ class Inference {
     if (loop == nullptr) return nullptr;
     std::set<Value> fresh;
     for (const Site& site : sites_) {
-      const bool always_runs = uses_.child_of(uses_.parent(*site.op), product) != nullptr;
       if (uses_.child_of(loop, *site.op) == nullptr) continue;
+      const bool always_runs = uses_.child_of(uses_.parent(*site.op), product) != nullptr;
       std::vector<Touch> touches = uses_.touches(*site.op);
       for (const ir::Region& body : site.op->regions)
         walk(body, [&](const Op& op) { std::ranges::copy(uses_.touches(op), std::back_inserter(touches)); });
