@@ -1,5 +1,5 @@
-"""An instruction of your own, with assembly for two kinds of target and a portable body for the rest. Here it counts
-the bits in which each of some binary vectors differs from a query."""
+"""An instruction of your own, with assembly for four kinds of target and a portable body for the rest. It counts the
+bits in which each of some binary vectors differs from a query."""
 
 from typing import Any
 
@@ -10,6 +10,9 @@ import bitlathe.lang as T
 @T.instruction
 def count_ones(word: Any) -> Any:
     T.ptx("popc.b32 {result}, {word};")
+    T.amdgcn("v_bcnt_u32_b32 {result}, {word}, 0")
+    lanes = T.target.warp_size  # noqa: F841
+    T.visa("cbit (M1, {lanes}) {result}(0,0)<1> {word}(0,0)<1;1,0>")
     T.x86("popcnt {word}, {result}")
     return sum(word >> bit & 1 for bit in range(32))
 

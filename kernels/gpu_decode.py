@@ -1,4 +1,4 @@
-"""From packed words to the operands of `mma`: each kind of format has its cheapest way to a pair of 16-bit floats.
+"""From packed words to the operands of matrix units: each kind of format has its cheapest way to two 16-bit floats.
 
 A pair is two neighbouring columns, which are bytes `byte` and `byte` + 2 of a unit.
 """
@@ -22,6 +22,11 @@ BOTH = 0x00010001  # halves of a register
 
 def mantissa_and_bias(dtype):
     return (10, 15) if dtype == T.float16 else (7, 127)
+
+
+def held(bits):
+    """AMD's instructions of three operands take no literals."""
+    return T.uint32(bits) if T.target.has("amd") else bits
 
 
 def upper_term(value):
@@ -62,7 +67,7 @@ class Decoder:
                 word, bit = plane.position(unit)
                 moved = shift_right(own[word], bit + 8 * byte - plane.low + low - place)
                 mask = ((1 << end - first) - 1 << place + first - low) * BOTH
-                others = moved & mask if others is None else and_or(moved, mask, others)
+                others = moved & mask if others is None else and_or(moved, held(mask), held(others))
         return others
 
     def integer(self, words, unit, byte, zero):
@@ -73,6 +78,10 @@ class Decoder:
         Subtracting 64 + zero leaves level - zero. A level that already lies inside the mantissa needs no shift.
         """
         (mantissa, bias), bits, pair = mantissa_and_bias(self.dtype), self.tile.bits, self.dtype[2]
+        if self.dtype == T.bfloat16 and not T.target.has("sm_80"):  # with no such pairs, float32s are cut short
+            levels = self.tile.levels(words, unit) >> 8 * byte
+            low, high = [T.bitcast(T.float32(levels >> bit & 255) - zero, T.uint32) for bit in (0, 16)]
+            return T.bitcast(permute_bytes(low, high, 0x7632), pair)
         if bits > mantissa:  # a bfloat16 holds seven bits, and the eighth picks between -256 and -128
             low = self.field(words, unit, byte, 0, 7, 0, 0x4300 * BOTH)
             top = and_xor(words[0][unit] >> 8 * byte, 0x80 * BOTH, 0xC380 * BOTH)

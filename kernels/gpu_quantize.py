@@ -3,6 +3,7 @@
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import launch_dependents, multiply_add, round_to_e4m3, wait_for_predecessor
+from bitlathe.kernels.instructions.units import powers_below
 from bitlathe.kernels.packing import GPU_LAYOUT
 from bitlathe.kernels.records import widen
 
@@ -24,11 +25,11 @@ def largest_magnitude(x, columns, chunked):
     largest = 0
     for first in range(16 * T.thread_index(), len(columns), 16 * THREADS):
         largest = max(largest, max(T.bitcast(read_sixteen(x, columns, first, chunked), T.int32[16]) & 0x7FFFFFFF))
-    for distance in (1, 2, 4, 8, 16):
+    for distance in powers_below(T.target.warp_size):
         largest = max(largest, T.shuffle(largest, T.lane() ^ distance))
-    of_warps = T.shared(THREADS // 32, T.int32)
+    of_warps = T.shared(THREADS // T.target.warp_size, T.int32)
     if T.lane() == 0:
-        of_warps[T.thread_index() // 32] = largest
+        of_warps[T.thread_index() // T.target.warp_size] = largest
     T.barrier()
     return T.bitcast(max(of_warps[i] for i in range(len(of_warps))), T.float32)
 

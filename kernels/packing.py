@@ -11,6 +11,7 @@ A word of the 2-bit plane, which holds the units a to d:
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import MMA_A
+from bitlathe.kernels.instructions.units import UNIT
 
 # Bytes 0 and 2 are neighbours along K, so that one mask leaves the two halves of an operand's register.
 MMA_WORD = T.layout(element=8, byte=[4, 1], unit=[2]).repeat("lane", "lane", 32)
@@ -18,6 +19,17 @@ GPU_LAYOUT = MMA_A.compose(MMA_WORD).repeat("unit", "column", 8)
 
 # A vector's lanes are rows, so one broadcast of x feeds them all and nothing is summed across lanes.
 CPU_LAYOUT = T.layout(row=1, column=4, byte=[(0, 1), (0, 2)]).repeat("unit", "column", 8).repeat("lane", "row", 16)
+
+
+def layout_for(unit):
+    """Each lane has eight units of the matrix unit's rows, and bytes 0 and 2 are neighbours there too."""
+    count, lanes = unit.rows.inputs
+    word = T.layout(element=count, byte=[2, 1], unit=[step for step in (4, 8) if step < count])
+    steps = unit.rows.compose(word.repeat("lane", "lane", lanes)).repeat("unit", "column", 32 // count)
+    return steps.repeat("lane", "side", 16 // unit.height)
+
+
+LAYOUT = GPU_LAYOUT if T.target.has("sm_80") else CPU_LAYOUT if UNIT is None else layout_for(UNIT)
 
 
 def shift_right(value, distance):
@@ -48,7 +60,7 @@ class Plane:
 class Tile:
     def __init__(self, bits):
         self.bits = bits
-        self.layout = GPU_LAYOUT if T.target.has("warps") else CPU_LAYOUT
+        self.layout = LAYOUT
         self.rows, self.columns = self.layout.outputs
         _, self.units, self.lanes = self.layout.inputs
         self.words = self.lanes * self.units * bits // 8

@@ -11,6 +11,7 @@ from bitlathe.kernels.gpu_scales import read_entry
 from bitlathe.kernels.instructions.math import larger
 from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.packing import Tile
+from bitlathe.kernels.partial_sums import across_parts, zeros
 from bitlathe.kernels.records import FLOAT_TYPES, ZERO_TYPES
 from bitlathe.kernels.tiles.primitives import rolled
 
@@ -38,13 +39,6 @@ def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense
         for first in range(part * share, (part + 1) * share, THREADS):
             values = read(first)
             T.copy(T.where(step == 0, 0.0, T.round(values / step) * step) if limit else values, staged[token, first])
-
-
-def zeros(count):
-    vectors = T.local(count, Floats)
-    for i in T.unroll(count):
-        vectors[i] = 0
-    return vectors
 
 
 def integers(words, place, bits, bias):
@@ -84,7 +78,7 @@ class Rows:
     def add_group(self, k_tile, units, xs, factor, sums):
         """`units` are some of a tile's that have one record. Two chains of sums hide each other's latency."""
         scheme, start = self.scheme, k_tile * self.tile.columns
-        first, chains = start + 4 * units[0], zeros(2 * len(xs))
+        first, chains = start + 4 * units[0], zeros(2 * len(xs), Floats)
         zero = self.entry(first, scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
         is_short = len(xs) == 1 and scheme.decoder in ("integer", "wide")  # others take drivers long to compile
         for unit in (T.unroll if is_short else rolled)(*units):
@@ -100,20 +94,6 @@ class Rows:
             sums[i] += (chains[2 * i] + chains[2 * i + 1]) * scale
             if scheme.offsets >= 0:
                 sums[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
-
-
-def across_parts(sums, parts):
-    """Leaves the total in the first part's threads. They add pairwise, at distances that halve."""
-    thread, threads = T.thread_index(), T.block_size()
-    shared = T.shared((len(sums), threads), Floats)
-    for distance in [threads // share for share in (2, 4, 8, 16, 32, 64) if share <= parts]:
-        if distance <= thread < 2 * distance:
-            for i in T.unroll(len(sums)):
-                shared[i, thread] = sums[i]
-        T.barrier()
-        if thread < distance:
-            for i in T.unroll(len(sums)):
-                sums[i] += shared[i, thread + distance]
 
 
 @bl.kernel
@@ -138,12 +118,11 @@ def multiply(
         xs = [x[min(first_token + i, len(x) - 1)] for i in range(tokens)]
         first_row = row_tile * tile.rows + first
         factor = T.load(global_scales[first_row], Floats) if scheme.has_global else 1
-        sums = zeros(tokens)
+        sums = zeros(tokens, Floats)
         for k_tile in rolled(part, T.int32(x.shape[1]) // tile.columns, parts):
             for unit in T.unroll(0, tile.units, group):
                 rows.add_group(k_tile, (unit, unit + group), xs, factor, sums)
-        if parts > 1:
-            across_parts(sums, parts)
+        across_parts(sums, Floats, parts)
         for i in T.unroll(tokens):
             if part == 0 and first_token + i < len(y):
                 T.store(y[first_token + i, first_row], sums[i])

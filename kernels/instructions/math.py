@@ -23,6 +23,7 @@ def power_of_two(exponent):
 def exp2(x):
     """A result below 2^-126 is 0."""
     T.ptx("ex2.approx.ftz.f32 {result}, {x};")
+    T.hip("__builtin_amdgcn_exp2f({x})")
     bounded = min(129, max(-126, x))
     rounded = bounded + ROUNDER
     whole = (T.bitcast(rounded, T.int32) & 0x7FFFFF) - 0x400000
@@ -34,6 +35,7 @@ def exp2(x):
 def log2(x):
     """x is m * 2^e with m near 1, and ln(m) is 2 atanh((m - 1) / (m + 1))."""
     T.ptx("lg2.approx.f32 {result}, {x};")
+    T.hip("__builtin_log2f({x})")
     is_tiny = x < 2.0**-126
     bits = T.bitcast(x * 2.0**24 if is_tiny else x, T.int32) & 0x7FFFFFFF
     exponent = bits - 0x3F3504F3 >> 23
@@ -55,6 +57,8 @@ def inverse_root(x):
 def sqrt(x):
     T.ptx("sqrt.rn.f32 {result}, {x};")
     T.opencl("sqrt({x})")
+    T.hip("__builtin_sqrtf({x})")
+    T.sycl("__builtin_sqrtf({x})")
     return T.float32(x * inverse_root(T.float64(x))) if 0 < x < T.inf else x if x >= 0 else T.nan
 
 
@@ -62,6 +66,8 @@ def sqrt(x):
 def rsqrt(x):
     T.ptx("rsqrt.approx.f32 {result}, {x};")
     T.opencl("1 / sqrt({x})")
+    T.hip("1 / __builtin_sqrtf({x})")
+    T.sycl("1 / __builtin_sqrtf({x})")
     return T.float32(inverse_root(T.float64(x))) if 0 < x < T.inf else 1 / x if x >= 0 else T.nan
 
 
@@ -69,6 +75,7 @@ def rsqrt(x):
 def reciprocal(x):
     """Of a number that is at least 1. A GPU's may be off in its last bit, which spares a branch."""
     T.ptx("rcp.approx.ftz.f32 {result}, {x};")
+    T.hip("__builtin_amdgcn_rcpf({x})")
     return 1 / x
 
 
@@ -76,6 +83,7 @@ def reciprocal(x):
 def nearest(x):
     """The nearest whole number, and of two the even one."""
     T.ptx("cvt.rni.f32.f32 {result}, {x};")
+    T.hip("__builtin_rintf({x})")
     big = 2.0**23 if x > 0 else -(2.0**23)
     return x + big - big if abs(x) < 2.0**23 else x
 

@@ -349,7 +349,8 @@ def op_shfl(types, words, a, b, c, members):
     """`c` has the last lane of a segment, and from bit 8 on the mask that tells segments apart."""
     if not is_whole(types, words, ("sync", "idx"), ("sync", "bfly"), ("sync", "up"), ("sync", "down")):
         return None
-    lane, b, segments = T.lane(), T.int32(b) & 31, T.int32(c) >> 8 & 31
+    assert T.target.warp_size >= 32, "shfl needs warps of 32 lanes or more"
+    lane, b, segments = T.lane() % 32, T.int32(b) & 31, T.int32(c) >> 8 & 31
     bound, way = lane & segments | T.int32(c) & 31 & ~segments, words[1]
     other = (
         lane - b
@@ -360,4 +361,5 @@ def op_shfl(types, words, a, b, c, members):
         if way == "bfly"
         else lane & segments | b & ~segments
     )
-    return T.shuffle(T.uint32(a), other if (other >= bound if way == "up" else other <= bound) else lane)
+    chosen = other if (other >= bound if way == "up" else other <= bound) else lane
+    return T.shuffle(T.uint32(a), T.lane() - lane + chosen)

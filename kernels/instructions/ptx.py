@@ -1,6 +1,7 @@
-"""NVIDIA's instructions. Each has its assembly, and a portable body that says what it does."""
+"""NVIDIA's instructions, with their likes on other GPUs. Each has a portable body that says what it does."""
 
 import bitlathe.lang as T
+from bitlathe.kernels.tiles.primitives import is_constant
 
 QUADS = [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)]  # four lanes to a row
 MMA_A = T.layout(row=16, column=16, element=[(0, 1), (8, 0), (0, 8)], lane=QUADS)
@@ -8,11 +9,16 @@ MMA_B = T.layout(token=8, column=16, element=[(0, 1), (0, 8)], lane=QUADS)
 MMA_C = T.layout(row=16, token=8, element=[(0, 1), (8, 0)], lane=QUADS)
 
 
+def need_32_lanes():
+    assert T.target.warp_size == 32, ("this needs warps of 32 lanes, but here they have", T.target.warp_size)
+
+
 @T.instruction(scope="warp")
 def mma(a, b, c):
     """c + a @ b.T, for 16-bit floats in the layouts MMA_A and MMA_B, and float32 in MMA_C."""
     kind = a.dtype.short_name
     T.ptx("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {result}, {a}, {b}, {c};")
+    need_32_lanes()
     lane = T.lane()
     a, b = T.float32[8](a), T.float32[4](b)
     for part in T.unroll(4):
@@ -29,6 +35,7 @@ def mma_integers(a, b, c, bits):
     """The same for int8 or int4 and sums of int32. Each word of `a` and `b` has neighbouring columns."""
     columns = 256 // bits
     T.ptx("mma.sync.aligned.m16n8k{columns}.row.col.s32.s{bits}.s{bits}.s32 {result}, {a}, {b}, {c};")
+    need_32_lanes()
 
     def numbers(word):
         return T.int32[32 // bits]([T.bitcast(word, T.int32) << i for i in range(0, 32, bits)]) >> 32 - bits
@@ -45,6 +52,7 @@ def mma_integers(a, b, c, bits):
 def ldmatrix(row: T.place):
     """Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r names row r of matrix m; each lane gets a pair of each."""
     T.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {result}, [{row}];")
+    need_32_lanes()
     own = T.load(row, T.uint32[4])
     return T.uint32[4]([T.shuffle(own, 8 * matrix + T.lane() // 4)[T.lane() % 4] for matrix in range(4)])
 
@@ -53,6 +61,7 @@ def ldmatrix(row: T.place):
 def ldmatrix_transposed(row: T.place):
     """The same with each matrix transposed."""
     T.ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {result}, [{row}];")
+    need_32_lanes()
     own, lane = T.load(row, T.uint16[8]), T.lane()
     halves = [T.shuffle(own, 8 * matrix + lane % 4 * 2 + i)[lane // 4] for matrix in range(4) for i in range(2)]
     return T.bitcast(T.uint16[8](halves), T.uint32[4])
@@ -90,6 +99,8 @@ def wait_for_predecessor():
 @T.instruction
 def and_or(value, mask, other):
     T.ptx("lop3.b32 {result}, {value}, {mask}, {other}, 0xEA;")
+    if not is_constant(mask) and not is_constant(other):
+        T.amdgcn("v_and_or_b32 {result}, {value}, {mask}, {other}")
     return value & mask | other
 
 
@@ -104,6 +115,8 @@ def add_pairs(a, b):
     """a + b on pairs of 16-bit floats."""
     if a.dtype == T.float16:
         T.ptx("add.rn.f16x2 {result}, {a}, {b};")
+        T.hip("{a} + {b}")
+        T.opencl("as_ushort2(as_half2({a}) + as_half2({b}))", needs="fp16")
     else:
         T.ptx("add.rn.bf16x2 {result}, {a}, {b};", needs="sm_90")
         T.ptx("{{ .reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 {result}, {a}, one, {b}; }}")
@@ -113,7 +126,10 @@ def add_pairs(a, b):
 @T.instruction
 def multiply_add(a, b, c):
     """a * b + c, rounded once. The portable body can round twice, in about one case in 2^29."""
-    T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
+    if len(a) == 1:
+        T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
+    T.hip("__builtin_elementwise_fma({a}, {b}, {c})")
+    T.sycl("__builtin_elementwise_fma({a}, {b}, {c})")
     T.opencl("fma({a}, {b}, {c})")
     doubles = T.float64[len(a)]
     return T.float32[len(a)](doubles(a) * doubles(b) + doubles(c))
@@ -123,6 +139,8 @@ def multiply_add(a, b, c):
 def multiply_pairs(a, b):
     if a.dtype == T.float16:
         T.ptx("mul.rn.f16x2 {result}, {a}, {b};")
+        T.hip("{a} * {b}")
+        T.opencl("as_ushort2(as_half2({a}) * as_half2({b}))", needs="fp16")
     else:
         T.ptx("mul.rn.bf16x2 {result}, {a}, {b};", needs="sm_90")
         T.ptx("{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {result}, {a}, {b}, zero; }}")
@@ -148,6 +166,15 @@ def round_pair(low, high, dtype):
 def permute_bytes(low, high, choices):
     """Each of the four lowest nibbles of `choices` picks one of eight bytes, and must be below 8."""
     T.ptx("prmt.b32 {result}, {low}, {high}, {choices};")
+    T.hip(
+        "__builtin_amdgcn_perm({high}, {low}, "
+        "({choices} & 7) | ({choices} & 0x70) << 4 | ({choices} & 0x700) << 8 | ({choices} & 0x7000) << 12)"
+    )
+    T.opencl(
+        "as_uint(shuffle2(as_uchar4({low}), as_uchar4({high}), "
+        "convert_uchar4((uint4){choices} >> (uint4)(0, 4, 8, 12))))",
+        needs="xe",
+    )
     both = T.uint64(high) << 32 | low
     return sum(T.uint32(both >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i for i in range(4))
 

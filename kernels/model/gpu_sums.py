@@ -77,7 +77,7 @@ class Ending:
         return [one(T.thread_index() + (first + i) * T.block_size()) for i in range(self.together)]
 
     def exchange(self, sums, memory, rank):
-        box, width = T.view(memory[0], self.shape, T.float32), sums.spread.run
+        box, width = T.view(memory[0], self.shape, T.float32), min(sums.spread.run & -sums.spread.run, 4)
 
         def leave(own, index):
             T.store(box[0, index[0], index[1]], sums.load(own, index, width))

@@ -15,7 +15,7 @@ def converted(values, dtype):
             return round_to_float16(values)
         if (values.dtype, dtype) == (T.bfloat16, T.float32):
             return T.bitcast(widen_integers(T.bitcast(values, T.uint16[lanes])) << 16, T.float32[lanes])
-    if T.target.is_gpu and lanes > 1 and values.dtype == T.float32 and dtype in (T.float16, T.bfloat16):
+    if T.target.has("sm_80") and lanes > 1 and values.dtype == T.float32 and dtype in (T.float16, T.bfloat16):
         return dtype[lanes]([round_pair(values[i], values[i + 1], dtype) for i in range(0, lanes, 2)])
     return dtype[lanes](values)
 
@@ -57,7 +57,7 @@ def copy(source, target, spread, fill, fills_with_zero):
         is_filled = fills_with_zero or source.kind != "global"
         target.store(own, index, values if is_filled else source.filled(index, values, fill))
 
-    if T.target.is_gpu and is_direct and width * source.dtype.size == 16:
+    if T.target.has("sm_80") and is_direct and width * source.dtype.size == 16:
         start_copy(source, target, spread)
         commit_copies()
         wait_for_copies(0)

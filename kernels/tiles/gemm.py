@@ -5,6 +5,7 @@ import bitlathe.kernels.instructions.ptx as ptx
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import commit_mmas, fence_mmas, pin, wait_for_mmas
 from bitlathe.kernels.instructions.swizzled import wgmma_registers, wgmma_shared
+from bitlathe.kernels.instructions.units import STEP, UNIT, digits, read_operand
 from bitlathe.kernels.tiles.primitives import unrolled
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
@@ -15,15 +16,26 @@ def divisors(number):
     return [d for d in range(1, number + 1) if number % d == 0]
 
 
-def warps_for(m, n, warps, least_m, unit_n, wanted_m, rows_first):
+def warps_for(m, n, warps, least_m, unit_n, wanted_m, rows_first, unit_m=16):
     """As many as can work. Rows first keeps a row within a warp; otherwise their tiles are nearest to square."""
     best, most = None, 0
     for along_m in divisors(warps):
-        if along_m % least_m == 0 and m % (16 * along_m) == 0 and wanted_m in (0, along_m):
+        if along_m % least_m == 0 and m % (unit_m * along_m) == 0 and wanted_m in (0, along_m):
             along_n = max([d for d in divisors(warps // along_m) if n % (unit_n * d) == 0])
             merit = along_m * along_n + (along_m / 64 if rows_first else 1 / (m / along_m + n / along_n))
             best, most = ((along_m, along_n), merit) if merit > most else (best, most)
     return best
+
+
+def plan_for_unit(m, n, k, threads, rows_first):
+    """A block has other numbers of warps here than on CUDA, so `warps_m` says nothing."""
+    lanes = T.target.warp_size
+    if threads % lanes or m % UNIT.height or n % UNIT.breadth or k % STEP:
+        return "fma", None, None
+    along_m, along_n = warps_for(m, n, threads // lanes, 1, UNIT.breadth, 0, rows_first, UNIT.height)
+    rows = digits(UNIT.sums, 0) + [(along_m, lanes), (m // UNIT.height // along_m, 0)]
+    columns = digits(UNIT.sums, 1) + [(n // UNIT.breadth // along_n, 0), (along_n, lanes * along_m)]
+    return "unit", (rows, columns), (rows, digits(UNIT.rows, 1) + [(k // STEP, 0)])
 
 
 def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
@@ -31,6 +43,8 @@ def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block
     (m, n, k), (threads, registers), warps = sizes, block, None
     is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
     is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b
+    if UNIT is not None and is_half:
+        return plan_for_unit(m, n, k, threads, rows_first)
     fits = not (threads % 32 or m % 16 or n % 8 or k * dtype.size % 32)
     if not (T.target.has("sm_80") and (is_half or is_byte) and fits):
         return "fma", None, None
@@ -105,6 +119,29 @@ def by_mma(a, b, sums, transpose_b):
             for i, half in [(i, half) for i in range(tiles_m) for half in range(together)]:
                 j = pair * together + half
                 store_sums(sums, i, j, mma(left[i], right[2 * half : 2 * half + 2], load_sums(sums, i, j, 1), a.dtype))
+
+
+def by_unit(a, b, sums, transpose_b):
+    (tiles_m, own_columns), warp = sums.spread.counts, T.thread_index() & -T.target.warp_size
+
+    def from_shared(tile, layout, side, step, is_along):
+        def load(i, column, count):
+            index = (side + i, STEP * step + column)
+            return tile.load(None, index if is_along else (index[1], index[0]), count)
+
+        return read_operand(layout, tile.dtype, load, 8 if is_along else 1)
+
+    def rows(i, step):
+        if a.kind == "fragment":
+            return a.load((i, step * UNIT.rows.inputs[0]), None, UNIT.rows.inputs[0])
+        return from_shared(a, UNIT.rows, sums.spread.index((i, 0), warp)[0], step, True)
+
+    for step in unrolled(a.shape[1] // STEP):
+        left = [rows(i, step) for i in range(tiles_m)]
+        for j in unrolled(0, own_columns, UNIT.held):
+            right = from_shared(b, UNIT.tokens, sums.spread.index((0, j), warp)[1], step, transpose_b)
+            for i in T.unroll(tiles_m):
+                sums.store((i, j), None, UNIT.multiply(right, left[i], sums.load((i, j), None, UNIT.held)))
 
 
 def start_of(tile, row, column):
@@ -185,6 +222,8 @@ def multiply(method, a, b, sums, transpose_b, trails, registers):
         by_wgmma(a, b, sums, transpose_b, trails, registers)
     elif method == "mma":
         by_mma(a, b, sums, transpose_b)
+    elif method == "unit":
+        by_unit(a, b, sums, transpose_b)
     elif not T.target.is_gpu and sums.dtype == T.float32 and sums.shape[1] % CPU_LANES == 0:
         by_vectors(a, b, sums)
     else:

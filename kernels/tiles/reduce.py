@@ -24,8 +24,9 @@ def reduce_own(source, target, identity, combine, width):
 
 def across_lanes(target, count, place, combine):
     """Returns what is left of the digit."""
-    for _ in T.unroll(5):
-        if T.target.has("warps") and count % 2 == 0 and 32 % (2 * place) == 0 and T.block_size() % 32 == 0:
+    lanes = T.target.warp_size
+    for _ in T.unroll(6):
+        if T.target.has("warps") and count % 2 == 0 and lanes % (2 * place) == 0 and T.block_size() % lanes == 0:
             for i in each_cell(target):
                 target.cells[i] = combine(target.cells[i], T.shuffle(target.cells[i], T.lane() ^ place))
             count, place = count // 2, place * 2
@@ -51,7 +52,7 @@ def across_warps(target, spread, digits, identity, combine):
 
 
 def across_threads(target, spread, digits, identity, combine):
-    """With no warps there are many parts and little shared memory, so cells go one at a time, and a digit at a time."""
+    """Other GPUs may have many parts and little shared memory, so cells go one at a time, and a digit at a time."""
     parts, own = T.shared(T.block_size(), target.dtype, swizzled=False), T.uint32(spread.first_holder())
     for i in each_cell(target):
         for count, place in [part for digit in digits for part in in_sixteens(*digit)]:
@@ -84,5 +85,5 @@ def reduce(source, target, identity, combine):
     digits = [across_lanes(target, count, place, combine) for axis in axes for count, place in axis if place > 0]
     digits = [digit for digit in digits if digit[0] > 1]
     if digits:
-        across = across_warps if T.target.has("warps") else across_threads
+        across = across_warps if T.target.has("sm_80") else across_threads
         across(target, source.spread, digits, identity, combine)

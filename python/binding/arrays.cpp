@@ -36,8 +36,10 @@ ArrayView from_dlpack(std::string_view name, const DLTensor& tensor) {
   const DLDeviceType where = tensor.device.device_type;
   if (where == kDLCUDA || where == kDLCUDAManaged) {
     view.device = "cuda:" + std::to_string(tensor.device.device_id);
-  } else if (where != kDLCPU && where != kDLCUDAHost) {
-    throw value_error("{} is on a device of DLPack type {}, but must be on the CPU or on CUDA", name,
+  } else if (where == kDLROCM) {
+    view.device = "hip:" + std::to_string(tensor.device.device_id);
+  } else if (where != kDLCPU && where != kDLCUDAHost && where != kDLROCMHost) {
+    throw value_error("{} is on a device of DLPack type {}, but must be on the CPU, CUDA or ROCm", name,
                       static_cast<int>(where));
   }
   return view;
@@ -72,8 +74,9 @@ Reference to_dlpack(const Array& array) {
   auto exported = std::make_unique<Exported>();
   exported->array = array;
   ArrayView& view = exported->array.view;
-  const DLDevice device =
-      view.device == "cpu" ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, std::stoi(view.device.substr(5))};
+  const DLDevice device = view.device == "cpu" ? DLDevice{kDLCPU, 0}
+                                               : DLDevice{view.device.starts_with("hip") ? kDLROCM : kDLCUDA,
+                                                          std::stoi(view.device.substr(view.device.find(':') + 1))};
   exported->managed = {{view.data, device, static_cast<int>(view.shape.size()), dlpack_type(view.dtype),
                         view.shape.data(), view.strides.data(), 0},
                        exported.get(),

@@ -7,6 +7,7 @@
 #include "ops/experts.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
+#include "runtime/binary.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -139,8 +140,8 @@ Reference compile_plan(Arguments in) {
                               ? gpu_matmul_request(weight.scheme, weight.packing, finite, plan, operands)
                               : gpu_experts_request(weight.scheme, weight.packing, finite, plan, operands,
                                                     plan.tokens == 1 ? std::optional(DType::int64) : std::nullopt);
-  without_lock([&] { compile_binary(request.lowered(target), target); });
-  return none();
+  const std::string code = without_lock([&] { return binary_of(request.lowered(target), target).code; });
+  return own(PyBytes_FromStringAndSize(code.data(), std::ssize(code)));
 }
 
 Reference result_dtype(Arguments in) {

@@ -8,7 +8,8 @@ import numpy as np
 from bitlathe import _core
 from bitlathe.errors import InvalidType, InvalidValue
 
-DLPACK_CPU, DLPACK_CUDA = 1, 2
+DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "hip": 10}
+DEFAULT_STREAMS = {2: 1, 10: 0}  # as DLPack numbers them, by device
 BEYOND_NUMPY = {"bfloat16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}  # as ml_dtypes has them
 
 
@@ -20,10 +21,12 @@ class DeviceArray:
         self.shape, self.dtype, self.device = _core.describe_array(_core.export_array(owned, False))
 
     def __dlpack__(self, *, stream: int | None = None) -> Any:
-        return _core.export_array(self._owned, stream not in (None, 1, -1))  # its work is on the default stream
+        own = DEFAULT_STREAMS.get(self.__dlpack_device__()[0])  # where its work is
+        return _core.export_array(self._owned, stream not in (None, own, -1))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (DLPACK_CPU, 0) if self.device == "cpu" else (DLPACK_CUDA, int(self.device.removeprefix("cuda:")))
+        kind, _, ordinal = self.device.partition(":")
+        return DLPACK_DEVICES[kind], int(ordinal or 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if self.device != "cpu":
@@ -122,7 +125,8 @@ def borrow(name: str, array: Any) -> object:
     if not hasattr(array, "__dlpack__"):
         raise InvalidType(f"{name} must be a NumPy, PyTorch or other DLPack array, not {type(array).__name__}")
     try:
-        return array.__dlpack__(stream=1) if array.__dlpack_device__()[0] == DLPACK_CUDA else array.__dlpack__()
+        stream = DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
+        return array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
     except BufferError as error:
         raise InvalidValue(f"{name} cannot be shared through DLPack: {error}") from None
 
@@ -142,7 +146,10 @@ def dtype_name(dtype: Any) -> str:
 
 
 def device_name(device: Any) -> Any:
-    return str(device).replace("cpu:0", "cpu") if type(device).__module__ == "torch" else device
+    """PyTorch's build for ROCm calls its GPUs "cuda"."""
+    name = str(device).replace("cpu:0", "cpu") if type(device).__module__ == "torch" else device
+    is_rocm = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
+    return name.replace("cuda", "hip") if is_rocm and isinstance(name, str) else name
 
 
 def numpy_dtype(name: str) -> Any:

@@ -102,7 +102,7 @@ class Weight:
         return for_user(DeviceArray(_core.dequantize(self._handle)))
 
     def to(self, device: Any) -> Weight:
-        """The same weight on "cpu", "cuda", "cuda:N", "opencl" or "sim:sm_90". A `torch.device` will do too."""
+        """The same weight on "cpu", "cuda", "cuda:N", "hip", "opencl" or "sim:sm_90". A `torch.device` will do too."""
         return self._holding(_core.move_weight(self._handle, device_name(device)))
 
     def shard(self, axis: int, rank: int, world: int) -> Weight:

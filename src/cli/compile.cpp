@@ -28,12 +28,15 @@ lang::Constants constants_of(const std::vector<std::string>& definitions) {
 }  // namespace
 
 void compile(const CompileOptions& options) {
-  const bool binary = options.emit == "binary";
+  const bool spirv = options.emit == "spirv";
+  const bool binary = spirv || options.emit == "binary";
   if (binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0))
     throw value_error("a binary needs a file to go to; name one with -o");
   const Target& target = target_named(options.target);
-  if (options.strip && !(binary && target.has("spirv")))
-    throw value_error("--strip goes with --target spirv --emit binary");
+  if (spirv && target.family != Family::opencl)
+    throw value_error("--emit spirv goes with the targets opencl, spirv, intel:dg2 and intel:pvc");
+  if (options.strip && !spirv && !(binary && target.has("spirv")))
+    throw value_error("--strip goes with --emit spirv, or with --target spirv --emit binary");
   const Request request{"", options.kernel, constants_of(options.constants), lang::read_program(options.file)};
   for (const auto& file : request.program) {
     if (std::error_code ignored; std::filesystem::equivalent(file->name, options.output, ignored))
@@ -46,7 +49,9 @@ void compile(const CompileOptions& options) {
   if (options.native_only && !portable.empty())
     throw value_error("on {} there is no native form of {}", target.name, join(portable, ", "));
   const auto readable = [&] { return options.emit == "ir" ? ir::print(kernel) : codegen::source(kernel, target); };
-  const Binary built = binary ? binary_of(kernel, target) : Binary{};
+  const Binary built = spirv    ? Binary{opencl::compile_spirv(readable())}
+                       : binary ? binary_of(kernel, target)
+                                : Binary{};
   const std::string result = !binary ? readable() : options.strip ? opencl::stripped(built.code) : built.code;
   if (!options.output.empty()) write_file_atomically(options.output, result);
   if (options.json) {

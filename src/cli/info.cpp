@@ -1,6 +1,7 @@
 #include "cli/json.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda/cuda.hpp"
+#include "runtime/hip/hip.hpp"
 #include "runtime/opencl/opencl.hpp"
 #include "support/text.hpp"
 #include "types/format.hpp"
@@ -37,11 +38,14 @@ void info(const InfoOptions& options) {
       report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
   });
   attempt([&] { report["cuda_compiler"] = cuda::compiler_description(); });
-  attempt([&] {
-    for (int ordinal = 0; ordinal < opencl::device_count(); ++ordinal)
-      attempt([&] { report["devices"].push_back(describe(device_named(text("opencl:{}", ordinal)))); });
-  });
-  for (const char* name : {"sim:sm_80", "sim:sm_90"}) report["devices"].push_back(describe(device_named(name)));
+  for (const auto& kind : {std::pair("hip", &hip::device_count), std::pair("opencl", &opencl::device_count)}) {
+    attempt([&] {
+      for (int ordinal = 0; ordinal < kind.second(); ++ordinal)
+        attempt([&] { report["devices"].push_back(describe(device_named(text("{}:{}", kind.first, ordinal)))); });
+    });
+  }
+  for (const char* name : {"sim:sm_80", "sim:sm_90", "sim:gfx942"})
+    report["devices"].push_back(describe(device_named(name)));
   for (const Format& format : all_formats()) report["formats"].push_back(format.name);
   for (const Target& target : all_targets()) report["targets"].push_back(target.name);
   report["cache"] = cache_folder().value_or("").string();
@@ -49,9 +53,9 @@ void info(const InfoOptions& options) {
     print_json(report);
     return;
   }
-  print(text("bitlathe {}\n\n{:<11}{:<13}{:<12}model\n", BITLATHE_VERSION, "device", "target", "processors"));
+  print(text("bitlathe {}\n\n{:<12}{:<13}{:<12}model\n", BITLATHE_VERSION, "device", "target", "processors"));
   for (const Json& device : report["devices"]) {
-    print(text("{:<11}{:<13}{:<12}{}\n", device.value("name", ""), device.value("target", ""),
+    print(text("{:<12}{:<13}{:<12}{}\n", device.value("name", ""), device.value("target", ""),
                device.value("processors", 0), device.value("model", "")));
   }
   print(text("\nformats    {}\ntargets    {}\ncache      {}\n", words(report["formats"]), words(report["targets"]),

@@ -8,7 +8,7 @@ namespace bitlathe::cli {
 namespace {
 
 void add_workload(CLI::App& command, WorkloadOptions& options) {
-  command.add_option("--device", options.device, "cpu or cuda:N [the best there is]");
+  command.add_option("--device", options.device, "cpu, cuda:N, hip:N, opencl:N or sycl [the best there is]");
   command.add_option("--format", options.format, "The weights' format")->capture_default_str();
   command.add_option("--group-size", options.group_size,
                      "Columns for each scale; 0 is a whole row [128, or the format's own]");
@@ -73,7 +73,7 @@ int run(int argc, char** argv) {
   added->add_option("file", for_compile.file, "A file in the tile language")->required();
   added->add_option("--target", for_compile.target, "Such as cuda:sm_90 or cpu:avx2")->required();
   added->add_option("--emit", for_compile.emit, "What to write")
-      ->transform(CLI::IsMember({"ir", "source", "binary"}, CLI::ignore_case))
+      ->transform(CLI::IsMember({"ir", "source", "binary", "spirv"}, CLI::ignore_case))
       ->capture_default_str();
   added->add_option("-o,--output", for_compile.output, "Where to write it [standard output]");
   added->add_option("--kernel", for_compile.kernel, "Which kernel, if the file has several");
@@ -85,7 +85,8 @@ int run(int argc, char** argv) {
   RunOptions for_run;
   added = command("run", "Compile an ONNX model, run it and time it", for_run, run_model);
   added->add_option("model", for_run.model, "An .onnx file")->required();
-  added->add_option("--device", for_run.device, "cpu, cuda:N, opencl:N or sim:sm_90")->capture_default_str();
+  added->add_option("--device", for_run.device, "cpu, cuda:N, hip:N, opencl:N, sycl or sim:sm_90")
+      ->capture_default_str();
   added->add_option("--weights", for_run.weights, "A format to round constant matrices to, such as int4");
   added->add_option("--dtype", for_run.dtype, "What float32 is stored and multiplied as")->capture_default_str();
   CLI::Option* inputs = added->add_option("--inputs", for_run.inputs, "A safetensors file of them [made-up ones]");

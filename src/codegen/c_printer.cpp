@@ -185,6 +185,45 @@ std::string CPrinter::swap_loop(const ir::Op& atomic, std::string_view swap) {
   return text("{}({}, {})", name, whole(atomic.operands[0]), whole(atomic.operands[1]));
 }
 
+std::string CPrinter::form_expression(const ir::Instruction& instruction,
+                                      const std::function<std::string(ir::Value)>& passed) {
+  return join(instruction.forms[0].pieces, "", [&](const ir::NativeForm::Piece& piece) {
+    return piece.text + (!piece.operand                            ? ""
+                         : piece.operand == ir::NativeForm::result ? "result"
+                                                                   : passed(*piece.operand));
+  });
+}
+
+std::string CPrinter::form_assembly(const ir::Instruction& instruction, std::string_view escaped,
+                                    const Binding& bound) {
+  const ir::NativeForm& form = instruction.forms[0];
+  std::vector<std::string> operands(instruction.body.yields.size());
+  std::map<ir::Value, std::size_t> positions;
+  if (!operands.empty()) positions = {{ir::NativeForm::result, 0}, {form.updates.value_or(ir::NativeForm::result), 0}};
+  std::string pattern;
+  bool touches_memory = false;
+  for (const auto& [words, value] : form.pieces) {
+    for (const char c : words)
+      pattern += escaped.find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
+    if (!value) continue;
+    if (positions.try_emplace(*value, operands.size()).second) {
+      const auto [constraint, given] = bound(kernel_->type(*value), whole(*value));
+      operands.push_back(text("\"{}\"({})", constraint, given));
+      touches_memory |= kernel_->type(*value).is_pointer() && instruction.effect != ir::Effect::hint;
+    }
+    pattern += text("%{}", positions[*value]);
+  }
+  const bool several = pattern.find_first_of(";\n") != std::string::npos;  // then the result may be written early
+  for (const ir::Value result : instruction.body.yields) {
+    operands[0] = text("\"{}{}{}\"(result)", form.updates ? "+" : "=", several ? dialect_.early : "",
+                       bound(kernel_->type(result), "result").first);
+  }
+  const std::size_t outputs = instruction.body.yields.size();
+  return text("__asm__{}({} : {} : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
+              join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
+              touches_memory ? " : \"memory\"" : "");
+}
+
 std::string CPrinter::cast(const ir::Op& op) {
   const ir::Type from = kernel_->type(op.operands[0]);
   const ir::Type to = kernel_->type(op.result.value_or(op.operands[0]));

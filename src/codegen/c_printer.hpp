@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ir/ir.hpp"
@@ -14,6 +16,7 @@ struct Dialect {
   std::string_view qualifiers;  // go before each helper function
   int line_size;                // a thread's larger arrays start at a multiple of it
   std::string_view long_integer = "long long";
+  std::string_view early = "&";  // marks a result that assembly writes before it has read all operands
 };
 
 // What the C-like targets share: names, scalar arithmetic and control flow.
@@ -55,6 +58,13 @@ class CPrinter {
   std::string printf_arguments(const ir::Op& print);
   // An atomic operation as a loop around `swap(place, expected, wanted)`, which returns the integer that it found.
   std::string swap_loop(const ir::Op& atomic, std::string_view swap);
+
+  // A native form that is an expression, with each operand as `passed` spells it.
+  std::string form_expression(const ir::Instruction& instruction, const std::function<std::string(ir::Value)>& passed);
+  // One that is assembly, in GNU's syntax. `escaped` are the signs that take a '%'. `bound` gives a constraint, and
+  // what goes with it, for a value of a type.
+  using Binding = std::function<std::pair<std::string, std::string>(ir::Type, const std::string& value)>;
+  std::string form_assembly(const ir::Instruction& instruction, std::string_view escaped, const Binding& bound);
 
   // A C string literal.
   static std::string quoted(std::string_view content);

@@ -1,4 +1,4 @@
-// Lowered IR -> source text that includes no header.
+// Lowered IR -> source text. Only SYCL's includes a header.
 #pragma once
 
 #include <array>
@@ -22,6 +22,13 @@ std::string cpu_source(const ir::Kernel& kernel, const std::string& symbol);
 // assertion that fails.
 std::string opencl_source(const ir::Kernel& kernel, const std::string& symbol);
 
+// The entry point takes the values of the kernel's parameters, and last where that number goes.
+std::string hip_source(const ir::Kernel& kernel, const std::string& symbol);
+
+// `symbol` is a function for the host. It takes a queue and the same, checks them, and submits the kernel. With
+// "_packed" after its name it has C's linkage, and takes the queue, an array of the values, the grid and the failure.
+std::string sycl_source(const ir::Kernel& kernel, const std::string& symbol);
+
 // An ASCII name as it is, and any other with its bytes in hexadecimal.
 std::string ascii_name(std::string_view name);
 
@@ -29,7 +36,7 @@ std::string ascii_name(std::string_view name);
 std::string symbol_of(const ir::Kernel& kernel);
 
 inline std::string source(const ir::Kernel& kernel, const Target& target) {
-  constexpr std::array printers{cuda_source, cpu_source, opencl_source};
+  constexpr std::array printers{cuda_source, cpu_source, opencl_source, hip_source, sycl_source};
   return printers.at(static_cast<int>(target.family))(kernel, symbol_of(kernel));
 }
 

@@ -114,40 +114,12 @@ class CpuPrinter final : public CPrinter {
   }
 
   std::string assembly(const ir::Instruction& instruction) override {
-    const ir::NativeForm& form = instruction.forms[0];
-    const bool is_arm = form.needs == "neon";
-    const char* vector_register = is_arm ? "w" : "v";
-    const auto constraint = [&](Type type) { return type.lanes > 1 || is_float(type.dtype) ? vector_register : "r"; };
-    const std::string_view special = is_arm ? "%" : "%{}|";
-    std::vector<std::string> operands;
-    std::map<ir::Value, std::size_t> positions;
-    std::string pattern;
-    bool touches_memory = false;
-    if (!instruction.body.yields.empty()) {
-      positions = {{ir::NativeForm::result, 0}, {form.updates.value_or(ir::NativeForm::result), 0}};
-      operands.emplace_back();
-    }
-    for (const auto& [words, value] : form.pieces) {
-      for (const char c : words)
-        pattern += special.find(c) == std::string_view::npos ? std::string(1, c) : text("%{}", c);
-      if (!value) continue;
-      if (positions.try_emplace(*value, operands.size()).second) {
-        const Type type = kernel().type(*value);
-        operands.push_back(type.is_pointer() ? text("\"m\"(*{})", whole(*value))
-                                             : text("\"{}\"({})", constraint(type), whole(*value)));
-        touches_memory |= type.is_pointer() && instruction.effect != ir::Effect::hint;
-      }
-      pattern += text("%{}", positions[*value]);
-    }
-    const bool several = pattern.find_first_of(";\n") != std::string::npos;  // then the result may be written early
-    for (const ir::Value result : instruction.body.yields) {
-      operands[0] =
-          text("\"{}{}{}\"(result)", form.updates ? "+" : "=", several ? "&" : "", constraint(kernel().type(result)));
-    }
-    const std::size_t outputs = instruction.body.yields.size();
-    return text("asm{}({} : {} : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
-                join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
-                touches_memory ? " : \"memory\"" : "");
+    const bool is_arm = instruction.forms[0].needs[0] == "neon";
+    return form_assembly(instruction, is_arm ? "%" : "%{}|", [&](Type type, const std::string& value) {
+      const char* vector_register = is_arm ? "w" : "v";
+      return type.is_pointer() ? std::pair("m", "*" + value)
+                               : std::pair(type.lanes > 1 || is_float(type.dtype) ? vector_register : "r", value);
+    });
   }
 
   int value_count_ = 0;

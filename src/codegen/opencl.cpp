@@ -1,8 +1,8 @@
-// OpenCL C 1.2, with no sub-groups and no arithmetic on halves.
+// OpenCL C 1.2. Only a kernel for Intel's GPUs has sub-groups, which are its warps.
 #include <algorithm>
 
-#include "codegen/c_printer.hpp"
 #include "codegen/codegen.hpp"
+#include "codegen/group_printer.hpp"
 #include "passes/uses.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
@@ -13,9 +13,7 @@ namespace {
 using ir::OpCode;
 using ir::Type;
 
-constexpr Dialect opencl_c{.qualifiers = "static inline", .line_size = 16, .long_integer = "long"};
-
-constexpr const char* full_barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)";
+constexpr Dialect opencl_c{.qualifiers = "static inline", .line_size = 16, .long_integer = "long", .early = ""};
 
 // Of a vector's lanes, and of what is in memory.
 constexpr std::array<std::string_view, dtype_count> lane_names{"uchar",  "char",  "uchar",  "short", "ushort",
@@ -26,17 +24,9 @@ std::string built_in(Type type) {
   return text("{}{}", lane_names.at(static_cast<int>(type.dtype)), type.lanes > 1 ? std::to_string(type.lanes) : "");
 }
 
-class OpenClPrinter final : public CPrinter {
+class OpenClPrinter final : public GroupPrinter {
  public:
-  explicit OpenClPrinter(const ir::Kernel& kernel) : CPrinter(kernel, opencl_c) {
-    walk(kernel.body, [&](const ir::Op& op) {
-      may_fail_ |= op.code == OpCode::assertion;
-      const bool is_fixed = op.code == OpCode::offset
-                                ? fixed_.contains(op.operands[0]) && kernel.info(op.operands[1]).constant
-                                : op.code == OpCode::allocate && kernel.type(*op.result).space == ir::Space::local;
-      if (is_fixed) fixed_.insert(*op.result);
-    });
-  }
+  explicit OpenClPrinter(const ir::Kernel& kernel) : GroupPrinter(kernel, opencl_c) {}
 
   std::string print(const std::string& symbol) {
     std::vector<std::string> parameters;
@@ -54,16 +44,16 @@ class OpenClPrinter final : public CPrinter {
       }
     }
     parameters.emplace_back("\n    __global int* failure");
-    if (kernel().shared_size > 0)
-      body += text("  __local uchar shared[{}] __attribute__((aligned(128)));\n", kernel().shared_size);
-    if (may_fail_) body += "  bool sound = true;\n  __local int stops;\n";
-    body += statements(kernel().body);
+    if (shared_bytes() > 0) body += text("  __local uchar shared[{}] __attribute__((aligned(128)));\n", shared_bytes());
+    body += block();
     // The hint keeps Intel's runtime from making vectors of threads, which takes it long and can crash it.
+    const bool has_warps = passes::has(kernel().body, [&](const ir::Op& op) { return is_for_a_warp(op); });
     return text(
-        "#pragma OPENCL FP_CONTRACT OFF\n{}\n__kernel __attribute__((reqd_work_group_size({}, 1, 1), "
-        "vec_type_hint(float4)))\n"
+        "#pragma OPENCL FP_CONTRACT OFF\n{}\n__kernel __attribute__((reqd_work_group_size({}, 1, 1), {}))\n"
         "void {}({}) {{\n{}}}\n",
-        definitions(), kernel().threads, symbol, join(parameters, ", "), body);
+        definitions(), kernel().threads,
+        has_warps ? text("intel_reqd_sub_group_size({})", kernel().warp_size) : "vec_type_hint(float4)", symbol,
+        join(parameters, ", "), body);
   }
 
  private:
@@ -115,27 +105,22 @@ class OpenClPrinter final : public CPrinter {
                 whole(op.operands[0]), whole(op.operands[1]));
   }
 
-  // A thread cannot leave while others wait for it at a barrier. So after a failed assertion it stops using memory, and
-  // leaves the loops that have no barrier. A `while` that has one, and so might never end, is left by all together.
-  std::string turn_start(const ir::Op& loop, std::string_view margin) override {
-    const auto has_barrier = [](const ir::Region& region) {
-      return passes::has(region, [](const ir::Op& op) { return op.code == OpCode::barrier; });
-    };
-    if (!may_fail_ || loop.unrolling == ir::Unrolling::full) return {};
-    if (std::ranges::none_of(loop.regions, has_barrier)) return text("{}  if (!sound) break;\n", margin);
-    if (loop.code == OpCode::for_loop) return {};
-    return text("{0}  {1};\n{0}  if (get_local_id(0) == 0) stops = *failure;\n{0}  {1};\n{0}  if (stops) return;\n",
-                margin, full_barrier);
+  std::string shuffle(const ir::Op& op, Type type) {
+    define("sub-group shuffle", "uint __attribute__((overloadable, convergent)) intel_sub_group_shuffle(uint, uint);");
+    const std::string name = text("shuffle_{}", built_in(type));
+    helper(name, "",
+           text(R"({0} {1}({0} value, int lane) {{
+  union {{ {0} value; uint words[{2}]; }} own = {{value}};
+  for (int i = 0; i < {2}; ++i) own.words[i] = intel_sub_group_shuffle(own.words[i], (uint)lane % {3});
+  return own.value;
+}})",
+                built_in(type), name, (type.size() + 3) / 4, kernel().warp_size));
+    return text("{}({}, {})", name, whole(op.operands[0]), whole(op.operands[1]));
   }
 
-  // Variables and the elements that constants name are safe.
-  std::string guarded(const ir::Op& op, const std::string& access) {
-    if (!may_fail_ || fixed_.contains(op.operands[0])) return access;
-    return op.result ? text("sound ? {} : ({})0", access, type_name(kernel().type(*op.result)))
-                     : "if (sound) " + access;
-  }
+  std::string compare_and_swap() override { return "atomic_cmpxchg"; }
 
-  std::string special(const ir::Op& op) override {
+  std::string own(const ir::Op& op) override {
     const Type type = op.result ? kernel().type(*op.result) : Type{};
     switch (op.code) {
       case OpCode::cast: return cast(op, type);
@@ -146,32 +131,36 @@ class OpenClPrinter final : public CPrinter {
       case OpCode::extract: return text("{}.s{:x}", operand(op.operands[0]), op.number);
       case OpCode::thread_index: return "(int)get_local_id(0)";
       case OpCode::block_index: return text("(int)get_group_id({})", op.number);
-      case OpCode::allocate: return text("({})(shared + {})", type_name(type), shared_offset(op));
-      case OpCode::load: return guarded(op, pointee(op.operands[0]));
-      case OpCode::store: return guarded(op, text("{} = {}", pointee(op.operands[0]), whole(op.operands[1])));
-      case OpCode::atomic: return guarded(op, atomic(op, type.dtype));
+      case OpCode::atomic: return atomic(op, type.dtype);
       case OpCode::print: return text("printf({})", printf_arguments(op));
-      case OpCode::assertion:
-        return text("if (sound && !{}) sound = false, atomic_cmpxchg(failure, 0, {})", operand(op.operands[0]),
-                    ++assertion_count_);
-      case OpCode::barrier: return full_barrier;
+      case OpCode::shuffle: return shuffle(op, type);
+      case OpCode::sync_warp:
+        define("sub-group barrier",
+               "void __attribute__((overloadable, convergent)) sub_group_barrier(cl_mem_fence_flags);");
+        return "sub_group_barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)";
+      case OpCode::barrier: return "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)";
       default: throw compile_error(op.where, text("OpenCL has no '{}'", name_of(op.code)));
     }
   }
 
-  // Its native form is an expression.
-  std::string assembly(const ir::Instruction& instruction) override {
-    return (instruction.body.yields.empty() ? "" : "result = ") +
-           join(instruction.forms[0].pieces, "", [&](const ir::NativeForm::Piece& piece) {
-             return piece.text + (!piece.operand                            ? ""
-                                  : piece.operand == ir::NativeForm::result ? "result"
-                                                                            : whole(*piece.operand));
-           });
+  // Intel's compiler has the functions of cl_intel_subgroup_matrix_multiply_accumulate, but may not declare them.
+  void declare_what_is_needed(const ir::NativeForm& form) {
+    if (std::ranges::count(form.needs, "fp16") > 0) define("halves", "#pragma OPENCL EXTENSION cl_khr_fp16 : enable");
+    for (const char* kind : {"f16", "bf16"}) {
+      const std::string name = text("intel_sub_group_{0}_{0}_matrix_mad_k16", kind);
+      if (form.pieces[0].text.find(name) == std::string::npos) continue;
+      define(name, text("float8 __attribute__((overloadable, convergent)) {}({}8, int8, float8);", name,
+                        kernel().warp_size == 8 ? "int" : "short"));
+    }
   }
 
-  bool may_fail_ = false;
-  std::set<ir::Value> fixed_;
-  int assertion_count_ = 0;
+  std::string assembly(const ir::Instruction& instruction) override {
+    if (!instruction.forms[0].is_expression)
+      return form_assembly(instruction, "%", [](Type, const std::string& value) { return std::pair("rw", value); });
+    declare_what_is_needed(instruction.forms[0]);
+    return (instruction.body.yields.empty() ? "" : "result = ") +
+           form_expression(instruction, [&](ir::Value value) { return whole(value); });
+  }
 };
 
 }  // namespace

@@ -19,8 +19,6 @@
 
 namespace bitlathe::ir {
 
-inline constexpr int warp_size = 32;
-
 // One lane of a number: its bit pattern, padded with zeros.
 using Bits = std::uint64_t;
 
@@ -189,7 +187,7 @@ enum class Effect : std::uint8_t {
   mma_wait,
 };
 
-// Assembly for targets that have the feature `needs`.
+// Assembly for targets that have all the features of `needs`.
 struct NativeForm {
   struct Piece {
     std::string text;
@@ -197,15 +195,16 @@ struct NativeForm {
   };
   static constexpr Value result{-1};
 
-  std::string needs;
+  std::vector<std::string> needs;
   std::vector<Piece> pieces = {};
   std::optional<Value> updates = {};  // the argument whose registers the result takes over
+  bool is_expression = false;         // of the target's C, and not assembly
 };
 
 // A library entry, specialized for its operands' types and its constants.
 struct Instruction {
   std::string name;
-  bool whole_warp = false;  // all 32 lanes must run it together
+  bool whole_warp = false;  // all its lanes must run it together
   Effect effect = Effect::none;
   int pending = 0;
   bool pure = false;
@@ -249,6 +248,7 @@ struct Kernel {
   Region setup = {};  // runs on the host at each launch: checks the arguments and yields the grid's three extents
   Region body = {};   // runs on each thread
   int threads = 1;
+  int warp_size = 32;
   int resident = 0;  // blocks that must fit on a multiprocessor together; 0 leaves that to its compiler
   int cluster = 1;   // blocks along the grid's first axis that can reach each other's shared memory
   std::map<std::string, bool> ran_native = {};  // for each instruction that it calls, once they are selected

@@ -59,7 +59,7 @@ class Printer {
     const Instruction& instruction = kernel_->instructions[index];
     printed_.insert(index);
     out_ += text("\n  instruction {}.{}", instruction.name, index);
-    for (const NativeForm& form : instruction.forms) out_ += text(" [{}]", form.needs);
+    for (const NativeForm& form : instruction.forms) out_ += text(" [{}]", form.needs.back());
     print_region(instruction.body, 1);
   }
 

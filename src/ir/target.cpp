@@ -15,6 +15,16 @@ Target gpu(int version, std::int64_t shared_kib) {
   return target;
 }
 
+Target amd(std::string card, std::string unit, int warp_size) {
+  return {"hip:" + card, Family::hip, {"warps", "amd", std::move(unit), std::move(card)}, 16, 64 << 10, {}, warp_size};
+}
+
+// "dpas" lays data out for that instruction, and "xe" says that the hardware is really there.
+Target intel(std::string card, int warp_size) {
+  return {"intel:" + card, Family::opencl, {"warps", "opencl", "fp16", "dpas", "xe", std::move(card)}, 16, 64 << 10, {},
+          warp_size};
+}
+
 Target cpu(std::string_view name, int vector_size, std::vector<std::string> features, std::vector<std::string> flags) {
   return {text("cpu:{}", name), Family::cpu, std::move(features), vector_size, 1 << 20, std::move(flags)};
 }
@@ -22,6 +32,10 @@ Target cpu(std::string_view name, int vector_size, std::vector<std::string> feat
 }  // namespace
 
 bool Target::has(std::string_view feature) const { return std::ranges::find(features, feature) != features.end(); }
+
+bool Target::has_all(std::span<const std::string> wanted) const {
+  return std::ranges::all_of(wanted, [&](const std::string& feature) { return has(feature); });
+}
 
 std::span<const Target> all_targets() {
   static const std::vector<std::string> avx512_flags{"-mavx512f",    "-mavx512bw", "-mavx512dq", "-mavx512vl",
@@ -35,6 +49,12 @@ std::span<const Target> all_targets() {
       gpu(120, 99),
       {"opencl", Family::opencl, {"opencl"}, 16, 256 << 10},
       {"spirv", Family::opencl, {"opencl", "spirv"}, 16, 256 << 10},
+      intel("dg2", 8),
+      intel("pvc", 16),
+      amd("gfx90a", "mfma", 64),
+      amd("gfx942", "mfma", 64),
+      amd("gfx1100", "wmma", 32),
+      {"sycl", Family::sycl, {"sycl"}, 16, 256 << 10},
       cpu("scalar", 16, {}, {}),
       cpu("avx2", 32, {"avx2"}, {"-mavx2", "-mfma", "-mf16c"}),
       cpu("avxvnni", 32, {"avx2", "avxvnni"}, {"-mavx2", "-mfma", "-mf16c", "-mavxvnni"}),

@@ -8,7 +8,7 @@
 
 namespace bitlathe {
 
-enum class Family : std::uint8_t { cuda, cpu, opencl };
+enum class Family : std::uint8_t { cuda, cpu, opencl, hip, sycl };
 
 // What a kernel is compiled for.
 struct Target {
@@ -18,9 +18,11 @@ struct Target {
   int vector_size = 16;                    // bytes in the widest register or load
   std::int64_t shared_limit = 0;           // bytes of shared memory that one block may have
   std::vector<std::string> flags = {};     // for the C++ compiler, on a CPU
+  int warp_size = 32;                      // lanes, if it has the feature "warps"
   bool simulated = false;
 
   [[nodiscard]] bool has(std::string_view feature) const;
+  [[nodiscard]] bool has_all(std::span<const std::string> wanted) const;
   [[nodiscard]] std::string architecture() const {
     return name.substr(name.find(':') + 1) + (has("sm_90a") ? "a" : "");
   }

@@ -113,7 +113,7 @@ class Elaborator {
   // instructions.cpp
   Object call_instruction(const Function& function, const Objects& values);
   Object translate_ptx(ir::Type result);  // of the form that was added last
-  void add_native_form(const std::string& pattern, const std::string& needs, const std::optional<Object>& updates);
+  void add_native_form(ir::NativeForm form, const std::string& pattern, const std::optional<Object>& updates);
 
   // statements.cpp
   enum class Flow : std::uint8_t { next, returned, broke, continued };

@@ -71,7 +71,7 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
 }
 
 // In the pattern, {name} is an operand or a constant, {result} is the result, and doubled braces are braces.
-void Elaborator::add_native_form(const std::string& pattern, const std::string& needs,
+void Elaborator::add_native_form(ir::NativeForm form, const std::string& pattern,
                                  const std::optional<Object>& updates) {
   if (instruction_ == nullptr) throw error("assembly belongs in a function marked @T.instruction");
   const auto argument = [&](const Object& object) {
@@ -79,7 +79,7 @@ void Elaborator::add_native_form(const std::string& pattern, const std::string& 
     if (operand && std::ranges::count(instruction_->body.arguments, *operand) > 0) return *operand;
     throw error("assembly can only use the instruction's own operands, not {}", describe(object));
   };
-  ir::NativeForm form{needs, {{}}};
+  form.pieces.emplace_back();
   if (updates && !updates->is_none()) form.updates = argument(*updates);
   for (std::size_t at = 0; at < pattern.size(); ++at) {
     const char c = pattern[at];

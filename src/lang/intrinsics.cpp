@@ -209,25 +209,44 @@ Object instruction(Elaborator& elaborator, Arguments& options) {
                        [mark](Elaborator& e, Arguments& arguments) { return mark(e, arguments.next("function")); }});
 }
 
-// `needs` is a feature of one family's targets, and so picks the family too.
-void add_assembler(Scope& scope, const std::string& name, Family family, const std::string& baseline) {
-  add_builtin(scope, name, [family, baseline](Elaborator& e, Arguments& arguments) {
+// A language that native forms are written in.
+struct Assembler {
+  const char* name;
+  const char* baseline;  // the feature of all targets that take it
+  bool is_expression = false;
+};
+
+constexpr std::array<Assembler, 8> assemblers{{{"ptx", "sm_80"},
+                                               {"amdgcn", "amd"},
+                                               {"visa", "xe"},
+                                               {"x86", "avx2"},
+                                               {"arm", "neon"},
+                                               {"hip", "amd", true},
+                                               {"opencl", "opencl", true},
+                                               {"sycl", "sycl", true}}};
+
+void add_assembler(Scope& scope, const Assembler& assembler) {
+  add_builtin(scope, assembler.name, [assembler](Elaborator& e, Arguments& arguments) {
+    const std::string baseline = assembler.baseline;
     const std::string pattern = e.expect<std::string>(arguments.next("pattern"), "a string");
     const std::string needs =
         e.expect<std::string>(arguments.optional("needs").value_or(Object{baseline}), "a feature's name");
     if (std::ranges::none_of(all_targets(),
-                             [&](const Target& target) { return target.family == family && target.has(needs); })) {
+                             [&](const Target& target) { return target.has(baseline) && target.has(needs); })) {
       throw e.error("no target of this kind has the feature '{}'", needs);
     }
-    e.add_native_form(pattern, needs, arguments.optional("updates"));
-    const std::optional<Object> returns = family == Family::cuda ? arguments.optional("returns") : std::nullopt;
+    e.add_native_form({.needs = {baseline, needs}, .is_expression = assembler.is_expression}, pattern,
+                      arguments.optional("updates"));
+    const std::optional<Object> returns = baseline == "sm_80" ? arguments.optional("returns") : std::nullopt;
     return returns ? e.translate_ptx(e.expect<ir::Type>(*returns, "a type such as T.uint32")) : Object{};
   });
 }
 
 Object target_object(Elaborator& elaborator) {
   Scope& target = elaborator.new_scope(Scope::Kind::instance, "T.target");
-  target.names = {{"is_gpu", {elaborator.target->family != Family::cpu}},
+  target.names = {{"name", {elaborator.target->name}},
+                  {"warp_size", whole(elaborator.target->warp_size)},
+                  {"is_gpu", {elaborator.target->family != Family::cpu}},
                   {"vector_size", whole(elaborator.target->vector_size)}};
   add_builtin(target, "has", [](Elaborator& e, Arguments& arguments) {
     return Object{e.target->has(e.expect<std::string>(arguments.next("feature"), "a feature's name"))};
@@ -257,7 +276,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
     return whole(e.kernel.threads);
   });
   add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) {
-    return e.binary("%", thread_index(e, arguments), whole(ir::warp_size));
+    return e.binary("%", thread_index(e, arguments), whole(e.target->warp_size));
   });
   add_builtin(scope, "unroll",
               [](Elaborator& e, Arguments& arguments) { return e.tuple(e.items_of(make_range(e, arguments))); });
@@ -295,10 +314,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
     add_synchronization(scope, code);
 
   add_builtin(scope, "instruction", instruction);
-  add_assembler(scope, "ptx", Family::cuda, "sm_80");
-  add_assembler(scope, "opencl", Family::opencl, "opencl");
-  add_assembler(scope, "x86", Family::cpu, "avx2");
-  add_assembler(scope, "arm", Family::cpu, "neon");
+  for (const Assembler& assembler : assemblers) add_assembler(scope, assembler);
 }
 
 }  // namespace bitlathe::lang

@@ -150,6 +150,7 @@ const Function& Elaborator::find_kernel(const Program& program, std::string_view
 
 void Elaborator::compile(const Function& function, const Constants& constants) {
   kernel.name = function.node->text;
+  kernel.warp_size = target->warp_size;
   builder.where = {function.file, function.node->offset};
   Constants unused = constants;
   Objects values;

@@ -183,11 +183,11 @@ Object Elaborator::subscript(const Object& object, const Object& index) {
     const bool whole_chunks = target->family == Family::cuda && lanes > 0 && lanes % 4 == 0 && type->size() == 4;
     if ((!is_power_of_two(lanes) && !whole_chunks) || lanes > max_lanes) {
       throw error(
-          "a vector's length is a power of two up to {} (or on a GPU, for 32-bit lanes, a multiple of 4), not {}",
+          "a vector's length is a power of two up to {} (or on CUDA, for 32-bit lanes, a multiple of 4), not {}",
           max_lanes, lanes);
     }
-    if (target->family == Family::opencl && lanes > 16)
-      throw error("a vector on OpenCL has up to 16 lanes, not {}", lanes);
+    if ((target->family == Family::opencl || target->family == Family::sycl) && lanes > 16)
+      throw error("a vector on {} has up to 16 lanes, not {}", target->name, lanes);
     return {ir::Type{type->dtype, static_cast<int>(lanes)}};
   }
   if (const auto* annotation = object.get<Annotation>();

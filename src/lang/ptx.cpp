@@ -257,7 +257,7 @@ class Translation {
 // Where the form itself will run it may have any opcodes, and so any effects.
 Object Elaborator::translate_ptx(ir::Type result) {
   const ir::NativeForm form = instruction_->forms.back();
-  if (target->simulated || !target->has(form.needs)) return Translation(*this, form, result).run();
+  if (target->simulated || !target->has_all(form.needs)) return Translation(*this, form, result).run();
   instruction_->is_opaque = true;
   return call({result}, {whole(0)});
 }

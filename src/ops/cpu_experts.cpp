@@ -5,32 +5,11 @@
 #include "ops/experts.hpp"
 #include "ops/matmul.hpp"
 #include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
-
-double entry_of(const ArrayView& matrix, std::int64_t number) {
-  const std::int64_t column = number % matrix.shape[1];
-  return load_number(row_address(matrix, number / matrix.shape[1]) + column * matrix.strides[1] * size_of(matrix.dtype),
-                     matrix.dtype);
-}
-
-std::vector<std::vector<std::int64_t>> pairs_by_expert(const ExpertsCall& call) {
-  const std::int64_t experts = call.weight->shape[0];
-  std::vector<std::vector<std::int64_t>> pairs(experts);
-  for (std::int64_t pair = 0; pair < call.pairs(); ++pair) {
-    const double id = entry_of(call.ids, pair);
-    if (id < 0 || id >= static_cast<double>(experts)) {
-      throw value_error("expert_ids[{}, {}] is {}, but the experts are 0 to {}", pair / call.ids.shape[1],
-                        pair % call.ids.shape[1], id, experts - 1);
-    }
-    pairs[static_cast<std::size_t>(id)].push_back(pair);
-  }
-  return pairs;
-}
 
 Array rows_for(const ExpertsCall& call, const ArrayView& x, const std::vector<std::int64_t>& pairs) {
   const std::int64_t size = x.shape.back() * size_of(x.dtype);
@@ -50,17 +29,23 @@ void experts_on_cpu(const ExpertsCall& call) {
   const std::int64_t rows = weight.rows();
   const Array x = call.x.strides.back() == 1 ? Array{call.x, nullptr} : dense_copy(call.x);
   const Array parts = new_array(*weight.device, DType::float32, {call.pairs(), rows});
-  const auto multiply = weight.device->facts.target.family == Family::cpu ? matmul_on_cpu : matmul_portably;
   const MatmulOptions options{.activations = call.options->activations};
   std::vector<std::int64_t> places(call.pairs());
   std::int64_t done = 0;
-  for (std::int64_t expert = -1; const std::vector<std::int64_t>& pairs : pairs_by_expert(call)) {
+  for (std::int64_t expert = -1; const std::vector<std::int64_t>& pairs : pairs_by_expert(call.ids, weight.shape[0])) {
     ++expert;
     if (pairs.empty()) continue;
     const Array own = rows_for(call, x.view, pairs);
     const ArrayView sums = slice(parts.view, done, std::ssize(pairs));
-    const std::optional<ArrayView> bias = call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt;
-    multiply({{&own.view, 1}, {&sums, 1}, sums.shape[0], &weight, bias, std::nullopt, &options, false, expert});
+    matmul_on_cpu({{&own.view, 1},
+                   {&sums, 1},
+                   sums.shape[0],
+                   &weight,
+                   call.bias_of(expert),
+                   std::nullopt,
+                   &options,
+                   false,
+                   expert});
     for (const std::int64_t pair : pairs) places[pair] = done++;
   }
   const std::int64_t addends = call.pairs() / call.y.shape[0];

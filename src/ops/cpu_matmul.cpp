@@ -115,9 +115,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 }  // namespace
 
 void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
-  const auto request = [&] { return cpu_narrow_request(y.dtype); };
-  const bool is_here = weight.device->facts.target.family == Family::cpu;
-  (is_here ? weight.executable(variant(CpuStage::narrow, y.dtype), request) : device_named("cpu").executable(request()))
+  weight.executable(variant(CpuStage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
       .run({sums, y}, nullptr);
 }
 

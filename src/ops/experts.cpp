@@ -37,6 +37,30 @@ std::optional<ArrayView> shaped(std::string_view name, const std::optional<Array
 
 }  // namespace
 
+double entry_of(const ArrayView& matrix, std::int64_t number) {
+  const std::int64_t column = number % matrix.shape[1];
+  return load_number(row_address(matrix, number / matrix.shape[1]) + column * matrix.strides[1] * size_of(matrix.dtype),
+                     matrix.dtype);
+}
+
+std::vector<std::vector<std::int64_t>> pairs_by_expert(const ArrayView& ids, std::int64_t experts) {
+  std::vector<std::vector<std::int64_t>> pairs(experts);
+  for (std::int64_t pair = 0; pair < element_count(ids.shape); ++pair) {
+    const double id = entry_of(ids, pair);
+    if (id < 0 || id >= static_cast<double>(experts)) {
+      throw value_error("expert_ids[{}, {}] is {}, but the experts are 0 to {}", pair / ids.shape[1],
+                        pair % ids.shape[1], id, experts - 1);
+    }
+    pairs[static_cast<std::size_t>(id)].push_back(pair);
+  }
+  return pairs;
+}
+
+std::optional<ArrayView> ExpertsCall::bias_of(std::int64_t expert) const {
+  if (!bias) return std::nullopt;
+  return ArrayView{slice(*bias, expert, 1).data, bias->dtype, {bias->shape[1]}, {bias->strides[1]}, bias->device};
+}
+
 void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
              const ExpertsOptions& options, const GpuPlan* plan) {
   const PackedWeight& weight = w.packed();
@@ -55,7 +79,7 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
   }
   const bool on_gpu = device.facts.target.family == Family::cuda;
   if (options.activations && (on_gpu || options.activations != Activations::int8))
-    throw value_error("experts take activations='int8' on cpu and opencl alone, and no other kind");
+    throw value_error("experts take activations='int8' on any device but CUDA, and no other kind");
   const std::int64_t rows = weight.rows();
   const Shape shape = options.routing_weights ? Shape{tokens, rows} : Shape{tokens, top_k, rows};
   const ExpertsCall call{&weight,
@@ -73,7 +97,8 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
   for (const std::optional<ArrayView>& input : {{x}, {ids}, call.routing_weights, call.bias}) {
     if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
   }
-  on_gpu ? experts_on_gpu(call, plan) : experts_on_cpu(call);
+  if (on_gpu) return experts_on_gpu(call, plan);
+  device.facts.target.family == Family::cpu ? experts_on_cpu(call) : experts_portably(call);
 }
 
 void experts(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,

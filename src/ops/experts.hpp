@@ -20,9 +20,15 @@ struct ExpertsCall {
   const ExpertsOptions* options;
 
   [[nodiscard]] std::int64_t pairs() const { return ids.shape[0] * ids.shape[1]; }
+  [[nodiscard]] std::optional<ArrayView> bias_of(std::int64_t expert) const;
 };
 
+// Of a matrix on the host, counted row by row.
+double entry_of(const ArrayView& matrix, std::int64_t number);
+std::vector<std::vector<std::int64_t>> pairs_by_expert(const ArrayView& ids, std::int64_t experts);
+
 void experts_on_cpu(const ExpertsCall& call);
+void experts_portably(const ExpertsCall& call);
 void experts_on_gpu(const ExpertsCall& call, const GpuPlan* plan);
 
 // For tests and benchmarks: the plans for so many pairs, best first, and a call that uses a given one.

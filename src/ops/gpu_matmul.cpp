@@ -24,7 +24,8 @@ bool multiplies_natively(const PackedWeight& weight, Activations levels) {
   const Target& target = weight.device->facts.target;
   const int signed_bits = format.bits + (format.bias > 0 && !weight.scheme.tables[zero_table] ? 0 : 1);
   const bool is_integer = format.kind == Kind::integer;
-  if (is_shifted(weight.scheme) || weight.packing.span < weight.packing.tile_columns) return false;
+  if (!target.has("sm_80") || is_shifted(weight.scheme) || weight.packing.span < weight.packing.tile_columns)
+    return false;
   if (levels == Activations::int8) return is_integer && signed_bits <= 8;
   if (levels == Activations::int4) return is_integer && signed_bits <= 4 && !target.has("sm_90");
   const bool is_small_float = format.kind == Kind::floating && weight.magnitudes.finite && format.exponent_bits <= 4 &&
@@ -94,14 +95,16 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
                                        term.value_or(-1), segment_of(y.shape[0]), flags);
   const Executable& kernel =
       given != nullptr ? weight.device->executable(request()) : weight.executable(number, request);
+  const std::optional<PackedWeight::Expert> own =
+      weight.shape.size() == 3 ? std::optional(weight.expert(call.expert)) : std::nullopt;
   const std::array<Argument, 10> arguments{x,
-                                           {weight.words, true},
-                                           {weight.records, true},
-                                           {weight.global_scales, true},
+                                           {own ? own->words : weight.words, true},
+                                           {own ? own->records : weight.records, true},
+                                           {own ? own->global_scales : weight.global_scales, true},
                                            {weight.values, true},
                                            x_scales,
                                            bias,
-                                           y,
+                                           Argument::output(y),
                                            weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
                                            std::int64_t{weight.device->facts.processors}};
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()),
@@ -122,7 +125,7 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
   weight
       .executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
                   [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
-      .run({parts.view, call.bias, y}, call.options->stream);
+      .run({parts.view, call.bias, Argument::output(y)}, call.options->stream);
 }
 
 // As many tokens at a time as the workspace allows.
@@ -140,6 +143,8 @@ void multiply_terms_in_runs(const MatmulCall& call, const ArrayView& x, const Ar
 
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
                                bool batch_invariant) {
+  if (weight.device->facts.target.family != Family::cuda)
+    return {unit_plan(gpu_problem(weight, tokens, x, y, batch_invariant))};
   std::vector<GpuPlan> plans = gpu_plans(gpu_problem(weight, tokens, x, y, batch_invariant));
   if (const std::optional<GpuPlan> tuned = tuned_plan(tuning_key(weight, segment_of(tokens)));
       tuned && size_of(x) > 1) {
@@ -166,8 +171,10 @@ void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {
     return;
   }
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
-  const bool in_place = terms == 1 && call.xs.size() == 1 && !call.overlapping && !call.weight->packing.reordered &&
-                        is_chunked(call.xs[0]);
+  const bool is_whole =
+      call.weight->device->facts.target.family == Family::cuda || call.xs[0].shape[1] == call.weight->columns.shape[0];
+  const bool in_place = is_whole && terms == 1 && call.xs.size() == 1 && !call.overlapping &&
+                        !call.weight->packing.reordered && is_chunked(call.xs[0]);
   const Array x = in_place ? Array{call.xs[0], nullptr} : staged(*call.weight, call.xs, terms, call.options->stream);
   std::int64_t first = 0;
   for (const ArrayView& y : call.ys) {

@@ -172,6 +172,18 @@ std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& proble
 
 }  // namespace
 
+// No such card has timed these. A tile of sums is as large as the registers allow.
+GpuPlan unit_plan(const GpuProblem& problem) {
+  const bool is_intel = problem.target->has("dpas");
+  const bool has_room = problem.target->has("mfma") && records_in_tile(*problem.packing) <= 2;
+  const int most = has_room ? 64 : is_intel && (problem.heavy || problem.x == DType::bfloat16) ? 16 : 32;
+  const int tokens = std::clamp(1 << problem.segment, is_intel ? 8 : 16, most);
+  if (problem.segment > 4 || problem.batch_invariant)
+    return {GpuPlan::units, tokens, 4, 1, is_intel || problem.heavy ? 1 : 2};
+  const auto parts = std::bit_floor<std::uint64_t>(std::min<std::int64_t>(problem.packing->k_tiles, 8));
+  return {GpuPlan::units, tokens, 1, static_cast<int>(parts), 1};
+}
+
 int segment_of(std::int64_t m) {
   return std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(m - 1))), last_segment);
 }

@@ -11,9 +11,10 @@
 
 namespace bitlathe {
 
-// The constants of kernels/gpu_matmul.py, which has the first two kinds of kernel, and of kernels/hopper_matmul.py.
+// The constants of kernels/gpu_matmul.py, which has the first two kinds of kernel, of hopper_matmul.py, which has the
+// next two, and of unit_matmul.py.
 struct GpuPlan {
-  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups, streaming };
+  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups, streaming, units };
 
   int kernel = few_tokens;
   int tokens = 1;  // for each block
@@ -57,6 +58,9 @@ struct GpuProblem {
 
 // Best first.
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
+
+// The only one for the matrix units of AMD and Intel.
+GpuPlan unit_plan(const GpuProblem& problem);
 
 // For one token and several jobs in each block, best first. Their rings are short, as nothing fills them ahead of time.
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem);

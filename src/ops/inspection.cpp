@@ -17,9 +17,10 @@ std::map<std::string, ir::Tile> fragments_of(const ir::Kernel& kernel) {
   return fragments;
 }
 
-// A CPU's binary has no figures, and may need a compiler for another processor.
+// Other binaries have no figures, and may need a compiler for another processor.
 Inspection inspection_of(const ir::Kernel& kernel, const Target& target) {
-  const Binary binary = target.family == Family::cuda ? binary_of(kernel, target) : Binary{};
+  const Binary binary =
+      target.family == Family::cuda || target.family == Family::hip ? binary_of(kernel, target) : Binary{};
   return {ir::print(kernel),   codegen::source(kernel, target),
           kernel.threads,      kernel.shared_size,
           binary.registers,    binary.spilled_bytes,

@@ -20,7 +20,7 @@ bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
 void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device& device) {
   if (!activations) return;
   const std::string_view name = activation_names.at(static_cast<int>(*activations));
-  if (activations != Activations::int8 && device.facts.target.family != Family::cuda)
+  if (activations != Activations::int8 && !device.facts.target.has("warps"))
     throw value_error("activations is '{}', but on {} it must be None or 'int8'", name, device.facts.name);
   if (is_eight_bit(x.dtype) && name_of(x.dtype) != name)
     throw value_error("activations is '{}', but x is already {}", name, name_of(x.dtype));
@@ -71,7 +71,7 @@ ArrayView operand(std::string_view name, const ArrayView& given, const Device& d
                       takes);
   }
   if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
-  if (device.facts.target.family != Family::cuda) others = {};
+  if (!device.facts.target.has("warps")) others = {};
   if (std::ranges::count(others, view.dtype) > 0) return view;
   throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
                    device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
@@ -91,6 +91,12 @@ Activations activations_named(std::string_view name) {
   const auto* found = std::ranges::find(activation_names, dtype ? name_of(*dtype) : word);
   if (found != activation_names.end()) return static_cast<Activations>(found - activation_names.begin());
   throw value_error("activations is '{}' but must be None, 'int8', 'e4m3' or 'int4'", name);
+}
+
+void run_matmul(const MatmulCall& call, const GpuPlan* plan) {
+  const Target& target = call.weight->device->facts.target;
+  if (target.has("warps")) return matmul_on_gpu(call, plan);
+  target.family == Family::cpu ? matmul_on_cpu(call) : matmul_portably(call);
 }
 
 void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
@@ -127,11 +133,7 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
   const std::vector<ArrayView> xs = as_matrices(x);
   const std::vector<ArrayView> ys = as_matrices(y);
   const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};
-  switch (device.facts.target.family) {
-    case Family::cuda: return matmul_on_gpu(call, plan);
-    case Family::cpu: return matmul_on_cpu(call);
-    case Family::opencl: return matmul_portably(call);
-  }
+  run_matmul(call, plan);
 }
 
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options) {

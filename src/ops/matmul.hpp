@@ -19,7 +19,7 @@ struct MatmulCall {
   std::optional<ArrayView> x_scales;  // [tokens]
   const MatmulOptions* options;
   bool overlapping;         // y may overwrite x
-  std::int64_t expert = 0;  // of a stack, but not on CUDA; then the bias is [1, N]
+  std::int64_t expert = 0;  // of a stack, but not on CUDA
 };
 
 // The array, checked to be floats on the weight's device. `others` are the types that a GPU takes beside the usual
@@ -32,6 +32,8 @@ Activations activations_named(std::string_view name);
 
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
 
+// On whichever of the next three suits the weight's device.
+void run_matmul(const MatmulCall& call, const GpuPlan* plan = nullptr);
 void matmul_portably(const MatmulCall& call);
 void matmul_on_cpu(const MatmulCall& call);
 void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y);  // float32 to y's type

@@ -39,7 +39,7 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
 PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device)
     : shape(std::move(given_shape)),
       scheme(std::move(given_scheme)),
-      packing(scheme, given_device.facts.target.family),
+      packing(scheme, given_device.facts.target),
       levels(decoding_to_levels(scheme.format)),
       device(&given_device) {
   const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
@@ -70,6 +70,13 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
 
 std::int64_t PackedWeight::tile_of(std::int64_t row) const {
   return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
+}
+
+PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
+  const std::int64_t tiles = tile_of(rows());
+  const std::int64_t scales = scheme.has_global_scale ? tiles * tile_rows : 0;
+  return {slice(words, number * tiles, tiles), slice(records, number * tiles, tiles),
+          slice(global_scales, number * scales, scales)};
 }
 
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {

@@ -47,6 +47,14 @@ struct PackedWeight {
   [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
   [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
 
+  // The arrays of one matrix of a stack.
+  struct Expert {
+    ArrayView words;
+    ArrayView records;
+    ArrayView global_scales;
+  };
+  [[nodiscard]] Expert expert(std::int64_t number) const;
+
   Shape shape;
   Scheme scheme;
   Packing packing;

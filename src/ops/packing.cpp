@@ -20,8 +20,9 @@ std::vector<std::int64_t> group_starts(const Scheme& scheme) {
 
 }  // namespace
 
-Packing::Packing(const Scheme& scheme, Family family)
-    : tile_columns(family == Family::cuda ? 128 : 32), tile_words(tile_rows * tile_columns * scheme.format.bits / 32) {
+Packing::Packing(const Scheme& scheme, const Target& target)
+    : tile_columns(target.has("sm_80") || target.has("mfma") ? 128 : 32),
+      tile_words(tile_rows * tile_columns * scheme.format.bits / 32) {
   const std::vector<std::int64_t> starts = group_starts(scheme);
   k_tiles = ceil_div(starts.back(), tile_columns);
   for (std::int64_t group = 1; group < scheme.groups; ++group) span = std::gcd(span, starts[group]);

@@ -18,7 +18,7 @@ inline constexpr std::int64_t longest_int32_sum = 1 << 16;
 struct Packing {
   static constexpr std::int64_t whole_row = 1 << 30;
 
-  Packing(const Scheme& scheme, Family family);
+  Packing(const Scheme& scheme, const Target& target);
 
   // For each packed column, the one that goes there, or -1.
   [[nodiscard]] std::vector<std::int32_t> source_columns(const Scheme& scheme) const;

@@ -36,27 +36,23 @@ void matmul_portably(const MatmulCall& call) {
         .run({x, weight.columns, slice(staged.view, first, x.shape[0])}, stream);
     first += x.shape[0];
   }
-  const std::int64_t tiles = weight.tile_of(weight.rows());
-  const std::int64_t rows = tiles * tile_rows;
+  const std::int64_t rows = weight.tile_of(weight.rows()) * tile_rows;
   const Array sums = scratch_array(*weight.device, DType::float32, {call.tokens, rows}, stream);
-  const ArrayView global_scales =
-      weight.scheme.has_global_scale ? slice(weight.global_scales, call.expert * rows, rows) : weight.global_scales;
-  std::optional<ArrayView> bias = call.bias;
-  if (bias) bias = {bias->data, bias->dtype, {weight.rows()}, {bias->strides.back()}};
+  const PackedWeight::Expert own = weight.expert(call.expert);
   const int tokens = call.tokens == 1 ? 1 : tokens_together;
   weight
       .executable(variant(PortableStage::multiply, tokens),
                   [&] { return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight)); })
-      .run({staged.view, slice(weight.words, call.expert * tiles, tiles),
-            slice(weight.records, call.expert * tiles, tiles), global_scales, weight.values, sums.view},
-           stream);
+      .run({staged.view, own.words, own.records, own.global_scales, weight.values, sums.view}, stream);
   for (std::int64_t first = 0; const ArrayView& y : call.ys) {
     const GpuOperands operands{DType::float32, dtype_of(call.bias), y.dtype};
-    const ArrayView own = slice(sums.view, first, y.shape[0]);
+    const ArrayView part = slice(sums.view, first, y.shape[0]);
     weight
         .executable(variant(PortableStage::finish, y.dtype, operands.bias.value_or(absent)),
                     [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
-        .run({view_on(*weight.device, own.data, own.dtype, {1, own.shape[0], 1, own.shape[1]}), bias, y}, stream);
+        .run({view_on(*weight.device, part.data, part.dtype, {1, part.shape[0], 1, rows}), call.bias,
+              Argument::output(y)},
+             stream);
     first += y.shape[0];
   }
 }

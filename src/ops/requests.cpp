@@ -121,7 +121,7 @@ lang::Constants output_constants(const GpuOperands& operands) {
 
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
-  const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming"}.at(plan.kernel);
+  const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming", "units"}.at(plan.kernel);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
@@ -143,6 +143,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
   constants.merge(record_constants(scheme, packing));
   constants.merge(output_constants(operands));
   if (!operands.scaled_x) constants["x_scales"] = {};
+  if (plan.kernel == GpuPlan::units) return {"unit_matmul", "multiply", std::move(constants)};
   if (plan.has_ring()) return {"hopper_matmul", "pipelined", std::move(constants)};
   return {"gpu_matmul", kernel, std::move(constants)};
 }

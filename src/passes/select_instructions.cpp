@@ -10,7 +10,7 @@ namespace bitlathe::passes {
 void select_instructions(ir::Kernel& kernel, const Target& target) {
   if (target.simulated) return;  // it runs the portable bodies as they are
   for (ir::Instruction& instruction : kernel.instructions) {
-    std::erase_if(instruction.forms, [&](const ir::NativeForm& form) { return !target.has(form.needs); });
+    std::erase_if(instruction.forms, [&](const ir::NativeForm& form) { return !target.has_all(form.needs); });
     if (!instruction.forms.empty()) instruction.forms.erase(instruction.forms.begin() + 1, instruction.forms.end());
   }
   Rewriter::rewrite(kernel, [&](Rewriter& rewriter, const ir::Op& op) {

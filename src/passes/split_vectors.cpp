@@ -16,8 +16,9 @@ bool must_split(const ir::Kernel& kernel, const ir::Op& op, Family family) {
   const DType from = kernel.type(op.operands[0]).dtype;
   const DType to = kernel.type(*op.result).dtype;
   if (family == Family::opencl && is_narrow_float(from) && to == DType::float32) return false;
-  return family == Family::cuda || to == DType::boolean || op.code == OpCode::floor_divide ||
-         op.code == OpCode::modulo || is_narrow_float(from) || is_narrow_float(to) || (is_float(from) && !is_float(to));
+  return (family != Family::cpu && family != Family::opencl) || to == DType::boolean ||
+         op.code == OpCode::floor_divide || op.code == OpCode::modulo || is_narrow_float(from) || is_narrow_float(to) ||
+         (is_float(from) && !is_float(to));
 }
 
 }  // namespace

@@ -1,7 +1,12 @@
 #include "runtime/binary.hpp"
 
 #include "codegen/codegen.hpp"
+#include "runtime/cpu/cpu.hpp"
 #include "runtime/cuda/cuda.hpp"
+#include "runtime/hip/hip.hpp"
+#include "runtime/opencl/opencl.hpp"
+#include "runtime/sycl/sycl.hpp"
+#include "support/error.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe {
@@ -17,9 +22,20 @@ std::optional<std::int64_t> number_before(std::string_view unit, std::string_vie
 }  // namespace
 
 Binary binary_of(const ir::Kernel& kernel, const Target& target) {
-  if (target.family != Family::cuda) return {compile_binary(kernel, target)};
-  const auto [code, report] = cuda::compile(codegen::source(kernel, target), target.architecture());
-  return {code, number_before(" registers", report), number_before(" bytes spill stores", report)};
+  const std::string source = codegen::source(kernel, target);
+  if (target.family == Family::cuda) {
+    const auto [code, report] = cuda::compile(source, target.architecture());
+    return {code, number_before(" registers", report), number_before(" bytes spill stores", report)};
+  }
+  if (target.family == Family::hip) {
+    const std::string code = hip::compile(source, target.architecture());
+    return {code, hip::figure_in(code, ".vgpr_count"), hip::figure_in(code, ".private_segment_fixed_size")};
+  }
+  if (target.family == Family::cpu) return {cpu::compile(source, target)};
+  if (target.family == Family::sycl) return {sycl::compile(source)};
+  if (target.has("spirv")) return {opencl::compile_spirv(source)};
+  if (target.has("xe")) return {opencl::compile_for_intel(source, target.architecture())};
+  throw value_error("only a device's driver makes a binary of OpenCL C; the target spirv has a portable one");
 }
 
 }  // namespace bitlathe

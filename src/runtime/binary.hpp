@@ -9,11 +9,12 @@
 
 namespace bitlathe {
 
-// A cubin or a shared library. The figures are ptxas's, for each thread, so a CPU's has none.
+// What a target's compiler makes of a kernel, through the disk cache. Only those for CUDA and HIP give figures, which
+// are for each thread.
 struct Binary {
   std::string code = {};
   std::optional<std::int64_t> registers = {};
-  std::optional<std::int64_t> spilled_bytes = {};  // of stores
+  std::optional<std::int64_t> spilled_bytes = {};  // CUDA's stores, or all of HIP's scratch memory
 };
 
 Binary binary_of(const ir::Kernel& kernel, const Target& target);

@@ -11,8 +11,10 @@
 #include "codegen/codegen.hpp"
 #include "runtime/cpu/cpu.hpp"
 #include "runtime/cuda/cuda.hpp"
+#include "runtime/hip/hip.hpp"
 #include "runtime/opencl/opencl.hpp"
 #include "runtime/sim/sim.hpp"
+#include "runtime/sycl/sycl.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
@@ -23,15 +25,19 @@ namespace {
 
 std::unique_ptr<Device> open_device(const std::string& name) {
   if (name == "cpu") return cpu::open();
-  if (name.starts_with("sim:sm_")) return sim::open(name);
+  if (name.starts_with("sim:")) return sim::open(name);
+  if (name == "sycl") return sycl::open();
   const std::string kind = name.substr(0, name.find(':'));
   if (const auto ordinal = parse_integer(name.substr(name.find(':') + 1));
       ordinal && name == text("{}:{}", kind, *ordinal)) {
     if (kind == "cuda") return cuda::open(*ordinal);
+    if (kind == "hip") return hip::open(*ordinal);
     if (kind == "opencl") return opencl::open(*ordinal);
   }
   throw value_error(
-      "there is no device '{}'; the devices are cpu, cuda, cuda:N, opencl, opencl:N, sim:sm_80 and sim:sm_90", name);
+      "there is no device '{}'; the devices are cpu, cuda, hip and opencl, each but the first also with :N, sycl, and "
+      "simulators such as sim:sm_90 and sim:gfx942",
+      name);
 }
 
 }  // namespace
@@ -94,7 +100,7 @@ Device& device_named(std::string_view name) {
   static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
 
   std::string wanted = normalized(name);
-  if (wanted == "cuda" || wanted == "opencl") wanted += ":0";
+  if (wanted == "cuda" || wanted == "hip" || wanted == "opencl") wanted += ":0";
   const std::unique_lock lock = lock_registries();
   const auto found = devices.find(wanted);
   return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
@@ -109,15 +115,6 @@ const Target* forced_target(Family family) {
   } catch (const Error& error) {
     throw value_error("BITLATHE_TARGET: {}", error.what());
   }
-}
-
-std::string compile_binary(const ir::Kernel& kernel, const Target& target) {
-  const std::string source = codegen::source(kernel, target);
-  if (target.has("spirv")) return opencl::compile_spirv(source);
-  if (target.family == Family::opencl)
-    throw value_error("only a device's driver makes a binary of OpenCL C; the target spirv has a portable one");
-  return target.family == Family::cuda ? cuda::compile(source, target.architecture()).code
-                                       : cpu::compile(source, target);
 }
 
 }  // namespace bitlathe

@@ -43,7 +43,10 @@ class Device {
   // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
   virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
 
-  // Each follows the stream's earlier work, and is done when it returns.
+  // Whether kernels can use an array at this address. If not it is the host's, and visits for each launch.
+  [[nodiscard]] virtual bool reaches(const void* /*address*/) const { return true; }
+
+  // Each follows the stream's earlier work, and is done with the host's memory when it returns.
   virtual void upload(void* to, const void* from, std::int64_t size, Stream stream);
   virtual void download(void* to, const void* from, std::int64_t size, Stream stream) {
     upload(to, from, size, stream);
@@ -90,14 +93,11 @@ class Device {
 // Guards the tables of devices and kernels. Hold it only for a look-up: a fork waits for it.
 std::unique_lock<std::mutex> lock_registries();
 
-// "cpu", "cuda", "cuda:N", "opencl", "opencl:N" or "sim:sm_90". Throws with the reason if there is no such device here.
+// "cpu", "cuda", "cuda:N", the same for "hip" and "opencl", "sycl" or "sim:sm_90". Throws with the reason if there is
+// no such device here.
 Device& device_named(std::string_view name);
 
 // The target that BITLATHE_TARGET asks for, if that is one of this family's.
 const Target* forced_target(Family family);
-
-// What the compiler of the kernel's target makes of it: a cubin, a shared library or a SPIR-V module. It goes through
-// the disk cache.
-std::string compile_binary(const ir::Kernel& kernel, const Target& target);
 
 }  // namespace bitlathe

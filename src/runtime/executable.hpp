@@ -26,8 +26,16 @@ struct Argument {
     if (array) value = &*array;
   }
 
+  // One whose every element the kernel sets, and none reads.
+  static Argument output(const ArrayView& array) {
+    Argument argument(array);
+    argument.replaced = true;
+    return argument;
+  }
+
   std::variant<std::monostate, std::int64_t, double, const ArrayView*> value;  // an array has its strides filled in
   bool settled = false;                                                        // no queued work writes the array
+  bool replaced = false;
 };
 
 // One run of a kernel. The kernel's parameters say which of the arguments it reads and which it writes.

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace bitlathe {
 
@@ -10,6 +11,7 @@ class SharedLibrary {
  public:
   // Throws with the loader's reason if it cannot be opened.
   explicit SharedLibrary(const std::string& name);
+  static SharedLibrary from_bytes(std::string_view bytes);
 
   // Points `function` at the symbol `name`, or throws.
   template <typename Function>
@@ -22,6 +24,19 @@ class SharedLibrary {
 
   std::string name_;
   std::shared_ptr<void> handle_;
+};
+
+// A function of such a library that returns a status. Calling it hands that to `check`, with its name.
+template <void (*check)(int, std::string_view), typename... Parameters>
+class CheckedFunction {
+ public:
+  CheckedFunction(const SharedLibrary& library, const char* name) : name_(name) { library.bind(unchecked, name); }
+  void operator()(Parameters... arguments) const { check(unchecked(arguments...), name_); }
+
+  int (*unchecked)(Parameters...) = nullptr;
+
+ private:
+  const char* name_;
 };
 
 // The path of the binary that holds this function or variable.

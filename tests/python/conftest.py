@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data"))
 COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
+DEVICES = os.environ.get("BITLATHE_TEST_DEVICES", "cpu sim:sm_80 sim:sm_90 sim:gfx942 cuda opencl").split()
 
 # PyPI's package of Intel's runtime does not register it. It builds kernels several times as fast as PoCL.
 if (INTEL_OPENCL := Path(sys.prefix, "lib/libintelocl.so")).exists():
@@ -37,18 +39,32 @@ def python(source, **environment):
     )
 
 
+def again(device, tests, **environment):
+    """Runs some of the tables of cases on a device, in a process of their own."""
+    names = ("matmul", "experts", "examples", "compiled_models", "random_tiles")
+    words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", f"{device} and ({tests})"]
+    words += [Path(__file__).with_name(f"test_{name}.py") for name in names]
+    environment = os.environ | environment | {"BITLATHE_TEST_DEVICES": device}
+    done = subprocess.run(words, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout
+
+
+def needs_programs(*names):
+    return pytest.mark.skipif(not all(map(shutil.which, names)), reason=f"this needs {', '.join(names)}")
+
+
 @functools.cache
 def info():
     return json.loads(command("info", "--json").stdout)
 
 
 def need(device):
-    if device in ("cuda", "opencl") and not any(found["name"] == f"{device}:0" for found in info()["devices"]):
+    if device in ("cuda", "hip", "opencl") and not any(found["name"] == f"{device}:0" for found in info()["devices"]):
         pytest.skip(f"there is no {device} device")
     return device
 
 
-@pytest.fixture(params=["cpu", "sim:sm_80", "sim:sm_90", "cuda", "opencl"])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return need(request.param)
 

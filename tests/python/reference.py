@@ -1,5 +1,6 @@
 """Weights and results worked out in NumPy alone, and arrays for each device."""
 
+import os
 from dataclasses import dataclass
 
 import bitlathe as bl
@@ -110,13 +111,23 @@ def random_x(shape, dtype, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(DTYPES[dtype])
 
 
+def is_nvidia(device):
+    return device.startswith(("cuda", "sim:sm"))
+
+
+def has_matrix_units(device):
+    return device not in ("cpu", "opencl", "sycl") or os.environ.get("BITLATHE_TARGET", "").startswith("intel")
+
+
 def on(device, array):
     """A NumPy array as the device takes it."""
-    if array is None or not device.startswith("cuda"):
+    if array is None or not device.startswith(("cuda", "hip")):
         return array
     import torch
 
-    return torch.from_numpy(array.astype(np.float32)).to(device, getattr(torch, array.dtype.name))
+    return torch.from_numpy(array.astype(np.float32)).to(
+        device.replace("hip", "cuda"), getattr(torch, array.dtype.name)
+    )
 
 
 def to_host(array):

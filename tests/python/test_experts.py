@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_product, on, random_x, to_host
+from reference import assert_product, is_nvidia, on, random_x, to_host
 
 
 def stack(name="int4", shape=(5, 40, 256), group=...):
@@ -83,9 +83,9 @@ def test_any_routes_and_strides_on_the_cpu(tokens, top_k, activations):
 def test_an_id_that_names_no_expert(device, tokens):
     (w, values), ids, x = stack(), routes(tokens, 2, 5), random_x((tokens, 256), "float16")
     ids[0, 1], ids[1, 0] = -1, 5
-    if device in ("cpu", "opencl"):
+    if not is_nvidia(device):
         with pytest.raises(ValueError, match=r"expert_ids\[0, 1\] is -1"):
-            bl.experts(x, w.to(device), ids)
+            bl.experts(on(device, x), w.to(device), on(device, ids))
         return
     y = to_host(bl.experts(on(device, x), w.to(device), on(device, ids)))
     assert np.isnan(y[(ids < 0) | (ids > 4)]).all()

@@ -11,7 +11,20 @@ from bitlathe import _core
 from bitlathe._arrays import borrow, empty_like
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import DTYPES, FORMATS, INTEGERS, Case, assert_product, on, random_x, short, to_host, values_of
+from reference import (
+    DTYPES,
+    FORMATS,
+    INTEGERS,
+    Case,
+    assert_product,
+    has_matrix_units,
+    is_nvidia,
+    on,
+    random_x,
+    short,
+    to_host,
+    values_of,
+)
 
 SCHEMES = [
     *[Case(name, zeros="whole" if name.startswith("u") else None) for name in INTEGERS],
@@ -55,7 +68,7 @@ SHAPES = [
 def ways(device):
     """The dtypes of x, each with what it may be rounded to."""
     exact = [(dtype, None) for dtype in DTYPES]
-    return [*exact, ("float32", "int8")] if device in ("cpu", "opencl") else exact
+    return [*exact, ("float32", "int8")] if not is_nvidia(device) else exact
 
 
 def with_plan(x, w, plan):
@@ -97,7 +110,7 @@ def test_every_code_comes_out_as_its_value(device, name):
     w = bl.Weight.from_codes(grid, name).to(device)
     for dtype in DTYPES:
         y = to_host(bl.matmul(on(device, np.eye(32, dtype=DTYPES[dtype])), w, out_dtype="float32"))
-        rounds = device not in ("cpu", "opencl") and name.startswith(("codebook", "nf4", "float16"))
+        rounds = has_matrix_units(device) and name.startswith(("codebook", "nf4", "float16"))
         np.testing.assert_array_equal(
             y, values[grid].T.astype(DTYPES[dtype] if rounds else np.float32).astype(np.float32)
         )

@@ -1,38 +1,24 @@
 """What is particular to OpenCL and SPIR-V. The tables of cases run on it through the `device` fixture."""
 
 import json
-import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import bitlathe as bl
 import numpy as np
 import pytest
-from conftest import ROOT, command, need, python
+from conftest import ROOT, again, command, need, needs_programs, python
 from kernel_text import kernel_source, run
 from onnx_graphs import Net
 
 POCL = Path("/etc/OpenCL/vendors/pocl.icd")
 CUSTOM = ROOT / "examples/custom_instruction.py"
-needs_clang = pytest.mark.skipif(
-    not all(map(shutil.which, ["clang-15", "llvm-spirv-15", "spirv-val"])),
-    reason="the tools for SPIR-V are not installed",
-)
-
-
-def again(tests, **environment):
-    """Runs some of the other tests in a process of their own."""
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("matmul", "examples", "compiled_models")]
-    words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", f"opencl and ({tests})"]
-    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout
+needs_clang = needs_programs("clang-15", "llvm-spirv-15", "spirv-val")
 
 
 @pytest.mark.skipif(not POCL.exists(), reason="PoCL is not installed")
 def test_on_pocl(tmp_path):
-    again("may_be_x or softmax", OCL_ICD_VENDORS=str(POCL), POCL_CACHE_DIR=str(tmp_path))
+    again("opencl", "may_be_x or softmax", OCL_ICD_VENDORS=str(POCL), POCL_CACHE_DIR=str(tmp_path))
 
 
 @needs_clang
@@ -41,7 +27,7 @@ def test_from_spirv(tmp_path):
     if "takes no SPIR-V" in command("info", BITLATHE_TARGET="spirv").stdout:
         pytest.skip("the OpenCL device takes no SPIR-V")
     tests = "nf4-40 or int6-40-256-16 or bfloat16-24 or rms_norm or conv2d or (onnxruntime and transformer)"
-    again(tests, BITLATHE_TARGET="spirv", BITLATHE_CACHE_DIR=str(tmp_path))
+    again("opencl", tests, BITLATHE_TARGET="spirv", BITLATHE_CACHE_DIR=str(tmp_path))
     entries = [path.read_bytes().partition(b"\n")[2] for path in tmp_path.iterdir()]
     modules = [entry for entry in entries if entry.startswith(b"\x03\x02\x23\x07")]
     assert len(modules) > 10

@@ -9,7 +9,7 @@ from bitlathe.errors import Error, InvalidType
 
 
 def torch_device_of(device: str) -> Any:
-    return torch.device(device if device.startswith("cuda") else "cpu")
+    return torch.device(device.replace("hip", "cuda") if device.startswith(("cuda", "hip")) else "cpu")
 
 
 class Packed(torch.nn.Module):  # type: ignore[misc]

@@ -12,7 +12,6 @@
 #include "runtime/cpu/cpu.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/error.hpp"
-#include "support/files.hpp"
 #include "support/shared_library.hpp"
 
 namespace bitlathe::cpu {
@@ -51,10 +50,9 @@ const Target& chosen_target() {
 // A level builds only the kernels that it runs better than the levels before it.
 const Precompiled* precompiled(const Request& request, const Target& target) {
   const std::string key = request.key();
-  const auto is_had = [&](const std::string& feature) { return target.has(feature); };
   const Precompiled* found = nullptr;
   for (const Precompiled& kernel : precompiled_kernels()) {
-    if (kernel.key == key && std::ranges::all_of(target_named(kernel.target).features, is_had)) found = &kernel;
+    if (kernel.key == key && target.has_all(target_named(kernel.target).features)) found = &kernel;
   }
   return found;
 }
@@ -82,9 +80,8 @@ class CpuExecutable final : public Executable {
       : Executable(request.lowered(target, entry != nullptr ? lang::Portion::launch : lang::Portion::whole), "cpu"),
         entry_(entry) {
     if (entry_ != nullptr) return;
-    const TemporaryFolder folder;
-    write_file_atomically(folder.path() / "kernel.so", device.binary_for(kernel()).code);
-    library_.emplace(folder.path() / "kernel.so").bind(entry_, codegen::symbol_of(kernel()).c_str());
+    library_.emplace(SharedLibrary::from_bytes(device.binary_for(kernel()).code))
+        .bind(entry_, codegen::symbol_of(kernel()).c_str());
   }
 
  private:

@@ -49,18 +49,8 @@ struct alignas(128) EncodedMap {
 
 void check(int status, std::string_view call);
 
-// A driver function. Calling it throws if it fails.
 template <typename... Parameters>
-class Function {
- public:
-  Function(const SharedLibrary& library, const char* name) : name_(name) { library.bind(unchecked, name); }
-  void operator()(Parameters... arguments) const { check(unchecked(arguments...), name_); }
-
-  int (*unchecked)(Parameters...) = nullptr;
-
- private:
-  const char* name_;
-};
+using Function = CheckedFunction<check, Parameters...>;
 
 struct Driver {
   SharedLibrary library{"libcuda.so.1"};

@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "ir/target.hpp"
 #include "support/shared_library.hpp"
 
 namespace bitlathe::opencl {
@@ -96,6 +97,9 @@ const Loader& loader();
 
 // GPUs come first.
 const std::vector<cl_device_id>& all_devices();
+
+// What suits the device, or what BITLATHE_TARGET asks for.
+Target target_of(cl_device_id device);
 
 template <typename Value>
 Value fact_of(cl_device_id device, cl_device_info which) {

@@ -1,10 +1,11 @@
 #include <algorithm>
+#include <bit>
 
 #include "codegen/codegen.hpp"
-#include "ir/print.hpp"
 #include "runtime/cache.hpp"
+#include "runtime/guarded_executable.hpp"
 #include "runtime/opencl/opencl.hpp"
-#include "runtime/opencl/visit.hpp"
+#include "runtime/opencl/queue.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::opencl {
@@ -12,66 +13,44 @@ namespace {
 
 using Program = Owned<cl_program>;
 
-constexpr const char* host_memory = "cpu";  // where the arrays of a call are
-constexpr int cpu_vector_size = 64;
-
-class OpenClExecutable final : public Executable {
+class OpenClExecutable final : public GuardedExecutable {
  public:
-  OpenClExecutable(ir::Kernel lowered, const Program& program, Queue& queue)
-      : Executable(std::move(lowered), host_memory),
+  OpenClExecutable(ir::Kernel lowered, const Program& program, Device& device, Queue& queue)
+      : GuardedExecutable(std::move(lowered), device),
         queue_(&queue),
-        function_(
-            loader().create_kernel.make(loader().release_kernel, program.get(), codegen::symbol_of(kernel()).c_str())) {
-    walk(kernel().body, [&](const ir::Op& op) {
-      if (op.code == ir::OpCode::assertion) assertions_.push_back(&op);
-      prints_ |= op.code == ir::OpCode::print;
-    });
-  }
+        function_(loader().create_kernel.make(loader().release_kernel, program.get(),
+                                              codegen::symbol_of(kernel()).c_str())) {}
 
  private:
   // A kernel's arguments are its own state until it is queued.
-  void enqueue(const Launch& launch, const Visit& visit, cl_mem failure) const {
+  void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
     const std::scoped_lock lock(mutex_);
     cl_uint position = 0;
     const auto set = [&](std::size_t size, const void* value) {
       loader().set_argument(function_.get(), position++, size, value);
     };
+    const auto set_buffer = [&](const void* address) {
+      const Queue::Place place = queue_->find(address).value_or(Queue::Place{});
+      set(sizeof(cl_mem), static_cast<const void*>(&place.buffer));
+      return place.offset;
+    };
     const ir::Bits* next = launch.values.data();
-    for (std::size_t i = 0; i < kernel().parameters.size(); ++i) {
-      for (const ir::Value value : kernel().parameters[i].values) {
-        const ir::Bits* bits = next++;
-        if (!kernel().type(value).is_pointer()) {
-          set(kernel().type(value).size(), bits);
-          continue;
-        }
-        const Queue::Place place = visit.place_of(launch.array(i));
-        set(sizeof(cl_mem), static_cast<const void*>(&place.buffer));
-        set(sizeof place.offset, &place.offset);
+    for (const ir::Parameter& parameter : kernel().parameters) {
+      for (const ir::Value value : parameter.values) {
+        const ir::Type type = kernel().type(value);
+        const ir::Bits bits = type.is_pointer() ? set_buffer(std::bit_cast<void*>(*next++)) : *next++;
+        set(type.is_pointer() ? sizeof bits : type.size(), &bits);
       }
     }
-    set(sizeof(cl_mem), static_cast<const void*>(&failure));
+    set_buffer(failure);
     const std::array<std::size_t, 3> block{static_cast<std::size_t>(kernel().threads), 1, 1};
     std::array<std::size_t, 3> all{};
     std::ranges::transform(launch.grid, block, all.begin(), std::multiplies());
     loader().launch(queue_->handle(), function_.get(), 3, nullptr, all.data(), block.data(), 0, nullptr, nullptr);
   }
 
-  void start(Launch& launch, Stream /*stream*/) const override {
-    const Visit visit(*queue_, kernel(), launch);
-    std::int32_t failed = 0;
-    const Buffer failure = assertions_.empty() ? nullptr : queue_->borrow(sizeof failed);
-    if (failure) queue_->copy(failure.get(), &failed, sizeof failed);
-    enqueue(launch, visit, queue_->find(failure.get()).value_or(Queue::Place{}).buffer);
-    if (failure) queue_->copy(&failed, failure.get(), sizeof failed);
-    if (prints_) queue_->finish();
-    if (failed > 0) throw Error(ErrorKind::value, ir::failure_of(*assertions_.at(failed - 1)));
-    visit.end();
-  }
-
   Queue* queue_;
   Owned<cl_kernel> function_;
-  std::vector<const ir::Op*> assertions_;
-  bool prints_ = false;
   mutable std::mutex mutex_;
 };
 
@@ -85,6 +64,7 @@ class OpenClDevice final : public Device {
   Buffer allocate(std::int64_t size) override { return queue_.allocate(size); }
   Buffer scratch(std::int64_t size, Stream /*stream*/) override { return queue_.borrow(size); }
   Buffer allocate_array(std::int64_t size) override { return Device::allocate(size); }
+  [[nodiscard]] bool reaches(const void* address) const override { return queue_.find(address).has_value(); }
 
   void upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) override {
     queue_.copy(to, from, size);
@@ -112,7 +92,7 @@ class OpenClDevice final : public Device {
     const std::size_t size = binary.size();
     const Program program = built(
         loader().from_binary.make(loader().release_program, queue_.context(), 1, &device_, &size, &bytes, nullptr));
-    return std::make_unique<OpenClExecutable>(std::move(kernel), program, queue_);
+    return std::make_unique<OpenClExecutable>(std::move(kernel), program, *this, queue_);
   }
 
   [[nodiscard]] Program built(Program program) const {
@@ -149,33 +129,18 @@ class OpenClDevice final : public Device {
   std::string options_ = "-w";
 };
 
-bool takes_spirv(cl_device_id device) {
-  std::size_t size = 0;  // a driver for OpenCL 1.2 does not know the question
-  return loader().device_info.unchecked(device, CL_DEVICE_IL_VERSION, 0, nullptr, &size) == CL_SUCCESS &&
-         loader().device_info.words(device, CL_DEVICE_IL_VERSION).find("SPIR-V") != std::string::npos;
-}
-
 }  // namespace
 
 std::unique_ptr<Device> open(std::int64_t ordinal) {
   if (ordinal < 0 || ordinal >= device_count())
     throw value_error("there is no device opencl:{}; this machine has {} OpenCL devices", ordinal, device_count());
   cl_device_id device = all_devices()[ordinal];
-  const Target* forced = forced_target(Family::opencl);
   Device::Facts facts{text("opencl:{}", ordinal),
-                      host_memory,
+                      "cpu",
                       loader().device_info.words(device, CL_DEVICE_NAME),
-                      forced != nullptr ? *forced : target_named("opencl"),
+                      target_of(device),
                       static_cast<int>(fact_of<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS)),
                       static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE))};
-  if (facts.target.has("spirv") && !takes_spirv(device))
-    throw system_error("BITLATHE_TARGET is spirv, but {} ({}) takes no SPIR-V", facts.name, facts.model);
-  facts.target.shared_limit = std::min(static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE)),
-                                       facts.target.shared_limit);
-  if (fact_of<cl_device_type>(device, CL_DEVICE_TYPE) == CL_DEVICE_TYPE_CPU) {
-    facts.target.vector_size = cpu_vector_size;
-    facts.target.features.emplace_back("on_cpu");
-  }
   return std::make_unique<OpenClDevice>(std::move(facts), device);
 }
 

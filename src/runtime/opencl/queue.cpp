@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "support/error.hpp"
 
@@ -52,14 +53,39 @@ std::optional<Queue::Place> Queue::find(const void* address) const {
   return offset < range.size ? std::optional(Place{range.buffer.get(), offset}) : std::nullopt;
 }
 
-void Queue::copy(void* to, const void* from, std::int64_t size) const {
+// Once the queue has been waited for, those that were taken before can go.
+Queue::Parcels Queue::take_parcels() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(parcels_, {});
+}
+
+void Queue::finish() {
+  const Parcels sent = take_parcels();
+  loader().finish(handle());
+}
+
+// Waiting for a write costs as much as a small kernel, so a small one is made from a copy.
+void Queue::send(Place target, const void* from, std::int64_t size) {
+  constexpr std::int64_t largest_parcel = 256 << 10;
+  constexpr std::size_t most_parcels = 64;
+  if (const std::scoped_lock lock(mutex_); size <= largest_parcel && parcels_.size() < most_parcels) {
+    const auto* bytes = static_cast<const std::byte*>(from);
+    const void* parcel = parcels_.emplace_back(bytes, bytes + size).data();
+    return loader().write(handle(), target.buffer, CL_FALSE, target.offset, size, parcel, 0, nullptr, nullptr);
+  }
+  loader().write(handle(), target.buffer, CL_TRUE, target.offset, size, from, 0, nullptr, nullptr);
+  finish();
+}
+
+void Queue::copy(void* to, const void* from, std::int64_t size) {
   if (size == 0) return;
   const auto [target, source] = std::pair(find(to), find(from));
   if (target && source) {
     loader().copy(handle(), source->buffer, target->buffer, source->offset, target->offset, size, 0, nullptr, nullptr);
   } else if (target) {
-    loader().write(handle(), target->buffer, CL_TRUE, target->offset, size, from, 0, nullptr, nullptr);
+    send(*target, from, size);
   } else if (source) {
+    const Parcels sent = take_parcels();
     loader().read(handle(), source->buffer, CL_TRUE, source->offset, size, to, 0, nullptr, nullptr);
   } else {
     std::memcpy(to, from, size);

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "runtime/device.hpp"
 #include "runtime/opencl/loader.hpp"
@@ -32,10 +33,10 @@ class Queue {
 
   [[nodiscard]] std::optional<Place> find(const void* address) const;
 
-  // Either side may be the host's. Then it is done when this returns.
-  void copy(void* to, const void* from, std::int64_t size) const;
+  // Either side may be the host's. Then it is done with that when this returns.
+  void copy(void* to, const void* from, std::int64_t size);
 
-  void finish() const { loader().finish(handle()); }
+  void finish();
 
  private:
   struct Range {
@@ -43,11 +44,17 @@ class Queue {
     std::int64_t size;
   };
 
+  using Parcels = std::vector<std::vector<std::byte>>;
+
+  void send(Place target, const void* from, std::int64_t size);
+  Parcels take_parcels();
+
   Owned<cl_context> context_;
   Owned<cl_command_queue> queue_;
   mutable std::mutex mutex_;
   std::map<std::uintptr_t, Range> ranges_;
   std::multimap<std::int64_t, Buffer> idle_;  // by size, which is a power of two
+  Parcels parcels_;                           // copies of what queued writes read
 };
 
 }  // namespace bitlathe::opencl

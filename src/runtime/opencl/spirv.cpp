@@ -21,10 +21,11 @@ constexpr Compiler translator{"BITLATHE_LLVM_SPIRV", "llvm-spirv-15", "SPIR-V ne
 std::string compile_spirv(const std::string& source) {
   const std::vector<std::string> options{"-c",      "--target=spir64",      "-emit-llvm", "-cl-std=CL1.2",
                                          "-Xclang", "-disable-llvm-passes", "-w"};
-  const std::string recipe =
-      text("{}\n{}\n{}\n{}", clang.run({"--version"}), translator.run({"--version"}), join(options, " "), source);
-  return cached(recipe,
-                [&] { return translator.compile("kernel.bc", clang.compile("kernel.cl", source, options), {}); });
+  const std::vector<std::string> extensions{"--spirv-ext=+SPV_INTEL_inline_assembly,+SPV_INTEL_subgroups"};
+  static const std::string versions = clang.run({"--version"}) + translator.run({"--version"});
+  return cached(text("{}\n{} {}\n{}", versions, join(options, " "), extensions[0], source), [&] {
+    return translator.compile("kernel.bc", clang.compile("kernel.cl", source, options), extensions);
+  });
 }
 
 // After a header of five words, each instruction starts with its opcode and its length in words, as 16 bits each.

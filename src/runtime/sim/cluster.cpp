@@ -11,7 +11,8 @@ namespace bitlathe::sim {
 using ir::OpCode;
 
 Cluster::Cluster(const Program& program, const Launch& launch)
-    : program_(&program), warps_per_block_(static_cast<int>(ceil_div(program.kernel->threads, ir::warp_size))) {
+    : program_(&program),
+      warps_per_block_(static_cast<int>(ceil_div(program.kernel->threads, program.kernel->warp_size))) {
   const ir::Kernel& kernel = *program.kernel;
   for (int warp = 0; warp < warps_per_block_ * kernel.cluster; ++warp) warps_.emplace_back(*this, warp);
   auto given = launch.values.begin();
@@ -24,7 +25,7 @@ Cluster::Cluster(const Program& program, const Launch& launch)
         bits = pointer_to(tensors_.size());
         tensors_.emplace_back(parameter.name, static_cast<std::byte*>(array.data), extent_of(array), parameter.written);
       }
-      for (Warp& warp : warps_) std::fill_n(warp.registers(program.register_of(value)), ir::warp_size, bits);
+      for (Warp& warp : warps_) std::fill_n(warp.registers(program.register_of(value)), kernel.warp_size, bits);
     }
   }
   for (int rank = 0; rank < kernel.cluster; ++rank) {
@@ -73,9 +74,9 @@ PhaseBarrier& Cluster::phase_barrier(ir::Bits pointer, std::int64_t arrivals) {
 Error Cluster::report(const Fault& fault, const Access& access) const {
   const auto who = [&](const Access& by) {
     if (by.warp >= std::ssize(warps_)) return std::string("a bulk copy");
-    const int first = by.warp % warps_per_block_ * ir::warp_size;
-    const std::string thread =
-        by.lane < 0 ? text("threads {} to {}", first, first + ir::warp_size - 1) : text("thread {}", first + by.lane);
+    const int first = by.warp % warps_per_block_ * program_->kernel->warp_size;
+    const std::string thread = by.lane < 0 ? text("threads {} to {}", first, first + program_->kernel->warp_size - 1)
+                                           : text("thread {}", first + by.lane);
     return text("{} of block {}", thread, bracketed(block_index(by.cluster, by.warp)));
   };
   std::string message = access.where->annotate(text("{} ({})", fault.message, who(access)));
@@ -104,7 +105,8 @@ bool Cluster::release_barrier(int rank) {
   const int first = rank * warps_per_block_;
   const ir::Op* barrier = states_[first].waits_at;
   if (barrier == nullptr || barrier->code != OpCode::barrier) return false;
-  const int count = barrier->number > 0 ? static_cast<int>(barrier->number) / ir::warp_size : warps_per_block_;
+  const int count =
+      barrier->number > 0 ? static_cast<int>(barrier->number) / program_->kernel->warp_size : warps_per_block_;
   if (std::ranges::count(std::span(states_).subspan(first, count), barrier, &State::waits_at) < count) return false;
   Clock all;
   for (const Warp& warp : std::span(warps_).subspan(first, count)) merge(all, warp.known);

@@ -36,7 +36,7 @@ void Warp::note_pending(int lane, bool stores, Pending bytes) {
 void Warp::lend_operand(const Step& step) {
   const ir::Bits* first = registers(step.operands[0]);
   const std::ptrdiff_t count = register_count(program_->kernel->type(step.op->operands[0]));
-  LentOperand operand{{first, first + count * ir::warp_size}, mma_reads_[0].committed};
+  LentOperand operand{{first, first + count * width_}, mma_reads_[0].committed};
   if (const auto last = lent_.find(&step); last != lent_.end() && last->second.values != operand.values)
     throw Fault{
         "race: this operand's registers were set while the product of the loop's last turn may still read them"};
@@ -78,7 +78,7 @@ void Warp::apply_effect(const Step& step, int lane) {
 bool Warp::call(const Step& step) {
   const ir::Instruction& instruction = program_->kernel->callee(*step.op);
   const Effect effect = instruction.effect;
-  if (instruction.whole_warp) require_all(~Mask{0}, instruction.name);
+  if (instruction.whole_warp) require_all(first_lanes(width_), instruction.name);
   if (effect == Effect::barrier_wait) {
     --frames_.back().next;
     if (!may_pass()) return false;

@@ -3,6 +3,7 @@
 #include "runtime/sim/cluster.hpp"
 #include "runtime/sim/sim.hpp"
 #include "support/environment.hpp"
+#include "support/error.hpp"
 
 namespace bitlathe::sim {
 namespace {
@@ -44,7 +45,13 @@ class SimDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> open(const std::string& name) {
-  Target target = target_named("cuda:" + name.substr(name.find(':') + 1));
+  std::vector<std::string> names;
+  const Target* found = nullptr;
+  for (const Target& gpu : all_targets()) {
+    if (gpu.has("warps") && names.emplace_back("sim" + gpu.name.substr(gpu.name.find(':'))) == name) found = &gpu;
+  }
+  if (found == nullptr) throw value_error("there is no device '{}'; the simulator has {}", name, join(names, ", "));
+  Target target = *found;
   target.simulated = true;
   const int processors = target.has("sm_90") ? 132 : 108;  // so that it makes an H100's or an A100's choices
   return std::make_unique<SimDevice>(Device::Facts{name, "cpu", "the simulator", std::move(target), processors});

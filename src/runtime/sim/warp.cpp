@@ -17,46 +17,46 @@ namespace {
 
 using ir::Bits;
 using ir::OpCode;
-using ir::warp_size;
 
 constexpr std::int64_t max_turns = 1 << 22;  // of one while loop
 
-// Between one thread's registers and the bytes of its vector.
-void to_bytes(const Bits* thread, ir::Type type, std::byte* bytes) {
+}  // namespace
+
+void Warp::to_bytes(const Bits* thread, ir::Type type, std::byte* bytes) const {
   const std::ptrdiff_t size = size_of(type.dtype);
   for (std::ptrdiff_t lane = 0; lane < type.lanes; ++lane)
-    std::memcpy(bytes + lane * size, thread + lane * warp_size, size);
+    std::memcpy(bytes + lane * size, thread + lane * width_, size);
 }
 
-void from_bytes(const std::byte* bytes, ir::Type type, Bits* thread) {
+void Warp::from_bytes(const std::byte* bytes, ir::Type type, Bits* thread) const {
   const std::ptrdiff_t size = size_of(type.dtype);
   for (std::ptrdiff_t lane = 0; lane < type.lanes; ++lane) {
-    Bits& bits = thread[lane * warp_size] = 0;
+    Bits& bits = thread[lane * width_] = 0;
     std::memcpy(&bits, bytes + lane * size, size);
     if (type.dtype == DType::boolean) bits = bits != 0 ? 1 : 0;
   }
 }
 
-}  // namespace
-
 Warp::Warp(Cluster& cluster, int index)
     : cluster_(&cluster),
       program_(&cluster.program()),
       index_(index),
-      first_thread_(index % cluster.warps_per_block() * warp_size),
-      live_(~Mask{0} >> std::max(first_thread_ + warp_size - program_->kernel->threads, 0)),
-      registers_(static_cast<std::size_t>(program_->register_count) * warp_size) {
+      width_(program_->kernel->warp_size),
+      first_thread_(index % cluster.warps_per_block() * width_),
+      live_(first_lanes(std::min(program_->kernel->threads - first_thread_, width_))),
+      registers_(static_cast<std::size_t>(program_->register_count) * width_) {
   for (const ir::Value constant : program_->constants) {
-    std::fill_n(registers(program_->register_of(constant)), warp_size,
+    std::fill_n(registers(program_->register_of(constant)), width_,
                 program_->kernel->info(constant).constant.value_or(0));
   }
-  for (const Tile& tile : program_->local_tiles) local_tiles_.emplace_back(tile.size * warp_size);
+  for (const Tile& tile : program_->local_tiles) local_tiles_.emplace_back(tile.size * width_);
 }
 
 void Warp::restart() {
   frames_ = {{nullptr, &program_->body, live_}};
   known.assign(static_cast<std::size_t>(cluster_->warps_per_block()) * program_->kernel->cluster, 0);
-  copies_ = mma_reads_ = {};
+  copies_.assign(width_, {});
+  mma_reads_.assign(width_, {});
   lent_.clear();
   tick();
 }
@@ -68,7 +68,7 @@ Access Warp::access(int lane) const {
 
 Warp::Mask Warp::where_true(int condition) {
   Mask mask = 0;
-  for (int lane = 0; lane < warp_size; ++lane) mask |= static_cast<Mask>(registers(condition)[lane] & 1) << lane;
+  for (int lane = 0; lane < width_; ++lane) mask |= static_cast<Mask>(registers(condition)[lane] & 1) << lane;
   return mask;
 }
 
@@ -87,7 +87,7 @@ void Warp::enter(const Step& owner, int region, Mask mask) {
 void Warp::count_on(const Step& loop, Mask mask) {
   const ir::Value counter = loop.op->regions[0].arguments[0];
   const DType dtype = program_->kernel->type(counter).dtype;
-  for (int lane = 0; lane < warp_size; ++lane) {
+  for (int lane = 0; lane < width_; ++lane) {
     const std::int64_t now = ir::integer_of(dtype, registers(program_->register_of(counter))[lane]);
     const std::int64_t end = ir::integer_of(dtype, registers(loop.operands[1])[lane]);
     if (loop.op->number > 0 ? now >= end : now <= end) mask &= ~(Mask{1} << lane);
@@ -105,7 +105,7 @@ void Warp::leave() {
     const ir::Value counter = op.regions[0].arguments[0];
     const DType dtype = program_->kernel->type(counter).dtype;
     Mask going = frame.mask;
-    for (int lane = 0; lane < warp_size; ++lane) {
+    for (int lane = 0; lane < width_; ++lane) {
       Bits& now = registers(program_->register_of(counter))[lane];
       const auto next = static_cast<std::int64_t>(static_cast<Bits>(ir::integer_of(dtype, now)) + op.number);
       if (!ir::fits(dtype, next)) going &= ~(Mask{1} << lane);
@@ -135,7 +135,7 @@ void Warp::bitcast(const Step& step) {
     return;
   }
   std::vector<std::byte> bytes(from.size());
-  for (int lane = 0; lane < warp_size; ++lane) {
+  for (int lane = 0; lane < width_; ++lane) {
     to_bytes(registers(step.operands[0]) + lane, from, bytes.data());
     from_bytes(bytes.data(), step.type, registers(step.result) + lane);
   }
@@ -146,19 +146,18 @@ void Warp::compute(const Step& step) {
   Bits* result = registers(step.result);
   const auto in = [&](int operand) { return registers(step.operands[operand]); };
   const auto each = [&](const auto& value) {
-    for (int i = 0; i < register_count(step.type) * warp_size; ++i) result[i] = value(i, i % warp_size);
+    for (int i = 0; i < register_count(step.type) * width_; ++i) result[i] = value(i, i & (width_ - 1));
   };
   const ir::Op& op = *step.op;
   switch (op.code) {
     case OpCode::select: each([&](int i, int lane) { return in(in(0)[lane] != 0 ? 1 : 2)[i]; }); break;
     case OpCode::vector:
-      for (int lane = 0; lane < step.type.lanes; ++lane)
-        std::copy_n(in(lane), warp_size, registers(step.result + lane));
+      for (int lane = 0; lane < step.type.lanes; ++lane) std::copy_n(in(lane), width_, registers(step.result + lane));
       break;
-    case OpCode::extract: std::copy_n(in(0) + op.number * warp_size, warp_size, result); break;
+    case OpCode::extract: std::copy_n(in(0) + op.number * width_, width_, result); break;
     case OpCode::bitcast: bitcast(step); break;
     case OpCode::thread_index: each([&](int, int lane) { return first_thread_ + lane; }); break;
-    case OpCode::block_index: std::fill_n(result, warp_size, cluster_->block_index(index_)[op.number]); break;
+    case OpCode::block_index: std::fill_n(result, width_, cluster_->block_index(index_)[op.number]); break;
     case OpCode::offset: {
       const DType index = program_->kernel->type(op.operands[1]).dtype;
       const Bits size = step.type.size();
@@ -173,8 +172,8 @@ void Warp::compute(const Step& step) {
                pointer_to(rank * program_->shared_tiles.size() + tile % program_->shared_tiles.size());
       });
       break;
-    case OpCode::shuffle: each([&](int i, int lane) { return in(0)[i - lane + in(1)[lane] % warp_size]; }); break;
-    default: step.function(in(0), registers(step.operands.back()), result, step.type.lanes * warp_size);
+    case OpCode::shuffle: each([&](int i, int lane) { return in(0)[i - lane + in(1)[lane] % width_]; }); break;
+    default: step.function(in(0), registers(step.operands.back()), result, step.type.lanes * width_);
   }
 }
 
@@ -215,7 +214,7 @@ void Warp::transfer(const Step& step) {
 // The copy engine and `wgmma` do not go about it as their portable bodies do.
 void Warp::count_bank_turns(const Step& step, BankReport& report) {
   if (asynchronous_effect_ == ir::Effect::bulk_copy || asynchronous_effect_ == ir::Effect::async_mma) return;
-  std::vector<std::int64_t> addresses(warp_size, -1);
+  std::vector<std::int64_t> addresses(width_, -1);
   each_lane([&](int lane) {
     const Bits pointer = registers(step.operands[0])[lane];
     addresses[lane] = static_cast<std::int64_t>(pointer - pointer_to(memory_of(pointer)));
@@ -272,13 +271,13 @@ bool Warp::execute(const Step& step) {
       const bool local = step.type.space == ir::Space::local;
       if (local) std::ranges::fill(local_tiles_[step.tile], std::byte{poison});
       const std::size_t first = local ? 0 : index_ / cluster_->warps_per_block() * program_->shared_tiles.size();
-      std::fill_n(registers(step.result), warp_size, pointer_to(first + step.tile));
+      std::fill_n(registers(step.result), width_, pointer_to(first + step.tile));
       break;
     }
     case OpCode::load:
     case OpCode::store: transfer(step); break;
     case OpCode::for_loop:
-      std::copy_n(registers(step.operands[0]), warp_size,
+      std::copy_n(registers(step.operands[0]), width_,
                   registers(program_->register_of(step.op->regions[0].arguments[0])));
       count_on(step, mask);
       break;
@@ -293,7 +292,7 @@ bool Warp::execute(const Step& step) {
     case OpCode::assertion:
     case OpCode::print: report(step); break;
     case OpCode::shuffle:
-      require_all(~Mask{0}, "a shuffle");
+      require_all(first_lanes(width_), "a shuffle");
       compute(step);
       break;
     case OpCode::sync_warp:

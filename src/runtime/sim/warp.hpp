@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstdint>
 #include <deque>
@@ -23,11 +22,8 @@ constexpr ir::Bits pointer_to(std::size_t memory) { return (ir::Bits{memory} * 2
 constexpr std::size_t memory_of(ir::Bits pointer) { return pointer >> offset_bits; }
 
 inline int register_count(ir::Type type) { return type.is_pointer() ? 1 : type.lanes; }
-inline void copy_registers(const ir::Bits* from, ir::Type type, ir::Bits* to) {
-  std::copy_n(from, register_count(type) * ir::warp_size, to);
-}
 
-// Up to 32 threads that step together, those outside a branch or a loop masked off.
+// Up to 64 threads that step together, those outside a branch or a loop masked off.
 class Warp {
  public:
   Warp(Cluster& cluster, int index);
@@ -45,12 +41,12 @@ class Warp {
 
   [[nodiscard]] Access access(int lane) const;
   [[nodiscard]] int faulting_lane() const { return lane_; }
-  ir::Bits* registers(int first) { return &registers_[static_cast<std::size_t>(first) * ir::warp_size]; }
+  ir::Bits* registers(int first) { return &registers_[static_cast<std::size_t>(first) * width_]; }
 
   Clock known;
 
  private:
-  using Mask = std::uint32_t;
+  using Mask = std::uint64_t;
 
   struct Frame {
     const Step* owner;
@@ -77,6 +73,14 @@ class Warp {
   void each_lane(const Visit& visit) {
     for (Mask rest = frames_.back().mask; rest != 0; rest &= rest - 1) visit(lane_ = std::countr_zero(rest));
   }
+  [[nodiscard]] static Mask first_lanes(int count) { return ~Mask{0} >> (64 - count); }
+  void copy_registers(const ir::Bits* from, ir::Type type, ir::Bits* to) const {
+    std::copy_n(from, register_count(type) * width_, to);
+  }
+  // Between one thread's registers and the bytes of its vector.
+  void to_bytes(const ir::Bits* thread, ir::Type type, std::byte* bytes) const;
+  void from_bytes(const std::byte* bytes, ir::Type type, ir::Bits* thread) const;
+
   [[nodiscard]] Mask where_true(int condition);
   void require_all(Mask wanted, std::string_view what) const;
   void enter(const Step& owner, int region, Mask mask);
@@ -99,13 +103,14 @@ class Warp {
   Cluster* cluster_;
   const Program* program_;
   int index_;  // within the cluster
+  int width_;
   int first_thread_;
   Mask live_;
   std::vector<ir::Bits> registers_;
   std::vector<std::vector<std::byte>> local_tiles_;  // each lane's copy after the other's
   std::vector<Frame> frames_;
-  std::array<Queue, ir::warp_size> copies_;
-  std::array<Queue, ir::warp_size> mma_reads_;
+  std::vector<Queue> copies_;
+  std::vector<Queue> mma_reads_;
   std::map<const Step*, LentOperand> lent_;
   const Step* outer_call_ = nullptr;
   const Step* asynchronous_call_ = nullptr;

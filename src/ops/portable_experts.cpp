@@ -1,0 +1,50 @@
+// A mixture of experts on any GPU but CUDA's: the host sorts the pairs, and each expert that has some gets a matmul.
+#include "ops/arrays.hpp"
+#include "ops/experts.hpp"
+#include "ops/gpu_operands.hpp"
+#include "ops/matmul.hpp"
+
+namespace bitlathe {
+
+void experts_portably(const ExpertsCall& call) {
+  const PackedWeight& weight = *call.weight;
+  Device& device = *weight.device;
+  const Stream stream = call.options->stream;
+  const auto by_expert = pairs_by_expert(on_host(call.ids, stream).view, weight.shape[0]);
+  std::vector<std::int32_t> order(call.pairs());
+  for (std::int32_t next = 0; const std::vector<std::int64_t>& pairs : by_expert) {
+    for (const std::int64_t pair : pairs) order[pair] = next++;
+  }
+  Array places = scratch_array(device, DType::int32, call.ids.shape, stream);
+  device.upload(places.view.data, order.data(), std::ssize(order) * 4, stream);
+
+  ArrayView x = call.x;
+  if (x.shape.size() == 2) {
+    x.shape.insert(x.shape.begin() + 1, call.ids.shape[1]);
+    x.strides.insert(x.strides.begin() + 1, 0);
+  }
+  const Array rows = scratch_array(device, x.dtype, {call.pairs(), x.shape.back()}, stream);
+  device.executable({"portable_routing", "line_up", {{"x.dtype", x.dtype}, {"rows.dtype", x.dtype}}})
+      .run({x, places.view, rows.view}, stream);
+
+  const Array parts = scratch_array(device, DType::float32, {call.pairs(), weight.rows()}, stream);
+  const MatmulOptions options{.activations = call.options->activations, .stream = stream};
+  for (std::int64_t expert = 0, done = 0; expert < weight.shape[0]; done += std::ssize(by_expert[expert++])) {
+    const std::int64_t count = std::ssize(by_expert[expert]);
+    const std::array views{slice(rows.view, done, count), slice(parts.view, done, count)};
+    if (count > 0)
+      run_matmul(
+          {{views.data(), 1}, {&views[1], 1}, count, &weight, call.bias_of(expert), {}, &options, false, expert});
+  }
+
+  lang::Constants constants{{"y.dtype", call.y.dtype}};
+  constants.merge(call.routing_weights ? lang::Constants{{"weights.dtype", call.routing_weights->dtype}}
+                                       : lang::Constants{{"weights", {}}});
+  const std::int64_t results = call.y.shape[0];
+  device.executable({"portable_routing", "combine", constants})
+      .run({parts.view, view_on(device, places.view.data, DType::int32, {results, call.pairs() / results}),
+            call.routing_weights, Argument::output(call.y)},
+           stream);
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,22 @@
+#include "runtime/opencl/opencl.hpp"
+#include "support/compiler.hpp"
+#include "support/environment.hpp"
+#include "support/files.hpp"
+#include "support/text.hpp"
+
+namespace bitlathe::opencl {
+
+std::string compile_for_intel(const std::string& source, const std::string& card) {
+  constexpr Compiler ocloc{"BITLATHE_OCLOC", "ocloc", "a binary for Intel's GPUs needs its offline compiler",
+                           "an ocloc"};
+  constexpr std::size_t largest_binary = 256 << 20;
+  const TemporaryFolder folder;
+  const std::filesystem::path file = folder.path() / "kernel.cl";
+  write_file_atomically(file, source);
+  log(ocloc.run({"compile", "-file", file, "-device", card, "-out_dir", folder.path(), "-output", "binary",
+                 "-output_no_suffix", "-options", "-w -cl-fp32-correctly-rounded-divide-sqrt"}));
+  const std::filesystem::path newer = folder.path() / "binary.bin";
+  return read_file(std::filesystem::exists(newer) ? newer : folder.path() / "binary", largest_binary);
+}
+
+}  // namespace bitlathe::opencl
