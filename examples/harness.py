@@ -10,7 +10,9 @@ rng = np.random.default_rng(0)
 
 def device() -> str:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--device", default="cpu", help="cpu, cuda, opencl, sim:sm_80 or sim:sm_90")
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, cuda, hip, opencl, sycl, or a simulator such as sim:sm_90"
+    )
     return str(parser.parse_args().device)
 
 
@@ -20,12 +22,15 @@ def normal(*shape: int, dtype: Any = np.float16) -> Any:
 
 def launch(kernel: Any, *arguments: Any, **constants: Any) -> None:
     """Runs a kernel on NumPy's arrays, wherever the flag says."""
-    if not device().startswith("cuda"):
+    if not device().startswith(("cuda", "hip")):
         kernel(*arguments, device=device(), **constants)
         return
     import torch
 
-    moved = [torch.from_numpy(given).to(device()) if isinstance(given, np.ndarray) else given for given in arguments]
+    moved = [
+        torch.from_numpy(given).to(device().replace("hip", "cuda")) if isinstance(given, np.ndarray) else given
+        for given in arguments
+    ]
     kernel(*moved, **constants)
     for given, tensor in zip(arguments, moved, strict=True):
         if isinstance(given, np.ndarray):

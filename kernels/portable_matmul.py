@@ -42,9 +42,9 @@ def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense
 
 
 def integers(words, place, bits, bias):
-    """Each level is masked into the mantissa of a float whose exponent makes the bit at `place` worth 1."""
+    """With all bits of the exponent set, one mask leaves a level and the exponent that makes its lowest bit worth 1."""
     mask, exponent = ((1 << bits) - 1) << place, 127 + 23 - place
-    raised = T.bitcast(words & mask | exponent << 23, Floats)
+    raised = T.bitcast((words | 0xFF << 23) & (mask | exponent << 23), Floats)
     return raised - ((1 << 23 - place) + bias)
 
 
@@ -59,13 +59,18 @@ class Rows:
         record = column // self.scheme.span * self.scheme.record_size
         return read_entry(self.records, record + start, kind, self.first, dtypes, otherwise, LANES)
 
-    def weights(self, k_tile, unit):
-        """Those of the unit's four columns, before zeros and scales."""
-        planes, bits, start = self.tile.planes, self.tile.bits, k_tile * self.tile.words
+    def load(self, k_tile, plane, word):
+        return T.load(self.words[k_tile * self.tile.words + plane.address(word, self.first)], Words)
+
+    def weights(self, k_tile, unit, loaded):
+        """Those of the unit's four columns, before zeros and scales. `loaded` may have a single plane's words."""
+        planes, bits = self.tile.planes, self.tile.bits
+        if loaded:
+            word, bit = planes[0].position(unit)
+            halves = loaded[word], loaded[word] >> 16
+            return [integers(half, place + bit, bits, self.scheme.bias) for half in halves for place in (0, 8)]
         fields = [
-            T.load(self.words[start + plane.address(word, self.first)], Words) >> T.uint32(bit)
-            for plane in planes
-            for word, bit in [plane.position(unit)]
+            self.load(k_tile, plane, word) >> T.uint32(bit) for plane in planes for word, bit in [plane.position(unit)]
         ]
         if bits == 16:
             pairs = [(fields[0] >> 8 * byte & 255) | (fields[1] >> 8 * byte & 255) << 8 for byte in range(4)]
@@ -76,22 +81,24 @@ class Rows:
         return [integers(half, place, bits, self.scheme.bias) for half in (word, word >> 16) for place in (0, 8)]
 
     def add_group(self, k_tile, units, xs, factor, sums):
-        """`units` are some of a tile's that have one record. Two chains of sums hide each other's latency."""
+        """`units` are some of a tile's that have one record."""
         scheme, start = self.scheme, k_tile * self.tile.columns
-        first, chains = start + 4 * units[0], zeros(2 * len(xs), Floats)
+        first, totals = start + 4 * units[0], zeros(len(xs), Floats)
         zero = self.entry(first, scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
-        is_short = len(xs) == 1 and scheme.decoder in ("integer", "wide")  # others take drivers long to compile
+        # Drivers take long to compile the rest, those for CPUs most of all.
+        is_short = scheme.decoder in ("integer", "wide") and (len(xs) == 1 or not T.target.has("on_cpu"))
+        plane, is_plain = self.tile.planes[0], is_short and len(self.tile.planes) == 1
+        loaded = [self.load(k_tile, plane, word) for word in range(plane.words)] if is_plain else []
         for unit in (T.unroll if is_short else rolled)(*units):
             fours = [T.load(x[start + 4 * unit], T.float32[4]) for x in xs]
-            for byte, plain in enumerate(self.weights(k_tile, unit)):
+            for byte, plain in enumerate(self.weights(k_tile, unit, loaded)):
                 weights = plain - zero if scheme.zeros >= 0 else plain
                 for i, four in enumerate(fours):
-                    own = 2 * i + byte % 2
-                    chains[own] = multiply_add(weights, Floats(four[byte]), chains[own])
+                    totals[i] = multiply_add(weights, Floats(four[byte]), totals[i])
         scale = self.entry(first, 0, scheme.scales, FLOAT_TYPES, 1) * factor
         offset = self.entry(first, scheme.offsets_start, scheme.offsets, FLOAT_TYPES, 0)
         for i, x in enumerate(xs):
-            sums[i] += (chains[2 * i] + chains[2 * i + 1]) * scale
+            sums[i] += totals[i] * scale
             if scheme.offsets >= 0:
                 sums[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
 
@@ -110,7 +117,11 @@ def multiply(
 ):
     """`y` has whole tiles of rows."""
     tile = Tile(scheme.bits)
-    across, token_blocks, group = tile.rows // LANES, T.cdiv(len(x), tokens), min(scheme.span, tile.columns) // 4
+    across, token_blocks, group = (
+        tile.rows // LANES,
+        T.int32(T.cdiv(len(x), tokens)),
+        min(scheme.span, tile.columns) // 4,
+    )
     with T.grid(len(packed) * token_blocks, threads=across * parts) as block:
         row_tile, first_token = block // token_blocks, block % token_blocks * tokens
         part, first = T.thread_index() // across, T.thread_index() % across * LANES

@@ -192,6 +192,15 @@ Reference empty(Arguments in) {
                  array_name);
 }
 
+// For benchmarks: a dense host array's copy in the memory of a device that takes host arrays. Only kernels can read it.
+Reference resident(Arguments in) {
+  const ArrayView view = view_of("the array", in[0]);
+  Device& device = device_named(string_of("the device", in[1]));
+  const Buffer memory = device.allocate(bitlathe::bytes_of(view));
+  device.upload(memory.get(), view.data, bitlathe::bytes_of(view), nullptr);
+  return capsule(Array{view_on(device, memory.get(), view.dtype, view.shape), memory}, array_name);
+}
+
 Reference describe_array(Arguments in) {
   const ArrayView view = view_of("the array", in[0]);
   return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(),
@@ -233,6 +242,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::matmul, 10>("matmul"),
                             p::method<p::dense_matmul, 3>("dense_matmul"),
                             p::method<p::empty, 3>("empty"),
+                            p::method<p::resident, 2>("resident"),
                             p::method<p::describe_array, 1>("describe_array"),
                             p::method<p::bytes_of, 1>("bytes_of"),
                             p::method<p::export_array, 2>("export_array"),

@@ -21,13 +21,20 @@ int parts_for(const PackedWeight& weight) {
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::min(weight.packing.k_tiles, most_parts)));
 }
 
-}  // namespace
+bool suits_the_kernel(std::span<const ArrayView> matrices, std::int64_t columns) {
+  const ArrayView& first = matrices[0];
+  return matrices.size() == 1 && first.dtype == DType::float32 && first.shape[1] == columns && is_chunked(first);
+}
 
-void matmul_portably(const MatmulCall& call) {
+// In float32, and in the order of the packed columns.
+Array prepared_x(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
-  const Stream stream = call.options->stream;
-  const Array staged = scratch_array(*weight.device, DType::float32, {call.tokens, weight.columns.shape[0]}, stream);
   const int limit = call.options->activations ? 127 : 0;
+  if (limit == 0 && !weight.packing.reordered && !call.overlapping &&
+      suits_the_kernel(call.xs, weight.columns.shape[0]))
+    return {call.xs[0], nullptr};
+  const Stream stream = call.options->stream;
+  Array staged = scratch_array(*weight.device, DType::float32, {call.tokens, weight.columns.shape[0]}, stream);
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     const auto request = [&] {
       return Request{"portable_matmul", "prepare", {{"x.dtype", x.dtype}, {"limit", limit}, {"x.aligned", false}}};
@@ -36,23 +43,36 @@ void matmul_portably(const MatmulCall& call) {
         .run({x, weight.columns, slice(staged.view, first, x.shape[0])}, stream);
     first += x.shape[0];
   }
-  const std::int64_t rows = weight.tile_of(weight.rows()) * tile_rows;
-  const Array sums = scratch_array(*weight.device, DType::float32, {call.tokens, rows}, stream);
+  return staged;
+}
+
+void multiply_portably(const MatmulCall& call, const ArrayView& sums) {
+  const PackedWeight& weight = *call.weight;
   const PackedWeight::Expert own = weight.expert(call.expert);
   const int tokens = call.tokens == 1 ? 1 : tokens_together;
   weight
       .executable(variant(PortableStage::multiply, tokens),
                   [&] { return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight)); })
-      .run({staged.view, own.words, own.records, own.global_scales, weight.values, sums.view}, stream);
+      .run({prepared_x(call).view, own.words, own.records, own.global_scales, weight.values, Argument::output(sums)},
+           call.options->stream);
+}
+
+}  // namespace
+
+void matmul_portably(const MatmulCall& call) {
+  const PackedWeight& weight = *call.weight;
+  const std::int64_t rows = weight.tile_of(weight.rows()) * tile_rows;
+  if (!call.bias && suits_the_kernel(call.ys, rows)) return multiply_portably(call, call.ys[0]);
+  const Array sums = scratch_array(*weight.device, DType::float32, {call.tokens, rows}, call.options->stream);
+  multiply_portably(call, sums.view);
   for (std::int64_t first = 0; const ArrayView& y : call.ys) {
     const GpuOperands operands{DType::float32, dtype_of(call.bias), y.dtype};
-    const ArrayView part = slice(sums.view, first, y.shape[0]);
+    const ArrayView parts =
+        view_on(*weight.device, slice(sums.view, first, 1).data, DType::float32, {1, y.shape[0], 1, rows});
     weight
         .executable(variant(PortableStage::finish, y.dtype, operands.bias.value_or(absent)),
                     [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
-        .run({view_on(*weight.device, part.data, part.dtype, {1, part.shape[0], 1, rows}), call.bias,
-              Argument::output(y)},
-             stream);
+        .run({parts, call.bias, Argument::output(y)}, call.options->stream);
     first += y.shape[0];
   }
 }

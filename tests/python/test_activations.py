@@ -46,6 +46,19 @@ def test_on_the_fly_and_given(gpu, case, activations, m):
     assert np.linalg.norm(narrow - to_host(y)) < 1e-3 * np.linalg.norm(narrow)
 
 
+@pytest.mark.parametrize("card", ["gfx942", "dg2"])
+@pytest.mark.parametrize(("activations", "m"), [("int8", 3), ("e4m3", 9), ("int4", 70)])
+def test_on_other_makers_matrix_units(card, activations, m):
+    test_on_the_fly_and_given(f"sim:{card}", CASES[1], activations, m)
+
+
+def test_whole_sums_on_another_maker_s_matrix_unit():
+    w, values = Case("int8", k=1100, group=None, scales=None).make("sim:gfx942")
+    x = np.random.default_rng(0).integers(-128, 128, (5, 1100), np.int8)
+    y = bl.matmul(x, w)
+    assert y.dtype == np.int32 and (y == x @ np.int64(values).T).all()
+
+
 @pytest.mark.parametrize("name", ["int4", "uint4", "int3", "uint1", "ternary", "e2m1", "e1m2", "e3m2", "e2m3", "e4m3"])
 def test_every_code_beside_e4m3(gpu, name):
     """Each sum has one product, so even the short sums of FP8 tensor cores are exact."""

@@ -59,7 +59,7 @@ def test_an_example_does_too(name, card, compiler, tmp_path):
         tmp_path / "k",
         "--json",
     ]
-    words += [f"-D{constant}" for constant in EXAMPLES[name][name]]
+    words += [f"-D{constant}" for constant in EXAMPLES[name][name]] + ["-DBN=32"]
     done = command("compile", *words, "--native-only", BITLATHE_HIP_CLANG="" if compiler == "hiprtc" else compiler)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)

@@ -97,7 +97,7 @@ def results(texts, device):
     return to_host(y)
 
 
-@pytest.mark.parametrize("device", ["cuda", "cpu", "sim:sm_80", "opencl"])
+@pytest.mark.parametrize("device", ["cuda", "cpu", "sim:sm_80", "sim:gfx942", "opencl"])
 def test_each_opcode_gives_the_bits_of_an_h100(device):
     texts = TEXTS + SHUFFLES * device.startswith(("cuda", "sim"))
     rows = results(texts, device)

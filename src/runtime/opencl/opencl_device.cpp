@@ -26,12 +26,9 @@ class OpenClExecutable final : public GuardedExecutable {
   void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
     const std::scoped_lock lock(mutex_);
     cl_uint position = 0;
-    const auto set = [&](std::size_t size, const void* value) {
-      loader().set_argument(function_.get(), position++, size, value);
-    };
     const auto set_buffer = [&](const void* address) {
       const Queue::Place place = queue_->find(address).value_or(Queue::Place{});
-      set(sizeof(cl_mem), static_cast<const void*>(&place.buffer));
+      loader().set_argument(function_.get(), position++, sizeof(cl_mem), static_cast<const void*>(&place.buffer));
       return place.offset;
     };
     const ir::Bits* next = launch.values.data();
@@ -39,7 +36,9 @@ class OpenClExecutable final : public GuardedExecutable {
       for (const ir::Value value : parameter.values) {
         const ir::Type type = kernel().type(value);
         const ir::Bits bits = type.is_pointer() ? set_buffer(std::bit_cast<void*>(*next++)) : *next++;
-        set(type.is_pointer() ? sizeof bits : type.size(), &bits);
+        if (std::exchange(numbers_[position], bits) != bits)
+          loader().set_argument(function_.get(), position, type.is_pointer() ? sizeof bits : type.size(), &bits);
+        ++position;
       }
     }
     set_buffer(failure);
@@ -52,6 +51,7 @@ class OpenClExecutable final : public GuardedExecutable {
   Queue* queue_;
   Owned<cl_kernel> function_;
   mutable std::mutex mutex_;
+  mutable std::vector<std::optional<ir::Bits>> numbers_{2 * value_count()};  // that the kernel has, by position
 };
 
 class OpenClDevice final : public Device {
