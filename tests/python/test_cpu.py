@@ -21,7 +21,7 @@ def test_the_table_of_cases_on_each_instruction_set(target):
     files = [ROOT / "tests/python" / name for name in ("test_matmul.py", "test_weights.py", "test_instructions.py")]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not sim and not cuda", *files],
-        env=os.environ | {"BITLATHE_TARGET": target},
+        env=os.environ | {"BITLATHE_TARGET": target, "BITLATHE_TEST_DEVICES": "cpu"},
         capture_output=True,
         text=True,
     )

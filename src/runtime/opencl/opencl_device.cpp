@@ -18,8 +18,9 @@ class OpenClExecutable final : public GuardedExecutable {
   OpenClExecutable(ir::Kernel lowered, const Program& program, Device& device, Queue& queue)
       : GuardedExecutable(std::move(lowered), device),
         queue_(&queue),
-        function_(loader().create_kernel.make(loader().release_kernel, program.get(),
-                                              codegen::symbol_of(kernel()).c_str())) {}
+        function_(
+            loader().create_kernel.make(loader().release_kernel, program.get(), codegen::symbol_of(kernel()).c_str())),
+        numbers_(2 * value_count()) {}
 
  private:
   // A kernel's arguments are its own state until it is queued.
@@ -51,7 +52,7 @@ class OpenClExecutable final : public GuardedExecutable {
   Queue* queue_;
   Owned<cl_kernel> function_;
   mutable std::mutex mutex_;
-  mutable std::vector<std::optional<ir::Bits>> numbers_{2 * value_count()};  // that the kernel has, by position
+  mutable std::vector<std::optional<ir::Bits>> numbers_;  // that the kernel has, by position
 };
 
 class OpenClDevice final : public Device {
