@@ -20,7 +20,7 @@ if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "")
 endif()
 
-# These are all used as headers, so what is built needs none of them.
+# These are used as headers or linked statically, so what is built needs none of them.
 include(cmake/headers.cmake)
 find_package(Threads REQUIRED)
 include(cmake/unity.cmake)
@@ -29,7 +29,7 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE include src)
 target_include_directories(settings SYSTEM INTERFACE ${header_folders})
 target_compile_definitions(settings INTERFACE BITLATHE_VERSION="${PROJECT_VERSION}")
-target_compile_options(settings INTERFACE -Wall -Wextra -ffp-contract=off)
+target_compile_options(settings INTERFACE -Wall -Wextra -ffp-contract=off -ffile-prefix-map=${PROJECT_SOURCE_DIR}=.)
 if(BITLATHE_SANITIZE)
   target_compile_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
   target_link_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE})
@@ -41,20 +41,36 @@ add_custom_command(
   OUTPUT kernel_files.cpp
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${PROJECT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_files} cmake/embed_kernels.cmake VERBATIM)
+file(GLOB basic_sources CONFIGURE_DEPENDS src/support/*.cpp src/ir/target.cpp)
+add_library(basics OBJECT ${basic_sources})
+target_link_libraries(basics PRIVATE settings)
+unite_folders(basics)
 file(GLOB compiler_sources CONFIGURE_DEPENDS
-  src/support/*.cpp src/types/*.cpp src/layout/*.cpp src/ir/*.cpp src/lang/*.cpp src/passes/*.cpp src/codegen/*.cpp
+  src/types/*.cpp src/layout/*.cpp src/ir/*.cpp src/lang/*.cpp src/passes/*.cpp src/codegen/*.cpp
   src/runtime/request.cpp src/ops/requests.cpp src/ops/cpu_decoding.cpp)
+list(REMOVE_ITEM compiler_sources ${basic_sources})
 add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
 unite_folders(compiler)
 include(cmake/cpu_kernels.cmake)
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/api/*.cpp)
+# The probe is built of what knows the hardware, and of nothing that depends on a target.
+file(GLOB hardware_sources CONFIGURE_DEPENDS src/hardware/*.cpp)
+add_library(hardware OBJECT ${hardware_sources})
+target_link_libraries(hardware PRIVATE settings)
+unite_folders(hardware)
+add_library(bitlathe_probe SHARED src/probe.cpp)
+target_link_libraries(bitlathe_probe PRIVATE hardware basics settings ${CMAKE_DL_LIBS})
+target_link_options(bitlathe_probe PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/probe.map -Wl,--gc-sections)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
+  src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources})
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
-target_link_libraries(bitlathe PRIVATE compiler cpu_kernels Threads::Threads)
+target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)
+add_dependencies(bitlathe bitlathe_probe)
 unite_folders(bitlathe)
-target_link_options(bitlathe PRIVATE -Wl,-Bsymbolic-functions)
+target_link_options(bitlathe PRIVATE -Wl,-Bsymbolic-functions -Wl,--exclude-libs,ALL)
 target_include_directories(bitlathe INTERFACE $<INSTALL_INTERFACE:include>)
 target_compile_features(bitlathe INTERFACE cxx_std_20)
 
@@ -67,6 +83,7 @@ set_target_properties(cli PROPERTIES OUTPUT_NAME bitlathe)
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(bitlathe-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS bitlathe EXPORT bitlathe LIBRARY DESTINATION lib)
+install(TARGETS bitlathe_probe LIBRARY DESTINATION lib)
 install(TARGETS cli RUNTIME DESTINATION bin)
 install(DIRECTORY include/ DESTINATION include)
 install(EXPORT bitlathe NAMESPACE bitlathe:: FILE bitlathe-config.cmake DESTINATION lib/cmake/bitlathe)

@@ -11,7 +11,7 @@ if(BITLATHE_GENERATOR)
   set(generator ${BITLATHE_GENERATOR})
 else()
   add_executable(generate_cpu_kernels tools/generate_cpu_kernels.cpp)
-  target_link_libraries(generate_cpu_kernels PRIVATE compiler)
+  target_link_libraries(generate_cpu_kernels PRIVATE compiler basics)
   set(generator generate_cpu_kernels)
 endif()
 

@@ -24,11 +24,6 @@ def mantissa_and_bias(dtype):
     return (10, 15) if dtype == T.float16 else (7, 127)
 
 
-def held(bits):
-    """AMD's instructions of three operands take no literals."""
-    return T.uint32(bits) if T.target.has("amd") else bits
-
-
 def upper_term(value):
     """What a bfloat16 can hold of a float32, and the rest, which is exact."""
     upper = T.bitcast(T.bitcast(value, T.uint32) & 0xFFFF0000, T.float32)
@@ -67,7 +62,7 @@ class Decoder:
                 word, bit = plane.position(unit)
                 moved = shift_right(own[word], bit + 8 * byte - plane.low + low - place)
                 mask = ((1 << end - first) - 1 << place + first - low) * BOTH
-                others = moved & mask if others is None else and_or(moved, held(mask), held(others))
+                others = moved & mask if others is None else and_or(moved, mask, others)
         return others
 
     def integer(self, words, unit, byte, zero):

@@ -34,7 +34,7 @@ struct ArrayView {
   DType dtype = DType::float32;
   Shape shape = {};
   Shape strides = {};          // in elements, of any sign; empty means row-major
-  std::string device = "cpu";  // where `data` points: "cpu" or "cuda:N"
+  std::string device = "cpu";  // where `data` points: "cpu", "cuda:N" or "hip:N"
 };
 
 // A row-major array that keeps its memory alive. Copies share that memory.

@@ -16,7 +16,7 @@ typedef struct {
   int32_t rank;
   const int64_t* shape;
   const int64_t* strides; /* in elements; NULL means row-major */
-  const char* device;     /* "cpu" or "cuda:N"; NULL means "cpu" */
+  const char* device;     /* "cpu", "cuda:N" or "hip:N"; NULL means "cpu" */
 } bl_array;
 
 typedef struct bl_weight bl_weight;
@@ -35,6 +35,10 @@ void bl_weight_free(bl_weight* weight);
 /* out = x @ weight.T + bias. `bias`, `activations` (such as "int8") and `stream` may be NULL. */
 int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, const bl_array* out,
               const char* activations, void* stream);
+
+/* From now on the bundle's kernels are used. `trusted_key`, the path of a public key that must have signed it, may be
+ * NULL. */
+int bl_load_bundle(const char* path, const char* trusted_key);
 
 /* The message of this thread's last failure. */
 const char* bl_last_error(void);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bitlathe/array.hpp"       // IWYU pragma: export
+#include "bitlathe/bundle.hpp"      // IWYU pragma: export
 #include "bitlathe/checkpoint.hpp"  // IWYU pragma: export
 #include "bitlathe/error.hpp"       // IWYU pragma: export
 #include "bitlathe/experts.hpp"     // IWYU pragma: export

@@ -37,9 +37,10 @@ class Kernel {
   // constants and set of dtypes. On a GPU the work is queued on `options.stream` and the call returns at once.
   void run(const std::vector<Argument>& arguments, const KernelOptions& options = {}) const;
 
- private:
   explicit Kernel(std::shared_ptr<const OwnKernel> own) : own_(std::move(own)) {}
+  [[nodiscard]] const std::shared_ptr<const OwnKernel>& own() const { return own_; }
 
+ private:
   std::shared_ptr<const OwnKernel> own_;
 };
 

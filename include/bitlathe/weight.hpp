@@ -43,7 +43,7 @@ class Weight {
   // The values as float32: in GPU memory for a CUDA weight, else in host memory.
   [[nodiscard]] Array dequantize() const;
 
-  // The same weight on "cpu", "cuda", "cuda:N" or "sim:sm_90". Nothing is lost.
+  // The same weight on "cpu", "cuda", "cuda:N", "hip", "opencl" or "sim:sm_90". Nothing is lost.
   [[nodiscard]] Weight to(std::string_view device) const;
 
   // Part `rank` of `world` equal parts along an axis. It has exactly its share of the values.

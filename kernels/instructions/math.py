@@ -92,10 +92,12 @@ def nearest(x):
 def larger(a, b):
     """NaN if either is."""
     T.ptx("max.NaN.f32 {result}, {a}, {b};")
+    T.hip("__builtin_isunordered({a}, {b}) ? {a} + {b} : __builtin_fmaxf({a}, {b})")
     return a if (a > b) | (a != a) else b
 
 
 @T.instruction
 def smaller(a, b):
     T.ptx("min.NaN.f32 {result}, {a}, {b};")
+    T.hip("__builtin_isunordered({a}, {b}) ? {a} + {b} : __builtin_fminf({a}, {b})")
     return a if (a < b) | (a != a) else b

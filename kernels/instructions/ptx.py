@@ -99,8 +99,8 @@ def wait_for_predecessor():
 @T.instruction
 def and_or(value, mask, other):
     T.ptx("lop3.b32 {result}, {value}, {mask}, {other}, 0xEA;")
-    if not is_constant(mask) and not is_constant(other):
-        T.amdgcn("v_and_or_b32 {result}, {value}, {mask}, {other}")
+    if is_constant(mask) and is_constant(other):  # hidden in registers, they let the compiler take v_and_or_b32
+        T.hip('({{ unsigned m = {mask}, o = {other}; __asm__("" : "+s"(m), "+v"(o)); ({value} & m) | o; }})')
     return value & mask | other
 
 

@@ -110,9 +110,23 @@ def _cos(x):
     return _sine(T.float64(x) / (2 * _PI) + 0.25)
 
 
+@T.instruction
+def _wave(x, name):
+    """Many of OpenCL's devices have no float64."""
+    T.opencl("{name}({x})")
+    return _sin(x) if name == "sin" else _cos(x)
+
+
+def _wave_of(x, name, portable):
+    def native(number):
+        return _wave(number, name)
+
+    return _in_float32(native if T.target.has("opencl") else portable, x)
+
+
 def sin(x):
-    return _in_float32(_sin, x)
+    return _wave_of(x, "sin", _sin)
 
 
 def cos(x):
-    return _in_float32(_cos, x)
+    return _wave_of(x, "cos", _cos)

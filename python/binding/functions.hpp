@@ -13,6 +13,7 @@ using Arguments = PyObject* const*;
 
 inline constexpr const char* weight_name = "bitlathe.Weight";
 inline constexpr const char* array_name = "bitlathe.Array";
+inline constexpr const char* kernel_name = "bitlathe.Kernel";
 
 inline const Weight& weight_of(PyObject* object) { return inside<Weight>(object, weight_name); }
 inline Stream stream_of(PyObject* object) { return PyLong_AsVoidPtr(object); }

@@ -12,7 +12,6 @@
 namespace bitlathe::python {
 namespace {
 
-constexpr const char* kernel_name = "bitlathe.Kernel";
 constexpr const char* tuner_name = "bitlathe.Autotuner";
 constexpr const char* tile_name = "bitlathe.Tile";
 
@@ -112,6 +111,11 @@ auto run_on(const Runner& runner, Arguments in) {
 
 Reference own_kernel(Arguments in) { return capsule(new_kernel(in[0], in[1]), kernel_name); }
 
+Reference parameter_names(Arguments in) {
+  return tuple_of(kernel_of(in[0])->signature(target_named("cuda:sm_90")).parameters,
+                  [](const lang::Signature::Parameter& parameter) { return new_string(parameter.name); });
+}
+
 Reference run_kernel(Arguments in) {
   run_on(*kernel_of(in[0]), in + 1);
   return none();
@@ -176,6 +180,7 @@ Reference tile_picture(Arguments in) {
 
 std::vector<PyMethodDef> kernel_functions() {
   return {method<own_kernel, 2>("own_kernel"),
+          method<parameter_names, 1>("parameter_names"),
           method<run_kernel, 6>("run_kernel"),
           method<launch, 7>("launch"),
           method<compile_kernel, 4>("compile_kernel"),

@@ -1,5 +1,6 @@
-// Compiled models, and einsum.
+// Compiled models, einsum, and bundles.
 #include "arrays.hpp"
+#include "bitlathe/bundle.hpp"
 #include "functions.hpp"
 #include "graph/model.hpp"
 #include "graph/onnx/import.hpp"
@@ -9,6 +10,7 @@ namespace bitlathe::python {
 namespace {
 
 constexpr const char* model_name = "bitlathe.Model";
+constexpr const char* bundle_name = "bitlathe.Bundle";
 
 Reference names_from(const std::vector<std::string>& names) {
   return tuple_of(
@@ -70,6 +72,26 @@ Reference einsum(Arguments in) {
   return capsule(without_lock([&] { return bitlathe::einsum(equation, operands, device, stream); }), array_name);
 }
 
+Reference load_bundle(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  std::vector<std::filesystem::path> keys;
+  if (in[1] != Py_None) std::ranges::transform(items_of(in[1]), std::back_inserter(keys), path_of);
+  const bool has_keys = in[1] != Py_None;
+  const Bundle bundle = without_lock([&] { return has_keys ? Bundle::load(path, keys) : Bundle::load(path); });
+  Reference kernels = tuple_of(bundle.kernels(), [&](const std::string& name) {
+    return capsule(bundle.kernel(name).own(), kernel_name).release();
+  });
+  return own(Py_BuildValue("OOOOO", capsule(bundle, bundle_name).get(), names_from(bundle.targets()).get(),
+                           names_from(bundle.kernels()).get(), kernels.get(), names_from(bundle.models()).get()));
+}
+
+Reference bundled_model(Arguments in) {
+  const Bundle& bundle = inside<Bundle>(in[0], bundle_name);
+  const std::string name = string_of("the name", in[1]);
+  const std::string device = string_of("the device", in[2]);
+  return described(without_lock([&] { return bundle.model(name, device); }));
+}
+
 Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::supported_operators()); }
 
 }  // namespace
@@ -80,6 +102,8 @@ std::vector<PyMethodDef> model_functions() {
           method<save_model, 2>("save_model"),
           method<run_model, 4>("run_model"),
           method<einsum, 5>("einsum"),
+          method<load_bundle, 2>("load_bundle"),
+          method<bundled_model, 3>("bundled_model"),
           method<onnx_operators, 0>("onnx_operators"),
           {}};
 }

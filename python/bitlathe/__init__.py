@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from bitlathe._autotune import autotune
+from bitlathe._bundle import load_bundle
 from bitlathe._checkpoint import load, save
 from bitlathe._core import version as __version__
 from bitlathe._experts import experts
@@ -27,6 +28,7 @@ __all__ = [
     "experts",
     "kernel",
     "load",
+    "load_bundle",
     "load_model",
     "matmul",
     "quantize",

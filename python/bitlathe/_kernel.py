@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from bitlathe import _core
-from bitlathe._arrays import borrow, dtype_name, is_writable, stream_of
+from bitlathe._arrays import borrow, device_name, dtype_name, is_writable, stream_of
 from bitlathe._compiled import Compiled, InferredLayout
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.lang import _spell, _Symbol
@@ -230,7 +230,7 @@ class Kernel:
     def __call__(self, /, *values: Any, device: str | None = None, **named: Any) -> None:
         """`device` is needed only to run host arrays somewhere else than on "cpu", such as on "sim:sm_90"."""
         constants, arguments, read_only = self._bind(values, named)
-        self._run(constants, arguments, device, stream_of(*values, *named.values()), read_only)
+        self._run(constants, arguments, device_name(device), stream_of(*values, *named.values()), read_only)
 
     def _run(self, constants: Pairs, arguments: Pairs, device: str | None, stream: int, read_only: Names) -> None:
         _core.run_kernel(self._handle, constants, arguments, device, stream, read_only)

@@ -1,4 +1,5 @@
 #include "bitlathe/bitlathe.h"
+#include "bitlathe/bundle.hpp"
 #include "ops/matmul.hpp"
 #include "support/error.hpp"
 #include "types/dtype.hpp"
@@ -91,6 +92,13 @@ int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, 
     bitlathe::MatmulOptions options{.bias = optional_view_of("bias", bias), .stream = stream};
     if (activations != nullptr) options.activations = bitlathe::activations_named(activations);
     bitlathe::matmul(view_of("x", x), given("weight", weight)->held, view_of("out", out), options);
+  });
+}
+
+int bl_load_bundle(const char* path, const char* trusted_key) {
+  return guarded([&] {
+    trusted_key == nullptr ? bitlathe::Bundle::load(given("path", path))
+                           : bitlathe::Bundle::load(given("path", path), {trusted_key});
   });
 }
 

@@ -6,6 +6,12 @@
 #include <string_view>
 #include <vector>
 
+#include "lang/lang.hpp"
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
 namespace bitlathe::cli {
 
 struct InfoOptions {
@@ -56,6 +62,9 @@ struct InspectOptions {
 };
 void inspect(const InspectOptions& options);
 
+// From the NAME=VALUE of each -D.
+lang::Constants constants_of(const std::vector<std::string>& definitions);
+
 struct CompileOptions {
   std::string file;
   std::string kernel;
@@ -83,6 +92,9 @@ struct RunOptions {
   bool json = false;
 };
 void run_model(const RunOptions& options);
+
+// `bundle` has subcommands of its own.
+void add_bundle_command(CLI::App& app);
 
 // To standard output. Throws if that fails.
 void print(std::string_view bytes);

@@ -13,7 +13,6 @@
 #include "support/files.hpp"
 
 namespace bitlathe::cli {
-namespace {
 
 lang::Constants constants_of(const std::vector<std::string>& definitions) {
   lang::Constants constants;
@@ -24,8 +23,6 @@ lang::Constants constants_of(const std::vector<std::string>& definitions) {
   }
   return constants;
 }
-
-}  // namespace
 
 void compile(const CompileOptions& options) {
   const bool spirv = options.emit == "spirv";

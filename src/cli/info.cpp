@@ -1,7 +1,9 @@
 #include "cli/json.hpp"
+#include "hardware/cuda_driver.hpp"
+#include "hardware/hip_runtime.hpp"
+#include "runtime/bundle/payloads.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda/cuda.hpp"
-#include "runtime/hip/hip.hpp"
 #include "runtime/opencl/opencl.hpp"
 #include "support/text.hpp"
 #include "types/format.hpp"
@@ -48,6 +50,11 @@ void info(const InfoOptions& options) {
     report["devices"].push_back(describe(device_named(name)));
   for (const Format& format : all_formats()) report["formats"].push_back(format.name);
   for (const Target& target : all_targets()) report["targets"].push_back(target.name);
+  for (const auto& [device, target, file, reason] : bundle::chosen_payloads())
+    report["payloads"].push_back({{"device", device},
+                                  {"target", target},
+                                  {"file", file.empty() ? Json() : Json(file.string())},
+                                  {"reason", reason}});
   report["cache"] = cache_folder().value_or("").string();
   if (options.json) {
     print_json(report);
@@ -62,6 +69,8 @@ void info(const InfoOptions& options) {
              report.value("cache", "")));
   print(text("driver     {}\ncompiler   {}\n", report.value("cuda_driver", "no CUDA"),
              report.value("cuda_compiler", "no NVRTC")));
+  for (const Json& choice : report["payloads"])
+    print(text("payload    {}: {}\n", choice.value("device", ""), choice.value("reason", "")));
   for (const Json& reason : report["missing"]) print(text("missing    {}\n", reason.get<std::string>()));
 }
 

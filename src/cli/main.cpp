@@ -98,6 +98,8 @@ int run(int argc, char** argv) {
   added->add_flag("--explain", for_run.explain, "Draw the kernels with their fusions, layouts and conversions");
   added->add_flag("--profile", for_run.profile, "Time each kernel");
 
+  add_bundle_command(app);
+
   CLI11_PARSE(app, argc, argv);
   if (app.get_subcommands().empty()) print(app.help());
   return 0;

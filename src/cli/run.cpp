@@ -6,8 +6,8 @@
 #include "bitlathe/checkpoint.hpp"
 #include "cli/json.hpp"
 #include "graph/model.hpp"
+#include "graph/open_extents.hpp"
 #include "support/error.hpp"
-#include "support/integers.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -16,31 +16,11 @@ namespace {
 
 using graph::onnx::Port;
 
-std::map<std::string, std::int64_t> extents_named(const std::vector<std::string>& settings,
-                                                  const std::vector<Port>& ports) {
-  std::map<std::string, std::int64_t> extents;
-  for (const std::string& setting : settings) {
-    const std::size_t sign = setting.rfind('=');
-    const std::string name = setting.substr(0, sign);
-    const auto extent = sign == std::string::npos ? std::nullopt : parse_integer(normalized(setting.substr(sign + 1)));
-    if (!extent || extent < 0) throw value_error("--dim takes NAME=EXTENT, not '{}'", setting);
-    if (name.empty() ||
-        std::ranges::none_of(ports, [&](const Port& port) { return std::ranges::count(port.symbols, name) > 0; }))
-      throw value_error("no input of the model has a dimension called '{}'", name);
-    extents[name] = *extent;
-  }
-  return extents;
-}
-
 // Floats are drawn from a bell curve. Other numbers are 1, which suits both masks and tokens.
-Array made_up(const Port& port, const std::map<std::string, std::int64_t>& extents) {
+Array made_up(const Port& port, const graph::Extents& extents) {
   if (!port.shape) throw value_error("the model gives no shape for '{}'; pass it with --inputs", port.name);
-  Shape shape = *port.shape;
-  std::int64_t count = 1;
-  for (std::size_t i = 0; i < shape.size(); ++i) {
-    if (shape[i] < 0) shape[i] = extents.contains(port.symbols[i]) ? extents.at(port.symbols[i]) : 1;
-    count = graph::product(count, shape[i]);
-  }
+  const Shape shape = graph::shape_with(extents, port);
+  const std::int64_t count = std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, graph::product);
   const DType dtype = graph::onnx::type_numbered(port.type).dtype;
   const Array array = host_array(dtype, shape);
   std::mt19937 random(count);
@@ -115,7 +95,7 @@ void run_model(const RunOptions& options) {
     compiled = std::make_shared<CompiledModel>(options.model, settings_for({options.device, options.weights, *dtype}));
   });
   Tensors given = options.inputs.empty() ? Tensors{} : load(options.inputs);
-  const auto extents = extents_named(options.extents, compiled->file.inputs);
+  const auto extents = graph::extents_named(options.extents, compiled->file.inputs);
   for (const Port& port : options.inputs.empty() ? compiled->file.inputs : std::vector<Port>{})
     given.emplace(port.name, made_up(port, extents));
   NamedViews inputs;

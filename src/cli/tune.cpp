@@ -24,7 +24,8 @@ void print_choices(const Json& report) {
 
 void tune(const TuneOptions& options) {
   const auto [device, on_gpu, format, group_size, dtype, shapes] = Workload(options.workload);
-  if (!on_gpu) throw value_error("only a GPU has plans to tune, and this is {}", device->facts.name);
+  if (device->facts.target.family != Family::cuda)
+    throw value_error("only a GPU with CUDA has plans to tune, and this is {}", device->facts.name);
   if (dtype == DType::float32) throw value_error("--dtype is float32, but plans are tuned for float16 or bfloat16");
   const std::filesystem::path path = options.output.empty() ? users_table() : std::filesystem::path(options.output);
   store_plans(path, {});  // fails now if it would later

@@ -15,12 +15,12 @@ namespace bitlathe::cli {
 namespace {
 
 Device& best_device() {
-  try {
-    return device_named("cuda");
-  } catch (const Error& error) {
-    log(error.what());
-    return device_named("cpu");
-  }
+  for (const char* name : {"cuda", "hip"}) try {
+      return device_named(name);
+    } catch (const Error& error) {
+      log(error.what());
+    }
+  return device_named("cpu");
 }
 
 std::vector<Shape> shapes_of(const std::vector<std::string>& given, bool on_gpu) {
@@ -53,14 +53,13 @@ DType dtype_of(const std::string& given, bool on_gpu) {
 
 Workload::Workload(const WorkloadOptions& options)
     : device(options.device.empty() ? &best_device() : &device_named(options.device)),
-      on_gpu(device->facts.target.family == Family::cuda),
+      on_gpu(device->facts.target.family != Family::cpu && !device->facts.target.has("on_cpu")),
       format(format_named(options.format).name),
       group_size(options.group_size == 0 ? std::nullopt : std::optional(options.group_size.value_or(usual_group_size))),
       dtype(dtype_of(options.dtype, on_gpu)),
       shapes(shapes_of(options.shapes, on_gpu)) {
   if (device->facts.target.simulated)
-    throw value_error("the simulator's speed says nothing of a GPU's; use cpu, cuda or opencl, not {}",
-                      device->facts.name);
+    throw value_error("the simulator's speed says nothing of a GPU's; use a real device, not {}", device->facts.name);
 }
 
 void show_progress(std::size_t done, std::size_t count) {

@@ -194,8 +194,8 @@ std::string CPrinter::form_expression(const ir::Instruction& instruction,
   });
 }
 
-std::string CPrinter::form_assembly(const ir::Instruction& instruction, std::string_view escaped,
-                                    const Binding& bound) {
+std::string CPrinter::form_assembly(const ir::Instruction& instruction, std::string_view escaped, const Binding& bound,
+                                    std::vector<std::string> clobbers) {
   const ir::NativeForm& form = instruction.forms[0];
   std::vector<std::string> operands(instruction.body.yields.size());
   std::map<ir::Value, std::size_t> positions;
@@ -219,9 +219,10 @@ std::string CPrinter::form_assembly(const ir::Instruction& instruction, std::str
                        bound(kernel_->type(result), "result").first);
   }
   const std::size_t outputs = instruction.body.yields.size();
+  if (touches_memory) clobbers.emplace_back("memory");
   return text("__asm__{}({} : {} : {}{})", instruction.pure ? "" : " volatile", quoted(pattern),
               join(std::span(operands).first(outputs), ", "), join(std::span(operands).subspan(outputs), ", "),
-              touches_memory ? " : \"memory\"" : "");
+              clobbers.empty() ? "" : " : " + join(clobbers, ", ", quoted));
 }
 
 std::string CPrinter::cast(const ir::Op& op) {

@@ -64,7 +64,8 @@ class CPrinter {
   // One that is assembly, in GNU's syntax. `escaped` are the signs that take a '%'. `bound` gives a constraint, and
   // what goes with it, for a value of a type.
   using Binding = std::function<std::pair<std::string, std::string>(ir::Type, const std::string& value)>;
-  std::string form_assembly(const ir::Instruction& instruction, std::string_view escaped, const Binding& bound);
+  std::string form_assembly(const ir::Instruction& instruction, std::string_view escaped, const Binding& bound,
+                            std::vector<std::string> clobbers = {});
 
   // A C string literal.
   static std::string quoted(std::string_view content);

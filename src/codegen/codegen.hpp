@@ -26,7 +26,8 @@ std::string opencl_source(const ir::Kernel& kernel, const std::string& symbol);
 std::string hip_source(const ir::Kernel& kernel, const std::string& symbol);
 
 // `symbol` is a function for the host. It takes a queue and the same, checks them, and submits the kernel. With
-// "_packed" after its name it has C's linkage, and takes the queue, an array of the values, the grid and the failure.
+// BITLATHE_PACKED, one with "_packed" after its name has C's linkage, and takes the queue, an array of the values, the
+// grid and the failure.
 std::string sycl_source(const ir::Kernel& kernel, const std::string& symbol);
 
 // An ASCII name as it is, and any other with its bytes in hexadecimal.

@@ -1,6 +1,7 @@
 // HIP for Clang and hiprtc alike. It uses Clang's builtins, and none of ROCm's headers or device libraries.
 #include "codegen/clang_printer.hpp"
 #include "codegen/codegen.hpp"
+#include "passes/uses.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
 
@@ -78,13 +79,29 @@ class HipPrinter final : public ClangPrinter {
     }
   }
 
+  // The compiler keeps the distances that the hardware needs between its own instructions, and not to or from assembly.
+  // The longest is from an MFMA to a use of its sums.
+  [[nodiscard]] std::pair<std::string, std::string> waits() const {
+    if (kernel().warp_size == 32) return {"s_waitcnt_depctr 0xfff\n", "\ns_waitcnt_depctr 0xfff"};
+    const bool has_products = passes::has(
+        kernel().body, [&](const ir::Op& op) { return op.code == OpCode::call && kernel().callee(op).whole_warp; });
+    return {has_products ? "s_nop 7\ns_nop 7\ns_nop 2\n" : "s_nop 1\n", "\ns_nop 1"};
+  }
+
   // A place in shared memory is its 32-bit address there.
   std::string assembly(const ir::Instruction& instruction) override {
     if (instruction.forms[0].is_expression) return ClangPrinter::assembly(instruction);
-    return form_assembly(instruction, "%{}|", [](Type type, const std::string& value) {
-      return std::pair("v",
-                       type.space == ir::Space::shared ? "(__attribute__((address_space(3))) void*)" + value : value);
-    });
+    ir::Instruction padded = instruction;
+    const auto [before, after] = waits();
+    padded.forms[0].pieces.front().text.insert(0, before);
+    padded.forms[0].pieces.back().text += after;
+    return form_assembly(padded, "%{}|",
+                         [](Type type, const std::string& value) {
+                           return std::pair("v", type.space == ir::Space::shared
+                                                     ? "(__attribute__((address_space(3))) void*)" + value
+                                                     : value);
+                         },
+                         {"vcc", "scc"});
   }
 };
 

@@ -13,7 +13,8 @@ namespace {
 using ir::OpCode;
 
 // With Intel's compiler, these few headers take half the time of the whole.
-constexpr std::string_view sycl_file = R"(#if __has_include(<sycl/group_barrier.hpp>)
+constexpr std::string_view sycl_file = R"(#pragma once
+#if {10}__has_include(<sycl/group_barrier.hpp>)
 #include <sycl/atomic_ref.hpp>
 #include <sycl/group_barrier.hpp>
 #include <sycl/queue.hpp>
@@ -22,12 +23,11 @@ constexpr std::string_view sycl_file = R"(#if __has_include(<sycl/group_barrier.
 #endif
 #include <stdexcept>
 
-#pragma clang fp contract(off) reassociate(off)
-
 // The runtime knows a kernel by its name alone, so that must differ from any other's in the process.
 namespace {0}_{9} {{
 {1}
 inline void block(const sycl::nd_item<3>& item, unsigned char* shared,{2}) {{
+#pragma clang fp contract(off) reassociate(off)
 {3}}}
 
 inline sycl::event submit(sycl::queue& queue, const long long* grid,{2}) {{
@@ -46,9 +46,11 @@ inline sycl::event launch(sycl::queue& queue,{2}) {{
   return grid[0] == 0 || grid[1] == 0 || grid[2] == 0 ? sycl::event() : submit(queue, grid, {6});
 }}
 
+#ifdef BITLATHE_PACKED
 extern "C" void {0}_packed(sycl::queue* queue, const unsigned long long* values, const long long* grid, int* failure) {{
   submit(*queue, grid, {8}failure);
 }}
+#endif
 }}
 
 inline constexpr auto& {0} = {0}_{9}::launch;
@@ -74,7 +76,7 @@ class SyclPrinter final : public ClangPrinter {
     const std::string checks = setup();
     return text(sycl_file, symbol, definitions(), parameters, body, kernel().threads,
                 std::max<std::int64_t>(ceil_div(shared_bytes(), 128), 1), names + "failure", checks, unpacked,
-                hash(definitions() + parameters + body + std::to_string(kernel().threads)));
+                hash(definitions() + parameters + body + std::to_string(kernel().threads)), uses_more_ ? "0 && " : "");
   }
 
  private:
@@ -124,6 +126,12 @@ class SyclPrinter final : public ClangPrinter {
                        atomic_at("T", "*place")));
   }
 
+  std::string assembly(const ir::Instruction& instruction) override {
+    const std::string statement = ClangPrinter::assembly(instruction);
+    uses_more_ |= statement.find("sycl::") != std::string::npos;
+    return statement;
+  }
+
   std::string own(const ir::Op& op) override {
     switch (op.code) {
       case OpCode::thread_index: return "(int)item.get_local_id(2)";
@@ -137,6 +145,8 @@ class SyclPrinter final : public ClangPrinter {
       default: return ClangPrinter::own(op);
     }
   }
+
+  bool uses_more_ = false;  // than those few headers have
 };
 
 }  // namespace

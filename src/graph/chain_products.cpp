@@ -59,8 +59,7 @@ bool take_first_product(Chain& chain, const Expr& score, const Product& second) 
 
 class Chainer {
  public:
-  Chainer(const Graph& graph, const std::vector<Group>& groups, const Settings& settings)
-      : facts_(&settings.device->facts) {
+  Chainer(const Graph& graph, const std::vector<Group>& groups, const Settings& settings) : facts_(settings.facts()) {
     for (Tensor* output : graph.outputs) ++users_[output];
     for (Tensor* tensor : graph.tensors) {
       for (Tensor* source : tensor->sources()) ++users_[source];
@@ -98,11 +97,11 @@ class Chainer {
     if (second.depth.size() != 1 || second.b->is_constant || count_of(second.columns) > widest) return false;
     const std::int64_t length = count_of(second.depth);
     const std::int64_t blocks = count_of(second.batch) * ceil_div(count_of(second.rows), block_rows);
-    return (length <= short_row || blocks >= facts_->processors) &&
-           (length <= longest_on_cpu || facts_->target.family != Family::cpu);
+    return (length <= short_row || blocks >= facts_.processors) &&
+           (length <= longest_on_cpu || facts_.target.family != Family::cpu);
   }
 
-  const Device::Facts* facts_;
+  Device::Facts facts_;
   std::map<Tensor*, int> users_;
   std::map<Tensor*, const Group*> groups_;
 };

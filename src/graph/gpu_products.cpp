@@ -72,7 +72,7 @@ void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group&
 
 KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& settings) {
   const FusedProduct product(graph, *group.product, settings);
-  const GpuTiling plan = tile_product(product, left_of(product).is_copied(), settings.device->facts);
+  const GpuTiling plan = tile_product(product, left_of(product).is_copied(), settings.facts());
   KernelText kernel("gpu_product");
   finish_on_gpu(kernel, product, group,
                 text("Product({}, {}, {})", gpu_arguments(kernel, product, plan.tile), plan.stages, plan.cluster),
@@ -83,7 +83,7 @@ KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& 
 KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings) {
   const FusedProduct first(graph, group.chain->first, settings);
   const FusedProduct second(graph, *group.product, settings);
-  const GpuTiling plan = tile_chain(first, second, settings.device->facts);
+  const GpuTiling plan = tile_chain(first, second, settings.facts());
   KernelText kernel("gpu_chain");
   const std::string functions = define_weights(kernel, first, *group.chain);
   const std::string before =

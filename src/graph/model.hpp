@@ -21,4 +21,13 @@ struct CompiledModel {
 
 graph::Settings settings_for(const ModelOptions& options);
 
+// What a saved model or a bundle holds of one: bytes by a word and a label, as saved_model.cpp lists them.
+using ModelParts = std::map<std::string, std::map<std::string, Array>>;
+ModelParts parts_of(const graph::onnx::File& file, const ModelOptions& options,
+                    const std::vector<graph::Program::Outline>& outlines);
+
+// `path` is what errors call it, and `bundled` is as in Settings.
+std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path,
+                                          std::string_view device, const Target* bundled);
+
 }  // namespace bitlathe

@@ -13,6 +13,17 @@ struct Settings {
   DType floats = DType::float32;            // what float32 is multiplied as, and stored as around products
   bool fuses = true;                        // these two are turned off only to measure them
   bool propagates = true;
+  const Target* bundled = nullptr;  // kernels are planned for this, with no regard to the device, as a bundle's were
+
+  [[nodiscard]] Device::Facts facts() const {
+    if (bundled == nullptr) return device->facts;
+    return {.name = {},
+            .memory = {},
+            .model = {},
+            .architecture = {},
+            .target = *bundled,
+            .processors = usual_processors(*bundled)};
+  }
 };
 
 inline DType operand_type(const Product& product, const Settings& settings) {

@@ -194,7 +194,7 @@ class Planner {
       if (open[i]) launch->numbers.push_back(kernel.values[i]);
     }
     if (device_->facts.target.family != Family::cpu) launch->numbers.push_back(std::ssize(plan_.steps) % 2);
-    launch->request = {"", "fused", {}, {make_source("<model>", kernel.source(open))}};
+    launch->request = {"", "fused", {}, {make_source("<model>", kernel.source(open))}, settings_->bundled};
     for (Tensor* tensor : kernel.tensors) {
       const std::int64_t count = extent_of(DType::uint8, tensor->shape, tensor->strides).end;
       launch->arrays.emplace_back(view_of({tensor, {count}, {1}}), tensor->is_constant);

@@ -171,6 +171,17 @@ void Program::prepare(const Outline& inputs) {
   plan_for(views, nullptr);
 }
 
+void Program::rehearse(const Outline& inputs) {
+  std::vector<Input> views;
+  for (const Array& input : inputs) views.emplace_back(input.view);
+  const std::lock_guard lock(mutex_);
+  const Plan* plan = plan_for(views, nullptr);
+  if (plan == nullptr)
+    throw value_error("a shape in this model depends on an input's values, so it cannot be planned ahead");
+  if (settings_.device->facts.target.family == Family::cpu) return;
+  for (const Step& step : plan->steps) step.run(nullptr);
+}
+
 // Sizes have become arguments since the earlier shapes were planned, so those may now need other kernels.
 Program::History Program::history() {
   const std::lock_guard lock(mutex_);

@@ -30,6 +30,9 @@ class Program {
   // It does nothing if it would need data that is not there.
   void prepare(const Outline& inputs);
 
+  // Has a device that runs nothing go through the steps, which shows it the library's kernels too.
+  void rehearse(const Outline& inputs);
+
   // Another program that is prepared for these, in this order, needs no other kernels for the shapes that this has met.
   struct History {
     std::vector<Outline> outlines;

@@ -27,8 +27,7 @@ Array bytes_with(std::string_view letters) {
   return array;
 }
 
-// The entries of each word, by their labels.
-std::map<std::string, std::map<std::string, Array>> read_entries(const std::filesystem::path& path) {
+ModelParts read_entries(const std::filesystem::path& path) {
   formats::Entries entries;
   try {
     formats::read_safetensors(path, entries);
@@ -37,7 +36,7 @@ std::map<std::string, std::map<std::string, Array>> read_entries(const std::file
     throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model): {}", path.string(),
                       error.what());
   }
-  std::map<std::string, std::map<std::string, Array>> found;
+  ModelParts found;
   for (const auto& [name, entry] : entries) {
     const std::size_t gap = name.find(' ');
     if (gap == std::string::npos || name.size() < gap + hash_size + 2 || entry.array.view.dtype != DType::uint8 ||
@@ -47,40 +46,53 @@ std::map<std::string, std::map<std::string, Array>> read_entries(const std::file
       throw value_error("'{}' is damaged: the bytes of '{}' have changed", path.string(), name);
     found[name.substr(0, gap)][name.substr(gap + hash_size + 2)] = entry.array;
   }
-  if (found["model"].size() != 1) throw value_error("'{}' is no saved model", path.string());
-  if (const std::string& own = found["model"].begin()->first; own != version)
-    throw value_error("'{}' is a saved model of version {}; it needs a newer bitlathe", path.string(), own);
   return found;
 }
 
 }  // namespace
 
-void Model::save(const std::filesystem::path& path) const {
-  const graph::Settings& settings = compiled_->program.settings();
-  const graph::Program::History history = compiled_->program.history();
-  Tensors entries;
-  const auto add = [&](std::string_view word, std::string_view label, const Array& bytes) {
-    entries.emplace(text("{} {} {}", word, hash(letters_in(bytes)), label), bytes);
-  };
-  add("model", version, bytes_with(text("{}\n{}", name_of(settings.floats), settings.weights.value_or(""))));
-  for (const auto& [location, bytes] : compiled_->file.parts) add("onnx", location, bytes);
-  for (const Executable* kernel : history.kernels) {
-    const auto [key, code] = settings.device->binary_for(kernel->kernel());
-    if (!code.empty()) add("kernel", key, bytes_with(code));
-  }
-  for (std::size_t n = 0; n < history.outlines.size(); ++n) {
-    for (int i = 0; const Array& input : history.outlines[n]) {
+ModelParts parts_of(const graph::onnx::File& file, const ModelOptions& options,
+                    const std::vector<graph::Program::Outline>& outlines) {
+  ModelParts parts{{"onnx", file.parts}};
+  const auto add = [&](const char* word, const std::string& label, const Array& bytes) { parts[word][label] = bytes; };
+  add("model", std::string(version), bytes_with(text("{}\n{}", name_of(options.dtype), options.weights.value_or(""))));
+  for (std::size_t n = 0; n < outlines.size(); ++n) {
+    for (int i = 0; const Array& input : outlines[n]) {
       const Shape& shape = input.view.shape;
       const std::string label = text("{} {}", n, i++);
       add("shape", label, bytes_with({reinterpret_cast<const char*>(shape.data()), shape.size() * sizeof shape[0]}));
       if (input.view.data != nullptr) add("values", label, bytes_with(letters_in(input)));
     }
   }
+  return parts;
+}
+
+void Model::save(const std::filesystem::path& path) const {
+  const graph::Settings& settings = compiled_->program.settings();
+  const graph::Program::History history = compiled_->program.history();
+  ModelParts parts =
+      parts_of(compiled_->file, {.weights = settings.weights, .dtype = settings.floats}, history.outlines);
+  for (const Executable* kernel : history.kernels) {
+    const auto [key, code] = settings.device->binary_for(kernel->kernel());
+    if (!code.empty()) parts["kernel"][key] = bytes_with(code);
+  }
+  Tensors entries;
+  for (const auto& [word, labelled] : parts) {
+    for (const auto& [label, bytes] : labelled)
+      entries.emplace(text("{} {} {}", word, hash(letters_in(bytes)), label), bytes);
+  }
   bitlathe::save(path, entries);
 }
 
 Model Model::load(const std::filesystem::path& path, std::string_view device) {
-  auto entries = read_entries(path);
+  return Model(model_from(read_entries(path), path, device, nullptr));
+}
+
+std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path,
+                                          std::string_view device, const Target* bundled) {
+  if (entries["model"].size() != 1) throw value_error("'{}' is no saved model", path.string());
+  if (const std::string& own = entries["model"].begin()->first; own != version)
+    throw value_error("'{}' is a saved model of version {}; it needs a newer bitlathe", path.string(), own);
   const auto damage = [&](std::string_view what) {
     return value_error("'{}' is damaged: it lacks {}", path.string(), what);
   };
@@ -88,14 +100,15 @@ Model Model::load(const std::filesystem::path& path, std::string_view device) {
   const std::optional<DType> dtype = find_dtype(options.substr(0, options.find('\n')));
   if (!dtype) throw damage("its options");
   const std::string weights = options.substr(options.find('\n') + 1);
-  const graph::Settings settings =
+  graph::Settings settings =
       settings_for({std::string(device), weights.empty() ? std::nullopt : std::optional(weights), *dtype});
+  settings.bundled = bundled;
   for (const auto& [key, code] : entries["kernel"]) settings.device->offer({key, std::string(letters_in(code))});
   const auto open = [&](const std::string& location) {
     if (!entries["onnx"].contains(location)) throw damage("a part of the model");
     return entries["onnx"][location];
   };
-  const auto compiled = std::make_shared<CompiledModel>(graph::onnx::read(path, open), settings);
+  auto compiled = std::make_shared<CompiledModel>(graph::onnx::read(path, open), settings);
   for (int n = 0; entries["shape"].contains(text("{} 0", n)); ++n) {
     graph::Program::Outline outline;
     for (const graph::onnx::Port& port : compiled->file.inputs) {
@@ -113,7 +126,7 @@ Model Model::load(const std::filesystem::path& path, std::string_view device) {
     }
     compiled->program.prepare(outline);
   }
-  return Model(compiled);
+  return compiled;
 }
 
 }  // namespace bitlathe

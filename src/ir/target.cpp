@@ -22,7 +22,7 @@ Target amd(std::string card, std::string unit, int warp_size) {
 // "dpas" lays data out for that instruction, and "xe" says that the hardware is really there.
 Target intel(std::string card, int warp_size) {
   return {"intel:" + card, Family::opencl, {"warps", "opencl", "fp16", "dpas", "xe", std::move(card)}, 16, 64 << 10, {},
-          warp_size};
+          warp_size,       warp_size > 8};
 }
 
 Target cpu(std::string_view name, int vector_size, std::vector<std::string> features, std::vector<std::string> flags) {
@@ -35,6 +35,10 @@ bool Target::has(std::string_view feature) const { return std::ranges::find(feat
 
 bool Target::has_all(std::span<const std::string> wanted) const {
   return std::ranges::all_of(wanted, [&](const std::string& feature) { return has(feature); });
+}
+
+int usual_processors(const Target& target) {
+  return target.family == Family::cpu ? 16 : target.has("sm_90") ? 132 : 108;
 }
 
 std::span<const Target> all_targets() {

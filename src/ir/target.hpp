@@ -19,6 +19,7 @@ struct Target {
   std::int64_t shared_limit = 0;           // bytes of shared memory that one block may have
   std::vector<std::string> flags = {};     // for the C++ compiler, on a CPU
   int warp_size = 32;                      // lanes, if it has the feature "warps"
+  bool has_float64 = true;
   bool simulated = false;
 
   [[nodiscard]] bool has(std::string_view feature) const;
@@ -27,6 +28,9 @@ struct Target {
     return name.substr(name.find(':') + 1) + (has("sm_90a") ? "a" : "");
   }
 };
+
+// For choices that are made with no device at hand: an H100's, an A100's, or a small server's.
+int usual_processors(const Target& target);
 
 // Within a family, from the oldest to the newest.
 std::span<const Target> all_targets();

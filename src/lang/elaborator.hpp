@@ -131,6 +131,7 @@ class Elaborator {
                 const std::function<Object()>& if_false);
 
   // kernels.cpp
+  std::vector<std::string> find_kernels(const Program& program, Scope& scope);
   const Function& find_kernel(const Program& program, std::string_view name);
   void compile(const Function& function, const Constants& constants);
   [[nodiscard]] bool in_grid() const { return stage_ == Stage::in_grid; }

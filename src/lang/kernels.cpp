@@ -132,15 +132,20 @@ Object Elaborator::argument_for(const Function& function, std::size_t position, 
   return {parameter.values[0]};
 }
 
-const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
-  Scope& scope = new_scope(Scope::Kind::module, "the program");
+std::vector<std::string> Elaborator::find_kernels(const Program& program, Scope& scope) {
   run_program(program, scope);
   std::vector<std::string> kernels;
   for (const auto& [known, object] : scope.names) {
     if (object.is<Function>() && object.get<Function>()->role == Function::Role::kernel) kernels.push_back(known);
   }
+  if (kernels.empty()) throw value_error("{} has no function marked @bl.kernel", program.back()->name);
+  return kernels;
+}
+
+const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
+  Scope& scope = new_scope(Scope::Kind::module, "the program");
+  const std::vector<std::string> kernels = find_kernels(program, scope);
   const std::string& file = program.back()->name;
-  if (kernels.empty()) throw value_error("{} has no function marked @bl.kernel", file);
   if (name.empty() && kernels.size() > 1)
     throw value_error("{} has several kernels ({}); say which", file, join(kernels, ", "));
   const auto found = name.empty() ? kernels.begin() : std::ranges::find(kernels, name);

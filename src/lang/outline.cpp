@@ -25,6 +25,12 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
   return signature;
 }
 
+std::vector<std::string> kernels_of(const Program& program, const Target& target) {
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target);
+  return elaborator.find_kernels(program, elaborator.new_scope(Scope::Kind::module, "the program"));
+}
+
 Layout layout_spelled(std::string_view expression) {
   ir::Kernel unused;
   Elaborator elaborator(unused, target_named("cuda:sm_90"));

@@ -26,6 +26,8 @@ struct Signature {
 // Of the kernel that `elaborate` would take.
 Signature signature_of(const Program& program, std::string_view name, const Target& target);
 
+std::vector<std::string> kernels_of(const Program& program, const Target& target);
+
 // The value of an expression in which `_bitlathe` is the package.
 Layout layout_spelled(std::string_view expression);
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/arrays.hpp"
+#include "ops/bundled_plans.hpp"
 #include "ops/gpu_operands.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
@@ -86,7 +87,7 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
   const GpuOperands operands{x.dtype, dtype_of(bias),      y.dtype, size_of(y.dtype) == 2 && is_chunked(y),
                              term,    x_scales.has_value()};
   const auto request = [&] {
-    const GpuPlan plan = given != nullptr ? *given : gpu_plans(weight, y.shape[0], x.dtype, y.dtype, invariant).at(0);
+    const GpuPlan plan = given != nullptr ? *given : plan_at_hand({&weight, y.shape[0], operands, invariant});
     return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
   };
   const int flags =
@@ -143,18 +144,8 @@ void multiply_terms_in_runs(const MatmulCall& call, const ArrayView& x, const Ar
 
 std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
                                bool batch_invariant) {
-  if (weight.device->facts.target.family != Family::cuda)
-    return {unit_plan(gpu_problem(weight, tokens, x, y, batch_invariant))};
-  std::vector<GpuPlan> plans = gpu_plans(gpu_problem(weight, tokens, x, y, batch_invariant));
-  if (const std::optional<GpuPlan> tuned = tuned_plan(tuning_key(weight, segment_of(tokens)));
-      tuned && size_of(x) > 1) {
-    std::ranges::stable_partition(plans, [&](GpuPlan plan) {
-      if (plan.has_ring()) plan.stages = tuned->stages;  // which follow from the room that a format leaves
-      return plan == *tuned;
-    });
-  }
-  for (GpuPlan& plan : plans) plan = fitted(plan, tokens);
-  return plans;
+  const GpuProblem problem = gpu_problem(weight, tokens, x, y, batch_invariant);
+  return ranked_plans(problem, tokens, tuned_plan(tuning_key(weight, problem.segment)));
 }
 
 void matmul_on_gpu(const MatmulCall& call, const GpuPlan* plan) {

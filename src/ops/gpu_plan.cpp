@@ -170,8 +170,6 @@ std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& proble
          barriers_size;
 }
 
-}  // namespace
-
 // No such card has timed these. A tile of sums is as large as the registers allow.
 GpuPlan unit_plan(const GpuProblem& problem) {
   const bool is_intel = problem.target->has("dpas");
@@ -182,6 +180,21 @@ GpuPlan unit_plan(const GpuProblem& problem) {
     return {GpuPlan::units, tokens, 4, 1, is_intel || problem.heavy ? 1 : 2};
   const auto parts = std::bit_floor<std::uint64_t>(std::min<std::int64_t>(problem.packing->k_tiles, 8));
   return {GpuPlan::units, tokens, 1, static_cast<int>(parts), 1};
+}
+
+}  // namespace
+
+std::vector<GpuPlan> ranked_plans(const GpuProblem& problem, std::int64_t tokens, std::optional<GpuPlan> tuned) {
+  if (problem.target->family != Family::cuda) return {unit_plan(problem)};
+  std::vector<GpuPlan> plans = gpu_plans(problem);
+  if (tuned && size_of(problem.x) > 1) {
+    std::ranges::stable_partition(plans, [&](GpuPlan plan) {
+      if (plan.has_ring()) plan.stages = tuned->stages;  // which follow from the room that a format leaves
+      return plan == *tuned;
+    });
+  }
+  for (GpuPlan& plan : plans) plan = fitted(plan, tokens);
+  return plans;
 }
 
 int segment_of(std::int64_t m) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -59,8 +60,8 @@ struct GpuProblem {
 // Best first.
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
 
-// The only one for the matrix units of AMD and Intel.
-GpuPlan unit_plan(const GpuProblem& problem);
+// The same for any GPU, fitted to so many tokens, and led by the one that was `tuned` if that is among them.
+std::vector<GpuPlan> ranked_plans(const GpuProblem& problem, std::int64_t tokens, std::optional<GpuPlan> tuned);
 
 // For one token and several jobs in each block, best first. Their rings are short, as nothing fills them ahead of time.
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem);

@@ -2,10 +2,31 @@
 
 #include <algorithm>
 
+#include "runtime/bundle/shelf.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 
 namespace bitlathe {
+namespace {
+
+// A bundle has a kernel for arrays that are all aligned, and one that counts on nothing.
+const Executable& aligned_or_not(const Request& request, const lang::Signature& signature, Device& device) try {
+  return device.executable(request);
+} catch (const Error& error) {
+  const Request other = unaligned(request, signature);
+  if (error.kind() != ErrorKind::system || bundle::offers(device.facts, other).empty()) throw;
+  return device.executable(other);
+}
+
+}  // namespace
+
+Request unaligned(Request request, const lang::Signature& signature) {
+  for (const auto& [parameter, kind] : signature.parameters) {
+    if (kind != lang::Signature::Kind::scalar && !request.constants.contains(parameter))
+      request.constants[parameter + ".aligned"] = false;
+  }
+  return request;
+}
 
 const ArrayView* array_in(const Argument& argument) {
   const auto* array = std::get_if<const ArrayView*>(&argument.value);
@@ -51,7 +72,7 @@ const Executable& OwnKernel::executable(const Call& call, Device& device) const 
   const Request wanted = request(call.constants, call.arguments, device.facts.target);
   const std::pair<const Device*, std::string> key(&device, lang::to_string(wanted.constants));
   if (const auto lock = lock_registries(); executables_.contains(key)) return *executables_[key];
-  const Executable& loaded = device.executable(wanted);
+  const Executable& loaded = aligned_or_not(wanted, signature(device.facts.target), device);
   const auto lock = lock_registries();
   return *(executables_[key] = &loaded);
 }

@@ -27,6 +27,9 @@ struct Call {
 // Null unless it is an array.
 const ArrayView* array_in(const Argument& argument);
 
+// The same for arrays of any alignment.
+Request unaligned(Request request, const lang::Signature& signature);
+
 // Threads may share one.
 class OwnKernel {
  public:

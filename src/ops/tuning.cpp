@@ -41,15 +41,11 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
   }
 }
 
-TuningTable all_entries() {
-  TuningTable table;
-  read_table("the library's table", shipped_table(), table);
-  try {
-    if (exists(users_table())) read_table(users_table(), read_file(users_table(), largest_table), table);
-  } catch (const std::exception& error) {  // a table only ever saves time
-    log(error.what());
-  }
-  return table;
+TuningTable all_entries() try {
+  return table_with(exists(users_table()) ? std::optional(users_table()) : std::nullopt);
+} catch (const std::exception& error) {  // a table only ever saves time
+  log(error.what());
+  return table_with(std::nullopt);
 }
 
 }  // namespace
@@ -57,7 +53,11 @@ TuningTable all_entries() {
 std::string tuning_key(const PackedWeight& weight, int segment) {
   std::string card = normalized(weight.device->facts.model);
   std::ranges::replace(card, ' ', '-');
-  return text("{} {}{} {} {} {} {}", card, decoder_of(weight.scheme.format, weight.magnitudes.finite, DType::float16),
+  return text("{} {}", card, problem_key(weight, segment));
+}
+
+std::string problem_key(const PackedWeight& weight, int segment) {
+  return text("{}{} {} {} {} {}", decoder_of(weight.scheme.format, weight.magnitudes.finite, DType::float16),
               weight.scheme.format.bits, std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(),
               weight.scheme.columns, segment);
 }
@@ -65,6 +65,13 @@ std::string tuning_key(const PackedWeight& weight, int segment) {
 std::string to_string(const GpuPlan& plan) {
   return text("{} {} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles,
               plan.split, plan.stages, plan.resident, plan.depth);
+}
+
+TuningTable table_with(const std::optional<std::filesystem::path>& path) {
+  TuningTable table;
+  read_table("the library's table", shipped_table(), table);
+  if (path) read_table(*path, read_file(*path, largest_table), table);
+  return table;
 }
 
 std::optional<GpuPlan> tuned_plan(const std::string& key) {

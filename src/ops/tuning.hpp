@@ -19,7 +19,11 @@ namespace bitlathe {
 using TuningTable = std::map<std::string, GpuPlan>;
 
 std::string tuning_key(const PackedWeight& weight, int segment);
+std::string problem_key(const PackedWeight& weight, int segment);  // the same without the card
 std::string to_string(const GpuPlan& plan);
+
+// The library's, under the one at `path`.
+TuningTable table_with(const std::optional<std::filesystem::path>& path);
 
 // From the tables as they were when this was first called.
 std::optional<GpuPlan> tuned_plan(const std::string& key);

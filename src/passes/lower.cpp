@@ -63,6 +63,11 @@ void lower(ir::Kernel& kernel, const Target& target) {
   }
   run(on_threads, kernel, target);
   ir::verify(kernel);
+  if (target.has_float64) return;
+  walk(kernel.body, [&](const ir::Op& op) {
+    if (op.result && kernel.type(*op.result).dtype == DType::float64)
+      throw compile_error(op.where, text("this needs float64, which this {} device lacks", target.name));
+  });
 }
 
 }  // namespace bitlathe::passes

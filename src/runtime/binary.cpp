@@ -22,7 +22,15 @@ std::optional<std::int64_t> number_before(std::string_view unit, std::string_vie
 }  // namespace
 
 Binary binary_of(const ir::Kernel& kernel, const Target& target) {
-  const std::string source = codegen::source(kernel, target);
+  return binary_of(codegen::source(kernel, target), target);
+}
+
+std::string portable_form_of(const std::string& source, const Target& target) {
+  if (target.family != Family::cuda) return opencl::stripped(opencl::compile_spirv(source));
+  return cuda::compile(source, "compute" + target.architecture().substr(2)).code;
+}
+
+Binary binary_of(const std::string& source, const Target& target) {
   if (target.family == Family::cuda) {
     const auto [code, report] = cuda::compile(source, target.architecture());
     return {code, number_before(" registers", report), number_before(" bytes spill stores", report)};

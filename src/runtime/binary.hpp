@@ -18,5 +18,9 @@ struct Binary {
 };
 
 Binary binary_of(const ir::Kernel& kernel, const Target& target);
+Binary binary_of(const std::string& source, const Target& target);
+
+// PTX, or SPIR-V without its names.
+std::string portable_form_of(const std::string& source, const Target& target);
 
 }  // namespace bitlathe

@@ -1,5 +1,8 @@
 #include "runtime/cache.hpp"
 
+#include <mutex>
+
+#include "runtime/bundle/keys.hpp"
 #include "support/environment.hpp"
 #include "support/files.hpp"
 #include "support/hash.hpp"
@@ -27,7 +30,7 @@ std::optional<std::filesystem::path> cache_folder() {
 
 std::string cached(std::string_view recipe, const std::function<std::string()>& build, std::string_view kind) {
   const std::optional<std::filesystem::path> folder = cache_folder();
-  if (!folder) return build();
+  if (!folder || (kind == "kernel" && !bundle::trusted_keys().empty())) return build();  // nobody has signed its code
   const std::string key = hash(recipe);
   const std::filesystem::path path = *folder / text("{}.{}", key, kind);
   try {
@@ -43,7 +46,8 @@ std::string cached(std::string_view recipe, const std::function<std::string()>& 
     std::filesystem::create_directories(*folder);
     write_file_atomically(path, first_line(key, binary) + binary);
   } catch (const std::exception& error) {
-    log(text("the {} is not cached: {}", kind, error.what()));
+    static std::once_flag warned;
+    std::call_once(warned, warn, text("the cache cannot be written, so each process compiles anew: {}", error.what()));
   }
   return binary;
 }

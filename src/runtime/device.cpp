@@ -9,6 +9,8 @@
 #include <cstring>
 
 #include "codegen/codegen.hpp"
+#include "runtime/bundle/measurements.hpp"
+#include "runtime/bundle/shelf.hpp"
 #include "runtime/cpu/cpu.hpp"
 #include "runtime/cuda/cuda.hpp"
 #include "runtime/hip/hip.hpp"
@@ -38,6 +40,12 @@ std::unique_ptr<Device> open_device(const std::string& name) {
       "there is no device '{}'; the devices are cpu, cuda, hip and opencl, each but the first also with :N, sycl, and "
       "simulators such as sim:sm_90 and sim:gfx942",
       name);
+}
+
+// Never destroyed: weights may outlive any static, and at exit a driver may be gone already.
+std::map<std::string, std::unique_ptr<Device>>& all_devices() {
+  static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
+  return devices;
 }
 
 }  // namespace
@@ -81,8 +89,53 @@ Device::KeyedBinary Device::binary_for(const ir::Kernel& kernel) {
 }
 
 void Device::offer(KeyedBinary binary) {
+  if (!bundle::trusted_keys().empty()) return log("a saved model's kernel is passed over, as nobody has signed it");
   const auto lock = lock_registries();
   offered_[binary.key] = std::move(binary.code);
+}
+
+// A binary is taken only if it was made from the very text that this release generates.
+std::unique_ptr<Executable> Device::from_bundles(const Request& request, std::string& failures) {
+  std::map<const Target*, std::pair<ir::Kernel, std::string>> texts;
+  for (const auto& [file, entry, built] : bundle::offers(facts, request)) try {
+      if (!texts.contains(built)) {
+        ir::Kernel kernel = request.lowered(bundle::as_run(*built, facts));
+        const std::string source = bundle::digest(codegen::source(kernel, *built));
+        texts[built] = {std::move(kernel), source};
+      }
+      const auto& [kernel, source] = texts[built];
+      if (source != entry->source) continue;
+      check_fits(kernel);
+      const std::string code = file->blob(entry->code);
+      const std::string form = text("{} {}", entry->is_portable ? "portable" : "native", built->name);
+      bundle::measure(code, form, kernel.name);
+      log(text("{}: {} code from {}", kernel.name, form, file->name()));
+      return install(kernel, code);
+    } catch (const Error& error) {
+      log(error.what());
+      failures += text("\nthe code for {} in {} failed: {}", built->name, file->name(), error.what());
+    }
+  return nullptr;
+}
+
+std::unique_ptr<Executable> Device::load(const Request& request) {
+  std::string failures;
+  if (std::unique_ptr<Executable> found = from_bundles(request, failures)) return found;
+  ir::Kernel kernel =
+      request.lowered(request.target != nullptr ? bundle::as_run(*request.target, facts) : facts.target);
+  check_fits(kernel);
+  std::string code;
+  try {
+    code = binary_for(kernel).code;
+  } catch (const Error& error) {
+    const std::string stock = bundle::inventory();
+    if (error.kind() != ErrorKind::system || stock.empty()) throw;
+    throw system_error("no bundle has the kernel {} {} for {}, which is {} ({}), and {}\n{}{}", kernel.name,
+                       lang::to_string(request.constants), facts.name, facts.target.name, facts.model, error.what(),
+                       stock, failures);
+  }
+  bundle::measure(code, "compiled " + facts.target.name, kernel.name);
+  return install(std::move(kernel), code);
 }
 
 const Executable& Device::executable(const Request& request) {
@@ -96,9 +149,7 @@ const Executable& Device::executable(const Request& request) {
 }
 
 Device& device_named(std::string_view name) {
-  // Never destroyed: weights may outlive any static, and at exit a driver may be gone already.
-  static auto& devices = *new std::map<std::string, std::unique_ptr<Device>>;
-
+  auto& devices = all_devices();
   std::string wanted = normalized(name);
   if (wanted == "cuda" || wanted == "hip" || wanted == "opencl") wanted += ":0";
   const std::unique_lock lock = lock_registries();
@@ -106,15 +157,10 @@ Device& device_named(std::string_view name) {
   return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
 }
 
-const Target* forced_target(Family family) {
-  const std::optional<std::string> name = environment("BITLATHE_TARGET");
-  if (!name) return nullptr;
-  try {
-    const Target& target = target_named(*name);
-    return target.family == family ? &target : nullptr;
-  } catch (const Error& error) {
-    throw value_error("BITLATHE_TARGET: {}", error.what());
-  }
+Device& add_device(std::unique_ptr<Device> device) {
+  const std::unique_lock lock = lock_registries();
+  const std::string name = device->facts.name;
+  return *all_devices().try_emplace(name, std::move(device)).first->second;
 }
 
 }  // namespace bitlathe

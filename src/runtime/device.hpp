@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "ir/target.hpp"
+#include "hardware/hardware.hpp"
 #include "runtime/executable.hpp"
 #include "runtime/request.hpp"
 
@@ -25,9 +25,16 @@ class Device {
     std::string name;    // "cuda:0"
     std::string memory;  // where its arrays are: "cpu" or its own name
     std::string model;
+    std::string architecture;  // as in Hardware
     Target target;
     int processors = 1;
     std::int64_t cache_size = 0;  // of the last level, in bytes
+
+    static Facts of(Hardware card) {
+      return {
+          card.name,       card.name,      std::move(card.model), std::move(card.architecture), std::move(card.target),
+          card.processors, card.cache_size};
+    }
   };
 
   explicit Device(Facts given) : facts(std::move(given)) {}
@@ -78,14 +85,20 @@ class Device {
   KeyedBinary binary_for(const ir::Kernel& kernel);
   void offer(KeyedBinary binary);
 
-  // Compiled and loaded on first use, and then kept.
+  // Taken from a bundle or compiled on first use, and then kept.
   const Executable& executable(const Request& request);
+  [[nodiscard]] virtual bool can_compile() const { return true; }
 
  protected:
-  virtual std::unique_ptr<Executable> load(const Request& request) = 0;
-  virtual std::string compile_source(const std::string& /*source*/) { return {}; }  // a simulator has no binaries
+  // A device that has binaries overrides the last two, and one that has none the first.
+  virtual std::unique_ptr<Executable> load(const Request& request);
+  virtual void check_fits(const ir::Kernel& /*kernel*/) const {}
+  virtual std::string compile_source(const std::string& /*source*/) { return {}; }
+  virtual std::unique_ptr<Executable> install(ir::Kernel /*kernel*/, const std::string& /*code*/) { return nullptr; }
 
  private:
+  std::unique_ptr<Executable> from_bundles(const Request& request, std::string& failures);
+
   std::map<std::string, std::string> offered_;
   std::map<std::string, std::unique_ptr<Executable>> executables_;
 };
@@ -97,7 +110,7 @@ std::unique_lock<std::mutex> lock_registries();
 // no such device here.
 Device& device_named(std::string_view name);
 
-// The target that BITLATHE_TARGET asks for, if that is one of this family's.
-const Target* forced_target(Family family);
+// From now on `device_named` finds it.
+Device& add_device(std::unique_ptr<Device> device);
 
 }  // namespace bitlathe

@@ -14,10 +14,11 @@ struct Request {
   std::string name;
   lang::Constants constants = {};
   lang::Program program = {};
+  const Target* target = nullptr;  // one below the device's, if the text was written for that
 
   // Equal for equal requests.
   [[nodiscard]] std::string key() const;
-  [[nodiscard]] ir::Kernel lowered(const Target& target, lang::Portion portion = lang::Portion::whole) const;
+  [[nodiscard]] ir::Kernel lowered(const Target& chosen, lang::Portion portion = lang::Portion::whole) const;
 };
 
 }  // namespace bitlathe

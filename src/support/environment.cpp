@@ -24,6 +24,8 @@ void log(std::string_view message) {
   if (logging()) std::cerr << text("bitlathe: {}\n", message);
 }
 
+void warn(std::string_view message) { std::cerr << text("bitlathe: warning: {}\n", message); }
+
 bool logging_ir() { return log_setting() == "ir"; }
 
 }  // namespace bitlathe

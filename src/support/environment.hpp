@@ -15,6 +15,9 @@ bool logging();
 // Writes a line to standard error in that case.
 void log(std::string_view message);
 
+// Writes one in any case.
+void warn(std::string_view message);
+
 // True if BITLATHE_LOG is "ir": the compiler then logs the IR after each pass.
 bool logging_ir();
 

@@ -56,14 +56,14 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
   file.commit();
 }
 
-DraftFile::DraftFile(const std::filesystem::path& path) {
+DraftFile::DraftFile(const std::filesystem::path& path, int mode) {
   std::error_code missing;
   const std::filesystem::file_status old = status(path, missing);
   if (exists(old) && !is_regular_file(old))
     throw system_error("cannot write '{}': it is not a regular file", path.string());
   path_ = exists(old) ? canonical(path) : path;  // a link stays a link
   draft_ = text("{}.{}-{:x}.tmp", path_.string(), getpid(), std::random_device()());
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (descriptor_ < 0) throw failure("write", path);
   if (exists(old)) permissions(draft_, old.permissions(), missing);
 }

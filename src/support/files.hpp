@@ -23,7 +23,7 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
 // comes.
 class DraftFile {
  public:
-  explicit DraftFile(const std::filesystem::path& path);
+  explicit DraftFile(const std::filesystem::path& path, int mode = 0666);  // of a new file
   ~DraftFile();
   DraftFile(const DraftFile&) = delete;
   DraftFile& operator=(const DraftFile&) = delete;

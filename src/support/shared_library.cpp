@@ -1,9 +1,15 @@
 #include "support/shared_library.hpp"
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <system_error>
 
 #include "support/error.hpp"
-#include "support/files.hpp"
 
 namespace bitlathe {
 
@@ -13,10 +19,18 @@ SharedLibrary::SharedLibrary(const std::string& name) : name_(name) {
   handle_ = std::shared_ptr<void>(handle, dlclose);
 }
 
+// The loader takes a name that it has seen for the library that had it, and descriptors come round again. So each path
+// spells a count in binary, with steps that lead nowhere.
 SharedLibrary SharedLibrary::from_bytes(std::string_view bytes) {
-  const TemporaryFolder folder;
-  write_file_atomically(folder.path() / "kernel.so", bytes);
-  return SharedLibrary(folder.path() / "kernel.so");
+  int file = memfd_create("bitlathe kernel", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  const std::shared_ptr<int> closer(&file, [](const int* own) { close(*own); });
+  if (file < 0 || write(file, bytes.data(), bytes.size()) != std::ssize(bytes) ||
+      fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0)
+    throw system_error("cannot put a kernel in memory: {}", std::generic_category().message(errno));
+  static std::atomic<std::uint64_t> loaded;
+  std::string path = "/proc/self/fd/";
+  for (std::uint64_t count = ++loaded; count != 0; count /= 2) path += count % 2 == 0 ? "./" : ".//";
+  return SharedLibrary(path + std::to_string(file));
 }
 
 void* SharedLibrary::symbol(const char* name) const {

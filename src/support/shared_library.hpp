@@ -11,6 +11,7 @@ class SharedLibrary {
  public:
   // Throws with the loader's reason if it cannot be opened.
   explicit SharedLibrary(const std::string& name);
+  // They go through sealed memory and no file, so nobody can change them on the way.
   static SharedLibrary from_bytes(std::string_view bytes);
 
   // Points `function` at the symbol `name`, or throws.

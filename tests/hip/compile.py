@@ -13,7 +13,7 @@ if sys.argv[-1] == "--version":
     print("the stand-in in", sys.argv[1])
     sys.exit()
 text = Path(sys.argv[-3]).read_text().replace("__attribute__((shared,", "static __attribute__((")
-text = re.sub(r'__asm__\("v_and_or_b32.*"v"\((\w+)\), "v"\((\w+)\), "v"\((\w+)\)\)', r"result = \1 & \2 | \3", text)
+text = text.replace('__asm__("" : "+s"(m), "+v"(o));', "")
 text += "void run_kernel() { host::call(parts::" + re.search(r"\)\)\) void (\w+)\(\n", text)[1] + "); }\n"
 wave = 32 if "--offload-arch=gfx1100" in sys.argv else 64
 library = Path(sys.argv[1], hashlib.sha256(f"{wave}{text}".encode()).hexdigest())

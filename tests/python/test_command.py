@@ -1,12 +1,10 @@
 import json
 import re
 import shutil
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import bitlathe as bl
 import pytest
-from conftest import COMMAND, ROOT, command, info
+from conftest import ROOT, command, info
 
 LINEAR = ROOT / "examples/linear.py"
 needs_nvrtc = pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
@@ -27,13 +25,13 @@ def test_bench():
 def test_compile(target, tmp_path):
     assert command("compile", LINEAR, "--target", target, "--emit", "ir").stdout.startswith("kernel linear")
     source = command("compile", LINEAR, "--target", target).stdout
-    assert "linear_kernel" in source and "#include" not in source
+    assert "linear_kernel" in source and ("#include" in source) == (target == "sycl")
     if target.startswith("cuda") and "cuda_compiler" not in info():
         pytest.skip("NVRTC is not installed")
     compiler = f"{'aarch64' if target == 'cpu:neon' else 'x86_64'}-linux-gnu-g++"
     if target.startswith("cpu") and not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    if target in ("opencl", "spirv"):
+    if not target.startswith(("cuda", "cpu")):
         return  # test_opencl.py has their binaries
     options = ["--emit", "binary", "-o", tmp_path / "out", "--json", "-D", "BM=32"]
     done = command("compile", LINEAR, "--target", target, *options, CXX=compiler)
@@ -71,7 +69,7 @@ def test_a_file_as_people_save_it(way, tmp_path):
         (["compile", LINEAR, "--target=cpu:avx2", "-D", "BX=1"], "no constant 'BX'"),
         (["compile", LINEAR, "--target=cpu:avx2", "-o", LINEAR], "the kernel file"),
         (["compile", "/dev/zero", "--target=cpu:avx2"], "longer than the limit"),
-        (["tune", "--device=cpu"], "only a GPU has plans"),
+        (["tune", "--device=cpu"], "only a GPU with CUDA has plans"),
         (["bench", "--device=cpu", "--shape=12"], "not '12'"),
         (["bench", "--device=cpu", "--format=int44"], "'int44'"),
     ],
@@ -79,31 +77,3 @@ def test_a_file_as_people_save_it(way, tmp_path):
 def test_a_refusal_names_its_cause(words, message):
     done = command(*words)
     assert done.returncode == 1 and message in done.stderr and not done.stdout
-
-
-def build(cache, *more):
-    """The binary, and whether the compiler ran."""
-    words = [COMMAND, "compile", LINEAR, "--target=cuda:sm_80", "--emit=binary", *more]
-    done = subprocess.run(
-        words, capture_output=True, check=True, env={"BITLATHE_CACHE_DIR": cache, "BITLATHE_LOG": "1"}
-    )
-    return done.stdout, b"NVRTC took" in done.stderr
-
-
-@needs_nvrtc
-def test_the_cache_is_used_and_mends_itself(tmp_path):
-    with ThreadPoolExecutor(4) as pool:
-        (binary,) = {binary for binary, _ in pool.map(build, [tmp_path] * 4)}
-    (entry,) = tmp_path.iterdir()
-    assert build(tmp_path) == (binary, False)
-    assert build(tmp_path, "-DBM=32")[1]
-    (other,) = set(tmp_path.iterdir()) - {entry}
-    whole = entry.read_bytes()
-    for damaged in (b"", whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), other.read_bytes()):
-        entry.write_bytes(damaged)
-        assert build(tmp_path) == (binary, True) and entry.read_bytes() == whole
-
-
-@needs_nvrtc
-def test_a_cache_that_cannot_be_written_is_passed_over():
-    assert build(LINEAR / "cache")[0].startswith(b"\x7fELF")

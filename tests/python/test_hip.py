@@ -66,6 +66,19 @@ def test_an_example_does_too(name, card, compiler, tmp_path):
     assert (report["registers"], report["spilled_bytes"]) == (assert_lean(tmp_path / "k", CARDS[card]), 0)
 
 
+@needs_clang
+def test_assembly_keeps_its_distance_from_an_mfma_and_may_use_vcc(tmp_path):
+    before = "@T.instruction\ndef relu(v):\n    T.amdgcn('v_max_f32 {result}, {v}, 0')\n    return max(v, 0)"
+    body = "a, sums = T.read(x[0, 0], (16, 16)), T.zeros((16, 16), T.float32)\nT.gemm(a, a, sums)\n"
+    source = kernel_source(body + "T.copy(T.map(relu, sums), x[0, 0])", "x: T.Tensor[T.float16, 2]", before=before)
+    (tmp_path / "k.py").write_text(source)
+    assert '"vcc", "scc"' in command("compile", tmp_path / "k.py", "--target=hip:gfx942").stdout
+    command("compile", tmp_path / "k.py", "--target=hip:gfx942", "--emit=binary", "-o", tmp_path / "k")
+    listing = subprocess.check_output(["llvm-objdump-19", "-d", tmp_path / "k"], text=True)
+    between = listing[listing.index("v_mfma") : listing.index("v_max_f32")]
+    assert sum(int(count) + 1 for count in re.findall(r"s_nop (\d+)", between)) >= 19
+
+
 def test_wmma_on_the_simulator():
     again("sim:gfx1100", "nf4-40 or int6-40-256-16 or 2-33-129 or flash_attention or dequant_matmul")
 

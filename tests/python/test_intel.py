@@ -4,9 +4,10 @@ import re
 import subprocess
 
 import bitlathe as bl
+import numpy as np
 import pytest
 from conftest import ROOT, again, command, need, needs_programs
-from kernel_text import kernel_source
+from kernel_text import kernel_source, run
 from reference import Case
 from test_targets import HEAVY
 
@@ -80,6 +81,14 @@ def test_visa_reaches_the_machine_code_through_spirv(tmp_path):
 @pytest.mark.parametrize("card", CARDS)
 def test_on_the_simulator(card):
     again(f"sim:{card}", "nf4-40 or int6-40-256-16 or 2-33-129 or dequant_matmul")
+
+
+def test_dg2_has_no_float64_and_needs_none_for_a_sine():
+    x, floats = np.float32([0.5]), "x: T.Tensor[T.float32, 1]"
+    run(kernel_source("x[0] = T.sin(x[0])", floats, "1"), "sim:dg2", x)
+    np.testing.assert_allclose(x, np.sin(0.5), 1e-6)
+    with pytest.raises(ValueError, match="needs float64"):
+        run(kernel_source("x[0] = T.float64(x[0]) / 3", floats, "1"), "sim:dg2", x)
 
 
 def test_the_same_text_with_sub_groups_on_a_cpu():

@@ -88,12 +88,12 @@ def instruction(name, text):
 def results(texts, device):
     before = "\n".join(instruction(f"form{i}", text) for i, text in enumerate(texts))
     lines = "".join(f"    y[{i}, j] = form{i}(x[0, j], x[1, j], x[2, j])\n" for i in range(len(texts)))
-    body = f"for j in range(32 * block + T.thread_index(), 32 * block + 32, T.block_size()):\n{lines}"
+    body = f"for j in range(64 * block + T.thread_index(), 64 * block + 64, T.block_size()):\n{lines}"
     x, parameters = inputs(), "x: T.Dense[T.int32, 2], y: T.Dense[T.int32, 2]"
     y = np.zeros((len(texts), x.shape[1]), np.int32)
     if need(device) == "cuda":
         x, y = (pytest.importorskip("torch").from_numpy(array).cuda() for array in (x, y))
-    run(kernel_source(body, parameters, "x.shape[1] // 32, threads=32", before=before), device, x, y)
+    run(kernel_source(body, parameters, "x.shape[1] // 64, threads=64", before=before), device, x, y)
     return to_host(y)
 
 

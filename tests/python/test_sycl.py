@@ -35,7 +35,8 @@ def test_the_launcher_in_a_program_of_one_s_own(tmp_path):
         "-o",
         tmp_path / "main",
     ]
-    subprocess.run(words, check=True)
+    (tmp_path / "other.cpp").write_text('#include "hamming.hpp"\n#include "hamming.hpp"\n')
+    subprocess.run([*words, tmp_path / "other.cpp"], check=True)
     libraries = os.path.dirname(subprocess.check_output([COMPILER, "-print-file-name=libsycl.so"], text=True))
     printed = subprocess.check_output([tmp_path / "main"], text=True, env=os.environ | {"LD_LIBRARY_PATH": libraries})
     assert printed.startswith("0 4 8\nrefused: ") and "distances.shape == (count,)" in printed

@@ -12,9 +12,6 @@ namespace bitlathe::cpu {
 
 std::unique_ptr<Device> open();
 
-// Whether this processor has all of the target's instructions.
-bool can_run(const Target& target);
-
 // A shared library, from the system's C++ compiler.
 std::string compile(const std::string& source, const Target& target);
 

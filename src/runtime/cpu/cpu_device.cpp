@@ -1,6 +1,4 @@
 #include <pthread.h>
-#include <sys/auxv.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,36 +14,6 @@
 
 namespace bitlathe::cpu {
 namespace {
-
-bool has_feature([[maybe_unused]] std::string_view feature) {
-#ifdef __x86_64__
-  if (feature == "avx2")
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-  if (feature == "avxvnni") return __builtin_cpu_supports("avxvnni");
-  if (feature == "avx512") {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  }
-  if (feature == "amx") {  // Linux lets a process use the tiles once it has asked
-    constexpr int request_permission = 0x1023;
-    constexpr int tile_data = 18;
-    return __builtin_cpu_supports("amx-int8") && __builtin_cpu_supports("amx-bf16") &&
-           __builtin_cpu_supports("avx512bf16") && syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
-  }
-#elif defined(__aarch64__)
-  if (feature == "neon") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#endif
-  return false;
-}
-
-const Target& chosen_target() {
-  if (const Target* forced = forced_target(Family::cpu)) {
-    if (!can_run(*forced))
-      throw system_error("BITLATHE_TARGET is {}, but this processor lacks those instructions", forced->name);
-    return *forced;
-  }
-  return *std::ranges::find_if(all_targets().rbegin(), all_targets().rend(), can_run);
-}
 
 // A level builds only the kernels that it runs better than the levels before it.
 const Precompiled* precompiled(const Request& request, const Target& target) {
@@ -76,12 +44,11 @@ void check_stack(std::int64_t local_size) {
 
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(const Request& request, const Target& target, Entry* entry, Device& device)
-      : Executable(request.lowered(target, entry != nullptr ? lang::Portion::launch : lang::Portion::whole), "cpu"),
-        entry_(entry) {
-    if (entry_ != nullptr) return;
-    library_.emplace(SharedLibrary::from_bytes(device.binary_for(kernel()).code))
-        .bind(entry_, codegen::symbol_of(kernel()).c_str());
+  CpuExecutable(ir::Kernel lowered, Entry* entry) : Executable(std::move(lowered), "cpu"), entry_(entry) {}
+
+  CpuExecutable(ir::Kernel lowered, std::string_view code)
+      : Executable(std::move(lowered), "cpu"), library_(SharedLibrary::from_bytes(code)) {
+    library_->bind(entry_, codegen::symbol_of(kernel()).c_str());
   }
 
  private:
@@ -101,21 +68,26 @@ class CpuExecutable final : public Executable {
     });
   }
 
-  Entry* entry_;
+  Entry* entry_ = nullptr;
   std::optional<SharedLibrary> library_;
 };
 
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const Target& target)
-      : Device({"cpu", "cpu", "the host's processor", target, thread_count(),
+      : Device({"cpu", "cpu", "the host's processor", target.architecture(), target, thread_count(),
                 std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {
-    if (const Precompiled* built = precompiled(request, facts.target))
-      return std::make_unique<CpuExecutable>(request, target_named(built->target), built->entry, *this);
-    return std::make_unique<CpuExecutable>(request, facts.target, nullptr, *this);
+    const Precompiled* built = precompiled(request, facts.target);
+    if (built == nullptr) return Device::load(request);
+    return std::make_unique<CpuExecutable>(request.lowered(target_named(built->target), lang::Portion::launch),
+                                           built->entry);
+  }
+
+  std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
+    return std::make_unique<CpuExecutable>(std::move(kernel), code);
   }
 
   std::string compile_source(const std::string& source) override { return compile(source, facts.target); }
@@ -123,10 +95,6 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-bool can_run(const Target& target) {
-  return target.family == Family::cpu && std::ranges::all_of(target.features, has_feature);
-}
-
-std::unique_ptr<Device> open() { return std::make_unique<CpuDevice>(chosen_target()); }
+std::unique_ptr<Device> open() { return std::make_unique<CpuDevice>(cpu_target()); }
 
 }  // namespace bitlathe::cpu

@@ -10,16 +10,15 @@
 namespace bitlathe::cuda {
 
 std::unique_ptr<Device> open(std::int64_t ordinal);
-int device_count();
-std::string driver_version();  // "13.0"
 
 struct Cubin {
   std::string code;    // being machine code, it does not depend on the driver knowing the compiler's PTX
   std::string report;  // what ptxas said of it
 };
 
-// For an architecture such as "sm_90".
+// For an architecture such as "sm_90". For one such as "compute_80" the code is PTX.
 Cubin compile(const std::string& source, const std::string& architecture);
 std::string compiler_description();
+bool has_compiler();
 
 }  // namespace bitlathe::cuda

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "codegen/codegen.hpp"
+#include "hardware/cuda_driver.hpp"
 #include "runtime/cuda/cuda.hpp"
-#include "runtime/cuda/driver.hpp"
 #include "support/error.hpp"
 #include "types/dtype.hpp"
 
@@ -63,18 +63,24 @@ void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded)
                       steps.data(), 0, swizzle, promote_128, 0);
 }
 
+// PTX says in a comment which release made it.
+std::string origin_of(const std::string& code) {
+  const std::size_t at = code.find("Cuda compilation tools");
+  return at == std::string::npos
+             ? "a cubin"
+             : "the code of " + code.substr(at, code.find_first_of(std::string("\n\0", 2), at) - at);
+}
+
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(ir::Kernel lowered, Device& device, Handle context)
+  CudaExecutable(ir::Kernel lowered, const std::string& code, const Device& device, Handle context)
       : Executable(std::move(lowered), device.facts.memory),
         context_(context),
         overlaps_(device.facts.target.has("sm_90") && kernel().waits_for_predecessor) {
-    const std::string cubin = device.binary_for(kernel()).code;
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
-    if (const int status = driver().load_module.unchecked(&module, cubin.data()); status != 0) {
-      check(status,
-            text("loading what {} compiled into a driver for CUDA {}", compiler_description(), driver_version()));
+    if (const int status = driver().load_module.unchecked(&module, code.c_str()); status != 0) {
+      check(status, text("loading {} into a driver for CUDA {}", origin_of(code), driver_version()));
     }
     driver().module_function(&function_, module, codegen::symbol_of(kernel()).c_str());
     driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(kernel().shared_size));
@@ -122,10 +128,12 @@ class CudaExecutable final : public Executable {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(Facts given, int device, std::string architecture)
-      : Device(std::move(given)), device_(device), architecture_(std::move(architecture)) {
-    driver().retain_context(&context_, device);
+  CudaDevice(Hardware card, int ordinal) : Device(Facts::of(std::move(card))) {
+    driver().device(&device_, ordinal);
+    driver().retain_context(&context_, device_);
   }
+
+  [[nodiscard]] bool can_compile() const override { return has_compiler(); }
 
   Buffer allocate(std::int64_t size) override {
     const Entered entered(context_);
@@ -217,11 +225,11 @@ class CudaDevice final : public Device {
   }
 
  private:
-  std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<CudaExecutable>(request.lowered(facts.target), *this, context_);
+  std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
+    return std::make_unique<CudaExecutable>(std::move(kernel), code, *this, context_);
   }
 
-  std::string compile_source(const std::string& source) override { return compile(source, architecture_).code; }
+  std::string compile_source(const std::string& source) override { return compile(source, facts.architecture).code; }
 
   template <typename Create, typename Destroy, typename... Arguments>
   static Buffer made(const Create& create, const Destroy& destroy, Arguments... arguments) {
@@ -272,8 +280,7 @@ class CudaDevice final : public Device {
             }};
   }
 
-  int device_;
-  std::string architecture_;
+  int device_ = 0;
   Handle context_ = nullptr;
   std::once_flag pool_made_;
   Handle pool_ = nullptr;
@@ -281,45 +288,10 @@ class CudaDevice final : public Device {
   std::vector<void*> idle_pinned_;
 };
 
-// The newest target that is no newer than the card, or an older one that was asked for.
-Target target_for(int version, const std::string& model) {
-  const Target* forced = forced_target(Family::cuda);
-  const Target* best = nullptr;
-  for (const Target& target : all_targets()) {
-    if (target.family == Family::cuda && std::stoi(target.architecture().substr(3)) <= version &&
-        (forced == nullptr || forced == &target))
-      best = &target;
-  }
-  if (best == nullptr)
-    throw system_error("the {} is sm_{}, but {} or later is needed", model, version,
-                       forced != nullptr ? forced->name : "sm_80");
-  Target target = *best;
-  if (version != 90) std::erase(target.features, "sm_90a");
-  return target;
-}
-
 }  // namespace
 
 std::unique_ptr<Device> open(std::int64_t ordinal) {
-  const int count = device_count();
-  if (ordinal < 0 || ordinal >= count)
-    throw value_error("there is no device cuda:{}; this machine has {} CUDA devices", ordinal, count);
-  int device = 0;
-  driver().device(&device, static_cast<int>(ordinal));
-  const auto attribute = [&](Attribute which) {
-    int value = 0;
-    driver().device_attribute(&value, which, device);
-    return value;
-  };
-  std::array<char, 256> model{};
-  driver().device_name(model.data(), model.size() - 1, device);
-  const int version = 10 * attribute(major_version) + attribute(minor_version);
-  const std::string name = text("cuda:{}", ordinal);
-  Device::Facts facts{
-      name, name, model.data(), target_for(version, model.data()), attribute(multiprocessors), attribute(l2_size)};
-  facts.target.shared_limit = std::min<std::int64_t>(facts.target.shared_limit, attribute(shared_limit));
-  const std::string architecture = text("sm_{}{}", version, facts.target.has("sm_90a") ? "a" : "");
-  return std::make_unique<CudaDevice>(std::move(facts), device, architecture);
+  return std::make_unique<CudaDevice>(cuda_card(ordinal), static_cast<int>(ordinal));
 }
 
 }  // namespace bitlathe::cuda

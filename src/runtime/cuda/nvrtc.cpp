@@ -4,9 +4,9 @@
 #include <limits>
 #include <vector>
 
+#include "hardware/cuda_driver.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda/cuda.hpp"
-#include "runtime/cuda/driver.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 
@@ -32,6 +32,10 @@ std::vector<std::string> usable_names() {
 
 // Finding the file without opening it lets a warm cache skip a library of 100 MB.
 fs::path locate() {
+  if (const std::optional<std::string> given = environment("BITLATHE_NVRTC")) {
+    if (std::error_code ignored; fs::is_regular_file(*given, ignored)) return fs::canonical(*given);
+    throw system_error("compiling for CUDA needs NVRTC, but BITLATHE_NVRTC is '{}', which is no file", *given);
+  }
   const fs::path packages =
       fs::absolute(binary_holding(reinterpret_cast<const void*>(&compile))).parent_path() / "../..";
   const std::array<fs::path, 3> folders{packages / "nvidia/cu13/lib", packages / "nvidia/cuda_nvrtc/lib",
@@ -71,6 +75,8 @@ struct Nvrtc {
   Function<Handle, char*> log{library, "nvrtcGetProgramLog"};
   Function<Handle, std::size_t*> cubin_size{library, "nvrtcGetCUBINSize"};
   Function<Handle, char*> cubin{library, "nvrtcGetCUBIN"};
+  Function<Handle, std::size_t*> ptx_size{library, "nvrtcGetPTXSize"};
+  Function<Handle, char*> ptx{library, "nvrtcGetPTX"};
 };
 
 const Nvrtc& nvrtc() {
@@ -114,7 +120,9 @@ std::string build(const std::string& source, const std::vector<std::string>& opt
   log(text("NVRTC took {:.2f} s\n{}", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
            report));
   // Its last line says how long ptxas took, and equal sources should give equal entries.
-  return report.substr(0, report.rfind("Compile time")) + '\0' + fetch(api.cubin_size, api.cubin);
+  return report.substr(0, report.rfind("Compile time")) + '\0' +
+         (options[0].find("compute_") != std::string::npos ? fetch(api.ptx_size, api.ptx)
+                                                           : fetch(api.cubin_size, api.cubin));
 }
 
 }  // namespace
@@ -128,6 +136,17 @@ Cubin compile(const std::string& source, const std::string& architecture) {
   const std::string entry = cached("report and cubin\n" + recipe, [&] { return build(source, options); });
   const std::size_t end = entry.find('\0');
   return {entry.substr(end + 1), entry.substr(0, end)};
+}
+
+bool has_compiler() {
+  static const bool found = [] {
+    try {
+      return !library_path().empty();
+    } catch (const Error&) {
+      return false;
+    }
+  }();
+  return found;
 }
 
 std::string compiler_description() {

@@ -1,8 +1,8 @@
 #include <vector>
 
+#include "hardware/hip_runtime.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/hip/hip.hpp"
-#include "runtime/hip/runtime.hpp"
 #include "support/compiler.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"

@@ -12,7 +12,6 @@
 namespace bitlathe::hip {
 
 std::unique_ptr<Device> open(std::int64_t ordinal);
-int device_count();
 
 // A code object for a card such as "gfx942": by the Clang that BITLATHE_HIP_CLANG names, or else by hiprtc where that
 // is installed, or else by clang-19.

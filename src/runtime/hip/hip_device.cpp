@@ -2,9 +2,9 @@
 #include <limits>
 
 #include "codegen/codegen.hpp"
+#include "hardware/hip_runtime.hpp"
 #include "runtime/guarded_executable.hpp"
 #include "runtime/hip/hip.hpp"
-#include "runtime/hip/runtime.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::hip {
@@ -31,8 +31,8 @@ class Chosen {
 
 class HipExecutable final : public GuardedExecutable {
  public:
-  HipExecutable(ir::Kernel lowered, Device& device, int ordinal)
-      : GuardedExecutable(std::move(lowered), device), ordinal_(ordinal), code_(device.binary_for(kernel()).code) {
+  HipExecutable(ir::Kernel lowered, std::string code, Device& device, int ordinal)
+      : GuardedExecutable(std::move(lowered), device), ordinal_(ordinal), code_(std::move(code)) {
     const Chosen chosen(ordinal_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
     runtime().load_module(&module, code_.data());
@@ -60,8 +60,7 @@ class HipExecutable final : public GuardedExecutable {
 
 class HipDevice final : public Device {
  public:
-  HipDevice(Facts given, int ordinal, std::string card)
-      : Device(std::move(given)), ordinal_(ordinal), card_(std::move(card)) {}
+  HipDevice(Hardware card, int ordinal) : Device(Facts::of(std::move(card))), ordinal_(ordinal) {}
 
   Buffer allocate(std::int64_t size) override { return obtain(size, runtime().allocate, runtime().free); }
   Buffer scratch(std::int64_t size, Stream stream) override {
@@ -93,11 +92,11 @@ class HipDevice final : public Device {
   }
 
  private:
-  std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<HipExecutable>(request.lowered(facts.target), *this, ordinal_);
+  std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
+    return std::make_unique<HipExecutable>(std::move(kernel), code, *this, ordinal_);
   }
 
-  std::string compile_source(const std::string& source) override { return compile(source, card_); }
+  std::string compile_source(const std::string& source) override { return compile(source, facts.architecture); }
 
   template <typename Allocate, typename Free, typename... Streams>
   Buffer obtain(std::int64_t size, const Allocate& get, const Free& drop, Streams... stream) {
@@ -118,35 +117,12 @@ class HipDevice final : public Device {
   }
 
   int ordinal_;
-  std::string card_;
 };
-
-// The smaller cards of a generation have the instructions of its first.
-const Target& target_for(const std::string& card, const std::string& model) {
-  const std::string name = "hip:" + (card == "gfx1101" || card == "gfx1102" ? "gfx1100" : card);
-  const auto found = std::ranges::find(all_targets(), name, &Target::name);
-  if (found == all_targets().end())
-    throw system_error("the {} is {}, but HIP needs gfx90a, gfx942 or gfx1100 to gfx1102; try opencl", model, card);
-  if (const Target* forced = forced_target(Family::hip); forced != nullptr && forced != &*found)
-    throw system_error("BITLATHE_TARGET is {}, but the {} is {}", forced->name, model, card);
-  return *found;
-}
 
 }  // namespace
 
 std::unique_ptr<Device> open(std::int64_t ordinal) {
-  const int count = device_count();
-  if (ordinal < 0 || ordinal >= count)
-    throw value_error("there is no device hip:{}; this machine has {} HIP devices", ordinal, count);
-  Properties properties{};
-  runtime().properties(&properties, static_cast<int>(ordinal));
-  const std::string architecture = properties.architecture.data();
-  const std::string card = architecture.substr(0, architecture.find(':'));
-  const std::string name = text("hip:{}", ordinal);
-  const std::string model = properties.name.data();
-  return std::make_unique<HipDevice>(
-      Device::Facts{name, name, model, target_for(card, model), properties.processors, properties.cache_size},
-      static_cast<int>(ordinal), card);
+  return std::make_unique<HipDevice>(hip_card(ordinal), static_cast<int>(ordinal));
 }
 
 }  // namespace bitlathe::hip

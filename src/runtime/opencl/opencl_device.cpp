@@ -73,26 +73,21 @@ class OpenClDevice final : public Device {
   void synchronize(Stream /*stream*/) override { queue_.finish(); }
 
  private:
-  void check_fits(const ir::Kernel& kernel) const {
+  void check_fits(const ir::Kernel& kernel) const override {
     const auto most = fact_of<std::size_t>(device_, CL_DEVICE_MAX_WORK_GROUP_SIZE);
     if (std::cmp_greater(kernel.threads, most))
       throw value_error("{} has {} threads in a block, but {} allows {}", kernel.name, kernel.threads, facts.name,
                         most);
-    if (fact_of<cl_device_fp_config>(device_, CL_DEVICE_DOUBLE_FP_CONFIG) != 0) return;
-    walk(kernel.body, [&](const ir::Op& op) {
-      if (op.result && kernel.type(*op.result).dtype == DType::float64)
-        throw compile_error(op.where, text("this needs float64, which {} lacks", facts.name));
-    });
   }
 
-  std::unique_ptr<Executable> load(const Request& request) override {
-    ir::Kernel kernel = request.lowered(facts.target);
-    check_fits(kernel);
-    const std::string binary = binary_for(kernel).code;
-    const auto* bytes = reinterpret_cast<const unsigned char*>(binary.data());
-    const std::size_t size = binary.size();
-    const Program program = built(
-        loader().from_binary.make(loader().release_program, queue_.context(), 1, &device_, &size, &bytes, nullptr));
+  std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
+    const Loader& api = loader();
+    const auto* bytes = reinterpret_cast<const unsigned char*>(code.data());
+    const std::size_t size = code.size();
+    const Program program =
+        built(code.starts_with("\x03\x02\x23\x07")  // SPIR-V's magic number
+                  ? api.from_module.make(api.release_program, queue_.context(), code.data(), size)
+                  : api.from_binary.make(api.release_program, queue_.context(), 1, &device_, &size, &bytes, nullptr));
     return std::make_unique<OpenClExecutable>(std::move(kernel), program, *this, queue_);
   }
 
@@ -139,6 +134,7 @@ std::unique_ptr<Device> open(std::int64_t ordinal) {
   Device::Facts facts{text("opencl:{}", ordinal),
                       "cpu",
                       loader().device_info.words(device, CL_DEVICE_NAME),
+                      "",
                       target_of(device),
                       static_cast<int>(fact_of<cl_uint>(device, CL_DEVICE_MAX_COMPUTE_UNITS)),
                       static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_CACHE_SIZE))};

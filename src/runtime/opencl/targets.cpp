@@ -48,6 +48,7 @@ Target target_of(cl_device_id device) {
                   [&](const std::string& one) { return one == "xe" || "intel:" + one == target.name; });
   target.shared_limit =
       std::min(static_cast<std::int64_t>(fact_of<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE)), target.shared_limit);
+  target.has_float64 &= fact_of<cl_device_fp_config>(device, CL_DEVICE_DOUBLE_FP_CONFIG) != 0;
   if (is_cpu) target.features.emplace_back("on_cpu");
   if (is_cpu && !target.has("warps")) target.vector_size = cpu_vector_size;
   return target;

@@ -53,8 +53,8 @@ std::unique_ptr<Device> open(const std::string& name) {
   if (found == nullptr) throw value_error("there is no device '{}'; the simulator has {}", name, join(names, ", "));
   Target target = *found;
   target.simulated = true;
-  const int processors = target.has("sm_90") ? 132 : 108;  // so that it makes an H100's or an A100's choices
-  return std::make_unique<SimDevice>(Device::Facts{name, "cpu", "the simulator", std::move(target), processors});
+  const int processors = usual_processors(target);
+  return std::make_unique<SimDevice>(Device::Facts{name, "cpu", "the simulator", "", std::move(target), processors});
 }
 
 }  // namespace bitlathe::sim

@@ -46,10 +46,8 @@ auto call(const SharedLibrary& library, const std::string& name, Arguments... ar
 
 class SyclExecutable final : public GuardedExecutable {
  public:
-  SyclExecutable(ir::Kernel lowered, Device& device, void* queue)
-      : GuardedExecutable(std::move(lowered), device),
-        queue_(queue),
-        library_(SharedLibrary::from_bytes(device.binary_for(kernel()).code)) {}
+  SyclExecutable(ir::Kernel lowered, std::string_view code, Device& device, void* queue)
+      : GuardedExecutable(std::move(lowered), device), queue_(queue), library_(SharedLibrary::from_bytes(code)) {}
 
  private:
   void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
@@ -83,8 +81,8 @@ class SyclDevice final : public Device {
   void synchronize(Stream /*stream*/) override { call<void(void*)>(bridge_, "finish", queue_); }
 
  private:
-  std::unique_ptr<Executable> load(const Request& request) override {
-    return std::make_unique<SyclExecutable>(request.lowered(facts.target), *this, queue_);
+  std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
+    return std::make_unique<SyclExecutable>(std::move(kernel), code, *this, queue_);
   }
 
   std::string compile_source(const std::string& source) override { return compile(source); }
@@ -102,6 +100,7 @@ std::string compile(const std::string& source) {
       "-fsycl",
       "-O2",
       "-fno-fast-math",
+      "-DBITLATHE_PACKED",
       "-w",
       "-fPIC",
       "-shared",
@@ -123,7 +122,7 @@ std::unique_ptr<Device> open() {
   target.shared_limit = std::min(target.shared_limit, shared_limit);
   if (is_cpu != 0) target.features.emplace_back("on_cpu");
   return std::make_unique<SyclDevice>(
-      Device::Facts{"sycl", "cpu", model.data(), target, static_cast<int>(processors), cache_size}, bridge, queue);
+      Device::Facts{"sycl", "cpu", model.data(), "", target, static_cast<int>(processors), cache_size}, bridge, queue);
 }
 
 }  // namespace bitlathe::sycl

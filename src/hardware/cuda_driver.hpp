@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "support/shared_library.hpp"
@@ -106,5 +107,7 @@ struct Driver {
 
 // Throws with the reason if there is no driver.
 const Driver& driver();
+int device_count();
+std::string driver_version();  // "13.0"
 
 }  // namespace bitlathe::cuda

@@ -1,6 +1,5 @@
-#include "runtime/hip/runtime.hpp"
+#include "hardware/hip_runtime.hpp"
 
-#include "runtime/hip/hip.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 

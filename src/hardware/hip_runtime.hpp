@@ -55,5 +55,6 @@ struct Runtime {
 
 // Throws with the reason if there is none.
 const Runtime& runtime();
+int device_count();
 
 }  // namespace bitlathe::hip

@@ -1,6 +1,5 @@
-#include "runtime/cuda/driver.hpp"
+#include "hardware/cuda_driver.hpp"
 
-#include "runtime/cuda/cuda.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::cuda {

@@ -1,0 +1,118 @@
+#include "bundling/create.hpp"
+
+#include <algorithm>
+
+#include "bundling/matmuls.hpp"
+#include "bundling/rehearsal.hpp"
+#include "bundling/stored.hpp"
+#include "graph/open_extents.hpp"
+#include "lang/imports.hpp"
+#include "ops/own_kernels.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+
+namespace bitlathe::bundle {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Builder {
+ public:
+  explicit Builder(const Order& order) : order_(&order), unused_(order.constants) {}
+
+  void add(Device& device, const std::string& source) {
+    const std::size_t colon = source.rfind(':');
+    const std::string last = normalized(source.substr(colon + 1));
+    const std::size_t cross = last.find('x');
+    const auto rows = parse_integer(last.substr(0, cross));
+    const auto columns = parse_integer(last.substr(cross + 1));
+    const std::string extension = normalized(fs::path(source).extension().string());
+    if (std::error_code missing; !fs::exists(source, missing)) {
+      if (colon != std::string::npos && cross != std::string::npos && rows && columns)
+        return rehearse_format(device, source.substr(0, colon), {*rows, *columns}, *order_);
+      throw value_error("'{}' is no file or folder, and no format with a shape, such as int4:4096x4096", source);
+    }
+    if (extension == ".py") return add_kernels(device, source);
+    extension == ".onnx" ? add_model(device, source) : rehearse_checkpoint(device, source, *order_);
+  }
+
+  void check_all_used() const {
+    if (!unused_.empty()) throw value_error("no kernel has the constant '{}'", unused_.begin()->first);
+    if (!has_model_ && (order_->weights || !order_->extents.empty()))
+      throw value_error("--weights and --dim go with an ONNX file");
+  }
+
+  Draft draft;
+
+ private:
+  lang::Constants constants_for(const lang::Signature& signature) {
+    lang::Constants own;
+    for (const auto& [name, value] : order_->constants) {
+      const std::string first = name.substr(0, name.find('.'));
+      if (std::ranges::count(signature.constants, first) + std::ranges::count(signature.parameters, first, &lang::Signature::Parameter::name) == 0) continue;
+      own[name] = value;
+      unused_.erase(name);
+    }
+    return own;
+  }
+
+  // Files are known by their own names, so that it does not matter where they lay.
+  void add_kernels(Device& device, const fs::path& file) {
+    lang::Program program = lang::read_program(file);
+    for (auto& source : program) {
+      source = std::make_shared<SourceFile>(SourceFile{fs::path(source->name).filename(), source->text, source->first_line});
+    }
+    const Target& target = device.facts.target;
+    for (const std::string& name : lang::kernels_of(program, target)) {
+      const lang::Signature signature = lang::signature_of(program, name, target);
+      const Request request{"", name, constants_for(signature), program};
+      device.executable(request);
+      if (target.family != Family::cpu) device.executable(unaligned(request, signature));
+      store(draft, name, program);
+    }
+  }
+
+  void add_model(Device& device, const fs::path& path) {
+    if (order_->dtypes.size() > 1) throw value_error("a model takes one --dtype, not {}", order_->dtypes.size());
+    has_model_ = true;
+    const graph::onnx::File file = graph::onnx::read(path, graph::onnx::files_at(path));
+    std::vector<graph::Program::Outline> outlines;
+    for (const auto& settings : order_->extents.empty() ? std::vector<std::vector<std::string>>(1) : order_->extents) {
+      const graph::Extents extents = graph::extents_named(settings, file.inputs);
+      graph::Program::Outline& outline = outlines.emplace_back();
+      for (const graph::onnx::Port& port : file.inputs)
+        outline.push_back({{nullptr, graph::onnx::type_numbered(port.type).dtype, graph::shape_with(extents, port)}, {}});
+    }
+    const ModelOptions options{.weights = order_->weights, .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]};
+    const ModelParts parts = parts_of(file, options, outlines);
+    const auto compiled = model_from(parts, path, device.facts.name, &target_named(device.facts.target.name));
+    for (const graph::Program::Outline& outline : outlines) compiled->program.rehearse(outline);
+    store(draft, path.stem(), parts);
+  }
+
+  const Order* order_;
+  lang::Constants unused_;
+  bool has_model_ = false;
+};
+
+}  // namespace
+
+Draft create(const Order& order, const std::function<void(std::size_t, std::size_t)>& progress) {
+  std::set<const Target*> targets;
+  for (const std::string& name : order.targets) {
+    const Target& target = **targets.insert(&target_named(name)).first;
+    if (target.name == "opencl" || target.family == Family::sycl)
+      throw value_error("{} has no binary that could be shipped; the target spirv has", target.name);
+  }
+  Builder builder(order);
+  const TuningTable tuned = table_with(order.tuning);
+  for (const Target* target : targets) {
+    auto& device = static_cast<Rehearsal&>(add_device(std::make_unique<Rehearsal>(*target, tuned)));
+    for (const std::string& source : order.sources) builder.add(device, source);
+    builder.check_all_used();
+    device.add_to(builder.draft, progress);
+  }
+  return std::move(builder.draft);
+}
+
+}  // namespace bitlathe::bundle
