@@ -77,10 +77,10 @@ def unpacked_command(base: Wheel, folder: Path) -> Path:
 def payload(command: Path, target: str, given: argparse.Namespace) -> bytes | None:
     """None if the target's compiler cannot do the smallest job."""
     file = command.with_name("kernels.bundle")
-    create = [command, "bundle", "create", "--target", target, "-o", file]
+    create: list[str | Path] = [command, "bundle", "create", "--target", target, "-o", file]
     trial = subprocess.run([*create, "int4:16x256", "--max-m=1", "--dtype=float16"], capture_output=True, text=True)
     if trial.returncode != 0:
-        print(f"Skipping {target}, as its toolchain is missing or too old:\n{trial.stderr}", file=sys.stderr)
+        print(f"Skipping {target}, as its toolchain cannot compile the smallest job:\n{trial.stderr}", file=sys.stderr)
         return None
     print(f"Compiling the payload for {target}", flush=True)
     run(*create, *(given.source or COMMON), f"--max-m={given.max_m}", f"--dtype={given.dtype}")
@@ -122,6 +122,9 @@ def main() -> None:
     parser.add_argument("--key", type=Path, help="a secret key to sign the payloads with")
     parser.add_argument("--base", type=Path, metavar="WHEEL", help="add the payloads to this one, and build no other")
     given = parser.parse_args()
+    for name in ["source", "dtype", "max_m", "key", "base"] if given.merge else []:
+        if getattr(given, name) != parser.get_default(name):
+            parser.error(f"--{name.replace('_', '-')} goes with --target; --merge changes no payload")
     try:
         with tempfile.TemporaryDirectory() as work:
             wheels = list(map(wheel_files.read, given.merge)) if given.merge else build(given, Path(work))

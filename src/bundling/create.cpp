@@ -49,7 +49,10 @@ class Builder {
     lang::Constants own;
     for (const auto& [name, value] : order_->constants) {
       const std::string first = name.substr(0, name.find('.'));
-      if (std::ranges::count(signature.constants, first) + std::ranges::count(signature.parameters, first, &lang::Signature::Parameter::name) == 0) continue;
+      if (std::ranges::count(signature.constants, first) +
+              std::ranges::count(signature.parameters, first, &lang::Signature::Parameter::name) ==
+          0)
+        continue;
       own[name] = value;
       unused_.erase(name);
     }
@@ -60,7 +63,8 @@ class Builder {
   void add_kernels(Device& device, const fs::path& file) {
     lang::Program program = lang::read_program(file);
     for (auto& source : program) {
-      source = std::make_shared<SourceFile>(SourceFile{fs::path(source->name).filename(), source->text, source->first_line});
+      source =
+          std::make_shared<SourceFile>(SourceFile{fs::path(source->name).filename(), source->text, source->first_line});
     }
     const Target& target = device.facts.target;
     for (const std::string& name : lang::kernels_of(program, target)) {
@@ -74,6 +78,8 @@ class Builder {
 
   void add_model(Device& device, const fs::path& path) {
     if (order_->dtypes.size() > 1) throw value_error("a model takes one --dtype, not {}", order_->dtypes.size());
+    if (order_->weights && order_->group_size != usual_group_size)
+      throw value_error("--group-size does not go with --weights: a model's groups have {}", usual_group_size);
     has_model_ = true;
     const graph::onnx::File file = graph::onnx::read(path, graph::onnx::files_at(path));
     std::vector<graph::Program::Outline> outlines;
@@ -81,9 +87,11 @@ class Builder {
       const graph::Extents extents = graph::extents_named(settings, file.inputs);
       graph::Program::Outline& outline = outlines.emplace_back();
       for (const graph::onnx::Port& port : file.inputs)
-        outline.push_back({{nullptr, graph::onnx::type_numbered(port.type).dtype, graph::shape_with(extents, port)}, {}});
+        outline.push_back(
+            {{nullptr, graph::onnx::type_numbered(port.type).dtype, graph::shape_with(extents, port)}, {}});
     }
-    const ModelOptions options{.weights = order_->weights, .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]};
+    const ModelOptions options{.weights = order_->weights,
+                               .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]};
     const ModelParts parts = parts_of(file, options, outlines);
     const auto compiled = model_from(parts, path, device.facts.name, &target_named(device.facts.target.name));
     for (const graph::Program::Outline& outline : outlines) compiled->program.rehearse(outline);
@@ -105,7 +113,7 @@ Draft create(const Order& order, const std::function<void(std::size_t, std::size
       throw value_error("{} has no binary that could be shipped; the target spirv has", target.name);
   }
   Builder builder(order);
-  const TuningTable tuned = table_with(order.tuning);
+  const TuningTable tuned = plans_for_any_card(order.tuning);
   for (const Target* target : targets) {
     auto& device = static_cast<Rehearsal&>(add_device(std::make_unique<Rehearsal>(*target, tuned)));
     for (const std::string& source : order.sources) builder.add(device, source);

@@ -85,7 +85,8 @@ void rehearse_checkpoint(Device& device, const std::filesystem::path& path, cons
     const WeightSource source = formats::open_weight(name, entry);
     const Packing packing(source.scheme, device.facts.target);
     const std::string kind = gpu_dequantize_request(source.scheme, packing, DType::float32).key();
-    if (kinds.insert(text("{} {} {} {}", source.scheme.format.name, kind, bracketed(source.shape), packing.reordered)).second)
+    if (kinds.insert(text("{} {} {} {}", source.scheme.format.name, kind, bracketed(source.shape), packing.reordered))
+            .second)
       rehearse(packed_on(device, source), dtypes_of(order), order);
   }
   if (kinds.empty()) throw value_error("'{}' has no quantized layers; `bitlathe quantize` makes them", path.string());

@@ -40,10 +40,10 @@ Buffer Rehearsal::allocate(std::int64_t size) {
 
 GpuPlan Rehearsal::choose(const PlanQuestion& question) {
   GpuPlan plan = question.plans(facts.target).at(0);
-  const std::string problem = " " + problem_key(*question.weight, segment_of(question.tokens));
-  for (const auto& [key, tuned] : tuned_) {
-    if (!key.ends_with(problem)) continue;
-    if (const GpuPlan led = question.plans(facts.target, tuned).at(0); led.kernel == tuned.kernel) plan = led;
+  if (const auto tuned = tuned_.find(problem_key(*question.weight, segment_of(question.tokens)));
+      tuned != tuned_.end()) {
+    if (const GpuPlan led = question.plans(facts.target, tuned->second).at(0); led.kernel == tuned->second.kernel)
+      plan = led;
   }
   executable(question.request(question.spare_plan(facts.target)));
   const std::scoped_lock lock(mutex_);
@@ -58,8 +58,12 @@ std::unique_ptr<Executable> Rehearsal::load(const Request& request) {
     return std::make_unique<Idle>(request.lowered(facts.target, lang::Portion::launch), facts.memory);
   ir::Kernel kernel = request.lowered(facts.target);
   const std::string source = codegen::source(kernel, facts.target);
-  const Entry entry{facts.target.name, false, is_library ? text("{}.{}", request.module, kernel.name) : kernel.name,
-                    is_library ? digest(request.key()) : "", digest(source), ""};
+  const Entry entry{facts.target.name,
+                    false,
+                    is_library ? text("{}.{}", request.module, kernel.name) : kernel.name,
+                    is_library ? digest(request.key()) : "",
+                    digest(source),
+                    ""};
   const std::scoped_lock lock(mutex_);
   for (const bool is_portable : {false, true}) {
     Entry form = entry;
@@ -74,7 +78,8 @@ void Rehearsal::add_to(Draft& draft, const std::function<void(std::size_t, std::
   std::size_t done = 0;
   cpu::parallel_for(std::ssize(jobs), [&](std::int64_t i) {
     const auto& [entry, source] = jobs[i];
-    std::string code = entry.is_portable ? portable_form_of(source, facts.target) : binary_of(source, facts.target).code;
+    std::string code =
+        entry.is_portable ? portable_form_of(source, facts.target) : binary_of(source, facts.target).code;
     const std::scoped_lock lock(mutex_);
     draft.add_kernel(entry, std::move(code));
     progress(++done, jobs.size());

@@ -17,7 +17,8 @@ std::vector<std::string> names_in(const Contents& contents, std::string_view kin
 }
 
 void store(Draft& draft, const std::string& name, const lang::Program& program) {
-  draft.add_file("kernel/" + name, join(program, "", [](const auto& file) { return file->name + '\0' + file->text + '\0'; }));
+  draft.add_file("kernel/" + name,
+                 join(program, "", [](const auto& file) { return file->name + '\0' + file->text + '\0'; }));
 }
 
 void store(Draft& draft, const std::string& name, const ModelParts& parts) {
@@ -44,7 +45,8 @@ ModelParts stored_model(const File& file, const std::string& name) {
     const std::size_t gap = path.find(' ', folder.size());
     if (!path.starts_with(folder) || gap == std::string::npos) continue;
     const auto bytes = std::make_shared<std::string>(file.blob(hash));
-    parts[path.substr(folder.size(), gap - folder.size())][path.substr(gap + 1)] = {{bytes->data(), DType::uint8, {std::ssize(*bytes)}, {1}}, bytes};
+    parts[path.substr(folder.size(), gap - folder.size())][path.substr(gap + 1)] = {
+        {bytes->data(), DType::uint8, {std::ssize(*bytes)}, {1}}, bytes};
   }
   return parts;
 }

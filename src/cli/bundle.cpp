@@ -76,17 +76,14 @@ void write_bundle(const BundleOptions& options, const std::string& bytes) {
 }
 
 // -o must not cost the user a source or a key.
-template <typename Paths>
-void protect(const Paths& inputs, const std::filesystem::path& output) {
-  for (const auto& input : inputs) {
-    if (std::error_code ignored; std::filesystem::equivalent(input, output, ignored))
-      throw value_error("-o names '{}', which is also read", output.string());
-  }
+void protect(const std::filesystem::path& output) {
+  if (is_regular_file(output) && file_size(output) > 0 && !bundle::is_bundle(output))
+    throw value_error("-o names '{}', which exists and is no bundle; it is left as it is", output.string());
 }
 
 void create_bundle(BundleOptions& options) {
   bundle::Order& order = options.order;
-  protect(order.sources, options.output);
+  protect(options.output);
   if (options.group_size) order.group_size = options.group_size == 0 ? std::nullopt : options.group_size;
   std::ranges::transform(options.dtypes, std::back_inserter(order.dtypes), float_named);
   if (!options.out_dtype.empty()) order.calls.out_dtype = float_named(options.out_dtype);
@@ -97,6 +94,7 @@ void create_bundle(BundleOptions& options) {
 }
 
 void merge_bundles(BundleOptions& options) {
+  protect(options.output);
   bundle::Draft draft;
   for (const std::filesystem::path& path : options.bundles) {
     const bundle::File file(path, bundle::trusted_keys());
@@ -117,7 +115,7 @@ void make_keys(BundleOptions& options) {
 
 void sign_bundle(BundleOptions& options) {
   if (options.output.empty()) options.output = options.file;
-  protect(options.keys, options.output);
+  protect(options.output);
   write_bundle(options, bundle::File(options.file).signed_by(options.keys[0]));
 }
 

@@ -1,6 +1,7 @@
 #include "cli/json.hpp"
 #include "hardware/cuda_driver.hpp"
 #include "hardware/hip_runtime.hpp"
+#include "runtime/bundle/file.hpp"
 #include "runtime/bundle/payloads.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda/cuda.hpp"
@@ -10,6 +11,14 @@
 
 namespace bitlathe::cli {
 namespace {
+
+std::string refusal_of(const std::filesystem::path& payload) try {
+  const std::vector<bundle::PublicKey> trusted = bundle::trusted_keys();
+  if (!payload.empty()) const bundle::File checked(payload, trusted);
+  return "";
+} catch (const Error& error) {
+  return text("; but no payload is used: {}", error.what());
+}
 
 Json describe(const Device& device) {
   const Device::Facts& facts = device.facts;
@@ -54,7 +63,7 @@ void info(const InfoOptions& options) {
     report["payloads"].push_back({{"device", device},
                                   {"target", target},
                                   {"file", file.empty() ? Json() : Json(file.string())},
-                                  {"reason", reason}});
+                                  {"reason", reason + refusal_of(file)}});
   report["cache"] = cache_folder().value_or("").string();
   if (options.json) {
     print_json(report);

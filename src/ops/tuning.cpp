@@ -41,6 +41,13 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
   }
 }
 
+TuningTable table_with(const std::optional<std::filesystem::path>& path) {
+  TuningTable table;
+  read_table("the library's table", shipped_table(), table);
+  if (path) read_table(*path, read_file(*path, largest_table), table);
+  return table;
+}
+
 TuningTable all_entries() try {
   return table_with(exists(users_table()) ? std::optional(users_table()) : std::nullopt);
 } catch (const std::exception& error) {  // a table only ever saves time
@@ -67,11 +74,20 @@ std::string to_string(const GpuPlan& plan) {
               plan.split, plan.stages, plan.resident, plan.depth);
 }
 
-TuningTable table_with(const std::optional<std::filesystem::path>& path) {
-  TuningTable table;
-  read_table("the library's table", shipped_table(), table);
-  if (path) read_table(*path, read_file(*path, largest_table), table);
-  return table;
+TuningTable plans_for_any_card(const std::optional<std::filesystem::path>& path) {
+  const auto problem_in = [](const std::string& key) { return key.substr(key.find(' ') + 1); };
+  TuningTable own;
+  if (path) read_table(*path, read_file(*path, largest_table), own);
+  TuningTable plans;
+  for (const auto& [key, plan] : own) {
+    if (plans.try_emplace(problem_in(key), plan).first->second != plan) {
+      throw value_error(
+          "'{}' has plans of several cards for '{}'; make a bundle with each card's table, and merge them",
+          path->string(), problem_in(key));
+    }
+  }
+  for (const auto& [key, plan] : table_with(std::nullopt)) plans.try_emplace(problem_in(key), plan);
+  return plans;
 }
 
 std::optional<GpuPlan> tuned_plan(const std::string& key) {

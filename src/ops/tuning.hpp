@@ -22,8 +22,8 @@ std::string tuning_key(const PackedWeight& weight, int segment);
 std::string problem_key(const PackedWeight& weight, int segment);  // the same without the card
 std::string to_string(const GpuPlan& plan);
 
-// The library's, under the one at `path`.
-TuningTable table_with(const std::optional<std::filesystem::path>& path);
+// The library's plans under those at `path`, by `problem_key`. Throws if two cards there differ on a problem.
+TuningTable plans_for_any_card(const std::optional<std::filesystem::path>& path);
 
 // From the tables as they were when this was first called.
 std::optional<GpuPlan> tuned_plan(const std::string& key);

@@ -94,6 +94,7 @@ class Device {
   virtual std::unique_ptr<Executable> load(const Request& request);
   virtual void check_fits(const ir::Kernel& /*kernel*/) const {}
   virtual std::string compile_source(const std::string& /*source*/) { return {}; }
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides keep it
   virtual std::unique_ptr<Executable> install(ir::Kernel /*kernel*/, const std::string& /*code*/) { return nullptr; }
 
  private:

@@ -8,6 +8,13 @@
 namespace bitlathe {
 namespace {
 
+std::filesystem::path current_folder() noexcept {
+  std::error_code gone;
+  return std::filesystem::current_path(gone);
+}
+
+const std::filesystem::path first_folder = current_folder();
+
 std::string log_setting() { return normalized(environment("BITLATHE_LOG").value_or("0")); }
 
 }  // namespace
@@ -17,6 +24,8 @@ std::optional<std::string> environment(const char* name) {
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
+
+std::filesystem::path anchored(const std::filesystem::path& path) { return first_folder / path; }
 
 bool logging() { return log_setting() != "0"; }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,6 +9,9 @@ namespace bitlathe {
 
 // The variable's value. An empty one counts as not set.
 std::optional<std::string> environment(const char* name);
+
+// A path that a variable holds. A relative one starts where the process was when the library was loaded.
+std::filesystem::path anchored(const std::filesystem::path& path);
 
 // True if BITLATHE_LOG is set to anything but 0.
 bool logging();

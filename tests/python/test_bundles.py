@@ -136,6 +136,23 @@ def test_a_checkpoint_s_layers_and_a_tuned_choice(tmp_path):
     words = [tmp_path / "model.safetensors", "--target=cuda:sm_80", "--max-m=1", "--dtype=bfloat16"]
     report = bundle("create", *words, "--tuning", tmp_path / "table", "-o", tmp_path / "b")
     assert report["choices"] == [["cuda:sm_80 table4 64 64 2048 0 bfloat16 bfloat16", plan]]
+    with (tmp_path / "table").open("a") as table:
+        table.write("other-card table4 64 64 2048 0\t1 1 1 1 1 1 1 1 1\n")
+    assert "several cards" in command("bundle", "create", *words, "--tuning", table.name, "-o", tmp_path / "b").stderr
+
+
+def test_only_a_bundle_is_replaced(tmp_path, scalar):
+    (tmp_path / "notes").write_text("mine")
+    for words in ["create", LINEAR, "--target=cpu:scalar"], ["merge", scalar]:
+        assert "is no bundle" in command("bundle", *words, "-o", tmp_path / "notes").stderr
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_relative_log_stays_where_it_started(tmp_path, scalar, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "below").mkdir()
+    script = f"{CALL}\n    import os; os.chdir('below'); bl.load_bundle({str(scalar)!r}).kernels['linear'](x, w, y)"
+    assert with_no_compiler(tmp_path, script, BITLATHE_MEASUREMENT_LOG="log")[1] == {"native cpu:scalar"}
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def test_a_key_is_private_is_never_replaced_and_may_be_retyped(folder, tmp_path)
     assert (folder / "key").stat().st_mode & 0o077 == 0
     assert "never replaced" in command("bundle", "keygen", "-o", folder / "key").stderr
     assert (
-        "also read" in command("bundle", "sign", folder / "plain", "--key", folder / "key", "-o", folder / "key").stderr
+        "is no bundle"
+        in command("bundle", "sign", folder / "plain", "--key", folder / "key", "-o", folder / "key").stderr
     )
     (tmp_path / "typed").write_text("\ufeff\r\n" + (folder / "key.pub").read_text().upper().replace("\n", "\t\r\n"))
     bundle("verify", folder / "signed", "--key", tmp_path / "typed")

@@ -3,6 +3,7 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "runtime/cpu/thread_pool.hpp"
@@ -57,7 +58,8 @@ File::File(std::string name, std::string bytes, const std::vector<PublicKey>& tr
   const std::size_t size = parse_integer(all.substr(magic.size() + version.size(), size_digits), 16).value_or(-1);
   if (size > all.size() - head_size) refuse("it is cut short");
   const std::string_view frame = all.substr(head_size, size);
-  if (!head().starts_with(text("{}{}{:016x}{}", magic, version, size, digest(frame)))) refuse("its manifest has changed");
+  if (!head().starts_with(text("{}{}{:016x}{}", magic, version, size, digest(frame))))
+    refuse("its manifest has changed");
 
   // Nothing is parsed for a stranger: with trusted keys, the last seals are looked at first.
   for (std::size_t count = 1; !trusted.empty(); ++count) {
@@ -74,7 +76,8 @@ File::File(std::string name, std::string bytes, const std::vector<PublicKey>& tr
   } catch (const json::exception& error) {
     refuse(error.what());
   }
-  if (seals_.size() % seal_size != 0 || seals_.size() > most_seals * seal_size) refuse("its end is no list of signatures");
+  if (seals_.size() % seal_size != 0 || seals_.size() > most_seals * seal_size)
+    refuse("its end is no list of signatures");
   for (std::size_t at = 0; at < seals_.size(); at += seal_size) {
     if (!is_seal_of(head(), seals_.substr(at, seal_size))) refuse("a signature is wrong");
   }
@@ -93,7 +96,8 @@ void File::read_manifest(std::string_view manifest, std::string_view rest) {
     const auto blobs = chunk.at("blobs").get<std::vector<std::pair<std::string, std::size_t>>>();
     const std::size_t first = total;
     for (const auto& blob : blobs) {
-      if (blob.second > largest || (total += blob.second) > largest) refuse(text("it holds over {} bytes", largest));
+      total += std::min(blob.second, largest + 1);
+      if (total > largest) refuse(text("it holds over {} bytes", largest));
     }
     for (std::size_t start = 0; const auto& [hash, length] : blobs)
       places_[hash] = {rest.substr(0, size), total - first, std::exchange(start, start + length), length};
@@ -101,8 +105,8 @@ void File::read_manifest(std::string_view manifest, std::string_view rest) {
   }
   seals_ = rest;
   for (const json& one : root.at("kernels")) {
-    contents_.kernels.insert({one.at("target"), one.at("portable"), one.at("name"), one.at("request"), one.at("source"),
-                              one.at("code")});
+    contents_.kernels.insert(
+        {one.at("target"), one.at("portable"), one.at("name"), one.at("request"), one.at("source"), one.at("code")});
   }
   root.at("choices").get_to(contents_.choices);
   root.at("files").get_to(contents_.files);
@@ -153,6 +157,12 @@ std::string File::signed_by(const std::filesystem::path& secret_key) const {
   return bytes_.substr(0, bytes_.size() - seals_.size()) + join(seals, "", std::identity());
 }
 
+bool is_bundle(const std::filesystem::path& path) {
+  std::string start(magic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == magic;
+}
+
 void Draft::add_kernel(Entry entry, std::string code) {
   entry.code = digest(code);
   blobs_[entry.code] = std::move(code);
@@ -173,20 +183,27 @@ void Draft::add(const File& file) {
 }
 
 std::string Draft::bytes() const {
-  json manifest{{"chunks", json::array()}, {"kernels", json::array()}, {"choices", contents.choices}, {"files", contents.files}};
+  json manifest{
+      {"chunks", json::array()}, {"kernels", json::array()}, {"choices", contents.choices}, {"files", contents.files}};
   std::vector<std::string> chunks;
   std::set<std::string> placed;
   std::size_t total = 0;
   const auto place = [&](const std::string& hash) {
     if (!placed.insert(hash).second) return;
     const std::string& blob = blobs_.at(hash);
-    if ((total += blob.size()) > File::largest) throw value_error("a bundle holds up to {} bytes", File::largest);
+    total += blob.size();
+    if (total > File::largest) throw value_error("a bundle holds up to {} bytes", File::largest);
     if (chunks.empty() || chunks.back().size() + blob.size() > usual_chunk) chunks.emplace_back();
     chunks.back() += blob;
     manifest["chunks"][chunks.size() - 1]["blobs"].push_back({hash, blob.size()});
   };
   for (const auto& [target, is_portable, name, request, source, code] : contents.kernels) {
-    manifest["kernels"].push_back({{"target", target}, {"portable", is_portable}, {"name", name}, {"request", request}, {"source", source}, {"code", code}});
+    manifest["kernels"].push_back({{"target", target},
+                                   {"portable", is_portable},
+                                   {"name", name},
+                                   {"request", request},
+                                   {"source", source},
+                                   {"code", code}});
     place(code);
   }
   for (const auto& file : contents.files) place(file.second);

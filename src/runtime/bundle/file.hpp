@@ -39,11 +39,15 @@ struct Contents {
   [[nodiscard]] std::set<std::string> targets() const;
 };
 
+// Whether the file starts as a bundle does.
+bool is_bundle(const std::filesystem::path& path);
+
 class File {
  public:
   static constexpr std::size_t largest = std::size_t{16} << 30;  // on disk, and unpacked
 
-  // Checks every byte, and keeps them: nothing is read from the file again. If `trusted` has keys, one must have signed.
+  // Checks every byte, and keeps them: nothing is read from the file again. If `trusted` has keys, one must have
+  // signed.
   File(std::string name, std::string bytes, const std::vector<PublicKey>& trusted = {});
   explicit File(const std::filesystem::path& path, const std::vector<PublicKey>& trusted = {});
   File(const File&) = delete;

@@ -100,7 +100,7 @@ std::vector<PublicKey> trusted_keys() try {
   std::vector<std::filesystem::path> paths;
   std::istringstream stream(*list);
   for (std::string path; std::getline(stream, path, ':');) {
-    if (!path.empty()) paths.emplace_back(path);
+    if (!path.empty()) paths.push_back(anchored(path));
   }
   return read_public_keys(paths);
 } catch (const Error& error) {

@@ -15,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path library_folder() {
-  static const fs::path folder = fs::absolute(binary_holding(reinterpret_cast<const void*>(&chosen_payloads))).parent_path();
+  static const fs::path folder =
+      fs::absolute(binary_holding(reinterpret_cast<const void*>(&chosen_payloads))).parent_path();
   return folder;
 }
 
@@ -43,16 +44,19 @@ std::vector<Hardware> probed() {
 
 Payload choose(const Hardware& device) {
   const Target& own = device.target;
-  const std::string cause = forced_target(own.family) != nullptr ? text("BITLATHE_TARGET is {}", own.name)
-                                                                 : text("the probe found {} ({})", own.name, device.model);
-  if (own.family == Family::cpu) return {device.name, own.name, {}, text("the library itself has the kernels, as {}", cause)};
+  const std::string cause = forced_target(own.family) != nullptr
+                                ? text("BITLATHE_TARGET is {}", own.name)
+                                : text("the probe found {} ({})", own.name, device.model);
+  if (own.family == Family::cpu)
+    return {device.name, own.name, {}, text("the library itself has the kernels, as {}", cause)};
   std::pair<Fit, const Target*> best{Fit::none, nullptr};
   for (const Target& built : all_targets()) {
     const Fit fit = std::min(fit_of(built, false, own, device.architecture),
                              has_portable_form(built) ? fit_of(built, true, own, device.architecture) : Fit::none);
     if (fit != Fit::none && fit <= best.first && !payload_for(built).empty()) best = {fit, &built};
   }
-  if (best.second == nullptr) return {device.name, own.name, {}, text("none suits, so kernels are compiled at first use; {}", cause)};
+  if (best.second == nullptr)
+    return {device.name, own.name, {}, text("none suits, so kernels are compiled at first use; {}", cause)};
   constexpr std::array forms{"its own binaries", "compatible binaries", "portable code"};
   return {device.name, best.second->name, payload_for(*best.second),
           text("{}, with {}, as {}", best.second->name, forms.at(static_cast<int>(best.first)), cause)};
@@ -63,7 +67,8 @@ Payload choose(const Hardware& device) {
 std::vector<Payload> chosen_payloads() {
   std::vector<Hardware> devices = probed();
   const Target* forced = forced_target();
-  if (forced != nullptr && std::ranges::none_of(devices, [&](const Hardware& one) { return one.target.family == forced->family; }))
+  if (forced != nullptr &&
+      std::ranges::none_of(devices, [&](const Hardware& one) { return one.target.family == forced->family; }))
     devices.push_back({forced->name.substr(0, forced->name.find(':')), "", forced->architecture(), *forced});
   std::vector<Payload> payloads(devices.size());
   std::ranges::transform(devices, payloads.begin(), choose);

@@ -31,7 +31,8 @@ void shelve_payloads() {
 Files files_for(const Device::Facts& facts) {
   if (facts.target.simulated) return {};
   static std::once_flag probed;
-  if (facts.target.family == Family::cuda || facts.target.family == Family::hip) std::call_once(probed, shelve_payloads);
+  if (facts.target.family == Family::cuda || facts.target.family == Family::hip)
+    std::call_once(probed, shelve_payloads);
   const auto lock = lock_registries();
   return shelf();
 }
@@ -56,10 +57,10 @@ std::vector<Offer> best_first(const Device::Facts& facts, const Wanted& is_wante
 
 }  // namespace
 
-std::shared_ptr<const File> shelve(std::shared_ptr<const File> file) {
+std::shared_ptr<const File> shelve(const std::shared_ptr<const File>& file) {
   const auto lock = lock_registries();
   const auto found = std::ranges::find(shelf(), file->head(), &File::head);
-  return found != shelf().end() ? *found : shelf().emplace_back(std::move(file));
+  return found != shelf().end() ? *found : shelf().emplace_back(file);
 }
 
 std::vector<Offer> offers(const Device::Facts& facts, const Request& request) {
@@ -72,7 +73,8 @@ std::vector<Offer> offers(const Device::Facts& facts, const Request& request) {
 
 std::vector<const Target*> usable_targets(const Device::Facts& facts, const File* only) {
   std::vector<const Target*> targets;
-  for (const Offer& offer : best_first(facts, [&](const File& file, const Entry&) { return only == nullptr || &file == only; })) {
+  for (const Offer& offer :
+       best_first(facts, [&](const File& file, const Entry&) { return only == nullptr || &file == only; })) {
     if (std::ranges::count(targets, offer.built) == 0) targets.push_back(offer.built);
   }
   return targets;
@@ -102,7 +104,9 @@ std::string inventory() {
     std::map<std::string, std::set<std::string>> names;
     for (const Entry& entry : file->contents().kernels)
       names[entry.target + (entry.is_portable ? " (portable)" : "")].insert(entry.name);
-    const auto listed = [](const auto& one) { return text("{}: {}", one.first, join(one.second, ", ", std::identity())); };
+    const auto listed = [](const auto& one) {
+      return text("{}: {}", one.first, join(one.second, ", ", std::identity()));
+    };
     return text("'{}' has {}", file->name(), names.empty() ? "no kernels" : "kernels for " + join(names, "; ", listed));
   });
 }

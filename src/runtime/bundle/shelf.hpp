@@ -11,7 +11,7 @@
 namespace bitlathe::bundle {
 
 // For good. It returns the one that is there already, if that has the same contents.
-std::shared_ptr<const File> shelve(std::shared_ptr<const File> file);
+std::shared_ptr<const File> shelve(const std::shared_ptr<const File>& file);
 
 struct Offer {
   std::shared_ptr<const File> file;
