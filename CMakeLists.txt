@@ -3,6 +3,7 @@ project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_PYTHON "Build the Python module" OFF)
 option(BITLATHE_UNITY "Compile each folder as one unit, which shortens a full build" ON)
+option(BITLATHE_MATMUL_ONLY "For a test under emulation: leave out checkpoints, models and all but the C++ matmul" OFF)
 option(BITLATHE_TESTS "Build the C++ tests" OFF)
 set(BITLATHE_SANITIZE "" CACHE STRING "The sanitizers to build with, such as address,undefined")
 
@@ -66,6 +67,9 @@ target_link_options(bitlathe_probe PRIVATE -Wl,--version-script=${PROJECT_SOURCE
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources})
+if(BITLATHE_MATMUL_ONLY)
+  list(FILTER library_sources EXCLUDE REGEX "/src/(formats|graph|bundling|api|ops/(checkpoints|tiered_load|autotune))[/.]")
+endif()
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)
 add_dependencies(bitlathe bitlathe_probe)

@@ -3,6 +3,7 @@
 #include "bitlathe/array.hpp"       // IWYU pragma: export
 #include "bitlathe/bundle.hpp"      // IWYU pragma: export
 #include "bitlathe/checkpoint.hpp"  // IWYU pragma: export
+#include "bitlathe/commands.hpp"    // IWYU pragma: export
 #include "bitlathe/error.hpp"       // IWYU pragma: export
 #include "bitlathe/experts.hpp"     // IWYU pragma: export
 #include "bitlathe/kernel.hpp"      // IWYU pragma: export

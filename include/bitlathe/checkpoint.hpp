@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -16,6 +18,16 @@ using Tensors = std::map<std::string, std::variant<Weight, Array>>;
 
 // Reads a model's folder, a safetensors file or a GGUF file. Codes are kept as they are.
 Tensors load(const std::filesystem::path& path, std::string_view device = "cpu");
+
+// In bytes. What fits none of them is read from its file again at each use.
+struct LoadLimits {
+  std::optional<std::int64_t> memory = {};  // the device's
+  std::optional<std::int64_t> host = {};    // pinned and compressed RAM: by default half of it for a GPU, else none
+  std::optional<std::int64_t> disk = {};    // in the cache's folder
+};
+
+// The same, with weights that move between the tiers as they are used.
+Tensors load(const std::filesystem::path& path, std::string_view device, const LoadLimits& limits);
 
 // Writes a safetensors file that suits every device. The old file stays whole until the new one is.
 void save(const std::filesystem::path& path, const Tensors& tensors);

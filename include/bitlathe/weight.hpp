@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -25,6 +26,21 @@ struct CodeOptions {
   Stream stream = nullptr;                      // where GPU arrays among the inputs were produced
 };
 
+// Where a weight is kept between its uses, from the fastest. Only one that was loaded within limits leaves the first.
+enum class Tier : std::uint8_t { device, pinned, compressed, disk, source };
+
+inline const char* name_of(Tier tier) {
+  return std::array{"device", "pinned", "compressed", "disk", "source"}.at(static_cast<int>(tier));
+}
+
+struct TierCounter {
+  std::int64_t weights = 0;  // whose fastest tier it is
+  std::int64_t bytes = 0;    // that it holds
+  std::int64_t reads = 0;    // of whole weights
+  std::int64_t bytes_read = 0;
+};
+using TierCounters = std::array<TierCounter, 5>;
+
 struct PackedWeight;
 
 // A low-bit matrix [N, K], or a stack of them [E, N, K], packed for one device. It never changes, and copies are cheap.
@@ -48,6 +64,13 @@ class Weight {
 
   // Part `rank` of `world` equal parts along an axis. It has exactly its share of the values.
   [[nodiscard]] Weight shard(std::int64_t axis, std::int64_t rank, std::int64_t world) const;
+
+  [[nodiscard]] Tier tier() const;
+  [[nodiscard]] TierCounters tier_counters() const;  // of all that were loaded with it
+
+  // A pinned weight stays in its device's memory. Of the rest, the higher priority stays, and then the more used.
+  void pin(bool is_pinned = true) const;
+  void set_priority(int priority) const;
 
   [[nodiscard]] const PackedWeight& packed() const { return *packed_; }
 

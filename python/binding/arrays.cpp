@@ -3,6 +3,7 @@
 #include <dlpack/dlpack.h>
 
 #include <array>
+#include <utility>
 
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -45,6 +46,8 @@ ArrayView from_dlpack(std::string_view name, const DLTensor& tensor) {
   return view;
 }
 
+thread_local PyObject* keeper = nullptr;
+
 struct Exported {
   DLManagedTensor managed;
   Array array;
@@ -60,7 +63,10 @@ DType dtype_of(std::string_view name, PyObject* object) {
   throw type_error("{} is '{}', which is no dtype that bitlathe knows", name, given);
 }
 
+void keep_borrowed_in(PyObject* list) { Py_DecRef(std::exchange(keeper, Py_XNewRef(list))); }
+
 ArrayView view_of(std::string_view name, PyObject* object) {
+  if (keeper != nullptr && PyList_Append(keeper, object) != 0) throw PythonError();
   if (PyTuple_Check(object) == 0)
     return checked(name, from_dlpack(name, inside<DLManagedTensor>(object, "dltensor").dl_tensor));
   const std::vector<PyObject*> parts = items_of(object);

@@ -1,4 +1,3 @@
-// Tensors cross as a tuple of (name, whether it is a weight, the weight or the array).
 #include "ops/checkpoints.hpp"
 
 #include "arrays.hpp"
@@ -10,16 +9,6 @@
 
 namespace bitlathe::python {
 namespace {
-
-Reference tuple_from(const Tensors& tensors) {
-  return tuple_of(tensors, [](const Tensors::value_type& pair) {
-    const auto* weight = std::get_if<Weight>(&pair.second);
-    const Reference name = own(PyUnicode_DecodeUTF8(pair.first.c_str(), std::ssize(pair.first), "backslashreplace"));
-    const Reference held =
-        weight != nullptr ? capsule(*weight, weight_name) : capsule(std::get<Array>(pair.second), array_name);
-    return Py_BuildValue("OOO", name.get(), weight != nullptr ? Py_True : Py_False, held.get());
-  });
-}
 
 Tensors tensors_from(PyObject* tuple) {
   Tensors tensors;
@@ -38,7 +27,7 @@ Tensors tensors_from(PyObject* tuple) {
 Reference load(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
   const std::string device = string_of("the device", in[1]);
-  return tuple_from(without_lock([&] { return bitlathe::load(path, device); }));
+  return tensors_tuple(without_lock([&] { return bitlathe::load(path, device); }));
 }
 
 Reference load_model(Arguments in) {
@@ -50,7 +39,7 @@ Reference load_model(Arguments in) {
     config = as_model(checkpoint);
     return bitlathe::load(checkpoint.entries, device_named(device));
   });
-  return own(Py_BuildValue("sO", config.c_str(), tuple_from(tensors).get()));
+  return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
 }
 
 Reference save(Arguments in) {
@@ -79,7 +68,7 @@ Reference part_names(Arguments /*none*/) {
 Reference parts_of(Arguments in) {
   const Weight& weight = weight_of(in[0]);
   const Parts parts = without_lock([&] { return bitlathe::parts_of(source_of(weight)); });
-  return tuple_from({parts.begin(), parts.end()});
+  return tensors_tuple({parts.begin(), parts.end()});
 }
 
 Reference from_parts(Arguments in) {
@@ -90,6 +79,16 @@ Reference from_parts(Arguments in) {
 }
 
 }  // namespace
+
+Reference tensors_tuple(const Tensors& tensors) {
+  return tuple_of(tensors, [](const Tensors::value_type& pair) {
+    const auto* weight = std::get_if<Weight>(&pair.second);
+    const Reference name = own(PyUnicode_DecodeUTF8(pair.first.c_str(), std::ssize(pair.first), "backslashreplace"));
+    const Reference held =
+        weight != nullptr ? capsule(*weight, weight_name) : capsule(std::get<Array>(pair.second), array_name);
+    return Py_BuildValue("OOO", name.get(), weight != nullptr ? Py_True : Py_False, held.get());
+  });
+}
 
 std::vector<PyMethodDef> checkpoint_functions() {
   return {method<load, 2>("load"),

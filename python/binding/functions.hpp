@@ -2,9 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <utility>
 #include <vector>
 
-#include "bitlathe/weight.hpp"
+#include "bitlathe/checkpoint.hpp"
 #include "python.hpp"
 
 namespace bitlathe::python {
@@ -45,6 +46,17 @@ PyMethodDef method(const char* name) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded)), METH_FASTCALL, nullptr};
 }
 
+inline int priority_of(PyObject* object) {
+  const std::int64_t priority = integer_of("priority", object);
+  if (!std::in_range<int>(priority)) throw value_error("priority is {}, which does not fit in 32 bits", priority);
+  return static_cast<int>(priority);
+}
+
+// Tensors cross as a tuple of (name, whether it is a weight, the weight or the array).
+Reference tensors_tuple(const Tensors& tensors);
+
+std::vector<PyMethodDef> queue_functions();
+std::vector<PyMethodDef> tier_functions();
 std::vector<PyMethodDef> checkpoint_functions();
 std::vector<PyMethodDef> kernel_functions();
 std::vector<PyMethodDef> model_functions();

@@ -250,7 +250,8 @@ PyMODINIT_FUNC PyInit__core() {
   static PyModuleDef definition{
       PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
-  static std::array parts{p::checkpoint_functions(), p::kernel_functions(), p::model_functions()};
+  static std::array parts{p::checkpoint_functions(), p::kernel_functions(), p::model_functions(), p::queue_functions(),
+                          p::tier_functions()};
   for (std::vector<PyMethodDef>& part : parts) {
     if (module != nullptr) PyModule_AddFunctions(module, part.data());
   }

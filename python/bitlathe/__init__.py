@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from bitlathe._autotune import autotune
 from bitlathe._bundle import load_bundle
 from bitlathe._checkpoint import load, save
+from bitlathe._commands import Commands, Event, record, trace
 from bitlathe._core import version as __version__
 from bitlathe._experts import experts
 from bitlathe._kernel import kernel
@@ -16,7 +17,9 @@ from bitlathe._weight import Weight, codebook, concat, quantize
 from bitlathe.errors import Error
 
 __all__ = [
+    "Commands",
     "Error",
+    "Event",
     "Model",
     "Weight",
     "__version__",
@@ -32,7 +35,9 @@ __all__ = [
     "load_model",
     "matmul",
     "quantize",
+    "record",
     "save",
+    "trace",
     "warmup",
 ]
 

@@ -92,17 +92,25 @@ def _has_plain_bytes(array: Any) -> bool:
     return bool(array.dtype.isnative and not any(stride % size for stride in array.strides))
 
 
+def is_borrowed_in_place(array: Any) -> bool:
+    return _has_plain_bytes(array) if isinstance(array, np.ndarray) else not (is_torch(array) and array.is_neg())
+
+
 def is_writable(array: Any) -> bool:
     """False too for an array that `borrow` has to copy."""
-    if isinstance(array, np.ndarray):
-        return array.flags.writeable and _has_plain_bytes(array)
-    return not (is_torch(array) and array.is_neg())
+    return is_borrowed_in_place(array) and (not isinstance(array, np.ndarray) or array.flags.writeable)
+
+
+def _check_may_copy(name: str) -> None:
+    if _core.is_recording():
+        raise InvalidValue(f"{name} cannot be recorded, as its bytes are swapped, negated or unevenly spaced")
 
 
 def _from_numpy(name: str, array: Any) -> object:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidType(f"{name} is a masked array; fill it first")
     if not _has_plain_bytes(array):
+        _check_may_copy(name)
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
     borrowed.array = array
@@ -110,8 +118,11 @@ def _from_numpy(name: str, array: Any) -> object:
 
 
 def _from_torch(name: str, tensor: Any) -> object:
+    if tensor.is_neg():
+        _check_may_copy(name)
+        tensor = tensor.resolve_neg()
     try:
-        return sys.modules["torch"].to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+        return sys.modules["torch"].to_dlpack(tensor)
     except (RuntimeError, BufferError, ValueError) as error:
         raise InvalidValue(f"{name} is a {tensor.layout} tensor on {tensor.device}: {error}") from None
 

@@ -1,6 +1,8 @@
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from bitlathe import _core
@@ -9,6 +11,7 @@ from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue, SystemFailure
 
 AnyPath = str | bytes | os.PathLike[str]
+Size = int | str | None
 
 
 def _encoded(path: AnyPath) -> bytes:
@@ -44,15 +47,44 @@ def located(path: AnyPath) -> bytes:
         raise SystemFailure(f"there is no file or folder {path!r}, and the hub did not give it: {error}") from error
 
 
-def load(path: AnyPath, device: Any = "cpu") -> dict[str, Any]:
-    """The tensors of a model's folder, a safetensors or GGUF file, or a model on the hub.
+@contextlib.contextmanager
+def opened(
+    path: AnyPath, device: Any, limits: tuple[Size, Size, Size], as_model: bool
+) -> Iterator[tuple[Path, str, Any]]:
+    """A local path with the checkpoint's settings, the config if `as_model`, and the tensors as the core gives them."""
+    memory, host, disk = (None if size is None else str(size) for size in limits)
+    sizes = memory, host, disk
+    if isinstance(path, str) and re.match(r"[\w+:]+://", path):
+        import tempfile
 
-    Each quantized layer is a `Weight`, under its module's name. The rest are arrays.
+        from bitlathe._remote import Remote
+
+        remote = Remote(path)
+        with tempfile.TemporaryDirectory() as folder:
+            found = os.fsencode(os.path.join(folder, remote.name))
+            yield Path(folder), *_core.load_within(found, device, *sizes, remote, as_model)
+        return
+    found = located(path)
+    if sizes != (None, None, None):
+        loaded = _core.load_within(found, device, *sizes, None, as_model)
+    else:
+        loaded = _core.load_model(found, device) if as_model else ("", _core.load(found, device))
+    yield Path(os.fsdecode(found)), *loaded
+
+
+def load(
+    path: AnyPath, device: Any = "cpu", memory_limit: Size = None, *, host_limit: Size = None, disk_limit: Size = None
+) -> dict[str, Any]:
+    """The tensors of a model's folder, a safetensors or GGUF file, a model on the hub, or a URL that fsspec reads.
+
+    Each quantized layer is a `Weight`, under its module's name. The rest are arrays. Weights beyond `memory_limit`,
+    such as "256MB", are kept in RAM up to `host_limit`, then on disk up to `disk_limit`, and come in for each use.
     """
-    tensors = _core.load(located(path), device_name(device))
-    return {
-        name: Weight._holding(held) if is_weight else for_user(DeviceArray(held)) for name, is_weight, held in tensors
-    }
+    with opened(path, device_name(device), (memory_limit, host_limit, disk_limit), False) as (_, _, tensors):
+        return {
+            name: Weight._holding(held) if is_weight else for_user(DeviceArray(held))
+            for name, is_weight, held in tensors
+        }
 
 
 def _settled(array: Any) -> Any:

@@ -109,6 +109,23 @@ class Weight:
         """Part `rank` of `world` equal parts along an axis. It has exactly its share of the values."""
         return self._holding(_core.shard(self._handle, axis, rank, world))
 
+    @property
+    def tier(self) -> str:
+        """Where it is kept between uses: "device", "pinned", "compressed", "disk" or "source"."""
+        return _core.tier_of(self._handle)
+
+    def tier_counters(self) -> dict[str, dict[str, int]]:
+        """For each tier of all that were loaded with it: `weights`, `bytes`, `reads` and `bytes_read`."""
+        return dict(_core.tier_counters(self._handle))
+
+    def pin(self, pinned: bool = True) -> None:
+        """Brings it into its device's memory, and keeps it there."""
+        _core.pin(self._handle, pinned)
+
+    def set_priority(self, priority: int) -> None:
+        """From its next use, it displaces weights of a lower priority. All start at 0."""
+        _core.set_priority(self._handle, priority)
+
     def __reduce__(self) -> Any:
         parts = {name: (part.dtype, part.shape, bytes_in(part).tobytes()) for name, part in self._parts().items()}
         return unpickled, (parts, self.device)

@@ -103,7 +103,7 @@ std::set<path> companions_in(const path& folder, const path& inner = {}) {
 // A file of ours with the same tensors, whichever of them are quantized.
 bool is_earlier_result(const formats::Entries& entries, const path& file) {
   formats::Entries old;
-  return read_safetensors(file, old) && std::ranges::all_of(entries, [&](const auto& entry) {
+  return read_safetensors(MappedFile(file), old) && std::ranges::all_of(entries, [&](const auto& entry) {
            const std::string& name = entry.first;
            return old.contains(name) ||
                   old.contains((name.ends_with(weight_suffix) ? module_of(name) : name) + ".bitlathe");

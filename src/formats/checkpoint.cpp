@@ -52,7 +52,7 @@ Paths shards_beside(const path& file) {
   return shards;
 }
 
-Entries read_indexed(const path& index) {
+Entries read_indexed(const path& index, std::vector<MappedFile>& files) {
   const Settings places = Settings::read(index)["weight_map"];
   const std::vector<Settings> listed = places.items();
   if (listed.empty()) throw places.refusal("it must say which file holds each tensor");
@@ -65,7 +65,7 @@ Entries read_indexed(const path& index) {
     if (read.insert(file).second) {
       if (!is_there(file))
         throw system_error("the shard '{}', which holds '{}', is missing", file.string(), place.key());
-      read_safetensors(file, entries);
+      read_safetensors(files.emplace_back(file), entries);
     }
     if (!entries.contains(place.key())) throw place.refusal(text("'{}' has no such tensor", file.string()));
   }
@@ -156,15 +156,16 @@ Checkpoint open_checkpoint(const path& given) {
   Checkpoint checkpoint;
   if (!ends_with(file, ".json") && is_gguf(file)) {
     for (const path& shard : shards_beside(file))
-      checkpoint.metadata = checkpoint.metadata.otherwise(read_gguf(shard, checkpoint.entries));
+      checkpoint.metadata =
+          checkpoint.metadata.otherwise(read_gguf(checkpoint.files.emplace_back(shard), checkpoint.entries));
     return checkpoint;
   }
   bool is_own = false;
   if (ends_with(file, ".json")) {
-    checkpoint.entries = read_indexed(file);
+    checkpoint.entries = read_indexed(file, checkpoint.files);
   } else {
     for (const path& shard : is_folder ? shards_beside(file) : Paths{file})
-      is_own = read_safetensors(shard, checkpoint.entries);
+      is_own = read_safetensors(checkpoint.files.emplace_back(shard), checkpoint.entries);
   }
   const path folder = file.parent_path();
   try {

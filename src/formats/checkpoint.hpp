@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats/settings.hpp"
+#include "support/mapped_file.hpp"
 #include "types/weight_source.hpp"
 
 namespace bitlathe::formats {
@@ -29,6 +30,7 @@ struct Checkpoint {
   Entries entries;
   Settings config = {};    // a config.json
   Settings metadata = {};  // a GGUF file's
+  std::vector<MappedFile> files = {};
 };
 
 // A folder, a safetensors file or their index, or a GGUF file.

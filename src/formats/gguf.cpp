@@ -162,8 +162,8 @@ bool has_magic(const MappedFile& file) {
 
 bool is_gguf(const std::filesystem::path& path) { return has_magic(MappedFile(path)); }
 
-Settings read_gguf(const std::filesystem::path& path, Entries& entries) {
-  const MappedFile file(path);
+Settings read_gguf(const MappedFile& file, Entries& entries) {
+  const std::filesystem::path& path = file.path;
   if (!has_magic(file)) throw value_error("'{}' does not start with GGUF", path.string());
   Cursor cursor(file.bytes, path);
   cursor.take(4);

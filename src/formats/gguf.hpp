@@ -12,7 +12,7 @@ namespace bitlathe::formats {
 bool is_gguf(const std::filesystem::path& path);
 
 // Adds the file's tensors, and returns its metadata, in which a list is given by its length.
-Settings read_gguf(const std::filesystem::path& path, Entries& entries);
+Settings read_gguf(const MappedFile& file, Entries& entries);
 
 // One of ggml's quantized types. A row is a run of its blocks.
 struct BlockType {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/origin.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 
@@ -28,20 +29,26 @@ Named take_experts(Entries& entries, const std::string& experts, std::span<const
   }
 }
 
-Array stacked_arrays(const Named& parts, std::int64_t for_each) {
+Array stacked_arrays(const Named& parts, std::int64_t for_each, Origin* origin) {
   const ArrayView& first = parts[0].second.array.view;
   for (const auto& [name, entry] : parts) {
     if (entry.array.view.shape != first.shape || entry.array.view.dtype != first.dtype || first.shape.size() != 2)
       throw value_error("'{}' in '{}' must be a matrix like '{}'", name, entry.file, parts[0].first);
   }
   Array stack = host_array(first.dtype, {std::ssize(parts) / for_each, for_each * first.shape[0], first.shape[1]});
-  for (auto* next = static_cast<std::byte*>(stack.view.data); const auto& [name, entry] : parts)
-    next = std::copy_n(static_cast<const std::byte*>(entry.array.view.data), bytes_of(first), next);
+  for (auto* next = static_cast<std::byte*>(stack.view.data); const auto& [name, entry] : parts) {
+    const auto copy = [&] {
+      next = std::copy_n(static_cast<const std::byte*>(entry.array.view.data), bytes_of(first), next);
+    };
+    std::string digest;
+    origin != nullptr ? origin->visit(name, entry, digest, copy) : copy();
+    std::ranges::for_each(entry.bytes, release_pages);
+  }
   return stack;
 }
 
 // Each run of `for_each` parts is one expert's.
-Entry stack_of(Named parts, std::int64_t for_each) {
+Entry stack_of(Named parts, std::int64_t for_each, Origin* origin) {
   Entry stack{parts[0].second.file, parts[0].second.kind, {}};
   for (const auto& [name, entry] : parts) {
     if (static_cast<bool>(entry.open) != static_cast<bool>(parts[0].second.open))
@@ -49,7 +56,8 @@ Entry stack_of(Named parts, std::int64_t for_each) {
     stack.bytes.insert(stack.bytes.end(), entry.bytes.begin(), entry.bytes.end());
   }
   if (!parts[0].second.open) {
-    stack.array = stacked_arrays(parts, for_each);
+    stack.array = stacked_arrays(parts, for_each, origin);
+    stack.bytes.clear();
     return stack;
   }
   stack.open = [parts = std::move(parts), for_each] {
@@ -66,7 +74,7 @@ Entry stack_of(Named parts, std::int64_t for_each) {
   return stack;
 }
 
-void stack_experts(Entries& entries) {
+void stack_experts(Entries& entries, Origin* origin) {
   constexpr std::string_view first_expert = ".experts.0.";
   constexpr std::array<std::array<std::string_view, 3>, 2> namings{
       {{"gate_proj", "up_proj", "down_proj"}, {"w1", "w3", "w2"}}};
@@ -79,19 +87,19 @@ void stack_experts(Entries& entries) {
     for (const std::span<const std::string_view> names : namings) {
       Named first = take_experts(entries, experts, names.first(2));
       if (first.empty()) continue;
-      add_entry(entries, experts + "gate_up_proj", stack_of(std::move(first), 2));
+      add_entry(entries, experts + "gate_up_proj", stack_of(std::move(first), 2, origin));
       if (Named second = take_experts(entries, experts, names.last(1)); !second.empty())
-        add_entry(entries, experts + "down_proj", stack_of(std::move(second), 1));
+        add_entry(entries, experts + "down_proj", stack_of(std::move(second), 1, origin));
     }
   }
 }
 
 }  // namespace
 
-std::string as_model(Checkpoint& checkpoint) {
+std::string as_model(Checkpoint& checkpoint, Origin* origin) {
   if (checkpoint.metadata) translate_gguf(checkpoint);
   if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
-  stack_experts(checkpoint.entries);
+  stack_experts(checkpoint.entries, origin);
   return checkpoint.config.json().dump();
 }
 

@@ -51,8 +51,8 @@ std::string json_string(std::string_view name) try {
 
 }  // namespace
 
-bool read_safetensors(const std::filesystem::path& path, Entries& entries) {
-  const MappedFile file(path);
+bool read_safetensors(const MappedFile& file, Entries& entries) {
+  const std::filesystem::path& path = file.path;
   const std::string_view bytes(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
   const std::string name = path.string();
   if (bytes.starts_with("version https://git-lfs"))

@@ -15,7 +15,7 @@ namespace bitlathe::formats {
 inline constexpr std::string_view e5m2_kind = "e5m2";
 
 // Adds a file's tensors, and returns whether bitlathe wrote it.
-bool read_safetensors(const std::filesystem::path& path, Entries& entries);
+bool read_safetensors(const MappedFile& file, Entries& entries);
 
 // Takes one tensor at a time. The file appears, whole, at `finish`.
 class SafetensorsWriter {

@@ -4,6 +4,8 @@
 #include <limits>
 
 #include "ops/arrays.hpp"
+#include "ops/packed_weight.hpp"
+#include "runtime/queue/recording.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -13,14 +15,6 @@ namespace {
 
 constexpr std::size_t most_plans = 256;
 constexpr std::int64_t most_shaping = 4096;  // elements of an input on whose values a shape depends
-
-bool is_dense(const ArrayView& view) {
-  const Shape strides = row_major_strides(view.shape);
-  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
-    if (view.shape[axis] > 1 && view.strides[axis] != strides[axis]) return false;
-  }
-  return true;
-}
 
 Array dense_on_host(const ArrayView& view, Stream stream) { return dense_copy(on_host(view, stream).view); }
 
@@ -39,6 +33,25 @@ bool has_weight(const std::vector<Input>& inputs) {
 }
 
 }  // namespace
+
+bool is_dense(const ArrayView& view) {
+  const Shape strides = row_major_strides(view.shape);
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] != strides[axis]) return false;
+  }
+  return true;
+}
+
+bool has_tiered_weight(const std::vector<Input>& inputs) {
+  return std::ranges::any_of(inputs, [](const Input& input) {
+    return std::holds_alternative<Weight>(input) && std::get<Weight>(input).packed().block;
+  });
+}
+
+void copy_in(Device& device, void* place, const ArrayView& array, Stream stream) {
+  if (is_dense(array) && array.device != "cpu") return device.queue_copy(place, array.data, bytes_of(array), stream);
+  device.upload(place, is_dense(array) ? array.data : dense_on_host(array, stream).view.data, bytes_of(array), stream);
+}
 
 std::optional<Program::Outline> Program::outline_of(const std::vector<Input>& inputs, Stream stream) const {
   Outline outline;
@@ -114,22 +127,19 @@ Plan* Program::plan_for(const std::vector<Input>& inputs, Stream stream) {
 }
 
 void Program::bring_in(const Plan& plan, const std::vector<Input>& inputs, Stream stream) const {
-  Device& device = *settings_.device;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto* array = std::get_if<ArrayView>(&inputs[i]);
     void* place = plan.inputs[i].data;
     if (array == nullptr) {
       *plan.weights[i] = std::get<Weight>(inputs[i]);
-    } else if (place != nullptr && is_dense(*array) && array->device != "cpu") {
-      device.queue_copy(place, array->data, bytes_of(*array), stream);
     } else if (place != nullptr) {
-      device.upload(place, is_dense(*array) ? array->data : dense_on_host(*array, stream).view.data, bytes_of(*array),
-                    stream);
+      copy_in(*settings_.device, place, *array, stream);
     }
   }
 }
 
 std::vector<Array> Program::run(const std::vector<Input>& inputs, Stream stream) {
+  if (queue::is_recording()) return record(inputs);
   Device& device = *settings_.device;
   if (device.is_capturing(stream))
     throw value_error("this waits for its results, so it cannot be part of a CUDA graph");

@@ -12,6 +12,12 @@ namespace bitlathe::graph {
 
 using Input = std::variant<ArrayView, Weight>;
 
+bool is_dense(const ArrayView& view);
+bool has_tiered_weight(const std::vector<Input>& inputs);
+
+// Puts an input where a plan reads it.
+void copy_in(Device& device, void* place, const ArrayView& array, Stream stream);
+
 // Threads may share one, and then take turns.
 class Program {
  public:
@@ -56,6 +62,8 @@ class Program {
     Plan plan;
   };
 
+  std::vector<Array> record(const std::vector<Input>& inputs);
+  Plan private_plan(const std::vector<Input>& inputs);
   Plan* plan_for(const std::vector<Input>& inputs, Stream stream);
   [[nodiscard]] std::optional<Outline> outline_of(const std::vector<Input>& inputs, Stream stream) const;
   Plan build(const Outline& outline);

@@ -30,7 +30,7 @@ Array bytes_with(std::string_view letters) {
 ModelParts read_entries(const std::filesystem::path& path) {
   formats::Entries entries;
   try {
-    formats::read_safetensors(path, entries);
+    formats::read_safetensors(MappedFile(path), entries);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::system) throw;
     throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model): {}", path.string(),

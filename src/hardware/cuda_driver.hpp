@@ -62,6 +62,7 @@ struct Driver {
   Function<int*> device_count{library, "cuDeviceGetCount"};
   Function<int*, int> device{library, "cuDeviceGet"};
   Function<char*, int, int> device_name{library, "cuDeviceGetName"};
+  Function<char*, int, int> bus_address{library, "cuDeviceGetPCIBusId"};
   Function<int*, int, int> device_attribute{library, "cuDeviceGetAttribute"};
 
   Function<Handle*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
@@ -71,6 +72,7 @@ struct Driver {
   Function<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
   Function<void*> free{library, "cuMemFree_v2"};
   Function<void**, std::size_t> allocate_pinned{library, "cuMemAllocHost_v2"};
+  Function<void*> free_pinned{library, "cuMemFreeHost"};
   Function<Handle*, const PoolProperties*> create_pool{library, "cuMemPoolCreate"};
   Function<Handle, int, void*> set_pool_attribute{library, "cuMemPoolSetAttribute"};
   Function<void**, std::size_t, Handle, Handle> allocate_async{library, "cuMemAllocFromPoolAsync"};
@@ -88,6 +90,10 @@ struct Driver {
       encode_map{library, "cuTensorMapEncodeTiled"};
 
   Function<Handle*, unsigned> create_stream{library, "cuStreamCreate"};
+  Function<Handle*, unsigned, int> create_ranked_stream{library, "cuStreamCreateWithPriority"};
+  Function<Handle> query_stream{library, "cuStreamQuery"};
+  Function<Handle, Handle, unsigned> await_event{library, "cuStreamWaitEvent"};
+  Function<Handle> query_event{library, "cuEventQuery"};
   Function<Handle> destroy_stream{library, "cuStreamDestroy_v2"};
   Function<Handle> synchronize{library, "cuStreamSynchronize"};
   Function<Handle*, unsigned> create_event{library, "cuEventCreate"};

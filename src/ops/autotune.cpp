@@ -10,6 +10,7 @@
 #include "ops/stand_ins.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/queue/recording.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 
@@ -100,6 +101,7 @@ double seconds_of(const OwnKernel& kernel, const Call& call, const StandIns& sta
 // The candidates' numbers as text, fastest first. Those that failed come last.
 std::string measure(const OwnKernel& kernel, const Candidates& candidates, const Call& call, Device& device) {
   const std::string& name = kernel.signature(device.facts.target).name;
+  const queue::Unrecorded at_once;
   if (device.is_capturing(call.stream)) {
     throw value_error("{} cannot be tuned while a CUDA graph is being captured; call it once with these shapes first",
                       name);

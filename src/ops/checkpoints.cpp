@@ -17,19 +17,6 @@
 namespace bitlathe {
 namespace {
 
-// A copy, as the file may be replaced or cut short while the array is in use.
-Array array_on(Device& device, const ArrayView& stored) {
-  constexpr std::int64_t run = 4 << 20;
-  Array array = new_array(device, stored.dtype, stored.shape);
-  const std::int64_t size = bytes_of(stored);
-  cpu::parallel_for(ceil_div(size, run), [&](std::int64_t i) {
-    device.upload(static_cast<std::byte*>(array.view.data) + i * run,
-                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
-                  device.thread_stream());
-  });
-  return array;
-}
-
 std::string part_name(const std::string& name, std::string_view part) {
   return text("{}{}{}", name, name.empty() ? "" : ".", part);
 }
@@ -50,6 +37,18 @@ void check_names(const Tensors& tensors) {
 }
 
 }  // namespace
+
+Array array_on(Device& device, const ArrayView& stored) {
+  constexpr std::int64_t run = 4 << 20;
+  Array array = new_array(device, stored.dtype, stored.shape);
+  const std::int64_t size = bytes_of(stored);
+  cpu::parallel_for(ceil_div(size, run), [&](std::int64_t i) {
+    device.upload(static_cast<std::byte*>(array.view.data) + i * run,
+                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
+                  device.thread_stream());
+  });
+  return array;
+}
 
 void release_pages(const formats::Entry& entry) {
   for (const std::span<const std::byte> part : entry.bytes) release_pages(part);

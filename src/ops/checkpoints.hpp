@@ -14,6 +14,9 @@ namespace bitlathe {
 
 using Parts = std::map<std::string, Array, std::less<>>;
 
+// A copy, as the file may be replaced or cut short while the array is in use.
+Array array_on(Device& device, const ArrayView& stored);
+
 Tensors load(const formats::Entries& entries, Device& device);
 
 // A weight as the host arrays that a file would hold, and back.

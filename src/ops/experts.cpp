@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/arrays.hpp"
+#include "ops/dispatches.hpp"
 #include "ops/matmul.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
@@ -97,6 +98,8 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
   for (const std::optional<ArrayView>& input : {{x}, {ids}, call.routing_weights, call.bias}) {
     if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
   }
+  if (queue::is_recording()) return record_experts(call, w, y);
+  const Hold hold(weight, options.stream);
   if (on_gpu) return experts_on_gpu(call, plan);
   device.facts.target.family == Family::cpu ? experts_on_cpu(call) : experts_portably(call);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/arrays.hpp"
+#include "ops/dispatches.hpp"
 #include "ops/requests.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
@@ -130,6 +131,8 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
       options.x_scales ? std::optional(scales_of(x, *options.x_scales, device)) : std::nullopt;
   const std::int64_t tokens = element_count(shape) / weight.rows();
   if (tokens == 0) return;
+  if (queue::is_recording()) return record_matmul(x, w, y, options);
+  const Hold hold(weight, options.stream);
   const std::vector<ArrayView> xs = as_matrices(x);
   const std::vector<ArrayView> ys = as_matrices(y);
   const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/dispatches.hpp"
 #include "runtime/bundle/shelf.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
@@ -83,7 +84,7 @@ void OwnKernel::run(const Call& call, Device& device) const {
     if (parameter.written && std::ranges::count(call.read_only, parameter.name) > 0)
       throw value_error("{} is read-only, but {} writes it", parameter.name, loaded.kernel().name);
   }
-  loaded.run(call.arguments, call.stream);
+  queue::is_recording() ? record_kernel(loaded, call.arguments, device) : loaded.run(call.arguments, call.stream);
 }
 
 }  // namespace bitlathe

@@ -17,6 +17,10 @@ namespace {
 constexpr std::int64_t slab_codes = 1 << 20;
 constexpr std::int64_t array_alignment = 128;
 
+std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
+  return {&weight.words, &weight.records, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
+}
+
 // Calls copy(in a table of the slab, in its tiles' records, bytes) for each entry.
 template <typename AnySlab, typename Copy>
 void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> records, const Copy& copy) {
@@ -51,12 +55,18 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
-  const std::array arrays{&words, &records, &global_scales, &values, &columns, &tables};
-  for (const ArrayView* array : arrays) size += round_up(bytes_of(*array), array_alignment);
+  for (const ArrayView* array : arrays_of(*this)) size += round_up(bytes_of(*array), array_alignment);
   memory = device->allocate(size);
-  auto* next = static_cast<std::byte*>(memory.get());
-  for (ArrayView* array : arrays) array->data = std::exchange(next, next + round_up(bytes_of(*array), array_alignment));
+  place_at(memory.get());
+}
 
+void PackedWeight::place_at(void* address) {
+  auto* next = static_cast<std::byte*>(address);
+  for (ArrayView* array : arrays_of(*this))
+    array->data = std::exchange(next, next + round_up(bytes_of(*array), array_alignment));
+}
+
+void PackedWeight::upload_descriptions() {
   std::vector<std::int32_t> kinds;
   for (const Table table : all_tables)
     kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
@@ -131,23 +141,34 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
   return slab;
 }
 
-Weight packed_on(Device& device, const WeightSource& source) {
-  const auto weight = std::make_shared<PackedWeight>(source.shape, source.scheme, device);
-  device.executable(packing_request("pack", source.scheme.format.bits));  // once, before the threads all want it
+// Each slab ends with an upload, so the weight is then settled on every stream.
+Magnitudes PackedWeight::fill(const WeightSource& source) {
+  upload_descriptions();
+  device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+  Magnitudes found;
   std::mutex mutex;
-  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t rows) {
-    const Slab slab = source.slab(first_row, rows);
-    weight->pack(slab, first_row);
-    const Magnitudes own(source.scheme, slab);
+  for_each_slab(shape, [&](std::int64_t first_row, std::int64_t count) {
+    const Slab slab = source.slab(first_row, count);
+    pack(slab, first_row);
+    const Magnitudes own(scheme, slab);
     const std::scoped_lock lock(mutex);
-    weight->magnitudes.include(own);
+    found.include(own);
   });
-  return Weight(weight);  // each slab ended with an upload, so the weight is settled on every stream
+  return found;
 }
+
+std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source) {
+  auto weight = std::make_shared<PackedWeight>(source.shape, source.scheme, device);
+  weight->magnitudes = weight->fill(source);
+  return weight;
+}
+
+Weight packed_on(Device& device, const WeightSource& source) { return Weight(packed_from(device, source)); }
 
 WeightSource source_of(const Weight& weight) {
   return {weight.shape(), weight.packed().scheme, [weight](std::int64_t first_row, std::int64_t rows) {
             const PackedWeight& packed = weight.packed();
+            const Hold hold(packed, packed.device->thread_stream(), false);
             const std::int64_t skipped = first_row % packed.rows() % tile_rows;
             Slab whole = packed.unpack(first_row - skipped, skipped + rows);
             if (skipped == 0) return whole;

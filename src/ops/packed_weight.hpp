@@ -16,6 +16,10 @@
 
 namespace bitlathe {
 
+namespace tiers {
+struct Block;
+}
+
 // A number for one of a weight's kernels, from up to seven values that each fit a byte.
 template <typename Stage, typename... Values>
 std::uint64_t variant(Stage stage, Values... values) {
@@ -34,6 +38,8 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t fir
 struct PackedWeight {
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
 
+  void place_at(void* address);  // points the arrays there
+  Magnitudes fill(const WeightSource& source);
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
@@ -62,7 +68,9 @@ struct PackedWeight {
   std::optional<CpuDecoding> levels;  // for an int8 x on the CPU
   Device* device;
   std::int64_t size = 0;
-  Buffer memory;
+  Buffer memory;  // or, for a weight that moves between tiers, the next two
+  std::shared_ptr<tiers::Block> block;
+  std::function<void()> refill;
   ArrayView words;          // uint32 [row tiles, words]
   ArrayView records;        // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
@@ -71,10 +79,26 @@ struct PackedWeight {
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
  private:
+  void upload_descriptions();
+
   mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
   mutable std::map<std::uint64_t, GpuPlan> plans_;
 };
 
+// While one lives, the weight's arrays are in its device's memory, for the stream's work. A thread holds one at a time.
+class Hold {
+ public:
+  Hold(const PackedWeight& weight, Stream stream, bool is_use = true);
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold();
+
+ private:
+  tiers::Block* block_;
+  Stream stream_;
+};
+
+std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source);
 Weight packed_on(Device& device, const WeightSource& source);
 WeightSource source_of(const Weight& weight);
 

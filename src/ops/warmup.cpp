@@ -3,6 +3,7 @@
 #include "ops/arrays.hpp"
 #include "ops/matmul.hpp"
 #include "runtime/cpu/thread_pool.hpp"
+#include "runtime/queue/recording.hpp"
 #include "support/error.hpp"
 #include "types/dtype.hpp"
 
@@ -39,6 +40,7 @@ void rehearse(const Weight& w, std::int64_t m, DType dtype, int variant, const W
 void warmup(const Weight& w, std::int64_t max_m, std::span<const DType> dtypes, const WarmupOptions& options) {
   if (max_m < 0) throw value_error("max_m is {} but cannot be negative", max_m);
   Device& device = *w.packed().device;
+  const queue::Unrecorded at_once;
   const std::vector<std::int64_t> sizes =
       sizes_with_own_kernels(device.facts.memory == "cpu" ? std::min<std::int64_t>(max_m, 4) : max_m);
   const double zero = 0;

@@ -14,6 +14,7 @@ const std::string& Weight::device() const { return packed_->device->facts.name; 
 std::int64_t Weight::nbytes() const { return packed_->size; }
 
 void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream) {
+  const Hold hold(weight, stream);
   const std::int64_t columns = weight.scheme.columns;
   if (weight.device->facts.target.family != Family::cpu) {
     const Shape stack{element_count(weight.shape) / weight.rows() / columns, weight.rows(), columns};

@@ -1,12 +1,9 @@
 #include "runtime/device.hpp"
 
 #include <pthread.h>
-#include <sys/mman.h>
 #include <sys/utsname.h>
 
 #include <chrono>
-#include <cstdlib>
-#include <cstring>
 
 #include "codegen/codegen.hpp"
 #include "runtime/bundle/measurements.hpp"
@@ -55,27 +52,6 @@ std::unique_lock<std::mutex> lock_registries() {
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
   return std::unique_lock(mutex);
-}
-
-Buffer Device::allocate(std::int64_t size) {
-  constexpr std::int64_t huge_page = 2 << 20;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, size < huge_page ? 256 : huge_page, std::max<std::int64_t>(size, 1)) != 0) {
-    throw system_error("{} has no room for {} bytes", facts.name, size);
-  }
-  if (size >= huge_page) madvise(memory, size, MADV_HUGEPAGE);
-  return {memory, std::free};
-}
-
-void Device::upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) {
-  if (size > 0) std::memcpy(to, from, size);
-}
-
-double Device::time(const std::function<void(Stream)>& enqueue) {
-  const auto start = std::chrono::steady_clock::now();
-  enqueue(nullptr);
-  synchronize(nullptr);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 Device::KeyedBinary Device::binary_for(const ir::Kernel& kernel) {

@@ -11,15 +11,14 @@
 #include <vector>
 
 #include "hardware/hardware.hpp"
+#include "runtime/engine.hpp"
 #include "runtime/executable.hpp"
 #include "runtime/request.hpp"
 
 namespace bitlathe {
 
-using Buffer = std::shared_ptr<void>;  // a device's memory, aligned to at least 64 bytes
-
-// Somewhere that kernels run. Each kind of device has a folder of its own. The defaults suit one with host memory.
-class Device {
+// Somewhere that kernels run. Each kind of device has a folder of its own.
+class Device : public Engine {
  public:
   struct Facts {
     std::string name;    // "cuda:0"
@@ -37,45 +36,9 @@ class Device {
     }
   };
 
-  explicit Device(Facts given) : facts(std::move(given)) {}
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
-  virtual ~Device() = default;
+  explicit Device(Facts given) : Engine(given.name), facts(std::move(given)) {}
 
   const Facts facts;
-
-  virtual Buffer allocate(std::int64_t size);
-  // For an array that goes to the caller, and so is where `facts.memory` says.
-  virtual Buffer allocate_array(std::int64_t size) { return allocate(size); }
-  // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
-  virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
-
-  // Whether kernels can use an array at this address. If not it is the host's, and visits for each launch.
-  [[nodiscard]] virtual bool reaches(const void* /*address*/) const { return true; }
-
-  // Each follows the stream's earlier work, and is done with the host's memory when it returns.
-  virtual void upload(void* to, const void* from, std::int64_t size, Stream stream);
-  virtual void download(void* to, const void* from, std::int64_t size, Stream stream) {
-    upload(to, from, size, stream);
-  }
-  virtual void synchronize(Stream /*stream*/) {}
-
-  // Within the device's memory. It is only queued, so it may be part of what `time` measures.
-  virtual void queue_copy(void* to, const void* from, std::int64_t size, Stream stream) {
-    upload(to, from, size, stream);
-  }
-
-  // Whether the stream's work is being recorded as a graph, and not run.
-  virtual bool is_capturing(Stream /*stream*/) { return false; }
-
-  // One on which the calling thread need not wait for the other threads.
-  virtual Stream thread_stream() { return nullptr; }
-
-  // A function that queues the same work at once, as a CUDA graph does. Each of its kernels must have run before.
-  virtual std::function<void(Stream)> record(std::function<void(Stream)> enqueue) { return enqueue; }
-
-  // The seconds that the work queued by `enqueue` takes.
-  virtual double time(const std::function<void(Stream)>& enqueue);
 
   // A lowered kernel's binary, and a key that covers all that decides it. `offer` spares the device making it.
   struct KeyedBinary {

@@ -106,7 +106,7 @@ Error Executable::failed(const Step& assertion, const std::vector<ir::Bits>& val
           assertion.op->where.annotate(text("the arguments of {} fail this check{}", kernel_.name, quotes))};
 }
 
-void Executable::run(std::span<const Argument> arguments, Stream stream) const {
+std::optional<Launch> Executable::launch_with(std::span<const Argument> arguments) const {
   if (arguments.size() != kernel_.parameters.size()) {
     throw type_error("{} takes {} arguments, not {}", kernel_.name, kernel_.parameters.size(), arguments.size());
   }
@@ -128,7 +128,7 @@ void Executable::run(std::span<const Argument> arguments, Stream stream) const {
   std::ranges::transform(grid_slots_, launch.grid.begin(),
                          [&](int slot) { return static_cast<std::int64_t>(values[slot]); });
   const auto [x, y, z] = launch.grid;
-  if (std::min({x, y, z}) == 0) return;
+  if (std::min({x, y, z}) == 0) return std::nullopt;
   constexpr double most_blocks = std::numeric_limits<std::int32_t>::max();
   if (std::min({x, y, z}) < 0 ||
       static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z) > most_blocks ||
@@ -140,7 +140,11 @@ void Executable::run(std::span<const Argument> arguments, Stream stream) const {
     const ir::Parameter& parameter = kernel_.parameters[map.parameter];
     if (!parameter.aligned) check_mappable(parameter.name, launch.array(map.parameter));
   }
-  start(launch, stream);
+  return launch;
+}
+
+void Executable::run(std::span<const Argument> arguments, Stream stream) const {
+  if (std::optional<Launch> launch = launch_with(arguments)) start(*launch, stream);
 }
 
 }  // namespace bitlathe

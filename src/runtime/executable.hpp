@@ -62,6 +62,7 @@ class Executable {
   // Checks the arguments, runs the kernel's setup on the host, and starts its grid unless that is empty.
   void run(std::span<const Argument> arguments, Stream stream) const;
   void run(std::initializer_list<Argument> arguments, Stream stream) const { run(std::span(arguments), stream); }
+  void validate(std::span<const Argument> arguments) const { static_cast<void>(launch_with(arguments)); }
 
  protected:
   virtual void start(Launch& launch, Stream stream) const = 0;
@@ -74,6 +75,7 @@ class Executable {
     std::vector<int> slots;  // of the operands, then of the result
   };
 
+  [[nodiscard]] std::optional<Launch> launch_with(std::span<const Argument> arguments) const;
   void bind(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const;
   [[nodiscard]] Error failed(const Step& assertion, const std::vector<ir::Bits>& values) const;
 

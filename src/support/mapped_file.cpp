@@ -13,7 +13,13 @@
 
 namespace bitlathe {
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
+Stamp stamp_of(int descriptor) {
+  struct stat facts{};
+  fstat(descriptor, &facts);
+  return {facts.st_size, facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec};
+}
+
+MappedFile::MappedFile(std::filesystem::path given) : path(std::move(given)) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) throw file_error("read", path, errno);
   struct stat facts{};
@@ -21,6 +27,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   const std::size_t size = is_regular ? facts.st_size : 0;
   void* address = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0) : nullptr;
   const int cause = errno;
+  stamp = stamp_of(descriptor);
   close(descriptor);
   if (!is_regular) throw value_error("'{}' is not a regular file", path.string());
   if (address == MAP_FAILED) throw file_error("map", path, cause);

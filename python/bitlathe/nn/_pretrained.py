@@ -4,13 +4,12 @@ import json
 import os
 import threading
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, device_name, dtype_name
-from bitlathe._checkpoint import AnyPath, located
+from bitlathe._checkpoint import AnyPath, Size, opened
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.nn._packed import torch_device_of
@@ -49,31 +48,44 @@ def _empty_model(text: str, dtype: str, device: Any) -> Any:
         return build(config, dtype=getattr(torch, dtype))
 
 
-def _set_generation(model: Any, file: Path) -> None:
+def _set_generation(model: Any, text: bytes | None) -> None:
     import transformers
 
-    if model.can_generate() and file.is_file():
+    if model.can_generate() and text is not None:
         try:
-            model.generation_config = transformers.GenerationConfig.from_dict(json.loads(file.read_bytes()))
+            model.generation_config = transformers.GenerationConfig.from_dict(json.loads(text))
         except (ValueError, TypeError) as error:
-            raise InvalidValue(f"{file.name}: {error}") from None
+            raise InvalidValue(f"generation_config.json: {error}") from None
 
 
-def from_pretrained(path: AnyPath, device: Any = "cpu", dtype: Any = None, *, activations: str | None = None) -> Any:
+def from_pretrained(
+    path: AnyPath,
+    device: Any = "cpu",
+    dtype: Any = None,
+    *,
+    activations: str | None = None,
+    memory_limit: Size = None,
+    host_limit: Size = None,
+    disk_limit: Size = None,
+) -> Any:
     """A model of transformers, in evaluation mode, from a folder, a GGUF file or a name on the hub.
 
     Quantized layers keep their codes. `dtype` is that of the rest: by default float32 on the CPU, and on a GPU float16
-    if the config says so, else bfloat16.
+    if the config says so, else bfloat16. The limits are those of `bl.load`.
     """
     if (floats := "auto" if dtype is None else dtype_name(dtype)) not in (*FLOATS, "auto"):
         raise InvalidType(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or None")
     _core.check_activations(activations)
-    found, name = Path(os.fsdecode(located(path))), device_name(device)
-    settings, held = _core.load_model(bytes(found), name)
-    tensors = {
-        key: Weight._holding(own) if is_weight else torch.from_dlpack(DeviceArray(own)) for key, is_weight, own in held
-    }
+    name = device_name(device)
+    with opened(path, name, (memory_limit, host_limit, disk_limit), True) as (found, settings, held):
+        tensors = {
+            key: Weight._holding(own) if is_weight else torch.from_dlpack(DeviceArray(own))
+            for key, is_weight, own in held
+        }
+        file = (found if found.is_dir() else found.parent) / "generation_config.json"
+        generation = file.read_bytes() if file.is_file() and found.suffix.lower() != ".gguf" else None
     del held
+    shown = found if found.exists() else os.fsdecode(path)
     where = torch_device_of(name.strip().lower())
     try:
         model = _empty_model(settings, floats, where)
@@ -81,13 +93,12 @@ def from_pretrained(path: AnyPath, device: Any = "cpu", dtype: Any = None, *, ac
         raise
     except Exception as error:  # each model checks its config in its own way, or not at all
         raise InvalidValue(
-            f"transformers cannot build the config of '{found}': {type(error).__name__}: {error}"
+            f"transformers cannot build the config of '{shown}': {type(error).__name__}: {error}"
         ) from error
     try:
         fill(model, tensors, where, activations)
-        if found.suffix.lower() != ".gguf":
-            _set_generation(model, (found if found.is_dir() else found.parent) / "generation_config.json")
+        _set_generation(model, generation)
     except InvalidValue as error:
-        raise InvalidValue(f"'{found}': {error}") from None
+        raise InvalidValue(f"'{shown}': {error}") from None
     model.config.name_or_path = model.name_or_path = os.fsdecode(path)
     return model.to(where).eval()

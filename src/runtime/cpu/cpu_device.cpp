@@ -56,7 +56,7 @@ class CpuExecutable final : public Executable {
     const auto& grid = launch.grid;
     launch.values.resize(value_count());
     const ir::Bits& failed = launch.values.emplace_back();
-    parallel_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
+    interruptible_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
       check_stack(kernel().local_size + kernel().shared_size);
       entry_(reinterpret_cast<const unsigned long long*>(launch.values.data()), static_cast<int>(block % grid[0]),
              static_cast<int>(block / grid[0] % grid[1]), static_cast<int>(block / grid[0] / grid[1]));
@@ -77,6 +77,8 @@ class CpuDevice final : public Device {
   explicit CpuDevice(const Target& target)
       : Device({"cpu", "cpu", "the host's processor", target.architecture(), target, thread_count(),
                 std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
+
+  [[nodiscard]] bool is_host() const override { return true; }
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {

@@ -201,6 +201,7 @@ class OpenMp {
 };
 
 thread_local const OpenMp* host = nullptr;
+thread_local Interruption* interrupter = nullptr;
 
 }  // namespace
 
@@ -229,6 +230,17 @@ std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int6
   }
   if (job.failure) std::rethrow_exception(job.failure);
   return std::min(job.next.load(), count);
+}
+
+Interruptible::Interruptible(Interruption* interruption) : outer_(std::exchange(interrupter, interruption)) {}
+Interruptible::~Interruptible() { interrupter = outer_; }
+
+void interruptible_for(std::int64_t count, const std::function<void(std::int64_t)>& task) {
+  const std::atomic<bool>* wanted = interrupter != nullptr ? &interrupter->wanted : nullptr;
+  for (std::int64_t done = parallel_for(count, task, wanted); done < count;) {
+    interrupter->serve();
+    done += parallel_for(count - done, [&](std::int64_t i) { task(done + i); }, wanted);
+  }
 }
 
 }  // namespace bitlathe::cpu

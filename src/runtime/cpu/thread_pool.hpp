@@ -19,6 +19,26 @@ int threads_at_hand();
 std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
                           const std::atomic<bool>* yield = nullptr);
 
+// Other work that wants the threads.
+struct Interruption {
+  std::function<void()> serve;  // it clears `wanted`
+  std::atomic<bool> wanted = false;
+};
+
+// While one lives, its thread's `interruptible_for` serves the interruption between tasks. Null means none.
+class Interruptible {
+ public:
+  explicit Interruptible(Interruption* interruption);
+  Interruptible(const Interruptible&) = delete;
+  Interruptible& operator=(const Interruptible&) = delete;
+  ~Interruptible();
+
+ private:
+  Interruption* outer_;
+};
+
+void interruptible_for(std::int64_t count, const std::function<void(std::int64_t)>& task);
+
 // Idle OpenMP threads spin for milliseconds, and a second pool would wait for their cores. So while one of these lives,
 // its thread's tasks run on the process's OpenMP team, if there is one. A forked child has lost it, and keeps the pool.
 class OpenMpGuest {

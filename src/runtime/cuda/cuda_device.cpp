@@ -13,6 +13,9 @@ namespace bitlathe::cuda {
 namespace {
 
 constexpr int out_of_memory = 2;               // CUresult
+constexpr int not_ready = 600;                 // CUresult
+constexpr unsigned untimed = 2;                // CUevent_flags
+constexpr int highest_priority = -100;         // the driver clamps it
 constexpr int relaxed_capture = 2;             // CUstreamCaptureMode
 constexpr unsigned non_blocking = 1;           // CUstream_flags
 constexpr int max_dynamic_shared = 8;          // CUfunction_attribute
@@ -189,6 +192,50 @@ class CudaDevice final : public Device {
     return status != 0;
   }
 
+  [[nodiscard]] std::string bus_address() const override {
+    std::array<char, 32> letters{};
+    return driver().bus_address.unchecked(letters.data(), letters.size(), device_) == 0 ? letters.data() : "";
+  }
+
+  Buffer allocate_pinned(std::int64_t size) override {
+    const Entered entered(context_);
+    void* memory = nullptr;
+    if (driver().allocate_pinned.unchecked(&memory, size) != 0)
+      throw system_error("the host cannot pin {} more bytes for {}; set a lower host_limit", size, facts.name);
+    return {memory, [this](void* address) {
+              const Entered again(context_);
+              driver().free_pinned.unchecked(address);
+            }};
+  }
+
+  void queue_upload(void* to, const void* from, std::int64_t size, Stream stream) override {
+    const Entered entered(context_);
+    driver().upload(to, from, size, stream);
+  }
+
+  [[nodiscard]] bool has_streams() const override { return true; }
+
+  Buffer new_stream(bool urgent) override {
+    const Entered entered(context_);
+    return made(driver().create_ranked_stream, driver().destroy_stream, non_blocking, urgent ? highest_priority : 0);
+  }
+
+  bool is_idle(Stream stream) override { return is_ready(driver().query_stream, stream); }
+  bool has_passed(const Mark& mark) override { return !mark || is_ready(driver().query_event, mark.get()); }
+
+  Mark mark(Stream stream) override {
+    const Entered entered(context_);
+    Mark event = made(driver().create_event, driver().destroy_event, untimed);
+    driver().record_event(event.get(), stream);
+    return event;
+  }
+
+  void follow(Stream stream, const Mark& mark) override {
+    if (!mark) return;
+    const Entered entered(context_);
+    driver().await_event(stream, mark.get(), 0);
+  }
+
   Stream thread_stream() override { return std::bit_cast<Stream>(per_thread_stream); }
 
   void synchronize(Stream stream) override {
@@ -197,7 +244,6 @@ class CudaDevice final : public Device {
     driver().synchronize(stream);
   }
 
-  // The work is captured once, and the graph replayed between two events.
   std::function<void(Stream)> record(std::function<void(Stream)> enqueue) override {
     const Entered entered(context_);
     const Buffer stream = made(driver().create_stream, driver().destroy_stream, non_blocking);
@@ -207,6 +253,7 @@ class CudaDevice final : public Device {
     };
   }
 
+  // The work is captured once, and the graph replayed between two events.
   double time(const std::function<void(Stream)>& enqueue) override {
     const Entered entered(context_);
     const Driver& api = driver();
@@ -241,9 +288,21 @@ class CudaDevice final : public Device {
   static Buffer captured(const std::function<void(Stream)>& enqueue, Stream stream) {
     const Driver& api = driver();
     api.begin_capture(stream, relaxed_capture);
-    enqueue(stream);
+    try {
+      enqueue(stream);
+    } catch (...) {
+      if (Handle part = nullptr; api.end_capture.unchecked(stream, &part) == 0) api.destroy_graph.unchecked(part);
+      throw;
+    }
     const Buffer graph = made([&](Handle* handle) { api.end_capture(stream, handle); }, api.destroy_graph);
     return made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
+  }
+
+  bool is_ready(const Function<Handle>& query, Handle handle) {
+    const Entered entered(context_);
+    const int status = query.unchecked(handle);
+    if (status != not_ready) check(status, "queued work");
+    return status == 0;
   }
 
   void check_room(int status, std::int64_t size) const {

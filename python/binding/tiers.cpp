@@ -1,0 +1,116 @@
+// Loading within limits and from remote storage, and a weight's tier.
+#include "functions.hpp"
+#include "ops/tiered_load.hpp"
+
+namespace bitlathe::python {
+namespace {
+
+std::optional<std::int64_t> limit_of(std::string_view name, PyObject* object) {
+  if (object == Py_None) return std::nullopt;
+  return size_named(name, string_of(name, object));
+}
+
+// Any thread may call it or drop it. The method returns a string for a failure that may pass.
+class Callback {
+ public:
+  explicit Callback(PyObject* object) : object_(Py_NewRef(object), drop_later) {}
+
+  template <typename Convert, typename... Values>
+  auto operator()(const Convert& convert, const char* method, const char* format, Values... values) const {
+    PyGILState_STATE state = PyGILState_Ensure();
+    const std::shared_ptr<PyGILState_STATE> gives_back(&state, [](const auto* own) { PyGILState_Release(*own); });
+    const Reference result(PyObject_CallMethod(object_.get(), method, format, values...));
+    PyErr_Clear();
+    if (!result) throw value_error("a remote read was interrupted");
+    if (PyUnicode_Check(result.get()) != 0) throw system_error("{}", string_of("the failure", result.get()));
+    return convert(result.get());
+  }
+
+ private:
+  static void drop_later(PyObject* object) {
+    const auto drop = [](void* own) { return Py_DecRef(static_cast<PyObject*>(own)), 0; };
+    if (Py_IsInitialized() != 0) Py_AddPendingCall(drop, object);
+  }
+
+  std::shared_ptr<PyObject> object_;
+};
+
+std::optional<formats::RemoteFile> remote_file_of(PyObject* found) {
+  if (found == Py_None) return std::nullopt;
+  return formats::RemoteFile{integer_of("a size", items_of(found).at(0)),
+                             string_of("a version", items_of(found).at(1))};
+}
+
+std::string letters_of(PyObject* bytes) {
+  return {PyBytes_AsString(bytes), static_cast<std::size_t>(PyBytes_Size(bytes))};
+}
+
+formats::Remote remote_of(PyObject* object) {
+  const Callback call(object);
+  return {string_of("the URL", own(PyObject_GetAttrString(object, "url")).get()),
+          [call](const std::string& name) { return call(remote_file_of, "find", "s", name.c_str()); },
+          [call](const std::string& name, long long start, long long size) {
+            return call(letters_of, "read", "sLL", name.c_str(), start, size);
+          }};
+}
+
+// With a remote, the path is an empty folder, followed by the name of a file there or by nothing.
+Reference load_within(Arguments in) {
+  std::string config;
+  TieredLoad order{path_of(in[0]),
+                   {limit_of("memory_limit", in[2]), limit_of("host_limit", in[3]), limit_of("disk_limit", in[4])},
+                   {},
+                   truth_of(in[6]) ? &config : nullptr};
+  const std::string device = string_of("the device", in[1]);
+  const std::optional<formats::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
+  const Tensors tensors = without_lock([&] {
+    Device& destination = device_named(device);
+    if (remote)
+      order.mirror = std::make_shared<formats::Mirror>(*remote, order.path.filename(), order.path.parent_path());
+    return load(order, destination);
+  });
+  return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
+}
+
+Reference tier_of(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  return own(PyUnicode_FromString(name_of(without_lock([&] { return weight.tier(); }))));
+}
+
+Reference pin(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const bool is_pinned = truth_of(in[1]);
+  without_lock([&] { weight.pin(is_pinned); });
+  return none();
+}
+
+Reference set_priority(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const int priority = priority_of(in[1]);
+  without_lock([&] { weight.set_priority(priority); });
+  return none();
+}
+
+Reference tier_counters(Arguments in) {
+  const Weight& weight = weight_of(in[0]);
+  const TierCounters counters = without_lock([&] { return weight.tier_counters(); });
+  return tuple_of(counters, [&](const TierCounter& one) {
+    using Long = long long;
+    return Py_BuildValue("s{sLsLsLsL}", name_of(static_cast<Tier>(&one - counters.data())), "weights",
+                         Long{one.weights}, "bytes", Long{one.bytes}, "reads", Long{one.reads}, "bytes_read",
+                         Long{one.bytes_read});
+  });
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> tier_functions() {
+  return {method<load_within, 7>("load_within"),
+          method<tier_of, 1>("tier_of"),
+          method<pin, 2>("pin"),
+          method<set_priority, 2>("set_priority"),
+          method<tier_counters, 1>("tier_counters"),
+          {}};
+}
+
+}  // namespace bitlathe::python

@@ -1,0 +1,65 @@
+#include "formats/origin.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "support/error.hpp"
+#include "support/files.hpp"
+#include "support/hash.hpp"
+
+namespace bitlathe::formats {
+
+// A file stays open, so one that is deleted or replaced by name still serves.
+Origin::Origin(std::vector<MappedFile> files, std::shared_ptr<const Mirror> mirror) : mirror_(std::move(mirror)) {
+  for (MappedFile& mapped : files) {
+    const File& file = files_.emplace_back(File{std::move(mapped), {}});
+    const auto& [path, bytes] = std::tie(file.mapped.path, file.mapped.bytes);
+    if (mmap(const_cast<std::byte*>(bytes.data()), bytes.size(), PROT_READ | PROT_WRITE,
+             MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == MAP_FAILED)
+      throw file_error("map", path, errno);
+    madvise(const_cast<std::byte*>(bytes.data()), bytes.size(), MADV_NOHUGEPAGE);  // which would outlast their entry
+    if (mirror_) continue;
+    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) throw file_error("read", path, errno);
+    files_.back().descriptor = {new int(descriptor), [](const int* own) { close(*own), delete own; }};
+  }
+}
+
+void Origin::fill(std::span<const std::byte> part) const {
+  const auto file = std::ranges::find_if(files_, [&](const File& one) {
+    return std::less_equal()(one.mapped.bytes.data(), part.data()) &&
+           std::less()(part.data(), one.mapped.bytes.data() + one.mapped.bytes.size());
+  });
+  if (part.empty() || file == files_.end()) return;
+  const std::span to(const_cast<std::byte*>(part.data()), part.size());
+  const std::int64_t start = part.data() - file->mapped.bytes.data();
+  if (mirror_) return mirror_->read(file->mapped.path, start, to);
+  for (std::int64_t done = 0, count = 1; done < std::ssize(to) && count > 0; done += count) {
+    count = pread(*file->descriptor, &to[done], to.size() - done, start + done);
+    if (count < 0) throw file_error("read", file->mapped.path, errno);
+  }
+  if (stamp_of(*file->descriptor) != file->mapped.stamp)
+    throw system_error("'{}' has changed since it was opened; load it again", file->mapped.path.string());
+}
+
+void Origin::visit(std::string_view name, const Entry& entry, std::string& digest, const std::function<void()>& use) {
+  const std::scoped_lock lock(mutex_);
+  const std::shared_ptr<void> blanks(nullptr, [&](void*) { std::ranges::for_each(entry.bytes, release_pages); });
+  std::string found = "of";
+  for (const std::span<const std::byte> part : entry.bytes) {
+    fill(part);
+    found = hash(found + hash({reinterpret_cast<const char*>(part.data()), part.size()}));
+  }
+  if (!digest.empty() && found != digest) {
+    throw system_error("'{}' has changed since it was opened, in '{}'; load it again",
+                       mirror_ ? mirror_->translated(entry.file) : entry.file, name);
+  }
+  digest = found;
+  use();
+}
+
+}  // namespace bitlathe::formats

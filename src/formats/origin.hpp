@@ -1,0 +1,32 @@
+#pragma once
+
+#include <mutex>
+
+#include "formats/checkpoint.hpp"
+#include "formats/remote.hpp"
+
+namespace bitlathe::formats {
+
+// Gives a checkpoint's entries their bytes one at a time. It puts blank memory where the files were mapped, and reads
+// into that. So a file may be remote, and one that is cut short gives an error and no signal.
+class Origin {
+ public:
+  Origin(std::vector<MappedFile> files, std::shared_ptr<const Mirror> mirror);
+
+  // Calls `use` while the entry has its bytes. `digest` is set the first time, and must match from then on.
+  void visit(std::string_view name, const Entry& entry, std::string& digest, const std::function<void()>& use);
+
+ private:
+  struct File {
+    MappedFile mapped;
+    std::shared_ptr<const int> descriptor;  // unless it is remote
+  };
+
+  void fill(std::span<const std::byte> part) const;
+
+  std::vector<File> files_;
+  std::shared_ptr<const Mirror> mirror_;
+  std::mutex mutex_;  // neighbours share pages
+};
+
+}  // namespace bitlathe::formats

@@ -1,0 +1,105 @@
+#include "ops/dispatches.hpp"
+
+#include <algorithm>
+
+#include "ops/gpu_operands.hpp"
+#include "ops/own_kernels.hpp"
+#include "types/array_view.hpp"
+#include "types/dtype.hpp"
+
+namespace bitlathe {
+namespace {
+
+using queue::Dispatch;
+using Arrays = std::span<const ArrayView>;
+
+// Adds the arrays that are there. The result points them at the ones that a submission has bound.
+template <typename Options, typename... Members>
+auto add_optional(Dispatch& dispatch, const Options& options, Members... members) {
+  const std::size_t first = dispatch.arrays.size();
+  for (const auto member : {members...}) {
+    if (const std::optional<ArrayView>& array = options.*member) dispatch.add(checked("an array", *array), false);
+  }
+  return [=](Arrays arrays, Stream stream) {
+    Options own = options;
+    own.stream = stream;
+    for (std::size_t next = first; const auto member : {members...}) {
+      if (own.*member) own.*member = arrays[next++];
+    }
+    return own;
+  };
+}
+
+double product_seconds(const PackedWeight& weight, std::int64_t tokens) {
+  const std::int64_t matrices = weight.shape.size() == 3 ? weight.shape[0] : 1;
+  if (weight.device->facts.target.has("sm_80") && matrices == 1 && !weight.block) {
+    const DType floats = fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
+    const GpuProblem problem = gpu_problem(weight, tokens, floats, floats, false);
+    const double share = static_cast<double>(tokens) / (1 << problem.segment);
+    return 1e-6 * estimated_time(gpu_plans(problem).at(0), problem) * std::max(share, 1.0);
+  }
+  const double share = static_cast<double>(std::min(tokens, matrices)) / static_cast<double>(matrices);
+  return rough_seconds(*weight.device, share * static_cast<double>(weight.size),
+                       static_cast<double>(tokens) * static_cast<double>(weight.rows() * weight.scheme.columns));
+}
+
+Dispatch product(std::string_view kind, const PackedWeight& weight, std::int64_t tokens) {
+  return {text("{} {} x {}", kind, tokens, bracketed(weight.shape)), product_seconds(weight, tokens),
+          weight.block != nullptr};
+}
+
+}  // namespace
+
+// For each processor: a core with AVX2, or a multiprocessor of an H100.
+double rough_seconds(const Device& device, double bytes, double products) {
+  const bool has_tensor_cores = device.facts.target.has("warps");
+  const double alone = std::max(bytes / (has_tensor_cores ? 20e9 : 8e9), products / (has_tensor_cores ? 2e12 : 25e9));
+  return 2e-6 + alone / device.facts.processors;
+}
+
+void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, const MatmulOptions& options) {
+  const PackedWeight& weight = w.packed();
+  Dispatch dispatch = product("matmul", weight, element_count(y.shape) / weight.rows());
+  dispatch.add(x, false);
+  dispatch.add(y, true);
+  const auto bound = add_optional(dispatch, options, &MatmulOptions::bias, &MatmulOptions::x_scales);
+  dispatch.run = [w, bound](Arrays arrays, Stream stream) { matmul(arrays[0], w, arrays[1], bound(arrays, stream)); };
+  queue::record(*weight.device, std::move(dispatch));
+}
+
+void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y) {
+  Dispatch dispatch = product("experts", *call.weight, call.pairs());
+  dispatch.add(call.x, false);
+  dispatch.add(call.ids, false);
+  dispatch.add(y, true);
+  const auto bound = add_optional(dispatch, *call.options, &ExpertsOptions::routing_weights, &ExpertsOptions::bias);
+  dispatch.run = [w, bound](Arrays arrays, Stream stream) {
+    experts(arrays[0], w, arrays[1], arrays[2], bound(arrays, stream));
+  };
+  queue::record(*call.weight->device, std::move(dispatch));
+}
+
+// Nothing is known of a user's kernel but its arrays.
+void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device) {
+  executable.validate(arguments);
+  Dispatch dispatch{executable.kernel().name};
+  std::vector<std::size_t> places;
+  double bytes = 0;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const ArrayView* array = array_in(arguments[i]);
+    if (array == nullptr) continue;
+    dispatch.add(*array, executable.kernel().parameters[i].written);
+    places.push_back(i);
+    bytes += static_cast<double>(bytes_of(*array));
+  }
+  dispatch.seconds = rough_seconds(device, bytes, 0);
+  dispatch.run = [&executable, places, given = std::vector(arguments.begin(), arguments.end())](Arrays arrays,
+                                                                                                Stream stream) {
+    std::vector<Argument> own = given;
+    for (std::size_t i = 0; i < places.size(); ++i) own[places[i]] = arrays[i];
+    executable.run(own, stream);
+  };
+  queue::record(device, std::move(dispatch));
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,17 @@
+// Checked calls as a recording keeps them.
+#pragma once
+
+#include "ops/experts.hpp"
+#include "ops/matmul.hpp"
+#include "runtime/queue/recording.hpp"
+
+namespace bitlathe {
+
+// From the bytes that move and the multiply-adds, whichever takes longer on such a device.
+double rough_seconds(const Device& device, double bytes, double products);
+
+void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, const MatmulOptions& options);
+void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y);
+void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device);
+
+}  // namespace bitlathe

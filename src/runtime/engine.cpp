@@ -1,0 +1,35 @@
+#include "runtime/engine.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "support/error.hpp"
+
+namespace bitlathe {
+
+Buffer Engine::allocate(std::int64_t size) {
+  constexpr std::int64_t huge_page = 2 << 20;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, size < huge_page ? 256 : huge_page, std::max<std::int64_t>(size, 1)) != 0) {
+    throw system_error("{} has no room for {} bytes", label, size);
+  }
+  if (size >= huge_page) madvise(memory, size, MADV_HUGEPAGE);
+  return {memory, std::free};
+}
+
+void Engine::upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) {
+  if (size > 0) std::memcpy(to, from, size);
+}
+
+double Engine::time(const std::function<void(Stream)>& enqueue) {
+  const auto start = std::chrono::steady_clock::now();
+  enqueue(nullptr);
+  synchronize(nullptr);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "bitlathe/array.hpp"
+
+namespace bitlathe {
+
+using Buffer = std::shared_ptr<void>;  // a device's memory, aligned to at least 64 bytes
+using Mark = std::shared_ptr<void>;    // a point in a stream's work; a null one has passed
+
+// The half of a device that knows no kernels: its memory and its streams. The defaults suit one with host memory.
+class Engine {
+ public:
+  explicit Engine(std::string own) : label(std::move(own)) {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  virtual ~Engine() = default;
+
+  const std::string label;  // "cuda:0"
+
+  // Whether its memory and its threads are the host's own.
+  [[nodiscard]] virtual bool is_host() const { return false; }
+
+  // "0000:3b:00.0" for a card whose place is known.
+  [[nodiscard]] virtual std::string bus_address() const { return {}; }
+
+  virtual Buffer allocate(std::int64_t size);
+  // For an array that goes to the caller, and so is where the device's `facts.memory` says.
+  virtual Buffer allocate_array(std::int64_t size) { return allocate(size); }
+  // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
+  virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
+  // Host memory that `queue_upload` can read.
+  virtual Buffer allocate_pinned(std::int64_t size) { return Engine::allocate(size); }
+
+  // Whether kernels can use an array at this address. If not it is the host's, and visits for each launch.
+  [[nodiscard]] virtual bool reaches(const void* /*address*/) const { return true; }
+
+  // Each follows the stream's earlier work, and is done with the host's memory when it returns.
+  virtual void upload(void* to, const void* from, std::int64_t size, Stream stream);
+  virtual void download(void* to, const void* from, std::int64_t size, Stream stream) {
+    upload(to, from, size, stream);
+  }
+  virtual void synchronize(Stream /*stream*/) {}
+
+  // Within the device's memory, and from pinned memory. They are only queued, so `time` can measure them.
+  virtual void queue_copy(void* to, const void* from, std::int64_t size, Stream stream) {
+    upload(to, from, size, stream);
+  }
+  virtual void queue_upload(void* to, const void* from, std::int64_t size, Stream stream) {
+    upload(to, from, size, stream);
+  }
+
+  // One on which the calling thread need not wait for the other threads.
+  virtual Stream thread_stream() { return nullptr; }
+
+  // Whether it has the next five. Without them, to mark a stream or to ask if it is idle waits for it.
+  [[nodiscard]] virtual bool has_streams() const { return false; }
+  virtual Buffer new_stream(bool /*urgent*/) { return {}; }
+  virtual bool is_idle(Stream stream) { return synchronize(stream), true; }
+  virtual Mark mark(Stream stream) { return synchronize(stream), nullptr; }
+  virtual bool has_passed(const Mark& /*mark*/) { return true; }
+  virtual void follow(Stream /*stream*/, const Mark& /*mark*/) {}  // its later work waits for the mark
+
+  // Whether the stream's work is being recorded as a graph, and not run.
+  virtual bool is_capturing(Stream /*stream*/) { return false; }
+
+  // A function that queues the same work at once, as a CUDA graph does.
+  virtual std::function<void(Stream)> record(std::function<void(Stream)> enqueue) { return enqueue; }
+
+  // The seconds that the work queued by `enqueue` takes.
+  virtual double time(const std::function<void(Stream)>& enqueue);
+};
+
+}  // namespace bitlathe

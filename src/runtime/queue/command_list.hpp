@@ -1,0 +1,29 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "bitlathe/commands.hpp"
+#include "runtime/queue/script.hpp"
+
+namespace bitlathe::queue {
+
+// What was recorded, and its scripts for the arrays that it was last bound to. Threads may share one.
+class CommandList {
+ public:
+  CommandList(Engine& own, std::vector<Dispatch> dispatches);
+
+  Engine& engine;
+
+  [[nodiscard]] std::size_t size() const { return dispatches_.size(); }
+  [[nodiscard]] bool writes(const ArrayView& array) const { return as_recorded_->footprint.writes(array); }
+  std::shared_ptr<const Script> script_for(std::span<const Binding> bindings);
+
+ private:
+  std::vector<Dispatch> dispatches_;
+  std::shared_ptr<const Script> as_recorded_;
+  std::mutex mutex_;
+  std::list<std::pair<std::vector<std::uintptr_t>, std::shared_ptr<const Script>>> rebound_;  // the latest first
+};
+
+}  // namespace bitlathe::queue

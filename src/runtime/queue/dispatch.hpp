@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bitlathe/array.hpp"
+
+namespace bitlathe::queue {
+
+// One recorded call. It touches nothing that can change but its arrays.
+struct Dispatch {
+  std::string name;
+  double seconds = 0;          // an estimate
+  bool moves_weights = false;  // then it can be neither captured nor paused
+  std::function<void(std::span<const ArrayView> arrays, Stream stream)> run = {};
+  std::vector<ArrayView> arrays = {};  // with their strides filled in
+  std::vector<bool> written = {};
+
+  void add(const ArrayView& array, bool is_written) {
+    arrays.push_back(array);
+    written.push_back(is_written);
+  }
+};
+
+// The addresses that an array spans, from its first to one past its last.
+using Range = std::pair<std::uintptr_t, std::uintptr_t>;
+Range range_of(const ArrayView& array);
+
+// For each dispatch, the earlier ones that write what it uses or read what it writes, in order. Those that such a one
+// has followed for the same bytes are left out.
+std::vector<std::vector<int>> dependencies(std::span<const Dispatch> dispatches);
+
+// All that some dispatches read and write.
+class Footprint {
+ public:
+  explicit Footprint(std::span<const Dispatch> dispatches);
+
+  [[nodiscard]] bool writes(const ArrayView& array) const;
+  [[nodiscard]] bool conflicts_with(const Footprint& other) const;
+
+ private:
+  std::vector<Range> used_;  // each list is sorted, and its ranges lie apart
+  std::vector<Range> written_;
+};
+
+}  // namespace bitlathe::queue

@@ -1,0 +1,127 @@
+#include "runtime/tiers/backing.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+#include <zstd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "runtime/cpu/thread_pool.hpp"
+#include "runtime/numa.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+
+namespace bitlathe::tiers {
+namespace {
+
+constexpr std::int64_t chunk_size = 1 << 20;
+
+// Calls pread or pwrite until all is done. False, with errno, if it cannot be.
+template <typename Transfer, typename Letter>
+bool transfer_all(const Transfer& transfer, int file, Letter* bytes, std::int64_t size, std::int64_t position) {
+  for (std::int64_t done = 0; done < size;) {
+    const ssize_t count = transfer(file, bytes + done, size - done, position + done);
+    if (count == 0) errno = EIO;
+    if (count <= 0 && errno != EINTR) return false;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return true;
+}
+
+std::string last_cause() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+Backing::Backing(Engine& engine, std::int64_t host_limit, std::int64_t disk_limit,
+                 std::function<std::string()> disk_folder)
+    : engine_(&engine), host_room_(host_limit), disk_limit_(disk_limit), disk_folder_(std::move(disk_folder)) {}
+
+Backing::~Backing() {
+  if (file_ >= 0) close(file_);
+}
+
+void Backing::read_chunks(const void* bytes, std::int64_t size, const std::function<bool(std::string_view)>& take) {
+  std::string chunk;
+  for (std::int64_t start = 0; start < size; start += chunk_size) {
+    chunk.resize(std::min(chunk_size, size - start));
+    engine_->download(chunk.data(), static_cast<const char*>(bytes) + start, std::ssize(chunk),
+                      engine_->thread_stream());
+    if (!take(chunk)) return;
+  }
+}
+
+// It gives up as soon as what it has seen does not pay.
+Copy Backing::compressed(const void* bytes, std::int64_t size) {
+  Copy copy{Tier::compressed};
+  std::int64_t seen = 0;
+  read_chunks(bytes, size, [&](std::string_view chunk) {
+    std::string frame(chunk.size(), '\0');
+    const std::size_t length = ZSTD_compress(frame.data(), frame.size(), chunk.data(), chunk.size(), 1);
+    seen += std::ssize(chunk);
+    copy.size += ZSTD_isError(length) != 0 ? size : static_cast<std::int64_t>(length);
+    if (4 * copy.size > 3 * seen || copy.size > host_room_) return copy = {}, false;
+    copy.frames.emplace_back(frame, 0, length);
+    return true;
+  });
+  return copy;
+}
+
+Copy Backing::on_disk(const void* bytes, std::int64_t size) {
+  const std::string folder = disk_folder_();
+  const auto failure = [&] {
+    return system_error("cannot keep weights on the disk in '{}': {}; make room, or set a lower disk_limit", folder,
+                        last_cause());
+  };
+  if (file_ < 0) {
+    std::string name = folder + "/weights-XXXXXX";
+    file_ = mkostemp(name.data(), O_CLOEXEC);
+    if (file_ < 0) throw failure();
+    unlink(name.c_str());
+  }
+  std::int64_t end = file_size_;
+  read_chunks(bytes, size, [&](std::string_view chunk) {
+    if (!transfer_all(pwrite, file_, chunk.data(), std::ssize(chunk), end)) throw failure();
+    return end += std::ssize(chunk), true;
+  });
+  return {.tier = Tier::disk, .size = size, .position = std::exchange(file_size_, end)};
+}
+
+Copy Backing::keep(const void* bytes, std::int64_t size, bool is_scarce) {
+  Copy copy = is_scarce && host_room_ > 0 ? compressed(bytes, size) : Copy();
+  if (copy.tier == Tier::source && size <= host_room_) {
+    const MemoryNear near(engine_->bus_address());
+    copy = {Tier::pinned, size, engine_->allocate_pinned(size)};
+    engine_->download(copy.pinned.get(), bytes, size, engine_->thread_stream());
+  }
+  host_room_ -= copy.size;
+  return copy.tier == Tier::source && size <= disk_limit_ - file_size_ ? on_disk(bytes, size) : copy;
+}
+
+void Backing::drop(Copy& copy) {
+  if (copy.tier != Tier::disk) host_room_ += copy.size;
+  copy = {};
+}
+
+void Backing::restore(const Copy& copy, void* to, std::int64_t size, Stream stream) const {
+  if (copy.tier == Tier::pinned) return engine_->queue_upload(to, copy.pinned.get(), size, stream);
+  engine_->synchronize(stream);
+  cpu::parallel_for(ceil_div(size, chunk_size), [&](std::int64_t chunk) {
+    const std::int64_t start = chunk * chunk_size;
+    const std::int64_t count = std::min(chunk_size, size - start);
+    char* place = static_cast<char*>(to) + start;
+    std::string staged(engine_->is_host() ? 0 : count, '\0');
+    char* bytes = engine_->is_host() ? place : staged.data();
+    if (copy.tier == Tier::compressed) {
+      const std::string& frame = copy.frames[chunk];
+      if (std::cmp_not_equal(ZSTD_decompress(bytes, count, frame.data(), frame.size()), count))
+        throw system_error("a weight could not be decompressed");
+    } else if (!transfer_all(pread, file_, bytes, count, copy.position + start)) {
+      throw system_error("cannot read a weight back from the disk: {}", last_cause());
+    }
+    if (!engine_->is_host()) engine_->upload(place, bytes, count, engine_->thread_stream());
+  });
+}
+
+}  // namespace bitlathe::tiers

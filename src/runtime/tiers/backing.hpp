@@ -1,0 +1,50 @@
+// The tiers between a device's memory and a weight's own file.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "bitlathe/weight.hpp"
+#include "runtime/engine.hpp"
+
+namespace bitlathe::tiers {
+
+// Bytes of a device, kept somewhere else. At `Tier::source` nothing is kept.
+struct Copy {
+  Tier tier = Tier::source;
+  std::int64_t size = 0;  // as kept
+  Buffer pinned = {};
+  std::vector<std::string> frames = {};  // zstd's, one for each chunk
+  std::int64_t position = 0;             // in the disk's file
+};
+
+// Threads may restore at any time, and must take turns at the rest.
+class Backing {
+ public:
+  Backing(Engine& engine, std::int64_t host_limit, std::int64_t disk_limit, std::function<std::string()> disk_folder);
+  Backing(const Backing&) = delete;
+  Backing& operator=(const Backing&) = delete;
+  ~Backing();
+
+  // In the fastest tier with room. RAM is compressed only if it `is_scarce` and that saves a quarter.
+  Copy keep(const void* bytes, std::int64_t size, bool is_scarce);
+  void drop(Copy& copy);
+
+  // From pinned memory it is only queued.
+  void restore(const Copy& copy, void* to, std::int64_t size, Stream stream) const;
+
+ private:
+  void read_chunks(const void* bytes, std::int64_t size, const std::function<bool(std::string_view)>& take);
+  Copy compressed(const void* bytes, std::int64_t size);
+  Copy on_disk(const void* bytes, std::int64_t size);
+
+  Engine* engine_;
+  std::int64_t host_room_;
+  std::int64_t disk_limit_;
+  std::function<std::string()> disk_folder_;
+  int file_ = -1;  // it has no name, so nothing else can change it and nothing is left behind
+  std::int64_t file_size_ = 0;
+};
+
+}  // namespace bitlathe::tiers

@@ -1,0 +1,159 @@
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "runtime/numa.hpp"
+#include "runtime/tiers/store.hpp"
+#include "runtime/timeline.hpp"
+#include "support/environment.hpp"
+#include "support/error.hpp"
+
+namespace bitlathe::tiers {
+
+// A forked child has no mover to end, and the condition still counts it as waiting.
+Store::~Store() {
+  if (getpid() != process_) {
+    static_cast<void>(std::pair(mover_.release(), changed_.release()));
+    return;
+  }
+  Lock lock(mutex_);
+  is_ending_ = true;
+  changed_->notify_all();
+  lock.unlock();
+  if (mover_) mover_->join();
+}
+
+Store::Lock Store::locked() {
+  if (getpid() != process_)
+    throw value_error("weights with a memory_limit do not survive a fork; load them in the child");
+  return Lock(mutex_);
+}
+
+// It lets go of the lock meanwhile. A block's source needs its owner.
+void Store::load(Block& block, Slot& slot, const Owner* owner, Lock& lock) {
+  if (slot.block != nullptr) slot.block->slot = nullptr;
+  std::tie(slot.block, block.slot, slot.is_loading, slot.touched) = std::tuple(&block, &slot, true, ++touches_);
+  const Tier tier = block.copy.tier;
+  const Clock::time_point began = Clock::now();
+  std::exception_ptr failure;
+  lock.unlock();
+  try {
+    for (const Mark& mark : slot.readers) engine_->follow(stream_.get(), mark);
+    slot.readers.clear();
+    if (tier == Tier::source) {
+      engine_->synchronize(stream_.get());
+      owner->place(slot.memory.get());
+      owner->refill();
+    } else {
+      backing_.restore(block.copy, slot.memory.get(), block.size, stream_.get());
+    }
+    slot.loaded = engine_->mark(stream_.get());
+    timeline::add(engine_->label, text("from {}", name_of(tier)), block.name, began);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  slot.is_loading = false;
+  changed_->notify_all();
+  if (failure) {
+    std::exchange(block.slot, nullptr)->block = nullptr;
+    std::rethrow_exception(failure);
+  }
+  TierCounter& counter = reads_.at(static_cast<int>(tier));
+  ++counter.reads;
+  counter.bytes_read += block.size;
+}
+
+// The one that has been left alone longest.
+Slot* Store::idle_slot(std::span<Block* const> spared) {
+  Slot* best = nullptr;
+  for (Slot& slot : slots_) {
+    const bool is_needed =
+        slot.block != nullptr && (slot.block->holders > 0 || std::ranges::count(spared, slot.block) > 0);
+    if (!slot.is_loading && !is_needed && (best == nullptr || slot.touched < best->touched)) best = &slot;
+  }
+  return best;
+}
+
+// Loads the first of the coming blocks that is in no slot. Only a copy that is merely queued is worth a caller's time.
+bool Store::prefetch_one(bool is_mover, Lock& lock) try {
+  std::vector<Block*> coming;
+  Block* block = latest_;
+  for (std::size_t step = 0; block != nullptr && step < blocks_.size() && coming.size() < slots_.size(); ++step) {
+    block = block->next;
+    if (block->home || block->size == 0) continue;
+    if (block->slot != nullptr) {
+      coming.push_back(block);
+      continue;
+    }
+    Slot* slot = idle_slot(coming);
+    if (slot == nullptr || block->copy.tier == Tier::source) return false;
+    if (!is_mover && !(block->copy.tier == Tier::pinned && engine_->has_streams())) {
+      may_prefetch_ = true;
+      changed_->notify_all();
+      return false;
+    }
+    load(*block, *slot, nullptr, lock);
+    return true;
+  }
+  return false;
+} catch (const std::exception& error) {  // whoever needs the block will meet it again
+  log(error.what());
+  return false;
+}
+
+void Store::prefetch(Lock& lock) {
+  while (prefetch_one(false, lock)) {
+  }
+}
+
+void Store::move_in_background() {
+  run_near(engine_->bus_address());
+  for (Lock lock(mutex_); !is_ending_;) {
+    may_prefetch_ = false;
+    if (!prefetch_one(true, lock)) changed_->wait(lock, [&] { return may_prefetch_ || is_ending_; });
+  }
+}
+
+void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use) {
+  if (engine_->is_capturing(stream))
+    throw value_error("'{}' moves, as it has a memory_limit, so it cannot be part of a CUDA graph", block.name);
+  Lock lock = locked();
+  const Clock::time_point began = Clock::now();
+  bool has_waited = false;
+  ++block.holders;  // so that once it is in a slot, it stays
+  try {
+    for (; !block.home && (block.slot == nullptr || block.slot->is_loading); has_waited = true) {
+      Slot* slot = block.slot == nullptr ? idle_slot({}) : nullptr;
+      slot != nullptr ? load(block, *slot, &owner, lock) : changed_->wait(lock);
+    }
+    if (has_waited) timeline::add(engine_->label, "waiting for weights", block.name, began);
+    if (is_use) note_use(block);
+    if (!block.home) {
+      block.slot->touched = ++touches_;
+      engine_->follow(stream, block.slot->loaded);
+      if (block.holders == 1) promote_if_due(block, stream);
+    }
+    owner.place(block.home ? block.home.get() : block.slot->memory.get());
+  } catch (...) {
+    --block.holders;
+    changed_->notify_all();
+    throw;
+  }
+  if (is_use) prefetch(lock);
+}
+
+void Store::release(Block& block, Stream stream) noexcept {
+  Lock lock(mutex_);
+  if (Slot* slot = block.slot) try {
+      std::erase_if(slot->readers, [&](const Mark& mark) { return engine_->has_passed(mark); });
+      slot->readers.push_back(engine_->mark(stream));
+    } catch (const std::exception& error) {  // the device has failed, and will say so to the next call
+      log(error.what());
+    }
+  --block.holders;
+  changed_->notify_all();
+  if (&block == latest_) prefetch(lock);
+}
+
+}  // namespace bitlathe::tiers

@@ -1,0 +1,96 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import bitlathe as bl
+import numpy as np
+import pytest
+from reference import random_x
+from test_tiers import SIDE, layers_of, save_layers, through, tiers_of
+
+
+class Files(BaseHTTPRequestHandler):
+    """Serves ranges of the server's folder. Each of its `faults` spoils one."""
+
+    def do_GET(self):
+        path, wanted = self.server.folder / self.path.partition("?")[0].lstrip("/"), self.headers["Range"]
+        fault = self.server.faults.pop() if wanted and self.server.faults else None
+        if fault == "stalls":
+            self.server.ended.wait()
+            return
+        if fault == "fails" or not path.is_file():
+            self.send_error(503 if fault else 404)
+            return
+        data = path.read_bytes()
+        if wanted and fault != "ignores ranges":
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            data = data[first : last + (fault != "short")]
+        self.send_response(206 if wanted else 200)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as own:
+        own.folder, own.faults, own.ended = tmp_path, [], threading.Event()
+        own.url = f"http://127.0.0.1:{own.server_port}"
+        threading.Thread(target=own.serve_forever, args=[0.01]).start()
+        yield own
+        own.ended.set()
+        own.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("fails", "503"), ("stalls", "stalled"), ("short", "short"), ("ignores ranges", "ignores")]
+)
+def test_a_read_is_retried_and_then_reported(server, monkeypatch, fault, words):
+    monkeypatch.setenv("BITLATHE_REMOTE_TIMEOUT", "1" if fault == "stalls" else "60")
+    path, x = save_layers(server.folder / "m.safetensors", 4), random_x((1, SIDE), "float32")
+    weights = bl.load(f"{server.url}/m.safetensors?key=secret", memory_limit=layers_of(path, 1), disk_limit=0)
+    assert tiers_of(weights) == {"source"}
+    server.faults += [fault] * 5
+    with pytest.raises(bl.Error, match=f"m.safetensors' in 4 attempts: .*{words}") as caught:
+        through(weights, x)
+    np.testing.assert_array_equal(through(weights, x), through(bl.load(path), x))
+    assert not server.faults and "secret" not in str(caught.value)
+    path.write_bytes(path.read_bytes()[:-9000] + bytes(9000))
+    with pytest.raises(bl.Error, match=f"{server.url}/m.safetensors' has changed"):
+        through(weights, x)
+
+
+def test_shards_and_what_is_not_there(server):
+    for name in "ab":
+        bl.save(server.folder / f"{name}.safetensors", {name: np.full(5000, ord(name))})
+    index = server.folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}))
+    for url in (server.url, f"file://{server.folder}/"):
+        assert {name: set(array) for name, array in bl.load(url).items()} == {"a": {97}, "b": {98}}
+    (server.folder / "b.safetensors").write_bytes(b"too short to be right")
+    for name, words in [("", f"{server.url}/b.safetensors' has 21"), ("c", "has no model"), ("c.gguf", "download it")]:
+        with pytest.raises(bl.Error, match=words):
+            bl.load(f"{server.url}/{name}")
+    index.write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
+    with pytest.raises(ValueError, match="no file beside it"):
+        bl.load(server.url)
+
+
+def test_a_model_of_transformers(server):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes))
+    bl.nn.quantize_model(model, "int4")
+    model.save_pretrained(server.folder)
+    tokens = torch.arange(8)[None]
+    expected = bl.nn.from_pretrained(server.folder)(tokens).logits
+    for path in (server.folder, server.url):
+        limited = bl.nn.from_pretrained(path, memory_limit="80kB")
+        assert {m.weight.tier for m in limited.modules() if isinstance(m, bl.nn.Linear)} == {"device", "disk"}
+        assert torch.equal(limited(tokens).logits, expected)
