@@ -12,9 +12,16 @@ from collections.abc import Callable
 from typing import Any
 
 import bitlathe as bl
+import bitlathe.lang as T
 import numpy as np
 
 DISPATCHES = 100
+
+
+@bl.kernel
+def add_one(count: T.Tensor[T.int32, 1]) -> None:
+    with T.grid(1, threads=1):
+        count[0] += 1
 
 
 def chain(device: str, side: int, rows: int, count: int, independent: bool = False) -> Callable[[], None]:
@@ -74,11 +81,17 @@ def replay_on_gpu(side: int, independent: bool) -> None:
 
 
 def replay_on_cpu() -> None:
-    """The matmuls are so small that their whole time bounds the overhead."""
-    calls = chain("cpu", 16, 1, DISPATCHES)
-    commands = recorded("cpu", calls)
-    own, eager = (each / DISPATCHES for each in microseconds(lambda: commands.submit().wait(), calls))
-    print(f"a dispatch of 16 x 16, with its work: {own:.2f} us; called from Python, {eager:.2f}")
+    """The kernel does next to nothing, so its whole time is overhead."""
+    count = np.zeros(1, np.int32)
+
+    def counts() -> None:
+        for _ in range(DISPATCHES):
+            add_one(count)
+
+    for name, calls in [("a kernel that adds 1", counts), ("a matmul of 16 x 16", chain("cpu", 16, 1, DISPATCHES))]:
+        commands = recorded("cpu", calls)
+        own, eager = microseconds(lambda commands=commands: commands.submit().wait(), calls)  # type: ignore[misc]
+        print(f"{name}: {own / DISPATCHES:.2f} us a dispatch; called from Python, {eager / DISPATCHES:.2f}")
 
 
 def under_load(batch: bl.Commands | None, urgent: bl.Commands, priority: int, seconds: float) -> tuple[float, float]:

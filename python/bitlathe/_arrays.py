@@ -101,16 +101,16 @@ def is_writable(array: Any) -> bool:
     return is_borrowed_in_place(array) and (not isinstance(array, np.ndarray) or array.flags.writeable)
 
 
-def _check_may_copy(name: str) -> None:
+def check_may_copy(name: str, cause: str = "its bytes are swapped, negated or unevenly spaced") -> None:
     if _core.is_recording():
-        raise InvalidValue(f"{name} cannot be recorded, as its bytes are swapped, negated or unevenly spaced")
+        raise InvalidValue(f"{name} cannot be recorded, as {cause}")
 
 
 def _from_numpy(name: str, array: Any) -> object:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidType(f"{name} is a masked array; fill it first")
     if not _has_plain_bytes(array):
-        _check_may_copy(name)
+        check_may_copy(name)
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
     borrowed.array = array
@@ -119,8 +119,10 @@ def _from_numpy(name: str, array: Any) -> object:
 
 def _from_torch(name: str, tensor: Any) -> object:
     if tensor.is_neg():
-        _check_may_copy(name)
+        check_may_copy(name)
         tensor = tensor.resolve_neg()
+    elif _core.is_recording():
+        tensor = tensor.detach()  # which keeps the memory if the tensor is given other data
     try:
         return sys.modules["torch"].to_dlpack(tensor)
     except (RuntimeError, BufferError, ValueError) as error:

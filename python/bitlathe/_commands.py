@@ -6,13 +6,12 @@ import math
 import os
 import sys
 import threading
-import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._arrays import borrow, device_name, is_borrowed_in_place, is_writable
+from bitlathe._arrays import borrow, device_name, is_borrowed_in_place, is_torch, is_writable
 from bitlathe._checkpoint import AnyPath, _encoded
 from bitlathe.errors import Error, InvalidType, InvalidValue
 
@@ -27,13 +26,15 @@ class Event:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the work was done within `timeout` seconds. Raises what it, or any that it came `after`, raised."""
-        if timeout is not None and _core.wait_for(self._handle, timeout if _is_short(timeout) else 0):
-            return True
-        limit = math.inf if timeout is None else time.monotonic() + (0 if _is_short(timeout) else timeout)
-        while (left := limit - time.monotonic()) > 0:
-            if _core.wait_for(self._handle, min(left, LONGEST_SLEEP)):
-                return True
-        return False
+        left = math.inf if timeout is None else timeout
+        try:
+            while isinstance(left, int | float) and left > LONGEST_SLEEP:
+                if _core.wait_for(self._handle, LONGEST_SLEEP):
+                    return True
+                left -= LONGEST_SLEEP
+            return _core.wait_for(self._handle, left)
+        finally:
+            _pending.prune(self)
 
     def done(self) -> bool:
         return _core.describe_event(self._handle)[0]
@@ -48,11 +49,6 @@ class Event:
         return _core.describe_event(self._handle)[2]
 
 
-def _is_short(timeout: Any) -> bool:
-    """Also for what is no time at all, which the core then refuses."""
-    return not (isinstance(timeout, int | float) and timeout > LONGEST_SLEEP)
-
-
 class _Pending:
     """Keeps the arrays of submissions alive until they are done."""
 
@@ -63,18 +59,24 @@ class _Pending:
 
     def forget(self) -> None:
         self.lock = threading.RLock()
-        self.all: deque[tuple[Event, object]] = deque()
+        self.all: OrderedDict[Event, object] = OrderedDict()
 
     def add(self, event: Event, arrays: object) -> None:
         with self.lock:
-            while self.all and self.all[0][0].done():
-                self.all.popleft()
+            self.prune()
             if self.all:  # so that one long wait holds up no others
-                self.all.rotate(-1)
-            self.all.append((event, arrays))
+                self.all.move_to_end(next(iter(self.all)))
+            self.all[event] = arrays
+
+    def prune(self, waited_for: Event | None = None) -> None:
+        with self.lock:
+            if waited_for is not None and waited_for.done():
+                self.all.pop(waited_for, None)
+            while self.all and next(iter(self.all)).done():
+                self.all.popitem(last=False)
 
     def finish(self) -> None:
-        for event, _ in list(self.all):
+        for event in list(self.all):
             with contextlib.suppress(Error):
                 event.wait()
 
@@ -87,7 +89,8 @@ def _binding(pair: Any) -> tuple[object, object, bool]:
         raise InvalidType("bind must be a list of pairs: a recorded array, and its replacement")
     if not all(map(is_borrowed_in_place, pair)):
         raise InvalidValue("an array in bind is a view whose bytes are swapped, negated or unevenly spaced")
-    return borrow("a recorded array", pair[0]), borrow("its replacement", pair[1]), is_writable(pair[1])
+    replacement = pair[1].detach() if is_torch(pair[1]) else pair[1]
+    return borrow("a recorded array", pair[0]), borrow("its replacement", replacement), is_writable(replacement)
 
 
 class Commands:
@@ -126,7 +129,7 @@ class Commands:
         priority: int = 0,
         deadline_ms: float | None = None,
         after: Event | Iterable[Event] | None = None,
-        bind: Iterable[tuple[Any, Any]] = (),
+        bind: Iterable[tuple[Any, Any]] | None = None,
     ) -> Event:
         """Queues the list and returns at once. The higher priority goes first, unless a deadline is at risk.
 
@@ -137,7 +140,7 @@ class Commands:
         events = () if after is None else tuple(after) if isinstance(after, Iterable) else (after,)
         if not all(isinstance(event, Event) for event in events):
             raise InvalidType("after must be an event from `submit`, or a list of them")
-        bindings, handles = tuple(map(_binding, bind)), tuple(event._handle for event in events)
+        bindings, handles = tuple(map(_binding, () if bind is None else bind)), tuple(event._handle for event in events)
         event = Event(_core.submit(self._handle, priority, deadline_ms, handles, bindings, self._stream()))
         _pending.add(event, (self, bindings))
         return event

@@ -28,7 +28,7 @@ def _is_absent(error: FileNotFoundError) -> bool:
     cause = error.__cause__
     status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
     is_http = type(cause).__module__.startswith(("aiohttp", "asyncio", "builtins")) and cause is not None
-    return status in (403, 404, 410) or not is_http or isinstance(cause, FileNotFoundError)
+    return status in (400, 401, 403, 404, 410) or not is_http or isinstance(cause, FileNotFoundError)
 
 
 class Remote:

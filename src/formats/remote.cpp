@@ -39,8 +39,8 @@ Mirror::Mirror(Remote remote, const std::string& name, std::filesystem::path fol
   const std::string index = name.empty() ? "model.safetensors.index.json" : name;
   const bool is_listed = add(index);
   if (!is_listed && !(name.empty() && add("model.safetensors")))
-    throw system_error("'{}' has no {}", remote_.url,
-                       name.empty() ? "model.safetensors, and no index of shards" : name);
+    throw system_error("'{}' has no {}, or does not let it be read", remote_.url,
+                       name.empty() ? "model.safetensors or index of shards" : name);
   for (const char* settings :
        {"config.json", "generation_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"})
     add(settings);

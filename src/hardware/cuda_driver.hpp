@@ -67,6 +67,7 @@ struct Driver {
 
   Function<Handle*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
   Function<Handle> push_context{library, "cuCtxPushCurrent_v2"};
+  Function<> drain{library, "cuCtxSynchronize"};
   Function<Handle*> pop_context{library, "cuCtxPopCurrent_v2"};
 
   Function<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};

@@ -34,6 +34,9 @@ class Engine {
   virtual Buffer allocate_array(std::int64_t size) { return allocate(size); }
   // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
   virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
+  // For many of middling size, which `allocate` would each round up to whole pages. Dropping one waits for the device.
+  virtual Buffer allocate_tightly(std::int64_t size) { return allocate(size); }
+  [[nodiscard]] virtual std::int64_t tight_unit() const { return 1; }  // together they take a multiple of it
   // Host memory that `queue_upload` can read.
   virtual Buffer allocate_pinned(std::int64_t size) { return Engine::allocate(size); }
 

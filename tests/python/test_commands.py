@@ -1,5 +1,6 @@
 import gc
 import json
+import weakref
 
 import bitlathe as bl
 import bitlathe.lang as T
@@ -139,6 +140,29 @@ def test_a_failure_reaches_those_after_it_and_the_queue_lives_on():
     late = second.submit(deadline_ms=0, after=[first.submit()])
     assert late.wait(timeout=60) and (z == 3).all() and late.missed_deadline and late.elapsed_ms > 0
     assert not second.submit(deadline_ms=1e6).missed_deadline
+
+
+def test_a_layer_of_pytorch_s():
+    torch = pytest.importorskip("torch")
+    layer, x = bl.nn.Linear(weight(), torch.ones(64)), torch.ones(2, 64)
+    expected = layer(x)
+    with bl.record() as commands:
+        y = layer(x)
+        with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast would copy it"):
+            layer(x)
+    layer.half()
+    litter = [torch.zeros(64) for _ in range(100)]
+    assert commands.submit().wait() and torch.equal(y, expected) and not any(map(torch.any, litter))
+
+
+def test_waiting_lets_go_of_the_arrays():
+    x = halves(0)
+    with bl.record() as commands:
+        bl.matmul(x, weight())
+    [commands.submit() for _ in range(3)][-1].wait()
+    watcher = weakref.ref(x)
+    del x, commands
+    assert watcher() is None
 
 
 def test_mistakes():

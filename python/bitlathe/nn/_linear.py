@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from bitlathe import _core
-from bitlathe._arrays import is_traced
+from bitlathe._arrays import check_may_copy, is_traced
 from bitlathe._matmul import run_matmul
 from bitlathe._operators import traced_matmul
 from bitlathe._weight import Weight
@@ -49,10 +49,12 @@ class Linear(Packed):
         if not isinstance(x, Tensor):
             raise InvalidType(f"x must be a tensor, not {type(x).__name__}")
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            if x.dtype != torch.get_autocast_dtype(x.device.type) and not torch.compiler.is_compiling():
+                check_may_copy("x", "autocast would copy it")
             x = x.to(torch.get_autocast_dtype(x.device.type))
         if is_traced(x, bias):
             return traced_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None)
-        if not x.is_cuda or x.itemsize == 1 or x.is_neg():
+        if not x.is_cuda or x.itemsize == 1 or x.is_neg() or _core.is_recording():
             return run_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None, None, None)
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
         y, share = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack

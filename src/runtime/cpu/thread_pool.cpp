@@ -236,10 +236,15 @@ Interruptible::Interruptible(Interruption* interruption) : outer_(std::exchange(
 Interruptible::~Interruptible() { interrupter = outer_; }
 
 void interruptible_for(std::int64_t count, const std::function<void(std::int64_t)>& task) {
-  const std::atomic<bool>* wanted = interrupter != nullptr ? &interrupter->wanted : nullptr;
-  for (std::int64_t done = parallel_for(count, task, wanted); done < count;) {
-    interrupter->serve();
-    done += parallel_for(count - done, [&](std::int64_t i) { task(done + i); }, wanted);
+  if (interrupter == nullptr) return static_cast<void>(parallel_for(count, task));
+  Interruption& interruption = *interrupter;
+  for (std::int64_t done = 0;; interruption.serve()) {
+    const auto watchful = [&, due = interruption.due](std::int64_t i) {
+      task(done + i);
+      if (due != decltype(due)::max() && std::chrono::steady_clock::now() >= due) interruption.wanted = true;
+    };
+    done += parallel_for(count - done, std::cref(watchful), &interruption.wanted);
+    if (done == count) return;
   }
 }
 

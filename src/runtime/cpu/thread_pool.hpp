@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -23,6 +24,7 @@ std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int6
 struct Interruption {
   std::function<void()> serve;  // it clears `wanted`
   std::atomic<bool> wanted = false;
+  std::chrono::steady_clock::time_point due = std::chrono::steady_clock::time_point::max();  // then it is wanted anyway
 };
 
 // While one lives, its thread's `interruptible_for` serves the interruption between tasks. Null means none.

@@ -150,18 +150,25 @@ class CudaDevice final : public Device {
 
   Buffer scratch(std::int64_t size, Stream stream) override {
     const Entered entered(context_);
-    std::call_once(pool_made_, [&] {
-      const PoolProperties properties{.device = device_};
-      std::uint64_t kept = 256 << 20;
-      driver().create_pool(&pool_, &properties);
-      driver().set_pool_attribute(pool_, release_threshold, &kept);
-    });
-    void* memory = nullptr;
-    check_room(driver().allocate_async.unchecked(&memory, std::max<std::int64_t>(size, 1), pool_, stream), size);
+    void* memory = take(scratch_pool_, size, stream);
     return {memory, [this, stream](void* address) {
               const Entered again(context_);
               driver().free_async.unchecked(address, stream);
             }};
+  }
+
+  [[nodiscard]] std::int64_t tight_unit() const override { return 32 << 20; }  // as measured
+
+  Buffer allocate_tightly(std::int64_t size) override {
+    const Entered entered(context_);
+    Buffer buffer(take(tight_pool_, size, thread_stream()), [this](void* address) {
+      const Entered again(context_);
+      driver().drain.unchecked();
+      driver().free_async.unchecked(address, thread_stream());
+      driver().synchronize.unchecked(thread_stream());
+    });
+    synchronize(thread_stream());
+    return buffer;
   }
 
   void upload(void* to, const void* from, std::int64_t size, Stream stream) override {
@@ -272,6 +279,23 @@ class CudaDevice final : public Device {
   }
 
  private:
+  struct Pool {
+    std::uint64_t kept;  // bytes that it holds on to when idle
+    std::once_flag made = {};
+    Handle handle = nullptr;
+  };
+
+  void* take(Pool& pool, std::int64_t size, Stream stream) {
+    std::call_once(pool.made, [&] {
+      const PoolProperties properties{.device = device_};
+      driver().create_pool(&pool.handle, &properties);
+      driver().set_pool_attribute(pool.handle, release_threshold, &pool.kept);
+    });
+    void* memory = nullptr;
+    check_room(driver().allocate_async.unchecked(&memory, std::max<std::int64_t>(size, 1), pool.handle, stream), size);
+    return memory;
+  }
+
   std::unique_ptr<Executable> install(ir::Kernel kernel, const std::string& code) override {
     return std::make_unique<CudaExecutable>(std::move(kernel), code, *this, context_);
   }
@@ -341,8 +365,8 @@ class CudaDevice final : public Device {
 
   int device_ = 0;
   Handle context_ = nullptr;
-  std::once_flag pool_made_;
-  Handle pool_ = nullptr;
+  Pool scratch_pool_{256 << 20};
+  Pool tight_pool_{0};
   std::mutex mutex_;
   std::vector<void*> idle_pinned_;
 };

@@ -9,7 +9,15 @@ namespace {
 constexpr double owed_share = 1.0 / 9;
 constexpr double safety_factor = 2;  // estimates are rough
 
-double turn_of(const Job& job) { return job.script->slices[job.next].seconds; }
+constexpr std::chrono::milliseconds shortest_turn{1};
+
+const Slice& slice_due(const Job& job) { return job.script->slices[job.next]; }
+
+// A slice that can be paused gets what it is owed in short turns.
+double turn_of(const Job& job) {
+  const Slice& slice = slice_due(job);
+  return slice.may_pause ? std::min(slice.seconds, Seconds(shortest_turn).count()) : slice.seconds;
+}
 
 }  // namespace
 
@@ -26,7 +34,7 @@ void Job::hurry(int least_priority, Clock::time_point latest) {
 }
 
 Ranking::Ranking(Clock::time_point now, double backlog)
-    : horizon_(now + std::chrono::duration_cast<Clock::duration>(Seconds(safety_factor * backlog))) {}
+    : now_(now), horizon_(now + std::chrono::duration_cast<Clock::duration>(Seconds(safety_factor * backlog))) {}
 
 bool Ranking::outranks(const Job& a, const Job& b) const {
   const auto rank = [&](const Job& job) {
@@ -36,15 +44,16 @@ bool Ranking::outranks(const Job& a, const Job& b) const {
 }
 
 Job& Ranking::choose(std::span<Job* const> ready) const {
-  if (ready[0]->owed >= turn_of(*ready[0])) return *ready[0];
+  if (ready[0]->owed >= turn_of(*ready[0]) || now_ < ready[0]->turn_ends) return *ready[0];
   return **std::ranges::min_element(ready, [&](const Job* a, const Job* b) { return outranks(*a, *b); });
 }
 
-void charge(std::span<Job* const> ready, Job& chosen) {
+void charge(std::span<Job* const> ready, Job& chosen, Clock::time_point now) {
   if (&chosen != ready[0]) {
-    ready[0]->owed += owed_share * turn_of(chosen);
-  } else if (chosen.owed >= turn_of(chosen)) {
+    if (!chosen.running) ready[0]->owed += owed_share * slice_due(chosen).seconds;
+  } else if (chosen.owed >= turn_of(chosen) && now >= chosen.turn_ends) {
     chosen.owed -= turn_of(chosen);
+    chosen.turn_ends = now + shortest_turn;
   }
 }
 

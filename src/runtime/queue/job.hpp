@@ -27,13 +27,14 @@ struct Job {
   std::vector<std::shared_ptr<Job>> follows;  // whose memory it shares
   Mark inputs;                                // on the submitter's stream
 
-  std::size_t next = 0;  // slice
-  double left = 0;       // seconds of the slices from there
-  double owed = 0;       // seconds that it may run ahead of its rank
-  bool running = false;  // a thread is inside one of its slices
-  int flights = 0;       // slices that are queued on a stream
-  Mark last;             // the end of the latest of them,
-  Stream stream = {};    // and where
+  std::size_t next = 0;         // slice
+  double left = 0;              // seconds of the slices from there
+  double owed = 0;              // seconds that it may run ahead of its rank
+  Clock::time_point turn_ends;  // until then it does so
+  bool running = false;         // a thread is inside one of its slices
+  int flights = 0;              // slices that are queued on a stream
+  Mark last;                    // the end of the latest of them,
+  Stream stream = {};           // and where
 
   std::exception_ptr failure;
   Clock::time_point ended;
@@ -55,10 +56,11 @@ class Ranking {
   [[nodiscard]] Job& choose(std::span<Job* const> ready) const;
 
  private:
+  Clock::time_point now_;
   Clock::time_point horizon_;  // a deadline before this is at risk
 };
 
 // Notes that `chosen` gets the device for a slice. So the oldest job has a tenth of the time, whatever its rank.
-void charge(std::span<Job* const> ready, Job& chosen);
+void charge(std::span<Job* const> ready, Job& chosen, Clock::time_point now);
 
 }  // namespace bitlathe::queue

@@ -84,10 +84,10 @@ class Queue {
 
   void wake() { woken_.notify_one(); }
 
-  // Starts what can start, unless another thread is doing that.
-  void drive() {
+  // Starts what can start, unless another thread is doing that. One that passes by starts only graphs.
+  void drive(bool is_passing_by = true) {
     if (driven_.exchange(true)) return;
-    while (land(), stale_.exchange(false) && take_turn()) stale_ = true;
+    while (land(), stale_.exchange(false) && take_turn(is_passing_by)) stale_ = true;
     driven_ = false;
   }
 
@@ -109,7 +109,7 @@ class Queue {
   [[noreturn]] void serve() {
     run_near(engine_->bus_address());
     for (;; std::this_thread::yield()) {
-      drive();
+      drive(false);
       if (stale_ || in_flight_ > 0) continue;
       Lock lock = lock_scheduler();
       woken_.wait(lock, [&] { return stale_ || in_flight_ > 0; });
@@ -191,7 +191,7 @@ class Queue {
   }
 
   // Starts one slice. False if none can start, or if the turn is that of a slice which is paused.
-  bool take_turn() {
+  bool take_turn(bool is_passing_by) {
     std::vector<std::shared_ptr<const void>> dropped;
     Lock lock = lock_scheduler();
     interruption_.wanted = false;
@@ -199,11 +199,16 @@ class Queue {
     if (ready.empty()) return false;
     double backlog = 0;
     for (const std::shared_ptr<Job>& job : jobs_) backlog += job->left;
-    const Ranking ranking(Clock::now(), backlog);
+    const Clock::time_point now = Clock::now();
+    const Ranking ranking(now, backlog);
     Job& job = ranking.choose(ready);
     Lane* lane = lane_for(job, ranking);
     if (lane == nullptr) return false;
-    charge(ready, job);
+    if (is_passing_by && !job.script->slices[job.next].is_graph) return stale_ = true, wake(), false;
+    interruption_.due = Job::never;
+    if (job.running && &job != innermost_) return false;  // its turn comes when those that paused it have ended
+    charge(ready, job, now);
+    if (job.turn_ends > now) interruption_.due = job.turn_ends;
     if (job.running) return false;
     start(job, *lane, lock);
     return true;
@@ -217,6 +222,7 @@ class Queue {
     }
     Flight flight{&job, {}, &job.script->slices[job.next], Clock::now()};
     job.running = true;
+    const Job* paused_by_it = std::exchange(innermost_, &job);
     lock.unlock();
     std::exception_ptr failure;
     const auto attempt = [&](const auto& step) {
@@ -228,13 +234,15 @@ class Queue {
     };
     attempt([&] {
       for (const Mark& mark : marks) engine_->follow(stream, mark);
-      const cpu::Interruptible paused(engine_->is_host() && flight.slice->may_pause ? &interruption_ : nullptr);
+      const cpu::Interruptible paused(flight.slice->may_pause ? &interruption_ : nullptr);
       flight.slice->run(stream);
     });
     attempt([&] { flight.end = engine_->mark(stream); });  // even of a part, which may still be running
     if (!flight.end) timeline::add(engine_->label, "queue", flight.slice->name, flight.began);
     lock = lock_scheduler();
     job.running = false;
+    innermost_ = paused_by_it;
+    job.turn_ends = {};
     job.failure = failure;
     job.left -= flight.slice->seconds;
     ++job.next;
@@ -249,12 +257,13 @@ class Queue {
   Engine* engine_;
   std::deque<std::shared_ptr<Job>> jobs_;  // oldest first
   std::array<Lane, 2> lanes_;
+  const Job* innermost_ = nullptr;  // of those that are running
   std::condition_variable woken_;
   std::atomic<bool> driven_ = false;
   std::atomic<bool> stale_ = false;  // something has changed since the last turn
   std::atomic<int> in_flight_ = 0;
   cpu::Interruption interruption_{[this] {
-    while (take_turn()) {
+    while (take_turn(false)) {
     }
   }};
 };
@@ -303,7 +312,7 @@ bool wait_until(const Job& job, Clock::time_point limit) {
     Queue& queue = *scheduler().queues.at(job.engine);
     lock.unlock();
     const Clock::time_point sleep_at = std::min(limit, Clock::now() + polling_time);
-    while (!job.done && Clock::now() < sleep_at) queue.drive();
+    for (; !job.done && Clock::now() < sleep_at; std::this_thread::yield()) queue.drive();
     if (job.done) return true;
     lock.lock();
   }

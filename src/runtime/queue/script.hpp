@@ -10,6 +10,7 @@ struct Slice {
   std::string name;
   double seconds = 0;
   bool may_pause = false;  // between a CPU kernel's tiles
+  bool is_graph = false;   // so starting it takes no time
   std::function<void(Stream)> run = {};
 };
 

@@ -27,8 +27,18 @@ Store::Store(Engine& engine, const Budget& budget, std::function<std::string()> 
 
 int Store::slot_count() const { return !streams_ ? 0 : 2 * largest_ <= budget_.memory ? 2 : 1; }
 
+// A limit of a few units is not cut down to whole ones, which would leave little of it.
 std::int64_t Store::room() const {
-  return std::max<std::int64_t>(budget_.memory - budget_.arrays - slot_count() * largest_, 0);
+  const std::int64_t all = budget_.memory - budget_.arrays;
+  const std::int64_t unit = streams_ && all >= 4 * engine_->tight_unit() ? engine_->tight_unit() : 1;
+  return std::max<std::int64_t>(all / unit * unit - slot_count() * largest_, 0);
+}
+
+Buffer Store::copy_of(const Buffer& bytes, std::int64_t size, Stream stream) const {
+  Buffer copy = engine_->allocate_tightly(size);
+  engine_->queue_copy(copy.get(), bytes.get(), size, stream);
+  engine_->synchronize(stream);
+  return copy;
 }
 
 std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t size) {
@@ -50,6 +60,7 @@ std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t
     demote(block);
   } else {
     credit_ -= static_cast<double>(size);
+    if (streams_ && engine_->has_streams()) block.home = copy_of(block.home, size, engine_->thread_stream());
   }
   lock.unlock();
   return {&block, [store = shared_from_this()](Block* own) { store->forget(*own); }};
@@ -61,7 +72,7 @@ bool Store::settle() {
   for (auto block = blocks_.rbegin(); resident_ > room(); ++block) {
     if (block->home) demote(*block);
   }
-  for (int i = 0; i < slot_count(); ++i) slots_.push_back({engine_->allocate(largest_)});
+  for (int i = 0; i < slot_count(); ++i) slots_.push_back({engine_->allocate_tightly(largest_)});
   stream_ = engine_->new_stream(false);
   mover_ = std::make_unique<std::thread>([this] { move_in_background(); });
   return true;
@@ -104,10 +115,7 @@ void Store::promote_if_due(Block& block, Stream stream) {
     if (count == weaker.size()) return;
   }
   for (Block* other : std::span(weaker).first(count)) demote(*other);
-  Buffer home = engine_->allocate(block.size);
-  engine_->queue_copy(home.get(), block.slot->memory.get(), block.size, stream);
-  engine_->synchronize(stream);
-  block.home = std::move(home);
+  block.home = copy_of(block.slot->memory, block.size, stream);
   resident_ += block.size;
   std::exchange(block.slot, nullptr)->block = nullptr;
   log(text("'{}' is now resident, in the place of {} others", block.name, count));

@@ -89,6 +89,7 @@ class Store : public std::enable_shared_from_this<Store> {
   [[nodiscard]] int slot_count() const;
   [[nodiscard]] std::int64_t room() const;  // for all that is resident
   [[nodiscard]] double heat_of(const Block& block) const;
+  [[nodiscard]] Buffer copy_of(const Buffer& bytes, std::int64_t size, Stream stream) const;
   void note_use(Block& block);
   void demote(Block& block);
   void promote_if_due(Block& block, Stream stream);

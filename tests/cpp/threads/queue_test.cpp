@@ -130,6 +130,27 @@ TEST(Queue, UrgentWorkGetsInBetweenTiles) {
   EXPECT_EQ(all, 1000);
 }
 
+// Each urgent job submits the next, and is paused by that. The batch must end before they run out.
+TEST(Queue, APausedSliceGetsItsTenth) {
+  std::atomic<int> left = 2000;
+  std::atomic<int> tiles = 0;
+  std::latch ended(1);
+  std::optional<Commands> urgent;
+  urgent = doing([&] {
+    if (--left == 0 || tiles == 100) return ended.count_down();
+    static_cast<void>(urgent->submit({.priority = 1}));
+    cpu::interruptible_for(1, [](std::int64_t /*tile*/) {});
+  });
+  doing([&] {
+    static_cast<void>(urgent->submit({.priority = 1}));
+    cpu::interruptible_for(100, [&](std::int64_t /*tile*/) { ++tiles; });
+  })
+      .submit()
+      .wait();
+  ended.wait();
+  EXPECT_GT(left, 0);
+}
+
 TEST(Queue, UrgentWorkOvertakesAStreamThatIsBusy) {
   std::latch urgent_done(1);
   const Event batch = doing([&] { urgent_done.wait(); }, 5, threaded_engine()).submit();

@@ -78,9 +78,9 @@ TEST(Tiers, ACycleKeepsItsResidentPartAndAHotBlockJoinsIt) {
   const std::int64_t before = stored.store->counters()[0].reads;
   stored.cycle(10);
   EXPECT_EQ(stored.store->counters()[0].reads - before, 10 * 4);
-  ASSERT_EQ(stored.store->tier_of(*stored.blocks[0]), Tier::disk);
-  for (int turn = 0; turn < 30; ++turn) stored.use(0);
-  EXPECT_EQ(stored.store->tier_of(*stored.blocks[0]), Tier::device);
+  ASSERT_EQ(stored.store->tier_of(*stored.blocks[1]), Tier::disk);
+  for (int turn = 0; turn < 30; ++turn) stored.use(1);
+  EXPECT_EQ(stored.store->tier_of(*stored.blocks[1]), Tier::device);
 }
 
 }  // namespace
