@@ -1,3 +1,4 @@
+import collections
 import functools
 import json
 import os
@@ -15,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("BITLATHE_TEST_DATA", ROOT.parent / "shared/data"))
 COMMAND = Path(bl._core.__file__).parent / "bin" / "bitlathe"
 DEVICES = os.environ.get("BITLATHE_TEST_DEVICES", "cpu sim:sm_80 sim:sm_90 sim:gfx942 cuda opencl").split()
+SLOW_DEVICES = ["sim:sm_80", "sim:sm_90", "sim:gfx942", "opencl"]
 
 # PyPI's package of Intel's runtime does not register it. It builds kernels several times as fast as PoCL.
 if (INTEL_OPENCL := Path(sys.prefix, "lib/libintelocl.so")).exists():
@@ -24,6 +26,24 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """With BITLATHE_TEST_SAMPLE, the slow devices take turns at the cases of each long table. Every plan still runs."""
+    if not os.environ.get("BITLATHE_TEST_SAMPLE") or "BITLATHE_TEST_DEVICES" in os.environ:
+        return
+    tables = collections.defaultdict(list)
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        for slow in [value for value in values if isinstance(value, str) and value in SLOW_DEVICES][:1]:
+            tables[item.function, slow].append(item)
+    left_out = {
+        item
+        for (function, slow), cases in tables.items()
+        for number, item in enumerate(cases, SLOW_DEVICES.index(slow))
+        if len(cases) >= 6 and number % 3 != 0 and "every_plan" not in function.__name__
+    }
+    items[:] = [item for item in items if item not in left_out]
 
 
 def command(*words, **environment):

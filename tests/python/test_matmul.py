@@ -1,6 +1,5 @@
 """One table of cases, on every device."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -72,14 +71,6 @@ def ways(device):
     return [*exact, ("float32", "int8")] if not is_nvidia(device) else exact
 
 
-def shared_ways(device, number):
-    """To save time, the simulators of NVIDIA's cards take turns at the 16-bit types, unless they are asked for."""
-    if not device.startswith("sim:sm") or "BITLATHE_TEST_DEVICES" in os.environ:
-        return ways(device)
-    left_out = ("float16", "bfloat16")[(number + (device == "sim:sm_90")) % 2]
-    return [way for way in ways(device) if way[0] != left_out]
-
-
 def with_plan(x, w, plan):
     y = empty_like(x, w.shape[0], None)
     _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, False)
@@ -91,7 +82,7 @@ def test_schemes(device, case):
     w, values = case.make(device)
     np.testing.assert_array_equal(to_host(w.dequantize()), values)
     listed = case.name.startswith(("codebook", "nf4", "float16"))
-    for dtype, activations in shared_ways(device, SCHEMES.index(case)):
+    for dtype, activations in ways(device):
         many = [(130, None)] if activations else [] if dtype == "float32" else [(70, None)]
         for m, out_dtype in [(1, "float32"), (5, "float32"), *many]:
             x = on(device, random_x((m, case.k), dtype))
@@ -102,7 +93,7 @@ def test_schemes(device, case):
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 def test_shapes(device, m, n, k):
     w, values = Case("uint4", n, k, zeros="whole").make(device)
-    for dtype, activations in shared_ways(device, SHAPES.index((m, n, k))):
+    for dtype, activations in ways(device):
         x, bias = on(device, random_x((m, k), dtype)), on(device, random_x(n, dtype, 1))
         y = bl.matmul(x, w, bias, activations)
         assert type(y) is type(x) and y.dtype == x.dtype
