@@ -52,7 +52,7 @@ void Origin::visit(std::string_view name, const Entry& entry, std::string& diges
   std::string found = "of";
   for (const std::span<const std::byte> part : entry.bytes) {
     fill(part);
-    found = hash(found + hash({reinterpret_cast<const char*>(part.data()), part.size()}));
+    found = hash(found.append(hash({reinterpret_cast<const char*>(part.data()), part.size()})));
   }
   if (!digest.empty() && found != digest) {
     throw system_error("'{}' has changed since it was opened, in '{}'; load it again",

@@ -42,7 +42,7 @@ Backing::~Backing() {
   if (file_ >= 0) close(file_);
 }
 
-void Backing::read_chunks(const void* bytes, std::int64_t size, const std::function<bool(std::string_view)>& take) {
+void Backing::read_chunks(const void* bytes, std::int64_t size, const std::function<bool(const std::string&)>& take) {
   std::string chunk;
   for (std::int64_t start = 0; start < size; start += chunk_size) {
     chunk.resize(std::min(chunk_size, size - start));
@@ -56,7 +56,7 @@ void Backing::read_chunks(const void* bytes, std::int64_t size, const std::funct
 Copy Backing::compressed(const void* bytes, std::int64_t size) {
   Copy copy{Tier::compressed};
   std::int64_t seen = 0;
-  read_chunks(bytes, size, [&](std::string_view chunk) {
+  read_chunks(bytes, size, [&](const std::string& chunk) {
     std::string frame(chunk.size(), '\0');
     const std::size_t length = ZSTD_compress(frame.data(), frame.size(), chunk.data(), chunk.size(), 1);
     seen += std::ssize(chunk);
@@ -81,7 +81,7 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
     unlink(name.c_str());
   }
   std::int64_t end = file_size_;
-  read_chunks(bytes, size, [&](std::string_view chunk) {
+  read_chunks(bytes, size, [&](const std::string& chunk) {
     if (!transfer_all(pwrite, file_, chunk.data(), std::ssize(chunk), end)) throw failure();
     return end += std::ssize(chunk), true;
   });

@@ -35,7 +35,7 @@ class Backing {
   void restore(const Copy& copy, void* to, std::int64_t size, Stream stream) const;
 
  private:
-  void read_chunks(const void* bytes, std::int64_t size, const std::function<bool(std::string_view)>& take);
+  void read_chunks(const void* bytes, std::int64_t size, const std::function<bool(const std::string&)>& take);
   Copy compressed(const void* bytes, std::int64_t size);
   Copy on_disk(const void* bytes, std::int64_t size);
 
