@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +53,19 @@ def measure_peak(path: str, limit: int, side: int) -> None:
     )
 
 
-def milliseconds(run: Callable[[], object]) -> float:
+def milliseconds(*runs: Callable[[], object]) -> list[float]:
+    """They take turns."""
     import torch
 
-    times = []
-    for _ in range(12):
+    def time_of(run: Callable[[], object]) -> float:
         start = time.perf_counter()
-        run()
+        for _ in range(5):
+            run()
         torch.cuda.synchronize()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[2:])
+        return 1e3 * (time.perf_counter() - start) / 5
+
+    rounds = [[time_of(run) for run in runs] for _ in range(8)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def with_accelerate(side: int, count: int, x: Any) -> float:
@@ -72,7 +76,7 @@ def with_accelerate(side: int, count: int, x: Any) -> float:
     model = torch.nn.ModuleList(torch.nn.Linear(side, side // 4, False, dtype=torch.float16) for _ in range(count))
     accelerate.dispatch_model(model, {str(i): "cpu" if i % 2 else 0 for i in range(count)})
     with torch.no_grad():
-        return milliseconds(lambda: [layer(x) for layer in model])
+        return milliseconds(lambda: [layer(x) for layer in model])[0]
 
 
 def on_gpu(path: Path, side: int, count: int) -> None:
@@ -82,19 +86,20 @@ def on_gpu(path: Path, side: int, count: int) -> None:
     expected = through(bl.load(path, "cuda"), x)
     host = torch.empty(total // 2, dtype=torch.uint8, pin_memory=True)
     there = host.cuda()
-    copy = milliseconds(lambda: there.copy_(host, non_blocking=True))
-    for limit in (total // 2 + 2 * total // count, total // 2, total // 4):
+    step = 32 << 20  # of CUDA's memory
+    for limit in (-(-(total // 2 + 2 * total // count) // step) * step, total // 2):
         free = torch.cuda.mem_get_info()[0]
         weights = bl.load(path, "cuda", memory_limit=limit)
-        own = milliseconds(lambda weights=weights: through(weights, x))  # type: ignore[misc]
+        own, copy = milliseconds(partial(through, weights, x), lambda: there.copy_(host, non_blocking=True))
         used, resident = free - torch.cuda.mem_get_info()[0], sum(w.tier == "device" for w in weights.values())
         same = torch.equal(through(weights, x), expected)
         print(
             f"{count} x {side} squared, limit {limit / MB:.0f} MB, {used / MB:.0f} used, {resident} resident: "
-            f"{own:.2f} ms, {own / copy:.2f} of half's copy; the same bits: {same}"
+            f"{own:.2f} ms, {own / copy:.2f} of half's copy and {own / copy * count / 2 / (count - resident):.2f} of "
+            f"the rest's; the same bits: {same}"
         )
         del weights
-    print(f"half's copy {copy:.2f} ms; Accelerate with half resident {with_accelerate(side, count, x):.2f}")
+    print(f"Accelerate with half resident: {with_accelerate(side, count, x):.2f} ms")
 
 
 def main() -> None:

@@ -64,13 +64,8 @@ Reference describe_event(Arguments in) {
                            event.missed_deadline() ? Py_True : Py_False));
 }
 
-Reference start_timeline(Arguments /*none*/) { return timeline::start(), none(); }
-
-Reference finish_timeline(Arguments in) {
-  const std::filesystem::path path = path_of(in[0]);
-  without_lock([&] { timeline::finish(path); });
-  return none();
-}
+Reference start_timeline(Arguments in) { return timeline::start(path_of(in[0])), none(); }
+Reference finish_timeline(Arguments /*none*/) { return without_lock(timeline::finish), none(); }
 
 }  // namespace
 
@@ -81,8 +76,8 @@ std::vector<PyMethodDef> queue_functions() {
           method<submit, 6>("submit"),
           method<wait_for, 2>("wait_for"),
           method<describe_event, 1>("describe_event"),
-          method<start_timeline, 0>("start_timeline"),
-          method<finish_timeline, 1>("finish_timeline"),
+          method<start_timeline, 1>("start_timeline"),
+          method<finish_timeline, 0>("finish_timeline"),
           {}};
 }
 

@@ -154,9 +154,8 @@ def record(device: Any = "cpu") -> Commands:
 @contextlib.contextmanager
 def trace(path: AnyPath) -> Iterator[None]:
     """Writes what the queues and the tiers do during a `with` block, as a file that Perfetto opens."""
-    encoded = _encoded(path)
-    _core.start_timeline()
+    _core.start_timeline(_encoded(path))
     try:
         yield
     finally:
-        _core.finish_timeline(encoded)
+        _core.finish_timeline()

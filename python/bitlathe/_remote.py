@@ -39,6 +39,8 @@ class Remote:
         address, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
         is_file = address.lower().endswith((".safetensors", ".json", ".gguf"))
         self.url, _, self.name = address.rpartition("/") if is_file else (address.rstrip("/"), "", "")
+        if url.startswith("file://") and not url.startswith("file:///"):
+            raise InvalidValue(f"{url!r} must have a whole path, as in file:///data/model; or leave out file://")
         self._query = mark + query  # a signed link's, which no message shows
         try:
             import fsspec

@@ -18,14 +18,14 @@ Commands Commands::record(std::string_view device, const std::function<void()>& 
 }
 
 void trace(const std::filesystem::path& path, const std::function<void()>& work) {
-  timeline::start();
+  timeline::start(path);
   try {
     work();
   } catch (...) {
-    timeline::finish(path);
+    timeline::finish();
     throw;
   }
-  timeline::finish(path);
+  timeline::finish();
 }
 
 }  // namespace bitlathe

@@ -35,19 +35,10 @@ Paths files_in(const path& folder, std::string_view ending) {
   return files;
 }
 
-// For "model-00002-of-00003.gguf", all three.
 Paths shards_beside(const path& file) {
-  const std::string stem = file.stem();
-  constexpr std::size_t length = std::string_view("00002-of-00003").size();
-  const std::string ending = stem.substr(stem.size() - std::min(length, stem.size()));
-  const bool is_numbered = ending.size() == length && ending.substr(5, 4) == "-of-";
-  const std::int64_t count = is_numbered ? parse_integer(ending.substr(9)).value_or(0) : 0;
-  if (count < 1) return {file};
-  Paths shards;
-  for (std::int64_t i = 1; i <= count; ++i) {
-    shards.push_back(file.parent_path() / text("{}{:05}-of-{:05}{}", stem.substr(0, stem.size() - length), i, count,
-                                               file.extension().string()));
-    if (!is_there(shards.back())) throw file_error("find the shard", shards.back(), ENOENT);
+  Paths shards = numbered_like(file);
+  for (const path& shard : shards) {
+    if (shard != file && !is_there(shard)) throw file_error("find the shard", shard, ENOENT);
   }
   return shards;
 }
@@ -121,6 +112,21 @@ Settings quantization_of(const Settings& config, const path& folder) {
 }
 
 }  // namespace
+
+Paths numbered_like(const path& file) {
+  const std::string stem = file.stem();
+  constexpr std::size_t length = std::string_view("00002-of-00003").size();
+  const std::string ending = stem.substr(stem.size() - std::min(length, stem.size()));
+  const bool is_numbered = ending.size() == length && ending.substr(5, 4) == "-of-";
+  const std::int64_t count = is_numbered ? parse_integer(ending.substr(9)).value_or(0) : 0;
+  if (count < 1) return {file};
+  Paths shards;
+  for (std::int64_t i = 1; i <= count; ++i) {
+    shards.push_back(file.parent_path() / text("{}{:05}-of-{:05}{}", stem.substr(0, stem.size() - length), i, count,
+                                               file.extension().string()));
+  }
+  return shards;
+}
 
 std::int64_t Entry::stored_size() const {
   std::int64_t size = 0;

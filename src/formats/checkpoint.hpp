@@ -33,6 +33,9 @@ struct Checkpoint {
   std::vector<MappedFile> files = {};
 };
 
+// For "model-00002-of-00003.gguf" all three, and for a name with no such numbers itself.
+std::vector<std::filesystem::path> numbered_like(const std::filesystem::path& file);
+
 // A folder, a safetensors file or their index, or a GGUF file.
 Checkpoint open_checkpoint(const std::filesystem::path& path);
 

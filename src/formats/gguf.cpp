@@ -47,8 +47,8 @@ class Cursor {
   [[nodiscard]] std::size_t position() const { return position_; }
 
   const char* take(std::uint64_t count, std::uint64_t size = 1) {
-    if (count > (bytes_.size() - position_) / size)
-      throw failure("runs past the end of the file, which may be truncated");
+    has_run_out = count > (bytes_.size() - position_) / size;
+    if (has_run_out) throw failure("runs past the end of the file, which may be truncated");
     return reinterpret_cast<const char*>(bytes_.data()) + std::exchange(position_, position_ + count * size);
   }
 
@@ -92,6 +92,7 @@ class Cursor {
   }
 
   std::string subject = "the header";
+  bool has_run_out = false;
 
  private:
   std::span<const std::byte> bytes_;
@@ -154,19 +155,8 @@ void add_tensor(const Record& record, std::span<const std::byte> bytes, const Ma
   add_entry(entries, std::string(name), std::move(entry));
 }
 
-bool has_magic(const MappedFile& file) {
-  return file.bytes.size() >= 4 && std::memcmp(file.bytes.data(), "GGUF", 4) == 0;
-}
-
-}  // namespace
-
-bool is_gguf(const std::filesystem::path& path) { return has_magic(MappedFile(path)); }
-
-Settings read_gguf(const MappedFile& file, Entries& entries) {
-  const std::filesystem::path& path = file.path;
-  if (!has_magic(file)) throw value_error("'{}' does not start with GGUF", path.string());
-  Cursor cursor(file.bytes, path);
-  cursor.take(4);
+std::pair<Json, std::vector<Record>> read_header(Cursor& cursor) {
+  if (std::memcmp(cursor.take(4), "GGUF", 4) != 0) throw cursor.failure("does not start with GGUF");
   if (const auto version = cursor.read<std::uint32_t>(); version != 2 && version != 3)
     throw cursor.failure(text("has version {}, but only the little-endian versions 2 and 3 are supported", version));
   const auto tensors = cursor.read<std::uint64_t>();
@@ -178,13 +168,37 @@ Settings read_gguf(const MappedFile& file, Entries& entries) {
     const std::string key = cursor.name("key", i);
     values[key] = cursor.value(cursor.read<std::uint32_t>());
   }
+
+  std::vector<Record> records;
+  for (std::uint64_t i = 0; i < tensors; ++i) records.push_back(read_record(cursor, i));
+  return {std::move(values), std::move(records)};
+}
+
+}  // namespace
+
+bool is_gguf(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return file.bytes.size() >= 4 && std::memcmp(file.bytes.data(), "GGUF", 4) == 0;
+}
+
+bool needs_more_of_gguf(std::span<const std::byte> start) {
+  Cursor cursor(start, "");
+  try {
+    read_header(cursor);
+  } catch (const Error&) {
+    return cursor.has_run_out;
+  }
+  return false;
+}
+
+Settings read_gguf(const MappedFile& file, Entries& entries) {
+  const std::filesystem::path& path = file.path;
+  Cursor cursor(file.bytes, path);
+  auto [values, records] = read_header(cursor);
   Settings metadata(std::move(values), text("'{}'", path.string()));
   const std::int64_t alignment = metadata["general.alignment"].integer(32);
   if (!is_power_of_two(alignment) || alignment > 1 << 30)
     throw metadata["general.alignment"].refusal("it must be a power of two, up to 2^30");
-
-  std::vector<Record> records;
-  for (std::uint64_t i = 0; i < tensors; ++i) records.push_back(read_record(cursor, i));
   std::ranges::stable_sort(records, {}, &Record::offset);
   const std::size_t start = round_up(static_cast<std::int64_t>(cursor.position()), alignment);
   Cursor data(file.bytes.subspan(std::min(start, file.bytes.size())), path);

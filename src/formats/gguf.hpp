@@ -11,6 +11,9 @@ namespace bitlathe::formats {
 
 bool is_gguf(const std::filesystem::path& path);
 
+// Whether the header goes on beyond these first bytes, and is well formed so far.
+bool needs_more_of_gguf(std::span<const std::byte> start);
+
 // Adds the file's tensors, and returns its metadata, in which a list is given by its length.
 Settings read_gguf(const MappedFile& file, Entries& entries);
 

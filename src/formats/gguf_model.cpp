@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "formats/model.hpp"
+#include "formats/origin.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 
@@ -77,7 +78,7 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
 }
 
 // llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
-void separate_pairs(const std::string& name, Entry& entry, std::int64_t width) {
+void separate_pairs(const std::string& name, Entry& entry, std::int64_t width, Origin* origin) {
   const auto row_of = [width](std::int64_t row) {
     return row / width * width + row % (width / 2) * 2 + row % width / (width / 2);
   };
@@ -96,25 +97,27 @@ void separate_pairs(const std::string& name, Entry& entry, std::int64_t width) {
   const ArrayView& given = entry.array.view;
   check(given.shape);
   Array moved = host_array(given.dtype, given.shape);
-  for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
-    const std::int64_t size = bytes_of(given) / given.shape[0];
-    std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,
-                static_cast<std::byte*>(moved.view.data) + row * size);
-  }
+  visit_once(origin, name, entry, [&] {
+    for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
+      const std::int64_t size = bytes_of(given) / given.shape[0];
+      std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,
+                  static_cast<std::byte*>(moved.view.data) + row * size);
+    }
+  });
   entry.bytes.clear();  // nothing keeps their file mapped now
   entry.array = std::move(moved);
 }
 
 }  // namespace
 
-void translate_gguf(Checkpoint& checkpoint) {
+void translate_gguf(Checkpoint& checkpoint, Origin* origin) {
   const std::string architecture = checkpoint.metadata["general.architecture"].one_of({"llama", "qwen2", "qwen3"});
   const Json config = config_of(checkpoint, architecture);
   Entries entries;
   for (auto& [name, entry] : checkpoint.entries) {
     const std::string own = translated(name);
     const bool rotates = own.find(".q_proj") != std::string::npos || own.find(".k_proj") != std::string::npos;
-    if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"]);
+    if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"], origin);
     add_entry(entries, own, std::move(entry));
   }
   checkpoint.entries = std::move(entries);

@@ -37,12 +37,9 @@ Array stacked_arrays(const Named& parts, std::int64_t for_each, Origin* origin) 
   }
   Array stack = host_array(first.dtype, {std::ssize(parts) / for_each, for_each * first.shape[0], first.shape[1]});
   for (auto* next = static_cast<std::byte*>(stack.view.data); const auto& [name, entry] : parts) {
-    const auto copy = [&] {
-      next = std::copy_n(static_cast<const std::byte*>(entry.array.view.data), bytes_of(first), next);
-    };
-    std::string digest;
-    origin != nullptr ? origin->visit(name, entry, digest, copy) : copy();
-    std::ranges::for_each(entry.bytes, release_pages);
+    visit_once(origin, name, entry, [&, &from = entry.array.view] {
+      next = std::copy_n(static_cast<const std::byte*>(from.data), bytes_of(first), next);
+    });
   }
   return stack;
 }
@@ -97,7 +94,7 @@ void stack_experts(Entries& entries, Origin* origin) {
 }  // namespace
 
 std::string as_model(Checkpoint& checkpoint, Origin* origin) {
-  if (checkpoint.metadata) translate_gguf(checkpoint);
+  if (checkpoint.metadata) translate_gguf(checkpoint, origin);
   if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
   stack_experts(checkpoint.entries, origin);
   return checkpoint.config.json().dump();

@@ -13,6 +13,6 @@ class Origin;
 std::string as_model(Checkpoint& checkpoint, Origin* origin = nullptr);
 
 // The part of that which concerns GGUF.
-void translate_gguf(Checkpoint& checkpoint);
+void translate_gguf(Checkpoint& checkpoint, Origin* origin = nullptr);
 
 }  // namespace bitlathe::formats

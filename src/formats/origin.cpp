@@ -38,12 +38,10 @@ void Origin::fill(std::span<const std::byte> part) const {
   const std::span to(const_cast<std::byte*>(part.data()), part.size());
   const std::int64_t start = part.data() - file->mapped.bytes.data();
   if (mirror_) return mirror_->read(file->mapped.path, start, to);
-  for (std::int64_t done = 0, count = 1; done < std::ssize(to) && count > 0; done += count) {
-    count = pread(*file->descriptor, &to[done], to.size() - done, start + done);
-    if (count < 0) throw file_error("read", file->mapped.path, errno);
-  }
+  const int failure = read_at(*file->descriptor, start, to) ? 0 : errno;
   if (stamp_of(*file->descriptor) != file->mapped.stamp)
     throw system_error("'{}' has changed since it was opened; load it again", file->mapped.path.string());
+  if (failure != 0) throw file_error("read", file->mapped.path, failure);
 }
 
 void Origin::visit(std::string_view name, const Entry& entry, std::string& digest, const std::function<void()>& use) {
@@ -60,6 +58,12 @@ void Origin::visit(std::string_view name, const Entry& entry, std::string& diges
   }
   digest = found;
   use();
+}
+
+void visit_once(Origin* origin, std::string_view name, const Entry& entry, const std::function<void()>& use) {
+  std::string digest;
+  origin != nullptr ? origin->visit(name, entry, digest, use) : use();
+  std::ranges::for_each(entry.bytes, release_pages);
 }
 
 }  // namespace bitlathe::formats

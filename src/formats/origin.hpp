@@ -29,4 +29,7 @@ class Origin {
   std::mutex mutex_;  // neighbours share pages
 };
 
+// For an entry that is read only once. Without an origin its file is still mapped.
+void visit_once(Origin* origin, std::string_view name, const Entry& entry, const std::function<void()>& use);
+
 }  // namespace bitlathe::formats

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <cstring>
 #include <thread>
+#include <utility>
 
+#include "formats/gguf.hpp"
 #include "formats/settings.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
@@ -15,7 +17,10 @@ namespace {
 
 constexpr int most_attempts = 4;
 constexpr std::int64_t longest_range = 8 << 20;
-constexpr std::uint64_t largest_text = 128 << 20;
+constexpr std::int64_t largest_head = 128 << 20;
+constexpr std::int64_t first_guess = 1 << 16;  // of a GGUF header's size, which nothing states
+
+bool is_named_gguf(const std::string& name) { return normalized(name).ends_with(".gguf"); }
 
 template <typename Step>
 auto with_retries(const std::string& what, const Step& step) {
@@ -34,13 +39,15 @@ auto with_retries(const std::string& what, const Step& step) {
 
 Mirror::Mirror(Remote remote, const std::string& name, std::filesystem::path folder)
     : remote_(std::move(remote)), folder_(std::move(folder)) {
-  if (normalized(name).ends_with(".gguf"))
-    throw value_error("'{}/{}' is a GGUF file, which is not read in ranges; download it", remote_.url, name);
   const std::string index = name.empty() ? "model.safetensors.index.json" : name;
   const bool is_listed = add(index);
   if (!is_listed && !(name.empty() && add("model.safetensors")))
     throw system_error("'{}' has no {}, or does not let it be read", remote_.url,
                        name.empty() ? "model.safetensors or index of shards" : name);
+  if (is_named_gguf(name)) {
+    for (const std::filesystem::path& shard : numbered_like(name)) add_shard(shard);
+    return;
+  }
   for (const char* settings :
        {"config.json", "generation_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"})
     add(settings);
@@ -49,12 +56,40 @@ Mirror::Mirror(Remote remote, const std::string& name, std::filesystem::path fol
     const std::string shard = place.string();
     if (shard.find('/') != std::string::npos || shard.starts_with('.') || shard.ends_with(".json"))
       throw value_error("'{}/{}' names the shard '{}', which is no file beside it", remote_.url, index, shard);
-    if (!add(shard)) throw system_error("the shard '{}/{}' is missing", remote_.url, shard);
+    add_shard(shard);
   }
+}
+
+void Mirror::add_shard(const std::string& name) {
+  if (!add(name)) throw system_error("the shard '{}/{}' is missing", remote_.url, name);
 }
 
 std::optional<RemoteFile> Mirror::find(const std::string& name) const {
   return with_retries(text("'{}/{}'", remote_.url, name), [&] { return remote_.find(name); });
+}
+
+// All of a JSON file, and of another at least its header. A header that is wrong is left for its reader to refuse.
+std::string Mirror::head_of(const std::string& name, std::int64_t size) const {
+  std::string head;
+  const auto extend_to = [&](std::int64_t end) {
+    if (end > largest_head)
+      throw value_error("'{}/{}' has more than {} bytes of settings or header", remote_.url, name, largest_head);
+    const std::int64_t start = std::ssize(head);
+    head.resize(end);
+    read(name, start, std::as_writable_bytes(std::span(head)).subspan(start));
+  };
+  std::uint64_t length = 0;
+  if (is_named_gguf(name)) {
+    while (std::ssize(head) < size && needs_more_of_gguf(std::as_bytes(std::span(head))))
+      extend_to(std::min(std::max(2 * std::ssize(head), first_guess), size));
+  } else if (name.ends_with(".json") || std::cmp_less(size, sizeof length)) {
+    extend_to(size);
+  } else {
+    extend_to(sizeof length);
+    std::memcpy(&length, head.data(), sizeof length);
+    if (length <= size - sizeof length) extend_to(static_cast<std::int64_t>(sizeof length + length));
+  }
+  return head;
 }
 
 bool Mirror::add(const std::string& name) {
@@ -63,16 +98,7 @@ bool Mirror::add(const std::string& name) {
   if (!file) return false;
   files_[name] = *file;
   const std::filesystem::path local = folder_ / name;
-  std::uint64_t length = file->size;
-  if (!name.ends_with(".json") && length >= sizeof length) {
-    read(local, 0, std::as_writable_bytes(std::span(&length, 1)));
-    length = sizeof length + (length <= file->size - sizeof length ? length : 0);  // the reader refuses a wrong one
-  }
-  if (length > largest_text)
-    throw value_error("'{}/{}' has {} bytes of JSON, but may have {}", remote_.url, name, length, largest_text);
-  std::string head(length, '\0');
-  read(local, 0, std::as_writable_bytes(std::span(head)));
-  write_file_atomically(local, head);
+  write_file_atomically(local, head_of(name, file->size));
   resize_file(local, file->size);
   return true;
 }

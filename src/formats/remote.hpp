@@ -24,7 +24,7 @@ struct Remote {
   std::function<std::string(const std::string& name, std::int64_t start, std::int64_t size)> read;
 };
 
-// A local folder with a remote one's settings, and sparse files that hold only the headers of its safetensors.
+// A local folder with a remote one's settings, and sparse files that hold only the headers of its other files.
 class Mirror {
  public:
   // Of the file `name` there, or if that is empty of the model.
@@ -40,7 +40,9 @@ class Mirror {
 
  private:
   [[nodiscard]] std::optional<RemoteFile> find(const std::string& name) const;
+  [[nodiscard]] std::string head_of(const std::string& name, std::int64_t size) const;
   bool add(const std::string& name);
+  void add_shard(const std::string& name);
 
   Remote remote_;
   std::filesystem::path folder_;

@@ -44,7 +44,7 @@ bool is_dense(const ArrayView& view) {
 
 bool has_tiered_weight(const std::vector<Input>& inputs) {
   return std::ranges::any_of(inputs, [](const Input& input) {
-    return std::holds_alternative<Weight>(input) && std::get<Weight>(input).packed().block;
+    return std::holds_alternative<Weight>(input) && !std::get<Weight>(input).packed().blocks.empty();
   });
 }
 

@@ -95,6 +95,7 @@ struct Driver {
   Function<Handle> query_stream{library, "cuStreamQuery"};
   Function<Handle, Handle, unsigned> await_event{library, "cuStreamWaitEvent"};
   Function<Handle> query_event{library, "cuEventQuery"};
+  Function<Handle> finish_event{library, "cuEventSynchronize"};
   Function<Handle> destroy_stream{library, "cuStreamDestroy_v2"};
   Function<Handle> synchronize{library, "cuStreamSynchronize"};
   Function<Handle*, unsigned> create_event{library, "cuEventCreate"};

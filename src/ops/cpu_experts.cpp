@@ -4,6 +4,7 @@
 #include "ops/arrays.hpp"
 #include "ops/experts.hpp"
 #include "ops/matmul.hpp"
+#include "ops/residence.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -31,12 +32,11 @@ void experts_on_cpu(const ExpertsCall& call) {
   const Array parts = new_array(*weight.device, DType::float32, {call.pairs(), rows});
   const MatmulOptions options{.activations = call.options->activations};
   std::vector<std::int64_t> places(call.pairs());
-  std::int64_t done = 0;
-  for (std::int64_t expert = -1; const std::vector<std::int64_t>& pairs : pairs_by_expert(call.ids, weight.shape[0])) {
-    ++expert;
-    if (pairs.empty()) continue;
+  const Routing routing(call);
+  hold_each(weight, routing.chosen, nullptr, [&](std::int64_t expert) {
+    const std::vector<std::int64_t>& pairs = routing.pairs[expert];
     const Array own = rows_for(call, x.view, pairs);
-    const ArrayView sums = slice(parts.view, done, std::ssize(pairs));
+    const ArrayView sums = slice(parts.view, routing.starts[expert], std::ssize(pairs));
     matmul_on_cpu({{&own.view, 1},
                    {&sums, 1},
                    sums.shape[0],
@@ -46,8 +46,8 @@ void experts_on_cpu(const ExpertsCall& call) {
                    &options,
                    false,
                    expert});
-    for (const std::int64_t pair : pairs) places[pair] = done++;
-  }
+    for (std::int64_t next = routing.starts[expert]; const std::int64_t pair : pairs) places[pair] = next++;
+  });
   const std::int64_t addends = call.pairs() / call.y.shape[0];
   const Array totals = new_array(*weight.device, DType::float32, call.y.shape);
   cpu::parallel_for(call.y.shape[0], [&](std::int64_t row) {

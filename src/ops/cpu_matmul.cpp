@@ -89,17 +89,13 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
       weight.executable(variant(in_panels ? CpuStage::panels : CpuStage::one_token, form.x, form.tokens), [&] {
         return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
       });
-  const auto own = [&](const ArrayView& all) {
-    const std::int64_t count = all.shape[0] / (weight.shape.size() == 3 ? weight.shape[0] : 1);
-    return slice(all, call.expert * count, count);
-  };
-  const std::array parts{own(weight.words), own(weight.records), own(weight.global_scales)};
+  const PackedWeight::Expert own = weight.expert(call.expert);
   const std::array<Argument, 15> arguments{prepared.x.view,
                                            prepared.notes.view,
-                                           parts[0],
-                                           parts[1],
+                                           own.words,
+                                           own.records,
                                            weight.tables,
-                                           parts[2],
+                                           own.global_scales,
                                            weight.values,
                                            byte_table,
                                            numbers,

@@ -32,7 +32,7 @@ auto add_optional(Dispatch& dispatch, const Options& options, Members... members
 
 double product_seconds(const PackedWeight& weight, std::int64_t tokens) {
   const std::int64_t matrices = weight.shape.size() == 3 ? weight.shape[0] : 1;
-  if (weight.device->facts.target.has("sm_80") && matrices == 1 && !weight.block) {
+  if (weight.device->facts.target.has("sm_80") && matrices == 1 && weight.blocks.empty()) {
     const DType floats = fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
     const GpuProblem problem = gpu_problem(weight, tokens, floats, floats, false);
     const double share = static_cast<double>(tokens) / (1 << problem.segment);
@@ -45,7 +45,7 @@ double product_seconds(const PackedWeight& weight, std::int64_t tokens) {
 
 Dispatch product(std::string_view kind, const PackedWeight& weight, std::int64_t tokens) {
   return {text("{} {} x {}", kind, tokens, bracketed(weight.shape)), product_seconds(weight, tokens),
-          weight.block != nullptr};
+          !weight.blocks.empty()};
 }
 
 }  // namespace

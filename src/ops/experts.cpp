@@ -5,6 +5,7 @@
 #include "ops/arrays.hpp"
 #include "ops/dispatches.hpp"
 #include "ops/matmul.hpp"
+#include "ops/residence.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -44,8 +45,10 @@ double entry_of(const ArrayView& matrix, std::int64_t number) {
                      matrix.dtype);
 }
 
-std::vector<std::vector<std::int64_t>> pairs_by_expert(const ArrayView& ids, std::int64_t experts) {
-  std::vector<std::vector<std::int64_t>> pairs(experts);
+Routing::Routing(const ExpertsCall& call) : pairs(call.weight->shape[0]) {
+  const std::int64_t experts = std::ssize(pairs);
+  const Array copy = on_host(call.ids, call.options->stream);
+  const ArrayView& ids = copy.view;
   for (std::int64_t pair = 0; pair < element_count(ids.shape); ++pair) {
     const double id = entry_of(ids, pair);
     if (id < 0 || id >= static_cast<double>(experts)) {
@@ -54,7 +57,10 @@ std::vector<std::vector<std::int64_t>> pairs_by_expert(const ArrayView& ids, std
     }
     pairs[static_cast<std::size_t>(id)].push_back(pair);
   }
-  return pairs;
+  for (std::int64_t expert = 0, before = 0; expert < experts; before += std::ssize(pairs[expert++])) {
+    starts.push_back(before);
+    if (!pairs[expert].empty()) chosen.push_back(expert);
+  }
 }
 
 std::optional<ArrayView> ExpertsCall::bias_of(std::int64_t expert) const {
@@ -99,7 +105,12 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
     if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
   }
   if (queue::is_recording()) return record_experts(call, w, y);
-  const Hold hold(weight, options.stream);
+  std::optional<Hold> hold;
+  if (!weight.has_experts_apart()) {
+    hold.emplace(weight, 0, options.stream);
+  } else {
+    weight.blocks[0]->store->refuse_capture(*weight.blocks[0], options.stream);
+  }
   if (on_gpu) return experts_on_gpu(call, plan);
   device.facts.target.family == Family::cpu ? experts_on_cpu(call) : experts_portably(call);
 }

@@ -25,11 +25,23 @@ struct ExpertsCall {
 
 // Of a matrix on the host, counted row by row.
 double entry_of(const ArrayView& matrix, std::int64_t number);
-std::vector<std::vector<std::int64_t>> pairs_by_expert(const ArrayView& ids, std::int64_t experts);
+
+// A call's pairs, sorted by expert on the host.
+struct Routing {
+  explicit Routing(const ExpertsCall& call);
+
+  std::vector<std::vector<std::int64_t>> pairs;  // of each expert
+  std::vector<std::int64_t> starts;              // how many the experts before each have
+  std::vector<std::int64_t> chosen;              // the experts that have some
+};
 
 void experts_on_cpu(const ExpertsCall& call);
 void experts_portably(const ExpertsCall& call);
 void experts_on_gpu(const ExpertsCall& call, const GpuPlan* plan);
+
+// A plan for single tokens needs no sorting, but reads an expert again for each of its pairs.
+inline bool is_direct(const GpuPlan& plan) { return plan.tokens == 1; }
+GpuPlan experts_plan(const PackedWeight& weight, std::int64_t pairs, DType x, DType y, bool must_sort);
 
 // For tests and benchmarks: the plans for so many pairs, best first, and a call that uses a given one.
 std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pairs, DType x, DType y);

@@ -1,90 +1,18 @@
 // kernels/gpu_routing.py explains pairs and shares.
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <string>
 
 #include "ops/arrays.hpp"
 #include "ops/experts.hpp"
 #include "ops/gpu_operands.hpp"
 #include "ops/requests.hpp"
+#include "ops/residence.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
 
 using Stage = GpuStage;
-
-// How many pairs a share can hold.
-constexpr std::array token_widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
-
-// A plan for single tokens needs no sorting, but reads an expert again for each of its pairs.
-bool is_direct(const GpuPlan& plan) { return plan.tokens == 1; }
-
-// If tokens pick their experts about evenly.
-double expected_shares(int width, double pairs, double experts) {
-  if (width == 1) return pairs;
-  const double mean = pairs / experts;
-  if (mean > 8 * width) return pairs / width + experts / 2;
-  constexpr double unevenness = 0.1;  // of the experts' popularity
-  const double spread = std::sqrt(2 * (mean + std::pow(unevenness * mean, 2)));
-  double shares = 1 - std::exp(-mean);
-  for (int full = 1; full * width < mean + 3 * spread; ++full)
-    shares += std::erfc((full * width + 0.5 - mean) / spread) / 2;
-  return shares * experts;
-}
-
-// Best first, by times on an H100.
-std::array<int, token_widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
-  const auto experts = static_cast<double>(weight.shape[0]);
-  constexpr double decoding = 85;      // a share's weights take as long as multiplying them with so many tokens
-  constexpr double bandwidth = 2.7e6;  // bytes a microsecond, which a share of 8 reaches
-  constexpr double sorting = 6;        // microseconds
-  const double for_token = static_cast<double>(weight.size) / experts / bandwidth / (decoding + 8);
-  std::array<std::pair<double, int>, token_widths.size()> times{};
-  std::ranges::transform(token_widths, times.begin(), [&](int width) {
-    const double shares = expected_shares(width, static_cast<double>(pairs), experts);
-    return std::pair(shares * (decoding + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
-  });
-  std::ranges::sort(times);
-  std::array<int, token_widths.size()> ranked{};
-  std::ranges::transform(times, ranked.begin(), [](const auto& time) { return time.second; });
-  return ranked;
-}
-
-// Weights cannot be fetched before the routes are known, so nothing is gained by leaving room for the next kernel. A
-// ring of over half a multiprocessor keeps two blocks from landing on one; a still deeper ring is slower.
-GpuPlan alone(GpuPlan plan, const GpuProblem& problem) {
-  while (plan.stages < 16 && shared_size(plan, problem) <= problem.target->shared_limit / 2) ++plan.stages;
-  return plan;
-}
-
-std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::int64_t pairs, DType x, DType y) {
-  const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
-  const auto bucket = static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(pairs)));  // which shares kernels
-  GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
-  problem.rows *= std::llround(std::ceil(expected_shares(width, bucket, static_cast<double>(weight.shape[0]))));
-  std::vector<GpuPlan> plans;
-  for (GpuPlan plan : gpu_plans(problem)) {
-    if (!plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan))) continue;
-    if (width < tokens) plan = narrowed(plan, width, problem);
-    plans.push_back(plan.kernel == GpuPlan::streaming ? alone(plan, problem) : plan);
-  }
-  if (problem.rows >
-      std::int64_t{256} * problem.processors) {  // with so many jobs, tall warps were always as good as the best
-    std::ranges::stable_partition(plans, [&](const GpuPlan& plan) {
-      return width > 8 && plan.kernel == GpuPlan::warpgroups && plan.row_tiles == 2 && plan.warps_k == 1;
-    });
-  }
-  if (width == 1) {
-    const std::vector<GpuPlan> tall = tall_plans(problem);
-    const bool has_many_tiles = problem.rows > 10 * tile_rows * problem.processors;  // fewer need a split of K
-    plans.insert(has_many_tiles ? plans.begin() : plans.end(), tall.begin(), tall.end());
-  }
-  if (!plans.empty()) return plans;
-  problem.batch_invariant = true;  // which splits nothing
-  return gpu_plans(problem);
-}
 
 // What the matmul needs to find its pairs.
 struct Routes {
@@ -136,9 +64,19 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
   return {lined_up, std::nullopt, order, shares, lists};
 }
 
-void multiply(const ExpertsCall& call, const Routes& routes, const GpuPlan& plan, const std::optional<ArrayView>& bias,
-              const ArrayView& y, std::optional<int> term) {
+// What one launch multiplies, and where its results go.
+struct Product {
+  PackedWeight::Expert arrays;
+  Routes routes;
+  std::optional<ArrayView> bias;
+  std::span<const ArrayView> ys;  // [pairs, N] for each term of the weights
+};
+
+void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& product, const ArrayView& y,
+              std::optional<int> term) {
   const PackedWeight& weight = *call.weight;
+  const Routes& routes = product.routes;
+  const std::optional<ArrayView>& bias = product.bias;
   const ArrayView& x = routes.x.view;
   const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, size_of(y.dtype) == 2 && is_chunked(y), term};
   const auto request = [&] {
@@ -149,9 +87,9 @@ void multiply(const ExpertsCall& call, const Routes& routes, const GpuPlan& plan
                                        term.value_or(-1), dtype_of(routes.ids).value_or(absent), operands.chunked_y);
   const Executable& kernel = weight.executable(number, request, plan);
   const std::array<Argument, 12> arguments{x,
-                                           {weight.words, true},
-                                           {weight.records, true},
-                                           {weight.global_scales, true},
+                                           {product.arrays.words, true},
+                                           {product.arrays.records, true},
+                                           {product.arrays.global_scales, true},
                                            {weight.values, true},
                                            routes.ids,
                                            routes.order,
@@ -161,6 +99,45 @@ void multiply(const ExpertsCall& call, const Routes& routes, const GpuPlan& plan
                                            weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
                                            std::int64_t{weight.device->facts.processors}};
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), call.options->stream);
+}
+
+void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& product) {
+  for (int term = 0; term < std::ssize(product.ys); ++term)
+    multiply(call, plan, product, product.ys[term], product.ys.size() > 1 ? std::optional(term) : std::nullopt);
+}
+
+// Each expert is a stack of one, with shares that the host lists. The plan is that of the whole, and so are the bits.
+void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPlan& plan, const Product& whole,
+                    std::int64_t terms) {
+  const PackedWeight& weight = *call.weight;
+  const Stream stream = call.options->stream;
+  std::vector<std::array<std::int32_t, 4>> rows;  // as list_shares makes them
+  std::vector<std::int64_t> heads(weight.shape[0]);
+  for (const std::int64_t expert : routing.chosen) {
+    heads[expert] = std::ssize(rows);
+    rows.emplace_back();
+    const auto begin = static_cast<std::int32_t>(terms * routing.starts[expert]);
+    const auto end = static_cast<std::int32_t>(begin + terms * std::ssize(routing.pairs[expert]));
+    for (std::int32_t first = begin; first < end; first += plan.tokens, ++rows[heads[expert]][0])
+      rows.push_back({0, first, std::min(first + plan.tokens, end), 0});
+  }
+  const Array table = scratch_array(*weight.device, DType::int32, {std::ssize(rows), 4}, stream);
+  weight.device->upload(table.view.data, rows.data(), bytes_of(table.view), stream);
+
+  hold_each(weight, routing.chosen, stream, [&](std::int64_t expert) {
+    Product own = whole;
+    own.arrays = weight.expert(expert);
+    if (whole.bias) own.bias = slice(*whole.bias, expert, 1);
+    if (!is_direct(plan)) {
+      own.routes.shares = slice(table.view, heads[expert], 1 + rows[heads[expert]][0]);
+      return multiply(call, plan, own);
+    }
+    own.routes.ids = view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32, {1, 1});  // a share's 0
+    for (const std::int64_t pair : routing.pairs[expert]) {
+      own.routes.x.view = slice(whole.routes.x.view, pair * whole.routes.x.view.shape[0] / call.pairs(), 1);
+      multiply(call, plan, own, slice(whole.ys[0], pair, 1), std::nullopt);
+    }
+  });
 }
 
 void combine(const ExpertsCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias, int terms) {
@@ -186,17 +163,6 @@ void combine(const ExpertsCall& call, const ArrayView& parts, const std::optiona
 
 }  // namespace
 
-std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pairs, DType x, DType y) {
-  const std::array ranked = ranked_widths(weight, pairs);
-  std::vector<GpuPlan> plans;
-  for (const int width : std::span(ranked).first(3)) {
-    for (const GpuPlan& plan : plans_of_width(weight, width, pairs, x, y)) {
-      if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
-    }
-  }
-  return plans;
-}
-
 void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const Stream stream = call.options->stream;
@@ -207,23 +173,19 @@ void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
   const DType dtype = terms > 1 ? DType::float32 : call.y.dtype;
 
   const std::int64_t pairs = call.pairs() * terms;
-  const std::array ranked = ranked_widths(weight, pairs);
-  const int width = ranked[terms > 1 && ranked[0] == 1 ? 1 : 0];  // terms must be sorted
-  const std::uint64_t number = variant(width, x.view.dtype, dtype, std::bit_width(pairs - std::uint64_t{1}));
-  const auto choose = [&] { return plans_of_width(weight, width, pairs, x.view.dtype, dtype).at(0); };
-  const GpuPlan plan = given != nullptr ? *given : weight.plan(number, choose);
+  const GpuPlan plan = given != nullptr ? *given : experts_plan(weight, pairs, x.view.dtype, dtype, terms > 1);
   const Routes routes = is_direct(plan) ? Routes{x, call.ids} : sorted(call, x.view, terms, plan.tokens);
-  if (terms == 1 && !call.routing_weights) {
-    multiply(call, routes, plan, call.bias, call.y, std::nullopt);
-    return;
-  }
+  const auto multiply_into = [&](std::span<const ArrayView> ys) {
+    const Product whole{weight.all_experts(), routes, terms == 1 ? call.bias : std::nullopt, ys};
+    weight.has_experts_apart() ? multiply_apart(call, Routing(call), plan, whole, terms) : multiply(call, plan, whole);
+  };
+  if (terms == 1 && !call.routing_weights) return multiply_into({&call.y, 1});
   const int passes = terms > 1 ? terms_of_weights(weight.scheme.format) : 1;
   const Array parts = scratch_array(*weight.device, dtype, {passes, pairs, weight.rows()}, stream);
-  for (int pass = 0; pass < passes; ++pass) {
-    const ArrayView sums = view_on(*weight.device, slice(parts.view, pass, 1).data, dtype, {pairs, weight.rows()});
-    multiply(call, routes, plan, terms == 1 ? call.bias : std::nullopt, sums,
-             passes > 1 ? std::optional(pass) : std::nullopt);
-  }
+  std::vector<ArrayView> sums(passes);
+  for (int pass = 0; pass < passes; ++pass)
+    sums[pass] = view_on(*weight.device, slice(parts.view, pass, 1).data, dtype, {pairs, weight.rows()});
+  multiply_into(sums);
   combine(call, parts.view, terms > 1 ? call.bias : std::nullopt, terms);
 }
 

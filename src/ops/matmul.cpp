@@ -5,6 +5,7 @@
 #include "ops/arrays.hpp"
 #include "ops/dispatches.hpp"
 #include "ops/requests.hpp"
+#include "ops/residence.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -132,7 +133,7 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
   const std::int64_t tokens = element_count(shape) / weight.rows();
   if (tokens == 0) return;
   if (queue::is_recording()) return record_matmul(x, w, y, options);
-  const Hold hold(weight, options.stream);
+  const Hold hold(weight, 0, options.stream);
   const std::vector<ArrayView> xs = as_matrices(x);
   const std::vector<ArrayView> ys = as_matrices(y);
   const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};

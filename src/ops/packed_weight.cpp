@@ -6,6 +6,7 @@
 
 #include "ops/arrays.hpp"
 #include "ops/requests.hpp"
+#include "ops/residence.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/integers.hpp"
 #include "types/array_view.hpp"
@@ -16,6 +17,23 @@ namespace {
 
 constexpr std::int64_t slab_codes = 1 << 20;
 constexpr std::int64_t array_alignment = 128;
+
+// Puts the arrays one after another, and returns the bytes that they take.
+std::int64_t lay_out(std::span<ArrayView* const> arrays, void* address) {
+  std::int64_t size = 0;
+  for (ArrayView* array : arrays) {
+    array->data = address != nullptr ? static_cast<std::byte*>(address) + size : nullptr;
+    size += round_up(bytes_of(*array), array_alignment);
+  }
+  return size;
+}
+
+PackedWeight::Expert slices_of(const PackedWeight& weight, std::int64_t expert) {
+  const std::int64_t tiles = weight.tile_of(weight.rows());
+  const std::int64_t scales = weight.scheme.has_global_scale ? tiles * tile_rows : 0;
+  return {slice(weight.words, expert * tiles, tiles), slice(weight.records, expert * tiles, tiles),
+          slice(weight.global_scales, expert * scales, scales)};
+}
 
 std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
   return {&weight.words, &weight.records, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
@@ -55,15 +73,20 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
-  for (const ArrayView* array : arrays_of(*this)) size += round_up(bytes_of(*array), array_alignment);
+  size = lay_out(arrays_of(*this), nullptr);
   memory = device->allocate(size);
   place_at(memory.get());
 }
 
-void PackedWeight::place_at(void* address) {
-  auto* next = static_cast<std::byte*>(address);
-  for (ArrayView* array : arrays_of(*this))
-    array->data = std::exchange(next, next + round_up(bytes_of(*array), array_alignment));
+void PackedWeight::place_at(void* address) { lay_out(arrays_of(*this), address); }
+
+void PackedWeight::drop_rows() {
+  const std::array descriptions{&values, &columns, &tables};
+  memory = device->allocate(lay_out(descriptions, nullptr));
+  lay_out(descriptions, memory.get());
+  upload_descriptions();
+  words.data = records.data = global_scales.data = nullptr;
+  expert_addresses.resize(shape[0]);
 }
 
 void PackedWeight::upload_descriptions() {
@@ -83,10 +106,18 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
 }
 
 PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
-  const std::int64_t tiles = tile_of(rows());
-  const std::int64_t scales = scheme.has_global_scale ? tiles * tile_rows : 0;
-  return {slice(words, number * tiles, tiles), slice(records, number * tiles, tiles),
-          slice(global_scales, number * scales, scales)};
+  return has_experts_apart() ? expert_at(expert_addresses[number]) : slices_of(*this, number);
+}
+
+PackedWeight::Expert PackedWeight::expert_at(void* address) const {
+  Expert own = slices_of(*this, 0);
+  lay_out(std::array{&own.words, &own.records, &own.global_scales}, address);
+  return own;
+}
+
+std::int64_t PackedWeight::expert_size() const {
+  Expert own = slices_of(*this, 0);
+  return lay_out(std::array{&own.words, &own.records, &own.global_scales}, nullptr);
 }
 
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
@@ -123,21 +154,22 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
 Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
   Slab slab(scheme, row_count);
   const Stream stream = device->thread_stream();
-  const std::int64_t first = tile_of(first_row);
+  const Expert own = expert(first_row / rows());
+  const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(row_count, tile_rows);
   const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, stream);
   device->executable(packing_request("unpack", scheme.format.bits))
-      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, stream);
+      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
   device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
 
   std::vector<std::byte> bytes(count * records.shape[1]);
-  device->download(bytes.data(), slice(records, first, count).data, std::ssize(bytes), stream);
+  device->download(bytes.data(), slice(own.records, first, count).data, std::ssize(bytes), stream);
   each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
     std::memcpy(plain, packed, length);
   });
   if (!scheme.has_global_scale) return slab;
-  const ArrayView own = slice(global_scales, first * tile_rows, row_count);
-  device->download(slab.global_scales.data(), own.data, bytes_of(own), stream);
+  const ArrayView scales = slice(own.global_scales, first * tile_rows, row_count);
+  device->download(slab.global_scales.data(), scales.data, bytes_of(scales), stream);
   return slab;
 }
 
@@ -168,7 +200,8 @@ Weight packed_on(Device& device, const WeightSource& source) { return Weight(pac
 WeightSource source_of(const Weight& weight) {
   return {weight.shape(), weight.packed().scheme, [weight](std::int64_t first_row, std::int64_t rows) {
             const PackedWeight& packed = weight.packed();
-            const Hold hold(packed, packed.device->thread_stream(), false);
+            const Hold hold(packed, packed.has_experts_apart() ? first_row / packed.rows() : 0,
+                            packed.device->thread_stream(), false);
             const std::int64_t skipped = first_row % packed.rows() % tile_rows;
             Slab whole = packed.unpack(first_row - skipped, skipped + rows);
             if (skipped == 0) return whole;

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "bitlathe/weight.hpp"
 #include "ops/cpu_decoding.hpp"
@@ -39,6 +40,7 @@ struct PackedWeight {
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
 
   void place_at(void* address);  // points the arrays there
+  void drop_rows();  // from then on each expert's are at its own address, and `memory` has only the last three arrays
   Magnitudes fill(const WeightSource& source);
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
@@ -60,6 +62,10 @@ struct PackedWeight {
     ArrayView global_scales;
   };
   [[nodiscard]] Expert expert(std::int64_t number) const;
+  [[nodiscard]] Expert all_experts() const { return {words, records, global_scales}; }  // unless they are apart
+  [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
+  [[nodiscard]] std::int64_t expert_size() const;       // in so many bytes
+  [[nodiscard]] bool has_experts_apart() const { return !expert_addresses.empty(); }
 
   Shape shape;
   Scheme scheme;
@@ -68,9 +74,11 @@ struct PackedWeight {
   std::optional<CpuDecoding> levels;  // for an int8 x on the CPU
   Device* device;
   std::int64_t size = 0;
-  Buffer memory;  // or, for a weight that moves between tiers, the next two
-  std::shared_ptr<tiers::Block> block;
-  std::function<void()> refill;
+  Buffer memory;
+  std::vector<std::shared_ptr<tiers::Block>>
+      blocks;  // if it moves between tiers: one in place of `memory`, or one for each expert
+  std::vector<void*> expert_addresses;
+  std::function<void(std::int64_t block)> refill;
   ArrayView words;          // uint32 [row tiles, words]
   ArrayView records;        // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
@@ -83,19 +91,6 @@ struct PackedWeight {
 
   mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
   mutable std::map<std::uint64_t, GpuPlan> plans_;
-};
-
-// While one lives, the weight's arrays are in its device's memory, for the stream's work. A thread holds one at a time.
-class Hold {
- public:
-  Hold(const PackedWeight& weight, Stream stream, bool is_use = true);
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
-  ~Hold();
-
- private:
-  tiers::Block* block_;
-  Stream stream_;
 };
 
 std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source);

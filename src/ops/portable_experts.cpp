@@ -3,6 +3,7 @@
 #include "ops/experts.hpp"
 #include "ops/gpu_operands.hpp"
 #include "ops/matmul.hpp"
+#include "ops/residence.hpp"
 
 namespace bitlathe {
 
@@ -10,9 +11,9 @@ void experts_portably(const ExpertsCall& call) {
   const PackedWeight& weight = *call.weight;
   Device& device = *weight.device;
   const Stream stream = call.options->stream;
-  const auto by_expert = pairs_by_expert(on_host(call.ids, stream).view, weight.shape[0]);
+  const Routing routing(call);
   std::vector<std::int32_t> order(call.pairs());
-  for (std::int32_t next = 0; const std::vector<std::int64_t>& pairs : by_expert) {
+  for (std::int32_t next = 0; const std::vector<std::int64_t>& pairs : routing.pairs) {
     for (const std::int64_t pair : pairs) order[pair] = next++;
   }
   Array places = scratch_array(device, DType::int32, call.ids.shape, stream);
@@ -29,13 +30,11 @@ void experts_portably(const ExpertsCall& call) {
 
   const Array parts = scratch_array(device, DType::float32, {call.pairs(), weight.rows()}, stream);
   const MatmulOptions options{.activations = call.options->activations, .stream = stream};
-  for (std::int64_t expert = 0, done = 0; expert < weight.shape[0]; done += std::ssize(by_expert[expert++])) {
-    const std::int64_t count = std::ssize(by_expert[expert]);
-    const std::array views{slice(rows.view, done, count), slice(parts.view, done, count)};
-    if (count > 0)
-      run_matmul(
-          {{views.data(), 1}, {&views[1], 1}, count, &weight, call.bias_of(expert), {}, &options, false, expert});
-  }
+  hold_each(weight, routing.chosen, stream, [&](std::int64_t expert) {
+    const auto [first, count] = std::pair(routing.starts[expert], std::ssize(routing.pairs[expert]));
+    const std::array views{slice(rows.view, first, count), slice(parts.view, first, count)};
+    run_matmul({{views.data(), 1}, {&views[1], 1}, count, &weight, call.bias_of(expert), {}, &options, false, expert});
+  });
 
   lang::Constants constants{{"y.dtype", call.y.dtype}};
   constants.merge(call.routing_weights ? lang::Constants{{"weights.dtype", call.routing_weights->dtype}}

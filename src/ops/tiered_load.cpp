@@ -12,9 +12,8 @@
 #include "formats/model.hpp"
 #include "formats/origin.hpp"
 #include "ops/checkpoints.hpp"
-#include "ops/packed_weight.hpp"
+#include "ops/residence.hpp"
 #include "runtime/cache.hpp"
-#include "runtime/tiers/store.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
@@ -49,12 +48,6 @@ tiers::Store::Budget budget_for(const LoadLimits& limits, const formats::Entries
     (entry.open ? budget.total : budget.arrays) += entry.open ? entry.stored_size() : bytes_of(entry.array.view);
     if (entry.open) budget.largest = std::max(budget.largest, entry.stored_size());
   }
-  const std::int64_t passage = std::min(2 * budget.largest, budget.total);
-  if (budget.arrays > 0 && budget.largest <= budget.memory && budget.arrays + passage > budget.memory) {
-    warn(text(
-        "memory_limit is {} bytes, but tensors that are not quantized cannot move and take {}, and the rest needs {}",
-        budget.memory, budget.arrays, passage));
-  }
   return budget;
 }
 
@@ -69,35 +62,36 @@ std::vector<const NamedEntry*> in_expected_order(const formats::Entries& entries
 
 Tensors load_in_tiers(const TieredLoad& order, Device& device) {
   formats::Checkpoint checkpoint = formats::open_checkpoint(order.path);
-  if (order.config != nullptr && !order.mirror) *order.config = as_model(checkpoint);
   const auto origin = std::make_shared<formats::Origin>(checkpoint.files, order.mirror);
-  if (order.config != nullptr && order.mirror) *order.config = as_model(checkpoint, origin.get());
-  const auto store =
-      std::make_shared<tiers::Store>(device, budget_for(order.limits, checkpoint.entries, device), disk_folder);
+  if (order.config != nullptr) *order.config = as_model(checkpoint, origin.get());
+  const tiers::Store::Budget budget = budget_for(order.limits, checkpoint.entries, device);
+  const auto store = std::make_shared<tiers::Store>(device, budget, disk_folder);
+  const bool keeps_copies = budget.total - budget.host <= budget.disk;  // a source is read a whole tensor at a time
 
   Tensors tensors;
   std::vector<std::shared_ptr<PackedWeight>> weights;
   for (const NamedEntry* named : in_expected_order(checkpoint.entries)) {
     const auto& [name, entry] = *named;
-    std::string digest;
     if (!entry.open) {
-      origin->visit(name, entry, digest, [&] { tensors.emplace(name, array_on(device, entry.array.view)); });
+      visit_once(origin.get(), name, entry, [&] { tensors.emplace(name, array_on(device, entry.array.view)); });
       continue;
     }
+    std::string digest;
     origin->visit(name, entry, digest, [&] { weights.push_back(packed_from(device, open_weight(name, entry))); });
     PackedWeight& weight = *weights.back();
-    weight.refill = [origin, name, entry, digest, &weight]() mutable {
-      origin->visit(name, entry, digest, [&] { weight.fill(open_weight(name, entry)); });
+    Reread reread = [origin, name, entry, digest](const auto& use) mutable {
+      origin->visit(name, entry, digest, [&] { use(open_weight(name, entry)); });
     };
-    weight.block = store->adopt(name, std::move(weight.memory), weight.size);
+    const bool moves_by_expert = weight.shape.size() == 3 && keeps_copies && store->must_stream(weight.size);
+    (moves_by_expert ? store_apart : store_whole)(*store, name, weight, std::move(reread));
     tensors.emplace(name, Weight(weights.back()));
     malloc_trim(0);  // what packing has freed lies between the weights that stay
   }
   if (order.mirror) order.mirror->check_unchanged();
   if (store->settle()) return tensors;
   for (const std::shared_ptr<PackedWeight>& weight : weights) {
-    weight->memory = weight->block->home;
-    weight->block = nullptr;
+    weight->memory = weight->blocks[0]->home;
+    weight->blocks.clear();
     weight->refill = nullptr;
   }
   return tensors;

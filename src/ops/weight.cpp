@@ -3,6 +3,7 @@
 #include "ops/arrays.hpp"
 #include "ops/packed_weight.hpp"
 #include "ops/requests.hpp"
+#include "ops/residence.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 
@@ -14,22 +15,26 @@ const std::string& Weight::device() const { return packed_->device->facts.name; 
 std::int64_t Weight::nbytes() const { return packed_->size; }
 
 void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream) {
-  const Hold hold(weight, stream);
   const std::int64_t columns = weight.scheme.columns;
-  if (weight.device->facts.target.family != Family::cpu) {
-    const Shape stack{element_count(weight.shape) / weight.rows() / columns, weight.rows(), columns};
-    weight.device->executable(gpu_dequantize_request(weight.scheme, weight.packing, out.dtype))
-        .run({weight.words, weight.records, weight.global_scales, weight.values, weight.columns,
-              view_on(*weight.device, out.data, out.dtype, stack)},
-             stream);
-    return;
+  const std::int64_t matrices = element_count(weight.shape) / weight.rows() / columns;
+  const ArrayView stack = view_on(*weight.device, out.data, out.dtype, {matrices, weight.rows(), columns});
+  const std::int64_t count = weight.has_experts_apart() ? 1 : matrices;  // in a block
+  for (std::int64_t first = 0; first < matrices; first += count) {
+    const Hold hold(weight, first, stream, !weight.has_experts_apart());
+    const ArrayView part = slice(stack, first, count);
+    if (weight.device->facts.target.family != Family::cpu) {
+      const PackedWeight::Expert own = weight.has_experts_apart() ? weight.expert(first) : weight.all_experts();
+      weight.device->executable(gpu_dequantize_request(weight.scheme, weight.packing, out.dtype))
+          .run({own.words, own.records, own.global_scales, weight.values, weight.columns, part}, stream);
+      continue;
+    }
+    for_each_slab(part.shape, [&](std::int64_t first_row, std::int64_t rows) {
+      const Slab slab = weight.unpack(first * weight.rows() + first_row, rows);
+      const std::span values(static_cast<float*>(part.data) + first_row * columns, rows * columns);
+      for (std::int64_t row = 0; row < rows; ++row)
+        decode_row(weight.scheme, slab, row, values.subspan(row * columns, columns));
+    });
   }
-  for_each_slab(weight.shape, [&](std::int64_t first_row, std::int64_t rows) {
-    const Slab slab = weight.unpack(first_row, rows);
-    const std::span values(static_cast<float*>(out.data) + first_row * columns, rows * columns);
-    for (std::int64_t row = 0; row < rows; ++row)
-      decode_row(weight.scheme, slab, row, values.subspan(row * columns, columns));
-  });
 }
 
 Array Weight::dequantize() const {

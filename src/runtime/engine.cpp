@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
 
@@ -26,10 +25,10 @@ void Engine::upload(void* to, const void* from, std::int64_t size, Stream /*stre
 }
 
 double Engine::time(const std::function<void(Stream)>& enqueue) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   enqueue(nullptr);
   synchronize(nullptr);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return Seconds(Clock::now() - start).count();
 }
 
 }  // namespace bitlathe

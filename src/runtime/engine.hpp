@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -12,6 +13,10 @@ namespace bitlathe {
 
 using Buffer = std::shared_ptr<void>;  // a device's memory, aligned to at least 64 bytes
 using Mark = std::shared_ptr<void>;    // a point in a stream's work; a null one has passed
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+using Moment = std::function<Clock::time_point()>;  // waits until it has come
 
 // The half of a device that knows no kernels: its memory and its streams. The defaults suit one with host memory.
 class Engine {
@@ -26,8 +31,8 @@ class Engine {
   // Whether its memory and its threads are the host's own.
   [[nodiscard]] virtual bool is_host() const { return false; }
 
-  // "0000:3b:00.0" for a card whose place is known.
-  [[nodiscard]] virtual std::string bus_address() const { return {}; }
+  // "/sys/bus/pci/devices/0000:3b:00.0" for a card whose place is known.
+  [[nodiscard]] virtual std::string sysfs_folder() const { return {}; }
 
   virtual Buffer allocate(std::int64_t size);
   // For an array that goes to the caller, and so is where the device's `facts.memory` says.
@@ -68,6 +73,11 @@ class Engine {
   virtual Mark mark(Stream stream) { return synchronize(stream), nullptr; }
   virtual bool has_passed(const Mark& /*mark*/) { return true; }
   virtual void follow(Stream /*stream*/, const Mark& /*mark*/) {}  // its later work waits for the mark
+
+  // When the device gets to this point of the stream's work.
+  virtual Moment moment(Stream /*stream*/) {
+    return [now = Clock::now()] { return now; };
+  }
 
   // Whether the stream's work is being recorded as a graph, and not run.
   virtual bool is_capturing(Stream /*stream*/) { return false; }

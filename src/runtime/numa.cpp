@@ -7,22 +7,13 @@
 
 #include <fstream>
 
-#include "support/text.hpp"
-
 namespace bitlathe {
-namespace {
 
-std::ifstream card_file(const std::string& bus_address, std::string_view name) {
-  return std::ifstream(text("/sys/bus/pci/devices/{}/{}", normalized(bus_address), name));
-}
-
-}  // namespace
-
-void run_near(const std::string& bus_address) {
+void run_near(const std::string& card) {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
   cpu_set_t chosen{};
-  std::ifstream list = card_file(bus_address, "local_cpulist");  // "0-15,32-47"
+  std::ifstream list(card + "/local_cpulist");  // "0-15,32-47"
   for (int first = 0; list >> first; list.get()) {
     int last = first;
     if (list.peek() == '-') list.ignore() >> last;
@@ -33,10 +24,10 @@ void run_near(const std::string& bus_address) {
   if (CPU_COUNT(&chosen) > 0) sched_setaffinity(0, sizeof chosen, &chosen);
 }
 
-MemoryNear::MemoryNear(const std::string& bus_address) {
+MemoryNear::MemoryNear(const std::string& card) {
   int node = -1;
   int policy = MPOL_DEFAULT;
-  if (!(card_file(bus_address, "numa_node") >> node) || node < 0 || node >= 64) return;
+  if (!(std::ifstream(card + "/numa_node") >> node) || node < 0 || node >= 64) return;
   if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT) return;
   const unsigned long nodes = 1UL << node;
   is_set_ = syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 65) == 0;  // it reads one bit fewer than it is told

@@ -1,23 +1,32 @@
 // What the queues and the tiers did, and when, in the JSON format of Chrome's traces.
 #pragma once
 
-#include <chrono>
 #include <filesystem>
+#include <optional>
 #include <string_view>
 
-namespace bitlathe {
+#include "runtime/engine.hpp"
 
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
+namespace bitlathe::timeline {
 
-namespace timeline {
+// Throws at once if the path cannot be written.
+void start(const std::filesystem::path& path);
+void finish();
 
-void start();
+// The work that a stream gets from now until `end`, by the device's clock. It does nothing unless a timeline is being
+// taken, and that keeps the first million.
+class Span {
+ public:
+  Span(Engine& engine, std::optional<Stream> stream);  // with none, by the host's
 
-// Adds a span that ends now, if a timeline has been started. It keeps the first million.
-void add(std::string_view device, std::string_view track, std::string_view name, Clock::time_point began);
+  void end(std::string_view track, std::string_view name) noexcept;
 
-void finish(const std::filesystem::path& path);
+ private:
+  Engine* engine_;
+  std::optional<Stream> stream_;
+  Moment began_;
 
-}  // namespace timeline
-}  // namespace bitlathe
+  [[nodiscard]] Moment now() const noexcept;
+};
+
+}  // namespace bitlathe::timeline

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -26,7 +27,26 @@ bool write_all(const File& file, std::string_view bytes) {
   return file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() && std::fflush(file.get()) == 0;
 }
 
+template <typename Transfer, typename Bytes>
+bool transfer_all(const Transfer& transfer, int descriptor, std::int64_t position, Bytes bytes) {
+  for (std::int64_t done = 0; done < std::ssize(bytes);) {
+    const ssize_t count = transfer(descriptor, &bytes[done], bytes.size() - done, position + done);
+    if (count == 0) errno = EIO;
+    if (count <= 0 && errno != EINTR) return false;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return true;
+}
+
 }  // namespace
+
+bool read_at(int descriptor, std::int64_t position, std::span<std::byte> bytes) {
+  return transfer_all(pread, descriptor, position, bytes);
+}
+
+bool write_at(int descriptor, std::int64_t position, std::string_view bytes) {
+  return transfer_all(pwrite, descriptor, position, bytes);
+}
 
 Error file_error(std::string_view action, const std::filesystem::path& path, int code) {
   return system_error("cannot {} '{}': {}", action, path.string(), std::generic_category().message(code));
@@ -74,13 +94,7 @@ DraftFile::~DraftFile() {
 }
 
 void DraftFile::write(std::int64_t position, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), position);
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) throw failure("write", path_);
-    position += written;
-    bytes.remove_prefix(written);
-  }
+  if (!write_at(descriptor_, position, bytes)) throw failure("write", path_);
 }
 
 void DraftFile::commit() {

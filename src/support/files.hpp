@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,10 @@ Error file_error(std::string_view action, const std::filesystem::path& path, int
 
 // The file's bytes. Throws if it cannot be read or is longer than `limit`.
 std::string read_file(const std::filesystem::path& path, std::size_t limit);
+
+// All the bytes, at a position of an open file. False, with errno, if that fails or the file ends before them.
+bool read_at(int descriptor, std::int64_t position, std::span<std::byte> bytes);
+bool write_at(int descriptor, std::int64_t position, std::string_view bytes);
 
 // Readers see the old file or the whole new one, whenever the writer is killed.
 void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);

@@ -72,6 +72,31 @@ TEST(Checkpoint, EachChangedByteLoadsOrIsRefused) {
   EXPECT_GT(refused, 200U);
 }
 
+TEST(Checkpoint, WeightsWithinLimitsAreRecordedAndRebound) {
+  const TemporaryFolder folder;
+  const Weight matrix = wavy({32, 32}, "int4");
+  const Weight stack = wavy({8, 32, 32}, "int4");
+  save(folder.path() / "w", {{"matrix", matrix}, {"stack", stack}});
+  const Tensors moving = load(folder.path() / "w", "cpu", {.memory = stack.nbytes() / 2});
+  EXPECT_EQ(std::get<Weight>(moving.at("stack")).tier(), Tier::disk);
+
+  std::vector<std::vector<float>> rows(5, std::vector<float>(32));
+  rows[1] = values_of(wavy({1, 32}, "int8"));
+  const auto row = [&](int i) { return ArrayView{rows[i].data(), DType::float32, {1, 32}}; };
+  std::int32_t id = 5;
+  const auto layers = [&](int x, const Weight& first, const Weight& second, int y) {
+    matmul(row(x), first, row(2));
+    experts(row(2), second, {&id, DType::int32, {1, 1}}, {rows[y].data(), DType::float32, {1, 1, 32}});
+  };
+  const Commands commands = Commands::record(
+      "cpu", [&] { layers(0, std::get<Weight>(moving.at("matrix")), std::get<Weight>(moving.at("stack")), 3); });
+  trace(folder.path() / "trace.json", [&] { commands.submit({.bind = {{row(0), row(1)}}}).wait(); });
+  layers(1, matrix, stack, 4);
+  EXPECT_EQ(rows[3], rows[4]);
+  EXPECT_NE(rows[3], rows[0]);
+  EXPECT_NE(read_file(folder.path() / "trace.json", 1 << 20).find("stack[5]"), std::string::npos);
+}
+
 TEST(Experts, AOneHotXPicksColumns) {
   const Weight w = wavy({3, 20, 32}, "int4");
   const std::vector<float> values = values_of(w);

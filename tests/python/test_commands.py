@@ -204,9 +204,11 @@ def test_the_timeline(tmp_path):
         bl.matmul(halves(0), weight())
     with bl.trace(tmp_path / "trace.json"):
         commands.submit().wait()
-    span, track = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    track, span = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert (span["ph"], span["name"], track["args"]["name"]) == ("X", "matmul 2 x [64, 64]", "cpu queue")
     assert span["dur"] > 0 and span["tid"] == track["tid"]
+    with pytest.raises(OSError, match="cannot write"), bl.trace(tmp_path / "absent/trace.json"):
+        pytest.fail("the block must not run")
 
 
 def test_a_forked_child_has_its_own_queue_and_exit_waits():

@@ -1,10 +1,12 @@
 import json
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import bitlathe as bl
 import numpy as np
 import pytest
+from checkpoint_files import gguf_bytes
 from reference import random_x
 from test_tiers import SIDE, layers_of, save_layers, through, tiers_of
 
@@ -19,7 +21,7 @@ class Files(BaseHTTPRequestHandler):
             self.server.ended.wait()
             return
         if fault == "fails" or not path.is_file():
-            self.send_error(503 if fault else 404)
+            self.send_error(503 if fault else self.server.absence)
             return
         data = path.read_bytes()
         if wanted and fault != "ignores ranges":
@@ -40,7 +42,7 @@ class Files(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as own:
-        own.folder, own.faults, own.ended = tmp_path, [], threading.Event()
+        own.folder, own.faults, own.ended, own.absence = tmp_path, [], threading.Event(), 404
         own.url = f"http://127.0.0.1:{own.server_port}"
         threading.Thread(target=own.serve_forever, args=[0.01]).start()
         yield own
@@ -66,7 +68,9 @@ def test_a_read_is_retried_and_then_reported(server, monkeypatch, fault, words):
         through(weights, x)
 
 
-def test_shards_and_what_is_not_there(server):
+@pytest.mark.parametrize("absence", [400, 401, 403, 404])
+def test_shards_and_what_is_not_there(server, absence):
+    server.absence = absence
     for name in "ab":
         bl.save(server.folder / f"{name}.safetensors", {name: np.full(5000, ord(name))})
     index = server.folder / "model.safetensors.index.json"
@@ -74,12 +78,34 @@ def test_shards_and_what_is_not_there(server):
     for url in (server.url, f"file://{server.folder}/"):
         assert {name: set(array) for name, array in bl.load(url).items()} == {"a": {97}, "b": {98}}
     (server.folder / "b.safetensors").write_bytes(b"too short to be right")
-    for name, words in [("", f"{server.url}/b.safetensors' has 21"), ("c", "has no model"), ("c.gguf", "download it")]:
+    for name, words in [("", f"{server.url}/b.safetensors' has 21"), ("c", "has no model"), ("c.gguf", "no c.gguf")]:
         with pytest.raises(bl.Error, match=words):
             bl.load(f"{server.url}/{name}")
     index.write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
     with pytest.raises(ValueError, match="no file beside it"):
         bl.load(server.url)
+
+
+def test_gguf_in_shards_with_a_long_header(server):
+    key = struct.pack("<Q5sIQ", 5, b"notes", 8, 300_000) + bytes(300_000)
+    for i in (1, 2):
+        tensors = {f"{i}.weight": (8, (1, 32), np.float16(i).tobytes() + bytes(range(32)))}
+        (path := server.folder / f"m-0000{i}-of-00002.gguf").write_bytes(gguf_bytes(tensors, key, 1))
+    url = f"{server.url}/m-00001-of-00002.gguf"
+    weights = bl.load(url, memory_limit=bl.load(path)["1"].nbytes, disk_limit=0)
+    assert {name: (w.tier, w.dequantize()[0, 3]) for name, w in weights.items()} == {
+        "1": ("source", 3),
+        "2": ("source", 6),
+    }
+    for content, words in [(path.read_bytes()[:200_000], "truncated"), (b"<html>" * 99, "not start with GGUF")]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"{server.url}/m-00002.*{words}"):
+            bl.load(url)
+    path.unlink()
+    with pytest.raises(OSError, match="m-00002-of-00002.gguf' is missing"):
+        bl.load(url)
+    with pytest.raises(ValueError, match="a whole path"):
+        bl.load("file://m.gguf")
 
 
 def test_a_model_of_transformers(server):

@@ -1,3 +1,5 @@
+import itertools
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,6 +68,21 @@ def test_each_tier_gives_the_same_bits(tmp_path, where, sparse, limits, tiers):
     counters = weights["layers.0"].tier_counters()
     assert counters["device"]["bytes"] <= limit and all(counters[tier]["reads"] for tier in tiers)
     assert sum(counter["weights"] for counter in counters.values()) == COUNT
+
+
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_the_timeline_shows_each_load_before_its_use(model, tmp_path, where):
+    weights = bl.load(model, need(where), memory_limit=layers_of(model, 4), host_limit="1MB")
+    with bl.trace(tmp_path / "trace.json"):
+        to_host(through(weights, on(where, random_x((1, SIDE), "float16"))))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["tid"]: event["args"]["name"].split(" ", 1)[1] for event in events if event["ph"] == "M"}
+    spans = sorted((e["tid"], e["ts"], e["ts"] + e["dur"], e["name"]) for e in events if e["ph"] == "X")
+    assert all(a[0] != b[0] or a[2] <= b[1] + 1e-3 for a, b in itertools.pairwise(spans))
+    uses = {name: start for row, start, _, name in spans if tracks[row] == "using weights"}
+    loads = {name: end for row, _, end, name in reversed(spans) if tracks[row] == "from pinned"}
+    assert sorted(uses, key=uses.get) == [f"layers.{i}" for i in range(COUNT)]
+    assert len(loads) == COUNT - 2 and all(end <= uses[name] + 50 for name, end in loads.items())
 
 
 def test_with_room_for_one_layer_all_else_that_a_weight_does_works(model, tmp_path):

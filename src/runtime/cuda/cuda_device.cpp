@@ -199,9 +199,10 @@ class CudaDevice final : public Device {
     return status != 0;
   }
 
-  [[nodiscard]] std::string bus_address() const override {
+  [[nodiscard]] std::string sysfs_folder() const override {
     std::array<char, 32> letters{};
-    return driver().bus_address.unchecked(letters.data(), letters.size(), device_) == 0 ? letters.data() : "";
+    if (driver().bus_address.unchecked(letters.data(), letters.size(), device_) != 0) return {};
+    return "/sys/bus/pci/devices/" + normalized(letters.data());
   }
 
   Buffer allocate_pinned(std::int64_t size) override {
@@ -243,6 +244,15 @@ class CudaDevice final : public Device {
     driver().await_event(stream, mark.get(), 0);
   }
 
+  Moment moment(Stream stream) override {
+    const Entered entered(context_);
+    return [this, earlier = reading(), event = timed_event(stream)] {
+      const Entered again(context_);
+      driver().finish_event(event.get());
+      return earlier.time + std::chrono::duration_cast<Clock::duration>(between(earlier.event, event));
+    };
+  }
+
   Stream thread_stream() override { return std::bit_cast<Stream>(per_thread_stream); }
 
   void synchronize(Stream stream) override {
@@ -265,17 +275,13 @@ class CudaDevice final : public Device {
     const Entered entered(context_);
     const Driver& api = driver();
     const Buffer stream = made(api.create_stream, api.destroy_stream, 0U);
-    const Buffer before = made(api.create_event, api.destroy_event, 0U);
-    const Buffer after = made(api.create_event, api.destroy_event, 0U);
     const Buffer instance = captured(enqueue, stream.get());
     api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
-    api.record_event(before.get(), stream.get());
+    const Buffer before = timed_event(stream.get());
     api.launch_graph(instance.get(), stream.get());
-    api.record_event(after.get(), stream.get());
+    const Buffer after = timed_event(stream.get());
     api.synchronize(stream.get());
-    float milliseconds = 0;
-    api.elapsed(&milliseconds, before.get(), after.get());
-    return milliseconds / 1e3;
+    return between(before, after).count();
   }
 
  private:
@@ -284,6 +290,36 @@ class CudaDevice final : public Device {
     std::once_flag made = {};
     Handle handle = nullptr;
   };
+
+  // An event, and the host's time for it.
+  struct Reading {
+    Buffer event;
+    Clock::time_point time;
+  };
+
+  // A recent one, as the clocks drift and the driver gives a difference in single precision.
+  Reading reading() {
+    const std::scoped_lock lock(mutex_);
+    if (!reading_.event || Clock::now() - reading_.time > std::chrono::seconds(1)) {
+      const Buffer idle = new_stream(true);
+      reading_.event = timed_event(idle.get());
+      driver().finish_event(reading_.event.get());
+      reading_.time = Clock::now();
+    }
+    return reading_;
+  }
+
+  static Buffer timed_event(Stream stream) {
+    Buffer event = made(driver().create_event, driver().destroy_event, 0U);
+    driver().record_event(event.get(), stream);
+    return event;
+  }
+
+  static Seconds between(const Buffer& before, const Buffer& after) {
+    float milliseconds = 0;
+    driver().elapsed(&milliseconds, before.get(), after.get());
+    return Seconds(milliseconds / 1e3);
+  }
 
   void* take(Pool& pool, std::int64_t size, Stream stream) {
     std::call_once(pool.made, [&] {
@@ -369,6 +405,7 @@ class CudaDevice final : public Device {
   Pool tight_pool_{0};
   std::mutex mutex_;
   std::vector<void*> idle_pinned_;
+  Reading reading_;
 };
 
 }  // namespace

@@ -21,16 +21,19 @@ double turn_of(const Job& job) {
 
 }  // namespace
 
-void Job::hurry(int least_priority, Clock::time_point latest) {
+bool Job::hurry(int least_priority, Clock::time_point latest) {
+  bool has_risen = false;
   for (std::vector<Job*> waited_for{this}; !waited_for.empty();) {
     Job& job = *waited_for.back();
     waited_for.pop_back();
     if (job.done || (job.priority >= least_priority && job.deadline <= latest)) continue;
+    has_risen = true;
     job.priority = std::max(job.priority, least_priority);
     job.deadline = std::min(job.deadline, latest);
     for (const auto* earlier : {&job.needs, &job.follows})
       std::ranges::transform(*earlier, std::back_inserter(waited_for), [](const auto& one) { return one.get(); });
   }
+  return has_risen;
 }
 
 Ranking::Ranking(Clock::time_point now, double backlog)

@@ -5,7 +5,6 @@
 #include <exception>
 
 #include "runtime/queue/script.hpp"
-#include "runtime/timeline.hpp"
 
 namespace bitlathe::queue {
 
@@ -40,8 +39,8 @@ struct Job {
   Clock::time_point ended;
   std::atomic<bool> done = false;
 
-  // Raises its rank, and that of all that it waits for.
-  void hurry(int least_priority, Clock::time_point latest);
+  // Raises its rank, and that of all that it waits for. False if it had that rank already.
+  bool hurry(int least_priority, Clock::time_point latest);
 };
 
 // Orders the jobs of one device at one moment.

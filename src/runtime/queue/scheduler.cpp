@@ -14,6 +14,7 @@
 
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/numa.hpp"
+#include "runtime/timeline.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::queue {
@@ -75,11 +76,13 @@ class Queue {
         if (earlier->script == job->script) break;  // which follows the rest
       }
     }
+    bool has_hurried = false;
     for (const auto* list : {&job->needs, &job->follows}) {
-      for (const std::shared_ptr<Job>& earlier : *list) earlier->hurry(job->priority, job->deadline);
+      for (const std::shared_ptr<Job>& earlier : *list) has_hurried |= earlier->hurry(job->priority, job->deadline);
     }
+    if (has_hurried) alert_others();
     jobs_.push_back(job);
-    for (const auto& [engine, queue] : scheduler().queues) queue->stale_ = queue->interruption_.wanted = true;
+    stale_ = interruption_.wanted = true;
   }
 
   void wake() { woken_.notify_one(); }
@@ -95,24 +98,30 @@ class Queue {
   struct Flight {
     Job* job;
     Mark end;
-    const Slice* slice;
-    Clock::time_point began;
   };
 
   // Only the thread that drives touches one.
   struct Lane {
     Buffer stream;
     std::deque<Flight> flights;
-    Clock::time_point free_since;
   };
 
   [[noreturn]] void serve() {
-    run_near(engine_->bus_address());
+    run_near(engine_->sysfs_folder());
     for (;; std::this_thread::yield()) {
       drive(false);
       if (stale_ || in_flight_ > 0) continue;
       Lock lock = lock_scheduler();
       woken_.wait(lock, [&] { return stale_ || in_flight_ > 0; });
+    }
+  }
+
+  // Has the other devices' queues choose again.
+  void alert_others() const {
+    for (const auto& [engine, queue] : scheduler().queues) {
+      if (queue == this || queue->jobs_.empty()) continue;
+      queue->stale_ = queue->interruption_.wanted = true;
+      queue->wake();
     }
   }
 
@@ -126,9 +135,6 @@ class Queue {
         } catch (...) {
           failure = std::current_exception();
         }
-        timeline::add(engine_->label, &lane == lanes_.data() ? "queue" : "urgent queue", flight.slice->name,
-                      std::max(flight.began, lane.free_since));
-        lane.free_since = Clock::now();
         const Lock lock = lock_scheduler();
         if (!flight.job->failure) flight.job->failure = failure;
         --flight.job->flights;
@@ -174,9 +180,7 @@ class Queue {
     }
     if (std::erase_if(jobs_, is_done) == 0) return ready;
     scheduler().finished.notify_all();
-    for (const auto& [engine, queue] : scheduler().queues) {
-      if (queue != this && !queue->jobs_.empty()) queue->stale_ = queue->interruption_.wanted = true, queue->wake();
-    }
+    alert_others();
     return ready;
   }
 
@@ -190,7 +194,17 @@ class Queue {
     return lane.flights.size() < most_flights ? &lane : nullptr;
   }
 
-  // Starts one slice. False if none can start, or if the turn is that of a slice which is paused.
+  // Gives `job` the turn. False if it has a paused slice to go on with, which happens when the slices that paused it
+  // have returned.
+  bool grant_turn(std::span<Job* const> ready, Job& job, Clock::time_point now) {
+    interruption_.due = Job::never;
+    if (job.running && &job != innermost_) return false;
+    charge(ready, job, now);
+    if (job.turn_ends > now) interruption_.due = job.turn_ends;
+    return !job.running;
+  }
+
+  // Starts one slice, if one can start.
   bool take_turn(bool is_passing_by) {
     std::vector<std::shared_ptr<const void>> dropped;
     Lock lock = lock_scheduler();
@@ -204,12 +218,12 @@ class Queue {
     Job& job = ranking.choose(ready);
     Lane* lane = lane_for(job, ranking);
     if (lane == nullptr) return false;
-    if (is_passing_by && !job.script->slices[job.next].is_graph) return stale_ = true, wake(), false;
-    interruption_.due = Job::never;
-    if (job.running && &job != innermost_) return false;  // its turn comes when those that paused it have ended
-    charge(ready, job, now);
-    if (job.turn_ends > now) interruption_.due = job.turn_ends;
-    if (job.running) return false;
+    if (is_passing_by && !job.script->slices[job.next].is_graph) {  // which is for the queue's own thread
+      stale_ = true;
+      wake();
+      return false;
+    }
+    if (!grant_turn(ready, job, now)) return false;
     start(job, *lane, lock);
     return true;
   }
@@ -220,7 +234,8 @@ class Queue {
     for (const std::shared_ptr<Job>& earlier : job.follows) {
       if (earlier->engine == engine_ && earlier->stream != stream) marks.push_back(earlier->last);
     }
-    Flight flight{&job, {}, &job.script->slices[job.next], Clock::now()};
+    const Slice& slice = job.script->slices[job.next];
+    Flight flight{&job, {}};
     job.running = true;
     const Job* paused_by_it = std::exchange(innermost_, &job);
     lock.unlock();
@@ -234,17 +249,18 @@ class Queue {
     };
     attempt([&] {
       for (const Mark& mark : marks) engine_->follow(stream, mark);
-      const cpu::Interruptible paused(flight.slice->may_pause ? &interruption_ : nullptr);
-      flight.slice->run(stream);
+      const cpu::Interruptible paused(slice.may_pause ? &interruption_ : nullptr);
+      timeline::Span span(*engine_, stream);
+      slice.run(stream);
+      span.end(&lane == lanes_.data() ? "queue" : "urgent queue", slice.name);
     });
     attempt([&] { flight.end = engine_->mark(stream); });  // even of a part, which may still be running
-    if (!flight.end) timeline::add(engine_->label, "queue", flight.slice->name, flight.began);
     lock = lock_scheduler();
     job.running = false;
     innermost_ = paused_by_it;
     job.turn_ends = {};
     job.failure = failure;
-    job.left -= flight.slice->seconds;
+    job.left -= slice.seconds;
     ++job.next;
     if (!flight.end) return;
     std::tie(job.last, job.stream) = std::pair(flight.end, stream);

@@ -71,7 +71,7 @@ void run_in_waves(const Part& part) {
 
 Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds) {
   const auto part = std::make_shared<Part>(Part{std::move(dispatches), {}});
-  part->needs = dependencies(part->dispatches);
+  if (engine.is_host() || engine.has_streams()) part->needs = dependencies(part->dispatches);
   const Dispatch& first = part->dispatches[0];
   const std::size_t others = part->dispatches.size() - 1;
   Slice slice{others > 0 ? text("{} and {} more", first.name, others) : first.name, seconds,

@@ -11,24 +11,13 @@
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/numa.hpp"
 #include "support/error.hpp"
+#include "support/files.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe::tiers {
 namespace {
 
 constexpr std::int64_t chunk_size = 1 << 20;
-
-// Calls pread or pwrite until all is done. False, with errno, if it cannot be.
-template <typename Transfer, typename Letter>
-bool transfer_all(const Transfer& transfer, int file, Letter* bytes, std::int64_t size, std::int64_t position) {
-  for (std::int64_t done = 0; done < size;) {
-    const ssize_t count = transfer(file, bytes + done, size - done, position + done);
-    if (count == 0) errno = EIO;
-    if (count <= 0 && errno != EINTR) return false;
-    done += std::max<ssize_t>(count, 0);
-  }
-  return true;
-}
 
 std::string last_cause() { return std::generic_category().message(errno); }
 
@@ -82,7 +71,7 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
   }
   std::int64_t end = file_size_;
   read_chunks(bytes, size, [&](const std::string& chunk) {
-    if (!transfer_all(pwrite, file_, chunk.data(), std::ssize(chunk), end)) throw failure();
+    if (!write_at(file_, end, chunk)) throw failure();
     return end += std::ssize(chunk), true;
   });
   return {.tier = Tier::disk, .size = size, .position = std::exchange(file_size_, end)};
@@ -91,7 +80,7 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
 Copy Backing::keep(const void* bytes, std::int64_t size, bool is_scarce) {
   Copy copy = is_scarce && host_room_ > 0 ? compressed(bytes, size) : Copy();
   if (copy.tier == Tier::source && size <= host_room_) {
-    const MemoryNear near(engine_->bus_address());
+    const MemoryNear near(engine_->sysfs_folder());
     copy = {Tier::pinned, size, engine_->allocate_pinned(size)};
     engine_->download(copy.pinned.get(), bytes, size, engine_->thread_stream());
   }
@@ -117,7 +106,7 @@ void Backing::restore(const Copy& copy, void* to, std::int64_t size, Stream stre
       const std::string& frame = copy.frames[chunk];
       if (std::cmp_not_equal(ZSTD_decompress(bytes, count, frame.data(), frame.size()), count))
         throw system_error("a weight could not be decompressed");
-    } else if (!transfer_all(pread, file_, bytes, count, copy.position + start)) {
+    } else if (!read_at(file_, copy.position + start, std::as_writable_bytes(std::span(bytes, count)))) {
       throw system_error("cannot read a weight back from the disk: {}", last_cause());
     }
     if (!engine_->is_host()) engine_->upload(place, bytes, count, engine_->thread_stream());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
 #include "runtime/tiers/store.hpp"
 #include "support/environment.hpp"
@@ -13,8 +12,8 @@ namespace {
 
 constexpr double half_life = 4;  // in cycles through all blocks
 
-// In a cycle all are about as hot, and then none may displace another.
-bool is_much_hotter(double heat, double other) { return heat > 2 * other + 2; }
+// In a cycle all are used alike, and then none may displace another.
+bool are_many_more(double uses, double others) { return uses > 2 * others + 2; }
 
 }  // namespace
 
@@ -41,7 +40,12 @@ Buffer Store::copy_of(const Buffer& bytes, std::int64_t size, Stream stream) con
   return copy;
 }
 
-std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t size) {
+bool Store::must_stream(std::int64_t more) {
+  const Lock lock = locked();
+  return streams_ = streams_ || resident_ + more > room();
+}
+
+std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t size, bool is_expert) {
   if (size > budget_.memory) {
     throw value_error("memory_limit is {} bytes, which is smaller than one layer: '{}' takes {}", budget_.memory, name,
                       size);
@@ -49,10 +53,10 @@ std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t
   Lock lock = locked();
   largest_ = std::max(largest_, size);
   Block* before = blocks_.empty() ? nullptr : &blocks_.back();
-  Block& block = blocks_.emplace_back(Block{this, std::move(name), size, std::move(bytes)});
+  Block& block = blocks_.emplace_back(Block{this, std::move(name), size, is_expert});
   block.next = &blocks_.front();
   if (before != nullptr) before->next = &block;
-  resident_ += size;
+  move_in(block, std::move(bytes));
   streams_ = streams_ || resident_ > room();
   const std::int64_t expected_room = room() - slot_count() * std::max<std::int64_t>(budget_.largest - largest_, 0);
   credit_ += static_cast<double>(size) * static_cast<double>(expected_room) / static_cast<double>(budget_.total + 1);
@@ -68,6 +72,11 @@ std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t
 
 bool Store::settle() {
   const Lock lock = locked();
+  if (const std::int64_t passage = slot_count() * largest_; budget_.arrays + passage > budget_.memory) {
+    warn(text(
+        "memory_limit is {} bytes, but tensors that are not quantized cannot move and take {}, and the rest needs {}",
+        budget_.memory, budget_.arrays, passage));
+  }
   if (!streams_ || blocks_.empty()) return false;
   for (auto block = blocks_.rbegin(); resident_ > room(); ++block) {
     if (block->home) demote(*block);
@@ -78,47 +87,61 @@ bool Store::settle() {
   return true;
 }
 
-double Store::heat_of(const Block& block) const {
-  return block.heat *
-         std::exp2(static_cast<double>(block.last_use - uses_) / half_life / static_cast<double>(blocks_.size()));
+double Store::half_lives() const {
+  return static_cast<double>(uses_) / half_life / static_cast<double>(blocks_.size());
+}
+
+double Store::recent_uses(const Block& block) const { return std::exp2(block.rank.heat - half_lives()); }
+
+void Store::set_rank(Block& block, const Block::Rank& rank) {
+  if (residents_.erase({block.rank, &block}) > 0) residents_.emplace(rank, &block);
+  pinned_ += (static_cast<int>(rank.is_pinned) - static_cast<int>(block.rank.is_pinned)) * block.size;
+  block.rank = rank;
 }
 
 void Store::note_use(Block& block) {
-  block.heat = heat_of(block) + 1;
-  block.last_use = ++uses_;
-  if (latest_ != nullptr) latest_->next = &block;
-  latest_ = &block;
+  ++uses_;
+  set_rank(block, {block.rank.is_pinned, block.rank.priority, half_lives() + std::log2(recent_uses(block) + 1)});
   if (!block.home) return;
   ++reads_[0].reads;
   reads_[0].bytes_read += block.size;
 }
 
+void Store::move_in(Block& block, Buffer home) {
+  block.home = std::move(home);
+  residents_.emplace(block.rank, &block);
+  resident_ += block.size;
+}
+
 // Freeing a GPU's memory waits for the kernels that still read it.
+void Store::move_out(Block& block) {
+  block.home = nullptr;
+  if (residents_.erase({block.rank, &block}) > 0) resident_ -= block.size;
+}
+
 void Store::demote(Block& block) {
   const bool is_scarce = budget_.total - room() > budget_.host;
   if (block.copy.tier == Tier::source) block.copy = backing_.keep(block.home.get(), block.size, is_scarce);
-  block.home = nullptr;
-  resident_ -= block.size;
+  move_out(block);
 }
 
 // The block is in a slot, and only the caller holds it.
 void Store::promote_if_due(Block& block, Stream stream) {
-  const auto rank = [](const Block& one) { return std::pair(one.is_pinned, one.priority); };
-  std::vector<Block*> weaker;
-  for (Block& other : blocks_) {
-    if (!other.home || other.holders > 0 || other.is_pinned || rank(other) > rank(block)) continue;
-    if (rank(other) < rank(block) || is_much_hotter(heat_of(block), heat_of(other))) weaker.push_back(&other);
+  const auto displaces = [&](const Block& other) {
+    if (block.rank.is_pinned || other.rank.is_pinned) return !other.rank.is_pinned;
+    if (block.rank.priority != other.rank.priority) return block.rank.priority > other.rank.priority;
+    return are_many_more(recent_uses(block), recent_uses(other));
+  };
+  std::vector<Block*> displaced;
+  std::int64_t free = room() - resident_;
+  for (auto weakest = residents_.begin(); free < block.size; ++weakest) {
+    if (weakest == residents_.end() || !displaces(*weakest->second)) return;
+    if (weakest->second->holders == 0) free += displaced.emplace_back(weakest->second)->size;
   }
-  std::ranges::sort(weaker, {}, [&](const Block* one) { return std::pair(one->priority, heat_of(*one)); });
-  std::size_t count = 0;
-  for (std::int64_t free = room() - resident_; free < block.size; free += weaker[count++]->size) {
-    if (count == weaker.size()) return;
-  }
-  for (Block* other : std::span(weaker).first(count)) demote(*other);
-  block.home = copy_of(block.slot->memory, block.size, stream);
-  resident_ += block.size;
+  for (Block* other : displaced) demote(*other);
+  move_in(block, copy_of(block.slot->memory, block.size, stream));
   std::exchange(block.slot, nullptr)->block = nullptr;
-  log(text("'{}' is now resident, in the place of {} others", block.name, count));
+  log(text("'{}' is now resident, in the place of {} others", block.name, displaced.size()));
 }
 
 void Store::forget(Block& block) {
@@ -126,7 +149,8 @@ void Store::forget(Block& block) {
   Lock lock(mutex_);
   changed_->wait(lock, [&] { return block.slot == nullptr || !block.slot->is_loading; });
   if (block.slot != nullptr) std::exchange(block.slot, nullptr)->block = nullptr;
-  if (std::exchange(block.home, nullptr)) resident_ -= block.size;
+  move_out(block);
+  set_rank(block, {});
   if (block.copy.tier == Tier::pinned && stream_) try {
       engine_->synchronize(stream_.get());
     } catch (const Error& error) {
@@ -136,27 +160,31 @@ void Store::forget(Block& block) {
   block.size = 0;
 }
 
-void Store::pin(Block& block, bool is_pinned) {
+void Store::pin(Blocks blocks, bool is_pinned) {
   const Lock lock = locked();
-  std::int64_t pinned = block.size;
-  for (const Block& other : blocks_) pinned += other.is_pinned && &other != &block ? other.size : 0;
+  std::int64_t pinned = pinned_;
+  for (const std::shared_ptr<Block>& block : blocks) pinned += block->rank.is_pinned ? 0 : block->size;
   if (is_pinned && pinned > room()) {
     throw value_error(
-        "'{}' cannot be pinned: that would pin {} bytes, and memory_limit leaves {} beside the space that the others "
+        "'{}' cannot be pinned{}: that would pin {} bytes, and memory_limit leaves {} beside the space that the others "
         "pass through",
-        block.name, pinned, room());
+        blocks[0]->name, blocks.size() > 1 ? " with the rest of its stack" : "", pinned, room());
   }
-  block.is_pinned = is_pinned;
+  for (const std::shared_ptr<Block>& block : blocks)
+    set_rank(*block, {is_pinned, block->rank.priority, block->rank.heat});
 }
 
-void Store::prioritize(Block& block, int priority) {
+void Store::prioritize(Blocks blocks, int priority) {
   const Lock lock = locked();
-  block.priority = priority;
+  for (const std::shared_ptr<Block>& block : blocks)
+    set_rank(*block, {block->rank.is_pinned, priority, block->rank.heat});
 }
 
-Tier Store::tier_of(const Block& block) {
+Tier Store::tier_of(Blocks blocks) {
   const Lock lock = locked();
-  return block.home ? Tier::device : block.copy.tier;
+  Tier slowest = Tier::device;
+  for (const std::shared_ptr<Block>& block : blocks) slowest = std::max(slowest, block->tier());
+  return slowest;
 }
 
 TierCounters Store::counters() {
@@ -165,7 +193,7 @@ TierCounters Store::counters() {
   all[0].bytes = resident_ + std::ssize(slots_) * largest_;
   for (const Block& block : blocks_) {
     if (block.size == 0) continue;
-    ++all.at(static_cast<int>(block.home ? Tier::device : block.copy.tier)).weights;
+    ++all.at(static_cast<int>(block.tier())).weights;
     all.at(static_cast<int>(block.copy.tier)).bytes += block.copy.size;
   }
   return all;

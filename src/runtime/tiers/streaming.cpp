@@ -34,12 +34,12 @@ void Store::load(Block& block, Slot& slot, const Owner* owner, Lock& lock) {
   if (slot.block != nullptr) slot.block->slot = nullptr;
   std::tie(slot.block, block.slot, slot.is_loading, slot.touched) = std::tuple(&block, &slot, true, ++touches_);
   const Tier tier = block.copy.tier;
-  const Clock::time_point began = Clock::now();
   std::exception_ptr failure;
   lock.unlock();
   try {
     for (const Mark& mark : slot.readers) engine_->follow(stream_.get(), mark);
     slot.readers.clear();
+    timeline::Span span(*engine_, stream_.get());
     if (tier == Tier::source) {
       engine_->synchronize(stream_.get());
       owner->place(slot.memory.get());
@@ -47,8 +47,8 @@ void Store::load(Block& block, Slot& slot, const Owner* owner, Lock& lock) {
     } else {
       backing_.restore(block.copy, slot.memory.get(), block.size, stream_.get());
     }
+    span.end(text("from {}", name_of(tier)), block.name);
     slot.loaded = engine_->mark(stream_.get());
-    timeline::add(engine_->label, text("from {}", name_of(tier)), block.name, began);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -64,6 +64,35 @@ void Store::load(Block& block, Slot& slot, const Owner* owner, Lock& lock) {
   counter.bytes_read += block.size;
 }
 
+void Store::note_order(Block& block) {
+  if (latest_ != nullptr) latest_->next = &block;
+  latest_ = &block;
+  routed_.clear();
+}
+
+void Store::expect(Blocks stack, std::span<const std::int64_t> experts) {
+  Lock lock = locked();
+  note_order(*stack[0]);
+  for (const std::int64_t expert : experts) {
+    if (!stack[expert]->home) routed_.push_back(stack[expert].get());
+  }
+  prefetch(lock);
+}
+
+// The next that are not resident, up to one for each slot. Nothing is known beyond a stack whose call is yet to come.
+std::vector<Block*> Store::coming() const {
+  std::vector<Block*> found;
+  const auto has_room_after = [&](Block* block) {
+    if (!block->home && block->size > 0) found.push_back(block);
+    return found.size() < slots_.size();
+  };
+  if (!std::ranges::all_of(routed_, has_room_after) || latest_ == nullptr) return found;
+  Block* block = latest_->next;
+  for (std::size_t step = 0; step < blocks_.size() && !block->is_expert && has_room_after(block); ++step)
+    block = block->next;
+  return found;
+}
+
 // The one that has been left alone longest.
 Slot* Store::idle_slot(std::span<Block* const> spared) {
   Slot* best = nullptr;
@@ -77,26 +106,19 @@ Slot* Store::idle_slot(std::span<Block* const> spared) {
 
 // Loads the first of the coming blocks that is in no slot. Only a copy that is merely queued is worth a caller's time.
 bool Store::prefetch_one(bool is_mover, Lock& lock) try {
-  std::vector<Block*> coming;
-  Block* block = latest_;
-  for (std::size_t step = 0; block != nullptr && step < blocks_.size() && coming.size() < slots_.size(); ++step) {
-    block = block->next;
-    if (block->home || block->size == 0) continue;
-    if (block->slot != nullptr) {
-      coming.push_back(block);
-      continue;
-    }
-    Slot* slot = idle_slot(coming);
-    if (slot == nullptr || block->copy.tier == Tier::source) return false;
-    if (!is_mover && !(block->copy.tier == Tier::pinned && engine_->has_streams())) {
-      may_prefetch_ = true;
-      changed_->notify_all();
-      return false;
-    }
-    load(*block, *slot, nullptr, lock);
-    return true;
+  const std::vector<Block*> next = coming();
+  const auto absent = std::ranges::find(next, nullptr, &Block::slot);
+  if (absent == next.end()) return false;
+  Block& block = **absent;
+  Slot* slot = idle_slot({next.begin(), absent});
+  if (slot == nullptr || block.copy.tier == Tier::source) return false;
+  if (!is_mover && !(block.copy.tier == Tier::pinned && engine_->has_streams())) {
+    may_prefetch_ = true;
+    changed_->notify_all();
+    return false;
   }
-  return false;
+  load(block, *slot, nullptr, lock);
+  return true;
 } catch (const std::exception& error) {  // whoever needs the block will meet it again
   log(error.what());
   return false;
@@ -108,30 +130,37 @@ void Store::prefetch(Lock& lock) {
 }
 
 void Store::move_in_background() {
-  run_near(engine_->bus_address());
+  run_near(engine_->sysfs_folder());
   for (Lock lock(mutex_); !is_ending_;) {
     may_prefetch_ = false;
     if (!prefetch_one(true, lock)) changed_->wait(lock, [&] { return may_prefetch_ || is_ending_; });
   }
 }
 
-void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use) {
+void Store::refuse_capture(const Block& block, Stream stream) const {
   if (engine_->is_capturing(stream))
     throw value_error("'{}' moves, as it has a memory_limit, so it cannot be part of a CUDA graph", block.name);
+}
+
+void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use) {
+  refuse_capture(block, stream);
   Lock lock = locked();
-  const Clock::time_point began = Clock::now();
-  bool has_waited = false;
+  timeline::Span waiting(*engine_, stream);
   ++block.holders;  // so that once it is in a slot, it stays
   try {
-    for (; !block.home && (block.slot == nullptr || block.slot->is_loading); has_waited = true) {
+    while (!block.home && (block.slot == nullptr || block.slot->is_loading)) {
       Slot* slot = block.slot == nullptr ? idle_slot({}) : nullptr;
       slot != nullptr ? load(block, *slot, &owner, lock) : changed_->wait(lock);
     }
-    if (has_waited) timeline::add(engine_->label, "waiting for weights", block.name, began);
-    if (is_use) note_use(block);
+    if (is_use) {
+      note_use(block);
+      block.is_expert ? static_cast<void>(std::erase(routed_, &block)) : note_order(block);
+      used_ = &block;
+    }
     if (!block.home) {
       block.slot->touched = ++touches_;
       engine_->follow(stream, block.slot->loaded);
+      waiting.end("waiting for weights", block.name);
       if (block.holders == 1) promote_if_due(block, stream);
     }
     owner.place(block.home ? block.home.get() : block.slot->memory.get());
@@ -153,7 +182,7 @@ void Store::release(Block& block, Stream stream) noexcept {
     }
   --block.holders;
   changed_->notify_all();
-  if (&block == latest_) prefetch(lock);
+  if (&block == used_) prefetch(lock);
 }
 
 }  // namespace bitlathe::tiers

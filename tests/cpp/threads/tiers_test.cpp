@@ -16,14 +16,14 @@ constexpr int block_count = 16;
 // Block i is full of the byte i. Six fit: four resident, and two on their way.
 class Stored {
  public:
-  Stored(Engine& engine, std::int64_t host, std::int64_t disk)
+  Stored(Engine& engine, std::int64_t host, std::int64_t disk, bool are_experts = false)
       : store(std::make_shared<Store>(
             engine, Store::Budget{6 * block_size, host, disk, 0, block_count * block_size, block_size},
             [] { return std::filesystem::temp_directory_path().string(); })) {
     for (int i = 0; i < block_count; ++i) {
       const Buffer bytes = engine.allocate(block_size);
       std::memset(bytes.get(), i, block_size);
-      blocks.push_back(store->adopt(std::to_string(i), bytes, block_size));
+      blocks.push_back(store->adopt(std::to_string(i), bytes, block_size, are_experts));
     }
     EXPECT_TRUE(store->settle());
   }
@@ -55,7 +55,7 @@ TEST(Tiers, ThreadsGetTheRightBytesFromEachTier) {
         std::mt19937 random(seed);
         for (int turn = 0; turn < 300; ++turn) {
           const int i = static_cast<int>(random() % (turn < 150 ? block_count : 3));
-          if (turn % 50 == 0) stored.store->prioritize(*stored.blocks[i], turn / 50 % 2);
+          if (turn % 50 == 0) stored.store->prioritize({&stored.blocks[i], 1}, turn / 50 % 2);
           stored.use(i);
         }
       });
@@ -78,9 +78,30 @@ TEST(Tiers, ACycleKeepsItsResidentPartAndAHotBlockJoinsIt) {
   const std::int64_t before = stored.store->counters()[0].reads;
   stored.cycle(10);
   EXPECT_EQ(stored.store->counters()[0].reads - before, 10 * 4);
-  ASSERT_EQ(stored.store->tier_of(*stored.blocks[1]), Tier::disk);
+  ASSERT_EQ(stored.store->tier_of({&stored.blocks[1], 1}), Tier::disk);
   for (int turn = 0; turn < 30; ++turn) stored.use(1);
-  EXPECT_EQ(stored.store->tier_of(*stored.blocks[1]), Tier::device);
+  EXPECT_EQ(stored.store->tier_of({&stored.blocks[1], 1}), Tier::device);
+}
+
+TEST(Tiers, ThreadsThatRouteApartGetTheirExperts) {
+  for (Engine* engine : {&host_engine(), &threaded_engine()}) {
+    const Stored stored(*engine, 1 << 20, 0, true);
+    std::vector<std::jthread> users;
+    for (unsigned seed = 0; seed < 3; ++seed) {
+      users.emplace_back([&, seed] {
+        std::mt19937 random(seed);
+        for (int turn = 0; turn < 60; ++turn) {
+          const auto first = static_cast<std::int64_t>(2 + random() % 9);
+          const std::array<std::int64_t, 3> chosen{1, first, first + 5};
+          stored.store->expect(stored.blocks, chosen);
+          for (const std::int64_t expert : chosen) stored.use(static_cast<int>(expert));
+        }
+      });
+    }
+    users.clear();
+    for (int turn = 0; turn < 3; ++turn) stored.use(1);  // a block moves in only while one thread holds it
+    EXPECT_EQ(stored.store->tier_of({&stored.blocks[1], 1}), Tier::device);
+  }
 }
 
 }  // namespace
