@@ -89,7 +89,8 @@ def test_experts_that_are_read_again_from_their_source(tmp_path, disk, memory, b
     """Padding makes these so much larger than in the file that a disk_limit of the file's size is short."""
     w = stack("int4", (6, 3, 32))[0]
     bl.save(path := tmp_path / "two.safetensors", {"a": w, "b": w})
-    for each in bl.load(path, memory_limit=memory * w.nbytes, disk_limit=disk * path.stat().st_size).values():
+    weights = bl.load(path, memory_limit=memory * w.nbytes, disk_limit=disk * path.stat().st_size)
+    for each in weights.values():
         np.testing.assert_array_equal(each.dequantize(), w.dequantize())
     counters = each.tier_counters()
     assert counters["source"]["reads"] and sum(tier["weights"] for tier in counters.values()) == blocks

@@ -18,6 +18,7 @@ namespace bitlathe::tiers {
 namespace {
 
 constexpr std::int64_t chunk_size = 1 << 20;
+constexpr std::int64_t piece_size = 64 << 20;
 
 std::string last_cause() { return std::generic_category().message(errno); }
 
@@ -39,6 +40,23 @@ void Backing::read_chunks(const void* bytes, std::int64_t size, const std::funct
                       engine_->thread_stream());
     if (!take(chunk)) return;
   }
+}
+
+// CUDA pins in steps of 2 MiB, so copies lie one after another in large pieces, and run on from one into the next.
+Copy Backing::pinned(const void* bytes, std::int64_t size) {
+  Copy copy{Tier::pinned, size};
+  for (std::int64_t done = 0; done < size; done += copy.pinned.back().size) {
+    if (unused_.size == 0) {
+      const MemoryNear near(engine_->sysfs_folder());
+      const std::int64_t piece = std::min(piece_size, host_room_);
+      unused_ = {engine_->allocate_pinned(piece), piece};
+      host_room_ -= piece;
+    }
+    const Copy::Run& run = copy.pinned.emplace_back(Copy::Run{unused_.start, std::min(unused_.size, size - done)});
+    unused_ = {{run.start, static_cast<char*>(run.start.get()) + run.size}, unused_.size - run.size};
+    engine_->download(run.start.get(), static_cast<const char*>(bytes) + done, run.size, engine_->thread_stream());
+  }
+  return copy;
 }
 
 // It gives up as soon as what it has seen does not pay.
@@ -79,22 +97,21 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
 
 Copy Backing::keep(const void* bytes, std::int64_t size, bool is_scarce) {
   Copy copy = is_scarce && host_room_ > 0 ? compressed(bytes, size) : Copy();
-  if (copy.tier == Tier::source && size <= host_room_) {
-    const MemoryNear near(engine_->sysfs_folder());
-    copy = {Tier::pinned, size, engine_->allocate_pinned(size)};
-    engine_->download(copy.pinned.get(), bytes, size, engine_->thread_stream());
-  }
   host_room_ -= copy.size;
-  return copy.tier == Tier::source && size <= disk_limit_ - file_size_ ? on_disk(bytes, size) : copy;
+  if (copy.tier != Tier::source) return copy;
+  if (size - unused_.size <= host_room_) return pinned(bytes, size);
+  return size <= disk_limit_ - file_size_ ? on_disk(bytes, size) : copy;
 }
 
 void Backing::drop(Copy& copy) {
-  if (copy.tier != Tier::disk) host_room_ += copy.size;
+  if (copy.tier == Tier::compressed) host_room_ += copy.size;
   copy = {};
 }
 
 void Backing::restore(const Copy& copy, void* to, std::int64_t size, Stream stream) const {
-  if (copy.tier == Tier::pinned) return engine_->queue_upload(to, copy.pinned.get(), size, stream);
+  for (auto* next = static_cast<char*>(to); const auto& [start, count] : copy.pinned)
+    engine_->queue_upload(std::exchange(next, next + count), start.get(), count, stream);
+  if (copy.tier == Tier::pinned) return;
   engine_->synchronize(stream);
   cpu::parallel_for(ceil_div(size, chunk_size), [&](std::int64_t chunk) {
     const std::int64_t start = chunk * chunk_size;

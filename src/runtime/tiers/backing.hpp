@@ -12,9 +12,14 @@ namespace bitlathe::tiers {
 
 // Bytes of a device, kept somewhere else. At `Tier::source` nothing is kept.
 struct Copy {
+  struct Run {
+    Buffer start;
+    std::int64_t size;
+  };
+
   Tier tier = Tier::source;
   std::int64_t size = 0;  // as kept
-  Buffer pinned = {};
+  std::vector<Run> pinned = {};
   std::vector<std::string> frames = {};  // zstd's, one for each chunk
   std::int64_t position = 0;             // in the disk's file
 };
@@ -36,11 +41,13 @@ class Backing {
 
  private:
   void read_chunks(const void* bytes, std::int64_t size, const std::function<bool(const std::string&)>& take);
+  Copy pinned(const void* bytes, std::int64_t size);
   Copy compressed(const void* bytes, std::int64_t size);
   Copy on_disk(const void* bytes, std::int64_t size);
 
   Engine* engine_;
   std::int64_t host_room_;
+  Copy::Run unused_ = {};  // of the latest piece of pinned memory
   std::int64_t disk_limit_;
   std::function<std::string()> disk_folder_;
   int file_ = -1;  // it has no name, so nothing else can change it and nothing is left behind

@@ -72,6 +72,20 @@ TEST(Tiers, ASlotIsNotFilledWhileAStreamReadsIt) {
   threaded_engine().synchronize(stream.get());
 }
 
+TEST(Tiers, APinnedCopyRunsOnIntoTheNextPiece) {
+  constexpr std::int64_t size = 33 << 20;
+  Backing backing(host_engine(), 2 * size, 0, {});
+  std::string bytes(size, 'a');
+  EXPECT_EQ(backing.keep(bytes.data(), size, false).pinned.size(), 1U);
+  bytes.back() = 'z';
+  const Copy copy = backing.keep(bytes.data(), size, false);
+  EXPECT_EQ(copy.pinned.size(), 2U);
+  EXPECT_EQ(backing.keep(bytes.data(), 1, false).tier, Tier::source);
+  std::string restored(size, ' ');
+  backing.restore(copy, restored.data(), size, nullptr);
+  EXPECT_TRUE(restored == bytes);
+}
+
 TEST(Tiers, ACycleKeepsItsResidentPartAndAHotBlockJoinsIt) {
   const Stored stored(host_engine(), 0, 1 << 20);
   stored.cycle(3);
