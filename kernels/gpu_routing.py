@@ -10,7 +10,6 @@ from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predec
 
 THREADS = 256
 BATCH = 8  # loads that a thread has in flight
-ROWS = THREADS // 32  # of x, that a block copies
 
 
 def expert_of(ids, pair, top_k, experts):
@@ -36,85 +35,83 @@ def sums_over_block(value, threads):
     return T.shuffle(ends, warp) - T.shuffle(running, 31) + running - value, T.shuffle(ends, 31)
 
 
-def own_batch(ids, first, pairs, experts, form):
-    """A thread's pairs from `first` on, each with its expert. Those past the end have one that nobody collects."""
-    own = [first + i * form.threads for i in range(form.batch)]
-    found = [expert_of(ids, min(pair, pairs - 1), form.top_k, experts) for pair in own]
-    return [(pair, expert if pair < pairs else experts + 1) for pair, expert in zip(own, found)]
+def count_pairs(counts, ids, pairs, own_first, experts, form):
+    """counts[0] gets each expert's pairs before `own_first`, and counts[1] the others."""
+    for first in range(T.thread_index(), pairs, form.batch * form.threads):
+        batch = [first + i * form.threads for i in range(form.batch)]
+        found = [expert_of(ids, min(pair, pairs - 1), form.top_k, experts) for pair in batch]
+        for pair, expert in zip(batch, found):
+            if pair < pairs:
+                T.atomic_add(counts[0 if pair < own_first else 1, expert], 1)
 
 
-@bl.kernel
-def sort(
-    ids: T.Tensor[T.any, 2], order: T.Dense[T.int32, 1], starts: T.Dense[T.int32, 1], form: T.const, terms: T.const
-):
-    """`order` gets the pairs, and `starts` where each expert's begin and the last one's end."""
-    experts, pairs = T.int32(len(starts) - 2), T.int32(len(order) // terms)
-    with T.grid(experts + 1, threads=form.threads) as expert:
-        launch_dependents()
-        wait_for_predecessor()
-        lower, own, batches = 0, 0, range(T.thread_index(), pairs, form.batch * form.threads)
-        for first in batches:
-            for _, found in own_batch(ids, first, pairs, experts, form):
-                lower, own = lower + (terms if found < expert else 0), own + (terms if found == expert else 0)
-        (_, start), (before, count) = [sums_over_block(each, form.threads) for each in (lower, own)]
-        if T.thread_index() == 0:
-            starts[expert + 1] = start + count
-            if expert == 0:
-                starts[0] = 0
-        place = start + before
-        if own > 0:
-            for first in batches:
-                for pair, found in own_batch(ids, first, pairs, experts, form):
-                    if found == expert:
-                        for term in T.unroll(terms):
-                            order[place + term] = terms * pair + term
-                        place += terms
-
-
-def list_shares(starts, shares, tokens):
+def list_shares(shares, experts, start, sizes, form):
     """The first row of `shares` gets their count, and each other an expert, a first place and an end."""
-    run = T.int32(T.cdiv(len(starts) - 1, THREADS))
-    experts = range(T.thread_index() * run, min((T.thread_index() + 1) * run, T.int32(len(starts)) - 1))
-    own = 0
-    for expert in experts:
-        own += T.cdiv(starts[expert + 1] - starts[expert], tokens)
-    before, count = sums_over_block(own, THREADS)
+    before, count = sums_over_block(sum(T.cdiv(size, form.tokens) for size in sizes), form.threads)
     if T.thread_index() == 0:
         shares[0, 0] = count
-    for expert in experts:
-        end = starts[expert + 1]
-        for first in range(starts[expert], end, tokens):
+    for expert, size in zip(experts, sizes):
+        for first in range(start, start + size, form.tokens):
             before += 1
-            T.store(shares[before, 0], T.int32[4]((expert, first, min(first + tokens, end), 0)))
+            T.store(shares[before, 0], T.int32[4]((expert, first, min(first + form.tokens, start + size), 0)))
+        start += size
+
+
+def copy_row(target, source):
+    end = T.int32(len(source))
+    for first in range(4 * T.lane(), end, 128 * BATCH):
+        words = [first + 128 * i for i in range(BATCH)]
+        chunks = [T.load(source[word], T.uint32[4]) if word < end else T.uint32[4](0) for word in words]
+        for word, chunk in zip(words, chunks):
+            if word < end:
+                T.store(target[word], chunk)
 
 
 @bl.kernel
 def line_up(
+    ids: T.Tensor[T.any, 2],
     x: T.Dense[T.uint32, 2],
     order: T.Dense[T.int32, 1],
-    starts: T.Dense[T.int32, 1],
     sorted_x: T.Dense[T.uint32, 2],
     shares: T.Dense[T.int32, 2],
-    tokens: T.const,
-    terms: T.const,
+    experts: T.int32,
+    blocks: T.int32,
+    form: T.const,
 ):
-    """Gives each pair a copy of its row of x, in their order. One more block lists shares of up to `tokens`."""
-    copies = len(order) // len(x)
-    with T.grid(T.cdiv(len(order), ROWS) + 1, threads=THREADS) as block:
+    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists shares of up to `form.tokens`.
+
+    Every block counts all the ids, and so knows where its own run of pairs goes without waiting for another. Which of
+    an expert's places a pair gets is left to chance, as its result does not depend on that.
+    """
+    pairs, copies, terms = T.int32(len(order) // form.terms), T.uint32(len(order) // len(x)), form.terms
+    run = T.cdiv(pairs, blocks)
+    with T.grid(blocks + 1, threads=form.threads) as block:
         launch_dependents()
+        counts = T.shared((2, form.threads * form.own_experts), T.int32)
+        own = [T.thread_index() * form.own_experts + i for i in range(form.own_experts)]
+        for expert in own:
+            counts[0, expert], counts[1, expert] = 0, 0
+        T.barrier()
         wait_for_predecessor()
-        place, end = (block - 1) * ROWS + T.thread_index() // 32, T.int32(x.shape[1])
+        first = (block - 1) * run
+        count_pairs(counts, ids, pairs, first, experts, form)
+        T.barrier()
+        sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in own]
+        start, _ = sums_over_block(sum(sizes), form.threads)
         if block == 0:
-            list_shares(starts, shares, tokens)
-        elif place < len(order):
-            pair = T.uint32(order[place])
-            row = x[pair // terms // T.uint32(copies) * terms + pair % terms]
-            for first in range(4 * T.lane(), end, 128 * BATCH):
-                words = [first + 128 * i for i in range(BATCH)]
-                chunks = [T.load(row[word], T.uint32[4]) if word < end else T.uint32[4](0) for word in words]
-                for word, chunk in zip(words, chunks):
-                    if word < end:
-                        T.store(sorted_x[place, word], chunk)
+            list_shares(shares, own, start, sizes, form)
+        else:
+            places = counts[0]  # from here on, where each expert's next pair goes
+            for i, expert in enumerate(own):
+                places[expert] = start + sum(sizes[:i]) + terms * places[expert]
+            T.barrier()
+            for pair in range(first + T.thread_index() // 32, min(first + run, pairs), form.threads // 32):
+                expert = expert_of(ids, pair, form.top_k, experts)
+                place = T.shuffle(T.atomic_add(places[expert], terms) if T.lane() == 0 else 0, 0)
+                if T.lane() < terms:
+                    order[place + T.lane()] = terms * pair + T.lane()
+                for term in T.unroll(terms):
+                    copy_row(sorted_x[place + term], x[T.uint32(pair) // copies * terms + term])
 
 
 @bl.kernel

@@ -134,6 +134,13 @@ std::int64_t Entry::stored_size() const {
   return size;
 }
 
+Entry slice_of(Entry tensor, std::int64_t number) {
+  const std::size_t size = tensor.bytes.at(0).size() / std::exchange(tensor.array.view.shape.at(0), 1);
+  tensor.bytes[0] = tensor.bytes[0].subspan(number * size, size);
+  tensor.array.view.data = const_cast<std::byte*>(tensor.bytes[0].data());
+  return tensor;
+}
+
 void add_entry(Entries& entries, std::string name, Entry entry) {
   if (const auto found = entries.find(name); found != entries.end())
     throw value_error("'{}' is in '{}' and again in '{}'", name, found->second.file, entry.file);

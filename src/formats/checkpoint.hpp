@@ -16,10 +16,12 @@ namespace bitlathe::formats {
 // A quantized layer, or else a plain array.
 struct Entry {
   std::string file;
-  std::string kind;                               // how it is stored: "gptq", "Q4_K" or "float16"
-  std::vector<std::span<const std::byte>> bytes;  // in mapped files
-  Array array = {};                               // it may be unaligned, and must not be written
-  std::function<WeightSource()> open = {};        // checks a layer's tensors; empty for an array
+  std::string kind;                                // how it is stored: "gptq", "Q4_K" or "float16"
+  std::vector<std::span<const std::byte>> bytes;   // in mapped files
+  Array array = {};                                // it may be unaligned, and must not be written
+  std::function<WeightSource()> open = {};         // checks a layer's tensors; empty for an array
+  std::int64_t experts = 0;                        // of a stack. Once that has opened,
+  std::function<Entry(std::int64_t)> expert = {};  // each can be read alone
 
   [[nodiscard]] std::int64_t stored_size() const;
 };
@@ -41,6 +43,9 @@ Checkpoint open_checkpoint(const std::filesystem::path& path);
 
 // The entry's weight, whose errors name it and its file.
 WeightSource open_weight(std::string_view name, const Entry& entry);
+
+// One of the equal parts of a tensor along its first axis, which stays.
+Entry slice_of(Entry tensor, std::int64_t number);
 
 void add_entry(Entries& entries, std::string name, Entry entry);
 

@@ -20,6 +20,7 @@ using Json = nlohmann::json;
 
 constexpr std::uint64_t max_records = 1 << 18;  // keys, and tensors
 constexpr std::uint64_t max_name = 65535;
+constexpr std::uint64_t endless = 1ULL << 56;
 constexpr int max_depth = 8;
 
 // By ggml's numbers. The plain types have the names of our dtypes.
@@ -47,8 +48,10 @@ class Cursor {
   [[nodiscard]] std::size_t position() const { return position_; }
 
   const char* take(std::uint64_t count, std::uint64_t size = 1) {
-    has_run_out = count > (bytes_.size() - position_) / size;
-    if (has_run_out) throw failure("runs past the end of the file, which may be truncated");
+    if (count > (bytes_.size() - position_) / size) {
+      missed_end = position_ + std::min(count, endless) * size;
+      throw failure("runs past the end of the file, which may be truncated");
+    }
     return reinterpret_cast<const char*>(bytes_.data()) + std::exchange(position_, position_ + count * size);
   }
 
@@ -92,7 +95,7 @@ class Cursor {
   }
 
   std::string subject = "the header";
-  bool has_run_out = false;
+  std::uint64_t missed_end = 0;  // of what was not there to take
 
  private:
   std::span<const std::byte> bytes_;
@@ -140,18 +143,28 @@ Record read_record(Cursor& cursor, std::uint64_t number) {
   return record;
 }
 
+Entry as_blocks(Entry entry, const BlockType* type) {
+  entry.open = [type, array = std::exchange(entry.array, {})] {
+    return source_of_blocks(*type, array.view.shape, array);
+  };
+  return entry;
+}
+
 void add_tensor(const Record& record, std::span<const std::byte> bytes, const MappedFile& file,
                 const std::filesystem::path& path, Entries& entries) {
   const Array array{{const_cast<std::byte*>(bytes.data()), record.dtype, record.shape, row_major_strides(record.shape)},
                     file.owner};
-  Entry entry{path, std::string(record.type), {bytes}};
-  std::string_view name = record.name;
-  if (record.blocks == nullptr) {
-    entry.array = array;
-  } else {
-    entry.open = [type = record.blocks, array] { return source_of_blocks(*type, array.view.shape, array); };
-    if (name.ends_with(".weight")) name.remove_suffix(std::string_view(".weight").size());
+  const Entry plain{path, std::string(record.type), {bytes}, array};
+  if (record.blocks == nullptr) return add_entry(entries, record.name, plain);
+  Entry entry = as_blocks(plain, record.blocks);
+  if (record.shape.size() == 3) {
+    entry.experts = record.shape[0];
+    entry.expert = [plain, type = record.blocks](std::int64_t number) {
+      return as_blocks(slice_of(plain, number), type);
+    };
   }
+  std::string_view name = record.name;
+  if (name.ends_with(".weight")) name.remove_suffix(std::string_view(".weight").size());
   add_entry(entries, std::string(name), std::move(entry));
 }
 
@@ -181,14 +194,14 @@ bool is_gguf(const std::filesystem::path& path) {
   return file.bytes.size() >= 4 && std::memcmp(file.bytes.data(), "GGUF", 4) == 0;
 }
 
-bool needs_more_of_gguf(std::span<const std::byte> start) {
+std::uint64_t gguf_header_needs(std::span<const std::byte> start) {
   Cursor cursor(start, "");
   try {
     read_header(cursor);
   } catch (const Error&) {
-    return cursor.has_run_out;
+    return cursor.missed_end;
   }
-  return false;
+  return 0;
 }
 
 Settings read_gguf(const MappedFile& file, Entries& entries) {

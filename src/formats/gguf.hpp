@@ -11,8 +11,8 @@ namespace bitlathe::formats {
 
 bool is_gguf(const std::filesystem::path& path);
 
-// Whether the header goes on beyond these first bytes, and is well formed so far.
-bool needs_more_of_gguf(std::span<const std::byte> start);
+// The least size of a header that goes on beyond these first bytes. 0 if it ends in them, or is malformed there.
+std::uint64_t gguf_header_needs(std::span<const std::byte> start);
 
 // Adds the file's tensors, and returns its metadata, in which a list is given by its length.
 Settings read_gguf(const MappedFile& file, Entries& entries);

@@ -97,7 +97,7 @@ void separate_pairs(const std::string& name, Entry& entry, std::int64_t width, O
   const ArrayView& given = entry.array.view;
   check(given.shape);
   Array moved = host_array(given.dtype, given.shape);
-  visit_once(origin, name, entry, [&] {
+  visit_once(origin, entry, [&] {
     for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
       const std::int64_t size = bytes_of(given) / given.shape[0];
       std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,

@@ -24,9 +24,10 @@ std::int64_t grid_extent(const Settings& setting);
 
 // Its methods throw if a tensor is missing, or is not as asked.
 struct Layer {
-  Entries tensors;     // by what follows the layer's name
-  Settings config;     // quantization_config, if there is one
-  std::string method;  // its quant_method
+  Entries tensors;             // by what follows the layer's name
+  Settings config;             // quantization_config, if there is one
+  std::string method;          // its quant_method
+  bool is_one_expert = false;  // of a stack that its description speaks of
 
   [[nodiscard]] bool has(std::string_view name) const { return tensors.contains(name); }
   [[nodiscard]] const Array& tensor(std::string_view name) const;

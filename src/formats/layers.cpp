@@ -125,30 +125,61 @@ std::vector<std::string> marked_layers(const Entries& entries, const Reader& rea
   return names;
 }
 
+// Two formats have stacks. 0 for a matrix.
+std::int64_t experts_in(const Layer& layer) {
+  for (const auto& [name, rank] : {std::pair("codes", 3U), {"blocks", 4U}}) {
+    if (layer.has(name) && layer.tensor(name).view.shape.size() == rank) return layer.tensor(name).view.shape[0];
+  }
+  return 0;
+}
+
+Layer one_expert_of(Layer stack, std::int64_t number) {
+  const std::int64_t experts = experts_in(stack);
+  for (auto& [name, tensor] : stack.tensors) {
+    const Shape& shape = tensor.array.view.shape;
+    if (!shape.empty() && shape[0] == experts && name != "g_idx" && name != "bitlathe")
+      tensor = slice_of(tensor, number);
+  }
+  stack.is_one_expert = true;
+  return stack;
+}
+
+Entry entry_of(const std::string& file, const Reader& reader, Layer layer) {
+  Entry entry{.file = file, .kind = std::string(reader.kind), .bytes = {}};
+  for (const auto& [name, tensor] : layer.tensors)
+    entry.bytes.insert(entry.bytes.end(), tensor.bytes.begin(), tensor.bytes.end());
+  entry.open = [read = reader.read, layer = std::move(layer)] {
+    if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
+    return read(layer);
+  };
+  return entry;
+}
+
 void gather(Entries& entries, const std::string& name, const Reader& reader, Layer layer) {
-  Entry entry{.file = {}, .kind = std::string(reader.kind), .bytes = {}};
+  std::string file;
   std::vector<std::string> taken;
   for (const Names& suffixes : {reader.marks, reader.others}) {
     for (const std::string_view suffix : suffixes) {
       const auto found = entries.find(tensor_name(name, suffix));
       if (found == entries.end() || found->second.open) continue;
-      if (taken.empty()) entry.file = found->second.file;
+      if (taken.empty()) file = found->second.file;
       taken.push_back(found->first);
       layer.tensors.emplace(suffix.substr(1), found->second);
-      entry.bytes.insert(entry.bytes.end(), found->second.bytes.begin(), found->second.bytes.end());
     }
     if (taken.empty()) return;  // another of its marks came first
   }
   if (reader.suits != nullptr && !reader.suits(layer)) return;
   if (layer.config && !reader.methods.empty() && std::ranges::count(reader.methods, layer.method) == 0) {
-    throw value_error("'{}' in '{}' belongs to a layer of {}, but the config's quant_method is {}", taken[0],
-                      entry.file, reader.methods[0], layer.method);
+    throw value_error("'{}' in '{}' belongs to a layer of {}, but the config's quant_method is {}", taken[0], file,
+                      reader.methods[0], layer.method);
   }
   for (const std::string& tensor : taken) entries.erase(tensor);
-  entry.open = [read = reader.read, layer = std::move(layer)] {
-    if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
-    return read(layer);
-  };
+  Entry entry = entry_of(file, reader, layer);
+  entry.experts = experts_in(layer);
+  if (entry.experts > 0)
+    entry.expert = [file, &reader, layer](std::int64_t number) {
+      return entry_of(file, reader, one_expert_of(layer, number));
+    };
   add_entry(entries, name, std::move(entry));
 }
 

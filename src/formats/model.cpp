@@ -37,35 +37,43 @@ Array stacked_arrays(const Named& parts, std::int64_t for_each, Origin* origin) 
   }
   Array stack = host_array(first.dtype, {std::ssize(parts) / for_each, for_each * first.shape[0], first.shape[1]});
   for (auto* next = static_cast<std::byte*>(stack.view.data); const auto& [name, entry] : parts) {
-    visit_once(origin, name, entry, [&, &from = entry.array.view] {
+    visit_once(origin, entry, [&, &from = entry.array.view] {
       next = std::copy_n(static_cast<const std::byte*>(from.data), bytes_of(first), next);
     });
   }
   return stack;
 }
 
+Entry with_bytes_of(std::span<const Named::value_type> parts) {
+  Entry entry{parts[0].second.file, parts[0].second.kind, {}};
+  for (const auto& [name, part] : parts) entry.bytes.insert(entry.bytes.end(), part.bytes.begin(), part.bytes.end());
+  return entry;
+}
+
 // Each run of `for_each` parts is one expert's.
-Entry stack_of(Named parts, std::int64_t for_each, Origin* origin) {
-  Entry stack{parts[0].second.file, parts[0].second.kind, {}};
-  for (const auto& [name, entry] : parts) {
-    if (static_cast<bool>(entry.open) != static_cast<bool>(parts[0].second.open))
-      throw value_error("only one of '{}' and '{}' in '{}' is quantized", parts[0].first, name, entry.file);
-    stack.bytes.insert(stack.bytes.end(), entry.bytes.begin(), entry.bytes.end());
+Entry stack_of(Named given, std::int64_t for_each, Origin* origin) {
+  const auto parts = std::make_shared<const Named>(std::move(given));
+  const auto& [first_name, first] = parts->front();
+  for (const auto& [name, entry] : *parts) {
+    if (static_cast<bool>(entry.open) != static_cast<bool>(first.open))
+      throw value_error("only one of '{}' and '{}' in '{}' is quantized", first_name, name, entry.file);
   }
-  if (!parts[0].second.open) {
-    stack.array = stacked_arrays(parts, for_each, origin);
-    stack.bytes.clear();
-    return stack;
-  }
-  stack.open = [parts = std::move(parts), for_each] {
-    std::vector<WeightSource> experts;
-    std::vector<WeightSource> own;
-    for (const auto& [name, entry] : parts) {
-      own.push_back(open_weight(name, entry));
-      if (std::ssize(own) < for_each) continue;
-      experts.push_back(for_each > 1 ? joined(own) : own[0]);
-      own.clear();
-    }
+  if (!first.open) return {first.file, first.kind, {}, stacked_arrays(*parts, for_each, origin)};
+  Entry stack = with_bytes_of(*parts);
+  stack.experts = std::ssize(*parts) / for_each;
+  stack.expert = [parts, for_each](std::int64_t number) {
+    const auto own = std::span(*parts).subspan(number * for_each, for_each);
+    Entry expert = with_bytes_of(own);
+    expert.open = [parts, own] {
+      std::vector<WeightSource> sources;
+      for (const auto& [name, entry] : own) sources.push_back(open_weight(name, entry));
+      return sources.size() > 1 ? joined(std::move(sources)) : sources[0];
+    };
+    return expert;
+  };
+  stack.open = [count = stack.experts, expert = stack.expert] {
+    std::vector<WeightSource> experts(count);
+    for (std::int64_t number = 0; number < count; ++number) experts[number] = expert(number).open();
     return stacked(std::move(experts));
   };
   return stack;

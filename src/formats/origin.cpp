@@ -13,6 +13,13 @@
 
 namespace bitlathe::formats {
 
+std::string digest_of(const Entry& entry) {
+  std::string digest = "of";
+  for (const std::span<const std::byte> part : entry.bytes)
+    digest = hash(digest.append(hash({reinterpret_cast<const char*>(part.data()), part.size()})));
+  return digest;
+}
+
 // A file stays open, so one that is deleted or replaced by name still serves.
 Origin::Origin(std::vector<MappedFile> files, std::shared_ptr<const Mirror> mirror) : mirror_(std::move(mirror)) {
   for (MappedFile& mapped : files) {
@@ -44,25 +51,26 @@ void Origin::fill(std::span<const std::byte> part) const {
   if (failure != 0) throw file_error("read", file->mapped.path, failure);
 }
 
-void Origin::visit(std::string_view name, const Entry& entry, std::string& digest, const std::function<void()>& use) {
+void Origin::visit(const Entry& entry, const std::function<void()>& use) {
   const std::scoped_lock lock(mutex_);
   const std::shared_ptr<void> blanks(nullptr, [&](void*) { std::ranges::for_each(entry.bytes, release_pages); });
-  std::string found = "of";
-  for (const std::span<const std::byte> part : entry.bytes) {
-    fill(part);
-    found = hash(found.append(hash({reinterpret_cast<const char*>(part.data()), part.size()})));
-  }
-  if (!digest.empty() && found != digest) {
-    throw system_error("'{}' has changed since it was opened, in '{}'; load it again",
-                       mirror_ ? mirror_->translated(entry.file) : entry.file, name);
-  }
-  digest = found;
+  for (const std::span<const std::byte> part : entry.bytes) fill(part);
   use();
 }
 
-void visit_once(Origin* origin, std::string_view name, const Entry& entry, const std::function<void()>& use) {
-  std::string digest;
-  origin != nullptr ? origin->visit(name, entry, digest, use) : use();
+void Origin::revisit(std::string_view name, const Entry& entry, const std::string& digest,
+                     const std::function<void()>& use) {
+  visit(entry, [&] {
+    if (digest_of(entry) != digest) {
+      throw system_error("'{}' has changed since it was opened, in '{}'; load it again",
+                         mirror_ ? mirror_->translated(entry.file) : entry.file, name);
+    }
+    use();
+  });
+}
+
+void visit_once(Origin* origin, const Entry& entry, const std::function<void()>& use) {
+  origin != nullptr ? origin->visit(entry, use) : use();
   std::ranges::for_each(entry.bytes, release_pages);
 }
 

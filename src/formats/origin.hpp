@@ -7,14 +7,17 @@
 
 namespace bitlathe::formats {
 
+std::string digest_of(const Entry& entry);  // while it has its bytes
+
 // Gives a checkpoint's entries their bytes one at a time. It puts blank memory where the files were mapped, and reads
 // into that. So a file may be remote, and one that is cut short gives an error and no signal.
 class Origin {
  public:
   Origin(std::vector<MappedFile> files, std::shared_ptr<const Mirror> mirror);
 
-  // Calls `use` while the entry has its bytes. `digest` is set the first time, and must match from then on.
-  void visit(std::string_view name, const Entry& entry, std::string& digest, const std::function<void()>& use);
+  // Each calls `use` while the entry has its bytes. The second first checks that they are as they were.
+  void visit(const Entry& entry, const std::function<void()>& use);
+  void revisit(std::string_view name, const Entry& entry, const std::string& digest, const std::function<void()>& use);
 
  private:
   struct File {
@@ -30,6 +33,6 @@ class Origin {
 };
 
 // For an entry that is read only once. Without an origin its file is still mapped.
-void visit_once(Origin* origin, std::string_view name, const Entry& entry, const std::function<void()>& use);
+void visit_once(Origin* origin, const Entry& entry, const std::function<void()>& use);
 
 }  // namespace bitlathe::formats

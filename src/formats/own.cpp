@@ -78,7 +78,8 @@ void OwnParts::put(std::int64_t first_row, const Slab& slab) const {
 WeightSource read_own(const Layer& layer) {
   const Settings description = layer.json("bitlathe");
   check_version(description["version"], description["version"].integer());
-  const Shape shape = description["shape"].integers();
+  Shape shape = description["shape"].integers();
+  if (layer.is_one_expert) shape.at(0) = 1;
   const Format format = format_named(description["format"].string());
   Scheme scheme = make_stored_scheme(format, shape, grid_extent(description["group_size"]));
   const Array& codes = layer.shaped("codes", DType::uint8, codes_shape(shape, format));

@@ -43,7 +43,7 @@ Mirror::Mirror(Remote remote, const std::string& name, std::filesystem::path fol
   const bool is_listed = add(index);
   if (!is_listed && !(name.empty() && add("model.safetensors")))
     throw system_error("'{}' has no {}, or does not let it be read", remote_.url,
-                       name.empty() ? "model.safetensors or index of shards" : name);
+                       name.empty() ? "model.safetensors or index of shards (a GGUF file must be named)" : name);
   if (is_named_gguf(name)) {
     for (const std::filesystem::path& shard : numbered_like(name)) add_shard(shard);
     return;
@@ -80,8 +80,11 @@ std::string Mirror::head_of(const std::string& name, std::int64_t size) const {
   };
   std::uint64_t length = 0;
   if (is_named_gguf(name)) {
-    while (std::ssize(head) < size && needs_more_of_gguf(std::as_bytes(std::span(head))))
-      extend_to(std::min(std::max(2 * std::ssize(head), first_guess), size));
+    for (length = 1; length > 0 && std::cmp_less_equal(length, size);
+         length = gguf_header_needs(std::as_bytes(std::span(head)))) {
+      const std::int64_t guess = std::min({std::max(2 * std::ssize(head), first_guess), size, largest_head});
+      extend_to(std::max(guess, static_cast<std::int64_t>(length)));
+    }
   } else if (name.ends_with(".json") || std::cmp_less(size, sizeof length)) {
     extend_to(size);
   } else {

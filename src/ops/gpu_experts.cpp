@@ -7,12 +7,17 @@
 #include "ops/gpu_operands.hpp"
 #include "ops/requests.hpp"
 #include "ops/residence.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
 
 using Stage = GpuStage;
+
+constexpr int routing_threads = 256;
+constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
 
 // What the matmul needs to find its pairs.
 struct Routes {
@@ -37,30 +42,27 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
   const std::int64_t pairs = call.pairs() * terms;
   const std::int64_t experts = weight.shape[0] + 1;
   const std::int64_t rows = 1 + std::min(pairs, pairs / tokens + experts);
-  const Array lists = scratch_array(device, DType::int32, {4 * rows + pairs + experts + 1}, stream);
+  const Array lists = scratch_array(device, DType::int32, {4 * rows + pairs}, stream);
   const ArrayView shares = view_on(device, lists.view.data, DType::int32, {rows, 4});
   const ArrayView order = slice(lists.view, 4 * rows, pairs);
-  const ArrayView starts = slice(lists.view, 4 * rows + pairs, experts + 1);
   const Array lined_up = scratch_array(device, x.dtype, {pairs, x.shape[1]}, stream);
   const std::int64_t top_k = call.ids.shape[1];
-  const int threads = pairs > 2048 ? 1024 : 256;
-  const int batch = pairs > threads ? 8 : 1;
-  weight
-      .executable(variant(Stage::sort, call.ids.dtype, terms, top_k, top_k >> 8, threads / 32, batch),
-                  [&] {
-                    return Request{"gpu_routing",
-                                   "sort",
-                                   {{"ids.dtype", call.ids.dtype},
-                                    {"form.top_k", top_k},
-                                    {"form.threads", threads},
-                                    {"form.batch", batch},
-                                    {"terms", terms}}};
-                  })
-      .run({call.ids, order, starts}, stream);
-  weight
-      .executable(variant(Stage::line_up, tokens, terms),
-                  [&] { return Request{"gpu_routing", "line_up", {{"tokens", tokens}, {"terms", terms}}}; })
-      .run({as_words(x), order, starts, as_words(lined_up.view), shares}, stream);
+  const int batch = call.pairs() > routing_threads ? 8 : 1;
+  const std::int64_t blocks =
+      std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * device.facts.processors - 1);
+  const auto request = [&] {
+    return Request{"gpu_routing",
+                   "line_up",
+                   {{"ids.dtype", call.ids.dtype},
+                    {"form.top_k", top_k},
+                    {"form.threads", routing_threads},
+                    {"form.own_experts", ceil_div(experts, routing_threads)},
+                    {"form.batch", batch},
+                    {"form.tokens", tokens},
+                    {"form.terms", terms}}};
+  };
+  weight.executable(variant(Stage::line_up, call.ids.dtype, terms, top_k, top_k >> 8, batch, tokens), request)
+      .run({call.ids, as_words(x), order, as_words(lined_up.view), shares, weight.shape[0], blocks}, stream);
   return {lined_up, std::nullopt, order, shares, lists};
 }
 
@@ -106,20 +108,28 @@ void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& produ
     multiply(call, plan, product, product.ys[term], product.ys.size() > 1 ? std::optional(term) : std::nullopt);
 }
 
+// A row of what list_shares makes.
+struct alignas(16) Share {
+  std::int32_t expert_or_count = 0;
+  std::int32_t first = 0;
+  std::int32_t end = 0;
+  std::int32_t unused = 0;
+};
+
 // Each expert is a stack of one, with shares that the host lists. The plan is that of the whole, and so are the bits.
 void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPlan& plan, const Product& whole,
                     std::int64_t terms) {
   const PackedWeight& weight = *call.weight;
   const Stream stream = call.options->stream;
-  std::vector<std::array<std::int32_t, 4>> rows;  // as list_shares makes them
+  std::vector<Share> rows;
   std::vector<std::int64_t> heads(weight.shape[0]);
   for (const std::int64_t expert : routing.chosen) {
-    heads[expert] = std::ssize(rows);
-    rows.emplace_back();
     const auto begin = static_cast<std::int32_t>(terms * routing.starts[expert]);
     const auto end = static_cast<std::int32_t>(begin + terms * std::ssize(routing.pairs[expert]));
-    for (std::int32_t first = begin; first < end; first += plan.tokens, ++rows[heads[expert]][0])
-      rows.push_back({0, first, std::min(first + plan.tokens, end), 0});
+    heads[expert] = std::ssize(rows);
+    rows.push_back({.expert_or_count = static_cast<std::int32_t>(ceil_div(end - begin, plan.tokens))});
+    for (std::int32_t first = begin; first < end; first += plan.tokens)
+      rows.push_back({.first = first, .end = std::min(first + plan.tokens, end)});
   }
   const Array table = scratch_array(*weight.device, DType::int32, {std::ssize(rows), 4}, stream);
   weight.device->upload(table.view.data, rows.data(), bytes_of(table.view), stream);
@@ -129,10 +139,11 @@ void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPl
     own.arrays = weight.expert(expert);
     if (whole.bias) own.bias = slice(*whole.bias, expert, 1);
     if (!is_direct(plan)) {
-      own.routes.shares = slice(table.view, heads[expert], 1 + rows[heads[expert]][0]);
+      own.routes.shares = slice(table.view, heads[expert], 1 + rows[heads[expert]].expert_or_count);
       return multiply(call, plan, own);
     }
-    own.routes.ids = view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32, {1, 1});  // a share's 0
+    own.routes.ids =
+        view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32, {1, 1});  // the first share's expert, 0
     for (const std::int64_t pair : routing.pairs[expert]) {
       own.routes.x.view = slice(whole.routes.x.view, pair * whole.routes.x.view.shape[0] / call.pairs(), 1);
       multiply(call, plan, own, slice(whole.ys[0], pair, 1), std::nullopt);
@@ -166,6 +177,8 @@ void combine(const ExpertsCall& call, const ArrayView& parts, const std::optiona
 void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const Stream stream = call.options->stream;
+  if (weight.shape[0] > max_experts)
+    throw value_error("the stack has {} experts, but CUDA takes up to {}", weight.shape[0], max_experts);
   const int terms = terms_of_x(weight.scheme.format, call.x.dtype);
   const std::vector<ArrayView> xs = as_matrices(call.x);
   const bool in_place = terms == 1 && xs.size() == 1 && !weight.packing.reordered && is_chunked(xs[0]);

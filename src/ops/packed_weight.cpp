@@ -15,7 +15,6 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t slab_codes = 1 << 20;
 constexpr std::int64_t array_alignment = 128;
 
 // Puts the arrays one after another, and returns the bytes that they take.
@@ -58,7 +57,7 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
 
 }  // namespace
 
-PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device)
+PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart)
     : shape(std::move(given_shape)),
       scheme(std::move(given_scheme)),
       packing(scheme, given_device.facts.target),
@@ -74,20 +73,14 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
   size = lay_out(arrays_of(*this), nullptr);
-  memory = device->allocate(size);
-  place_at(memory.get());
+  const std::array all = arrays_of(*this);
+  const auto own = std::span(all).subspan(experts_apart ? 3 : 0);
+  memory = device->allocate(lay_out(own, nullptr));
+  lay_out(own, memory.get());
+  if (experts_apart) expert_addresses.resize(shape[0]);
 }
 
 void PackedWeight::place_at(void* address) { lay_out(arrays_of(*this), address); }
-
-void PackedWeight::drop_rows() {
-  const std::array descriptions{&values, &columns, &tables};
-  memory = device->allocate(lay_out(descriptions, nullptr));
-  lay_out(descriptions, memory.get());
-  upload_descriptions();
-  words.data = records.data = global_scales.data = nullptr;
-  expert_addresses.resize(shape[0]);
-}
 
 void PackedWeight::upload_descriptions() {
   std::vector<std::int32_t> kinds;
@@ -132,23 +125,24 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, st
 
 void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   const Stream stream = device->thread_stream();
-  const std::int64_t first = tile_of(first_row);
+  const Expert own = expert(first_row / rows());
+  const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(slab.rows, tile_rows);
   const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
   device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
   device->executable(packing_request("pack", scheme.format.bits))
-      .run({codes.view, columns, slice(words, first, count), std::int64_t{scheme.format.flip}}, stream);
+      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
 
   std::vector<std::byte> bytes(count * records.shape[1]);
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
     std::memcpy(packed, plain, length);
   });
-  device->upload(slice(records, first, count).data, bytes.data(), std::ssize(bytes), stream);
+  device->upload(slice(own.records, first, count).data, bytes.data(), std::ssize(bytes), stream);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
   padded.resize(count * tile_rows);
-  const ArrayView own = slice(global_scales, first * tile_rows, count * tile_rows);
-  device->upload(own.data, padded.data(), bytes_of(own), stream);
+  const ArrayView scales = slice(own.global_scales, first * tile_rows, count * tile_rows);
+  device->upload(scales.data, padded.data(), bytes_of(scales), stream);
 }
 
 Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
@@ -174,14 +168,14 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
 }
 
 // Each slab ends with an upload, so the weight is then settled on every stream.
-Magnitudes PackedWeight::fill(const WeightSource& source) {
-  upload_descriptions();
+Magnitudes PackedWeight::fill(const WeightSource& source, std::int64_t first_expert) {
+  if (!has_experts_apart()) upload_descriptions();
   device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
   Magnitudes found;
   std::mutex mutex;
-  for_each_slab(shape, [&](std::int64_t first_row, std::int64_t count) {
+  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t count) {
     const Slab slab = source.slab(first_row, count);
-    pack(slab, first_row);
+    pack(slab, first_expert * rows() + first_row);
     const Magnitudes own(scheme, slab);
     const std::scoped_lock lock(mutex);
     found.include(own);

@@ -31,17 +31,20 @@ std::uint64_t variant(Stage stage, Values... values) {
   return number;
 }
 
+inline constexpr std::int64_t slab_codes = 1 << 20;  // about
+
 // Visits runs of rows that lie within one expert and start at a tile, from several threads.
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t first_row, std::int64_t rows)>& visit);
 
 // A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
 // expert's are padded to whole tiles.
 struct PackedWeight {
-  PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device);
+  // With its experts apart, `memory` has only the last three arrays, and each expert is yet to get an address.
+  PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart = false);
 
   void place_at(void* address);  // points the arrays there
-  void drop_rows();  // from then on each expert's are at its own address, and `memory` has only the last three arrays
-  Magnitudes fill(const WeightSource& source);
+  void upload_descriptions();    // the last three
+  Magnitudes fill(const WeightSource& source, std::int64_t first_expert = 0);
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
@@ -87,8 +90,6 @@ struct PackedWeight {
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
 
  private:
-  void upload_descriptions();
-
   mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
   mutable std::map<std::uint64_t, GpuPlan> plans_;
 };

@@ -1,10 +1,13 @@
 #include "ops/residence.hpp"
 
+#include "support/integers.hpp"
 #include "support/text.hpp"
 #include "types/array_view.hpp"
 
 namespace bitlathe {
 namespace {
+
+thread_local int slots_held = 0;
 
 tiers::Store* store_of(const PackedWeight& weight) { return weight.blocks.empty() ? nullptr : weight.blocks[0]->store; }
 
@@ -31,11 +34,15 @@ Hold::Hold(const PackedWeight& weight, std::int64_t block, Stream stream, bool i
       moved.expert_addresses[block] = address;
     }
   };
-  block_->store->acquire(*block_, stream, {place, [&] { weight.refill(block); }}, is_use);
+  // Work that pauses a CPU kernel runs on its thread, so it must find nothing locked, and a slot free.
+  unpaused_.emplace(nullptr);
+  has_slot_ = block_->store->acquire(*block_, stream, {place, [&] { weight.refill(block); }}, is_use);
+  if (!has_slot_ || ++slots_held < block_->store->slot_count()) unpaused_.reset();
   if (is_use) span_.emplace(*weight.device, stream);
 }
 
 Hold::~Hold() {
+  if (has_slot_) --slots_held;
   if (span_) span_->end("using weights", block_->name);
   if (block_ != nullptr) block_->store->release(*block_, stream_);
 }
@@ -50,28 +57,45 @@ void hold_each(const PackedWeight& stack, std::span<const std::int64_t> experts,
   }
 }
 
-void store_whole(tiers::Store& store, const std::string& name, PackedWeight& weight, Reread reread) {
-  weight.blocks.push_back(store.adopt(name, std::move(weight.memory), weight.size));
-  weight.refill = [&weight, reread = std::move(reread)](std::int64_t /*block*/) {
-    reread([&](const WeightSource& source) { weight.fill(source); });
-  };
+std::shared_ptr<PackedWeight> stored_whole(tiers::Store& store, const std::string& name, Device& device,
+                                           const WeightSource& source) {
+  auto weight = packed_from(device, source);
+  weight->blocks.push_back(store.adopt(name, std::move(weight->memory), weight->size));
+  return weight;
 }
 
-void store_apart(tiers::Store& store, const std::string& name, PackedWeight& stack, Reread reread) {
-  Device& device = *stack.device;
-  const std::int64_t size = stack.expert_size();
-  for (std::int64_t expert = 0; expert < stack.shape[0]; ++expert) {
-    Buffer own = device.allocate(size);
-    copy_expert(device, stack.expert(expert), stack.expert_at(own.get()));
-    stack.blocks.push_back(store.adopt(text("{}[{}]", name, expert), std::move(own), size, true));
+std::shared_ptr<PackedWeight> stored_apart(tiers::Store& store, const std::string& name, Device& device,
+                                           const WeightSource& source) {
+  auto stack = std::make_shared<PackedWeight>(source.shape, source.scheme, device, true);
+  stack->upload_descriptions();
+  const std::int64_t size = stack->expert_size();
+  const std::int64_t together = ceil_div(2 * slab_codes * cpu::thread_count(), source.rows() * source.scheme.columns);
+  for (std::int64_t first = 0; first < source.shape[0]; first += together) {
+    std::vector<Buffer> buffers(std::min(together, source.shape[0] - first));
+    for (std::int64_t expert = first; Buffer & buffer : buffers) {
+      buffer = device.allocate(size);
+      stack->expert_addresses[expert++] = buffer.get();
+    }
+    stack->magnitudes.include(stack->fill(experts_of(source, first, std::ssize(buffers)), first));
+    for (Buffer& buffer : buffers)
+      stack->blocks.push_back(store.adopt(text("{}[{}]", name, stack->blocks.size()), std::move(buffer), size, true));
   }
-  stack.drop_rows();
-  stack.refill = [&stack, reread = std::move(reread)](std::int64_t expert) {
-    reread([&](const WeightSource& source) {
-      const auto alone = packed_from(*stack.device, shard_of(source, 0, expert, stack.shape[0]));
-      copy_expert(*stack.device, alone->expert(0), stack.expert(expert));
-    });
-  };
+  return stack;
+}
+
+void take_back(PackedWeight& weight) {
+  const auto blocks = std::exchange(weight.blocks, {});
+  weight.refill = nullptr;
+  if (!weight.has_experts_apart()) {
+    weight.memory = blocks[0]->home;
+    return;
+  }
+  weight.expert_addresses.clear();
+  weight.memory = weight.device->allocate(weight.size);
+  weight.place_at(weight.memory.get());
+  weight.upload_descriptions();
+  for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert)
+    copy_expert(*weight.device, weight.expert_at(blocks[expert]->home.get()), weight.expert(expert));
 }
 
 Tier Weight::tier() const {

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "ops/packed_weight.hpp"
+#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/tiers/store.hpp"
 #include "runtime/timeline.hpp"
 
 namespace bitlathe {
 
 // While one lives, a block of the weight is in its device's memory, for the stream's work. A thread holds one at a
-// time.
+// time, and more only where urgent work has paused a kernel.
 class Hold {
  public:
   Hold(const PackedWeight& weight, std::int64_t block, Stream stream, bool is_use = true);
@@ -19,18 +20,22 @@ class Hold {
  private:
   tiers::Block* block_;
   Stream stream_;
+  bool has_slot_ = false;
   std::optional<timeline::Span> span_;
+  std::optional<cpu::Interruptible> unpaused_;
 };
 
 // Visits some of a stack's experts in turn, each while it is in the device's memory. The next are fetched meanwhile.
 void hold_each(const PackedWeight& stack, std::span<const std::int64_t> experts, Stream stream,
                const std::function<void(std::int64_t expert)>& visit);
 
-// Calls `use` while the weight's source can be read, and gives it that.
-using Reread = std::function<void(const std::function<void(const WeightSource&)>& use)>;
+// Each packs a weight and hands its memory to the store: as one block, or as one for each expert.
+std::shared_ptr<PackedWeight> stored_whole(tiers::Store& store, const std::string& name, Device& device,
+                                           const WeightSource& source);
+std::shared_ptr<PackedWeight> stored_apart(tiers::Store& store, const std::string& name, Device& device,
+                                           const WeightSource& source);
 
-// Hands a weight's memory over to the store: as one block, or as one for each expert.
-void store_whole(tiers::Store& store, const std::string& name, PackedWeight& weight, Reread reread);
-void store_apart(tiers::Store& store, const std::string& name, PackedWeight& stack, Reread reread);
+// Makes an ordinary weight of one whose blocks have all stayed resident.
+void take_back(PackedWeight& weight);
 
 }  // namespace bitlathe

@@ -38,15 +38,13 @@ tiers::Store::Budget budget_for(const LoadLimits& limits, const formats::Entries
     if (limit.value_or(0) < 0) throw value_error("a limit is {} bytes, but cannot be negative", *limit);
   }
   const std::int64_t half_of_ram = sysconf(_SC_PHYS_PAGES) / 2 * getpagesize();
-  tiers::Store::Budget budget{limits.memory.value_or(no_limit),
-                              limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
-                              limits.disk.value_or(no_limit),
-                              0,
-                              0,
-                              0};
+  tiers::Store::Budget budget{.memory = limits.memory.value_or(no_limit),
+                              .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
+                              .disk = limits.disk.value_or(no_limit)};
   for (const auto& [name, entry] : entries) {
     (entry.open ? budget.total : budget.arrays) += entry.open ? entry.stored_size() : bytes_of(entry.array.view);
-    if (entry.open) budget.largest = std::max(budget.largest, entry.stored_size());
+    if (entry.open)
+      budget.largest = std::max(budget.largest, entry.stored_size() / std::max<std::int64_t>(entry.experts, 1));
   }
   return budget;
 }
@@ -60,39 +58,50 @@ std::vector<const NamedEntry*> in_expected_order(const formats::Entries& entries
   return order;
 }
 
+std::shared_ptr<PackedWeight> load_weight(tiers::Store& store, Device& device,
+                                          const std::shared_ptr<formats::Origin>& origin, const NamedEntry& named,
+                                          bool by_expert) {
+  const auto entry_of = [whole = named.second, by_expert](std::int64_t block) {
+    return by_expert ? whole.expert(block) : whole;
+  };
+  const std::string& name = named.first;
+  std::shared_ptr<PackedWeight> weight;
+  std::vector<std::string> digests;
+  origin->visit(named.second, [&] {
+    weight = (by_expert ? stored_apart : stored_whole)(store, name, device, open_weight(name, named.second));
+    for (std::int64_t block = 0; block < std::ssize(weight->blocks); ++block)
+      digests.push_back(digest_of(entry_of(block)));
+  });
+  weight->refill = [origin, name, entry_of, digests, &own = *weight](std::int64_t block) {
+    const formats::Entry entry = entry_of(block);
+    origin->revisit(name, entry, digests[block],
+                    [&] { own.fill(in_scheme(open_weight(name, entry), own.scheme), block); });
+  };
+  return weight;
+}
+
 Tensors load_in_tiers(const TieredLoad& order, Device& device) {
   formats::Checkpoint checkpoint = formats::open_checkpoint(order.path);
   const auto origin = std::make_shared<formats::Origin>(checkpoint.files, order.mirror);
   if (order.config != nullptr) *order.config = as_model(checkpoint, origin.get());
-  const tiers::Store::Budget budget = budget_for(order.limits, checkpoint.entries, device);
-  const auto store = std::make_shared<tiers::Store>(device, budget, disk_folder);
-  const bool keeps_copies = budget.total - budget.host <= budget.disk;  // a source is read a whole tensor at a time
+  const auto store =
+      std::make_shared<tiers::Store>(device, budget_for(order.limits, checkpoint.entries, device), disk_folder);
 
   Tensors tensors;
   std::vector<std::shared_ptr<PackedWeight>> weights;
   for (const NamedEntry* named : in_expected_order(checkpoint.entries)) {
     const auto& [name, entry] = *named;
     if (!entry.open) {
-      visit_once(origin.get(), name, entry, [&] { tensors.emplace(name, array_on(device, entry.array.view)); });
+      origin->visit(entry, [&] { tensors.emplace(name, array_on(device, entry.array.view)); });
       continue;
     }
-    std::string digest;
-    origin->visit(name, entry, digest, [&] { weights.push_back(packed_from(device, open_weight(name, entry))); });
-    PackedWeight& weight = *weights.back();
-    Reread reread = [origin, name, entry, digest](const auto& use) mutable {
-      origin->visit(name, entry, digest, [&] { use(open_weight(name, entry)); });
-    };
-    const bool moves_by_expert = weight.shape.size() == 3 && keeps_copies && store->must_stream(weight.size);
-    (moves_by_expert ? store_apart : store_whole)(*store, name, weight, std::move(reread));
+    weights.push_back(load_weight(*store, device, origin, *named, order.limits.memory && entry.experts > 0));
     tensors.emplace(name, Weight(weights.back()));
     malloc_trim(0);  // what packing has freed lies between the weights that stay
   }
   if (order.mirror) order.mirror->check_unchanged();
-  if (store->settle()) return tensors;
-  for (const std::shared_ptr<PackedWeight>& weight : weights) {
-    weight->memory = weight->blocks[0]->home;
-    weight->blocks.clear();
-    weight->refill = nullptr;
+  if (!store->settle()) {
+    for (const std::shared_ptr<PackedWeight>& weight : weights) take_back(*weight);
   }
   return tensors;
 }

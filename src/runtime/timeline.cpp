@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "support/environment.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
 
@@ -38,30 +39,36 @@ Timeline& current() {
   return instance;
 }
 
-double microseconds(Clock::time_point time) { return 1e6 * Seconds(time.time_since_epoch()).count(); }
+double microseconds(Clock::duration time) { return 1e6 * Seconds(time).count(); }
+
+std::string in_json(const std::string& name) { return Json(name).dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// In the order of their starts.
+std::vector<Interval<Clock::time_point>> resolved(std::vector<Interval<Moment>> spans) {
+  std::vector<Interval<Clock::time_point>> timed;
+  for (Interval<Moment>& span : spans) try {
+      timed.push_back({std::move(span.name), span.began(), span.ended()});
+    } catch (const Error& error) {  // the device has failed, and says so to whoever uses it
+      log(error.what());
+    }
+  std::ranges::stable_sort(timed, {}, &Interval<Clock::time_point>::began);
+  return timed;
+}
 
 // Perfetto drops a span that overlaps another of its row in part, so a track gets as many rows as it needs.
-void add_track(const std::string& track, const std::vector<Interval<Moment>>& spans, std::size_t& rows, Json& events) {
-  std::vector<Interval<Clock::time_point>> timed;
-  timed.reserve(spans.size());
-  for (const auto& [name, began, ended] : spans) timed.push_back({name, began(), ended()});
-  std::ranges::stable_sort(timed, {}, &Interval<Clock::time_point>::began);
+void add_track(const std::string& track, std::vector<Interval<Moment>> spans, std::size_t& rows, std::string& events) {
   std::vector<Clock::time_point> ends;
-  for (const Interval<Clock::time_point>& span : timed) {
+  for (const Interval<Clock::time_point>& span : resolved(std::move(spans))) {
     const std::size_t row = std::ranges::find_if(ends, [&](auto end) { return end <= span.began; }) - ends.begin();
     const std::size_t number = rows + row + 1;
     if (row == ends.size()) {
       ends.emplace_back();
-      events.push_back(
-          {{"ph", "M"}, {"pid", 1}, {"tid", number}, {"name", "thread_name"}, {"args", {{"name", track}}}});
+      events +=
+          text(R"({{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":{}}}}},)", number, in_json(track));
     }
     ends[row] = std::max(span.began, span.ended);
-    events.push_back({{"ph", "X"},
-                      {"pid", 1},
-                      {"tid", number},
-                      {"name", span.name},
-                      {"ts", microseconds(span.began)},
-                      {"dur", 1e6 * Seconds(ends[row] - span.began).count()}});
+    events += text(R"({{"ph":"X","pid":1,"tid":{},"name":{},"ts":{:.3f},"dur":{:.3f}}},)", number, in_json(span.name),
+                   microseconds(span.began.time_since_epoch()), microseconds(ends[row] - span.began));
   }
   rows += ends.size();
 }
@@ -81,12 +88,12 @@ void finish() {
   std::unique_lock lock(current().mutex);
   current().wants_more = false;
   const std::filesystem::path path = std::exchange(current().path, {});
-  const auto tracks = std::exchange(current().tracks, {});
+  auto tracks = std::exchange(current().tracks, {});
   lock.unlock();
-  Json events = Json::array();
-  for (std::size_t rows = 0; const auto& [track, spans] : tracks) add_track(track, spans, rows, events);
-  write_file_atomically(path,
-                        Json{{"traceEvents", std::move(events)}}.dump(-1, ' ', false, Json::error_handler_t::replace));
+  std::string events = R"({"traceEvents":[)";
+  for (std::size_t rows = 0; auto& [track, spans] : tracks) add_track(track, std::move(spans), rows, events);
+  if (events.back() == ',') events.pop_back();
+  write_file_atomically(path, events.append("]}"));
 }
 
 Span::Span(Engine& engine, std::optional<Stream> stream) : engine_(&engine), stream_(stream), began_(now()) {}

@@ -77,6 +77,7 @@ void write_file_atomically(const std::filesystem::path& path, std::string_view b
 }
 
 DraftFile::DraftFile(const std::filesystem::path& path, int mode) {
+  if (path.empty()) throw file_error("write", path, ENOENT);
   std::error_code missing;
   const std::filesystem::file_status old = status(path, missing);
   if (exists(old) && !is_regular_file(old))

@@ -11,14 +11,6 @@
 namespace bitlathe {
 namespace {
 
-WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t count) {
-  whole.shape[0] = count;
-  whole.slab = [slab = whole.slab, skipped = first * whole.rows()](std::int64_t first_row, std::int64_t rows) {
-    return slab(skipped + first_row, rows);
-  };
-  return whole;
-}
-
 WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count) {
   whole.slab = [slab = whole.slab, height = whole.rows(), first, count](std::int64_t first_row, std::int64_t rows) {
     return slab(first_row / count * height + first + first_row % count, rows);
@@ -126,6 +118,23 @@ void copy_rows(const Scheme& from_scheme, const Slab& from, std::int64_t from_ro
     to.global_scales[to_row + row] = from_scheme.has_global_scale ? from.global_scales[from_row + row] : 1;
 }
 
+WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t count) {
+  whole.shape[0] = count;
+  whole.slab = [slab = whole.slab, skipped = first * whole.rows()](std::int64_t first_row, std::int64_t rows) {
+    return slab(skipped + first_row, rows);
+  };
+  return whole;
+}
+
+WeightSource in_scheme(WeightSource source, const Scheme& scheme) {
+  if (source.scheme.tables == scheme.tables && source.scheme.has_global_scale == scheme.has_global_scale) return source;
+  return {source.shape, scheme, [source, scheme](std::int64_t first_row, std::int64_t rows) {
+            Slab slab(scheme, rows);
+            copy_rows(source.scheme, source.slab(first_row, rows), 0, scheme, slab, 0, rows);
+            return slab;
+          }};
+}
+
 WeightSource shard_of(WeightSource whole, std::int64_t axis, std::int64_t rank, std::int64_t world) {
   const std::int64_t axes = std::ssize(whole.shape);
   if (axis < -axes || axis >= axes)
@@ -176,14 +185,9 @@ WeightSource stacked(std::vector<WeightSource> experts) {
     }
   }
   const Shape shape{std::ssize(experts), experts[0].rows(), scheme.columns};
-  return {shape, scheme, [experts = std::move(experts), scheme](std::int64_t first_row, std::int64_t rows) {
-            const WeightSource& expert = experts[first_row / experts[0].rows()];
-            Slab own = expert.slab(first_row % expert.rows(), rows);
-            if (expert.scheme.tables == scheme.tables && expert.scheme.has_global_scale == scheme.has_global_scale)
-              return own;
-            Slab slab(scheme, rows);
-            copy_rows(expert.scheme, own, 0, scheme, slab, 0, rows);
-            return slab;
+  for (WeightSource& expert : experts) expert = in_scheme(std::move(expert), scheme);
+  return {shape, scheme, [experts = std::move(experts)](std::int64_t first_row, std::int64_t rows) {
+            return experts[first_row / experts[0].rows()].slab(first_row % experts[0].rows(), rows);
           }};
 }
 

@@ -19,6 +19,11 @@ struct WeightSource {
   [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
 };
 
+WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t count);
+
+// The same values, with the tables of a scheme that can hold them.
+WeightSource in_scheme(WeightSource source, const Scheme& scheme);
+
 // Part `rank` of `world` equal parts along an axis, which may be counted from the end.
 WeightSource shard_of(WeightSource whole, std::int64_t axis, std::int64_t rank, std::int64_t world);
 

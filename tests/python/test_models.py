@@ -80,7 +80,7 @@ def test_the_command_and_from_pretrained(place, kind, tmp_path):
     wanted = bl.nn.quantize_model(copy.deepcopy(dense), "uint4", 32, search=True)
     assert count_weights(ours) == count_weights(wanted)
     assert_same(ours, give_values(dense, wanted))
-    limited = bl.nn.from_pretrained(tmp_path / "out", place, torch.float32, memory_limit="30kB")
+    limited = bl.nn.from_pretrained(tmp_path / "out", place, torch.float32, memory_limit="30kB", disk_limit=0)
     assert any(m.weight.tier != "device" for m in limited.modules() if isinstance(getattr(m, "weight", 0), bl.Weight))
     assert torch.equal(*(model(TOKENS.to(place)).logits for model in (limited, ours)))
     listed = json.loads(command("inspect", tmp_path / "out", "--json").stdout)["tensors"]
@@ -262,7 +262,8 @@ def test_a_gguf_model(place, kind, tmp_path):
     ours = bl.nn.from_pretrained(tmp_path / "m.gguf", place, torch.float32)
     assert isinstance(ours.lm_head, bl.nn.Linear)
     assert_same(ours, dense)
-    assert_same(bl.nn.from_pretrained(f"file://{tmp_path}/m.gguf", place, torch.float32), dense)
+    remote = bl.nn.from_pretrained(f"file://{tmp_path}/m.gguf", place, torch.float32)
+    assert torch.equal(*(model(TOKENS.to(place)).logits for model in (remote, ours)))
     ours.save_pretrained(tmp_path / "saved")
     assert_same(bl.nn.from_pretrained(tmp_path / "saved/model.safetensors"), dense)
     command("quantize", tmp_path / "m.gguf", "-o", tmp_path / "converted", "--skip", "k_proj")

@@ -97,9 +97,13 @@ def test_gguf_in_shards_with_a_long_header(server):
         "1": ("source", 3),
         "2": ("source", 6),
     }
-    for content, words in [(path.read_bytes()[:200_000], "truncated"), (b"<html>" * 99, "not start with GGUF")]:
+    for content, words in [
+        (path.read_bytes()[:200_000], "truncated"),
+        (gguf_bytes({}, struct.pack("<Q", 2**62), 1), "key 0.*past the end"),
+        (b"<html>" * 99, "not start with GGUF"),
+    ]:
         path.write_bytes(content)
-        with pytest.raises(ValueError, match=f"{server.url}/m-00002.*{words}"):
+        with pytest.raises(ValueError, match=f"(?=.*{server.url}/m-00002).*{words}"):
             bl.load(url)
     path.unlink()
     with pytest.raises(OSError, match="m-00002-of-00002.gguf' is missing"):

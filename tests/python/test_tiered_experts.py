@@ -1,9 +1,16 @@
+from pathlib import Path
+
 import bitlathe as bl
 import numpy as np
 import pytest
+from checkpoint_files import gguf_bytes, gpt_oss, write_folder
 from conftest import need
 from reference import on, random_x, to_host
 from test_experts import routes, stack
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def loaded(folder, device, w, experts, **limits):
@@ -77,23 +84,49 @@ def test_all_else_that_a_stack_does(tmp_path):
     np.testing.assert_array_equal(a.shard(0, 1, 2).dequantize(), w.dequantize()[3:])
     a.pin()
     assert (a.tier, b.tier) == ("device", "disk")
-    with pytest.raises(ValueError, match="cannot be pinned with the rest of its stack"):
+    with pytest.raises(ValueError, match="'b' cannot be pinned"):
         b.pin()
     a.pin(False), b.set_priority(1)
     bl.experts(np.ones((1, 64), "f"), b, np.arange(6)[None])
     assert (a.tier, b.tier) == ("disk", "device")
 
 
-@pytest.mark.parametrize(("disk", "memory", "blocks"), [(0, 1, 2), (1, 0.5, 12)])
-def test_experts_that_are_read_again_from_their_source(tmp_path, disk, memory, blocks):
-    """Padding makes these so much larger than in the file that a disk_limit of the file's size is short."""
-    w = stack("int4", (6, 3, 32))[0]
-    bl.save(path := tmp_path / "two.safetensors", {"a": w, "b": w})
-    weights = bl.load(path, memory_limit=memory * w.nbytes, disk_limit=disk * path.stat().st_size)
-    for each in weights.values():
-        np.testing.assert_array_equal(each.dequantize(), w.dequantize())
-    counters = each.tier_counters()
-    assert counters["source"]["reads"] and sum(tier["weights"] for tier in counters.values()) == blocks
+def write_own(folder):
+    """Only the last expert's zeros are not whole, so alone the others would have another table."""
+    codes, scales = np.random.default_rng(0).integers(0, 16, (6, 16, 64), np.uint8), random_x((6, 16, 4), "float16")
+    zeros, g_idx = np.full((6, 16, 4), 3.0) + (np.arange(6) == 5)[:, None, None] / 4, np.arange(64) % 4
+    w = bl.Weight.from_codes(codes, "uint4", scales, zeros, group_size=16, g_idx=g_idx, global_scale=np.arange(1.0, 7))
+    bl.save(folder / "model.safetensors", {"w": w})
+
+
+def write_gguf(folder):
+    blocks = b"".join(np.float16(i).tobytes() + bytes(range(32)) for i in range(6 * 16))
+    (folder / "m.gguf").write_bytes(gguf_bytes({"w.weight": (8, (6, 16, 32), blocks)}))
+
+
+def write_gpt_oss(folder):
+    write_folder(folder, *gpt_oss((6, 24, 96))[:2])
+
+
+@pytest.mark.parametrize("write", [write_own, write_gguf, write_gpt_oss])
+def test_an_expert_is_read_again_alone(tmp_path, write):
+    write(tmp_path)
+    (whole,) = bl.load(tmp_path).values()
+    (moving,) = bl.load(tmp_path, memory_limit=whole.nbytes // 4, disk_limit=0).values()
+    np.testing.assert_array_equal(moving.dequantize(), whole.dequantize())
+    assert moving.tier_counters()["source"]["reads"] == 6
+
+    (path,) = [file for file in tmp_path.iterdir() if file.suffix != ".json"]
+    x, ids, before = random_x((1, whole.shape[2]), "float32"), np.array([[1]]), bytes_read()
+    y = bl.experts(x, moving, ids)
+    assert bytes_read() - before < path.stat().st_size / 3
+    np.testing.assert_array_equal(y, bl.experts(x, whole, ids))
+
+
+def test_a_stack_that_fits_is_an_ordinary_weight(device, tmp_path):
+    whole, fitting = loaded(tmp_path, device, stack("nvfp4")[0], 5)
+    assert fitting.tier_counters()["device"] == whole.tier_counters()["device"]
+    np.testing.assert_array_equal(to_host(fitting.dequantize()), to_host(whole.dequantize()))
 
 
 def test_a_cuda_graph_is_refused(tmp_path, torch_cuda):

@@ -85,6 +85,31 @@ def test_the_timeline_shows_each_load_before_its_use(model, tmp_path, where):
     assert len(loads) == COUNT - 2 and all(end <= uses[name] + 50 for name, end in loads.items())
 
 
+def test_a_weight_that_does_not_shrink_leaves_room_for_those_that_do(tmp_path):
+    sparse = bl.load(save_layers(path := tmp_path / "model.safetensors", sparse=True))
+    bl.save(path, sparse | {"a": bl.quantize(random_x((SIDE, SIDE), "float32"), "int4")})
+    weights = bl.load(path, memory_limit=layers_of(path, 2), host_limit=layers_of(path, 6))
+    assert (weights.pop("a").tier, tiers_of(weights)) == ("pinned", {"compressed"})
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_work_that_pauses_a_kernel_always_finds_a_slot(tmp_path, slots):
+    path = save_layers(tmp_path / "model.safetensors", 3, 1024)
+    weights, whole = bl.load(path, memory_limit=layers_of(path, slots)), bl.load(path)
+    lists, xs, ys = [], [np.ones((m, 1024), "f") for m in (8000, 500, 1)], []
+    for i, x in enumerate(xs):
+        with bl.record() as commands:
+            ys.append(bl.matmul(x, weights[f"layers.{i}"]))
+        lists.append(commands)
+    batch = lists[0].submit()
+    while not weights["layers.0"].tier_counters()["disk"]["reads"]:
+        batch.wait(1e-3)
+    assert all([event.wait(60) for event in [lists[i].submit(priority=i) for i in (1, 2)]])
+    assert batch.wait(60)
+    for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
+        np.testing.assert_array_equal(y, bl.matmul(x, whole[f"layers.{i}"]))
+
+
 def test_with_room_for_one_layer_all_else_that_a_weight_does_works(model, tmp_path):
     whole, weights = bl.load(model), bl.load(model, memory_limit=layers_of(model, 1))
     bl.save(tmp_path / "again.safetensors", weights)

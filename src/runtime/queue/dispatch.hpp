@@ -15,7 +15,7 @@ namespace bitlathe::queue {
 struct Dispatch {
   std::string name;
   double seconds = 0;          // an estimate
-  bool moves_weights = false;  // then it can be neither captured nor paused
+  bool moves_weights = false;  // then it cannot be captured
   std::function<void(std::span<const ArrayView> arrays, Stream stream)> run = {};
   std::vector<ArrayView> arrays = {};  // with their strides filled in
   std::vector<bool> written = {};

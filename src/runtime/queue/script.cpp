@@ -74,8 +74,8 @@ Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds)
   if (engine.is_host() || engine.has_streams()) part->needs = dependencies(part->dispatches);
   const Dispatch& first = part->dispatches[0];
   const std::size_t others = part->dispatches.size() - 1;
-  Slice slice{others > 0 ? text("{} and {} more", first.name, others) : first.name, seconds,
-              engine.is_host() && !first.moves_weights, engine.has_streams() && !first.moves_weights};
+  Slice slice{others > 0 ? text("{} and {} more", first.name, others) : first.name, seconds, engine.is_host(),
+              engine.has_streams() && !first.moves_weights};
   if (slice.is_graph) {
     const Unrecorded at_once;
     const auto graph = engine.record([&engine, part](Stream stream) { run_in_branches(engine, *part, stream); });

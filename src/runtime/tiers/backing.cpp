@@ -18,7 +18,7 @@ namespace bitlathe::tiers {
 namespace {
 
 constexpr std::int64_t chunk_size = 1 << 20;
-constexpr std::int64_t piece_size = 64 << 20;
+constexpr std::int64_t piece_size = 16 << 20;
 
 std::string last_cause() { return std::generic_category().message(errno); }
 
@@ -48,9 +48,8 @@ Copy Backing::pinned(const void* bytes, std::int64_t size) {
   for (std::int64_t done = 0; done < size; done += copy.pinned.back().size) {
     if (unused_.size == 0) {
       const MemoryNear near(engine_->sysfs_folder());
-      const std::int64_t piece = std::min(piece_size, host_room_);
+      const std::int64_t piece = std::min(piece_size, host_room_ - done);
       unused_ = {engine_->allocate_pinned(piece), piece};
-      host_room_ -= piece;
     }
     const Copy::Run& run = copy.pinned.emplace_back(Copy::Run{unused_.start, std::min(unused_.size, size - done)});
     unused_ = {{run.start, static_cast<char*>(run.start.get()) + run.size}, unused_.size - run.size};
@@ -63,16 +62,17 @@ Copy Backing::pinned(const void* bytes, std::int64_t size) {
 Copy Backing::compressed(const void* bytes, std::int64_t size) {
   Copy copy{Tier::compressed};
   std::int64_t seen = 0;
+  bool pays = true;
   read_chunks(bytes, size, [&](const std::string& chunk) {
     std::string frame(chunk.size(), '\0');
     const std::size_t length = ZSTD_compress(frame.data(), frame.size(), chunk.data(), chunk.size(), 1);
     seen += std::ssize(chunk);
     copy.size += ZSTD_isError(length) != 0 ? size : static_cast<std::int64_t>(length);
-    if (4 * copy.size > 3 * seen || copy.size > host_room_) return copy = {}, false;
-    copy.frames.emplace_back(frame, 0, length);
-    return true;
+    pays = 4 * copy.size <= 3 * seen && copy.size <= host_room_;
+    if (pays) copy.frames.emplace_back(frame, 0, length);
+    return pays;
   });
-  return copy;
+  return pays ? std::move(copy) : Copy();
 }
 
 Copy Backing::on_disk(const void* bytes, std::int64_t size) {
@@ -90,17 +90,17 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
   std::int64_t end = file_size_;
   read_chunks(bytes, size, [&](const std::string& chunk) {
     if (!write_at(file_, end, chunk)) throw failure();
-    return end += std::ssize(chunk), true;
+    end += std::ssize(chunk);
+    return true;
   });
   return {.tier = Tier::disk, .size = size, .position = std::exchange(file_size_, end)};
 }
 
 Copy Backing::keep(const void* bytes, std::int64_t size, bool is_scarce) {
   Copy copy = is_scarce && host_room_ > 0 ? compressed(bytes, size) : Copy();
+  if (copy.tier == Tier::source && size <= host_room_) copy = pinned(bytes, size);
   host_room_ -= copy.size;
-  if (copy.tier != Tier::source) return copy;
-  if (size - unused_.size <= host_room_) return pinned(bytes, size);
-  return size <= disk_limit_ - file_size_ ? on_disk(bytes, size) : copy;
+  return copy.tier == Tier::source && size <= disk_limit_ - file_size_ ? on_disk(bytes, size) : copy;
 }
 
 void Backing::drop(Copy& copy) {

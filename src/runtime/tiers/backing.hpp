@@ -34,7 +34,7 @@ class Backing {
 
   // In the fastest tier with room. RAM is compressed only if it `is_scarce` and that saves a quarter.
   Copy keep(const void* bytes, std::int64_t size, bool is_scarce);
-  void drop(Copy& copy);
+  void drop(Copy& copy);  // the room of a pinned one is not used again, as others may share its piece
 
   // From pinned memory it is only queued.
   void restore(const Copy& copy, void* to, std::int64_t size, Stream stream) const;

@@ -24,7 +24,11 @@ Store::Store(Engine& engine, const Budget& budget, std::function<std::string()> 
       process_(getpid()),
       streams_(budget.total > budget.memory - budget.arrays) {}
 
-int Store::slot_count() const { return !streams_ ? 0 : 2 * largest_ <= budget_.memory ? 2 : 1; }
+// Where the arrays leave no room even for one, the limit is passed anyway.
+int Store::slot_count() const {
+  const std::int64_t left = budget_.memory - budget_.arrays;
+  return !streams_ ? 0 : 2 * largest_ <= (largest_ <= left ? left : budget_.memory) ? 2 : 1;
+}
 
 // A limit of a few units is not cut down to whole ones, which would leave little of it.
 std::int64_t Store::room() const {
@@ -40,11 +44,6 @@ Buffer Store::copy_of(const Buffer& bytes, std::int64_t size, Stream stream) con
   return copy;
 }
 
-bool Store::must_stream(std::int64_t more) {
-  const Lock lock = locked();
-  return streams_ = streams_ || resident_ + more > room();
-}
-
 std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t size, bool is_expert) {
   if (size > budget_.memory) {
     throw value_error("memory_limit is {} bytes, which is smaller than one layer: '{}' takes {}", budget_.memory, name,
@@ -58,6 +57,7 @@ std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t
   if (before != nullptr) before->next = &block;
   move_in(block, std::move(bytes));
   streams_ = streams_ || resident_ > room();
+  if (!streams_) ++loose_;
   const std::int64_t expected_room = room() - slot_count() * std::max<std::int64_t>(budget_.largest - largest_, 0);
   credit_ += static_cast<double>(size) * static_cast<double>(expected_room) / static_cast<double>(budget_.total + 1);
   if (streams_ && (credit_ < static_cast<double>(size) || resident_ > room())) {
@@ -80,6 +80,9 @@ bool Store::settle() {
   if (!streams_ || blocks_.empty()) return false;
   for (auto block = blocks_.rbegin(); resident_ > room(); ++block) {
     if (block->home) demote(*block);
+  }
+  for (std::size_t i = 0; i < loose_ && engine_->has_streams(); ++i) {
+    if (Block& block = blocks_[i]; block.home) block.home = copy_of(block.home, block.size, engine_->thread_stream());
   }
   for (int i = 0; i < slot_count(); ++i) slots_.push_back({engine_->allocate_tightly(largest_)});
   stream_ = engine_->new_stream(false);
@@ -165,10 +168,11 @@ void Store::pin(Blocks blocks, bool is_pinned) {
   std::int64_t pinned = pinned_;
   for (const std::shared_ptr<Block>& block : blocks) pinned += block->rank.is_pinned ? 0 : block->size;
   if (is_pinned && pinned > room()) {
+    const std::string& name = blocks[0]->name;
     throw value_error(
-        "'{}' cannot be pinned{}: that would pin {} bytes, and memory_limit leaves {} beside the space that the others "
+        "'{}' cannot be pinned: that would pin {} bytes, and memory_limit leaves {} beside the space that the others "
         "pass through",
-        blocks[0]->name, blocks.size() > 1 ? " with the rest of its stack" : "", pinned, room());
+        name.substr(0, blocks[0]->is_expert ? name.rfind('[') : name.size()), pinned, room());
   }
   for (const std::shared_ptr<Block>& block : blocks)
     set_rank(*block, {is_pinned, block->rank.priority, block->rank.heat});

@@ -70,9 +70,9 @@ class Store : public std::enable_shared_from_this<Store> {
     std::int64_t memory;
     std::int64_t host;
     std::int64_t disk;
-    std::int64_t arrays;   // bytes that count against `memory` and cannot move
-    std::int64_t total;    // of all blocks, roughly,
-    std::int64_t largest;  // and of one tensor, which loading needs room for
+    std::int64_t arrays = 0;   // bytes that count against `memory` and cannot move
+    std::int64_t total = 0;    // of all blocks, roughly,
+    std::int64_t largest = 0;  // and of one
   };
 
   Store(Engine& engine, const Budget& budget, std::function<std::string()> disk_folder);
@@ -80,20 +80,18 @@ class Store : public std::enable_shared_from_this<Store> {
   Store& operator=(const Store&) = delete;
   ~Store();
 
-  // Whether it is known that not all can be resident, with so many more bytes to come.
-  bool must_stream(std::int64_t more);
-
   // In the order of their expected use. The result keeps the store alive, and dropping it frees the block.
   std::shared_ptr<Block> adopt(std::string name, Buffer bytes, std::int64_t size, bool is_expert = false);
 
   // After the last of them. False if all are resident, so that no store is needed.
   bool settle();
 
-  // Between these the block is in the device's memory, for the stream's work. A thread may hold one at a time.
-  // Without `is_use`, nothing is learnt from it.
-  void acquire(Block& block, Stream stream, const Owner& owner, bool is_use);
+  // Between these the block is in the device's memory, for the stream's work.
+  // Without `is_use`, nothing is learnt from it. True if it takes up a slot.
+  bool acquire(Block& block, Stream stream, const Owner& owner, bool is_use);
   void release(Block& block, Stream stream) noexcept;
 
+  [[nodiscard]] int slot_count() const;
   void refuse_capture(const Block& block, Stream stream) const;
 
   // These experts of a stack are about to be used, in this order.
@@ -110,7 +108,6 @@ class Store : public std::enable_shared_from_this<Store> {
   using Lock = std::unique_lock<std::mutex>;
 
   // placement.cpp: what is resident.
-  [[nodiscard]] int slot_count() const;
   [[nodiscard]] std::int64_t room() const;  // for all that is resident
   [[nodiscard]] double half_lives() const;  // so far
   [[nodiscard]] double recent_uses(const Block& block) const;
@@ -148,8 +145,9 @@ class Store : public std::enable_shared_from_this<Store> {
   std::int64_t pinned_ = 0;                             // bytes
   double credit_ = 0;                                   // bytes that are due to stay resident
   bool streams_;
+  std::size_t loose_ = 0;        // the first blocks, which came before that was known
   Block* latest_ = nullptr;      // in the order of the layers
-  std::vector<Block*> routed_;   // the experts that come next, and were not resident
+  std::deque<Block*> routed_;    // the experts that come next, and were not resident
   const Block* used_ = nullptr;  // last
   std::int64_t uses_ = 0;
   std::int64_t touches_ = 0;

@@ -142,7 +142,7 @@ void Store::refuse_capture(const Block& block, Stream stream) const {
     throw value_error("'{}' moves, as it has a memory_limit, so it cannot be part of a CUDA graph", block.name);
 }
 
-void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use) {
+bool Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use) {
   refuse_capture(block, stream);
   Lock lock = locked();
   timeline::Span waiting(*engine_, stream);
@@ -150,11 +150,16 @@ void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use
   try {
     while (!block.home && (block.slot == nullptr || block.slot->is_loading)) {
       Slot* slot = block.slot == nullptr ? idle_slot({}) : nullptr;
-      slot != nullptr ? load(block, *slot, &owner, lock) : changed_->wait(lock);
+      if (slot != nullptr) {
+        load(block, *slot, &owner, lock);
+      } else {
+        changed_->wait(lock);
+      }
     }
     if (is_use) {
       note_use(block);
-      block.is_expert ? static_cast<void>(std::erase(routed_, &block)) : note_order(block);
+      if (!block.is_expert) note_order(block);
+      if (!routed_.empty() && routed_.front() == &block) routed_.pop_front();
       used_ = &block;
     }
     if (!block.home) {
@@ -170,6 +175,7 @@ void Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use
     throw;
   }
   if (is_use) prefetch(lock);
+  return !block.home;
 }
 
 void Store::release(Block& block, Stream stream) noexcept {

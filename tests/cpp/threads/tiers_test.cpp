@@ -73,7 +73,7 @@ TEST(Tiers, ASlotIsNotFilledWhileAStreamReadsIt) {
 }
 
 TEST(Tiers, APinnedCopyRunsOnIntoTheNextPiece) {
-  constexpr std::int64_t size = 33 << 20;
+  constexpr std::int64_t size = 9 << 20;
   Backing backing(host_engine(), 2 * size, 0, {});
   std::string bytes(size, 'a');
   EXPECT_EQ(backing.keep(bytes.data(), size, false).pinned.size(), 1U);
