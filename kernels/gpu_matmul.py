@@ -55,24 +55,24 @@ class Weights:
 
 
 class Activations:
-    """The ring of x tiles that the warps with one `warp_k` share."""
+    """The ring of x tiles that the warps with one `warp_k` share. Spare bytes put each row in other banks."""
 
     def __init__(self, x, plan, first_token, warp_k):
-        self.x, self.first_token, self.tokens = x, first_token, plan.tokens
-        self.threads, self.chunk, self.width = 32 * plan.warps_n, 16 // x.dtype.size, 64 if x.dtype == T.uint8 else 128
-        shape = (plan.warps_k, plan.stages, plan.tokens, 128)
-        self.tiles = T.shared(shape, x.dtype, swizzled=True)[warp_k]
+        threads, self.chunk, self.width = 32 * plan.warps_n, 16 // x.dtype.size, 64 if x.dtype == T.uint8 else 128
+        in_row, thread = self.width // self.chunk, T.thread_index() % threads
+        self.tiles = T.shared((plan.warps_k, plan.stages, plan.tokens, self.width + self.chunk), x.dtype)[warp_k]
+        self.k, self.row, self.place = T.int32(x.shape[1]), thread // in_row, thread % in_row * self.chunk
+        self.pitch = threads // in_row  # in rows, from one of a thread's chunks to the next
+        # Rows past the last token repeat it, and their results are not stored.
+        tokens = [first_token + self.row + first for first in range(0, plan.tokens, self.pitch)]
+        self.sources = [x[min(token, T.int32(len(x)) - 1)] for token in tokens]
 
     def fetch(self, slot, k_tile):
-        m, k, in_row = T.int32(self.x.shape[0]), T.int32(self.x.shape[1]), self.width // self.chunk
-        for first in T.unroll(0, in_row * self.tokens, self.threads):
-            chunk = first + T.thread_index() % self.threads
-            if first + self.threads <= in_row * self.tokens or chunk < in_row * self.tokens:
-                row, place = chunk // in_row, chunk % in_row * self.chunk
-                token, column = self.first_token + row, self.width * k_tile + place
-                source = self.x[min(token, m - 1)]
-                wanted = 16 if token < m and column < k else 0
-                copy_async(self.tiles[slot, row, place], source[min(column, k - self.chunk)], wanted)
+        (_, tokens, length), column = self.tiles.shape, self.width * k_tile + self.place
+        for i, source in enumerate(self.sources):
+            if (i + 1) * self.pitch <= tokens or self.row + i * self.pitch < tokens:
+                target = T.offset(self.tiles[slot, self.row, self.place], i * self.pitch * length)
+                copy_async(target, source[min(column, self.k - self.chunk)], 16 if column < self.k else 0)
 
 
 def accumulate(weights, activations, y, plan, first, end, steps):
@@ -80,7 +80,9 @@ def accumulate(weights, activations, y, plan, first, end, steps):
     sums = zero_sums(plan, y)
 
     def fetch(ring, slot, step):
-        if first + step * plan.warps_k < end:
+        if plan.kernel == "many_tokens":  # with no branch around them, the copies go between the products
+            ring.fetch(slot, min(first + step, end - 1))
+        elif first + step * plan.warps_k < end:
             ring.fetch(slot, first + step * plan.warps_k)
 
     ahead = plan.stages - 1
@@ -99,9 +101,10 @@ def accumulate(weights, activations, y, plan, first, end, steps):
         fetch(weights, free, step + ahead)
         fetch(activations, free, step + ahead)
         commit_copies()
-        if first + step * plan.warps_k < end:
+        if plan.warps_k == 1 or first + step * plan.warps_k < end:
             weights.multiply(slot, activations.tiles[slot], sums)
         slot, free = slot + 1 if slot < ahead else 0, slot
+    wait_for_copies(0)
     return read_sums(sums)
 
 
@@ -149,6 +152,22 @@ def few_tokens(
         exchange.finish(inbox, output, first_tile, 0, rank, warp)
 
 
+class Part:
+    """The rows of y for one part of K. It stands in for gpu_output.Onward."""
+
+    def __init__(self, number, tokens):
+        self.number, self.tokens, self.first_tile, self.poison = number, T.int32(tokens), 0, None
+
+    def holds(self, token, _):
+        return token < self.tokens
+
+    def row_of(self, token):
+        return self.number * self.tokens + token
+
+    def bias_in(self, bias):
+        return bias
+
+
 @bl.kernel
 def many_tokens(
     x: T.Dense[T.any, 2],
@@ -162,14 +181,20 @@ def many_tokens(
     scheme: T.const,
     plan: T.const,
 ):
-    """For any number of tokens. One warp sums all of K in order, so a row's bits depend on no other row."""
-    assert plan.warps_k == 1 and plan.split == 1 and plan.tokens >= 8
-    token_blocks, block_tiles = T.cdiv(x.shape[0], plan.tokens), plan.warps_n * plan.row_tiles
-    with T.grid(T.cdiv(packed.shape[0], block_tiles) * token_blocks, threads=32 * plan.warps_n, resident=1) as block:
-        first_token = T.int32(block % token_blocks) * plan.tokens
-        first_tile = T.int32(block // token_blocks) * block_tiles + T.thread_index() // 32 * plan.row_tiles
+    """For any number of tokens. A warp sums K in order, so a row's bits depend on no other row.
+
+    With a split, `y` has the tokens once for each part of K.
+    """
+    assert plan.warps_k == 1 and plan.tokens >= 8 and len(y) == plan.split * len(x)
+    token_blocks, block_tiles = T.cdiv(len(x), plan.tokens), plan.warps_n * plan.row_tiles
+    blocks = T.cdiv(len(packed), block_tiles) * token_blocks * plan.split
+    with T.grid(blocks, threads=32 * plan.warps_n, resident=1) as block:
+        part, job, across = block % plan.split, T.uint32(block // plan.split), T.uint32(token_blocks)
+        first_token = T.int32(job % across) * plan.tokens
+        first_tile = T.int32(job // across) * block_tiles + T.thread_index() // 32 * plan.row_tiles
         weights = Weights(packed, records, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
-        sums = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
-        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Onward())
+        begin, end = [weights.k_tiles * own // plan.split for own in (part, part + 1)]
+        sums = accumulate(weights, activations, y, plan, begin, end, end - begin)
+        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Part(part, len(x)))
         output.store(sums, first_tile, first_token)

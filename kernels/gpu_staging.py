@@ -29,7 +29,7 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
 
 @bl.kernel
 def add_terms(parts: T.Dense[T.float32, 4], bias: T.Tensor[T.any, 1], y: T.Tensor[T.any, 2]):
-    """`parts` is [terms of w, M, terms of x, N]. The smallest come first, and an infinity needs no others."""
+    """`parts` is [terms of w or parts of K, M, terms of x, N]. The smallest come first; an infinity needs none."""
     m, n = y.shape
     with T.grid(m * T.cdiv(n, THREADS), threads=THREADS) as block:
         token, row = own_element(block, n)
@@ -38,5 +38,5 @@ def add_terms(parts: T.Dense[T.float32, 4], bias: T.Tensor[T.any, 1], y: T.Tenso
             for i in range(parts.shape[0] - 1, -1, -1):
                 for j in range(parts.shape[2] - 1, -1, -1):
                     total += parts[i, token, j, row]
-            total = total if abs(first) < T.inf else first
+            total = total if abs(first) < T.inf or parts.shape[2] == 1 else first
             y[token, row] = total if bias is None else total + T.float32(bias[row])

@@ -34,7 +34,7 @@ struct Schedule {
     const double for_clusters = resident > 1 && !plan.has_ring()
                                     ? 0.97 * problem.processors
                                     : std::max(std::floor(0.89 * problem.processors / plan.split), 1.0) * plan.split;
-    const double blocks = std::ceil(row_tiles / tiles) * plan.split * ceil_div(1 << problem.segment, plan.tokens);
+    blocks = std::ceil(row_tiles / tiles) * plan.split * ceil_div(1 << problem.segment, plan.tokens);
     const bool doubled = plan.has_ring() && large && resident > 1 && 4 * blocks > problem.processors;
     mean_blocks = blocks / (large ? for_clusters : problem.processors);
     most_blocks = std::max(std::ceil(mean_blocks), doubled ? 2.0 : 1.0);
@@ -47,6 +47,7 @@ struct Schedule {
   double tiles;  // of rows, in a block
   double token_tiles;
   double resident;
+  double blocks;
   double mean_blocks;  // for each multiprocessor
   double most_blocks;
   double waves;
@@ -67,6 +68,16 @@ double without_ring(const GpuPlan& plan, const Schedule& s) {
   const double no_overlap = 2 * s.most_blocks > s.resident ? 0.2 : 0;  // the next kernel finds no room to start in
   const double uneven = s.most_blocks > 1 && s.waves == 1 && plan.warps_n > 1 ? 0.265 * s.memory : 0;
   return slowest({s.memory, busiest, s.waves * (2.35 + s.steps * step)}, 3) + exchange + no_overlap + uneven;
+}
+
+// A scheduler needs two warps to keep its tensor core busy.
+double for_many_tokens(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
+  const double blocks = std::ceil(s.blocks / problem.processors);
+  const double warps = std::max(blocks * plan.warps_n / 4, 1.5);  // for each scheduler
+  const double step = 0.03 + 0.008 * s.token_tiles + plan.row_tiles * (0.04 + 0.034 * s.token_tiles);
+  const double sums =
+      plan.leaves_parts() ? 2.5 + 2e-6 * plan.split * static_cast<double>(problem.rows << problem.segment) : 0;
+  return slowest({s.memory, 2.5 + warps * (s.steps + 2) * step}, 3) + sums;
 }
 
 // What a warp spends on a stage.
@@ -148,6 +159,7 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
+  if (plan.kernel == GpuPlan::many_tokens) return for_many_tokens(plan, problem, schedule);
   if (!plan.has_ring()) return without_ring(plan, schedule);
   if (plan.kernel == GpuPlan::streaming)
     return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);

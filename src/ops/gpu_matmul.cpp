@@ -80,36 +80,51 @@ std::pair<Array, Array> quantized(const MatmulCall& call, Activations levels) {
   return {staged, scales};
 }
 
+void add_up(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias, const ArrayView& y) {
+  const GpuOperands operands{parts.dtype, dtype_of(bias), y.dtype};
+  call.weight
+      ->executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
+                   [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
+      .run({parts, bias, Argument::output(y)}, call.options->stream);
+}
+
 void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<ArrayView>& x_scales,
               const std::optional<ArrayView>& bias, const ArrayView& y, std::optional<int> term, const GpuPlan* given) {
   const PackedWeight& weight = *call.weight;
   const bool invariant = call.options->batch_invariant;
   const GpuOperands operands{x.dtype, dtype_of(bias),      y.dtype, size_of(y.dtype) == 2 && is_chunked(y),
                              term,    x_scales.has_value()};
-  const auto request = [&] {
-    const GpuPlan plan = given != nullptr ? *given : plan_at_hand({&weight, y.shape[0], operands, invariant});
-    return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
-  };
   const int flags =
       (operands.chunked_y ? 1 : 0) | (x_scales ? 2 : 0) | (invariant ? 4 : 0) | (sheds_tokens(y.shape[0]) ? 8 : 0);
   const std::uint64_t number = variant(Stage::multiply, x.dtype, y.dtype, operands.bias.value_or(absent),
                                        term.value_or(-1), segment_of(y.shape[0]), flags);
-  const Executable& kernel =
-      given != nullptr ? weight.device->executable(request()) : weight.executable(number, request);
+  const auto choose = [&] { return plan_at_hand({&weight, y.shape[0], operands, invariant}); };
+  const GpuPlan plan = given != nullptr ? *given : weight.plan(number, choose);
+  const auto request = [&] {
+    return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
+  };
+  const Executable& kernel = weight.executable(number, request, plan);
+  std::optional<Array> parts;
+  if (plan.leaves_parts())
+    parts = scratch_array(*weight.device, DType::float32, {plan.split * y.shape[0], y.shape[1]}, call.options->stream);
   const std::optional<PackedWeight::Expert> own =
       weight.shape.size() == 3 ? std::optional(weight.expert(call.expert)) : std::nullopt;
+  const std::optional<ArrayView> added = parts ? std::nullopt : bias;
   const std::array<Argument, 10> arguments{x,
                                            {own ? own->words : weight.words, true},
                                            {own ? own->records : weight.records, true},
                                            {own ? own->global_scales : weight.global_scales, true},
                                            {weight.values, true},
                                            x_scales,
-                                           bias,
-                                           Argument::output(y),
+                                           added,
+                                           Argument::output(parts ? parts->view : y),
                                            weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
                                            std::int64_t{weight.device->facts.processors}};
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()),
              call.options->stream);  // the last two are for kernels with a ring
+  if (parts)
+    add_up(call, view_on(*weight.device, parts->view.data, DType::float32, {plan.split, y.shape[0], 1, y.shape[1]}),
+           bias, y);
 }
 
 void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView& y, const GpuPlan* given) {
@@ -122,11 +137,7 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
         view_on(*weight.device, slice(parts.view, pass, 1).data, DType::float32, {x.shape[0], y.shape[1]});
     multiply(call, x, std::nullopt, std::nullopt, sums, passes > 1 ? std::optional(pass) : std::nullopt, given);
   }
-  const GpuOperands operands{x.dtype, dtype_of(call.bias), y.dtype};
-  weight
-      .executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
-                  [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
-      .run({parts.view, call.bias, Argument::output(y)}, call.options->stream);
+  add_up(call, parts.view, call.bias, y);
 }
 
 // As many tokens at a time as the workspace allows.

@@ -62,7 +62,16 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
       GpuPlan plan{
           .kernel = GpuPlan::many_tokens, .tokens = tokens, .warps_n = warps, .row_tiles = row_tiles, .stages = 3};
       while (plan.tokens > 8 && shared_size(plan, problem) > problem.target->shared_limit) plan.tokens /= 2;
-      plans.push_back(plan);
+      if (plan.tokens == 64) plan.stages = 2;  // a step outlasts a load
+      const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * warps * row_tiles) *
+                                ceil_div(1 << problem.segment, plan.tokens);
+      for (const int split : {1, 2, 3, 4, 6, 8}) {
+        const bool adds_work =
+            jobs * warps * (split - 1) < 16 * problem.processors && 2 * split <= problem.packing->k_tiles;
+        if (split > 1 && !(problem.may_leave_parts && adds_work)) break;
+        plan.split = split;
+        plans.push_back(plan);
+      }
     }
   }
 }
@@ -232,8 +241,8 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t tables =
       round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
-  const std::int64_t ring =
-      plan.stages * (block_tiles * 4 * packing.tile_words + tables + plan.tokens * packing.tile_columns * 2);
+  const std::int64_t ring = plan.stages * (block_tiles * 4 * packing.tile_words + tables +
+                                           round_up(plan.tokens * (packing.tile_columns * 2 + 16), 128));
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
   return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + alignment_slack;
 }
@@ -262,10 +271,10 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
   if (has_rings && problem.segment <= 4) add_streaming(problem, plans);
   if (has_rings && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
     add_warpgroups(problem, plans);
-  if (plans.empty() && problem.segment <= (is_bulky(problem) ? 5 : 6) && !problem.batch_invariant)
-    add_few_tokens(problem, plans);
+  const bool has_ring = !plans.empty();
+  if (!has_ring && problem.segment <= 5 && !problem.batch_invariant) add_few_tokens(problem, plans);
   drop_misfits();
-  if (plans.empty()) add_many_tokens(problem, plans);
+  if (plans.empty() || (!has_ring && problem.segment >= 4)) add_many_tokens(problem, plans);
   drop_misfits();
   std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) { return estimated_time(plan, problem); });
   return plans;

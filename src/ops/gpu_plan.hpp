@@ -22,13 +22,14 @@ struct GpuPlan {
   int warps_n = 1;
   int warps_k = 1;
   int row_tiles = 1;  // for each warp
-  int split = 1;      // blocks of a cluster along K
+  int split = 1;      // blocks along K
   int stages = 2;
   int resident = 1;  // blocks for each multiprocessor, where the kernel decides that
 
   int depth = 1;  // tiles along K that a warp takes from each stage
 
   [[nodiscard]] bool has_ring() const { return kernel == warpgroups || kernel == streaming; }
+  [[nodiscard]] bool leaves_parts() const { return kernel == many_tokens && split > 1; }  // the others use a cluster
   auto operator<=>(const GpuPlan&) const = default;
 };
 
@@ -50,6 +51,7 @@ struct GpuProblem {
   const Target* target;
   int processors;
   bool batch_invariant;    // then every plan sums in the same order
+  bool may_leave_parts;    // of float32, for another kernel to add up
   bool may_round_weights;  // to the type of x, once they are scaled
   bool heavy;              // decoding or scaling takes more registers than for a plain integer
   bool shifted;            // so that `mma` must also sum x

@@ -141,7 +141,8 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
   constants.merge(record_constants(scheme, packing));
-  constants.merge(output_constants(operands));
+  constants.merge(
+      output_constants(plan.leaves_parts() ? GpuOperands{operands.x, std::nullopt, DType::float32} : operands));
   if (!operands.scaled_x) constants["x_scales"] = {};
   if (plan.kernel == GpuPlan::units) return {"unit_matmul", "multiply", std::move(constants)};
   if (plan.has_ring()) return {"hopper_matmul", "pipelined", std::move(constants)};
