@@ -20,9 +20,9 @@ import numpy as np
 MB = 1e6
 
 
-def save_model(path: Path, side: int, count: int) -> int:
+def save_model(path: Path, side: int, count: int, stacked: tuple[int, ...] = ()) -> int:
     """Returns a layer's bytes."""
-    a = np.random.default_rng(0).standard_normal((side, side), np.float32) / side**0.5
+    a = np.random.default_rng(0).standard_normal((*stacked, side, side), np.float32) / side**0.5
     kinds = [bl.quantize(np.roll(a, shift, 0), "int4") for shift in range(3)]
     bl.save(path, {f"layers.{i}": kinds[i % 3] for i in range(count)})
     return kinds[0].nbytes
@@ -30,7 +30,8 @@ def save_model(path: Path, side: int, count: int) -> int:
 
 def through(weights: dict[str, Any], x: Any) -> Any:
     for i in range(len(weights)):
-        x = bl.matmul(x, weights[f"layers.{i}"])
+        w = weights[f"layers.{i}"]
+        x = bl.matmul(x, w) if len(w.shape) == 2 else bl.experts(x, w, np.arange(w.shape[0])[None]).mean(1)
     return x
 
 
@@ -114,9 +115,10 @@ def main() -> None:
         path = Path(folder, "model.safetensors")
         for side, count in [(4096, 64), (8192, 32)] if given.device == "cuda" else []:
             on_gpu(path, side, count)
-        for count, share in [(32, 4), (320, 4), (320, 40)] if given.device == "cpu" else []:
-            limit = count * save_model(path, 4096, count) // share
-            subprocess.run([sys.executable, __file__, "--peak", path, str(limit), "4096"], check=True)
+        cases = [(4096, 32, (), 4), (4096, 320, (), 4), (4096, 320, (), 40), (2048, 16, (32,), 4)]
+        for side, count, stacked, share in cases if given.device == "cpu" else []:
+            limit = count * save_model(path, side, count, stacked) // share
+            subprocess.run([sys.executable, __file__, "--peak", path, str(limit), str(side)], check=True)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class Weight {
   [[nodiscard]] Weight shard(std::int64_t axis, std::int64_t rank, std::int64_t world) const;
 
   [[nodiscard]] Tier tier() const;
-  [[nodiscard]] TierCounters tier_counters() const;  // of all that were loaded with it
+  [[nodiscard]] TierCounters tier_counters() const;  // of all that share its limits, if it moves
 
   // A pinned weight stays in its device's memory. Of the rest, the higher priority stays, and then the more used.
   void pin(bool is_pinned = true) const;

@@ -109,6 +109,8 @@ def test_a_model_runs_with_no_compiler_and_on_other_cores(tmp_path):
     printed, origins = with_no_compiler(tmp_path, script, BITLATHE_NUM_THREADS="3")
     assert origins == {"native cpu:scalar"}
     assert float(printed) == pytest.approx(4 * matrix.sum(0).clip(0).sum(), 1e-5)
+    words = ["bundle", "create", net.save(y), "--target=cpu:scalar", "--weights=int4", "--group-size=32", "-o", path]
+    assert "does not go with --weights" in command(*words).stderr
 
 
 @needs_nvrtc

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from conftest import DATA, command, info, python
+from conftest import DATA, ROOT, command, info, python
 from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -217,6 +217,12 @@ def test_a_saved_model_needs_no_compiler(tmp_path):
         (tmp_path / "changed").write_bytes(changed)
         with pytest.raises(ValueError, match=words):
             bl.load_model(tmp_path / "changed")
+
+
+def test_a_model_of_version_1_opens_and_runs():
+    """It is relu(x @ [[1, 2], [3, -4]])."""
+    model = bl.load_model(ROOT / "tests/data/version-1.model")
+    assert model.run({"x": np.float32([[1, 1], [2, 0]])})["y"].tolist() == [[4, 0], [2, 4]]
 
 
 @pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
