@@ -1,4 +1,4 @@
-"""A mixture of experts with a quarter of its weights resident, one token at a time, beside stacks that move whole.
+"""A mixture of experts with a quarter of its weights resident, one token at a time.
 
 python bench/tiered_experts.py [--device cuda]
 
@@ -14,7 +14,7 @@ from typing import Any
 import bitlathe as bl
 import numpy as np
 import torch
-from tiers import MB, status
+from tiers import MB
 
 EXPERTS, TOP_K, WIDTH, INNER = 128, 8, 2048, 768
 LEARNING, TIMED = 300, 100  # tokens
@@ -72,7 +72,7 @@ def main() -> None:
         total = save_model(path := Path(folder, "model.safetensors"), layers)
         for skew in (0.0, 1.0):
             routes = random_routes(layers, skew).to(device)
-            rss, start = status("VmRSS"), time.perf_counter()
+            start = time.perf_counter()
             weights = bl.load(path, device, memory_limit=total // 4)
             loading = time.perf_counter() - start
             early, _ = decode(weights, routes[:LEARNING])
@@ -81,20 +81,15 @@ def main() -> None:
             moved = (fetched(weights) - before) / TIMED
             best = best_fixed_misses(routes[LEARNING:], layers * EXPERTS // 4)
             print(
-                f"{total / MB:.0f} MB, skew {skew}: loaded in {loading:.1f} s; {(status('VmRSS') - rss) / MB:.0f} MB "
-                f"of RAM; {early:.2f} ms a token at first, then {own:.2f}; fetches {moved / MB:.0f} MB a token, "
+                f"{total / MB:.0f} MB, skew {skew}: loaded in {loading:.1f} s; "
+                f"{early:.2f} ms a token at first, then {own:.2f}; fetches {moved / MB:.0f} MB a token, "
                 f"{moved * EXPERTS / TOP_K / total:.0%} of what it uses (the best fixed quarter: {best:.0%})"
             )
             del weights
-        for name, limits, tokens in [
-            ("whole stacks", {"memory_limit": total // 4, "host_limit": total * 0.95, "disk_limit": 0}, 5),
-            ("all resident", {}, TIMED),
-        ]:
-            weights = bl.load(path, device, **limits)
-            decode(weights, routes[:2])
-            other, expected = decode(weights, routes[-tokens:])
-            print(f"{name}: {other:.2f} ms a token; the same bits: {torch.equal(result, expected)}")
-            del weights
+        weights = bl.load(path, device)
+        decode(weights, routes[:2])
+        resident, expected = decode(weights, routes[LEARNING:])
+        print(f"all resident: {resident:.2f} ms a token; the same bits: {torch.equal(result, expected)}")
 
 
 if __name__ == "__main__":
