@@ -56,28 +56,28 @@ struct Schedule {
   double memory;
 };
 
-double without_ring(const GpuPlan& plan, const Schedule& s) {
+double for_few_tokens(const GpuPlan& plan, const Schedule& s) {
   const double blocks = 0.41 * s.most_blocks + 0.59 * std::max(s.mean_blocks, 1.0);
   const double busiest =
-      blocks * s.steps * plan.warps_k * (s.tiles * (0.01444 + 0.01173 * s.token_tiles) + 0.00127 * s.step_kib);
-  const double step = 0.607 / (plan.stages - 1) + plan.row_tiles * (0.142 + 0.0124 * s.token_tiles) +
+      blocks * s.steps * plan.warps_k * (s.tiles * (0.0168 + 0.0014 * s.token_tiles) + 0.0248 * s.step_kib);
+  const double step = 0.317 / (plan.stages - 1) + plan.row_tiles * (0.0901 + 0.0124 * s.token_tiles) +
                       0.00093 * s.step_kib / plan.warps_n;
   const double exchange =
       (plan.split > 1 ? 0.18 : 0) +
       s.waves * (0.459 * std::log2(plan.split) + 0.00078 * plan.warps_k * plan.row_tiles * s.token_tiles);
   const double no_overlap = 2 * s.most_blocks > s.resident ? 0.2 : 0;  // the next kernel finds no room to start in
   const double uneven = s.most_blocks > 1 && s.waves == 1 && plan.warps_n > 1 ? 0.265 * s.memory : 0;
-  return slowest({s.memory, busiest, s.waves * (2.35 + s.steps * step)}, 3) + exchange + no_overlap + uneven;
+  return slowest({s.memory, busiest, s.waves * (3.23 + s.steps * step)}, 3) + exchange + no_overlap + uneven;
 }
 
-// A scheduler needs two warps to keep its tensor core busy.
+// A block's warps share the fetching of x, and a scheduler with only one of them waits part of the time.
 double for_many_tokens(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
-  const double blocks = std::ceil(s.blocks / problem.processors);
-  const double warps = std::max(blocks * plan.warps_n / 4, 1.5);  // for each scheduler
-  const double step = 0.03 + 0.008 * s.token_tiles + plan.row_tiles * (0.04 + 0.034 * s.token_tiles);
-  const double sums =
-      plan.leaves_parts() ? 2.5 + 2e-6 * plan.split * static_cast<double>(problem.rows << problem.segment) : 0;
-  return slowest({s.memory, 2.5 + warps * (s.steps + 2) * step}, 3) + sums;
+  const double warps = std::max(std::ceil(s.blocks / problem.processors) * plan.warps_n / 4, 1.21);  // of a scheduler
+  const double step =
+      s.token_tiles * (0.0238 + 0.0319 / plan.warps_n) + plan.row_tiles * (0.0771 + 0.0293 * s.token_tiles);
+  const auto results = static_cast<double>(problem.rows << problem.segment);
+  const double adding = plan.leaves_parts() ? 1.44 + 4.68e-6 * plan.split * results : 0;
+  return slowest({s.memory, 3.94 + warps * s.steps * step}, 3) + adding;
 }
 
 // What a warp spends on a stage.
@@ -160,7 +160,7 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
   if (plan.kernel == GpuPlan::many_tokens) return for_many_tokens(plan, problem, schedule);
-  if (!plan.has_ring()) return without_ring(plan, schedule);
+  if (!plan.has_ring()) return for_few_tokens(plan, schedule);
   if (plan.kernel == GpuPlan::streaming)
     return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);
   return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
