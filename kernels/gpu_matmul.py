@@ -62,16 +62,16 @@ class Activations:
         in_row, thread = self.width // self.chunk, T.thread_index() % threads
         self.tiles = T.shared((plan.warps_k, plan.stages, plan.tokens, self.width + self.chunk), x.dtype)[warp_k]
         self.k, self.row, self.place = T.int32(x.shape[1]), thread // in_row, thread % in_row * self.chunk
-        self.pitch = threads // in_row  # in rows, from one of a thread's chunks to the next
+        self.stride = threads // in_row  # in rows, from one of a thread's chunks to the next
         # Rows past the last token repeat it, and their results are not stored.
-        tokens = [first_token + self.row + first for first in range(0, plan.tokens, self.pitch)]
+        tokens = [first_token + self.row + first for first in range(0, plan.tokens, self.stride)]
         self.sources = [x[min(token, T.int32(len(x)) - 1)] for token in tokens]
 
     def fetch(self, slot, k_tile):
         (_, tokens, length), column = self.tiles.shape, self.width * k_tile + self.place
         for i, source in enumerate(self.sources):
-            if (i + 1) * self.pitch <= tokens or self.row + i * self.pitch < tokens:
-                target = T.offset(self.tiles[slot, self.row, self.place], i * self.pitch * length)
+            if (i + 1) * self.stride <= tokens or self.row + i * self.stride < tokens:
+                target = T.offset(self.tiles[slot, self.row, self.place], i * self.stride * length)
                 copy_async(target, source[min(column, self.k - self.chunk)], 16 if column < self.k else 0)
 
 
@@ -181,9 +181,9 @@ def many_tokens(
     scheme: T.const,
     plan: T.const,
 ):
-    """For any number of tokens. A warp sums K in order, so a row's bits depend on no other row.
+    """For any number of tokens. A warp sums K in order, so with no split a row's bits depend on no other row.
 
-    With a split, `y` has the tokens once for each part of K.
+    With one, `y` has the tokens once for each part of K.
     """
     assert plan.warps_k == 1 and plan.tokens >= 8 and len(y) == plan.split * len(x)
     token_blocks, block_tiles = T.cdiv(len(x), plan.tokens), plan.warps_n * plan.row_tiles

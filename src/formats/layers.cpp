@@ -5,12 +5,19 @@
 #include "formats/layer.hpp"
 #include "formats/safetensors.hpp"
 #include "support/error.hpp"
+#include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
 namespace bitlathe::formats {
 namespace {
 
 using Names = std::vector<std::string_view>;
+
+// In a stack these tensors have the experts along their first axis, and the first of them has this rank.
+struct Stacking {
+  Names tensors;
+  std::size_t rank;
+};
 
 struct Reader {
   std::string_view kind;
@@ -19,6 +26,7 @@ struct Reader {
   Names others;   // and may have these
   WeightSource (*read)(const Layer&);
   bool (*suits)(const Layer&) = nullptr;  // tells it from the readers below it with the same marks
+  Stacking stacking = {};
 };
 
 bool has_dtype(const Layer& layer, std::string_view name, DType dtype) {
@@ -35,7 +43,13 @@ bool is_awq(const Layer& layer) {
 
 const std::vector<Reader>& readers() {
   static const std::vector<Reader> all{
-      {"bitlathe", {}, {".bitlathe"}, {".codes", ".scales", ".zeros", ".offsets", ".global_scale", ".g_idx"}, read_own},
+      {"bitlathe",
+       {},
+       {".bitlathe"},
+       {".codes", ".scales", ".zeros", ".offsets", ".global_scale", ".g_idx"},
+       read_own,
+       nullptr,
+       {{"codes", "scales", "zeros", "offsets", "global_scale"}, 3}},
       {"awq", {"awq"}, {".qweight", ".qzeros"}, {".scales"}, read_awq, is_awq},
       {"gptq", {"gptq"}, {".qweight", ".qzeros"}, {".scales", ".g_idx"}, read_gptq},
       {"nvfp4",
@@ -70,7 +84,8 @@ const std::vector<Reader>& readers() {
        {"_blocks", ".blocks"},
        {"_scales", ".scales"},
        read_mxfp4,
-       [](const Layer& layer) { return has_dtype(layer, "blocks", DType::uint8); }},
+       [](const Layer& layer) { return has_dtype(layer, "blocks", DType::uint8); },
+       {{"blocks", "scales"}, 4}},
   };
   return all;
 }
@@ -125,20 +140,17 @@ std::vector<std::string> marked_layers(const Entries& entries, const Reader& rea
   return names;
 }
 
-// Two formats have stacks. 0 for a matrix.
-std::int64_t experts_in(const Layer& layer) {
-  for (const auto& [name, rank] : {std::pair("codes", 3U), {"blocks", 4U}}) {
-    if (layer.has(name) && layer.tensor(name).view.shape.size() == rank) return layer.tensor(name).view.shape[0];
-  }
-  return 0;
+// 0 for a matrix.
+std::int64_t experts_in(const Layer& layer, const Stacking& stacking) {
+  if (stacking.tensors.empty() || !layer.has(stacking.tensors[0])) return 0;
+  const Shape& shape = layer.tensor(stacking.tensors[0]).view.shape;
+  return shape.size() == stacking.rank ? shape[0] : 0;
 }
 
-Layer one_expert_of(Layer stack, std::int64_t number) {
-  const std::int64_t experts = experts_in(stack);
+Layer one_expert_of(Layer stack, const Stacking& stacking, std::int64_t number) {
   for (auto& [name, tensor] : stack.tensors) {
-    const Shape& shape = tensor.array.view.shape;
-    if (!shape.empty() && shape[0] == experts && name != "g_idx" && name != "bitlathe")
-      tensor = slice_of(tensor, number);
+    const bool serves_all = element_count(tensor.array.view.shape) == 1;
+    if (std::ranges::count(stacking.tensors, name) > 0 && !serves_all) tensor = slice_of(tensor, number);
   }
   stack.is_one_expert = true;
   return stack;
@@ -175,10 +187,10 @@ void gather(Entries& entries, const std::string& name, const Reader& reader, Lay
   }
   for (const std::string& tensor : taken) entries.erase(tensor);
   Entry entry = entry_of(file, reader, layer);
-  entry.experts = experts_in(layer);
+  entry.experts = experts_in(layer, reader.stacking);
   if (entry.experts > 0)
     entry.expert = [file, &reader, layer](std::int64_t number) {
-      return entry_of(file, reader, one_expert_of(layer, number));
+      return entry_of(file, reader, one_expert_of(layer, reader.stacking, number));
     };
   add_entry(entries, name, std::move(entry));
 }

@@ -48,8 +48,9 @@ GpuPlan plan_at_hand(const PlanQuestion& question) {
   const GpuOperands& operands = question.operands;
   const GpuPlan best =
       gpu_plans(*question.weight, question.tokens, operands.x, operands.y, question.batch_invariant).at(0);
+  const auto has = [&](const Request& request) { return !bundle::offers(device.facts, request).empty(); };
   const auto is_there = [&](const GpuPlan& plan) {
-    return !bundle::offers(device.facts, question.request(plan)).empty();
+    return has(question.request(plan)) && (!plan.leaves_parts() || has(add_terms_request(operands)));
   };
   std::vector<GpuPlan> others;
   for (const Target* built : bundle::usable_targets(device.facts)) {

@@ -84,7 +84,7 @@ void add_up(const MatmulCall& call, const ArrayView& parts, const std::optional<
   const GpuOperands operands{parts.dtype, dtype_of(bias), y.dtype};
   call.weight
       ->executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
-                   [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
+                   [&] { return add_terms_request(operands); })
       .run({parts, bias, Argument::output(y)}, call.options->stream);
 }
 

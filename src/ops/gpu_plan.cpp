@@ -68,7 +68,8 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
       for (const int split : {1, 2, 3, 4, 6, 8}) {
         const bool adds_work =
             jobs * warps * (split - 1) < 16 * problem.processors && 2 * split <= problem.packing->k_tiles;
-        if (split > 1 && !(problem.may_leave_parts && adds_work)) break;
+        const bool is_bounded = problem.segment < last_segment;  // and so is the workspace
+        if (split > 1 && !(problem.may_leave_parts && adds_work && is_bounded)) break;
         plan.split = split;
         plans.push_back(plan);
       }

@@ -71,7 +71,7 @@ void matmul_portably(const MatmulCall& call) {
         view_on(*weight.device, slice(sums.view, first, 1).data, DType::float32, {1, y.shape[0], 1, rows});
     weight
         .executable(variant(PortableStage::finish, y.dtype, operands.bias.value_or(absent)),
-                    [&] { return Request{"gpu_staging", "add_terms", output_constants(operands)}; })
+                    [&] { return add_terms_request(operands); })
         .run({parts, call.bias, Argument::output(y)}, call.options->stream);
     first += y.shape[0];
   }

@@ -119,6 +119,10 @@ lang::Constants output_constants(const GpuOperands& operands) {
   return {{"y.dtype", operands.y}, {"bias", {}}};
 }
 
+Request add_terms_request(const GpuOperands& operands) {
+  return {"gpu_staging", "add_terms", output_constants(operands)};
+}
+
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
   const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming", "units"}.at(plan.kernel);

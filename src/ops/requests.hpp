@@ -59,6 +59,7 @@ bool is_shifted(const Scheme& scheme);
 bool has_early_global_scale(const Scheme& scheme);
 
 lang::Constants output_constants(const GpuOperands& operands);
+Request add_terms_request(const GpuOperands& operands);
 
 // `finite` says that no code is an infinity or a NaN.
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,

@@ -7,7 +7,7 @@
 namespace bitlathe {
 namespace {
 
-thread_local int slots_held = 0;
+thread_local int slots_held = 0;  // of any store, which errs on the safe side
 
 tiers::Store* store_of(const PackedWeight& weight) { return weight.blocks.empty() ? nullptr : weight.blocks[0]->store; }
 
@@ -37,7 +37,9 @@ Hold::Hold(const PackedWeight& weight, std::int64_t block, Stream stream, bool i
   // Work that pauses a CPU kernel runs on its thread, so it must find nothing locked, and a slot free.
   unpaused_.emplace(nullptr);
   has_slot_ = block_->store->acquire(*block_, stream, {place, [&] { weight.refill(block); }}, is_use);
-  if (!has_slot_ || ++slots_held < block_->store->slot_count()) unpaused_.reset();
+  if (has_slot_) ++slots_held;
+  const bool may_pause = !has_slot_ || slots_held < block_->store->slot_count();
+  if (may_pause) unpaused_.reset();
   if (is_use) span_.emplace(*weight.device, stream);
 }
 

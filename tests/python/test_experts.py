@@ -109,6 +109,12 @@ def test_wrong_arguments(change, words):
         bl.experts(**{"x": np.ones((3, 256), "f"), "w": stack()[0], "expert_ids": np.zeros((3, 2), int)} | change)
 
 
+def test_too_many_experts_for_cuda():
+    w = bl.quantize(np.ones((8193, 1, 16)), "int4")
+    with pytest.raises(ValueError, match="8193 experts, but CUDA takes up to 8192"):
+        bl.experts(np.ones((1, 16), "f2"), w.to("sim:sm_80"), np.zeros((1, 1), int))
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_a_graph_follows_new_routes(torch_cuda, tokens):
     w, values = stack("mxfp4", (32, 2880, 320))

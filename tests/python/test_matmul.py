@@ -217,6 +217,22 @@ def test_more_or_fewer_jobs_than_blocks(gpu, m, row_tiles, plan):
     assert_product(with_plan(x, w, plan), x, values)
 
 
+def test_a_split_that_leaves_parts(gpu):
+    w, values = Case("e2m1", n=24, k=1040, group=16, global_scale=True).make(gpu)
+    host = random_x((11, 1040), "bfloat16")
+    host[3, 0], host[3, -1] = np.inf, np.nan
+    x, bias, y = on(gpu, host), on(gpu, random_x((24,), "float32")), on(gpu, np.zeros((11, 48), "f"))[:, ::2]
+    plan, given = (1, 16, 4, 1, 2, 3, 3, 1, 1), [borrow("", array) for array in (x, y, bias)]
+    _core.matmul(given[0], w._handle, *given[1:], None, False, 0, plan, None, False)
+    assert np.isnan(to_host(y)[3]).all()
+    assert_product(to_host(y)[4:], host[4:], values, to_host(bias))
+
+
+def test_no_split_where_m_has_no_bound():
+    w, _ = Case(n=16, k=4096).make("sim:sm_80")
+    assert [max(plan[5] for plan in _core.plans(w._handle, m, "float16", False)) for m in (64, 2049)] == [8, 1]
+
+
 @pytest.mark.parametrize("group", [16, 48, 256, 384, 640, None])
 def test_records_of_any_span_in_deep_stages(gpu, group):
     w, values = Case(n=20, k=2600, group=group).make(gpu)

@@ -93,7 +93,7 @@ def test_a_weight_that_does_not_shrink_leaves_room_for_those_that_do(tmp_path):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
-def test_work_that_pauses_a_kernel_always_finds_a_slot(tmp_path, slots):
+def test_urgent_work_pauses_a_kernel_and_always_finds_a_slot(tmp_path, slots):
     path = save_layers(tmp_path / "model.safetensors", 3, 1024)
     weights, whole = bl.load(path, memory_limit=layers_of(path, slots)), bl.load(path)
     lists, xs, ys = [], [np.ones((m, 1024), "f") for m in (8000, 500, 1)], []
@@ -101,11 +101,18 @@ def test_work_that_pauses_a_kernel_always_finds_a_slot(tmp_path, slots):
         with bl.record() as commands:
             ys.append(bl.matmul(x, weights[f"layers.{i}"]))
         lists.append(commands)
-    batch = lists[0].submit()
-    while not weights["layers.0"].tier_counters()["disk"]["reads"]:
-        batch.wait(1e-3)
-    assert all([event.wait(60) for event in [lists[i].submit(priority=i) for i in (1, 2)]])
-    assert batch.wait(60)
+
+    def overtakes():
+        before, batch = weights["layers.0"].tier_counters()["disk"]["reads"], lists[0].submit()
+        while weights["layers.0"].tier_counters()["disk"]["reads"] == before and not batch.wait(1e-3):
+            pass
+        batch.wait(5e-3)  # until its kernel has started
+        events = [lists[i].submit(priority=i) for i in (1, 2)]
+        first = events[1].wait(60) and not batch.done()
+        assert batch.wait(60) and events[0].wait(60)
+        return first
+
+    assert any(overtakes() or slots == 1 for _ in range(10))  # this thread may come too late now and then
     for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
         np.testing.assert_array_equal(y, bl.matmul(x, whole[f"layers.{i}"]))
 

@@ -46,8 +46,8 @@ Buffer Store::copy_of(const Buffer& bytes, std::int64_t size, Stream stream) con
 
 std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t size, bool is_expert) {
   if (size > budget_.memory) {
-    throw value_error("memory_limit is {} bytes, which is smaller than one layer: '{}' takes {}", budget_.memory, name,
-                      size);
+    throw value_error("memory_limit is {} bytes, which is smaller than one {}: '{}' takes {}", budget_.memory,
+                      is_expert ? "expert" : "layer", name, size);
   }
   Lock lock = locked();
   largest_ = std::max(largest_, size);
