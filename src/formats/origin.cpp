@@ -70,7 +70,8 @@ void Origin::revisit(std::string_view name, const Entry& entry, const std::strin
 }
 
 void visit_once(Origin* origin, const Entry& entry, const std::function<void()>& use) {
-  origin != nullptr ? origin->visit(entry, use) : use();
+  if (origin != nullptr) return origin->visit(entry, use);
+  use();
   std::ranges::for_each(entry.bytes, release_pages);
 }
 

@@ -31,7 +31,6 @@ void experts_on_cpu(const ExpertsCall& call) {
   const Array x = call.x.strides.back() == 1 ? Array{call.x, nullptr} : dense_copy(call.x);
   const Array parts = new_array(*weight.device, DType::float32, {call.pairs(), rows});
   const MatmulOptions options{.activations = call.options->activations};
-  std::vector<std::int64_t> places(call.pairs());
   const Routing routing(call);
   hold_each(weight, routing.chosen, nullptr, [&](std::int64_t expert) {
     const std::vector<std::int64_t>& pairs = routing.pairs[expert];
@@ -46,7 +45,6 @@ void experts_on_cpu(const ExpertsCall& call) {
                    &options,
                    false,
                    expert});
-    for (std::int64_t next = routing.starts[expert]; const std::int64_t pair : pairs) places[pair] = next++;
   });
   const std::int64_t addends = call.pairs() / call.y.shape[0];
   const Array totals = new_array(*weight.device, DType::float32, call.y.shape);
@@ -54,7 +52,7 @@ void experts_on_cpu(const ExpertsCall& call) {
     float* total = static_cast<float*>(totals.view.data) + row * rows;
     std::fill_n(total, rows, 0.0F);
     for (std::int64_t pair = row * addends; pair < (row + 1) * addends; ++pair) {
-      const float* part = static_cast<const float*>(parts.view.data) + places[pair] * rows;
+      const float* part = static_cast<const float*>(parts.view.data) + routing.places[pair] * rows;
       const float factor = call.routing_weights ? static_cast<float>(entry_of(*call.routing_weights, pair)) : 1;
       for (std::int64_t i = 0; i < rows; ++i) total[i] += factor * part[i];
     }

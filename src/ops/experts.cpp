@@ -45,7 +45,7 @@ double entry_of(const ArrayView& matrix, std::int64_t number) {
                      matrix.dtype);
 }
 
-Routing::Routing(const ExpertsCall& call) : pairs(call.weight->shape[0]) {
+Routing::Routing(const ExpertsCall& call) : pairs(call.weight->shape[0]), places(call.pairs()) {
   const std::int64_t experts = std::ssize(pairs);
   const Array copy = on_host(call.ids, call.options->stream);
   const ArrayView& ids = copy.view;
@@ -57,8 +57,10 @@ Routing::Routing(const ExpertsCall& call) : pairs(call.weight->shape[0]) {
     }
     pairs[static_cast<std::size_t>(id)].push_back(pair);
   }
-  for (std::int64_t expert = 0, before = 0; expert < experts; before += std::ssize(pairs[expert++])) {
-    starts.push_back(before);
+  std::int32_t next = 0;
+  for (std::int64_t expert = 0; expert < experts; ++expert) {
+    starts.push_back(next);
+    for (const std::int64_t pair : pairs[expert]) places[pair] = next++;
     if (!pairs[expert].empty()) chosen.push_back(expert);
   }
 }

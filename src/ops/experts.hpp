@@ -32,6 +32,7 @@ struct Routing {
 
   std::vector<std::vector<std::int64_t>> pairs;  // of each expert
   std::vector<std::int64_t> starts;              // how many the experts before each have
+  std::vector<std::int32_t> places;              // of each pair, in the sorted order
   std::vector<std::int64_t> chosen;              // the experts that have some
 };
 

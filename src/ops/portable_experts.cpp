@@ -4,6 +4,7 @@
 #include "ops/gpu_operands.hpp"
 #include "ops/matmul.hpp"
 #include "ops/residence.hpp"
+#include "types/array_view.hpp"
 
 namespace bitlathe {
 
@@ -12,12 +13,8 @@ void experts_portably(const ExpertsCall& call) {
   Device& device = *weight.device;
   const Stream stream = call.options->stream;
   const Routing routing(call);
-  std::vector<std::int32_t> order(call.pairs());
-  for (std::int32_t next = 0; const std::vector<std::int64_t>& pairs : routing.pairs) {
-    for (const std::int64_t pair : pairs) order[pair] = next++;
-  }
   Array places = scratch_array(device, DType::int32, call.ids.shape, stream);
-  device.upload(places.view.data, order.data(), std::ssize(order) * 4, stream);
+  device.upload(places.view.data, routing.places.data(), bytes_of(places.view), stream);
 
   ArrayView x = call.x;
   if (x.shape.size() == 2) {

@@ -96,11 +96,11 @@ void finish() {
   write_file_atomically(path, events.append("]}"));
 }
 
-Span::Span(Engine& engine, std::optional<Stream> stream) : engine_(&engine), stream_(stream), began_(now()) {}
+Span::Span(Engine& engine, Stream stream) : engine_(&engine), stream_(stream), began_(now()) {}
 
 Moment Span::now() const noexcept try {
   if (!current().wants_more) return {};
-  return stream_ ? engine_->moment(*stream_) : engine_->Engine::moment(nullptr);
+  return engine_->moment(stream_);
 } catch (const std::exception&) {  // the device has failed, and says so to whoever uses it
   return {};
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <string_view>
 
 #include "runtime/engine.hpp"
@@ -17,13 +16,13 @@ void finish();
 // taken, and that keeps the first million.
 class Span {
  public:
-  Span(Engine& engine, std::optional<Stream> stream);  // with none, by the host's
+  Span(Engine& engine, Stream stream);
 
   void end(std::string_view track, std::string_view name) noexcept;
 
  private:
   Engine* engine_;
-  std::optional<Stream> stream_;
+  Stream stream_;
   Moment began_;
 
   [[nodiscard]] Moment now() const noexcept;
