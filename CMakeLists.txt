@@ -33,6 +33,7 @@ target_compile_definitions(settings INTERFACE BITLATHE_VERSION="${PROJECT_VERSIO
 target_compile_options(settings INTERFACE -Wall -Wextra -ffp-contract=off -ffile-prefix-map=${PROJECT_SOURCE_DIR}=.)
 if(BITLATHE_SANITIZE)
   target_compile_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  target_compile_options(settings INTERFACE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)  # in libstdc++ 12
   target_link_options(settings INTERFACE -fsanitize=${BITLATHE_SANITIZE})
 endif()
 
@@ -68,7 +69,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources})
 if(BITLATHE_MATMUL_ONLY)
-  list(FILTER library_sources EXCLUDE REGEX "/src/(formats|graph|bundling|api|ops/(checkpoints|tiered_load|autotune))[/.]")
+  list(FILTER library_sources EXCLUDE REGEX "/src/(formats|graph|bundling|api|ops/(saving|loading|autotune))[/.]")
 endif()
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)

@@ -18,15 +18,24 @@ endif()
 set(folder ${PROJECT_BINARY_DIR}/cpu_kernels)
 set(cpu_kernel_index ${folder}/index.cpp)
 file(MAKE_DIRECTORY ${folder})
+set(parts 6)
 set(sources "")
 foreach(level IN LISTS levels)
-  list(APPEND sources ${folder}/${level}.cpp)
-  set_source_files_properties(${folder}/${level}.cpp PROPERTIES COMPILE_OPTIONS @${folder}/${level}.flags)
+  foreach(part RANGE 1 ${parts})
+    list(APPEND sources ${folder}/${level}_${part}.cpp)
+    set_source_files_properties(${folder}/${level}_${part}.cpp PROPERTIES COMPILE_OPTIONS @${folder}/${level}.flags)
+  endforeach()
 endforeach()
 add_custom_command(
   OUTPUT ${sources} ${cpu_kernel_index}
-  COMMAND ${generator} ${folder} ${levels}
+  COMMAND ${generator} ${folder} ${parts} ${levels}
   DEPENDS ${generator} VERBATIM)
 
 add_library(cpu_kernels OBJECT ${sources})
 target_compile_options(cpu_kernels PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2> -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)
+if(BITLATHE_SANITIZE)
+  # AddressSanitizer checks each access, by a call, which compiles several times as fast as a check in line.
+  target_compile_options(cpu_kernels PRIVATE -fsanitize=${BITLATHE_SANITIZE} -fno-sanitize-recover=all
+    -fno-sanitize=null,alignment,pointer-overflow,object-size
+    $<IF:$<CXX_COMPILER_ID:GNU>,--param=,-mllvm=->asan-instrumentation-with-call-threshold=0)
+endif()

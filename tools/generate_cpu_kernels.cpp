@@ -1,9 +1,12 @@
-// Run by the build: writes the library's CPU kernels as C++, one file for each instruction set, and their index.
+// Run by the build: writes the library's CPU kernels as C++, in several files for each instruction set, and their
+// index.
+//   generate_cpu_kernels FOLDER FILES_FOR_EACH LEVEL...
 #include <iostream>
 
 #include "codegen/codegen.hpp"
 #include "ops/requests.hpp"
 #include "support/files.hpp"
+#include "support/hash.hpp"
 #include "support/text.hpp"
 
 namespace bitlathe {
@@ -14,20 +17,27 @@ void update(const std::filesystem::path& path, const std::string& content) {
   if (!exists(path) || read_file(path, 1 << 30) != content) write_file_atomically(path, content);
 }
 
-void generate(const std::filesystem::path& folder, std::span<char*> levels) {
+// The file that holds a kernel depends on that kernel alone, so a change leaves the other files to the compiler's
+// cache. The GEMV kernels are most of the code, and are spread over all files but the first.
+std::size_t part_of(const Request& request, std::size_t parts) {
+  if (request.name != "one_token") return 0;
+  return 1 + std::stoul(hash(request.key()).substr(0, 8), nullptr, 16) % (parts - 1);
+}
+
+void generate(const std::filesystem::path& folder, std::size_t parts, std::span<char*> levels) {
   std::string declarations;
   std::string entries;
   for (const std::string_view level : levels) {
     const Target& target = target_named(text("cpu:{}", level));
-    std::string source;
-    int count = 0;
+    std::vector<std::string> sources(parts);
     for (const Request& request : cpu_requests(target)) {
-      const std::string symbol = text("bitlathe_{}_{}_{}", level, request.name, count++);
-      source += text("// {}\n{}\n", request.key(), codegen::cpu_source(request.lowered(target), symbol));
+      const std::string symbol = text("bitlathe_{}_{}_{}", level, request.name, hash(request.key()).substr(0, 12));
+      sources[part_of(request, parts)] +=
+          text("// {}\n{}\n", request.key(), codegen::cpu_source(request.lowered(target), symbol));
       declarations += text("extern \"C\" Entry {};\n", symbol);
       entries += text("      {{\"{}\", \"{}\", {}}},\n", target.name, request.key(), symbol);
     }
-    update(folder / text("{}.cpp", level), source);
+    for (std::size_t part = 0; part < parts; ++part) update(folder / text("{}_{}.cpp", level, part + 1), sources[part]);
     update(folder / text("{}.flags", level), join(target.flags, " ") + "\n");
   }
   update(folder / "index.cpp",
@@ -41,7 +51,7 @@ void generate(const std::filesystem::path& folder, std::span<char*> levels) {
 }  // namespace bitlathe
 
 int main(int argc, char** argv) try {
-  bitlathe::generate(argv[1], std::span(argv + 2, argc - 2));
+  bitlathe::generate(argv[1], std::stoul(argv[2]), std::span(argv + 3, argc - 3));
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "bitlathe/array.hpp"
 #include "bitlathe/weight.hpp"
@@ -16,9 +17,6 @@ namespace bitlathe {
 // A quantized layer's key is its module's name, without ".weight".
 using Tensors = std::map<std::string, std::variant<Weight, Array>>;
 
-// Reads a model's folder, a safetensors file or a GGUF file. Codes are kept as they are.
-Tensors load(const std::filesystem::path& path, std::string_view device = "cpu");
-
 // In bytes. What fits none of them is read from its file again at each use.
 struct LoadLimits {
   std::optional<std::int64_t> memory = {};  // the device's
@@ -26,8 +24,11 @@ struct LoadLimits {
   std::optional<std::int64_t> disk = {};    // in the cache's folder
 };
 
-// The same, with weights that move between the tiers as they are used.
-Tensors load(const std::filesystem::path& path, std::string_view device, const LoadLimits& limits);
+// Reads a model's folder, a safetensors file or a GGUF file. Codes are kept as they are. With limits, weights move
+// between the tiers as they are used. A setting or a side tensor that is not understood is refused, unless one of the
+// patterns in `ignore` names it.
+Tensors load(const std::filesystem::path& path, std::string_view device = "cpu", const LoadLimits& limits = {},
+             const std::vector<std::string>& ignore = {});
 
 // Writes a safetensors file that suits every device. The old file stays whole until the new one is.
 void save(const std::filesystem::path& path, const Tensors& tensors);

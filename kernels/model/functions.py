@@ -73,8 +73,8 @@ def power(base, exponent):
 
 
 def checked(position, extent):
-    assert -extent <= position < extent, "an index lies outside the tensor that it picks from"
-    return Index(position + extent if position < 0 else position)
+    """Another kernel reports one that is out of range. Here it only must not lead out of the tensor."""
+    return Index(min(max(position + extent if position < 0 else position, 0), extent - 1))
 
 
 def field(byte, shift, bits, dtype):

@@ -67,6 +67,10 @@ void keep_borrowed_in(PyObject* list) { Py_DecRef(std::exchange(keeper, Py_XNewR
 
 ArrayView view_of(std::string_view name, PyObject* object) {
   if (keeper != nullptr && PyList_Append(keeper, object) != 0) throw PythonError();
+  return unkept_view_of(name, object);
+}
+
+ArrayView unkept_view_of(std::string_view name, PyObject* object) {
   if (PyTuple_Check(object) == 0)
     return checked(name, from_dlpack(name, inside<DLManagedTensor>(object, "dltensor").dl_tensor));
   const std::vector<PyObject*> parts = items_of(object);

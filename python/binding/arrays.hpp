@@ -12,6 +12,7 @@ ArrayView view_of(std::string_view name, PyObject* object);
 
 // From now on, each object that this thread takes a view of is added to the list. Null ends that.
 void keep_borrowed_in(PyObject* list);
+ArrayView unkept_view_of(std::string_view name, PyObject* object);
 
 inline std::optional<ArrayView> optional_view_of(std::string_view name, PyObject* object) {
   return object == Py_None ? std::nullopt : std::optional(view_of(name, object));

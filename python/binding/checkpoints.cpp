@@ -1,9 +1,10 @@
-#include "ops/checkpoints.hpp"
+#include "ops/saving.hpp"
 
 #include "arrays.hpp"
+#include "formats/checkpoint.hpp"
 #include "formats/choice.hpp"
-#include "formats/model.hpp"
 #include "formats/own.hpp"
+#include "formats/quantization_config.hpp"
 #include "functions.hpp"
 #include "ops/packed_weight.hpp"
 
@@ -24,24 +25,6 @@ Tensors tensors_from(PyObject* tuple) {
   return tensors;
 }
 
-Reference load(Arguments in) {
-  const std::filesystem::path path = path_of(in[0]);
-  const std::string device = string_of("the device", in[1]);
-  return tensors_tuple(without_lock([&] { return bitlathe::load(path, device); }));
-}
-
-Reference load_model(Arguments in) {
-  const std::filesystem::path path = path_of(in[0]);
-  const std::string device = string_of("the device", in[1]);
-  std::string config;
-  const Tensors tensors = without_lock([&] {
-    formats::Checkpoint checkpoint = formats::open_checkpoint(path);
-    config = as_model(checkpoint);
-    return bitlathe::load(checkpoint.entries, device_named(device));
-  });
-  return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
-}
-
 Reference save(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
   const Tensors tensors = tensors_from(in[1]);
@@ -49,15 +32,22 @@ Reference save(Arguments in) {
   return none();
 }
 
-std::vector<std::string> strings_of(PyObject* tuple) {
-  std::vector<std::string> strings;
-  for (PyObject* item : items_of(tuple)) strings.push_back(string_of("a pattern", item));
-  return strings;
+Reference chosen_modules(Arguments in) {
+  return tuple_of(formats::chosen_modules(patterns_of(in[0]), patterns_of(in[1]), patterns_of(in[2])),
+                  [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
 }
 
-Reference chosen_modules(Arguments in) {
-  return tuple_of(formats::chosen_modules(strings_of(in[0]), strings_of(in[1]), strings_of(in[2])),
-                  [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
+Reference matches_any(Arguments in) {
+  return own(PyBool_FromLong(formats::matches_any(string_of("a name", in[0]), patterns_of(in[1])) ? 1 : 0));
+}
+
+Reference shards_of(Arguments in) {
+  return tuple_of(formats::numbered_like(string_of("a file's name", in[0])),
+                  [](const std::filesystem::path& name) { return PyUnicode_FromString(name.c_str()); });
+}
+
+Reference own_folder_settings(Arguments /*none*/) {
+  return own(PyUnicode_FromString(formats::own_folder_settings().text_form().c_str()));
 }
 
 Reference part_names(Arguments /*none*/) {
@@ -91,8 +81,9 @@ Reference tensors_tuple(const Tensors& tensors) {
 }
 
 std::vector<PyMethodDef> checkpoint_functions() {
-  return {method<load, 2>("load"),
-          method<load_model, 2>("load_model"),
+  return {method<shards_of, 1>("shards_of"),
+          method<own_folder_settings, 0>("own_folder_settings"),
+          method<matches_any, 2>("matches_any"),
           method<save, 2>("save"),
           method<chosen_modules, 3>("chosen_modules"),
           method<part_names, 0>("part_names"),

@@ -37,13 +37,22 @@ PyMethodDef method(const char* name) {
                                                               Py_ssize_t given) -> PyObject* {
     try {
       if (given != count) throw type_error("this function takes {} arguments, not {}", count, given);
-      return function(in).release();
+      Reference result = function(in);
+      return PyErr_Occurred() == nullptr ? result.release() : nullptr;  // a signal may have come too late to stop it
     } catch (...) {
       raise_current();
       return nullptr;
     }
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(guarded)), METH_FASTCALL, nullptr};
+}
+
+inline int threads_of(PyObject* object) { return static_cast<int>(integer_of("the number of threads", object)); }
+
+inline std::vector<std::string> patterns_of(PyObject* tuple) {
+  std::vector<std::string> strings;
+  for (PyObject* item : items_of(tuple)) strings.push_back(string_of("a pattern", item));
+  return strings;
 }
 
 inline int priority_of(PyObject* object) {

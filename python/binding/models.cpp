@@ -52,7 +52,7 @@ Reference run_model(Arguments in) {
     inputs[name] = view_of(name, items_of(pair).at(1));
   }
   const Stream stream = stream_of(in[2]);
-  const cpu::OpenMpGuest guest(truth_of(in[3]));
+  const cpu::OpenMpGuest guest(threads_of(in[3]));
   const std::map<std::string, Array> outputs = without_lock([&] { return model.run(inputs, stream); });
   return tuple_of(model.outputs(),
                   [&](const std::string& name) { return capsule(outputs.at(name), array_name).release(); });
@@ -68,7 +68,7 @@ Reference einsum(Arguments in) {
   }
   const std::string device = in[2] == Py_None ? "" : string_of("the device", in[2]);
   const Stream stream = stream_of(in[3]);
-  const cpu::OpenMpGuest guest(truth_of(in[4]));
+  const cpu::OpenMpGuest guest(threads_of(in[4]));
   return capsule(without_lock([&] { return bitlathe::einsum(equation, operands, device, stream); }), array_name);
 }
 

@@ -5,6 +5,7 @@
 #include "functions.hpp"
 #include "ops/arrays.hpp"
 #include "ops/experts.hpp"
+#include "ops/gpu_operands.hpp"
 #include "ops/matmul.hpp"
 #include "ops/requests.hpp"
 #include "runtime/binary.hpp"
@@ -128,20 +129,32 @@ Reference codebook(Arguments in) {
   return own(PyUnicode_FromString(bitlathe::codebook(values).c_str()));
 }
 
-Reference compile_plan(Arguments in) {
-  const PackedWeight& weight = weight_of(in[0]).packed();
-  const DType x = dtype_of("x", in[2]);
+ir::Kernel lowered_plan(const PackedWeight& weight, const GpuPlan& plan, DType x, const Target& target) {
   const DType y = size_of(x) == 1 ? DType::float16 : x;
-  const Target& target = target_named(string_of("the target", in[3]));
-  const GpuPlan plan = plan_of(in[1]);
   const GpuOperands operands{x, y, y, true, {}, x != y};
   const bool finite = weight.magnitudes.finite;
   const Request request = weight.shape.size() == 2
                               ? gpu_matmul_request(weight.scheme, weight.packing, finite, plan, operands)
                               : gpu_experts_request(weight.scheme, weight.packing, finite, plan, operands,
                                                     plan.tokens == 1 ? std::optional(DType::int64) : std::nullopt);
-  const std::string code = without_lock([&] { return binary_of(request.lowered(target), target).code; });
+  return without_lock([&] { return request.lowered(target); });
+}
+
+Reference compile_plan(Arguments in) {
+  const Target& target = target_named(string_of("the target", in[3]));
+  const ir::Kernel kernel = lowered_plan(weight_of(in[0]).packed(), plan_of(in[1]), dtype_of("x", in[2]), target);
+  const std::string code = without_lock([&] { return binary_of(kernel, target).code; });
   return own(PyBytes_FromStringAndSize(code.data(), std::ssize(code)));
+}
+
+// The bytes of shared memory that the planner expects, and those that the kernel takes.
+Reference shared_sizes(Arguments in) {
+  const PackedWeight& weight = weight_of(in[0]).packed();
+  const GpuPlan plan = plan_of(in[1]);
+  const DType x = dtype_of("x", in[2]);
+  const GpuProblem problem = gpu_problem(weight, plan.tokens, x, size_of(x) == 1 ? DType::float16 : x, false);
+  return own(
+      Py_BuildValue("LL", shared_size(plan, problem), lowered_plan(weight, plan, x, *problem.target).shared_size));
 }
 
 Reference result_dtype(Arguments in) {
@@ -160,7 +173,7 @@ Reference matmul(Arguments in) {
                               .stream = stream_of(in[6]),
                               .x_scales = optional_view_of("x_scales", in[8])};
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
-  const cpu::OpenMpGuest guest(truth_of(in[9]) && x.device == "cpu");
+  const cpu::OpenMpGuest guest(threads_of(in[9]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
   return none();
 }
@@ -173,7 +186,7 @@ Reference experts(Arguments in) {
   const ExpertsOptions options{optional_view_of("routing_weights", in[4]), optional_view_of("bias", in[5]),
                                activations_of(in[6]), stream_of(in[7])};
   const std::optional<GpuPlan> plan = in[8] == Py_None ? std::nullopt : std::optional(plan_of(in[8]));
-  const cpu::OpenMpGuest guest(truth_of(in[9]) && x.device == "cpu");
+  const cpu::OpenMpGuest guest(threads_of(in[9]));
   without_lock([&] { bitlathe::experts(x, weight, ids, out, options, plan ? &*plan : nullptr); });
   return none();
 }
@@ -188,7 +201,7 @@ Reference dense_matmul(Arguments in) {
 Reference empty(Arguments in) {
   Shape shape;
   for (PyObject* extent : items_of(in[0])) shape.push_back(integer_of("an extent", extent));
-  return capsule(new_array(device_named(string_of("the device", in[2])), dtype_of("out_dtype", in[1]), shape),
+  return capsule(result_array(device_named(string_of("the device", in[2])), dtype_of("out_dtype", in[1]), shape),
                  array_name);
 }
 
@@ -238,6 +251,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::warmup, 6>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
+                            p::method<p::shared_sizes, 3>("shared_sizes"),
                             p::method<p::result_dtype, 3>("result_dtype"),
                             p::method<p::matmul, 10>("matmul"),
                             p::method<p::dense_matmul, 3>("dense_matmul"),

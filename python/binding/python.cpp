@@ -1,5 +1,6 @@
 #include "python.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -47,11 +48,19 @@ void take_lock(PyThreadState* state) {
   }
 }
 
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
+bool signal_has_raised() {
+  if (!is_main_thread()) return false;
+  const WithLock with_lock;
+  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+// A signal's error comes first, as Ctrl-C also ends a compiler that was running.
 void raise_current() {
+  if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) return;
   try {
     throw;
-  } catch (const PythonError&) {
-    return;
   } catch (const Error& error) {
     raise(error.kind(), error.what());
   } catch (const std::bad_alloc&) {

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "support/cancellation.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::python {
@@ -70,11 +71,30 @@ T& inside(PyObject* object, const char* name) {
 
 void take_lock(PyThreadState* state);
 
+// Whether this is the thread that runs signal handlers.
+bool is_main_thread();
+
+// Runs the handlers of pending signals. True if one has raised, and its error is then set.
+bool signal_has_raised();
+
 template <typename Work>
 auto without_lock(const Work& work) {
   const std::unique_ptr<PyThreadState, decltype(&take_lock)> state(PyEval_SaveThread(), take_lock);
+  const Cancellation by_signals(signal_has_raised);
   return work();
 }
+
+// While one lives, its thread has Python's lock again.
+class WithLock {
+ public:
+  WithLock() = default;
+  WithLock(const WithLock&) = delete;
+  WithLock& operator=(const WithLock&) = delete;
+  ~WithLock() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
 
 // Turns the exception in flight into Python's.
 void raise_current();

@@ -37,6 +37,10 @@ Reference end_recording(Arguments in) {
 
 Reference is_recording(Arguments /*none*/) { return own(PyBool_FromLong(queue::is_recording() ? 1 : 0)); }
 
+Reference is_recorded_result(Arguments in) {
+  return own(PyBool_FromLong(queue::is_recorded_result(unkept_view_of("a tensor", in[0])) ? 1 : 0));
+}
+
 Reference submit(Arguments in) {
   const Commands& commands = inside<Commands>(in[0], commands_name);
   SubmitOptions options{.priority = priority_of(in[1]), .stream = stream_of(in[5])};
@@ -73,6 +77,7 @@ std::vector<PyMethodDef> queue_functions() {
   return {method<begin_recording, 2>("begin_recording"),
           method<end_recording, 1>("end_recording"),
           method<is_recording, 0>("is_recording"),
+          method<is_recorded_result, 1>("is_recorded_result"),
           method<submit, 6>("submit"),
           method<wait_for, 2>("wait_for"),
           method<describe_event, 1>("describe_event"),

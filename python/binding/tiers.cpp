@@ -1,6 +1,7 @@
-// Loading within limits and from remote storage, and a weight's tier.
+// Loading, within limits and from remote storage too, and a weight's tier.
 #include "functions.hpp"
-#include "ops/tiered_load.hpp"
+#include "ops/loading.hpp"
+#include "support/sizes.hpp"
 
 namespace bitlathe::python {
 namespace {
@@ -17,11 +18,11 @@ class Callback {
 
   template <typename Convert, typename... Values>
   auto operator()(const Convert& convert, const char* method, const char* format, Values... values) const {
-    PyGILState_STATE state = PyGILState_Ensure();
-    const std::shared_ptr<PyGILState_STATE> gives_back(&state, [](const auto* own) { PyGILState_Release(*own); });
+    const WithLock with_lock;
     const Reference result(PyObject_CallMethod(object_.get(), method, format, values...));
+    if (!result && is_main_thread()) throw Cancelled();  // Python's error goes to the caller, as KeyboardInterrupt must
     PyErr_Clear();
-    if (!result) throw value_error("a remote read was interrupted");
+    if (!result) throw system_error("Python could not start the read");
     if (PyUnicode_Check(result.get()) != 0) throw system_error("{}", string_of("the failure", result.get()));
     return convert(result.get());
   }
@@ -55,19 +56,20 @@ formats::Remote remote_of(PyObject* object) {
 }
 
 // With a remote, the path is an empty folder, followed by the name of a file there or by nothing.
-Reference load_within(Arguments in) {
+Reference load(Arguments in) {
   std::string config;
-  TieredLoad order{path_of(in[0]),
-                   {limit_of("memory_limit", in[2]), limit_of("host_limit", in[3]), limit_of("disk_limit", in[4])},
-                   {},
-                   truth_of(in[6]) ? &config : nullptr};
+  LoadRequest request{path_of(in[0]),
+                      {limit_of("memory_limit", in[2]), limit_of("host_limit", in[3]), limit_of("disk_limit", in[4])},
+                      formats::Audit(patterns_of(in[7])),
+                      {},
+                      truth_of(in[6]) ? &config : nullptr};
   const std::string device = string_of("the device", in[1]);
   const std::optional<formats::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
   const Tensors tensors = without_lock([&] {
     Device& destination = device_named(device);
     if (remote)
-      order.mirror = std::make_shared<formats::Mirror>(*remote, order.path.filename(), order.path.parent_path());
-    return load(order, destination);
+      request.mirror = std::make_shared<formats::Mirror>(*remote, request.path.filename(), request.path.parent_path());
+    return load(request, destination);
   });
   return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
 }
@@ -105,7 +107,7 @@ Reference tier_counters(Arguments in) {
 }  // namespace
 
 std::vector<PyMethodDef> tier_functions() {
-  return {method<load_within, 7>("load_within"),
+  return {method<load, 8>("load"),
           method<tier_of, 1>("tier_of"),
           method<pin, 2>("pin"),
           method<set_priority, 2>("set_priority"),

@@ -1,5 +1,6 @@
 """Between users' arrays and the core: NumPy, PyTorch, and anything else that speaks DLPack."""
 
+import math
 import sys
 from functools import cache
 from typing import Any
@@ -72,7 +73,9 @@ def is_torch(array: object) -> bool:
 def is_traced(x: Any, second: Any = None, third: Any = None) -> bool:
     """Whether a compiler, a mode or autograd must see what is done with the tensor x and its companions."""
     torch = sys.modules["torch"]
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    if (modes := torch._C._len_torch_dispatch_stack()) and modes > _core.is_recording():  # bl.record has its own
         return True
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or torch.autograd.forward_ad._current_level >= 0:
         return True
@@ -122,7 +125,9 @@ def _from_torch(name: str, tensor: Any) -> object:
         check_may_copy(name)
         tensor = tensor.resolve_neg()
     elif _core.is_recording():
-        tensor = tensor.detach()  # which keeps the memory if the tensor is given other data
+        from bitlathe._recorded_tensors import recorded
+
+        tensor = recorded(name, tensor)
     try:
         return sys.modules["torch"].to_dlpack(tensor)
     except (RuntimeError, BufferError, ValueError) as error:
@@ -152,6 +157,14 @@ def stream_of(*arrays: Any) -> int:
     return 0
 
 
+def threads_of(*arrays: Any) -> int:
+    """How many of PyTorch's threads do the work if one of the arrays is its own and on the CPU, else 0."""
+    for array in arrays:
+        if is_torch(array) and array.is_cpu:
+            return int(sys.modules["torch"].get_num_threads())
+    return 0
+
+
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype given as NumPy's, PyTorch's, or text."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
@@ -173,8 +186,15 @@ def numpy_dtype(name: str) -> Any:
     return getattr(ml_dtypes, BEYOND_NUMPY[name])
 
 
-def empty_like(x: Any, columns: int, dtype: Any, leading: tuple[int, ...] | None = None) -> Any:
+def result_like(x: Any, columns: int, dtype: Any, leading: tuple[int, ...] | None = None) -> Any:
     """[*leading, columns], of x's kind and on its device. It has x's dtype and leading axes unless given others."""
+    y = _empty_like(x, columns, dtype, leading)
+    if _core.is_recording() and not isinstance(y, DeviceArray):  # the core fills its own
+        y[...] = math.nan if "float" in str(y.dtype) else np.int8(-1)
+    return y
+
+
+def _empty_like(x: Any, columns: int, dtype: Any, leading: tuple[int, ...] | None) -> Any:
     try:
         if is_torch(x):
             chosen = dtype and getattr(sys.modules["torch"], dtype_name(dtype))

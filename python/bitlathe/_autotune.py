@@ -1,20 +1,20 @@
 """`@bl.autotune`: hands a kernel's candidates to the core, which times them."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
 from bitlathe import _core, lang
 from bitlathe._compiled import Compiled
-from bitlathe._kernel import Kernel, Names, Pairs, Source, _constant, _parsed, _source_of, constant_pairs
+from bitlathe._kernel import Kernel, Names, Pairs, _constant, constant_pairs
+from bitlathe._program import parsed, source_of
 from bitlathe.errors import InvalidType, InvalidValue
 
 
 def _without_decorators(function: Any) -> FunctionType:
     """A twin whose source starts at its `def`. The candidates are Python's, and may be more than a kernel can spell."""
-    _, text, first = _source_of(function)
-    code = function.__code__.replace(co_firstlineno=first + _parsed(text).lineno - 2)
+    _, text, first = source_of(function)
+    code = function.__code__.replace(co_firstlineno=first + parsed(text).lineno - 2)
     twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     twin.__annotations__, twin.__kwdefaults__ = function.__annotations__, function.__kwdefaults__
     return twin
@@ -31,14 +31,13 @@ class TunedKernel(Kernel):
         super().__init__(kernel._function, kernel._enclosing)
         self._candidates = candidates
         self._latest: Pairs | None = None
+        self._tuner: object = None
 
-    @functools.cached_property
-    def _sources(self) -> tuple[Source, ...]:
-        return Kernel(_without_decorators(self._function), self._enclosing)._sources
+    def _definition(self) -> Any:
+        return _without_decorators(self._function)
 
-    @functools.cached_property
-    def _tuner(self) -> object:
-        return _core.autotuner(self._handle, self._candidates)
+    def _adopt(self, handle: object) -> None:
+        self._handle, self._tuner = handle, _core.autotuner(handle, self._candidates)
 
     @property
     def chosen(self) -> dict[str, Any] | None:

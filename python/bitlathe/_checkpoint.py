@@ -1,7 +1,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from bitlathe.errors import InvalidType, InvalidValue, SystemFailure
 
 AnyPath = str | bytes | os.PathLike[str]
 Size = int | str | None
+Patterns = str | Iterable[str] | None
 
 
 def _encoded(path: AnyPath) -> bytes:
@@ -23,12 +24,16 @@ def _encoded(path: AnyPath) -> bytes:
 
 
 def _download(name: str) -> str:
-    """A third part of the name picks one file of the repository."""
+    """A third part of the name picks one file of the repository, with its other shards."""
     import huggingface_hub as hub
 
     owner, model, *file = name.split("/", 2)
     if file:
-        return str(hub.hf_hub_download(f"{owner}/{model}", file[0]))
+        first = Path(hub.hf_hub_download(f"{owner}/{model}", file[0]))
+        revision = first.parents[file[0].count("/")].name  # the cache has a folder for each commit
+        for shard in set(_core.shards_of(file[0])) - {file[0]}:
+            hub.hf_hub_download(f"{owner}/{model}", shard, revision=revision)
+        return str(first)
     wanted = ["*.safetensors", "*.json"]
     return str(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
 
@@ -47,13 +52,18 @@ def located(path: AnyPath) -> bytes:
         raise SystemFailure(f"there is no file or folder {path!r}, and the hub did not give it: {error}") from error
 
 
+def patterns(given: Patterns) -> tuple[str, ...]:
+    if not isinstance(given, Iterable | None):
+        raise InvalidType(f"patterns of names must be a string or a list of them, not {type(given).__name__}")
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
 @contextlib.contextmanager
 def opened(
-    path: AnyPath, device: Any, limits: tuple[Size, Size, Size], as_model: bool
+    path: AnyPath, device: Any, limits: tuple[Size, Size, Size], ignore: Patterns, as_model: bool
 ) -> Iterator[tuple[Path, str, Any]]:
     """A local path with the checkpoint's settings, the config if `as_model`, and the tensors as the core gives them."""
     memory, host, disk = (None if size is None else str(size) for size in limits)
-    sizes = memory, host, disk
     if isinstance(path, str) and re.match(r"[\w+:]+://", path):
         import tempfile
 
@@ -62,25 +72,28 @@ def opened(
         remote = Remote(path)
         with tempfile.TemporaryDirectory() as folder:
             found = os.fsencode(os.path.join(folder, remote.name))
-            yield Path(folder), *_core.load_within(found, device, *sizes, remote, as_model)
-        return
-    found = located(path)
-    if sizes != (None, None, None):
-        loaded = _core.load_within(found, device, *sizes, None, as_model)
+            yield Path(folder), *_core.load(found, device, memory, host, disk, remote, as_model, patterns(ignore))
     else:
-        loaded = _core.load_model(found, device) if as_model else ("", _core.load(found, device))
-    yield Path(os.fsdecode(found)), *loaded
+        found = located(path)
+        yield Path(os.fsdecode(found)), *_core.load(found, device, memory, host, disk, None, as_model, patterns(ignore))
 
 
 def load(
-    path: AnyPath, device: Any = "cpu", memory_limit: Size = None, *, host_limit: Size = None, disk_limit: Size = None
+    path: AnyPath,
+    device: Any = "cpu",
+    memory_limit: Size = None,
+    *,
+    host_limit: Size = None,
+    disk_limit: Size = None,
+    ignore: Patterns = (),
 ) -> dict[str, Any]:
     """The tensors of a model's folder, a safetensors or GGUF file, a model on the hub, or a URL that fsspec reads.
 
     Each quantized layer is a `Weight`, under its module's name. The rest are arrays. Weights beyond `memory_limit`,
     such as "256MB", are kept in RAM up to `host_limit`, then on disk up to `disk_limit`, and come in for each use.
+    A setting or a layer's tensor that bitlathe does not apply is refused, unless `ignore` names it.
     """
-    with opened(path, device_name(device), (memory_limit, host_limit, disk_limit), False) as (_, _, tensors):
+    with opened(path, device_name(device), (memory_limit, host_limit, disk_limit), ignore, False) as (_, _, tensors):
         return {
             name: Weight._holding(held) if is_weight else for_user(DeviceArray(held))
             for name, is_weight, held in tensors

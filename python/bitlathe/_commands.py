@@ -15,8 +15,6 @@ from bitlathe._arrays import borrow, device_name, is_borrowed_in_place, is_torch
 from bitlathe._checkpoint import AnyPath, _encoded
 from bitlathe.errors import Error, InvalidType, InvalidValue
 
-LONGEST_SLEEP = 0.1  # seconds, after which Ctrl-C is heard
-
 
 class Event:
     """One submission. Dropping it cancels nothing."""
@@ -26,13 +24,8 @@ class Event:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the work was done within `timeout` seconds. Raises what it, or any that it came `after`, raised."""
-        left = math.inf if timeout is None else timeout
         try:
-            while isinstance(left, int | float) and left > LONGEST_SLEEP:
-                if _core.wait_for(self._handle, LONGEST_SLEEP):
-                    return True
-                left -= LONGEST_SLEEP
-            return _core.wait_for(self._handle, left)
+            return _core.wait_for(self._handle, math.inf if timeout is None else timeout)
         finally:
             _pending.prune(self)
 
@@ -101,14 +94,21 @@ class Commands:
         self._handle: object = None
         self._length = 0
         self._arrays: list[object] = []
+        self._tensors: Any = None
 
     def __enter__(self) -> "Commands":
         if self._handle is not None:
             raise InvalidValue("this list is recorded already; make another with bl.record")
         self.device = _core.begin_recording(self.device, self._arrays)
+        if sys.modules.get("torch") is not None:
+            from bitlathe._recorded_tensors import RecordedTensors
+
+            self._tensors = RecordedTensors().__enter__()
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        if self._tensors is not None:
+            self._tensors.__exit__(None, None, None)
         if (ended := _core.end_recording(failure is None)) is not None:
             self._handle, self._length = ended
 
@@ -137,6 +137,8 @@ class Commands:
         """
         if self._handle is None:
             raise InvalidValue("a list can be submitted once its `with` block has ended without an error")
+        if self._tensors is not None:
+            self._tensors.check_unmoved()
         events = () if after is None else tuple(after) if isinstance(after, Iterable) else (after,)
         if not all(isinstance(event, Event) for event in events):
             raise InvalidType("after must be an event from `submit`, or a list of them")

@@ -24,6 +24,7 @@ def register(kernel: Kernel, name: str, constants: dict[str, Any]) -> Any:
     words = name.split("::") if isinstance(name, str) else []
     if len(words) != 2 or not all(word.isidentifier() and word.isascii() for word in words):
         raise InvalidValue(f"an operator's name is like 'my_library::name', not {name!r}")
+    kernel._refresh()
     parameters = _core.kernel_parameters(kernel._handle, kernel._candidates, constant_pairs(constants))
     names = [parameter for parameter, _, _ in parameters]
     mutated = [parameter for parameter, _, written in parameters if written]

@@ -6,11 +6,12 @@ from bitlathe._arrays import (
     as_kind_of,
     borrow,
     dtype_name,
-    empty_like,
     is_torch,
     is_traced,
     is_writable,
+    result_like,
     stream_of,
+    threads_of,
 )
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
@@ -29,7 +30,7 @@ def run_matmul(
     borrowed = borrow("x", x)
     if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
         out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
-    y = empty_like(x, w._shape[-2], out_dtype) if out is None else out
+    y = result_like(x, w._shape[-2], out_dtype) if out is None else out
     if out is not None and not is_writable(out):
         raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
     if getattr(out, "requires_grad", False):
@@ -39,8 +40,8 @@ def run_matmul(
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)
     scales = None if x_scales is None else borrow("x_scales", x_scales)
-    stream, in_torch = stream_of(x, y), is_torch(y)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, in_torch)
+    stream, threads = stream_of(x, y), threads_of(y)
+    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, threads)
     return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
 
 

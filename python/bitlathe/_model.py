@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._arrays import DeviceArray, as_kind_of, borrow, device_name, dtype_name, is_torch, stream_of, to_numpy
+from bitlathe._arrays import DeviceArray, as_kind_of, borrow, device_name, dtype_name, stream_of, threads_of, to_numpy
 from bitlathe._checkpoint import AnyPath, _encoded
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType
@@ -15,10 +15,6 @@ def _like(arrays: Iterable[Any], owned: object) -> Any:
     first, result = next(iter(arrays), None), DeviceArray(owned)
     is_numpy = first is None or type(first).__module__.startswith("numpy")
     return to_numpy(result) if is_numpy and result.device == "cpu" else as_kind_of(first, result)
-
-
-def _has_torch_threads(arrays: Iterable[Any]) -> bool:
-    return any(is_torch(array) and not array.is_cuda for array in arrays)
 
 
 class Model:
@@ -36,7 +32,7 @@ class Model:
             raise InvalidType(f"inputs must map names to arrays, but is a {type(inputs).__name__}")
         arrays = list(inputs.values())
         borrowed = tuple((name, borrow(name, array)) for name, array in inputs.items())
-        results = _core.run_model(self._handle, borrowed, stream_of(*arrays), _has_torch_threads(arrays))
+        results = _core.run_model(self._handle, borrowed, stream_of(*arrays), threads_of(*arrays))
         return {name: _like(arrays, result) for name, result in zip(self.outputs, results, strict=True)}
 
     def save(self, path: AnyPath) -> None:
@@ -63,6 +59,4 @@ def einsum(equation: str, *operands: Any, device: Any = None) -> Any:
         operand._handle if isinstance(operand, Weight) else borrow(f"operand {i}", operand)
         for i, operand in enumerate(operands, 1)
     )
-    return _like(
-        arrays, _core.einsum(equation, given, device_name(device), stream_of(*arrays), _has_torch_threads(arrays))
-    )
+    return _like(arrays, _core.einsum(equation, given, device_name(device), stream_of(*arrays), threads_of(*arrays)))

@@ -1,7 +1,6 @@
 """torch.ops.bitlathe: what autograd and torch.compile see.
 
-An operator knows a weight by its number, which no other weight of the process ever has. So a compiled or captured graph
-can never meet another weight's memory in its place.
+An operator knows a weight by a number that no other weight ever has, so a graph never meets another in its place.
 """
 
 from typing import Any
@@ -108,6 +107,12 @@ torch.library.register_autograd("bitlathe::matmul", _matmul_backward, setup_cont
 torch.library.register_autograd("bitlathe::experts", _experts_backward, setup_context=_keep_routes, lib=_library)
 
 
+def _number_of(w: Weight) -> int:
+    """A graph that can be stored gets a random number, which means nothing to another process. torch.compile gets one
+    that the next run repeats, so that its disk cache is hit: its guards tie a graph to the weight."""
+    return w._number if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() else w._token
+
+
 def _check_tensors(**arrays: Any) -> None:
     for name, array in arrays.items():
         if array is not None and not isinstance(array, Tensor):
@@ -122,16 +127,16 @@ def traced_matmul(x: Tensor, w: Weight, bias: Any, activations: str | None, inva
         if not isinstance(found := getattr(torch, dtype_name(out_dtype), None), torch.dtype):
             raise InvalidType(f"out_dtype is {out_dtype!r}, which PyTorch does not have")
         out_dtype = found
-    return torch.ops.bitlathe.matmul(x, w._number, w._shape[-2], bias, activations, bool(invariant), out_dtype)
+    return torch.ops.bitlathe.matmul(x, _number_of(w), w._shape[-2], bias, activations, bool(invariant), out_dtype)
 
 
 def traced_experts(x: Tensor, w: Weight, ids: Any, factors: Any, bias: Any, activations: str | None) -> Any:
     _check_tensors(x=x, expert_ids=ids, routing_weights=factors, bias=bias)
     if factors is None or not (factors.requires_grad and torch.is_grad_enabled()):
-        return torch.ops.bitlathe.experts(x, w._number, w._shape[-2], ids, factors, bias, activations)
+        return torch.ops.bitlathe.experts(x, _number_of(w), w._shape[-2], ids, factors, bias, activations)
     if factors.shape != ids.shape:
         raise InvalidValue(f"routing_weights has shape {list(factors.shape)} but must have {list(ids.shape)}")
-    parts = torch.ops.bitlathe.experts(x, w._number, w._shape[-2], ids, None, bias, activations)
+    parts = torch.ops.bitlathe.experts(x, _number_of(w), w._shape[-2], ids, None, bias, activations)
     return (parts.float() * factors[..., None]).sum(1).to(x.dtype)
 
 

@@ -6,11 +6,23 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from bitlathe.errors import InvalidValue, SystemFailure
 
 Result = TypeVar("Result")
-VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
+VERSIONS = (
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "created",
+    "Content-MD5",
+    "Digest",
+)
 
 
 def _patience() -> float:
@@ -36,6 +48,8 @@ class Remote:
 
     def __init__(self, url: str) -> None:
         self._patience = _patience()
+        if url.startswith("file://") and not os.path.lexists(url.removeprefix("file://")):
+            url = unquote(url, errors="surrogateescape")  # as `Path.as_uri` writes it; fsspec takes it as it stands
         address, mark, query = url.partition("?") if url.startswith("http") else (url, "", "")
         is_file = address.lower().endswith((".safetensors", ".json", ".gguf"))
         self.url, _, self.name = address.rpartition("/") if is_file else (address.rstrip("/"), "", "")
@@ -73,7 +87,7 @@ class Remote:
             raise
         if facts.get("size") is None:
             raise OSError("the server does not say how long it is")
-        return int(facts["size"]), repr([facts.get(key) for key in VERSIONS])
+        return int(facts["size"]), " ".join(str(facts[key]) for key in VERSIONS if facts.get(key) is not None)
 
     def find(self, name: str) -> tuple[int, str] | str | None:
         return self._in_time(self._describe, name)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from collections.abc import Iterable
 from types import EllipsisType
 from typing import Any
@@ -11,7 +12,7 @@ from bitlathe import _core
 from bitlathe._arrays import DeviceArray, borrow, bytes_in, device_name, for_user, stream_of
 from bitlathe.errors import InvalidType, InvalidValue
 
-_numbers = itertools.count()
+_numbers = itertools.count(1 << 32)  # a stored graph may hold any number below that
 _living: WeakValueDictionary[int, Weight] = WeakValueDictionary()
 
 
@@ -24,13 +25,14 @@ def _table(name: str, given: Any) -> object:
 class Weight:
     """A low-bit matrix [N, K], packed for one device. It never changes."""
 
-    __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_number", "_shape")
+    __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_number", "_shape", "_token")
     _handle: object
     _shape: tuple[int, ...]
     _dtype: str
     _device: str
     _nbytes: int
     _number: int
+    _token: int
 
     def __init__(self, *_: object) -> None:
         raise InvalidType("make a Weight with bl.quantize or Weight.from_codes")
@@ -40,8 +42,8 @@ class Weight:
         weight = object.__new__(cls)
         weight._handle = handle
         weight._shape, weight._dtype, weight._device, weight._nbytes = _core.describe_weight(handle)
-        weight._number = next(_numbers)
-        _living[weight._number] = weight
+        weight._number, weight._token = next(_numbers), 1 << 61 | secrets.randbits(61)
+        _living[weight._number] = _living[weight._token] = weight
         return weight
 
     def _parts(self) -> dict[str, DeviceArray]:
@@ -157,7 +159,10 @@ def unpickled(parts: dict[str, tuple[str, tuple[int, ...], bytes]], device: str)
 
 def numbered(number: int) -> Weight:
     if (weight := _living.get(number)) is None:
-        raise InvalidValue(f"the weight with the number {number} is gone; keep it for as long as a graph uses it")
+        raise InvalidValue(
+            "this graph's weight is gone, or belongs to another process; keep a weight for as long as a graph uses it,"
+            " and export a model again in each process"
+        )
     return weight
 
 

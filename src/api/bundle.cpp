@@ -51,8 +51,11 @@ Model Bundle::model(std::string_view name, std::string_view device) const {
   std::erase_if(targets, [&](const Target* built) {
     return built->family == Family::cuda && built->shared_limit > facts.target.shared_limit;
   });
-  return Model(model_from(bundle::stored_model(*file_, one_of(*file_, "model", name)), file_->name(), device,
-                          targets.empty() ? nullptr : targets[0]));
+  const std::shared_ptr<CompiledModel> compiled =
+      model_from(bundle::stored_model(*file_, one_of(*file_, "model", name)), file_->name(), device,
+                 targets.empty() ? nullptr : targets[0]);
+  compiled->sources = {std::filesystem::absolute(file_->name())};
+  return Model(compiled);
 }
 
 }  // namespace bitlathe

@@ -22,6 +22,7 @@ struct Order {
   std::int64_t max_m = 4096;
   WarmupOptions calls = {};
   std::optional<std::filesystem::path> tuning = {};
+  std::vector<std::string> ignore = {};  // as for load
 
   lang::Constants constants = {};
 

@@ -80,14 +80,14 @@ void rehearse_format(Device& device, const std::string& format, const Shape& sha
 
 void rehearse_checkpoint(Device& device, const std::filesystem::path& path, const Order& order) {
   std::set<std::string> kinds;
-  for (const auto& [name, entry] : formats::open_checkpoint(path).entries) {
+  for (const auto& [name, entry] : formats::open_checkpoint(path, formats::Audit(order.ignore)).entries) {
     if (!entry.open) continue;
-    const WeightSource source = formats::open_weight(name, entry);
+    const WeightSource source = describe_weight(name, entry);
     const Packing packing(source.scheme, device.facts.target);
     const std::string kind = gpu_dequantize_request(source.scheme, packing, DType::float32).key();
     if (kinds.insert(text("{} {} {} {}", source.scheme.format.name, kind, bracketed(source.shape), packing.reordered))
             .second)
-      rehearse(packed_on(device, source), dtypes_of(order), order);
+      rehearse(packed_on(device, open_weight(name, entry)), dtypes_of(order), order);
   }
   if (kinds.empty()) throw value_error("'{}' has no quantized layers; `bitlathe quantize` makes them", path.string());
 }

@@ -3,6 +3,7 @@
 #include "bundling/create.hpp"
 #include "bundling/stored.hpp"
 #include "cli/json.hpp"
+#include "cli/output.hpp"
 #include "cli/workload.hpp"
 #include "ops/matmul.hpp"
 #include "runtime/bundle/measurements.hpp"
@@ -26,6 +27,7 @@ struct BundleOptions {
   std::vector<std::filesystem::path> keys;
   std::filesystem::path file;
   std::filesystem::path output;
+  bool force = false;
   bool json = false;
 };
 
@@ -75,15 +77,13 @@ void write_bundle(const BundleOptions& options, const std::string& bytes) {
   describe_bundle(bundle::File(options.output, bytes), options.json);
 }
 
-// -o must not cost the user a source or a key.
-void protect(const std::filesystem::path& output) {
-  if (is_regular_file(output) && file_size(output) > 0 && !bundle::is_bundle(output))
-    throw value_error("-o names '{}', which exists and is no bundle; it is left as it is", output.string());
+void check_bundle_output(const BundleOptions& options, std::span<const std::filesystem::path> sources = {}) {
+  check_output(options.output, {"a bundle", bundle::is_bundle}, options.force, sources);
 }
 
 void create_bundle(BundleOptions& options) {
   bundle::Order& order = options.order;
-  protect(options.output);
+  check_bundle_output(options, std::vector<std::filesystem::path>(order.sources.begin(), order.sources.end()));
   if (options.group_size) order.group_size = options.group_size == 0 ? std::nullopt : options.group_size;
   std::ranges::transform(options.dtypes, std::back_inserter(order.dtypes), float_named);
   if (!options.out_dtype.empty()) order.calls.out_dtype = float_named(options.out_dtype);
@@ -94,7 +94,7 @@ void create_bundle(BundleOptions& options) {
 }
 
 void merge_bundles(BundleOptions& options) {
-  protect(options.output);
+  check_bundle_output(options);
   bundle::Draft draft;
   for (const std::filesystem::path& path : options.bundles) {
     const bundle::File file(path, bundle::trusted_keys());
@@ -115,7 +115,7 @@ void make_keys(BundleOptions& options) {
 
 void sign_bundle(BundleOptions& options) {
   if (options.output.empty()) options.output = options.file;
-  protect(options.output);
+  check_bundle_output(options, options.keys);
   write_bundle(options, bundle::File(options.file).signed_by(options.keys[0]));
 }
 
@@ -157,6 +157,7 @@ void add_creation(CLI::App& command, BundleOptions& options) {
   command.add_option("--out-dtype", options.out_dtype, "As in bl.matmul");
   command.add_flag("--batch-invariant", order.calls.batch_invariant, "As in bl.matmul");
   command.add_option("--tuning", order.tuning, "A table from `bitlathe tune`, whose plans are taken");
+  add_ignore(command, order.ignore);
   list("-D,--define", options.constants, "A kernel's constant, such as BM=128 or x.dtype=float16");
   command.add_option("--weights", order.weights, "A format to round a model's matrices to");
   list("--dim", options.extents, "One set of a model's open dimensions, such as batch=8,tokens=128 [all 1]");
@@ -178,6 +179,7 @@ void add_bundle_command(CLI::App& app) {
     return added;
   };
   const auto output = [&](CLI::App* added, const char* description) {
+    if (added->get_name() != "keygen") add_force(*added, options->force);  // a key is never replaced
     return added->add_option("-o,--output", options->output, description);
   };
 

@@ -51,13 +51,16 @@ struct QuantizeOptions {
   std::optional<std::int64_t> group_size;
   std::vector<std::string> only;  // patterns of module names
   std::vector<std::string> skip;
+  std::vector<std::string> ignore;
   bool search = true;
+  bool force = false;
   bool json = false;
 };
 void quantize(const QuantizeOptions& options);
 
 struct InspectOptions {
   std::string path;
+  std::vector<std::string> ignore;
   bool json = false;
 };
 void inspect(const InspectOptions& options);
@@ -74,6 +77,7 @@ struct CompileOptions {
   std::vector<std::string> constants;
   bool native_only = false;
   bool strip = false;
+  bool force = false;
   bool json = false;
 };
 void compile(const CompileOptions& options);
@@ -89,9 +93,14 @@ struct RunOptions {
   int runs = 10;
   bool explain = false;
   bool profile = false;
+  bool force = false;
   bool json = false;
 };
 void run_model(const RunOptions& options);
+
+// The options that several commands have.
+void add_force(CLI::App& command, bool& force);
+void add_ignore(CLI::App& command, std::vector<std::string>& patterns);
 
 // `bundle` has subcommands of its own.
 void add_bundle_command(CLI::App& app);

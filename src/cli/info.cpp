@@ -48,7 +48,13 @@ void info(const InfoOptions& options) {
     for (int ordinal = 0; ordinal < cuda::device_count(); ++ordinal)
       report["devices"].push_back(describe(device_named(text("cuda:{}", ordinal))));
   });
-  attempt([&] { report["cuda_compiler"] = cuda::compiler_description(); });
+  attempt([&] {
+    report["cuda_compiler"] = cuda::compiler_description();
+    for (const Json& device : report["devices"]) {
+      const Device::Facts& facts = device_named(device.value("name", "")).facts;
+      if (facts.target.family == Family::cuda) cuda::architecture_for(facts.architecture, facts.target.architecture());
+    }
+  });
   for (const auto& kind : {std::pair("hip", &hip::device_count), std::pair("opencl", &opencl::device_count)}) {
     attempt([&] {
       for (int ordinal = 0; ordinal < kind.second(); ++ordinal)

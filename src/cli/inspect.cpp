@@ -2,7 +2,6 @@
 
 #include "cli/json.hpp"
 #include "formats/checkpoint.hpp"
-#include "ops/checkpoints.hpp"
 #include "runtime/cpu/thread_pool.hpp"
 #include "support/text.hpp"
 #include "types/array_view.hpp"
@@ -17,8 +16,7 @@ Json describe(const std::string& name, const formats::Entry& entry) {
     tensor.update({{"shape", entry.array.view.shape}, {"format", name_of(entry.array.view.dtype)}});
     return tensor;
   }
-  const WeightSource source = open_weight(name, entry);
-  release_pages(entry);
+  const WeightSource source = describe_weight(name, entry);
   tensor.update(
       {{"shape", source.shape}, {"format", source.scheme.format.name}, {"group_size", source.scheme.group_size}});
   return tensor;
@@ -43,7 +41,7 @@ void print_entries(const Json& report) {
 }  // namespace
 
 void inspect(const InspectOptions& options) {
-  const formats::Checkpoint checkpoint = formats::open_checkpoint(options.path);
+  const formats::Checkpoint checkpoint = formats::open_checkpoint(options.path, formats::Audit(options.ignore));
   std::vector<const formats::Entries::value_type*> entries;
   for (const auto& pair : checkpoint.entries) entries.push_back(&pair);
   std::vector<Json> tensors(entries.size());

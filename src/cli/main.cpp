@@ -2,6 +2,8 @@
 #include <iostream>
 
 #include "cli/commands.hpp"
+#include "support/cancellation.hpp"
+#include "support/environment.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::cli {
@@ -14,6 +16,20 @@ void add_workload(CLI::App& command, WorkloadOptions& options) {
                      "Columns for each scale; 0 is a whole row [128, or the format's own]");
   command.add_option("--dtype", options.dtype, "The type of x [float16 on a GPU, else float32]");
   command.add_option("--shape", options.shapes, "NxK, such as 4096x4096 [layers of common models]")->delimiter(',');
+}
+
+// CLI11 takes a leading zero for octal, and a shell leaves the tilde in --output=~/x.
+void read_as_typed(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    const bool is_integer = option->get_type_name().starts_with("INT") || option->get_type_name().starts_with("UINT");
+    option->transform([is_integer](std::string word) {
+      const std::size_t first = word.find_first_not_of("+- ");
+      while (is_integer && first < word.size() && word[first] == '0' && std::isdigit(word[first + 1]) != 0)
+        word.erase(first, 1);
+      return with_home(word);
+    });
+  }
+  for (CLI::App* inner : command.get_subcommands({})) read_as_typed(*inner);
 }
 
 int run(int argc, char** argv) {
@@ -51,10 +67,13 @@ int run(int argc, char** argv) {
   added->add_option("--skip", for_quantize.skip, "Modules to leave in floats")->allow_extra_args(false);
   added->add_flag("!--no-search", for_quantize.search,
                   "Scale each group to its extremes, which is quicker and less exact");
+  add_ignore(*added, for_quantize.ignore);
+  add_force(*added, for_quantize.force);
 
   InspectOptions for_inspect;
   added = command("inspect", "Check a checkpoint, and list its tensors", for_inspect, inspect);
   added->add_option("path", for_inspect.path, "A model's folder, or a safetensors or GGUF file")->required();
+  add_ignore(*added, for_inspect.ignore);
 
   TuneOptions for_tune;
   added = command("tune", "Measure the likeliest plans on a GPU, and store the best", for_tune, tune);
@@ -81,6 +100,7 @@ int run(int argc, char** argv) {
       ->allow_extra_args(false);
   added->add_flag("--native-only", for_compile.native_only, "Fail if an instruction falls back to its portable body");
   added->add_flag("--strip", for_compile.strip, "Leave names out of a SPIR-V binary");
+  add_force(*added, for_compile.force);
 
   RunOptions for_run;
   added = command("run", "Compile an ONNX model, run it and time it", for_run, run_model);
@@ -97,8 +117,10 @@ int run(int argc, char** argv) {
   added->add_option("--runs", for_run.runs, "How many to time")->check(CLI::Range(1, 1 << 20))->capture_default_str();
   added->add_flag("--explain", for_run.explain, "Draw the kernels with their fusions, layouts and conversions");
   added->add_flag("--profile", for_run.profile, "Time each kernel");
+  add_force(*added, for_run.force);
 
   add_bundle_command(app);
+  read_as_typed(app);
 
   CLI11_PARSE(app, argc, argv);
   if (app.get_subcommands().empty()) print(app.help());
@@ -106,6 +128,15 @@ int run(int argc, char** argv) {
 }
 
 }  // namespace
+
+void add_force(CLI::App& command, bool& force) {
+  command.add_flag("--force", force, "Replace a file that is no earlier output of this kind");
+}
+
+void add_ignore(CLI::App& command, std::vector<std::string>& patterns) {
+  command.add_option("--ignore", patterns, "A setting or side tensor that is not understood, and changes nothing")
+      ->allow_extra_args(false);
+}
 
 void print(std::string_view bytes) {
   if (!(std::cout << bytes << std::flush)) throw system_error("cannot write to standard output");
@@ -115,5 +146,7 @@ void print(std::string_view bytes) {
 
 int main(int argc, char** argv) try { return bitlathe::cli::run(argc, argv); } catch (const std::exception& error) {
   std::cerr << "bitlathe: " << error.what() << '\n';
+  return 1;
+} catch (const bitlathe::Cancelled&) {  // without a handler nothing is unwound, and so no draft removed
   return 1;
 }

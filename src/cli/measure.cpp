@@ -17,6 +17,9 @@ namespace bitlathe::cli {
 namespace {
 
 constexpr int rounds = 15;
+
+// As a share of the root of a sum's squared products. It allows for weights that are rounded to bfloat16 or to bytes.
+constexpr double tolerance = 0.02;
 constexpr std::int64_t max_copies = 4096;
 
 // Its rows are overlapping windows of one run of random numbers, which takes no memory to speak of.
@@ -36,9 +39,15 @@ Array random_matrix(Device& device, DType dtype, const Shape& shape, std::int64_
   return array;
 }
 
-// As a share of the root of a sum's squared products.
-double tolerance_for(std::optional<Activations> activations) {
-  return activations == Activations::int4 ? 0.8 : activations ? 0.12 : 0.015;
+// Of -1, 0 and 1, with a 1 in each 16 columns. No rounding of activations changes it, so its check can be tight.
+Array ternary_matrix(Device& device, DType dtype, const Shape& shape) {
+  std::vector<std::byte> bytes(element_count(shape) * size_of(dtype));
+  std::mt19937 generator(shape[1]);
+  for (std::int64_t i = 0; i < element_count(shape); ++i)
+    store_number(&bytes[i * size_of(dtype)], dtype, i % shape[1] % 16 == 0 ? 1 : static_cast<int>(generator() % 3) - 1);
+  Array array = new_array(device, dtype, shape);
+  device.upload(array.view.data, bytes.data(), std::ssize(bytes), nullptr);
+  return array;
 }
 
 double median(std::vector<double> values) {
@@ -66,7 +75,7 @@ ColdWeights::ColdWeights(Device& device, const Shape& shape, const std::string& 
 }
 
 // The last token against the first rows, in float64.
-void ColdWeights::check(const ArrayView& x, const ArrayView& y, double tolerance) const {
+void ColdWeights::check(const ArrayView& x, const ArrayView& y) const {
   const PackedWeight& weight = copies_[0].packed();
   const Slab slab = weight.unpack(0, std::min(tile_rows, weight.rows()));
   std::vector<float> inputs(weight.scheme.columns);
@@ -100,7 +109,7 @@ std::vector<double> ColdWeights::compare(std::span<const GpuPlan> plans, std::in
   for (const GpuPlan& plan : plans) {
     device_->upload(slice(y.view, tokens - 1, 1).data, blank.data(), std::ssize(blank), nullptr);
     matmul(x.view, copies_[0], y.view, {}, &plan);
-    check(x.view, y.view, tolerance_for(std::nullopt));
+    check(x.view, y.view);
   }
   // With many tokens a weight's first read no longer counts, and a few calls do.
   const std::size_t calls = tokens > 256 ? 3 : std::clamp<std::size_t>(copies_.size(), 8, 64);
@@ -127,8 +136,10 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype,
   const std::function<void(Stream)> multiply = [&](Stream stream) {
     for (const Weight& weight : copies_) matmul(x.view, weight, y.view, {.activations = activations, .stream = stream});
   };
+  const Array exact = ternary_matrix(*device_, dtype, x.view.shape);
+  matmul(exact.view, copies_[0], y.view, {.activations = activations});
+  check(exact.view, y.view);
   multiply(nullptr);
-  check(x.view, y.view, tolerance_for(activations));
 
   const bool on_gpu = device_->facts.target.family != Family::cpu && !device_->facts.target.has("on_cpu");
   const Executable& reader = device_->executable(read_request(on_gpu));

@@ -30,7 +30,7 @@ class ColdWeights {
   [[nodiscard]] std::int64_t size() const { return copies_[0].nbytes(); }
 
  private:
-  void check(const ArrayView& x, const ArrayView& y, double tolerance) const;
+  void check(const ArrayView& x, const ArrayView& y) const;
 
   Device* device_;
   std::vector<Weight> copies_;

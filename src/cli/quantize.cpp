@@ -3,12 +3,14 @@
 #include <set>
 
 #include "cli/json.hpp"
+#include "cli/output.hpp"
 #include "cli/workload.hpp"
 #include "formats/choice.hpp"
 #include "formats/layer.hpp"
 #include "formats/model.hpp"
-#include "ops/checkpoints.hpp"
+#include "formats/quantization_config.hpp"
 #include "ops/packed_weight.hpp"
+#include "ops/saving.hpp"
 #include "support/error.hpp"
 #include "types/dtype.hpp"
 
@@ -16,6 +18,7 @@ namespace bitlathe::cli {
 namespace {
 
 using std::filesystem::path;
+using Files = std::map<path, std::string>;
 
 constexpr std::string_view weight_suffix = ".weight";
 
@@ -59,12 +62,13 @@ void write_model(const formats::Checkpoint& checkpoint, const std::set<std::stri
                 ? room_for_weight(name, 3)
                 : formats::SafetensorsWriter::room_for(name, entry.array.view.shape.size());
   }
-  formats::SafetensorsWriter writer(file, room);
+  formats::SafetensorsWriter writer(file, room, "quantize");
   for (std::size_t done = 0; const auto& [name, entry] : checkpoint.entries) {
     show_progress(done++, checkpoint.entries.size());
     if (wanted.contains(name)) {
       const std::string module = module_of(name);
-      const Array floats = is_transposed(module, checkpoint.config) ? formats::transposed(entry.array) : entry.array;
+      const Array stored = open_array(entry);
+      const Array floats = is_transposed(module, checkpoint.config) ? formats::transposed(stored) : stored;
       try {
         add_weight(writer, module,
                    source_of(bitlathe::quantize(floats.view, options.format, group_size, nullptr, options.search)));
@@ -76,9 +80,8 @@ void write_model(const formats::Checkpoint& checkpoint, const std::set<std::stri
       add_weight(writer, name, open_weight(name, entry));
       report["converted"].push_back(name);
     } else {
-      writer.add(name, entry.array.view);
+      writer.add(name, open_array(entry).view);
     }
-    release_pages(entry);
   }
   show_progress(1, 1);
   writer.finish();
@@ -100,34 +103,60 @@ std::set<path> companions_in(const path& folder, const path& inner = {}) {
   return found;
 }
 
-// A file of ours with the same tensors, whichever of them are quantized.
-bool is_earlier_result(const formats::Entries& entries, const path& file) {
-  formats::Entries old;
-  return read_safetensors(MappedFile(file), old) && std::ranges::all_of(entries, [&](const auto& entry) {
-           const std::string& name = entry.first;
-           return old.contains(name) ||
-                  old.contains((name.ends_with(weight_suffix) ? module_of(name) : name) + ".bitlathe");
-         });
+// All that a folder gets beside its weights.
+Files companions_of(const formats::Checkpoint& checkpoint) {
+  if (!checkpoint.config) return {};
+  nlohmann::json config = checkpoint.config.json();
+  config.erase("compression_config");
+  if (config.contains("text_config") && config["text_config"].is_object())
+    config["text_config"].erase("quantization_config");
+  config.update(formats::own_folder_settings().json());
+  Files files{{"config.json", config.dump(2) + "\n"}};
+  for (const path& name : checkpoint.metadata ? std::set<path>{} : companions_in(checkpoint.folder / "."))
+    files[name] = read_file(checkpoint.folder / name, 1 << 30);
+  return files;
 }
 
-// Only an earlier result may be replaced, and never the source.
-void check_output(const formats::Entries& entries, const path& file, bool with_config) {
-  std::error_code missing;
-  for (const auto& [name, entry] : entries) {
-    if (equivalent(file, entry.file, missing))
-      throw value_error("writing '{}' would replace the source; choose another place", file.string());
+// An earlier result has the same tensors, whichever of them are quantized.
+void check_model_output(const formats::Checkpoint& checkpoint, const path& file, bool force) {
+  std::set<path> sources;
+  for (const auto& [name, entry] : checkpoint.entries) sources.insert(entry.file);
+  const auto is_earlier_result = [&](const InputFile& /*old*/) {
+    formats::Entries old;
+    return command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file), old)) == "quantize" &&
+           std::ranges::all_of(checkpoint.entries, [&](const auto& entry) {
+             const std::string& name = entry.first;
+             return old.contains(name) ||
+                    old.contains((name.ends_with(weight_suffix) ? module_of(name) : name) + ".bitlathe");
+           });
+  };
+  check_output(file, {"an earlier result for this model", is_earlier_result}, force,
+               std::vector(sources.begin(), sources.end()));
+}
+
+// The files beside earlier weights are part of that result.
+void check_folder_output(const formats::Checkpoint& checkpoint, const path& file, const Files& companions, bool force) {
+  const path folder = file.parent_path();
+  if (exists(folder / "model.safetensors.index.json"))
+    throw value_error("'{}' holds another model in shards; choose another place", folder.string());
+  const bool has_weights = exists(file) && !std::filesystem::is_empty(file);
+  for (const auto& [name, bytes] : companions) {
+    const auto is_earlier = [&, &own = bytes](const InputFile& old) {
+      return has_weights || old.head(std::ssize(own) + 1) == own;
+    };
+    check_output(folder / name, {"part of an earlier result", is_earlier}, force);
   }
-  const auto is_beside = [&](const char* name) { return with_config && exists(file.parent_path() / name); };
-  const bool has_model = exists(file) && !std::filesystem::is_empty(file);
-  if (is_beside("model.safetensors.index.json") ||
-      (has_model ? !is_earlier_result(entries, file) : is_beside("config.json")))
-    throw value_error("writing '{}' would replace another model; choose another place", file.string());
+  if (checkpoint.config && !checkpoint.metadata) check_not_source(folder, checkpoint.folder / ".");
+  for (const path& old : has_weights && !force ? companions_in(folder) : std::set<path>{}) {
+    if (!companions.contains(old))
+      throw value_error("'{}' belongs to the earlier result there, and not to this model; move it",
+                        (folder / old).string());
+  }
 }
 
 }  // namespace
 
 void quantize(const QuantizeOptions& options) {
-  const path source = std::filesystem::absolute(options.source);
   const path output = options.output;
   const std::string format = format_named(options.format).name;
   if (const std::int64_t size = options.group_size.value_or(0); size != 0 && size < min_group_size)
@@ -136,29 +165,24 @@ void quantize(const QuantizeOptions& options) {
   if (normalized(output.extension().string()) == ".gguf")
     throw value_error("GGUF files are not written; -o takes a folder or a .safetensors file");
   const path file = is_file ? output : output / "model.safetensors";
-  formats::Checkpoint checkpoint = formats::open_checkpoint(options.source);
-  if (!is_file && checkpoint.metadata) translate_gguf(checkpoint);
+  const formats::Audit audit(options.ignore);
+  formats::Checkpoint checkpoint = formats::open_checkpoint(options.source, audit);
+  if (!is_file && checkpoint.metadata) translate_gguf(checkpoint, audit);
   const std::set<std::string> wanted = wanted_in(checkpoint.entries, options);
-  check_output(checkpoint.entries, file, !is_file);
-  const path folder = is_directory(source) ? source : source.parent_path();
-  const std::set<path> companions = is_file || checkpoint.metadata ? std::set<path>{} : companions_in(folder);
-  for (const path& old : !is_file && exists(file) ? companions_in(output) : std::set<path>{}) {
-    if (!companions.contains(old))
-      throw value_error("'{}' belongs to the earlier result there, and not to this model; move it",
-                        (output / old).string());
-  }
+  const Files companions = is_file ? Files() : companions_of(checkpoint);
+  check_model_output(checkpoint, file, options.force);
+  if (!is_file) check_folder_output(checkpoint, file, companions, options.force);
   if (!is_file) create_directories(output);
 
   Json report{
       {"output", file.string()}, {"format", format}, {"quantized", Json::array()}, {"converted", Json::array()}};
-  write_model(checkpoint, wanted, file, options, report);
-  if (!is_file && checkpoint.config) {
-    nlohmann::json config = checkpoint.config.json();
-    config.erase("quantization_config");
-    write_file_atomically(output / "config.json", config.dump(2) + "\n");
-    for (const path& name : companions) {
+  {
+    const CleanInterrupt clean_interrupt;
+    write_model(checkpoint, wanted, file, options, report);
+    const Cancellation::Worker uninterrupted(nullptr);  // the weights need the rest
+    for (const auto& [name, bytes] : companions) {
       create_directories((output / name).parent_path());
-      write_file_atomically(output / name, read_file(folder / name, 1 << 30));
+      write_file_atomically(output / name, bytes);
     }
   }
   std::int64_t before = 0;

@@ -5,8 +5,10 @@
 
 #include "bitlathe/checkpoint.hpp"
 #include "cli/json.hpp"
+#include "cli/output.hpp"
 #include "graph/model.hpp"
 #include "graph/open_extents.hpp"
+#include "ops/saving.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -29,6 +31,11 @@ Array made_up(const Port& port, const graph::Extents& extents) {
     store_number(static_cast<std::byte*>(array.view.data) + i * size_of(dtype), dtype,
                  is_float(dtype) ? bell(random) : 1);
   return array;
+}
+
+bool is_output_of_run(const InputFile& file) {
+  formats::Entries entries;
+  return command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file.path), entries)) == "run";
 }
 
 double seconds_of(const std::function<void()>& work) {
@@ -87,13 +94,13 @@ void print_steps(const graph::Program::Report& report, bool explain) {
 void run_model(const RunOptions& options) {
   const std::optional<DType> dtype = find_dtype(options.dtype);
   if (!dtype) throw value_error("there is no dtype '{}'", options.dtype);
-  if (std::error_code ignored; std::filesystem::equivalent(options.model, options.output, ignored) ||
-                               std::filesystem::equivalent(options.inputs, options.output, ignored))
-    throw value_error("-o names '{}', which is also read", options.output);
   std::shared_ptr<CompiledModel> compiled;
   double compiling = seconds_of([&] {
     compiled = std::make_shared<CompiledModel>(options.model, settings_for({options.device, options.weights, *dtype}));
   });
+  std::vector<std::filesystem::path> sources = compiled->sources;
+  sources.emplace_back(options.inputs);
+  check_output(options.output, {"an earlier output of `bitlathe run`", is_output_of_run}, options.force, sources);
   Tensors given = options.inputs.empty() ? Tensors{} : load(options.inputs);
   const auto extents = graph::extents_named(options.extents, compiled->file.inputs);
   for (const Port& port : options.inputs.empty() ? compiled->file.inputs : std::vector<Port>{})
@@ -110,7 +117,7 @@ void run_model(const RunOptions& options) {
   std::vector<double> times(options.runs);
   for (double& time : times) time = seconds_of([&] { outputs = model.run(inputs); });
   std::ranges::sort(times);
-  if (!options.output.empty()) save(options.output, {outputs.begin(), outputs.end()});
+  if (!options.output.empty()) save(options.output, {outputs.begin(), outputs.end()}, "run");
 
   const graph::Program::Report report =
       compiled->program.report(compiled->in_order(inputs), options.profile ? options.runs : 0);

@@ -117,8 +117,10 @@ class CpuPrinter final : public CPrinter {
     const bool is_arm = instruction.forms[0].needs[0] == "neon";
     return form_assembly(instruction, is_arm ? "%" : "%{}|", [&](Type type, const std::string& value) {
       const char* vector_register = is_arm ? "w" : "v";
-      return type.is_pointer() ? std::pair("m", "*" + value)
-                               : std::pair(type.lanes > 1 || is_float(type.dtype) ? vector_register : "r", value);
+      if (type.is_pointer()) return std::pair("m", "*" + value);
+      if (!is_arm && type.lanes > 1 && type.size() == 8)  // Clang has no SSE register for such a vector
+        return std::pair(vector_register, text("__builtin_bit_cast(double, {})", value));
+      return std::pair(type.lanes > 1 || is_float(type.dtype) ? vector_register : "r", value);
     });
   }
 

@@ -34,6 +34,7 @@ std::vector<float> block_scales(const Layer& layer, const Settings& state, std::
 WeightSource read_bitsandbytes_4bit(const Layer& layer) {
   constexpr std::string_view for_fp4 = "weight.quant_state.bitsandbytes__fp4";
   const Settings state = layer.json(layer.has(for_fp4) ? for_fp4 : "weight.quant_state.bitsandbytes__nf4");
+  layer.audit.check_keys(state, "quant_type shape dtype blocksize nested_blocksize nested_offset nested_dtype");
   const Shape shape = state["shape"].integers();
   check_weight_shape(shape);
   const Array& packed = layer.tensor("weight");  // of any type

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
 #include "formats/gguf.hpp"
+#include "formats/layers.hpp"
 #include "formats/safetensors.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
@@ -18,11 +20,6 @@ using std::filesystem::path;
 using Paths = std::vector<path>;
 
 bool ends_with(const path& file, std::string_view ending) { return normalized(file.string()).ends_with(ending); }
-
-bool is_there(const path& file) {
-  std::error_code ignored;
-  return exists(symlink_status(file, ignored));
-}
 
 Paths files_in(const path& folder, std::string_view ending) {
   Paths files;
@@ -43,31 +40,17 @@ Paths shards_beside(const path& file) {
   return shards;
 }
 
-Entries read_indexed(const path& index, std::vector<MappedFile>& files) {
-  const Settings places = Settings::read(index)["weight_map"];
-  const std::vector<Settings> listed = places.items();
-  if (listed.empty()) throw places.refusal("it must say which file holds each tensor");
-  Entries entries;
-  std::set<path> read;
-  for (const Settings& place : listed) {
-    const path name = place.string();
-    if (name.is_absolute() || std::ranges::count(name, "..") > 0) throw place.refusal("a shard must be in its folder");
-    const path file = index.parent_path() / name;
-    if (read.insert(file).second) {
-      if (!is_there(file))
-        throw system_error("the shard '{}', which holds '{}', is missing", file.string(), place.key());
-      read_safetensors(files.emplace_back(file), entries);
-    }
-    if (!entries.contains(place.key())) throw place.refusal(text("'{}' has no such tensor", file.string()));
-  }
-  return entries;
+path shard_named(const Settings& place, const path& folder) {
+  const path name = place.string();
+  if (name.is_absolute() || std::ranges::count(name, "..") > 0) throw place.refusal("a shard must be in its folder");
+  return folder / name;
 }
 
 // The files that an index names.
 std::set<path> shards_of(const path& index) {
   std::set<path> shards;
   for (const Settings& place : Settings::read(index)["weight_map"].items())
-    shards.insert(index.parent_path() / place.string());
+    shards.insert(shard_named(place, index.parent_path()));
   return shards;
 }
 
@@ -93,23 +76,95 @@ path main_file_of(const path& folder) {
                     folder.string());
 }
 
-Settings settings_in(const path& file) { return is_there(file) ? Settings::read(file) : Settings(); }
-
-// Older quantizers keep their settings in a file of their own.
-Settings quantization_of(const Settings& config, const path& folder) {
-  Settings found = config["quantization_config"]
-                       .otherwise(config["text_config"]["quantization_config"])
-                       .otherwise(config["compression_config"]);
-  if (found["quant_method"].word() == "gptq" && !found["checkpoint_format"] && !found["format"]) {
-    Settings beside = settings_in(folder / "quantize_config.json");
-    if (beside["checkpoint_format"].otherwise(beside["format"])) return beside;  // it knows more
-  }
-  if (found) return found;
-  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
-    if (is_there(folder / name)) return Settings::read(folder / name);
-  }
-  return settings_in(folder / "hf_quant_config.json")["quantization"];
+// As transformers has it, a config may name the file.
+path main_file_of(const path& folder, const Settings& config) {
+  const Settings named = config["transformers_weights"];
+  const bool is_file = named.word().ends_with(".safetensors") || named.word().ends_with(".safetensors.index.json");
+  return is_file ? shard_named(named, folder) : main_file_of(folder);
 }
+
+class Opener {
+ public:
+  Opener(const Audit& audit, std::shared_ptr<Mirror> mirror) : audit_(&audit), mirror_(std::move(mirror)) {}
+
+  Checkpoint open(const path& given) {
+    std::error_code ignored;
+    const bool is_folder = is_directory(given, ignored);
+    checkpoint_.folder = is_folder ? given : given.parent_path();
+    if (is_folder) read_config();
+    const path file = is_folder ? main_file_of(given, checkpoint_.config) : given;
+    if (ends_with(file, ".json")) {
+      read_indexed(file);
+    } else if (is_gguf(InputFile(file))) {
+      read_gguf_shards(shards_beside(file));
+      return std::move(checkpoint_);
+    } else {
+      for (const path& shard : is_folder ? shards_beside(file) : Paths{file}) read_shard(shard);
+    }
+    find_layers(is_folder);
+    return std::move(checkpoint_);
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<FileImage> image_of(const path& file) const {
+    return std::make_shared<FileImage>(file, mirror_ ? std::bind_front(&Mirror::read, mirror_, file) : ReadAt());
+  }
+
+  void read_config() { checkpoint_.config = Settings::read_if_there(checkpoint_.folder / "config.json"); }
+  void read_shard(const path& file) { metadata_[file] = read_safetensors(image_of(file), checkpoint_.entries); }
+
+  void read_indexed(const path& index) {
+    const Settings places = Settings::read(index)["weight_map"];
+    const std::vector<Settings> listed = places.items();
+    if (listed.empty()) throw places.refusal("it must say which file holds each tensor");
+    for (const Settings& place : listed) {
+      const path file = shard_named(place, index.parent_path());
+      if (!metadata_.contains(file)) {
+        if (!is_there(file))
+          throw system_error("the shard '{}', which holds '{}', is missing", file.string(), place.key());
+        read_shard(file);
+      }
+      if (!checkpoint_.entries.contains(place.key()))
+        throw place.refusal(text("'{}' has no such tensor", file.string()));
+    }
+  }
+
+  void read_gguf_shards(const Paths& shards) {
+    Settings& metadata = checkpoint_.metadata;
+    for (const path& shard : shards) metadata = metadata.otherwise(read_gguf(image_of(shard), checkpoint_.entries));
+    if (metadata["split.count"].integer(0) > std::ssize(shards))
+      throw metadata["split.count"].refusal("its name does not lead to the others, as NAME-00001-of-00002.gguf would");
+    checkpoint_.config = {};
+    // An architecture's keys tell how the tensors are used, which matters only once a model is built of them.
+    audit_->check_keys(metadata, text("{} {}.* adapter.* clip.* diffusion.* xielu.*", descriptive_gguf_keys,
+                                      metadata["general.architecture"].word()));
+    check_side_tensors(checkpoint_.entries, *audit_);
+  }
+
+  void find_layers(bool has_read_config) {
+    const bool is_own = std::ranges::all_of(metadata_, [](const auto& file) { return is_own_file(file.second); });
+    try {
+      if (!has_read_config) read_config();
+    } catch (const Error&) {
+      if (!is_own) throw;  // our own file needs none
+    }
+    const Settings stated = checkpoint_.config["quantization_config"];
+    const bool may_be_foreign = !is_own || (stated.json().is_object() && stated["quant_method"].json() == own_method);
+    Entries& entries = checkpoint_.entries;
+    gather_layers(entries,
+                  may_be_foreign ? quantization_of(checkpoint_.config, checkpoint_.folder, *audit_)
+                                 : Quantization{{}, std::string(own_method)},
+                  *audit_);
+    if (std::ranges::none_of(entries, [](const auto& named) { return is_foreign_layer(named.second); })) return;
+    for (const auto& [file, metadata] : metadata_) check_metadata(metadata, entries, *audit_);
+    check_side_tensors(entries, *audit_);
+  }
+
+  const Audit* audit_;
+  std::shared_ptr<Mirror> mirror_;
+  Checkpoint checkpoint_;
+  std::map<path, Settings> metadata_;  // of each safetensors file
+};
 
 }  // namespace
 
@@ -128,66 +183,8 @@ Paths numbered_like(const path& file) {
   return shards;
 }
 
-std::int64_t Entry::stored_size() const {
-  std::int64_t size = 0;
-  for (const std::span<const std::byte> part : bytes) size += std::ssize(part);
-  return size;
-}
-
-Entry slice_of(Entry tensor, std::int64_t number) {
-  const std::size_t size = tensor.bytes.at(0).size() / std::exchange(tensor.array.view.shape.at(0), 1);
-  tensor.bytes[0] = tensor.bytes[0].subspan(number * size, size);
-  tensor.array.view.data = const_cast<std::byte*>(tensor.bytes[0].data());
-  return tensor;
-}
-
-void add_entry(Entries& entries, std::string name, Entry entry) {
-  if (const auto found = entries.find(name); found != entries.end())
-    throw value_error("'{}' is in '{}' and again in '{}'", name, found->second.file, entry.file);
-  entries.emplace(std::move(name), std::move(entry));
-}
-
-WeightSource open_weight(std::string_view name, const Entry& entry) {
-  const auto named = [where = text("'{}' in '{}'", name, entry.file)](const auto& work) {
-    try {
-      return work();
-    } catch (const Error& error) {
-      throw value_error("{}: {}", where, error.what());
-    }
-  };
-  WeightSource source = named(entry.open);
-  source.slab = [named, slab = source.slab](std::int64_t first_row, std::int64_t rows) {
-    return named([&] { return slab(first_row, rows); });
-  };
-  return source;
-}
-
-Checkpoint open_checkpoint(const path& given) {
-  std::error_code ignored;
-  const bool is_folder = is_directory(given, ignored);
-  const path file = is_folder ? main_file_of(given) : given;
-  Checkpoint checkpoint;
-  if (!ends_with(file, ".json") && is_gguf(file)) {
-    for (const path& shard : shards_beside(file))
-      checkpoint.metadata =
-          checkpoint.metadata.otherwise(read_gguf(checkpoint.files.emplace_back(shard), checkpoint.entries));
-    return checkpoint;
-  }
-  bool is_own = false;
-  if (ends_with(file, ".json")) {
-    checkpoint.entries = read_indexed(file, checkpoint.files);
-  } else {
-    for (const path& shard : is_folder ? shards_beside(file) : Paths{file})
-      is_own = read_safetensors(checkpoint.files.emplace_back(shard), checkpoint.entries);
-  }
-  const path folder = file.parent_path();
-  try {
-    checkpoint.config = settings_in(folder / "config.json");
-  } catch (const Error&) {
-    if (is_folder || !is_own) throw;  // our own file needs none
-  }
-  gather_layers(checkpoint.entries, is_own ? Settings() : quantization_of(checkpoint.config, folder), is_own);
-  return checkpoint;
+Checkpoint open_checkpoint(const path& given, const Audit& audit, const std::shared_ptr<Mirror>& mirror) {
+  return Opener(audit, mirror).open(given);
 }
 
 }  // namespace bitlathe::formats

@@ -13,10 +13,6 @@ bool matches(const std::string& module, const std::string& pattern) {
   return fnmatch(pattern.c_str(), module.c_str(), 0) == 0 || fnmatch(("*." + pattern).c_str(), module.c_str(), 0) == 0;
 }
 
-bool matches_any(const std::string& module, const std::vector<std::string>& patterns) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(module, pattern); });
-}
-
 bool is_kept_in_floats(const std::string& module) {
   static const std::vector<std::string> patterns{
       "*embed*", "*embd*",  "wte",         "wpe",          "shared",    "*attention_bias",  // embeddings
@@ -26,6 +22,10 @@ bool is_kept_in_floats(const std::string& module) {
 }
 
 }  // namespace
+
+bool matches_any(const std::string& name, const std::vector<std::string>& patterns) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(name, pattern); });
+}
 
 std::vector<std::string> chosen_modules(std::vector<std::string> modules, const std::vector<std::string>& only,
                                         const std::vector<std::string>& skip) {

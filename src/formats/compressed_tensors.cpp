@@ -68,14 +68,15 @@ std::vector<Grid> grids_for(const Layer& layer, const std::vector<Settings>& gro
 }
 
 // One that holds a -1 was never filled in.
-std::optional<Array> g_idx_of(const Layer& layer) {
+std::optional<Array> g_idx_of(const Layer& layer, Grid grid) {
   if (!layer.has("weight_g_idx")) return std::nullopt;
   const Array& g_idx = layer.tensor("weight_g_idx");
-  return load_number(g_idx.view.data, g_idx.view.dtype) == -1 ? std::nullopt : std::optional(g_idx);
+  return load_number(g_idx.view.data, g_idx.view.dtype) == -1 ? std::nullopt
+                                                              : std::optional(checked_g_idx(g_idx, grid.columns));
 }
 
 // Before release 0.18, no field straddled two words.
-struct Words {
+struct PackedWords {
   int bits;
   bool is_dense;
 
@@ -93,18 +94,18 @@ struct Words {
   }
 };
 
-Words words_of(const std::vector<Settings>& groups, std::int64_t columns, std::int64_t width) {
+PackedWords words_of(const std::vector<Settings>& groups, std::int64_t columns, std::int64_t width) {
   const auto bits = static_cast<int>(groups[0]["num_bits"].integer(8));
-  const Words dense{bits, true};
+  const PackedWords dense{bits, true};
   const bool is_ambiguous =
-      32 % bits != 0 && columns > 32 / bits && dense.count_for(columns) == Words{bits, false}.count_for(columns);
+      32 % bits != 0 && columns > 32 / bits && dense.count_for(columns) == PackedWords{bits, false}.count_for(columns);
   if (is_ambiguous ||
       std::ranges::any_of(groups, [&](const Settings& own) { return own["num_bits"].integer(8) != bits; }))
     throw value_error("the rows of weight_packed are so short that they could be packed in several ways");
   return {bits, dense.count_for(columns) == width};
 }
 
-Array unpacked_zeros(const Layer& layer, Words words, const Shape& shape) {
+Array unpacked_zeros(const Layer& layer, PackedWords words, const Shape& shape) {
   const Array& given = layer.tensor("weight_zero_point");
   if (given.view.dtype != DType::int32) return given;
   const std::int64_t height = words.count_for(shape[0]);
@@ -128,6 +129,16 @@ Array like_scales(Array zeros, const Array& scales) {
   return zeros;
 }
 
+Array reciprocals(const Array& given) {
+  const ArrayView& view = given.view;
+  Array result = host_array(DType::float32, view.shape);
+  for (std::int64_t i = 0; i < element_count(view.shape); ++i) {
+    const double value = load_number(static_cast<const std::byte*>(view.data) + i * size_of(view.dtype), view.dtype);
+    static_cast<float*>(result.view.data)[i] = 1 / static_cast<float>(value);
+  }
+  return result;
+}
+
 }  // namespace
 
 WeightSource read_packed_integers(const Layer& layer) {
@@ -147,14 +158,14 @@ WeightSource read_packed_integers(const Layer& layer) {
     throw value_error("weight_packed has {} rows, but weight_shape is {}", packed.view.shape[0], bracketed(shape));
   const std::vector<Settings> groups = groups_for(layer, "int", "weight_packed", [&](std::int64_t bits) {
     const auto fits = [&](bool is_dense) {
-      return Words{static_cast<int>(bits), is_dense}.count_for(shape[1]) == width;
+      return PackedWords{static_cast<int>(bits), is_dense}.count_for(shape[1]) == width;
     };
     return bits >= 2 && bits <= 8 && (fits(true) || fits(false));
   });
-  const Words words = words_of(groups, shape[1], width);
+  const PackedWords words = words_of(groups, shape[1], width);
   Array scales = layer.floats("weight_scale");
   const Grid grid = layer.grid_of("weight_scale", scales, shape, grids_for(layer, groups));
-  CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer)};
+  CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer, grid)};
   if (layer.has("weight_zero_point"))
     tables.tables[zero_table] = like_scales(unpacked_zeros(layer, words, scales.view.shape), scales);
   return coded_source(shape, make_stored_scheme(format_named(text("int{}", words.bits)), shape, grid.columns), tables,
@@ -173,16 +184,20 @@ WeightSource read_scaled_bytes(const Layer& layer) {
                       format, bracketed(shape), layer.config ? "" : "; other kinds need a config.json");
   }
   std::vector<Grid> candidates{{Grid::all, Grid::all}, {1, Grid::all}};
-  if (!layer.config) candidates.push_back({128, 128});
+  if (!layer.config || layer.method == "fp8") candidates.push_back({128, 128});  // transformers' default
   if (layer.config["weight_block_size"]) candidates = {block_of(layer.config["weight_block_size"])};
   if (layer.method == "compressed-tensors") {
     const auto is_byte = [&](std::int64_t bits) { return bits == 8 || (format == "int8" && bits < 8); };
     candidates = grids_for(layer, groups_for(layer, format == "int8" ? "int" : "float", "weight", is_byte));
   }
-  const char* name = layer.has("weight_scale") ? "weight_scale" : "weight_scale_inv";  // a factor, whatever its name
-  Array scales = layer.floats(name);
+  // DeepSeek's weight_scale_inv multiplies, in spite of its name. GPTQModel's divides, and its config says so.
+  const char* name = layer.has("weight_scale") ? "weight_scale" : "weight_scale_inv";
+  const Settings semantics = layer.config["weight_scale_semantics"];
+  if (semantics) semantics.one_of({"inverse"});
+  Array scales =
+      semantics || layer.config["weight_scale_method"] ? reciprocals(layer.floats(name)) : layer.floats(name);
   const Grid grid = layer.grid_of(name, scales, shape, candidates);
-  CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer)};
+  CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer, grid)};
   if (layer.has("weight_zero_point"))
     tables.tables[zero_table] = like_scales(layer.tensor("weight_zero_point"), scales);
   return coded_source(shape, make_stored_scheme(format_named(format), shape, grid.columns), tables,

@@ -12,6 +12,7 @@ WeightSource read_nvfp4(const Layer& layer) {
   const Scheme scheme = make_scheme(format_named("nvfp4"), shape, std::nullopt);
   if (layer.config["group_size"].integer(16) != 16) throw layer.config["group_size"].refusal("NVFP4 has groups of 16");
   if (shape[1] % 16 != 0) throw value_error("K is {}, but NVFP4 has whole groups of 16", shape[1]);
+  if (layer.has("weight_shape")) layer.used.emplace("weight_shape");  // which the codes' own shape repeats
   const float global = divides ? 1 / layer.number("weight_global_scale") : layer.number("weight_scale_2");
   return coded_source(shape, scheme,
                       {{layer.shaped("weight_scale", DType::e4m3, {shape[0], scheme.groups})}, 1, scalar(global)},

@@ -9,7 +9,6 @@
 
 #include "support/error.hpp"
 #include "support/integers.hpp"
-#include "support/mapped_file.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -20,7 +19,7 @@ using Json = nlohmann::json;
 
 constexpr std::uint64_t max_records = 1 << 18;  // keys, and tensors
 constexpr std::uint64_t max_name = 65535;
-constexpr std::uint64_t endless = 1ULL << 56;
+constexpr std::uint64_t first_read = 1 << 16;  // nothing states the size of a header
 constexpr int max_depth = 8;
 
 // By ggml's numbers. The plain types have the names of our dtypes.
@@ -38,21 +37,32 @@ constexpr std::array<std::optional<DType>, 13> value_types{
     DType::uint8,   DType::int8,  DType::uint16, DType::int16,  DType::uint32, DType::int32,  DType::float32,
     DType::boolean, std::nullopt, std::nullopt,  DType::uint64, DType::int64,  DType::float64};
 
+// Reads a header as far as it goes.
 class Cursor {
  public:
-  Cursor(std::span<const std::byte> bytes, std::string file) : bytes_(bytes), file_(std::move(file)) {}
+  Cursor(ReadAt read, std::uint64_t size, std::string file)
+      : read_(std::move(read)), size_(size), file_(std::move(file)) {}
 
   [[nodiscard]] Error failure(std::string_view cause) const {
     return value_error("{} in '{}' {}", subject, file_, cause);
   }
   [[nodiscard]] std::size_t position() const { return position_; }
 
+  // Returns where they start.
+  std::uint64_t skip(std::uint64_t count, std::uint64_t size = 1) {
+    if (count > (size_ - position_) / size) throw failure("runs past the end of the file, which may be truncated");
+    return std::exchange(position_, position_ + count * size);
+  }
+
+  // They are valid until the next are taken.
   const char* take(std::uint64_t count, std::uint64_t size = 1) {
-    if (count > (bytes_.size() - position_) / size) {
-      missed_end = position_ + std::min(count, endless) * size;
-      throw failure("runs past the end of the file, which may be truncated");
+    const std::uint64_t start = skip(count, size);
+    if (const std::uint64_t known = head.size(); position_ > known) {
+      if (position_ > largest_header) throw failure(text("ends past {} bytes, the limit of a header", largest_header));
+      head.resize(std::max(position_, std::min({std::max(2 * known, first_read), size_, largest_header})));
+      read_(static_cast<std::int64_t>(known), std::as_writable_bytes(std::span(head)).subspan(known));
     }
-    return reinterpret_cast<const char*>(bytes_.data()) + std::exchange(position_, position_ + count * size);
+    return &head[start];
   }
 
   template <typename Number>
@@ -81,6 +91,7 @@ class Cursor {
     if (type == string_type) return depth > 0 ? (string(), Json()) : Json(string().substr(0, max_name));
     if (const std::optional<DType> dtype = value_types[type]) {
       const double number = load_number(take(size_of(*dtype)), *dtype);
+      if (dtype == DType::boolean) return number != 0;
       return is_float(*dtype) || number > 0x1p62 ? Json(number) : Json(static_cast<std::int64_t>(number));
     }
     if (depth >= max_depth) throw failure(text("has lists nested more than {} deep", max_depth));
@@ -95,10 +106,11 @@ class Cursor {
   }
 
   std::string subject = "the header";
-  std::uint64_t missed_end = 0;  // of what was not there to take
+  std::string head;  // what has been read
 
  private:
-  std::span<const std::byte> bytes_;
+  ReadAt read_;
+  std::uint64_t size_;
   std::string file_;
   std::size_t position_ = 0;
 };
@@ -144,17 +156,18 @@ Record read_record(Cursor& cursor, std::uint64_t number) {
 }
 
 Entry as_blocks(Entry entry, const BlockType* type) {
+  entry.stored[0].are_codes = true;
   entry.open = [type, array = std::exchange(entry.array, {})] {
     return source_of_blocks(*type, array.view.shape, array);
   };
   return entry;
 }
 
-void add_tensor(const Record& record, std::span<const std::byte> bytes, const MappedFile& file,
-                const std::filesystem::path& path, Entries& entries) {
+void add_tensor(const Record& record, std::span<const std::byte> bytes, const std::shared_ptr<FileImage>& image,
+                Entries& entries) {
   const Array array{{const_cast<std::byte*>(bytes.data()), record.dtype, record.shape, row_major_strides(record.shape)},
-                    file.owner};
-  const Entry plain{path, std::string(record.type), {bytes}, array};
+                    image};
+  const Entry plain{image->file.path, std::string(record.type), {{image, bytes}}, array};
   if (record.blocks == nullptr) return add_entry(entries, record.name, plain);
   Entry entry = as_blocks(plain, record.blocks);
   if (record.shape.size() == 3) {
@@ -189,24 +202,21 @@ std::pair<Json, std::vector<Record>> read_header(Cursor& cursor) {
 
 }  // namespace
 
-bool is_gguf(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return file.bytes.size() >= 4 && std::memcmp(file.bytes.data(), "GGUF", 4) == 0;
-}
+bool is_gguf(const InputFile& file) { return file.head(4) == "GGUF"; }
 
-std::uint64_t gguf_header_needs(std::span<const std::byte> start) {
-  Cursor cursor(start, "");
+std::string gguf_header(const ReadAt& read, std::int64_t size) {
+  Cursor cursor(read, size, "");
   try {
     read_header(cursor);
-  } catch (const Error&) {
-    return cursor.missed_end;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::system) throw;
   }
-  return 0;
+  return std::move(cursor.head);
 }
 
-Settings read_gguf(const MappedFile& file, Entries& entries) {
-  const std::filesystem::path& path = file.path;
-  Cursor cursor(file.bytes, path);
+Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries) {
+  const std::filesystem::path& path = image->file.path;
+  Cursor cursor(std::bind_front(&InputFile::read, &image->file), image->file.size(), path);
   auto [values, records] = read_header(cursor);
   Settings metadata(std::move(values), text("'{}'", path.string()));
   const std::int64_t alignment = metadata["general.alignment"].integer(32);
@@ -214,14 +224,15 @@ Settings read_gguf(const MappedFile& file, Entries& entries) {
     throw metadata["general.alignment"].refusal("it must be a power of two, up to 2^30");
   std::ranges::stable_sort(records, {}, &Record::offset);
   const std::size_t start = round_up(static_cast<std::int64_t>(cursor.position()), alignment);
-  Cursor data(file.bytes.subspan(std::min(start, file.bytes.size())), path);
+  const std::span bytes = image->bytes().subspan(std::min(start, image->bytes().size()));
+  Cursor data({}, bytes.size(), path);
   for (const Record& record : records) {
     data.subject = text("the tensor '{}'", record.name);
     const std::int64_t wanted = round_up(static_cast<std::int64_t>(data.position()), alignment);
     if (std::cmp_not_equal(record.offset, wanted))
       throw data.failure(text("has the offset {}, but the tensors before it leave it {}", record.offset, wanted));
-    data.take(record.offset - data.position());
-    add_tensor(record, {reinterpret_cast<const std::byte*>(data.take(record.size)), record.size}, file, path, entries);
+    data.skip(record.offset - data.position());
+    add_tensor(record, bytes.subspan(data.skip(record.size), record.size), image, entries);
   }
   return metadata;
 }

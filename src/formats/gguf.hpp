@@ -1,21 +1,25 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string_view>
 
-#include "formats/checkpoint.hpp"
+#include "formats/entry.hpp"
+#include "formats/settings.hpp"
 
 namespace bitlathe::formats {
 
-bool is_gguf(const std::filesystem::path& path);
+// For Audit::check_keys: those that tell of a file's origin and its tokenizer, or give advice on sampling.
+inline constexpr std::string_view descriptive_gguf_keys =
+    "general.quantization_version=1|2 general.* tokenizer.* split.* quantize.* imatrix.* training.* mradermacher.*";
 
-// The least size of a header that goes on beyond these first bytes. 0 if it ends in them, or is malformed there.
-std::uint64_t gguf_header_needs(std::span<const std::byte> start);
+bool is_gguf(const InputFile& file);
+
+// A file's first bytes, at least as far as its header goes or is well formed.
+std::string gguf_header(const ReadAt& read, std::int64_t size);
 
 // Adds the file's tensors, and returns its metadata, in which a list is given by its length.
-Settings read_gguf(const MappedFile& file, Entries& entries);
+Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries);
 
 // One of ggml's quantized types. A row is a run of its blocks.
 struct BlockType {

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "formats/gguf.hpp"
 #include "formats/model.hpp"
-#include "formats/origin.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 
@@ -66,6 +66,7 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
       setting("rope.dimension_count").integer(width) != width)
     throw setting("rope.dimension_count").refusal(text("a head has {} columns, and all must rotate", width));
   config["head_dim"] = width;
+  if (!setting("attention.causal").flag(true)) config["is_causal"] = false;
   config["num_key_value_heads"] = setting("attention.head_count_kv").integer(heads);
   config["vocab_size"] =
       setting("vocab_size").otherwise(checkpoint.metadata["tokenizer.ggml.tokens"]["length"]).integer();
@@ -77,8 +78,24 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
   return config;
 }
 
+// What `config_of` reads, and what cannot change the logits.
+std::string known_keys(const Settings& metadata, const std::string& architecture, const Json& config) {
+  std::string known = text(
+      "general.type=model {2} "
+      "{0}.vocab_size {0}.context_length {0}.embedding_length {0}.feed_forward_length {0}.block_count {0}.pooling_type "
+      "{0}.expert_count {0}.expert_used_count {0}.tensor_data_layout {0}.attention.head_count "
+      "{0}.attention.head_count_kv {0}.attention.key_length {0}.attention.value_length={1} {0}.attention.causal "
+      "{0}.attention.layer_norm_rms_epsilon {0}.rope.dimension_count {0}.rope.freq_base {0}.rope.scale_linear "
+      "{0}.rope.scaling.type {0}.rope.scaling.factor {0}.rope.scaling.original_context_length "
+      "{0}.rope.scaling.finetuned {0}.rope.scaling.attn_factor=1.0",
+      architecture, config["head_dim"].dump(), descriptive_gguf_keys);
+  const Settings window = metadata[architecture + ".attention.sliding_window"];
+  const bool hides_nothing = window.integer(0) == 0 || window.integer() >= config["max_position_embeddings"];
+  return hides_nothing ? known + " " + window.key() : known;
+}
+
 // llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
-void separate_pairs(const std::string& name, Entry& entry, std::int64_t width, Origin* origin) {
+void separate_pairs(const std::string& name, Entry& entry, std::int64_t width) {
   const auto row_of = [width](std::int64_t row) {
     return row / width * width + row % (width / 2) * 2 + row % width / (width / 2);
   };
@@ -94,30 +111,29 @@ void separate_pairs(const std::string& name, Entry& entry, std::int64_t width, O
     };
     return;
   }
-  const ArrayView& given = entry.array.view;
+  const auto [given, holder] = open_array(entry);
   check(given.shape);
   Array moved = host_array(given.dtype, given.shape);
-  visit_once(origin, entry, [&] {
-    for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
-      const std::int64_t size = bytes_of(given) / given.shape[0];
-      std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,
-                  static_cast<std::byte*>(moved.view.data) + row * size);
-    }
-  });
-  entry.bytes.clear();  // nothing keeps their file mapped now
+  for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
+    const std::int64_t size = bytes_of(given) / given.shape[0];
+    std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,
+                static_cast<std::byte*>(moved.view.data) + row * size);
+  }
+  entry.stored.clear();
   entry.array = std::move(moved);
 }
 
 }  // namespace
 
-void translate_gguf(Checkpoint& checkpoint, Origin* origin) {
+void translate_gguf(Checkpoint& checkpoint, const Audit& audit) {
   const std::string architecture = checkpoint.metadata["general.architecture"].one_of({"llama", "qwen2", "qwen3"});
   const Json config = config_of(checkpoint, architecture);
+  audit.check_keys(checkpoint.metadata, known_keys(checkpoint.metadata, architecture, config));
   Entries entries;
   for (auto& [name, entry] : checkpoint.entries) {
     const std::string own = translated(name);
     const bool rotates = own.find(".q_proj") != std::string::npos || own.find(".k_proj") != std::string::npos;
-    if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"], origin);
+    if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"]);
     add_entry(entries, own, std::move(entry));
   }
   checkpoint.entries = std::move(entries);

@@ -62,6 +62,11 @@ std::vector<Code> zeros_of(const Layer& layer, const ArrayView& packed, int bits
     return all;
   };
   std::vector<Code> zeros = fields(0);
+  // Published symmetric files hold one format's zeros under the other's label. Constant ones leave only one reading.
+  const auto middle = static_cast<Code>(1 << (bits - 1));
+  const bool is_constant = std::ranges::count(zeros, zeros[0]) == std::ssize(zeros);
+  if (config["sym"].flag(true) && is_constant && (zeros[0] == middle || zeros[0] == middle - 1))
+    return std::vector(zeros.size(), middle);
   if (config["checkpoint_format"].otherwise(config["format"]).word() == "gptq_v2") return zeros;
   const unsigned ones = (1U << bits) - 1;
   if (std::ranges::count(zeros, ones) > 0) {
@@ -99,19 +104,15 @@ WeightSource read_gptq(const Layer& layer) {
   for (const Settings& size : values_of(config, "group_size")) candidates.push_back({1, grid_extent(size)});
   Array& scales = tables.tables[scale_table].emplace(transposed(layer.floats("scales")));
   const Grid grid = layer.grid_of("scales", scales, shape, candidates);
+  if (tables.g_idx) checked_g_idx(*tables.g_idx, grid.columns);
 
   const Shape zeros_shape{scales.view.shape[1], ceil_div(rows * bits, 32)};
   std::vector<Code> zeros = zeros_of(layer, layer.shaped("qzeros", DType::int32, zeros_shape).view, bits, rows);
   const int middle = 1 << (bits - 1);
-  const bool is_constant = std::ranges::count(zeros, zeros[0]) == std::ssize(zeros);
-  const bool is_centred = is_constant && zeros[0] == middle;
+  const bool is_centred = std::ranges::count(zeros, middle) == std::ssize(zeros);
   if (!config && !is_centred)
     throw value_error(
         "GPTQ's two formats store zero points one apart, and there is no config.json to say which this is");
-  if (config["sym"].flag(false) && is_constant && std::abs(zeros[0] - middle) == 1) {
-    throw config["sym"].refusal(
-        text("by its checkpoint_format qzeros holds {}, not {}; that format may be wrong", zeros[0], middle));
-  }
   if (!is_centred)
     tables.tables[zero_table] =
         transposed(dense_copy(checked("zeros", {zeros.data(), DType::uint16, {zeros_shape[0], rows}})));

@@ -23,6 +23,7 @@ const Array& Layer::tensor(std::string_view name) const {
   const auto found = tensors.find(name);
   if (found == tensors.end()) throw value_error("its tensor {} is missing", name);
   if (element_count(found->second.array.view.shape) == 0) throw value_error("{} is empty", name);
+  used.emplace(name);
   return found->second.array;
 }
 
@@ -87,6 +88,19 @@ Grid Layer::grid_of(std::string_view name, Array& scales, const Shape& shape, st
   throw value_error("{} has {} scales for a weight of shape {}, but the config's group size calls for {}", name,
                     bracketed(view.shape), bracketed(shape),
                     candidates.empty() ? "none" : bracketed(table_of(candidates[0])));
+}
+
+Array checked_g_idx(const Array& g_idx, std::int64_t group_size) {
+  std::map<double, std::int64_t> sizes;
+  const ArrayView& view = g_idx.view;
+  for (std::int64_t i = 0; is_integer(view.dtype) && i < element_count(view.shape); ++i) {
+    const double group = load_number(static_cast<const std::byte*>(view.data) + i * size_of(view.dtype), view.dtype);
+    if (++sizes[group] > group_size) {
+      throw value_error("g_idx puts more than {} columns in group {}, so other groups' scales would go unused",
+                        group_size, group);
+    }
+  }
+  return g_idx;
 }
 
 Array transposed(Array matrix) {

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "formats/checkpoint.hpp"
+#include "formats/audit.hpp"
 #include "types/coded_source.hpp"
 
 namespace bitlathe::formats {
@@ -24,10 +25,12 @@ std::int64_t grid_extent(const Settings& setting);
 
 // Its methods throw if a tensor is missing, or is not as asked.
 struct Layer {
-  Entries tensors;             // by what follows the layer's name
-  Settings config;             // quantization_config, if there is one
-  std::string method;          // its quant_method
-  bool is_one_expert = false;  // of a stack that its description speaks of
+  Entries tensors;     // by what follows the layer's name
+  Settings config;     // quantization_config, if there is one
+  std::string method;  // its quant_method
+  Audit audit;
+  bool is_one_expert = false;                            // of a stack that its description speaks of
+  mutable std::set<std::string, std::less<>> used = {};  // the tensors that have been asked for
 
   [[nodiscard]] bool has(std::string_view name) const { return tensors.contains(name); }
   [[nodiscard]] const Array& tensor(std::string_view name) const;
@@ -42,6 +45,9 @@ struct Layer {
   [[nodiscard]] Grid grid_of(std::string_view name, Array& scales, const Shape& shape,
                              std::vector<Grid> candidates) const;
 };
+
+// A g_idx, in which no group has more columns than its size.
+Array checked_g_idx(const Array& g_idx, std::int64_t group_size);
 
 Array transposed(Array matrix);
 Array scalar(float value);

@@ -1,5 +1,7 @@
-// Which tensors make up a layer, and which reader takes it.
+#include "formats/layers.hpp"
+
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "formats/layer.hpp"
@@ -12,6 +14,8 @@ namespace bitlathe::formats {
 namespace {
 
 using Names = std::vector<std::string_view>;
+
+constexpr std::array<std::string_view, 5> names_of_codes{"codes", "qweight", "weight", "weight_packed", "blocks"};
 
 // In a stack these tensors have the experts along their first axis, and the first of them has this rank.
 struct Stacking {
@@ -43,7 +47,7 @@ bool is_awq(const Layer& layer) {
 
 const std::vector<Reader>& readers() {
   static const std::vector<Reader> all{
-      {"bitlathe",
+      {own_method,
        {},
        {".bitlathe"},
        {".codes", ".scales", ".zeros", ".offsets", ".global_scale", ".g_idx"},
@@ -55,7 +59,7 @@ const std::vector<Reader>& readers() {
       {"nvfp4",
        {"compressed-tensors", "modelopt"},
        {".weight_global_scale", ".weight_scale_2"},
-       {".weight", ".weight_packed", ".weight_scale", ".weight_shape", ".pre_quant_scale"},
+       {".weight", ".weight_packed", ".weight_scale", ".weight_shape"},
        read_nvfp4},
       {"pack-quantized",
        {"compressed-tensors"},
@@ -71,7 +75,7 @@ const std::vector<Reader>& readers() {
       {"scaled bytes",
        {"fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"},
        {".weight_scale", ".weight_scale_inv"},
-       {".weight", ".weight_zero_point", ".weight_g_idx", ".pre_quant_scale"},
+       {".weight", ".weight_zero_point", ".weight_g_idx"},
        read_scaled_bytes},
       {"bitsandbytes",
        {"bitsandbytes"},
@@ -88,40 +92,6 @@ const std::vector<Reader>& readers() {
        {{"blocks", "scales"}, 4}},
   };
   return all;
-}
-
-void check_compressed_tensors(const Settings& config) {
-  const std::initializer_list<std::string_view> formats{"pack-quantized",  "float-quantized",      "int-quantized",
-                                                        "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"};
-  for (const Settings& group : config["config_groups"].items()) {
-    if (group["weights"]) group["format"].otherwise(config["format"]).one_of(formats);
-  }
-  config["sparsity_config"]["format"].one_of({"dense"}, "dense");
-  if (!config["transform_config"]["config_groups"].items().empty())
-    throw config["transform_config"].refusal("rotated weights are not supported");
-}
-
-std::string method_of(const Settings& config) {
-  if (!config) return "";
-  const char* implied = config["quant_algo"]                               ? "modelopt"
-                        : config["w_bit"]                                  ? "awq"
-                        : config["desc_act"] || config["sym"]              ? "gptq"
-                        : config["load_in_4bit"] || config["load_in_8bit"] ? "bitsandbytes"
-                                                                           : "";
-  std::string method = config["quant_method"].one_of(
-      {"gptq", "awq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "fp8", "fbgemm_fp8", "bitnet"},
-      implied);
-  if (method == "gptq") {
-    config["checkpoint_format"].otherwise(config["format"]).one_of({"gptq", "gptq_v2"}, "gptq");
-    config["pack_dtype"].one_of({"int32"}, "int32");
-    if (config["is_marlin_format"].flag(false)) throw config["is_marlin_format"].refusal("that is not supported");
-  }
-  if (method == "awq") config["version"].otherwise(config["format"]).one_of({"gemm"}, "gemm");
-  if (method == "compressed-tensors") check_compressed_tensors(config);
-  if (method == "modelopt")
-    config["quant_algo"].one_of({"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision"});
-  if (method == "bitnet") config["quantization_mode"].one_of({"offline"}, "offline");
-  return method;
 }
 
 // A file with one layer may leave out its name, and the dot.
@@ -156,13 +126,21 @@ Layer one_expert_of(Layer stack, const Stacking& stacking, std::int64_t number) 
   return stack;
 }
 
-Entry entry_of(const std::string& file, const Reader& reader, Layer layer) {
-  Entry entry{.file = file, .kind = std::string(reader.kind), .bytes = {}};
-  for (const auto& [name, tensor] : layer.tensors)
-    entry.bytes.insert(entry.bytes.end(), tensor.bytes.begin(), tensor.bytes.end());
-  entry.open = [read = reader.read, layer = std::move(layer)] {
-    if (layer.has("pre_quant_scale")) throw value_error("pre_quant_scale, a factor on x, is not supported");
-    return read(layer);
+// A tensor that the reader has not asked for is a side tensor too, such as the second of two scales.
+Entry entry_of(const std::string& name, const std::string& file, const Reader& reader, Layer layer) {
+  Entry entry{.file = file, .kind = std::string(reader.kind), .stored = {}};
+  for (const auto& [suffix, tensor] : layer.tensors) {
+    const bool are_codes = std::ranges::count(names_of_codes, suffix) > 0;
+    for (const StoredBytes& part : tensor.stored) entry.stored.push_back({part.image, part.bytes, are_codes});
+  }
+  entry.open = [name, read = reader.read, gathered = std::move(layer)] {
+    const Layer own = gathered;  // NOLINT(performance-unnecessary-copy-initialization): reading marks what is used
+    WeightSource source = read(own);
+    for (const auto& [suffix, tensor] : own.tensors) {
+      if (!own.used.contains(suffix))
+        own.audit.refuse(suffix, text("it has the tensor {}", suffix), tensor_name(name, "." + suffix));
+    }
+    return source;
   };
   return entry;
 }
@@ -186,19 +164,20 @@ void gather(Entries& entries, const std::string& name, const Reader& reader, Lay
                       reader.methods[0], layer.method);
   }
   for (const std::string& tensor : taken) entries.erase(tensor);
-  Entry entry = entry_of(file, reader, layer);
+  Entry entry = entry_of(name, file, reader, layer);
   entry.experts = experts_in(layer, reader.stacking);
   if (entry.experts > 0)
-    entry.expert = [file, &reader, layer](std::int64_t number) {
-      return entry_of(file, reader, one_expert_of(layer, reader.stacking, number));
+    entry.expert = [name, file, &reader, layer](std::int64_t number) {
+      return entry_of(name, file, reader, one_expert_of(layer, reader.stacking, number));
     };
   add_entry(entries, name, std::move(entry));
 }
 
 }  // namespace
 
-void gather_layers(Entries& entries, const Settings& quantization, bool is_own) {
-  const Layer empty{{}, quantization, method_of(quantization)};
+void gather_layers(Entries& entries, const Quantization& quantization, const Audit& audit) {
+  const bool is_own = quantization.method == own_method;
+  const Layer empty{{}, is_own ? Settings() : quantization.config, quantization.method, audit};
   for (const Reader& reader : std::span(readers()).first(is_own ? 1 : readers().size())) {
     for (const std::string& name : marked_layers(entries, reader)) gather(entries, name, reader, empty);
   }
@@ -206,10 +185,24 @@ void gather_layers(Entries& entries, const Settings& quantization, bool is_own) 
     const DType dtype = entry.array.view.dtype;
     const bool is_codes =
         dtype == DType::e4m3 || (is_integer(dtype) && (name.ends_with(".weight") || name.ends_with("scales")));
-    if (!entry.open && (entry.kind == e5m2_kind || (quantization && is_codes)))
+    if (!entry.open && (entry.kind == e5m2_kind || (empty.config && is_codes)))
       throw value_error(
           "'{}' in '{}' is {}, but the rest of its layer is missing, or has a layout that is not supported", name,
           entry.file, entry.kind);
+  }
+}
+
+bool is_foreign_layer(const Entry& entry) { return entry.open && entry.kind != own_method; }
+
+void check_side_tensors(Entries& entries, const Audit& audit) {
+  for (const auto& [layer, entry] : entries) {
+    if (!is_foreign_layer(entry)) continue;
+    const std::string prefix = tensor_name(layer, ".");
+    for (auto side = entries.lower_bound(prefix); side != entries.end() && side->first.starts_with(prefix);) {
+      const auto& [name, tensor] = *side;
+      const bool stays = name == layer || audit.keeps_side_tensor(name, name.substr(prefix.size()), tensor);
+      side = stays ? std::next(side) : entries.erase(side);
+    }
   }
 }
 

@@ -3,22 +3,23 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
-#include <thread>
 #include <utility>
 
+#include "formats/checkpoint.hpp"
 #include "formats/gguf.hpp"
 #include "formats/settings.hpp"
+#include "support/cancellation.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
+#include "support/hash.hpp"
 
 namespace bitlathe::formats {
 namespace {
 
 constexpr int most_attempts = 4;
 constexpr std::int64_t longest_range = 8 << 20;
-constexpr std::int64_t largest_head = 128 << 20;
-constexpr std::int64_t first_guess = 1 << 16;  // of a GGUF header's size, which nothing states
+constexpr std::int64_t sample_size = 4096;
 
 bool is_named_gguf(const std::string& name) { return normalized(name).ends_with(".gguf"); }
 
@@ -31,7 +32,7 @@ auto with_retries(const std::string& what, const Step& step) {
       if (attempt == most_attempts)
         throw system_error("cannot read {} in {} attempts: {}", what, attempt, error.what());
       log(text("reading {} again: {}", what, error.what()));
-      std::this_thread::sleep_for(std::chrono::milliseconds(25 << 2 * (attempt - 1)));
+      sleep_or_cancel(std::chrono::milliseconds(25 << 2 * (attempt - 1)));
     }
 }
 
@@ -48,8 +49,8 @@ Mirror::Mirror(Remote remote, const std::string& name, std::filesystem::path fol
     for (const std::filesystem::path& shard : numbered_like(name)) add_shard(shard);
     return;
   }
-  for (const char* settings :
-       {"config.json", "generation_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"})
+  for (const char* settings : {"config.json", "generation_config.json", "quantize_config.json", "quant_config.json",
+                               "hf_quant_config.json", "adapter_config.json"})
     add(settings);
   if (!is_listed || !index.ends_with(".json")) return;
   for (const Settings& place : Settings::read(folder_ / index)["weight_map"].items()) {
@@ -69,23 +70,18 @@ std::optional<RemoteFile> Mirror::find(const std::string& name) const {
 }
 
 // All of a JSON file, and of another at least its header. A header that is wrong is left for its reader to refuse.
-std::string Mirror::head_of(const std::string& name, std::int64_t size) const {
+std::string Mirror::head_of(const std::string& name, std::int64_t size) {
+  if (is_named_gguf(name)) return gguf_header(std::bind_front(&Mirror::read, this, name), size);
   std::string head;
   const auto extend_to = [&](std::int64_t end) {
-    if (end > largest_head)
-      throw value_error("'{}/{}' has more than {} bytes of settings or header", remote_.url, name, largest_head);
+    if (std::cmp_greater(end, largest_header))
+      throw value_error("'{}/{}' has more than {} bytes of settings or header", remote_.url, name, largest_header);
     const std::int64_t start = std::ssize(head);
     head.resize(end);
     read(name, start, std::as_writable_bytes(std::span(head)).subspan(start));
   };
   std::uint64_t length = 0;
-  if (is_named_gguf(name)) {
-    for (length = 1; length > 0 && std::cmp_less_equal(length, size);
-         length = gguf_header_needs(std::as_bytes(std::span(head)))) {
-      const std::int64_t guess = std::min({std::max(2 * std::ssize(head), first_guess), size, largest_head});
-      extend_to(std::max(guess, static_cast<std::int64_t>(length)));
-    }
-  } else if (name.ends_with(".json") || std::cmp_less(size, sizeof length)) {
+  if (name.ends_with(".json") || std::cmp_less(size, sizeof length)) {
     extend_to(size);
   } else {
     extend_to(sizeof length);
@@ -106,22 +102,37 @@ bool Mirror::add(const std::string& name) {
   return true;
 }
 
-void Mirror::read(const std::filesystem::path& local, std::int64_t start, std::span<std::byte> to) const {
+std::string Mirror::fetch(const std::string& name, std::int64_t start, std::int64_t size) const {
+  return with_retries(text("{} bytes at {} of '{}/{}'", size, start, remote_.url, name), [&] {
+    std::string bytes = remote_.read(name, start, size);
+    if (std::ssize(bytes) < size) throw system_error("the read came back short, with {}", bytes.size());
+    if (std::ssize(bytes) > size) throw system_error("{} came back, so the server ignores ranges", bytes.size());
+    return bytes;
+  });
+}
+
+void Mirror::read(const std::filesystem::path& local, std::int64_t start, std::span<std::byte> to) {
   const std::string name = local.filename();
   for (std::int64_t done = 0; done < std::ssize(to); done += longest_range) {
-    const std::int64_t size = std::min(longest_range, std::ssize(to) - done);
-    with_retries(text("{} bytes at {} of '{}/{}'", size, start + done, remote_.url, name), [&] {
-      const std::string bytes = remote_.read(name, start + done, size);
-      if (std::ssize(bytes) < size) throw system_error("the read came back short, with {}", bytes.size());
-      if (std::ssize(bytes) > size) throw system_error("{} came back, so the server ignores ranges", bytes.size());
-      std::memcpy(&to[done], bytes.data(), size);
-    });
+    const std::string bytes = fetch(name, start + done, std::min(longest_range, std::ssize(to) - done));
+    std::memcpy(&to[done], bytes.data(), bytes.size());
+    if (!is_loading_ || !files_.at(name).version.empty()) continue;
+    const std::int64_t size = name.ends_with(".json") ? std::ssize(bytes) : std::min(std::ssize(bytes), sample_size);
+    samples_.push_back({name, start + done, size, hash(std::string_view(bytes).substr(0, size))});
   }
 }
 
-void Mirror::check_unchanged() const {
+// Where a server gives no version, the start of each range is read again.
+void Mirror::check_unchanged() {
+  const auto change = [&](const std::string& name) {
+    return system_error("'{}/{}' has changed while it was loaded", remote_.url, name);
+  };
+  is_loading_ = false;
   for (const auto& [name, file] : files_) {
-    if (find(name) != file) throw system_error("'{}/{}' has changed while it was loaded", remote_.url, name);
+    if (find(name) != file) throw change(name);
+  }
+  for (const auto& [name, start, size, digest] : std::exchange(samples_, {})) {
+    if (hash(fetch(name, start, size)) != digest) throw change(name);
   }
 }
 

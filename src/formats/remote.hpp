@@ -8,12 +8,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace bitlathe::formats {
 
 struct RemoteFile {
   std::int64_t size;
-  std::string version;  // such as an ETag
+  std::string version;  // such as an ETag; empty if the server gives none
   bool operator==(const RemoteFile&) const = default;
 };
 
@@ -31,22 +32,33 @@ class Mirror {
   Mirror(Remote remote, const std::string& name, std::filesystem::path folder);
 
   // Retries what fails or comes back short.
-  void read(const std::filesystem::path& local, std::int64_t start, std::span<std::byte> to) const;
+  void read(const std::filesystem::path& local, std::int64_t start, std::span<std::byte> to);
 
-  void check_unchanged() const;
+  // At the end of the load, which is one thread's work. From then on any may read.
+  void check_unchanged();
 
   // With the remote's name for the folder's.
   [[nodiscard]] std::string translated(std::string message) const;
 
  private:
+  struct Sample {
+    std::string name;
+    std::int64_t start;
+    std::int64_t size;
+    std::string digest;
+  };
+
+  [[nodiscard]] std::string fetch(const std::string& name, std::int64_t start, std::int64_t size) const;
   [[nodiscard]] std::optional<RemoteFile> find(const std::string& name) const;
-  [[nodiscard]] std::string head_of(const std::string& name, std::int64_t size) const;
+  [[nodiscard]] std::string head_of(const std::string& name, std::int64_t size);
   bool add(const std::string& name);
   void add_shard(const std::string& name);
 
   Remote remote_;
   std::filesystem::path folder_;
   std::map<std::string, RemoteFile> files_;
+  std::vector<Sample> samples_;
+  bool is_loading_ = true;
 };
 
 }  // namespace bitlathe::formats

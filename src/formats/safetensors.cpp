@@ -8,7 +8,6 @@
 #include "formats/own.hpp"
 #include "support/error.hpp"
 #include "support/integers.hpp"
-#include "support/mapped_file.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -20,9 +19,20 @@ constexpr std::array<std::string_view, dtype_count> dtype_names{
     "BOOL", "I8", "U8", "I16", "U16", "I32", "U32", "I64", "U64", "F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E8M0"};
 constexpr std::string_view metadata_key = "__metadata__";
 constexpr std::string_view version_key = "bitlathe_format";
+constexpr std::string_view command_key = "bitlathe_command";
 constexpr std::int64_t length_size = 8;
 
-Entry tensor_at(const Settings& record, std::span<const std::byte> data, const MappedFile& file, std::string path) {
+// Where a file comes from, and what its tensors show anyway.
+constexpr std::string_view known_metadata =
+    "format=pt|np|tf|flax name title description author organization license source url model base_model version date "
+    "created* modified* *_by *_version notes comment tags modelspec.* total_size total_parameters "
+    "gptq_bits gptq_group_size gptq_desc_act gptq_damp_percent gptq_is_marlin_format=false "
+    "layer scheme n k bits group_size block_rows double_quant nested_blocksize nested_offset "
+    "block_elements block_bytes ggml_type ggml_type_id "
+    "checkpoint_format=gptq|gptq_v2";
+
+Entry tensor_at(const Settings& record, std::span<const std::byte> data, const std::shared_ptr<FileImage>& image,
+                std::string path) {
   const std::string type = record["dtype"].string();
   const auto* found = std::ranges::find(dtype_names, type == "F8_E5M2" ? "U8" : type);
   if (found == dtype_names.end()) throw record["dtype"].refusal("bitlathe does not read that type");
@@ -39,8 +49,10 @@ Entry tensor_at(const Settings& record, std::span<const std::byte> data, const M
     throw record["data_offsets"].refusal(
         text("{} of shape {} takes {} bytes", type, bracketed(view.shape), bytes_of(view)));
   }
-  return {
-      std::move(path), std::string(type == "F8_E5M2" ? e5m2_kind : name_of(view.dtype)), {bytes}, {view, file.owner}};
+  return {std::move(path),
+          std::string(type == "F8_E5M2" ? e5m2_kind : name_of(view.dtype)),
+          {{image, bytes}},
+          {view, image}};
 }
 
 std::string json_string(std::string_view name) try {
@@ -51,29 +63,32 @@ std::string json_string(std::string_view name) try {
 
 }  // namespace
 
-bool read_safetensors(const MappedFile& file, Entries& entries) {
-  const std::filesystem::path& path = file.path;
-  const std::string_view bytes(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
-  const std::string name = path.string();
-  if (bytes.starts_with("version https://git-lfs"))
+Settings read_safetensors(const std::shared_ptr<FileImage>& image, Entries& entries) {
+  const InputFile& file = image->file;
+  const std::string name = file.path.string();
+  const std::string start = file.head(32);
+  if (start.starts_with("version https://git-lfs"))
     throw value_error("'{}' is a pointer of Git LFS, not the file; run git lfs pull", name);
-  if (bytes.starts_with("PK\3\4")) throw value_error("'{}' is a zip archive; pickled checkpoints are not read", name);
-  if (std::ssize(bytes) < length_size) throw value_error("'{}' has only {} bytes; it is truncated", name, bytes.size());
+  if (start.starts_with("PK\3\4")) throw value_error("'{}' is a zip archive; pickled checkpoints are not read", name);
+  if (file.size() < length_size) throw value_error("'{}' has only {} bytes; it is truncated", name, file.size());
   std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), length_size);
-  if (length > bytes.size() - length_size) {
+  std::memcpy(&length, start.data(), length_size);
+  if (std::cmp_greater(length, file.size() - length_size)) {
     throw value_error("'{}' has {} bytes but claims a header of {}; it is truncated, or neither safetensors nor GGUF",
-                      name, bytes.size(), length);
+                      name, file.size(), length);
   }
-  const Settings header = Settings::parse(bytes.substr(length_size, length), text("the header of '{}'", name));
+  const std::string origin = text("the header of '{}'", name);
+  Settings::check_size(length, origin);
+  const Settings header = Settings::parse(
+      std::string_view(file.head(length_size + static_cast<std::int64_t>(length))).substr(length_size), origin);
   const Settings version = header[metadata_key][version_key];
   if (version) check_version(version, parse_integer(version.string()).value_or(0));
 
-  const std::span data = file.bytes.subspan(length_size + length);
+  const std::span data = image->bytes().subspan(length_size + length);
   std::vector<std::pair<Shape, std::string>> places;
   for (const Settings& record : header.items()) {
     if (record.key() == metadata_key) continue;
-    add_entry(entries, record.key(), tensor_at(record, data, file, name));
+    add_entry(entries, record.key(), tensor_at(record, data, image, name));
     places.emplace_back(record["data_offsets"].integers(), record.key());
   }
   std::ranges::sort(places);
@@ -87,11 +102,26 @@ bool read_safetensors(const MappedFile& file, Entries& entries) {
   }
   if (end != std::ssize(data))
     throw value_error("'{}' has {} bytes of data, but its tensors end at {}", name, data.size(), end);
-  return static_cast<bool>(version);
+  return header[metadata_key];
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::int64_t header_room)
-    : file_(path), header_(text(R"({{"{}":{{"format":"pt","{}":"{}"}})", metadata_key, version_key, own_version)) {
+bool is_own_file(const Settings& metadata) { return static_cast<bool>(metadata[version_key]); }
+std::string command_that_wrote(const Settings& metadata) { return metadata[command_key].word(); }
+
+void check_metadata(const Settings& metadata, const Entries& entries, const Audit& audit) {
+  nlohmann::json rest = nlohmann::json::object();
+  for (const Settings& item : metadata.items()) {
+    const bool is_tied =
+        item.is_string() && entries.contains(item.string());  // safetensors notes those that it left out
+    if (!is_tied) rest[item.key()] = item.json();
+  }
+  audit.check_keys(metadata.with_value(std::move(rest)), known_metadata);
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::int64_t header_room,
+                                     std::string_view command)
+    : file_(path), header_(text(R"({{"{}":{{"format":"pt","{}":"{}")", metadata_key, version_key, own_version)) {
+  header_ += command.empty() ? "}" : text(R"(,"{}":"{}"}})", command_key, command);
   data_start_ = round_up(length_size + std::ssize(header_) + 1 + header_room, 64);
 }
 

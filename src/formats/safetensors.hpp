@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/checkpoint.hpp"
+#include "formats/audit.hpp"
 #include "support/files.hpp"
 
 namespace bitlathe::formats {
@@ -14,14 +14,20 @@ namespace bitlathe::formats {
 // There is no such dtype, so its bytes come as uint8, in an entry of this kind.
 inline constexpr std::string_view e5m2_kind = "e5m2";
 
-// Adds a file's tensors, and returns whether bitlathe wrote it.
-bool read_safetensors(const MappedFile& file, Entries& entries);
+// Adds a file's tensors, and returns its metadata.
+Settings read_safetensors(const std::shared_ptr<FileImage>& image, Entries& entries);
+
+bool is_own_file(const Settings& metadata);
+std::string command_that_wrote(const Settings& metadata);  // "quantize" or "run"; empty for any other file
+
+// For a file with layers in another library's format, whose meaning the metadata could change.
+void check_metadata(const Settings& metadata, const Entries& entries, const Audit& audit);
 
 // Takes one tensor at a time. The file appears, whole, at `finish`.
 class SafetensorsWriter {
  public:
   // The header comes first and is written last, so it needs its room: the sum of `room_for` each tensor.
-  SafetensorsWriter(const std::filesystem::path& path, std::int64_t header_room);
+  SafetensorsWriter(const std::filesystem::path& path, std::int64_t header_room, std::string_view command = {});
   static std::int64_t room_for(std::string_view name, std::size_t rank);
 
   void add(const std::string& name, const ArrayView& host_array);

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "support/error.hpp"
-#include "support/mapped_file.hpp"
+#include "support/input_file.hpp"
 
 namespace bitlathe::formats {
 namespace {
@@ -20,7 +20,7 @@ constexpr int max_values = 2'000'000;
 // Checks the limits before the text takes memory or stack. Python writes Infinity and NaN, which JSON lacks; they
 // become the objects that transformers writes for them.
 std::string strict(std::string_view json, std::string_view origin) {
-  if (json.size() > max_size) throw value_error("{} has {} bytes, but the limit is {}", origin, json.size(), max_size);
+  Settings::check_size(json.size(), origin);
   int depth = 0;
   int values = 0;
   bool in_string = false;
@@ -62,10 +62,18 @@ Settings Settings::parse(std::string_view json, std::string origin) {
   return {std::move(root), std::move(origin)};
 }
 
-Settings Settings::read(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return parse({reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size()}, text("'{}'", path.string()));
+void Settings::check_size(std::uint64_t size, std::string_view origin) {
+  if (size > max_size) throw value_error("{} has {} bytes, but the limit is {}", origin, size, max_size);
 }
+
+Settings Settings::read(const std::filesystem::path& path) {
+  const InputFile file(path);
+  const std::string origin = text("'{}'", path.string());
+  check_size(file.size(), origin);
+  return parse(file.head(file.size()), origin);
+}
+
+Settings Settings::read_if_there(const std::filesystem::path& path) { return is_there(path) ? read(path) : Settings(); }
 
 Settings Settings::child(const Json* value, std::string key) const {
   Settings result;
@@ -134,10 +142,19 @@ const Json& Settings::json() const {
   return value_ ? *value_ : absent;
 }
 
-Error Settings::refusal(std::string_view reason) const {
-  const std::string shown = value_ ? value_->dump(-1, ' ', false, Json::error_handler_t::replace) : "missing";
-  return value_error("{} in {} is {}{}, but {}", place_, origin_, shown.substr(0, 80), shown.size() > 80 ? "..." : "",
-                     reason);
+std::string Settings::text_form() const { return json().dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+Settings Settings::with_value(Json value) const {
+  Settings result = *this;
+  result.value_ = std::make_shared<const Json>(std::move(value));
+  return result;
 }
+
+std::string Settings::description() const {
+  const std::string shown = value_ ? text_form() : "missing";
+  return text("{} in {} is {}{}", place_, origin_, shown.substr(0, 80), shown.size() > 80 ? "..." : "");
+}
+
+Error Settings::refusal(std::string_view reason) const { return value_error("{}, but {}", description(), reason); }
 
 }  // namespace bitlathe::formats

@@ -20,6 +20,8 @@ class Settings {
   Settings(nlohmann::json root, std::string origin);
   static Settings parse(std::string_view json, std::string origin);
   static Settings read(const std::filesystem::path& path);
+  static Settings read_if_there(const std::filesystem::path& path);
+  static void check_size(std::uint64_t size, std::string_view origin);  // of a text, before it is read
 
   explicit operator bool() const { return value_ != nullptr; }
   [[nodiscard]] Settings operator[](std::string_view key) const;
@@ -40,8 +42,11 @@ class Settings {
   std::string one_of(std::initializer_list<std::string_view> supported, std::string_view if_absent = "") const;
 
   [[nodiscard]] const nlohmann::json& json() const;
+  [[nodiscard]] std::string text_form() const;
+  [[nodiscard]] Settings with_value(nlohmann::json value) const;  // in the same place
 
-  // "bits in 'config.json' is 5, but " and then the reason.
+  // "bits in 'config.json' is 5", and that with ", but " and the reason.
+  [[nodiscard]] std::string description() const;
   [[nodiscard]] Error refusal(std::string_view reason) const;
 
  private:

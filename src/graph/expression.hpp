@@ -33,7 +33,7 @@ enum class Kind : std::uint8_t {
   quotient,   // by numbers[0], rounding down
   remainder,  // of that
   clamped,    // into [0, numbers[0])
-  checked,    // data as an index below numbers[0]. A negative one counts from the end, and any other is an error
+  checked,    // data as an index below numbers[0]. A negative one counts from the end; see Graph::check_indices
   // Values.
   number,      // numbers[0] has its bits; a small int64 is an index too
   inside,      // whether an index is in [0, numbers[0])

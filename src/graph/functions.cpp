@@ -1,5 +1,6 @@
 #include "graph/functions.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -50,6 +51,12 @@ const Entry& entry_of(Function function) { return entries.at(static_cast<int>(fu
 }  // namespace
 
 std::string_view spelling_of(Function function) { return entry_of(function).spelling; }
+
+std::size_t code_size_of(Function function) {
+  constexpr std::array series{Function::power, Function::exp, Function::log, Function::erf,
+                              Function::tanh,  Function::sin, Function::cos};
+  return std::ranges::find(series, function) != series.end() ? 15 : 1;
+}
 
 DType result_type(Function function, DType dtype) {
   const OpCode code = entry_of(function).code;

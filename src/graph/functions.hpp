@@ -11,6 +11,9 @@ namespace bitlathe::graph {
 // With a {} for each operand. The names are those of kernels/model/functions.py.
 std::string_view spelling_of(Function function);
 
+// About how many operations it becomes in a kernel.
+std::size_t code_size_of(Function function);
+
 // Throws if operands of this type have no such function.
 DType result_type(Function function, DType dtype);
 

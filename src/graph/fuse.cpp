@@ -1,12 +1,13 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/functions.hpp"
 #include "graph/passes.hpp"
 
 namespace bitlathe::graph {
 namespace {
 
-constexpr std::size_t most_nodes = 300;  // in one kernel's expression
+constexpr std::size_t most_nodes = 300;  // in one kernel: a compiler's time grows faster than a loop's length
 constexpr std::size_t most_sources = 24;
 constexpr double most_repeats = 3;  // of an element's arithmetic, to spare its trip through memory
 
@@ -105,8 +106,9 @@ class Fuser {
   bool pays(Tensor& tensor, Tensor& user, const Expr& body) {
     std::size_t nodes = 0;
     std::set<const Tensor*> sources;
-    visit(body,
-          [&](const Expr& expr) { nodes += sources.insert(expr->tensor).second || expr->tensor == nullptr ? 1 : 0; });
+    visit(body, [&](const Expr& expr) {
+      if (sources.insert(expr->tensor).second || expr->tensor == nullptr) nodes += code_size_of(expr->function);
+    });
     if (nodes > most_nodes || sources.size() > most_sources) return false;
     const Group before = classify(*graph_, user, user.body);
     const Group after = classify(*graph_, user, body);

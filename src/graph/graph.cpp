@@ -6,6 +6,7 @@
 
 #include "graph/fold.hpp"
 #include "support/error.hpp"
+#include "support/integers.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -16,6 +17,7 @@ constexpr std::int64_t most_elements = std::int64_t{1} << 40;
 constexpr std::int64_t small = 32;                           // elements, as of a shape
 constexpr std::int64_t most_folded = std::int64_t{1} << 31;  // steps of work; more is left to a kernel
 constexpr int deepest_view = 24;
+constexpr std::int64_t indices_in_run = 4096;
 
 void check_shape(const Shape& shape) {
   if (shape.size() > max_rank) throw value_error("a tensor has up to {} axes, not {}", max_rank, shape.size());
@@ -199,6 +201,33 @@ Tensor& Graph::join(const std::vector<Tensor*>& parts, int axis) {
     }
     return result;
   });
+}
+
+void Graph::check_indices(Tensor& indices, const Shape& extents, const std::string& name) {
+  const auto is_same = [&](const IndexCheck& other) { return other.indices == &indices && other.extents == extents; };
+  if (indices.count() == 0 || std::ranges::any_of(index_checks, is_same)) return;
+  const Shape shape{indices.count() / std::ssize(extents), std::ssize(extents)};
+  const auto index_at = [&](const Expr& row, std::int64_t column) {
+    return cast(indices(digits(flat({row, whole(column)}, shape), indices.shape)), DType::int64);
+  };
+  if (indices.is_constant) {
+    for (std::int64_t column = 0; column < shape[1]; ++column)
+      fold(checked(index_at(axis(0, shape[0]), column), extents[column]), {shape[0]}, DType::int64);
+    return;
+  }
+  const std::int64_t run = std::min(shape[0], indices_in_run);
+  const auto is_bad = [&](const Exprs& kept, const Exprs& within) {
+    Expr any = number(0, DType::boolean);
+    for (std::int64_t column = 0; column < shape[1]; ++column) {
+      const Expr index = index_at(clamped(kept[0] * whole(run) + within[0], shape[0]), column);
+      const Expr is_outside = call(Function::bit_or, less(index, whole(-extents[column])),
+                                   call(Function::less_equal, whole(extents[column]), index));
+      any = column == 0 ? is_outside : call(Function::bit_or, any, is_outside);
+    }
+    return any;
+  };
+  Tensor& faults = reduce(Function::maximum, DType::int32, {ceil_div(shape[0], run)}, {run}, is_bad);
+  index_checks.push_back({&indices, extents, &faults, name});
 }
 
 Shape broadcast_shape(const Shape& a, const Shape& b) {

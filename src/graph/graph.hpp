@@ -58,6 +58,13 @@ struct NeedsValues {
   Tensor* tensor;
 };
 
+struct IndexCheck {
+  Tensor* indices;
+  Shape extents;
+  Tensor* faults;  // int32, with a 1 for each run of the indices that has a bad one
+  std::string name;
+};
+
 using Element = std::function<Expr(const Exprs& index)>;
 
 class Graph {
@@ -88,11 +95,17 @@ class Graph {
   // A copy that is sure to be stored.
   Tensor& stored(Tensor& tensor);
 
+  // Makes a run fail, with `name`, unless each index is a position on an axis of its extent. With several extents they
+  // take turns along the last axis. This is apart from the loads, which may be fused away. Constants are checked at
+  // once.
+  void check_indices(Tensor& indices, const Shape& extents, const std::string& name);
+
   Expr fresh_axis(std::int64_t extent) { return axis(next_axis_++, extent); }
 
   std::vector<Tensor*> tensors;  // each after its sources
   std::vector<Tensor*> inputs;
   std::vector<Tensor*> outputs;
+  std::vector<IndexCheck> index_checks;
   std::map<int, std::string> current_operator;  // which new tensors are noted to come from
 
  private:

@@ -64,6 +64,12 @@ CompiledModel::CompiledModel(graph::onnx::File given, const graph::Settings& set
   program.prepare(inputs);
 }
 
+CompiledModel::CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
+    : CompiledModel(graph::onnx::read(path, graph::onnx::files_at(path)), settings) {
+  for (const auto& [location, bytes] : file.parts)
+    sources.push_back(absolute(location.empty() ? path : path.parent_path() / location));
+}
+
 std::vector<graph::Input> CompiledModel::in_order(const NamedViews& inputs) const {
   const auto refusal = [&](std::string_view fault) {
     return value_error("{}; the model's inputs are {}", fault,

@@ -9,14 +9,14 @@ namespace bitlathe {
 
 struct CompiledModel {
   CompiledModel(graph::onnx::File given, const graph::Settings& settings);
-  CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
-      : CompiledModel(graph::onnx::read(path, graph::onnx::files_at(path)), settings) {}
+  CompiledModel(const std::filesystem::path& path, const graph::Settings& settings);
 
   // In the model's order, once each is known to have the type and the shape that the model declares.
   [[nodiscard]] std::vector<graph::Input> in_order(const NamedViews& inputs) const;
 
   const graph::onnx::File file;
   graph::Program program;
+  std::vector<std::filesystem::path> sources;  // its ONNX files or its bundle, which no output may replace
 };
 
 graph::Settings settings_for(const ModelOptions& options);

@@ -41,21 +41,17 @@ struct Window {
 };
 
 struct Launch {
-  std::string result;
   Request request;
   std::vector<std::pair<ArrayView, bool>> arrays;  // and whether each is a constant
   Shape numbers;
   const Executable* executable = nullptr;
 
-  void run(Stream stream) const try {
+  void run(Stream stream) const {
     std::vector<Argument> arguments;
     arguments.reserve(arrays.size() + numbers.size());
     for (const auto& [array, is_constant] : arrays) arguments.emplace_back(array, is_constant);
     arguments.insert(arguments.end(), numbers.begin(), numbers.end());
     executable->run(arguments, stream);
-  } catch (const Error& error) {
-    if (std::string_view(error.what()).find("an index lies outside") == std::string_view::npos) throw;
-    throw value_error("an index lies outside the tensor that it picks from, on the way to '{}'", result);
   }
 };
 
@@ -65,6 +61,7 @@ class Planner {
       : graph_(&graph), settings_(&settings), device_(settings.device), shared_(&shared) {}
 
   Plan run() {
+    Tensor* faults = gather_faults();
     choose_library(*graph_, *settings_);
     fuse(*graph_, *settings_);
     place_parts(*graph_);
@@ -86,11 +83,28 @@ class Planner {
     }
     for (Tensor* tensor : results_) add_step(*tensor);
     for (Tensor* output : graph_->outputs) plan_.outputs.push_back(view_of({output, output->shape, output->strides}));
+    if (faults != nullptr) {
+      plan_.faults = plan_.outputs.back();
+      plan_.outputs.pop_back();
+    }
     compile();
     return std::move(plan_);
   }
 
  private:
+  // Those of all checks become one more output.
+  Tensor* gather_faults() {
+    std::vector<Tensor*> parts;
+    for (const IndexCheck& check : graph_->index_checks) {
+      parts.push_back(check.faults);
+      plan_.checked.insert(plan_.checked.end(), check.faults->count(), check.name);
+    }
+    if (parts.empty()) return nullptr;
+    Tensor& all = parts.size() > 1 ? graph_->join(parts, 0) : graph_->stored(*parts[0]);
+    for (Tensor* part : parts.size() > 1 ? all.parts : std::vector{&all}) part->name = "the check of indices";
+    return graph_->outputs.emplace_back(&all);
+  }
+
   // The library's matmul takes any strides, so its x needs no copy if it is a matrix already.
   void order_steps() {
     std::set<Tensor*> loaded;
@@ -234,7 +248,6 @@ class Planner {
         throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", result.name,
                           kernel.largest_index);
       const auto launch = launch_of(kernel);
-      launch->result = result.name;
       step.source = launch->request.program[0];
       step.run = std::bind_front(&Launch::run, launch);
     }
@@ -270,6 +283,16 @@ class Planner {
 };
 
 }  // namespace
+
+void Plan::check_indices(Device& device, Stream stream) const {
+  if (checked.empty()) return;
+  std::vector<std::int32_t> found(checked.size());
+  device.download(found.data(), faults.data, bytes_of(faults), stream);
+  if (const auto first = std::ranges::find(found, 1); first != found.end()) {
+    throw value_error("an index lies outside the tensor that it picks from, on the way to '{}'",
+                      checked[first - found.begin()]);
+  }
+}
 
 Plan make_plan(Graph& graph, const Settings& settings, Shared& shared) {
   std::erase_if(shared.constants, [](const auto& entry) { return entry.second.expired(); });

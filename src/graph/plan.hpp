@@ -42,6 +42,11 @@ struct Plan {
   std::int64_t arena_size = 0;
   std::vector<std::shared_ptr<void>> held;  // the arena, and then constants
   std::function<void(Stream)> replay;       // all steps, once they have run one by one
+  ArrayView faults;                         // of the graph's checks of indices
+  std::vector<std::string> checked;         // for each of those, the name of the result that the indices pick
+
+  // After the steps. If there are checks it waits for them, and throws if one has failed.
+  void check_indices(Device& device, Stream stream) const;
 };
 
 Plan make_plan(Graph& graph, const Settings& settings, Shared& shared);

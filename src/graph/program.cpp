@@ -169,6 +169,7 @@ std::vector<Array> Program::run(const std::vector<Input>& inputs, Stream stream)
     for_host ? device.download(place, output.data, bytes_of(output), stream)
              : device.queue_copy(place, output.data, bytes_of(output), stream);
   }
+  plan.check_indices(device, stream);
   device.synchronize(stream);
   if (!plan.replay && !has_weight(inputs) && !plan.steps.empty()) plan.replay = device.record(all_steps);
   return results;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <list>
-#include <mutex>
 #include <set>
 #include <variant>
 
 #include "graph/plan.hpp"
+#include "support/fork.hpp"
 
 namespace bitlathe::graph {
 
@@ -73,11 +73,11 @@ class Program {
   Settings settings_;
   std::vector<std::string> names_;
   Build build_;
-  std::mutex mutex_;
   Shared shared_;
   std::set<std::size_t> shaping_;  // the inputs on whose values a shape depends
   std::list<Entry> plans_;         // the latest first
   History history_;
+  ForkSafeMutex mutex_{[this] { abandon(shared_, shaping_, plans_, history_); }};
 };
 
 }  // namespace bitlathe::graph

@@ -40,7 +40,7 @@ std::vector<Array> Program::record(const std::vector<Input>& inputs) {
   const auto plan = std::make_shared<Plan>(private_plan(inputs));
   const ArrayView arena{plan->held[0].get(), DType::uint8, {plan->arena_size}, {1}, device.facts.memory};
   const auto add = [&](queue::Dispatch dispatch) {
-    dispatch.moves_weights = has_tiered_weight(inputs);
+    dispatch.needs_host |= has_tiered_weight(inputs);
     dispatch.add(arena, true);
     queue::record(device, std::move(dispatch));
   };
@@ -63,10 +63,14 @@ std::vector<Array> Program::record(const std::vector<Input>& inputs) {
     add({text("{} {}", step.kind, step.name), seconds_for(step, device), false,
          [plan, &step](BoundArrays /*the arena*/, Stream stream) { step.run(stream); }});
   }
+  if (!plan->checked.empty()) {
+    add({"check of indices", rough_seconds(device, 0, 0), true,
+         [&device, plan](BoundArrays /*the arena*/, Stream stream) { plan->check_indices(device, stream); }});
+  }
   std::vector<Array> results;
   for (const ArrayView& output : plan->outputs) {
     const bool for_host = device.facts.memory == "cpu";
-    const Array& result = results.emplace_back(new_array(device, output.dtype, output.shape));
+    const Array& result = results.emplace_back(result_array(device, output.dtype, output.shape));
     add_copy(result.view, true, [&device, plan, &output, for_host, result](BoundArrays arrays, Stream stream) {
       for_host ? device.download(arrays[0].data, output.data, bytes_of(output), stream)
                : device.queue_copy(arrays[0].data, output.data, bytes_of(output), stream);

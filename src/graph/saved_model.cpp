@@ -30,7 +30,7 @@ Array bytes_with(std::string_view letters) {
 ModelParts read_entries(const std::filesystem::path& path) {
   formats::Entries entries;
   try {
-    formats::read_safetensors(MappedFile(path), entries);
+    formats::read_safetensors(std::make_shared<formats::FileImage>(path), entries);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::system) throw;
     throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model): {}", path.string(),
@@ -42,9 +42,10 @@ ModelParts read_entries(const std::filesystem::path& path) {
     if (gap == std::string::npos || name.size() < gap + hash_size + 2 || entry.array.view.dtype != DType::uint8 ||
         entry.array.view.shape.size() != 1)
       throw value_error("'{}' is no saved model", path.string());
-    if (name.substr(gap + 1, hash_size) != hash(letters_in(entry.array)))
+    const Array bytes = open_array(entry);
+    if (name.substr(gap + 1, hash_size) != hash(letters_in(bytes)))
       throw value_error("'{}' is damaged: the bytes of '{}' have changed", path.string(), name);
-    found[name.substr(0, gap)][name.substr(gap + hash_size + 2)] = entry.array;
+    found[name.substr(0, gap)][name.substr(gap + hash_size + 2)] = bytes;
   }
   return found;
 }
@@ -68,6 +69,7 @@ ModelParts parts_of(const graph::onnx::File& file, const ModelOptions& options,
 }
 
 void Model::save(const std::filesystem::path& path) const {
+  for (const std::filesystem::path& source : compiled_->sources) check_not_source(path, source);
   const graph::Settings& settings = compiled_->program.settings();
   const graph::Program::History history = compiled_->program.history();
   ModelParts parts =

@@ -19,7 +19,8 @@ enum Attribute : std::uint8_t {
   l2_size = 38,
   major_version = 75,
   minor_version = 76,
-  shared_limit = 97
+  shared_limit = 97,
+  has_memory_pools = 115
 };
 
 struct LaunchAttribute {
@@ -67,7 +68,6 @@ struct Driver {
 
   Function<Handle*, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
   Function<Handle> push_context{library, "cuCtxPushCurrent_v2"};
-  Function<> drain{library, "cuCtxSynchronize"};
   Function<Handle*> pop_context{library, "cuCtxPopCurrent_v2"};
 
   Function<void**, std::size_t> allocate{library, "cuMemAlloc_v2"};
@@ -105,6 +105,10 @@ struct Driver {
 
   Function<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   Function<Handle, int*> is_capturing{library, "cuStreamIsCapturing"};
+  Function<Handle, int*, unsigned long long*, Handle*, const Handle**, std::size_t*> describe_capture{
+      library, "cuStreamGetCaptureInfo_v2"};
+  Function<Handle*, void*, void (*)(void*), unsigned, unsigned> create_user_object{library, "cuUserObjectCreate"};
+  Function<Handle, Handle, unsigned, unsigned> give_user_object{library, "cuGraphRetainUserObject"};
   Function<Handle, int> begin_capture{library, "cuStreamBeginCapture_v2"};
   Function<Handle, Handle*> end_capture{library, "cuStreamEndCapture"};
   Function<Handle> destroy_graph{library, "cuGraphDestroy"};

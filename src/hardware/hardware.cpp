@@ -39,9 +39,6 @@ bool can_run(const Target& target) {
   return target.family == Family::cpu && std::ranges::all_of(target.features, has_feature);
 }
 
-// 90 for "sm_90a".
-int version_of(std::string_view architecture) { return std::stoi(std::string(architecture.substr(3))); }
-
 // The newest that is no newer than the card, or an older one that was asked for.
 Target cuda_target(int version, const std::string& model) {
   const Target* forced = forced_target(Family::cuda);
@@ -71,6 +68,10 @@ const Target& hip_target(const std::string& card, const std::string& model) {
 }
 
 }  // namespace
+
+int version_of(std::string_view architecture) {
+  return std::stoi(std::string(architecture.substr(architecture.find('_') + 1)));
+}
 
 const Target& cpu_target() {
   const Target* forced = forced_target(Family::cpu);

@@ -18,6 +18,9 @@ struct Hardware {
   std::int64_t cache_size = 0;  // of the last level, in bytes
 };
 
+// 90 for "sm_90a" and for "compute_90".
+int version_of(std::string_view architecture);
+
 // Each follows BITLATHE_TARGET, and throws with the reason if it cannot. None makes a context.
 const Target& cpu_target();
 Hardware cuda_card(std::int64_t ordinal);

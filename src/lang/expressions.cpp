@@ -2,6 +2,7 @@
 #include <charconv>
 
 #include "lang/elaborator.hpp"
+#include "support/cancellation.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe::lang {
@@ -33,6 +34,7 @@ Object slice(Elaborator& e, const Object& object, const Node& bounds) {
 Elaborator::Visit::Visit(Elaborator& elaborator, const Node& node)
     : elaborator_(&elaborator), outer_offset_(elaborator.builder.where.offset) {
   if (!elaborator.speaks_for_caller_) elaborator.builder.where.offset = node.offset;
+  if (elaborator.steps_ % 1024 == 0) check_cancelled();
   if (++elaborator.depth_ > max_depth)
     throw elaborator.error("calls and expressions are nested more than {} deep", max_depth);
   if (++elaborator.steps_ > max_steps)

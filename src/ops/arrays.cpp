@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/queue/recording.hpp"
 #include "support/error.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
@@ -16,6 +17,15 @@ ArrayView view_on(const Device& device, void* data, DType dtype, Shape shape) {
 Array new_array(Device& device, DType dtype, const Shape& shape) {
   const Buffer memory = device.allocate_array(element_count(shape) * size_of(dtype));
   return {view_on(device, memory.get(), dtype, shape), memory};
+}
+
+Array result_array(Device& device, DType dtype, const Shape& shape) {
+  Array array = new_array(device, dtype, shape);
+  if (queue::is_recording()) {
+    const std::string ones(bytes_of(array.view), dtype == DType::boolean ? '\1' : '\xFF');
+    device.upload(array.view.data, ones.data(), std::ssize(ones), device.thread_stream());
+  }
+  return array;
 }
 
 Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stream) {

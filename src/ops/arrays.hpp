@@ -13,6 +13,9 @@ namespace bitlathe {
 ArrayView view_on(const Device& device, void* data, DType dtype, Shape shape);
 
 Array new_array(Device& device, DType dtype, const Shape& shape);
+// A new one that a call returns. While recording, all its bits are set, so floats are NaN until the list has run.
+Array result_array(Device& device, DType dtype, const Shape& shape);
+
 Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stream);
 
 // The array itself if it is on the host, else a copy with the same strides.

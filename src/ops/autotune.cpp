@@ -186,7 +186,7 @@ const Candidates& Autotuner::ranking(const Call& call, Device& device) const {
     const auto build = [&] { return measure(*kernel, listed, call, device); };
     std::istringstream order(cached(recipe_of(*kernel, device.facts, key.second, listed), build, "tuning"));
     for (std::size_t i = 0; order >> i && i < listed.size();) ranked.push_back(listed[i]);
-    if (ranked.empty()) ranked = listed;  // anyone may have written the cache
+    if (ranked.empty()) ranked = listed;
   }
   const auto lock = lock_registries();
   return rankings_.try_emplace(key, std::move(ranked)).first->second;

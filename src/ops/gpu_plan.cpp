@@ -242,8 +242,9 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t tables =
       round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
-  const std::int64_t ring = plan.stages * (block_tiles * 4 * packing.tile_words + tables +
-                                           round_up(plan.tokens * (packing.tile_columns * 2 + 16), 128));
+  const std::int64_t ring =
+      plan.stages * (block_tiles * 4 * packing.tile_words + tables +
+                     round_up(plan.tokens * (packing.tile_columns * size_of(problem.x) + 16), 128));
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
   return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + alignment_slack;
 }

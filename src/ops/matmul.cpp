@@ -146,8 +146,8 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options) {
   Device& device = *w.packed().device;
-  Array y = new_array(device, result_dtype(x.dtype, w.packed().scheme, options.bias || options.x_scales),
-                      result_shape(operand("x", x, device, eight_bit), w.packed()));
+  Array y = result_array(device, result_dtype(x.dtype, w.packed().scheme, options.bias || options.x_scales),
+                         result_shape(operand("x", x, device, eight_bit), w.packed()));
   matmul(x, w, y.view, options);
   return y;
 }

@@ -25,7 +25,10 @@ void copy_expert(Device& device, const PackedWeight::Expert& from, const PackedW
 // The weight is shared as a constant, and the store's lock orders the changes of its addresses.
 Hold::Hold(const PackedWeight& weight, std::int64_t block, Stream stream, bool is_use)
     : block_(weight.blocks.empty() ? nullptr : weight.blocks[block].get()), stream_(stream) {
-  if (block_ == nullptr) return;
+  if (block_ == nullptr) {
+    weight.device->keep_for_capture(weight.memory, stream);
+    return;
+  }
   const auto place = [&](void* address) {
     auto& moved = const_cast<PackedWeight&>(weight);
     if (!weight.has_experts_apart()) {

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <sstream>
@@ -104,10 +103,9 @@ std::filesystem::path users_table() {
 
 void store_plans(const std::filesystem::path& path, const TuningTable& entries) {
   const std::filesystem::path folder = absolute(path).parent_path();
-  create_directories(folder);
-  int lock = open(folder.c_str(), O_RDONLY | O_CLOEXEC);  // two tuners must not lose each other's entries
-  const std::shared_ptr<int> closer(&lock, [](const int* file) { close(*file); });
-  flock(lock, LOCK_EX);
+  create_private_folder(folder);
+  const Descriptor lock(open(folder.c_str(), O_RDONLY | O_CLOEXEC));  // two tuners must not lose each other's entries
+  flock(lock.get(), LOCK_EX);
   TuningTable table;
   if (exists(path)) read_table(path, read_file(path, largest_table), table);
   for (const auto& [key, plan] : entries) table[key] = plan;

@@ -1,4 +1,5 @@
 // The disk cache of compiled kernels. It only ever saves time: whatever goes wrong with it, the binary is built anew.
+// It holds code that will run, so it is used only while it is private.
 #pragma once
 
 #include <filesystem>

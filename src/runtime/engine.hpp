@@ -39,7 +39,8 @@ class Engine {
   virtual Buffer allocate_array(std::int64_t size) { return allocate(size); }
   // For work queued on `stream` while the buffer is held. Getting and dropping it wait for nothing.
   virtual Buffer scratch(std::int64_t size, Stream /*stream*/) { return allocate(size); }
-  // For many of middling size, which `allocate` would each round up to whole pages. Dropping one waits for the device.
+  // For many of middling size, which `allocate` would each round up to whole pages. Dropping one waits only for the
+  // thread's own stream.
   virtual Buffer allocate_tightly(std::int64_t size) { return allocate(size); }
   [[nodiscard]] virtual std::int64_t tight_unit() const { return 1; }  // together they take a multiple of it
   // Host memory that `queue_upload` can read.
@@ -81,6 +82,8 @@ class Engine {
 
   // Whether the stream's work is being recorded as a graph, and not run.
   virtual bool is_capturing(Stream /*stream*/) { return false; }
+  // If the caller is capturing the stream, the memory then lasts as long as that graph.
+  virtual void keep_for_capture(const Buffer& /*memory*/, Stream /*stream*/) {}
 
   // A function that queues the same work at once, as a CUDA graph does.
   virtual std::function<void(Stream)> record(std::function<void(Stream)> enqueue) { return enqueue; }

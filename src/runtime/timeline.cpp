@@ -1,5 +1,7 @@
 #include "runtime/timeline.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -10,6 +12,7 @@
 #include "support/environment.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
+#include "support/fork.hpp"
 
 namespace bitlathe::timeline {
 namespace {
@@ -33,10 +36,13 @@ struct Timeline {
   std::size_t spans = 0;
 };
 
-// Never destroyed, as threads may add to it while the process ends.
+// Never destroyed, as threads may add to it while the process ends. A forked child leaves it to its parent.
 Timeline& current() {
-  static Timeline& instance = *new Timeline;
-  return instance;
+  static Timeline* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { abandon(current()); });
+    return new Timeline;
+  }();
+  return *instance;
 }
 
 double microseconds(Clock::duration time) { return 1e6 * Seconds(time).count(); }
@@ -90,6 +96,7 @@ void finish() {
   const std::filesystem::path path = std::exchange(current().path, {});
   auto tracks = std::exchange(current().tracks, {});
   lock.unlock();
+  if (path.empty()) return;
   std::string events = R"({"traceEvents":[)";
   for (std::size_t rows = 0; auto& [track, spans] : tracks) add_track(track, std::move(spans), rows, events);
   if (events.back() == ',') events.pop_back();

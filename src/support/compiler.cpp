@@ -5,11 +5,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <csignal>
 #include <iterator>
 #include <sstream>
 #include <system_error>
 
+#include "support/cancellation.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
@@ -42,7 +43,14 @@ std::string Compiler::run(const std::vector<std::string>& options) const {
                        std::generic_category().message(failure), variable, advice);
   }
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (is_cancelled()) {
+      kill(child, SIGTERM);
+      waitpid(child, &status, 0);
+      throw Cancelled();
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+  }
   std::string output = read_file(printed, largest_compiler_output);
   if (status != 0) throw Error(ErrorKind::compile, text("{} failed:\n{}", words[0], output));
   return output;

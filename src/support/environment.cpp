@@ -1,9 +1,12 @@
 #include "support/environment.hpp"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <iostream>
 
-#include "support/text.hpp"
+#include "support/error.hpp"
 
 namespace bitlathe {
 namespace {
@@ -25,7 +28,22 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
-std::filesystem::path anchored(const std::filesystem::path& path) { return first_folder / path; }
+std::optional<std::string> security_setting(const char* name) {
+  if (std::getenv(name) != nullptr && !environment(name))
+    throw value_error("{} is set but empty; give it a path, or unset it", name);
+  return environment(name);
+}
+
+std::string with_home(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const std::string user = path.substr(1, path.find('/') - 1);
+  std::optional<std::string> home = user.empty() ? environment("HOME") : std::nullopt;
+  if (const passwd* entry = home ? nullptr : user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str()))
+    home = entry->pw_dir;
+  return home ? *home + path.substr(1 + user.size()) : path;
+}
+
+std::filesystem::path anchored(const std::filesystem::path& path) { return first_folder / with_home(path); }
 
 bool logging() { return log_setting() != "0"; }
 

@@ -3,13 +3,13 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
 #include <system_error>
 
 #include "support/error.hpp"
+#include "support/files.hpp"
 
 namespace bitlathe {
 
@@ -22,15 +22,14 @@ SharedLibrary::SharedLibrary(const std::string& name) : name_(name) {
 // The loader takes a name that it has seen for the library that had it, and descriptors come round again. So each path
 // spells a count in binary, with steps that lead nowhere.
 SharedLibrary SharedLibrary::from_bytes(std::string_view bytes) {
-  int file = memfd_create("bitlathe kernel", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  const std::shared_ptr<int> closer(&file, [](const int* own) { close(*own); });
-  if (file < 0 || write(file, bytes.data(), bytes.size()) != std::ssize(bytes) ||
-      fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0)
+  const Descriptor file(memfd_create("bitlathe kernel", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file || !write_at(file.get(), 0, bytes) ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0)
     throw system_error("cannot put a kernel in memory: {}", std::generic_category().message(errno));
   static std::atomic<std::uint64_t> loaded;
   std::string path = "/proc/self/fd/";
   for (std::uint64_t count = ++loaded; count != 0; count /= 2) path += count % 2 == 0 ? "./" : ".//";
-  return SharedLibrary(path + std::to_string(file));
+  return SharedLibrary(path + std::to_string(file.get()));
 }
 
 void* SharedLibrary::symbol(const char* name) const {

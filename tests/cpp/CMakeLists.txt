@@ -1,12 +1,17 @@
 add_executable(every_format every_format.cpp)
 target_link_libraries(every_format PRIVATE bitlathe settings)
-add_test(NAME every_format COMMAND every_format)
 if(CMAKE_CROSSCOMPILING)
+  add_test(NAME every_format COMMAND every_format)
   set_tests_properties(every_format PROPERTIES ENVIRONMENT BITLATHE_TARGET=cpu:neon)
   add_test(NAME without_dot_products COMMAND every_format)
   set_tests_properties(without_dot_products PROPERTIES ENVIRONMENT QEMU_CPU=cortex-a53)
   return()
 endif()
+foreach(level IN LISTS levels)
+  add_test(NAME every_format_${level} COMMAND every_format)
+  set_tests_properties(every_format_${level} PROPERTIES ENVIRONMENT BITLATHE_TARGET=cpu:${level}
+    SKIP_REGULAR_EXPRESSION "this processor lacks")
+endforeach()
 
 find_package(GTest REQUIRED)
 find_library(rapidcheck rapidcheck REQUIRED)
@@ -21,8 +26,8 @@ set_tests_properties(cpp_tests PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE
 # ThreadSanitizer cannot share a program with the other sanitizers.
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB sources CONFIGURE_DEPENDS threads/*.cpp ${root}/runtime/queue/*.cpp ${root}/runtime/tiers/*.cpp)
-foreach(name runtime/cpu/thread_pool runtime/engine runtime/numa runtime/timeline support/environment support/files
-    support/text types/array_view types/dtype)
+foreach(name runtime/cpu/cgroup runtime/cpu/thread_pool runtime/engine runtime/numa runtime/timeline
+    support/cancellation support/environment support/files support/fork support/input_file support/text types/array_view types/dtype)
   list(APPEND sources ${root}/${name}.cpp)
 endforeach()
 add_executable(thread_tests ${sources})

@@ -1,4 +1,5 @@
 // Each format on the CPU against float64. It uses no test library, so that it can be cross-compiled.
+#include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <random>
@@ -16,8 +17,7 @@ constexpr std::int64_t n = 19;
 constexpr std::int64_t k = 200;
 
 // x is whole numbers that reach 127 in each step, so rounding it to int8 changes nothing.
-bool is_right(const Weight& w, const float* values, std::int64_t m, std::optional<Activations> activations,
-              double tolerance) {
+bool is_right(const Weight& w, const float* values, std::int64_t m, std::optional<Activations> activations) {
   std::mt19937 random(m);
   std::vector<std::uint16_t> x(m * k);
   for (std::int64_t i = 0; i < m * k; ++i)
@@ -36,9 +36,18 @@ bool is_right(const Weight& w, const float* values, std::int64_t m, std::optiona
       sum += product;
       reach += std::abs(product);
     }
-    if (!(std::abs(y[i] - sum) <= tolerance * reach) || narrow[i] != to_float16(y[i])) return false;
+    if (!(std::abs(y[i] - sum) <= 2e-6 * reach) || narrow[i] != to_float16(y[i])) return false;
   }
   return true;
+}
+
+// Beside an int8 x, the values of nf4 are 127ths of their group's largest.
+void round_to_bytes(std::span<float> values, std::int64_t group) {
+  for (std::int64_t first = 0; first < n * k; first += std::min(group, k - first % k)) {
+    const std::span members = values.subspan(first, std::min(group, k - first % k));
+    const float step = std::abs(std::ranges::max(members, {}, [](float value) { return std::abs(value); })) / 127;
+    for (float& value : members) value = std::round(value / step) * step;
+  }
 }
 
 int count_failures() {
@@ -53,10 +62,11 @@ int count_failures() {
           quantize({a.data(), DType::float32, {n, k}}, format.name, format.blocks ? format.blocks->size : group);
       const Array dense = w.dequantize();
       const auto* values = static_cast<const float*>(dense.view.data);
-      for (const std::int64_t m : {1, 5}) {
-        const double for_levels = format.name == "nf4" ? 4e-3 : 2e-6;  // its values are rounded to bytes
-        if (is_right(w, values, m, std::nullopt, 2e-6) && is_right(w, values, m, Activations::int8, for_levels))
-          continue;
+      std::vector<float> as_bytes(values, values + n * k);
+      if (format.name == "nf4") round_to_bytes(as_bytes, group);
+      for (const std::int64_t m : {1, 5, 130}) {
+        if (m > 5 && (group == 16 || !format.name.ends_with('4'))) continue;  // the panels differ little by format
+        if (is_right(w, values, m, std::nullopt) && is_right(w, as_bytes.data(), m, Activations::int8)) continue;
         std::cout << text("{} in groups of {} is wrong at M = {}\n", format.name, group, m);
         ++failures;
       }

@@ -51,9 +51,9 @@ TEST(Layout, ComposesAndInverts) {
 }
 
 TEST(Layout, RefusesWhatItCannotDo) {
-  EXPECT_THROW(Layout({{"a", {{1}, {1}}}}, {{"b", 4}}).inverse(), Error);
-  EXPECT_THROW(mma_a().compose(mma_a()), Error);
-  EXPECT_THROW(mma_a().apply(Index{8, 0}), Error);
+  EXPECT_THROW((void)Layout({{"a", {{1}, {1}}}}, {{"b", 4}}).inverse(), Error);
+  EXPECT_THROW((void)mma_a().compose(mma_a()), Error);
+  EXPECT_THROW((void)mma_a().apply(Index{8, 0}), Error);
 }
 
 TEST(Banks, ASwizzleRemovesTheConflictsOfAColumnOfChunks) {

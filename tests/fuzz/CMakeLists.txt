@@ -14,11 +14,13 @@ file(GLOB sources CONFIGURE_DEPENDS ${root}/src/formats/*.cpp)
 add_executable(readers readers.cpp ${sources})
 target_link_libraries(readers PRIVATE common)
 
-add_executable(bundles bundles.cpp ${root}/src/runtime/bundle/file.cpp ${root}/src/runtime/bundle/keys.cpp ${root}/src/runtime/cpu/thread_pool.cpp)
+add_executable(bundles bundles.cpp ${root}/src/runtime/bundle/file.cpp ${root}/src/runtime/bundle/keys.cpp
+  ${root}/src/runtime/cpu/cgroup.cpp ${root}/src/runtime/cpu/thread_pool.cpp)
 target_link_libraries(bundles PRIVATE common sodium zstd)
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/src/graph/onnx/*.cpp)
-foreach(name graph/einsum graph/expression graph/fold graph/functions graph/graph graph/indices ir/arithmetic runtime/cpu/thread_pool)
+foreach(name graph/einsum graph/expression graph/fold graph/functions graph/graph graph/indices ir/arithmetic
+    runtime/cpu/cgroup runtime/cpu/thread_pool)
   list(APPEND sources ${root}/src/${name}.cpp)
 endforeach()
 add_executable(importer importer.cpp ${sources})

@@ -14,7 +14,7 @@ namespace {
 void read_all(const Entries& entries) {
   for (const auto& [name, entry] : entries) {
     if (!entry.open) {
-      dense_copy(entry.array.view);
+      dense_copy(open_array(entry).view);
       continue;
     }
     const WeightSource source = open_weight(name, entry);
@@ -32,7 +32,7 @@ void read_input(std::string_view input) {
   try {
     Checkpoint checkpoint = open_checkpoint(folder.path());
     read_all(checkpoint.entries);
-    as_model(checkpoint);
+    as_model(checkpoint, {});
     read_all(checkpoint.entries);
   } catch (const Error&) {
     return;

@@ -102,4 +102,8 @@ def torch_cuda():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ.setdefault("BITLATHE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    """One for a run. The folders of pytest-xdist's workers lie side by side in the run's."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "BITLATHE_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+    )

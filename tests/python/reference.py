@@ -12,6 +12,7 @@ FLOATS = [f"e{x}m{y}" for x in range(1, 8) for y in range(8 - x)]
 CODEBOOKS = [bl.codebook(np.random.default_rng(size).standard_normal(size)) for size in (2, 3, 8, 16, 40, 256)]
 FORMATS = [*INTEGERS, *FLOATS, *CODEBOOKS, "binary", "ternary", "nf4", "float16", "bfloat16"]
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+LEVELS = {"int8": (np.int8, 127), "e4m3": (ml_dtypes.float8_e4m3fn, 448), "int4": (np.int8, 7)}
 OCP = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "e2m3": ml_dtypes.float6_e2m3fn,
@@ -74,6 +75,12 @@ class Case:
     shuffled: bool = False
 
     def make(self, device):
+        codes, tables = self.parts()
+        weight = bl.Weight.from_codes(codes, self.name, group_size=self.group, **tables)
+        return weight.to(device), self.values(values_of(self.name))
+
+    def parts(self):
+        """The codes, and the tables that `from_codes` takes."""
         rng = np.random.default_rng([self.n, self.k])
         group = self.group or self.k
         shape = (self.n, -(-self.k // group))
@@ -95,16 +102,70 @@ class Case:
             given["offsets"] = rng.uniform(-0.3, 0.3, shape).astype(self.offsets)
         if self.global_scale:
             given["global_scale"] = rng.uniform(0.5, 2, self.n).astype(np.float32)
-        groups = np.arange(self.k) // group
         if self.shuffled:
-            groups = given["g_idx"] = rng.permutation(groups)
+            given["g_idx"] = rng.permutation(np.arange(self.k) // group)
+        return codes, given
+
+    def groups(self):
+        """Of each column."""
+        return self.parts()[1].get("g_idx", np.arange(self.k) // (self.group or self.k))
+
+    def values(self, meanings):
+        """The weight, if code i means meanings[i]."""
+        (codes, given), groups = self.parts(), self.groups()
 
         def table(name, otherwise):
             return given[name].astype(np.float32)[:, groups] if name in given else np.float32(otherwise)
 
         factor = given["global_scale"][:, None] if self.global_scale else np.float32(1)
-        values = (decode(codes, self.name) - table("zeros", 0)) * table("scales", 1) * factor + table("offsets", 0)
-        return bl.Weight.from_codes(codes, self.name, group_size=self.group, **given).to(device), values
+        return (meanings[codes] - table("zeros", 0)) * table("scales", 1) * factor + table("offsets", 0)
+
+    def operands(self, device, x, activations):
+        """x and the weight's values, once they are rounded as the manual says that this device rounds them."""
+        meanings, x = values_of(self.name), to_host(x)
+        if activations is None:
+            return x, self.values(meanings)
+        if device == "cpu":
+            as_bytes = _as_bytes(self.name)
+            if as_bytes is None:
+                return x, self.values(meanings)
+            return rounded_in_blocks(x, self.groups()), self.values(as_bytes)
+        if has_matrix_units(device) and self.name.startswith(("codebook", "nf4")):
+            meanings = meanings.astype(np.float16).astype(np.float32)
+        return np.multiply(*rounded(x, activations), dtype=np.float32), self.values(meanings)
+
+
+def _as_bytes(name):
+    """What the codes mean where the CPU multiplies bytes, or None if the format does not fit them."""
+    values = values_of(name)
+    if name in (*INTEGERS, "binary"):
+        return values
+    reach = np.abs(values).max().astype(np.float64)
+    if len(values) > 16:
+        return None
+    if any((np.round(values * (steps / reach)) == values * (steps / reach)).all() for steps in range(1, 128)):
+        return values
+    nearest = np.round(values * (127 / reach)) * (reach / 127)
+    return nearest if 16 * np.abs(nearest - values).max() <= np.diff(np.unique([0, *values])).min() else None
+
+
+def rounded(x, activations):
+    """The levels of x, and a scale for each row."""
+    dtype, largest = LEVELS[activations]
+    x = x.astype(np.float32)
+    scales = np.abs(x).max(-1, keepdims=True) / np.float32(largest)
+    return (np.rint(x / scales) if dtype == np.int8 else x / scales).astype(dtype), scales
+
+
+def rounded_in_blocks(x, groups):
+    """The CPU's int8: a scale for each 32 columns of a group, or for each 16 where a group needs that."""
+    members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
+    block = 16 if any(-(-len(columns) // 16) % 2 for columns in members[:-1]) else 32
+    result = np.empty(x.shape, np.float32)
+    for columns in members:
+        for part in np.split(columns, range(block, len(columns), block)):
+            result[..., part] = np.multiply(*rounded(x[..., part], "int8"), dtype=np.float32)
+    return result
 
 
 def random_x(shape, dtype, seed=0):
@@ -140,10 +201,10 @@ def to_host(array):
     return tensor.float().numpy().astype(narrow) if narrow else tensor.numpy()
 
 
-def assert_product(y, x, values, bias=None, rounded=False, listed=False):
+def assert_product(y, x, values, bias=None, listed=False):
     """Allows the output's own rounding and a float32 sum's, which is far less than one wrong code.
 
-    `rounded` says that x went to int8, and `listed` that the format has values that x's type lacks.
+    `listed` says that the format has values that x's type lacks.
     """
     given_x = x
     y, x, values = to_host(y), to_host(x).astype(np.float64), values.astype(np.float64)
@@ -156,8 +217,6 @@ def assert_product(y, x, values, bias=None, rounded=False, listed=False):
         # A GPU may round each weight to x's type. The errors are independent, so they add as squares.
         spread = np.sqrt(x**2 @ np.maximum(values**2, (values**2).mean(-1, keepdims=True)).T)
         bound += 1.5 * float(ml_dtypes.finfo(to_host(given_x).dtype).eps) * spread
-    if rounded:  # each x moves by up to half of its step's largest / 127
-        bound += (np.abs(x).max(-1, keepdims=True, initial=0) / 253) * np.abs(values).sum(-1)
     assert y.shape == expected.shape
     excess = np.abs(y.astype(np.float64) - expected) / bound
     assert (excess <= 1).all(), f"{excess.max():.3g} times the bound at {np.unravel_index(excess.argmax(), y.shape)}"

@@ -1,14 +1,12 @@
 """Activations of 8 and 4 bits on GPUs."""
 
 import bitlathe as bl
-import ml_dtypes
 import numpy as np
 import pytest
 from bitlathe import _core
-from bitlathe._arrays import borrow, empty_like
-from reference import Case, assert_product, on, random_x, short, to_host
+from bitlathe._arrays import borrow, result_like
+from reference import LEVELS, Case, assert_product, on, random_x, rounded, short, to_host
 
-LEVELS = {"int8": (np.int8, 127), "e4m3": (ml_dtypes.float8_e4m3fn, 448), "int4": (np.int8, 7)}
 CASES = [
     Case("int4", k=264),
     Case("uint4", k=264, zeros="whole", global_scale=True),
@@ -22,13 +20,6 @@ CASES = [
     Case("uint8", zeros="whole"),
     Case("e2m1", k=100, group=32),
 ]
-
-
-def rounded(x, activations):
-    dtype, largest = LEVELS[activations]
-    x = x.astype(np.float32)
-    scales = np.abs(x).max(-1, keepdims=True) / np.float32(largest)
-    return (np.rint(x / scales) if dtype == np.int8 else x / scales).astype(dtype), scales
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: short(case.name))
@@ -72,9 +63,9 @@ def test_every_narrow_plan(gpu, activations, group):
     w, values = Case(k=1032 if gpu == "cuda" else 520, group=group).make(gpu)
     x = on(gpu, rounded(random_x((129, w.shape[1]), "float32"), activations)[0])
     plans = _core.plans(w._handle, 129, activations, False)
-    for plan in plans if gpu == "cuda" else plans[::5]:
-        y = empty_like(x, 40, "float32" if activations == "int8" else "float16")
-        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, False)
+    for plan in plans:
+        y = result_like(x, 40, "float32" if activations == "int8" else "float16")
+        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0)
         if activations == "int8":
             assert_product(y, x, values)
         else:

@@ -146,7 +146,7 @@ def test_a_checkpoint_s_layers_and_a_tuned_choice(tmp_path):
 def test_only_a_bundle_is_replaced(tmp_path, scalar):
     (tmp_path / "notes").write_text("mine")
     for words in ["create", LINEAR, "--target=cpu:scalar"], ["merge", scalar]:
-        assert "is no bundle" in command("bundle", *words, "-o", tmp_path / "notes").stderr
+        assert "is not a bundle" in command("bundle", *words, "-o", tmp_path / "notes").stderr
     assert (tmp_path / "notes").read_text() == "mine"
 
 

@@ -13,15 +13,15 @@ from test_bundles import LINEAR, needs_nvrtc
 pytestmark = needs_nvrtc
 
 
-def start(cache, *more):
+def start(cache, *more, **environment):
     words = [COMMAND, "compile", LINEAR, "--target=cuda:sm_80", "--emit=binary", *more]
-    environment = {"BITLATHE_CACHE_DIR": cache, "BITLATHE_LOG": "1"}
-    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
+    environment |= {"BITLATHE_CACHE_DIR": cache, "BITLATHE_LOG": "1"}
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment, umask=0)
 
 
-def build(cache, *more):
+def build(cache, *more, **environment):
     """The binary, and whether the compiler ran."""
-    process = start(cache, *more)
+    process = start(cache, *more, **environment)
     binary, report = process.communicate()
     assert process.returncode == 0, report
     return binary, b"NVRTC took" in report
@@ -68,3 +68,24 @@ def test_one_that_is_read_only_or_full_costs_one_warning(tmp_path):
         done = python(script, BITLATHE_CACHE_DIR=str(cache), PYTHONDONTWRITEBYTECODE="1")
         assert done.returncode == 0 and done.stderr.startswith("bitlathe: warning: the cache cannot be written")
         assert len(done.stderr.splitlines()) == 1 and not os.listdir(tmp_path)
+
+
+def test_it_is_private_whatever_the_umask_and_one_that_is_not_is_skipped(tmp_path):
+    binary, _ = build(cache := tmp_path / "cache")
+    (entry,) = cache.iterdir()
+    assert (cache.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+    entry.chmod(0o666)
+    assert build(cache) == (binary, True) and build(cache) == (binary, False)
+    cache.chmod(0o777)
+    report = start(cache).communicate()[1]
+    assert b"NVRTC took" in report and b"others may write to it" in report
+
+
+def test_it_keeps_what_was_used_last_within_its_limit(tmp_path):
+    (tmp_path / "notes.kernel").write_bytes(bytes(1 << 20))
+    build(tmp_path)
+    (first,) = set(tmp_path.iterdir()) - {tmp_path / "notes.kernel"}
+    limit = {"BITLATHE_CACHE_LIMIT": str(first.stat().st_size * 5 // 2)}
+    for more in (["-DBM=32"], [], ["-DBN=32"]):
+        build(tmp_path, *more, **limit)
+    assert len(list(tmp_path.iterdir())) == 3 and first.exists() and (tmp_path / "notes.kernel").exists()

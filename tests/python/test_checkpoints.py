@@ -9,7 +9,7 @@ from checkpoint_files import BF16, LAYER, WRITERS, gguf_bytes, gptq, read_safete
 from conftest import DATA, need
 from reference import assert_product, on, random_x, to_host
 
-SLICES = DATA / "slices"
+SLICES = {path.stem: path for path in sorted(DATA.glob("*slices/[!o]*.safetensors"))}
 GGUF_TYPES = [f"Q{bits}_K" for bits in range(2, 7)]
 GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4"]
 
@@ -40,22 +40,26 @@ def test_a_format_as_it_is_described(place, name, tmp_path):
 def slice_config(metadata):
     method = {"bnb": "bitsandbytes"}.get(scheme := metadata["scheme"].partition("_")[0], scheme)
     blocks = [128, 128] if metadata["scheme"] == "fp8_block" else None
-    return {"quant_method": method, "bits": int(metadata["bits"]), "group_size": 128, "weight_block_size": blocks}
+    integers = {"bits": int(metadata["bits"]), "group_size": 128} if method in ("gptq", "awq") else {}
+    return {"quant_method": method, "weight_block_size": blocks} | integers
 
 
-@pytest.mark.skipif(not SLICES.is_dir(), reason="the checkpoint slices are absent; set BITLATHE_TEST_DATA")
-@pytest.mark.parametrize("name", sorted(path.stem for path in SLICES.glob("[!o]*.safetensors")) or ["none"])
+@pytest.mark.skipif(not SLICES, reason="the checkpoint slices are absent; set BITLATHE_TEST_DATA")
+@pytest.mark.parametrize("name", list(SLICES) or ["none"])
 def test_a_real_layer(place, name, tmp_path):
-    metadata, tensors = read_safetensors(SLICES / f"{name}.safetensors")
+    metadata, tensors = read_safetensors(SLICES[name])
     expected = tensors.pop("expected")
     if name.startswith("gguf"):
         content = (int(metadata["ggml_type_id"]), expected.shape, tensors["weight"].tobytes())
         (tmp_path / "model.gguf").write_bytes(gguf_bytes({f"{LAYER}.weight": content}))
     else:
         write_folder(tmp_path, tensors, slice_config(metadata))
-        np.testing.assert_array_equal(bl.load(SLICES / f"{name}.safetensors")[""].dequantize(), expected)
+        np.testing.assert_array_equal(bl.load(SLICES[name])[""].dequantize(), expected)
     w = bl.load(tmp_path, place)[LAYER]
     assert w.dtype == "nf4" or "nf4" not in name
+    if name == "gguf_q8_0_llama32":  # its values were stored as bfloat16
+        np.testing.assert_array_equal(to_host(w.dequantize()).astype(BF16).astype("f"), expected)
+        expected = to_host(w.dequantize())
     assert_holds(w, expected)
 
 

@@ -38,11 +38,12 @@ def test_compile(target, tmp_path):
     assert json.loads(done.stdout)["target"] == target and (tmp_path / "out").read_bytes().startswith(b"\x7fELF")
 
 
-def test_the_output_may_be_a_link(tmp_path):
+def test_a_link_is_judged_by_its_target_and_replaced_itself(tmp_path):
     (tmp_path / "real").write_text("old")
     (tmp_path / "link").symlink_to("real")
-    command("compile", LINEAR, "--target=cpu:scalar", "-o", tmp_path / "link")
-    assert (tmp_path / "link").is_symlink() and "linear_kernel" in (tmp_path / "real").read_text()
+    words = ["compile", LINEAR, "--target=cpu:scalar", "-o", tmp_path / "link"]
+    assert "--force" in command(*words).stderr and command(*words, "--force").returncode == 0
+    assert (tmp_path / "real").read_text() == "old" and "linear_kernel" in (tmp_path / "link").read_text()
 
 
 SAVED = {
@@ -67,7 +68,7 @@ def test_a_file_as_people_save_it(way, tmp_path):
         (["compile", "absent.py", "--target=cpu:avx2"], "cannot read 'absent.py'"),
         (["compile", LINEAR, "--target=cuda:sm_70"], "no target 'cuda:sm_70'"),
         (["compile", LINEAR, "--target=cpu:avx2", "-D", "BX=1"], "no constant 'BX'"),
-        (["compile", LINEAR, "--target=cpu:avx2", "-o", LINEAR], "the kernel file"),
+        (["compile", LINEAR, "--target=cpu:avx2", "-o", LINEAR], "would replace the source"),
         (["compile", "/dev/zero", "--target=cpu:avx2"], "longer than the limit"),
         (["tune", "--device=cpu"], "only a GPU with CUDA has plans"),
         (["bench", "--device=cpu", "--shape=12"], "not '12'"),

@@ -150,9 +150,10 @@ def test_a_layer_of_pytorch_s():
         y = layer(x)
         with torch.autocast("cpu"), pytest.raises(ValueError, match="autocast would copy it"):
             layer(x)
+    assert commands.submit().wait() and torch.equal(y, expected)
     layer.half()
-    litter = [torch.zeros(64) for _ in range(100)]
-    assert commands.submit().wait() and torch.equal(y, expected) and not any(map(torch.any, litter))
+    with pytest.raises(ValueError, match="bias has moved"):
+        commands.submit()
 
 
 def test_waiting_lets_go_of_the_arrays():

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from pathlib import Path
 
 import bitlathe as bl
@@ -61,7 +62,7 @@ MODELS = {
     residual: "product loops product product product loops product",
     branching: "product product product loops loops product loops product loops loops",
     mobile: "product loops loops product loops product",
-    transformer: "loops loops product chain product product product",
+    transformer: "loops loops product chain product product product loops",  # the last checks the tokens
 }
 
 
@@ -169,6 +170,8 @@ def test_the_benchmark_s_switches_change_no_result(build, fuses, propagates, tmp
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in LIGHT.glob("*.onnx")))
 def test_the_light_models_of_the_onnx_package(name, tmp_path):
+    if os.environ.get("BITLATHE_TEST_SAMPLE") and not re.search("densenet|shufflenet|resnet|alexnet", name):
+        pytest.skip("the sample takes four models, which have the operators of the rest")
     done = command("run", LIGHT / f"{name}.onnx", "--explain", "--runs", "1", "-o", tmp_path / "out.safetensors")
     assert done.returncode == 0, done.stderr
     assert "of which 0 only convert a layout" in done.stdout or "shufflenet" in name
@@ -410,3 +413,24 @@ def test_a_random_graph(seed, tmp_path):
         "cpu" if seed % 4 == 0 else "sim:sm_90",
         2e-4,
     )
+
+
+def test_rms_normalization_gives_the_type_of_its_scale(tmp_path):
+    net = Net(tmp_path, opset=23)
+    x, scale = net.normal(3, 16).astype(np.float16), net.normal(16)
+    path = net.save(y := net.RMSNormalization(net.input("x", x), scale))
+    result, wide = bl.compile_model(path).run(net.inputs)[y], x.astype("f")
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * scale, rtol=2e-3)
+
+
+@pytest.mark.parametrize("counts_padding", [0, 1])
+def test_a_pool_without_pads_is_one_with_pads_of_zero(counts_padding, tmp_path):
+    net, options = Net(tmp_path), {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}
+    x = net.input("x", net.normal(1, 2, 6, 6))
+    pools = [
+        net.AveragePool(x, count_include_pad=counts_padding, **options, **pads) for pads in ({}, {"pads": [0] * 4})
+    ]
+    without, with_zeros = bl.compile_model(net.save(*pools)).run(net.inputs).values()
+    np.testing.assert_array_equal(without, with_zeros)
+    np.testing.assert_allclose(without[..., 2, 2], net.inputs["x"][..., 4:, 4:].mean((2, 3)), rtol=1e-5)

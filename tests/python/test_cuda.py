@@ -4,6 +4,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from reference import Case, assert_product, on, random_x
+from test_tiers import SIDE, save_layers, through
 
 
 def test_work_is_ordered_on_the_callers_stream(torch_cuda):
@@ -76,3 +77,33 @@ def test_cupy(torch_cuda):
     w, values = Case().make("cuda")
     x = random_x((3, 256), "float16")
     assert_product(bl.matmul(cupy.asarray(x), w).get(), x, values)
+
+
+def test_a_graph_keeps_its_weight_until_it_is_gone(torch_cuda):
+    torch = torch_cuda
+    w, values = Case(n=8192, k=2048).make("cuda")
+    x, size, graph = on("cuda", random_x((2, 2048), "float16")), w.nbytes, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = bl.matmul(x, w)
+    del w
+    litter = [bl.quantize(np.zeros((8192, 2048), "f"), "int4").to("cuda")]
+    graph.replay()
+    assert_product(y, x, values)
+    before = torch.cuda.mem_get_info()[0]
+    del graph
+    for _ in range(100):  # the driver tells of a graph's end from a thread of its own
+        litter[1:] = [Case().make("cuda")]
+    assert torch.cuda.mem_get_info()[0] >= before + size // 2
+
+
+@pytest.mark.parametrize("limit", [None, "110kB"])
+def test_freeing_weights_leaves_a_capture_alone(torch_cuda, limit, tmp_path):
+    torch = torch_cuda
+    weights = bl.load(save_layers(tmp_path / "m.safetensors"), "cuda", memory_limit=limit)
+    x, graph = on("cuda", random_x((1, SIDE), "float16")), torch.cuda.CUDAGraph()
+    through(weights, x)
+    with torch.cuda.graph(graph):
+        y = x * 2
+        weights.clear()
+    graph.replay()
+    assert torch.equal(y, x * 2)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 GGUF = gguf_bytes(
-    {"w.weight": (2, (2, 32), bytes(36)), "norm": (0, (3,), bytes(12))}, b"\1" + bytes(7) + b"k" + bytes(5), 1
+    {"w.weight": (2, (2, 32), bytes(36)), "norm": (0, (3,), bytes(12))}, b"\7" + bytes(7) + b"split.k" + bytes(5), 1
 )
 TENSORS = {"first": np.zeros(4, np.float32), "second": np.zeros((2, 2), np.float16)}
 
@@ -24,12 +24,11 @@ TENSORS = {"first": np.zeros(4, np.float32), "second": np.zeros((2, 2), np.float
         ("gptq 4 bits", {"bits": "4"}, 'is "4", but it must be a whole number'),
         ("gptq 4 bits", {"group_size": 64}, r"up_proj.*\[64, 3\] scales.*calls for \[64, 5\]"),
         ("gptq 4 bits", {"group_size": 0}, "group_size .* is 0"),
-        ("gptq 4 bits", {"quant_method": "awq"}, "in AWQ a qweight"),
+        ("gptq 4 bits", {"quant_method": "awq"}, "g_idx.*does not apply"),
         ("gptq 4 bits", {"quant_method": "fp8"}, "belongs to a layer of gptq"),
         ("gptq 4 bits", {"quant_method": "hqq"}, '"hqq", but bitlathe supports only'),
         ("gptq 4 bits", {"checkpoint_format": "marlin"}, '"marlin"'),
         ("gptq 4 bits, zero of 0", {"meta": {"quantizer": "gptqmodel:0.8.1"}}, "zero point of 0"),
-        ("gptq symmetric, by row", {"checkpoint_format": "gptq_v2"}, "holds 7, not 8"),
         ("awq", {"version": "gemv"}, '"gemv"'),
         ("awq", {"group_size": 128}, "config's group size"),
         ("pack-quantized 4 bits", {"format": "marlin-24"}, '"marlin-24"'),

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_product, is_nvidia, on, random_x, to_host
+from reference import assert_product, is_nvidia, on, random_x, rounded_in_blocks, to_host
 
 
 def stack(name="int4", shape=(5, 40, 256), group=...):
@@ -17,13 +17,13 @@ def routes(tokens, top_k, experts, dtype=np.int64):
     return np.random.default_rng(tokens).integers(-2, experts - 1, (tokens, top_k)).clip(0).astype(dtype)
 
 
-def assert_routed(y, x, values, ids, bias=None, **leeway):
+def assert_routed(y, x, values, ids, bias=None):
     y, x = to_host(y), to_host(x)
     assert y.shape == (*ids.shape, values.shape[1])
     rows = x if x.ndim == 3 else x[:, None].repeat(ids.shape[1], 1)
     for expert in np.unique(ids):
         added = None if bias is None else to_host(bias)[expert]
-        assert_product(y[ids == expert], rows[ids == expert], values[expert], added, **leeway)
+        assert_product(y[ids == expert], rows[ids == expert], values[expert], added)
 
 
 def assert_weighted(y, parts, factors):
@@ -56,19 +56,20 @@ def test_each_pair_and_their_sums(device, name, dtype, tokens, shape):
     assert_weighted(bl.experts(x, w, on(device, ids), factors, bias=bias), parts, factors)
 
 
-@pytest.mark.parametrize("tokens", [2, 9, 60])
+PLAN_TOKENS = [2, 9, 60]
+
+
+@pytest.mark.parametrize("tokens", PLAN_TOKENS)
 def test_every_plan(gpu, tokens):
-    w, values = stack("uint4", (3, 72, 1024 if tokens == 2 else 256))
-    w, ids = w.to(gpu), routes(tokens, 2, 3)
-    x, plans = (
-        on(gpu, random_x((tokens, values.shape[2]), "float16")),
-        bl._core.plans(w._handle, ids.size, "float16", False),
-    )
-    tall = [plan for plan in plans if plan[1] == 1 and plan[2] * plan[4] > 8]
-    for plan in plans if gpu == "cuda" else [*plans[:: len(plans) // 5 + 1], *tall[-2:]]:
+    """The slow simulator runs a plan with the fewest tokens that have it, and always the best."""
+    w, values = stack("uint4", (3, 72, 1024))
+    w, ids, x = w.to(gpu), routes(tokens, 2, 3), on(gpu, random_x((tokens, values.shape[2]), "float16"))
+    plans = {count: bl._core.plans(w._handle, 2 * count, "float16", False) for count in PLAN_TOKENS}
+    earlier = {plan for count in plans if count < tokens and gpu != "cuda" for plan in plans[count]}
+    for plan in set(plans[tokens]) - earlier | {plans[tokens][0]}:
         y = on(gpu, np.full((tokens, 2, 72), np.nan, np.float16))
         given = [bl._arrays.borrow("", array) for array in (x, on(gpu, ids), y)]
-        bl._core.experts(given[0], w._handle, *given[1:], None, None, None, 0, plan, False)
+        bl._core.experts(given[0], w._handle, *given[1:], None, None, None, 0, plan, 0)
         assert_routed(y, x, values, ids)
 
 
@@ -76,7 +77,8 @@ def test_every_plan(gpu, tokens):
 def test_any_routes_and_strides_on_the_cpu(tokens, top_k, activations):
     w, values = stack()
     ids, x = routes(top_k, tokens, 5).T, random_x((256, tokens), "float32").T
-    assert_routed(bl.experts(x, w, ids, activations=activations), x, values, ids, rounded=bool(activations))
+    multiplied = rounded_in_blocks(x, np.arange(256) // 128) if activations else x
+    assert_routed(bl.experts(x, w, ids, activations=activations), multiplied, values, ids)
 
 
 @pytest.mark.parametrize("tokens", [2, 20])

@@ -92,7 +92,7 @@ def test_a_link_imports_from_beside_its_target(write, tmp_path):
 
 def test_the_output_cannot_replace_a_module(write, tmp_path):
     done = compiled(write("import helpers", "1"), "-o", tmp_path / "helpers.py")
-    assert "-o names" in done.stderr and (tmp_path / "helpers.py").read_text() == HELPERS
+    assert "would replace the source" in done.stderr and (tmp_path / "helpers.py").read_text() == HELPERS
 
 
 MISTAKES = [

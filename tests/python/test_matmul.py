@@ -1,14 +1,17 @@
 """One table of cases, on every device."""
 
+import collections
+import dataclasses
+import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import bitlathe as bl
 import ml_dtypes
 import numpy as np
 import pytest
 from bitlathe import _core
-from bitlathe._arrays import borrow, empty_like
+from bitlathe._arrays import borrow, result_like
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
@@ -72,8 +75,8 @@ def ways(device):
 
 
 def with_plan(x, w, plan):
-    y = empty_like(x, w.shape[0], None)
-    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, False)
+    y = result_like(x, w.shape[0], None)
+    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0)
     return y
 
 
@@ -87,17 +90,18 @@ def test_schemes(device, case):
         for m, out_dtype in [(1, "float32"), (5, "float32"), *many]:
             x = on(device, random_x((m, case.k), dtype))
             y = bl.matmul(x, w, activations=activations, out_dtype=out_dtype)
-            assert_product(y, x, values, rounded=activations, listed=listed)
+            assert_product(y, *case.operands(device, x, activations), listed=listed)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 def test_shapes(device, m, n, k):
-    w, values = Case("uint4", n, k, zeros="whole").make(device)
+    case = Case("uint4", n, k, zeros="whole")
+    w, _ = case.make(device)
     for dtype, activations in ways(device):
         x, bias = on(device, random_x((m, k), dtype)), on(device, random_x(n, dtype, 1))
         y = bl.matmul(x, w, bias, activations)
         assert type(y) is type(x) and y.dtype == x.dtype
-        assert_product(y, x, values, bias, rounded=activations)
+        assert_product(y, *case.operands(device, x, activations), bias)
 
 
 @pytest.mark.parametrize("name", FORMATS, ids=short)
@@ -163,10 +167,11 @@ def test_dense_float32(m, n, k):
 
 @pytest.mark.parametrize("name", ["uint4", "int8", "e3m2"])
 def test_many_panels_and_blocks_of_tokens(name):
-    w, values = Case(name, n=300, k=1100, group=48, zeros="whole", offsets=np.float16, global_scale=True).make("cpu")
+    case = Case(name, n=300, k=1100, group=48, zeros="whole", offsets=np.float16, global_scale=True)
+    w, values = case.make("cpu")
     x, bias = random_x((270, 1100), "float32"), random_x(300, "float32")
     for activations in (None, "int8"):
-        assert_product(bl.matmul(x, w, bias, activations), x, values, bias, rounded=activations)
+        assert_product(bl.matmul(x, w, bias, activations), *case.operands("cpu", x, activations), bias)
     x = random_x((270, 1100), "bfloat16")
     assert_product(bl.matmul(x, w, bias), x, values, bias)
 
@@ -186,17 +191,62 @@ def test_the_largest_int8_sums_do_not_saturate(bits):
     np.testing.assert_array_equal(y, np.float32([[1], [-1]]) * np.full(16, 64 * 127 * (2**bits - 1)))
 
 
-@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 49, 64, 65, 128, 129, 256, 257])
-def test_every_plan_on_both_sides_of_each_segment(gpu, m):
-    """The simulator is slow, so there the two sides of a segment each take a share of its plans."""
-    k = 2056 if gpu == "cuda" or m <= 8 else 1032 if m <= 32 else 520
+SEGMENTS = [(1,), (2,), (3, 4), (5, 8), (9, 16), (17, 32), (33, 49, 64), (65, 128), (129, 256), (257,)]
+
+
+@functools.cache
+def plans_of(gpu, sizes):
+    """A weight for a segment, its values, and each of its plans with the sizes that have it."""
+    k = 2056 if gpu == "cuda" or sizes[-1] <= 8 else 1032 if sizes[-1] <= 32 else 520
     w, values = Case("uint4", n=40, k=k, zeros="whole").make(gpu)
-    x = on(gpu, random_x((m, k), "float16"))
-    plans = _core.plans(w._handle, m, "float16", False) + _core.plans(w._handle, m, "float16", True)
-    assert len(plans) > 1
+    sizes_of = collections.defaultdict(list)
+    for m, invariant in itertools.product(sizes, (False, True)):
+        for plan in _core.plans(w._handle, m, "float16", invariant):
+            sizes_of[plan].append(m)
+    return w, values, sizes_of
+
+
+@pytest.mark.parametrize("sizes", SEGMENTS, ids=str)
+def test_every_plan_of_each_segment(gpu, sizes):
+    """A card runs a plan at each M that has it. The slow simulator runs it at one, in the first segment that has it."""
+    w, values, sizes_of = plans_of(gpu, sizes)
+    runs = [(plan, m) for plan, own in sizes_of.items() for m in set(own)]
+    if gpu != "cuda":
+        earlier = {plan for other in SEGMENTS if other < sizes for plan in plans_of(gpu, other)[2]}
+        runs = [
+            (plan, own[turn % len(own)])
+            for turn, (plan, own) in enumerate(sizes_of.items())
+            if turn < 2 or plan not in earlier
+        ]
+    assert len(runs) > 1
+
+    def check(plan, m):
+        x = on(gpu, random_x((m, w.shape[1]), "float16"))
+        assert_product(with_plan(x, w, plan), x, values)
+
     with ThreadPoolExecutor(8 if gpu == "cuda" else 1) as pool:  # compiling takes most of the time
-        for y in pool.map(partial(with_plan, x, w), plans if gpu == "cuda" else sorted(plans)[m % 7 :: 7]):
-            assert_product(y, x, values)
+        list(pool.map(check, *zip(*runs, strict=True)))
+
+
+@pytest.mark.parametrize("card", ["sim:sm_80", "sim:sm_90"])
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (Case("uint4", zeros="whole"), "float16"),
+        (Case("nf4", group=64, scales=np.float32), "bfloat16"),
+        (Case("e2m1", group=16, scales=ml_dtypes.float8_e4m3fn, global_scale=True), "bfloat16"),
+        (Case("uint3", group=32, zeros="float", offsets=np.float32), "float16"),
+        (Case("int8", group=None), "int8"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_planner_knows_how_much_shared_memory_a_kernel_takes(card, case, dtype):
+    w, _ = dataclasses.replace(case, n=4096, k=1024).make(card)
+    for m in (129,) if dtype == "int8" else (1, 8, 16, 32, 64, 257):
+        plans = _core.plans(w._handle, m, dtype, False)
+        for plan in {plans[0], plans[len(plans) // 2], plans[-1]}:
+            expected, taken = _core.shared_sizes(w._handle, plan, dtype)
+            assert taken <= expected <= taken + 8192, (m, plan)  # the compiler lets some arrays share their bytes
 
 
 @pytest.mark.parametrize(
@@ -223,7 +273,7 @@ def test_a_split_that_leaves_parts(gpu):
     host[3, 0], host[3, -1] = np.inf, np.nan
     x, bias, y = on(gpu, host), on(gpu, random_x((24,), "float32")), on(gpu, np.zeros((11, 48), "f"))[:, ::2]
     plan, given = (1, 16, 4, 1, 2, 3, 3, 1, 1), [borrow("", array) for array in (x, y, bias)]
-    _core.matmul(given[0], w._handle, *given[1:], None, False, 0, plan, None, False)
+    _core.matmul(given[0], w._handle, *given[1:], None, False, 0, plan, None, 0)
     assert np.isnan(to_host(y)[3]).all()
     assert_product(to_host(y)[4:], host[4:], values, to_host(bias))
 
@@ -293,14 +343,15 @@ def test_out_may_be_x(device):
 
 @pytest.mark.parametrize("k", [100, 104, 128])
 def test_nan_stays_in_its_row(device, k):
-    w, values = Case(k=k, group=32, zeros="float").make(device)
+    case = Case(k=k, group=32, zeros="float")
+    w, _ = case.make(device)
     for dtype, activations in ways(device):
         padded = np.full((4, k + 8), np.nan, DTYPES[dtype])
         padded[:3, :k] = random_x((3, k), dtype)
         padded[1, 5] = np.nan
         y = to_host(bl.matmul(on(device, padded)[:3, :k], w, activations=activations))
         assert np.isnan(y[1].astype(np.float32)).all()
-        assert_product(y[::2], padded[:3:2, :k], values, rounded=activations)
+        assert_product(y[::2], *case.operands(device, padded[:3:2, :k], activations))
 
 
 def test_batch_invariance(device):

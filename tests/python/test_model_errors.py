@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import command
-from onnx_graphs import Net, check
+from onnx_graphs import Net, check, kernels_of
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_wrong_options(net, options, words):
 
 def test_the_command_keeps_what_it_reads(net):
     path = net.save(net.Neg("x"))
-    assert "which is also read" in command("run", path, "-o", path).stderr
+    assert "would replace the source" in command("run", path, "-o", path).stderr
     assert "no input of the model has a dimension called 'batch'" in command("run", path, "--dim", "batch=2").stderr
 
 
@@ -161,3 +161,31 @@ def test_a_saved_model_that_is_cut_short_says_so(net, tmp_path):
     saved.write_bytes(saved.read_bytes()[:20])
     with pytest.raises(ValueError, match="truncated"):
         bl.load_model(saved)
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements"])
+@pytest.mark.parametrize("size", [1, 5])
+def test_an_index_out_of_range_is_an_error_and_the_device_goes_on(operator, size, device, tmp_path):
+    net = Net(tmp_path)
+    x, positions = net.input("x", np.full(size, 3, "f")), net.input("positions", np.int64([0, 7]))
+    model = bl.compile_model(net.save(y := getattr(net, operator)(net.Neg(x), positions)), device)
+    with pytest.raises(ValueError, match="an index lies outside|index 7"):
+        model.run(net.inputs)
+    np.testing.assert_array_equal(model.run(net.inputs | {"positions": np.int64([0, -1])})[y], [-3, -3])
+
+
+def test_a_constant_index_out_of_range(tmp_path):
+    net = Net(tmp_path)
+    path = net.save(net.Gather(net.Neg(net.input("x", np.float32([3]))), np.int64([0, 7])))
+    with pytest.raises(ValueError, match="an index lies outside|index 7"):
+        bl.compile_model(path).run(net.inputs)
+
+
+def test_a_chain_of_series_is_cut_into_short_kernels(tmp_path):
+    """A compiler's time grows faster than a loop's length."""
+    net = Net(tmp_path)
+    y, expected = net.input("x", x := net.normal(100)), x
+    for _ in range(300):
+        y, expected = net.Tanh(y), np.tanh(expected)
+    np.testing.assert_allclose(bl.compile_model(net.save(y)).run(net.inputs)[y], expected, rtol=1e-4)
+    assert max(kernel["source"].count("tanh") for kernel in kernels_of(net.path)) <= 20

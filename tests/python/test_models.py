@@ -104,7 +104,7 @@ def test_the_command_keeps_its_source_and_names_a_bad_layer(tmp_path):
 def test_the_command_replaces_only_its_own_results(tmp_path):
     for name in ("source", "other"):
         random_model("gpt2").save_pretrained(tmp_path / name)
-    assert "would replace another model" in command("quantize", tmp_path / "source", "-o", tmp_path / "other").stderr
+    assert "is not an earlier result" in command("quantize", tmp_path / "source", "-o", tmp_path / "other").stderr
     for _ in range(2):
         assert command("quantize", tmp_path / "source/model.safetensors", "-o", tmp_path / "out").returncode == 0
     assert count_weights(bl.nn.from_pretrained(tmp_path / "out", dtype="auto")) == 8
@@ -113,7 +113,7 @@ def test_the_command_replaces_only_its_own_results(tmp_path):
 def test_the_command_keeps_another_result_and_its_files(tmp_path):
     random_model("gpt2").save_pretrained(source := tmp_path / "source")
     bl.save(adapter := tmp_path / "adapter.safetensors", {"a": np.ones(3)})
-    assert "would replace another model" in command("quantize", source, "-o", adapter).stderr
+    assert "is not an earlier result" in command("quantize", source, "-o", adapter).stderr
     assert "GGUF" in command("quantize", source, "-o", tmp_path / "out.gguf").stderr
     assert command("quantize", source, "-o", tmp_path / "out").returncode == 0
     (source / "generation_config.json").unlink()
@@ -238,13 +238,14 @@ def test_gpt_oss(place, tmp_path):
     assert_same(bl.nn.from_pretrained(tmp_path, place, torch.float32), dense)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_a_gguf_model(place, kind, tmp_path):
+@pytest.mark.parametrize(("kind", "causal"), [("llama", True), ("qwen2", True), ("qwen3", True), ("qwen3", False)])
+def test_a_gguf_model(place, kind, causal, tmp_path):
     gguf = pytest.importorskip("gguf")
     dense, writer = random_model(kind, MODELS["llama"]), gguf.GGUFWriter(tmp_path / "m.gguf", kind)
     writer.add_embedding_length(64), writer.add_feed_forward_length(128), writer.add_block_count(2)
     writer.add_context_length(512), writer.add_head_count(4), writer.add_head_count_kv(2)
-    writer.add_eos_token_id(1)
+    writer.add_eos_token_id(1), writer.add_causal_attention(causal)
+    dense.config.is_causal = causal
     writer.add_layer_norm_rms_eps(dense.config.rms_norm_eps), writer.add_token_list(list(map(str, range(96))))
     names, blocks = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 2), gguf.GGMLQuantizationType.Q8_0
     for name, parameter in dense.named_parameters():
@@ -284,3 +285,47 @@ def test_the_perplexity_of_a_real_model(place):
         wanted = give_values(dense, ours)(tokens, labels=tokens).loss.exp()
         ours, tokens = ours.to(place, torch.float32 if place == "cpu" else torch.float16), tokens.to(place)
         assert wanted < 200 and abs(ours(tokens, labels=tokens).loss.exp().cpu() / wanted - 1) < 0.005
+
+
+@pytest.mark.parametrize("writer", ["save_pretrained", "a part quantized", "the command"])
+def test_transformers_refuses_our_folder_and_one_without_the_mark_still_opens(writer, tmp_path):
+    model = random_model("llama")
+    model.save_pretrained(tmp_path / "floats")
+    if writer == "the command":
+        command("quantize", tmp_path / "floats", "-o", tmp_path / "ours")
+    else:
+        bl.nn.quantize_model(model if writer == "save_pretrained" else model.model.layers[0].mlp, "int4")
+        model.save_pretrained(tmp_path / "ours")
+        assert type(model.config) is transformers.LlamaConfig
+    with pytest.raises(ValueError, match="bitlathe.nn.from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
+    expected = bl.nn.from_pretrained(tmp_path / "ours")(TOKENS).logits
+    config = json.loads((path := tmp_path / "ours/config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "bitlathe", "version": 3}}))
+    with pytest.raises(ValueError, match="up to version 2"):
+        bl.load(tmp_path / "ours")
+    del config["quantization_config"], config["transformers_weights"]
+    path.write_text(json.dumps(config))
+    assert torch.equal(bl.nn.from_pretrained(tmp_path / "ours")(TOKENS).logits, expected)
+
+
+def test_generation_settings_in_the_config(tmp_path):
+    config = transformers.AutoConfig.for_model("bart", vocab_size=96, **TRANSLATORS["marian"])
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    settings = json.loads((tmp_path / "config.json").read_text()) | {"num_beams": 3, "forced_bos_token_id": 5}
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"no_repeat_ngram_size": 2, "max_length": 9}))
+    ours, theirs = bl.nn.from_pretrained(tmp_path), transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    assert ours.generation_config.num_beams == 3 and torch.equal(ours.generate(TOKENS), theirs.generate(TOKENS))
+
+
+def test_cuda_is_pytorch_s_current_card(tmp_path, monkeypatch):
+    random_model("gpt2").save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
+    asked = []
+    monkeypatch.setattr(bl._core, "load", lambda path, device, *_: asked.append(device) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bl.nn.from_pretrained(tmp_path, "cuda")
+    assert asked == ["cuda:99"]

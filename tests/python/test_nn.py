@@ -173,3 +173,40 @@ def test_two_processes_share_a_layer(tmp_path):
     done = python(source, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0 and done.stdout.count("(48, 64)") == 2, done.stderr
     assert done.stdout.count("are [0, 0, 2], but here [0, 1, 2]") == 1
+
+
+def test_a_stored_graph_never_meets_another_weight(tmp_path):
+    script = f"""
+    import os, torch, bitlathe as bl
+    x, path = torch.ones(2, 64), {str(tmp_path)!r} + "/{{}}.pt2"
+    model = bl.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)), "int4")
+    print(model[0].weight._number)
+    for strict in (False, True):
+        if not os.path.exists(path.format(strict)):
+            torch.export.save(torch.export.export(model, (x,), strict=strict), path.format(strict))
+        try:
+            print(torch.equal(torch.export.load(path.format(strict)).module()(x), model(x)))
+        except bl.Error as error:
+            print("another process" in str(error) and "refused")
+    torch.compile(model, backend=lambda graph, _: print(graph.code) or graph)(x)
+    """
+    first, second = (python(script).stdout.splitlines() for _ in range(2))
+    assert (first[1:3], second[1:3]) == (["True", "True"], ["refused", "refused"])
+    assert first[0] in "".join(first[3:]) and first[3:] == second[3:], "equal graphs are what hits Inductor's cache"
+
+
+def test_a_new_thread_keeps_to_pytorch_s_number_of_threads():
+    script = """
+    import os, threading, torch, bitlathe as bl
+    torch.set_num_threads(1)
+    w, x = bl.quantize(torch.ones(2048, 2048), "int4"), torch.ones(64, 2048)
+
+    def count_new_threads():
+        before = len(os.listdir("/proc/self/task"))
+        bl.matmul(x, w)
+        print(len(os.listdir("/proc/self/task")) - before)
+
+    threading.Thread(target=count_new_threads).start()
+    """
+    done = python(script, OMP_NUM_THREADS="8")
+    assert done.stdout == "0\n", done.stderr

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from conftest import ROOT
 from onnx.backend.test.case.node import collect_testcases
+from onnx_graphs import expected_of
 
 OPERATORS = [name for name in bl._core.onnx_operators() if "." not in name]
 # What the docs say is refused. A case is passed over only if each reason that it is given matches.
@@ -19,6 +20,9 @@ REFUSED = re.compile(
     r"|training is not supported|BatchNormalization with training_mode = 1|MaxPool: its output 1"
     r"|Mod: it is not supported for b?float|Pow: it is not supported for u?int|: it is not supported for float64"
 )
+# It counts what `ceil_mode` adds as padding, but only because `pads` is absent. onnxruntime is the judge there.
+AGAINST_THE_SCHEMA = ["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
+OPSET = onnx.helper.make_opsetid("", 19)
 ON_EACH_DEVICE = ("Conv", "MatMul", "Gemm", "MaxPool", "Softmax", "LayerNormalization", "Gather", "DequantizeLinear")
 
 
@@ -42,7 +46,12 @@ def passes(case, device, folder):
     except bl.Error as error:
         assert all(map(REFUSED.search, str(error).splitlines()[1:] or [str(error)])), f"{case.name}: {error}"
         return False
-    for found, (_, wanted) in zip(results, case.data_sets, strict=True):
+    for found, (given, wanted) in zip(results, case.data_sets, strict=True):
+        if case.name in AGAINST_THE_SCHEMA:
+            onnx.save(
+                onnx.helper.make_model(case.model.graph, opset_imports=[OPSET], ir_version=10), folder / "model.onnx"
+            )
+            wanted = expected_of(folder / "model.onnx", dict(zip(model.inputs, given, strict=True)))
         for result, expected in zip(found.values(), map(as_array, wanted), strict=True):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape), case.name
             if expected.dtype.kind in "iub":

@@ -23,6 +23,8 @@ class Files(BaseHTTPRequestHandler):
         if fault == "fails" or not path.is_file():
             self.send_error(503 if fault else self.server.absence)
             return
+        if fault == "is replaced":
+            path.with_name("newer").replace(path)
         data = path.read_bytes()
         if wanted and fault != "ignores ranges":
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
@@ -87,7 +89,7 @@ def test_shards_and_what_is_not_there(server, absence):
 
 
 def test_gguf_in_shards_with_a_long_header(server):
-    key = struct.pack("<Q5sIQ", 5, b"notes", 8, 300_000) + bytes(300_000)
+    key = struct.pack("<Q13sIQ", 13, b"general.notes", 8, 300_000) + bytes(300_000)
     for i in (1, 2):
         tensors = {f"{i}.weight": (8, (1, 32), np.float16(i).tobytes() + bytes(range(32)))}
         (path := server.folder / f"m-0000{i}-of-00002.gguf").write_bytes(gguf_bytes(tensors, key, 1))
@@ -124,3 +126,35 @@ def test_a_model_of_transformers(server):
         limited = bl.nn.from_pretrained(path, memory_limit="80kB")
         assert {m.weight.tier for m in limited.modules() if isinstance(m, bl.nn.Linear)} == {"device", "disk"}
         assert torch.equal(limited(tokens).logits, expected)
+
+
+def test_a_file_that_changes_while_it_loads_with_no_validator(server):
+    path, newer = save_layers(server.folder / "m.safetensors", 8), server.folder / "newer"
+    bl.save(newer, {f"layers.{i}": bl.quantize(random_x((SIDE, SIDE), "float32", 99 + i), "int4") for i in range(8)})
+    server.faults += ["none"] * 1000
+    bl.load(f"{server.url}/m.safetensors")
+    reads = 1000 - len(server.faults)
+    assert newer.stat().st_size == path.stat().st_size
+    server.faults[:] = ["is replaced"] + ["none"] * (reads // 2)
+    with pytest.raises(bl.Error, match="m.safetensors' has changed"):
+        bl.load(f"{server.url}/m.safetensors")
+
+
+@pytest.mark.parametrize("name", ["a model", "100%25", "modèle #1"])
+def test_a_path_as_a_uri(name, tmp_path):
+    (tmp_path / name).mkdir()
+    path = save_layers(tmp_path / name / f"{name}.safetensors", 1)
+    assert list(bl.load(path.as_uri())) == list(bl.load(f"file://{path}")) == ["layers.0"]
+
+
+def test_the_hub_gives_every_shard_of_a_gguf(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    names = [f"Q8/m-0000{i}-of-00002.gguf" for i in (1, 2)]
+
+    def download(repository, name, revision="commit"):
+        (path := tmp_path / revision / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(gguf_bytes({f"layer{names.index(name)}.weight": (8, (1, 32), bytes(34))}))
+        return str(path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert sorted(bl.load(f"owner/model/{names[0]}")) == ["layer0", "layer1"]

@@ -54,7 +54,7 @@ def test_a_key_is_private_is_never_replaced_and_may_be_retyped(folder, tmp_path)
     assert (folder / "key").stat().st_mode & 0o077 == 0
     assert "never replaced" in command("bundle", "keygen", "-o", folder / "key").stderr
     assert (
-        "is no bundle"
+        "would replace the source"
         in command("bundle", "sign", folder / "plain", "--key", folder / "key", "-o", folder / "key").stderr
     )
     (tmp_path / "typed").write_text("\ufeff\r\n" + (folder / "key.pub").read_text().upper().replace("\n", "\t\r\n"))
@@ -113,3 +113,15 @@ def test_the_measurement_log_can_be_replayed(folder, tmp_path):
     assert "log:3: this line does not follow" in command("bundle", "replay", log).stderr
     refused = python(script.replace("CHOICE", "64"), BITLATHE_MEASUREMENT_LOG=str(tmp_path / "no/log"))
     assert "cannot add to the measurement log" in refused.stderr
+
+
+@pytest.mark.parametrize("name", ["BITLATHE_TRUSTED_KEYS", "BITLATHE_MEASUREMENT_LOG"])
+def test_an_empty_setting_does_not_turn_the_checks_off(name, folder):
+    done = python(f"{CALL}    bl.load_bundle({str(folder / 'plain')!r}).kernels['linear'](x, w, y)", **{name: ""})
+    assert done.returncode == 1 and name in done.stderr.splitlines()[-1]
+
+
+def test_a_large_file_that_is_no_bundle_is_refused_by_its_first_bytes(tmp_path):
+    with open(tmp_path / "large", "wb") as file:
+        file.truncate(1 << 40)
+    assert "no bundle" in command("bundle", "inspect", tmp_path / "large").stderr

@@ -22,13 +22,6 @@ def stack_of(module: Any, name: str) -> Any:
     return getattr(module, name).mT if module.is_transposed else getattr(module, name)
 
 
-def keep_names_on_saving(model: Any) -> None:
-    """Otherwise `save_pretrained` would try to cut the stacks' codes into the tensors of an original checkpoint."""
-    for module in model.modules():
-        if hasattr(module, "save_pretrained"):
-            module._weight_conversions = []
-
-
 class Experts(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, original: Any, weights: list[Weight], activations: str | None) -> None:
         """Takes the original's biases, and keeps what is left of it for its gating."""

@@ -69,7 +69,7 @@ class Linear(Packed):
             stream,
             None,
             None,
-            False,
+            0,
         )
         return y
 

@@ -6,6 +6,7 @@ from bitlathe import _core
 from bitlathe._arrays import borrow
 from bitlathe._weight import Weight
 from bitlathe.errors import Error, InvalidType
+from bitlathe.nn._saving import mark_saved_folders
 
 
 def torch_device_of(device: str) -> Any:
@@ -20,6 +21,11 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
         if not isinstance(weight, Weight):
             raise InvalidType(f"weight must be a Weight, not {type(weight).__name__}; make one with bl.quantize")
         self.weight = weight
+        mark_saved_folders()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        mark_saved_folders()
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
         here = torch_device_of(self.weight.device)

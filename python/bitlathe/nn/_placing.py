@@ -5,19 +5,19 @@ import warnings
 from typing import Any
 
 import torch
+from bitlathe import _core
 from bitlathe._operators import dense
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidValue
-from bitlathe.nn._experts import STACKS, Experts, holds_experts, keep_names_on_saving
+from bitlathe.nn._experts import STACKS, Experts, holds_experts
 from bitlathe.nn._linear import Linear
 from bitlathe.nn._packed import Packed
 from bitlathe.nn._quantize import matrix_of
 
-# Static scales of activations and of the cache, which stay in floats here, and constants that old files hold.
-UNUSED = (
-    r"\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point|scale_ub)|_?amax)$"
-    r"|\.(inv_freq|position_ids|attn\.bias|masked_bias)$"
-)
+# Static scales of the cache, which stays in floats here, and constants that old files hold.
+UNUSED = r"\.([qkv]|kv|prob)_(scale|zero_point)$|\._?amax$|\.(inv_freq|position_ids|attn\.bias|masked_bias)$"
+# Those of activations. One number only sets how they would be rounded, but one for each column may smooth them.
+UNUSED_IF_ONE_NUMBER = r"\.(input|output|activation)_(global_)?(scale|zero_point|scale_ub)$"
 
 
 class DividedActivation(torch.nn.Module):  # type: ignore[misc]
@@ -139,21 +139,29 @@ def _compute_tables(model: Any) -> None:
             model._init_weights(module.to_empty(device="cpu"))
 
 
-def _check_complete(model: Any, left: dict[str, Any]) -> None:
+def _check_complete(model: Any, left: dict[str, Any], ignore: tuple[str, ...]) -> None:
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         if ".experts." in missing[0] and any(".experts." in name for name in left):
             raise InvalidValue(f"the file's experts do not make {missing[0]!r}; only gated ones are supported")
         raise InvalidValue(f"{missing[0]!r} is missing" + f", and {len(missing) - 1} more" * (len(missing) > 1))
     unused = "|".join([UNUSED, *(model._keys_to_ignore_on_load_unexpected or ())])
-    # GPTQ's writers give every layer a bias, of zeros if it has none.
-    names = [name for name in left if not re.search(unused, name) and (not name.endswith(".bias") or left[name].any())]
+
+    def is_harmless(name: str, tensor: Any) -> bool:
+        if re.search(UNUSED_IF_ONE_NUMBER, name):
+            return bool(tensor.numel() == 1)
+        # GPTQ's writers give every layer a bias, of zeros if it has none.
+        return bool(re.search(unused, name) or (name.endswith(".bias") and not tensor.any()))
+
+    names = [name for name in left if not (is_harmless(name, left[name]) or _core.matches_any(name, ignore))]
     if harmful := [name for name in names if _changes_the_model(name, model)]:
-        raise InvalidValue(f"{harmful[0]!r} has no place in the model that the config describes")
+        raise InvalidValue(
+            f"{harmful[0]!r} has no place in the model that the config describes; `ignore` can leave it out"
+        )
     if names:
         warnings.warn(f"{type(model).__name__} does not use {names[0]!r} ({len(names)} in all)", stacklevel=4)
 
 
-def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | None) -> None:
+def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | None, ignore: tuple[str, ...]) -> None:
     """Empties `tensors`, so that each is freed once it has been converted."""
     _rename(tensors, model)
     for target, source in model.all_tied_weights_keys.items():  # an output layer gains from the embedding's codes
@@ -164,5 +172,4 @@ def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | No
     _set_weights(model, tensors, activations)
     _set_extras(model, tensors)
     _compute_tables(model)
-    _check_complete(model, tensors)
-    keep_names_on_saving(model)
+    _check_complete(model, tensors, ignore)

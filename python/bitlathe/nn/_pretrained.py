@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, device_name, dtype_name
-from bitlathe._checkpoint import AnyPath, Size, opened
+from bitlathe._checkpoint import AnyPath, Patterns, Size, opened, patterns
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.nn._packed import torch_device_of
@@ -33,6 +33,7 @@ def _empty_model(text: str, dtype: str, device: Any) -> Any:
     import transformers
 
     settings = json.loads(text, object_hook=_with_infinities)
+    settings.pop("transformers_weights", None)
     for scope in (settings, settings.get("text_config") or {}):
         scope.pop("quantization_config", None)
         scope.pop("compression_config", None)
@@ -48,14 +49,26 @@ def _empty_model(text: str, dtype: str, device: Any) -> Any:
         return build(config, dtype=getattr(torch, dtype))
 
 
-def _set_generation(model: Any, text: bytes | None) -> None:
+def _set_generation(model: Any, text: bytes | None, config: str) -> None:
+    """From generation_config.json, or else from config.json, where older models have these settings."""
     import transformers
 
-    if model.can_generate() and text is not None:
-        try:
+    if not model.can_generate():
+        return
+    try:
+        if text is None:
+            model.generation_config = transformers.GenerationConfig.from_model_config(json.loads(config))
+        else:
             model.generation_config = transformers.GenerationConfig.from_dict(json.loads(text))
-        except (ValueError, TypeError) as error:
-            raise InvalidValue(f"generation_config.json: {error}") from None
+    except (ValueError, TypeError) as error:
+        raise InvalidValue(f"{'config.json' if text is None else 'generation_config.json'}: {error}") from None
+
+
+def _with_ordinal(device: Any) -> Any:
+    """To PyTorch, "cuda" is its current card."""
+    if isinstance(device, str) and device.strip().lower() in ("cuda", "hip") and torch.cuda.is_available():
+        return f"{device.strip()}:{torch.cuda.current_device()}"
+    return device
 
 
 def from_pretrained(
@@ -67,17 +80,18 @@ def from_pretrained(
     memory_limit: Size = None,
     host_limit: Size = None,
     disk_limit: Size = None,
+    ignore: Patterns = (),
 ) -> Any:
     """A model of transformers, in evaluation mode, from a folder, a GGUF file or a name on the hub.
 
     Quantized layers keep their codes. `dtype` is that of the rest: by default float32 on the CPU, and on a GPU float16
-    if the config says so, else bfloat16. The limits are those of `bl.load`.
+    if the config says so, else bfloat16. The limits and `ignore` are those of `bl.load`.
     """
     if (floats := "auto" if dtype is None else dtype_name(dtype)) not in (*FLOATS, "auto"):
         raise InvalidType(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or None")
     _core.check_activations(activations)
-    name = device_name(device)
-    with opened(path, name, (memory_limit, host_limit, disk_limit), True) as (found, settings, held):
+    name, ignore = _with_ordinal(device_name(device)), patterns(ignore)
+    with opened(path, name, (memory_limit, host_limit, disk_limit), ignore, True) as (found, settings, held):
         tensors = {
             key: Weight._holding(own) if is_weight else torch.from_dlpack(DeviceArray(own))
             for key, is_weight, own in held
@@ -96,8 +110,8 @@ def from_pretrained(
             f"transformers cannot build the config of '{shown}': {type(error).__name__}: {error}"
         ) from error
     try:
-        fill(model, tensors, where, activations)
-        _set_generation(model, generation)
+        fill(model, tensors, where, activations, ignore)
+        _set_generation(model, generation, settings)
     except InvalidValue as error:
         raise InvalidValue(f"'{shown}': {error}") from None
     model.config.name_or_path = model.name_or_path = os.fsdecode(path)

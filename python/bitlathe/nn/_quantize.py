@@ -1,13 +1,13 @@
-from collections.abc import Iterable
 from types import EllipsisType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from bitlathe import _core
-from bitlathe._weight import quantize
+from bitlathe._checkpoint import Patterns, patterns
+from bitlathe._weight import Weight, quantize
 from bitlathe.errors import Error, InvalidType
-from bitlathe.nn._experts import STACKS, Experts, holds_experts, keep_names_on_saving, stack_of
+from bitlathe.nn._experts import STACKS, Experts, holds_experts, stack_of
+from bitlathe.nn._hooks import check_replaceable, move_hooks
 from bitlathe.nn._linear import Linear
 
 READS_WEIGHTS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)  # of its layers, without calling them
@@ -25,15 +25,30 @@ def matrix_of(module: Any) -> Any:
     return module.weight if is_linear else None
 
 
-def _places(module: Any, name: str) -> dict[str, tuple[Any, str]]:
-    """The parent and the key of each layer below a module that can be quantized, by its name."""
+def _places(module: Any, prefix: str) -> dict[str, tuple[Any, str]]:
+    """The parent and the key of each layer below a module that can be quantized, by its name.
+
+    PEFT's adapters are left to train, and a layer that one wraps keeps the name that it had.
+    """
     found = {}
+    adapters = ("prompt_encoder", *getattr(type(module), "adapter_layer_names", ()))
     for key, child in {} if isinstance(module, READS_WEIGHTS) else module._modules.items():
-        if child is not None and (holds_experts(child) or matrix_of(child) is not None):
-            found[name + key] = module, key
-        elif child is not None:
-            found |= _places(child, f"{name}{key}.")
+        if child is None or key in adapters:
+            continue
+        name = prefix.removesuffix(".") if key in ("base_layer", "original_module") and prefix else prefix + key
+        if holds_experts(child) or matrix_of(child) is not None:
+            found[name] = module, key
+        else:
+            found |= _places(child, f"{name}.")
     return found
+
+
+def _replacement(module: Any, weights: list[Weight], activations: str | None) -> Any:
+    new = (
+        Experts(module, weights, activations) if holds_experts(module) else Linear(weights[0], module.bias, activations)
+    )
+    move_hooks(module, new)
+    return new.train(module.training)
 
 
 def quantize_model(
@@ -41,40 +56,42 @@ def quantize_model(
     dtype: str,
     group_size: int | EllipsisType | None = ...,
     *,
-    only: str | Iterable[str] = (),
-    skip: str | Iterable[str] = (),
+    only: Patterns = (),
+    skip: Patterns = (),
     activations: str | None = None,
     search: bool = False,
 ) -> Any:
     """Replaces a model's linear layers and experts with quantized ones, in place, and returns the model.
 
     `only` and `skip` are patterns for the layers' names, such as "*.mlp.*" or "down_proj". Without `only`, the output
-    layer and the routers are left. The other arguments are those of `bl.quantize` and `bl.matmul`.
+    layer and the routers are left. The other arguments are those of `bl.quantize` and `bl.matmul`. An error leaves
+    the model as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidType(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _core.check_activations(activations)
 
-    def replacement(module: Any) -> Any:
-        if holds_experts(module):
-            stacks = [quantize(stack_of(module, name), dtype, group_size, search=search) for name in STACKS]
-            return Experts(module, stacks, activations).train(module.training)
-        weight = quantize(matrix_of(module), dtype, group_size, search=search)
-        return Linear(weight, module.bias, activations).train(module.training)
+    def quantized(module: Any) -> list[Weight]:
+        check_replaceable(module)
+        matrices = [stack_of(module, name) for name in STACKS] if holds_experts(module) else [matrix_of(module)]
+        return [quantize(matrix, dtype, group_size, search=search) for matrix in matrices]
 
     if matrix_of(model) is not None:
-        return replacement(model)
-    wanted, unwanted = ((each,) if isinstance(each, str) else tuple(each or ()) for each in (only, skip))
+        return _replacement(model, quantized(model), activations)
+    wanted, places = patterns(only), _places(model, "")
     head = model.get_output_embeddings() if not wanted and hasattr(model, "get_output_embeddings") else None
-    places, replaced = _places(model, ""), WeakKeyDictionary[Any, Any]()  # a layer may stand in several places
-    for name in _core.chosen_modules(tuple(places), wanted, unwanted):
-        parent, key = places[name]
-        if (module := parent._modules[key]) is not head and not isinstance(module, Linear | Experts):
+    left = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
+    chosen = [(name, *places[name]) for name in _core.chosen_modules(tuple(places), wanted, patterns(skip))]
+
+    weights = {}  # by the layer, which may stand in several places
+    for name, parent, key in chosen:
+        if (module := parent._modules[key]) not in left and module not in weights:
             try:
-                parent._modules[key] = replaced[module] = (
-                    replaced[module] if module in replaced else replacement(module)
-                )
+                weights[module] = quantized(module)
             except Error as error:
                 raise type(error)(f"{name}: {error}") from None
-    keep_names_on_saving(model)
+
+    replacements = {module: _replacement(module, own, activations) for module, own in weights.items()}
+    for _, parent, key in chosen:
+        parent._modules[key] = replacements.get(parent._modules[key], parent._modules[key])
     return model

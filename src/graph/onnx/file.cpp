@@ -10,8 +10,8 @@
 
 #include "graph/indices.hpp"
 #include "support/error.hpp"
+#include "support/input_file.hpp"
 #include "support/integers.hpp"
-#include "support/mapped_file.hpp"
 #include "types/array_view.hpp"
 #include "types/dtype.hpp"
 
@@ -20,6 +20,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using protozero::pbf_wire_type;
+
+constexpr std::int64_t largest_message = (std::int64_t{1} << 31) - 1;
 
 std::optional<Type> find_type(std::int64_t number) {
   using enum DType;
@@ -258,8 +260,10 @@ Type type_numbered(std::int64_t number) {
 
 Opener files_at(const fs::path& path) {
   return [path](const std::string& location) {
-    const MappedFile file(location.empty() ? path : path.parent_path() / location);
-    return Array{{const_cast<std::byte*>(file.bytes.data()), DType::uint8, {std::ssize(file.bytes)}, {1}}, file.owner};
+    const InputFile file(location.empty() ? path : path.parent_path() / location);
+    if (location.empty() && file.size() > largest_message)
+      throw value_error("it has {} bytes, and protobuf allows {}", file.size(), largest_message);
+    return file.contents();
   };
 }
 

@@ -1,4 +1,4 @@
-// What an ONNX file holds. Tensors stay where they are in the mapped file.
+// What an ONNX file holds. Tensors point into a copy of the file's bytes, so the file may change afterwards.
 #pragma once
 
 #include <cstdint>

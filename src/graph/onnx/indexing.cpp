@@ -87,6 +87,7 @@ Items spliced(const Items& items, int first, int last, const Items& others) {
 Results gather(Operator& op) {
   const int axis = op.axis(0);
   const int end = axis + indices_of(op).rank();
+  op.check_indices(1, {op[0].shape[axis]});
   return op.graph.compute(op[0].dtype, spliced(op[0].shape, axis, axis + 1, op[1].shape), [&](const Exprs& index) {
     const Expr position = op[1]({index.begin() + axis, index.begin() + end});
     return op[0](spliced(index, axis, end, {checked(position, op[0].shape[axis])}));
@@ -99,6 +100,7 @@ Results gather_elements(Operator& op) {
     if (indices_of(op).rank() != op[0].rank() || (i != axis && op[1].shape[i] > op[0].shape[i]))
       throw value_error("indices of shape {} do not fit {}", bracketed(op[1].shape), bracketed(op[0].shape));
   }
+  op.check_indices(1, {op[0].shape[axis]});
   return op.graph.compute(op[0].dtype, op[1].shape, [&](const Exprs& index) {
     return op[0](spliced(index, axis, axis + 1, {checked(op[1](index), op[0].shape[axis])}));
   });
@@ -111,6 +113,7 @@ Results gather_slices(Operator& op) {
       !std::equal(op[1].shape.begin(), op[1].shape.begin() + batch, op[0].shape.begin()))
     throw value_error("indices of shape {} do not fit {}", bracketed(op[1].shape), bracketed(op[0].shape));
   const auto named = static_cast<int>(op[1].shape.back());
+  op.check_indices(1, {op[0].shape.begin() + batch, op[0].shape.begin() + batch + named});
   const Shape shape = spliced(op[0].shape, 0, batch + named, {op[1].shape.begin(), op[1].shape.end() - 1});
   return op.graph.compute(op[0].dtype, shape, [&](const Exprs& index) {
     Exprs picked;

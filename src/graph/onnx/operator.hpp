@@ -36,6 +36,10 @@ class Operator {
   // What later opsets moved from an attribute to an input.
   [[nodiscard]] std::optional<Shape> either(std::string_view name, std::size_t position) const;
 
+  void check_indices(std::size_t position, const Shape& extents) const {
+    graph.check_indices((*this)[position], extents, node.outputs[0]);
+  }
+
   // The attribute "axis", among those of the first input.
   [[nodiscard]] int axis(std::optional<std::int64_t> otherwise) const;
 };

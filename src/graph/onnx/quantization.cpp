@@ -77,6 +77,8 @@ Results matmul_n_bits(Operator& op) {
       op.has(3) ? &graph.reshape(op[3], {rows, zeros_are_packed ? ceil_div(groups * type.bits, 8) : groups}) : nullptr;
   if (op.has(4) && (op[4].rank() != 1 || op[4].count() < columns))
     throw value_error("its g_idx has the shape {}", bracketed(op[4].shape));
+  if (op.has(4))  // what lies past K is padding
+    graph.check_indices(graph.compute(op[4].dtype, {columns}, std::ref(op[4])), {groups}, op.node.outputs[0]);
   Tensor& weight = graph.compute(op[0].dtype, {rows, columns}, [&](const Exprs& at) {
     const Expr group = op.has(4) ? checked(op[4]({at[1]}), groups) : quotient(at[1], block);
     const Expr zero = zeros == nullptr   ? whole(1 << (type.bits - 1))

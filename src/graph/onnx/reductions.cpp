@@ -126,11 +126,10 @@ Tensor& inverse_root(Operator& op, Tensor& variance) {
 }
 
 // x * factor, and then the scale and the shift if they are given.
-Tensor& scaled(Operator& op, std::vector<Tensor*> operands) {
+Tensor& scaled(Operator& op, DType dtype, std::vector<Tensor*> operands) {
   std::erase(operands, nullptr);
-  Tensor& result = op.graph.map(op[0].dtype, operands, [](const Exprs& x) {
-    return x.size() > 3 ? x[0] * x[1] * x[2] + x[3] : x[0] * x[1] * x[2];
-  });
+  Tensor& result = op.graph.map(
+      dtype, operands, [](const Exprs& x) { return x.size() > 3 ? x[0] * x[1] * x[2] + x[3] : x[0] * x[1] * x[2]; });
   if (result.shape != op[0].shape) throw value_error("its scale or its bias is larger than {}", bracketed(op[0].shape));
   return result;
 }
@@ -146,7 +145,7 @@ Results normalized(Operator& op, const Axes& axes, Tensor& scale, Tensor* shift)
   Tensor& average = mean(op.graph, op[0], axes);
   Tensor& centered = difference(op.graph, op[0], average);
   Tensor& factor = inverse_root(op, mean(op.graph, squared(op.graph, centered), axes));
-  return std::vector{&scaled(op, {&centered, &factor, &scale, shift}), &average, &factor};
+  return std::vector{&scaled(op, op[0].dtype, {&centered, &factor, &scale, shift}), &average, &factor};
 }
 
 Results layer_norm(Operator& op) {
@@ -159,7 +158,7 @@ Results instance_norm(Operator& op) {
 
 Results rms_norm(Operator& op) {
   Tensor& power = mean(op.graph, squared(op.graph, op[0]), axes_from(op.axis(-1), op[0].rank()));
-  return scaled(op, {&op[0], &inverse_root(op, power), &op[1]});
+  return scaled(op, op[1].dtype, {&op[0], &inverse_root(op, power), &op[1]});
 }
 
 // Constant statistics become one factor and one shift, and fusion may fold the factor into weights.

@@ -107,16 +107,13 @@ Results max_pool(Operator& op) {
 
 Results average_pool(Operator& op) {
   const Window window(op, op.integers("kernel_shape", {}));
-  // With no pads given, ONNX's reference takes what `ceil_mode` adds for padding.
   const bool counts_pads = op.integer("count_include_pad", 0) != 0;
-  const bool counts_all = counts_pads && op.find("pads") == nullptr;
   Shape plane = window.shape;
   plane[0] = plane[1] = 1;
   Tensor& sums = pooled(op, window, Function::add, value_type(op[0].dtype));
   Tensor& counts =
-      op.graph.reduce(Function::add, sums.dtype, plane, window.taps, [&](const Exprs& index, const Exprs& tap) {
-        return counts_all ? whole(1) : window.covers(index, tap, counts_pads);
-      });
+      op.graph.reduce(Function::add, sums.dtype, plane, window.taps,
+                      [&](const Exprs& index, const Exprs& tap) { return window.covers(index, tap, counts_pads); });
   return op.graph.map(op[0].dtype, {&sums, &counts}, [](const Exprs& x) { return x[0] / x[1]; });
 }
 

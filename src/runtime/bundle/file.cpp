@@ -3,7 +3,6 @@
 #include <zstd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "runtime/cpu/thread_pool.hpp"
@@ -37,6 +36,10 @@ std::string packed(std::string_view bytes) {
   return frame;
 }
 
+void check_magic(const std::string& name, std::string_view start) {
+  if (!start.starts_with(magic)) throw value_error("'{}' is no bundle", name);
+}
+
 }  // namespace
 
 std::set<std::string> Contents::targets() const {
@@ -46,12 +49,12 @@ std::set<std::string> Contents::targets() const {
 }
 
 File::File(const std::filesystem::path& path, const std::vector<PublicKey>& trusted)
-    : File(path.string(), read_file(path, largest), trusted) {}
+    : File(path.string(), read_file(path, largest, std::bind_front(check_magic, path.string())), trusted) {}
 
 File::File(std::string name, std::string bytes, const std::vector<PublicKey>& trusted)
     : name_(std::move(name)), bytes_(std::move(bytes)) {
   const std::string_view all = bytes_;
-  if (!all.starts_with(magic)) throw value_error("'{}' is no bundle", name_);
+  check_magic(name_, all);
   if (all.size() < head_size) refuse("it is cut short");
   if (!all.substr(magic.size()).starts_with(version))
     throw value_error("'{}' is a bundle of another version than 1; it is damaged, or needs a newer bitlathe", name_);
@@ -157,11 +160,7 @@ std::string File::signed_by(const std::filesystem::path& secret_key) const {
   return bytes_.substr(0, bytes_.size() - seals_.size()) + join(seals, "", std::identity());
 }
 
-bool is_bundle(const std::filesystem::path& path) {
-  std::string start(magic.size(), '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start == magic;
-}
+bool is_bundle(const InputFile& file) { return file.head(magic.size()) == magic; }
 
 void Draft::add_kernel(Entry entry, std::string code) {
   entry.code = digest(code);

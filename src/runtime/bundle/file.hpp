@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "runtime/bundle/keys.hpp"
+#include "support/input_file.hpp"
 
 namespace bitlathe::bundle {
 
@@ -40,7 +41,7 @@ struct Contents {
 };
 
 // Whether the file starts as a bundle does.
-bool is_bundle(const std::filesystem::path& path);
+bool is_bundle(const InputFile& file);
 
 class File {
  public:

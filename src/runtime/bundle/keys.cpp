@@ -72,16 +72,13 @@ std::string digest(std::string_view bytes) {
 PublicKey make_keys(const std::filesystem::path& path) {
   const std::filesystem::path public_path = path.string() + ".pub";
   for (const std::filesystem::path& file : {path, public_path}) {
-    if (std::error_code missing; exists(symlink_status(file, missing)))
-      throw value_error("'{}' is there already, and a key is never replaced", file.string());
+    if (is_there(file)) throw value_error("'{}' is there already, and a key is never replaced", file.string());
   }
   start_sodium();
   std::string seed(crypto_sign_SEEDBYTES, '\0');
   randombytes_buf(seed.data(), seed.size());
   const KeyPair pair(seed);
-  DraftFile secret(path, 0600);
-  secret.write(0, key_text("secret", seed));
-  secret.commit();
+  write_file_atomically(path, key_text("secret", seed), 0600);
   write_file_atomically(public_path, key_text("public", pair.open));
   return pair.open;
 }
@@ -94,17 +91,19 @@ std::vector<PublicKey> read_public_keys(const std::vector<std::filesystem::path>
   return keys;
 }
 
-std::vector<PublicKey> trusted_keys() try {
-  const std::optional<std::string> list = environment("BITLATHE_TRUSTED_KEYS");
+std::vector<PublicKey> trusted_keys() {
+  const std::optional<std::string> list = security_setting("BITLATHE_TRUSTED_KEYS");
   if (!list) return {};
   std::vector<std::filesystem::path> paths;
   std::istringstream stream(*list);
   for (std::string path; std::getline(stream, path, ':');) {
     if (!path.empty()) paths.push_back(anchored(path));
   }
-  return read_public_keys(paths);
-} catch (const Error& error) {
-  throw value_error("BITLATHE_TRUSTED_KEYS: {}", error.what());
+  try {
+    return read_public_keys(paths);
+  } catch (const Error& error) {
+    throw value_error("BITLATHE_TRUSTED_KEYS: {}", error.what());
+  }
 }
 
 std::string seal_of(std::string_view message, const std::filesystem::path& secret_key) {

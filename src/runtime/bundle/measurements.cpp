@@ -37,7 +37,7 @@ std::string part_of(int file, off_t start, std::size_t most) {
 
 // Processes may share a log, and take turns at it.
 void measure(std::string_view code, std::string_view form_and_target, std::string_view name) {
-  const std::optional<std::string> path = environment("BITLATHE_MEASUREMENT_LOG");
+  const std::optional<std::string> path = security_setting("BITLATHE_MEASUREMENT_LOG");
   if (!path) return;
   int file = open(anchored(*path).c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (file < 0 || flock(file, LOCK_EX) != 0) throw file_error("add to the measurement log", *path, errno);
@@ -57,9 +57,10 @@ void measure(std::string_view code, std::string_view form_and_target, std::strin
 }
 
 Replay replay(const std::filesystem::path& log_file) {
-  const auto source = make_source(log_file, read_file(log_file, largest_log));
-  if (!source->text.starts_with(log_heading))
-    throw value_error("'{}' is no measurement log of version 1", source->name);
+  const auto source = make_source(log_file, read_file(log_file, largest_log, [&](std::string_view start) {
+                                    if (!make_source(log_file, start)->text.starts_with(log_heading))
+                                      throw value_error("'{}' is no measurement log of version 1", log_file.string());
+                                  }));
   Replay result{std::string(aggregate_size, '0'), {}};
   std::istringstream lines(source->text.substr(log_heading.size()));
   int number = 1;

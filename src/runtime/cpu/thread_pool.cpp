@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cfenv>
@@ -15,8 +14,11 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/cpu/cgroup.hpp"
+#include "support/cancellation.hpp"
 #include "support/environment.hpp"
 #include "support/error.hpp"
+#include "support/fork.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe::cpu {
@@ -36,16 +38,7 @@ std::optional<int> threads_asked_for() {
   throw value_error("BITLATHE_NUM_THREADS is '{}' but must be a whole number from 1 to {}", *given, max_threads);
 }
 
-int container_limit() {
-  std::int64_t quota = 0;
-  std::int64_t period = 0;
-  const bool limited =
-      std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period ||  // else the first version of cgroups
-      (std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota &&
-       std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period);
-  return static_cast<int>(limited && quota > 0 && period > 0 ? std::min(ceil_div(quota, period), max_threads)
-                                                             : max_threads);
-}
+int container_limit() { return std::min<int>(cgroup_limit().value_or(max_threads), max_threads); }
 
 int allowed_processors() {
   cpu_set_t allowed;
@@ -81,6 +74,7 @@ struct Job {
   std::int64_t count;
   const std::function<void(std::int64_t)>* task;
   const std::atomic<bool>* yield;
+  Cancellation* cancellation = Cancellation::current();
   std::atomic<std::int64_t> next = 0;
   std::atomic<int> places = 0;  // left for the members of an OpenMP team
   std::atomic<bool> failed = false;
@@ -88,10 +82,12 @@ struct Job {
 
   void work() {
     const StandardArithmetic arithmetic;
+    const Cancellation::Worker worker(cancellation);
     try {
       while (!failed && (yield == nullptr || !*yield)) {
         const std::int64_t own = next++;
         if (own >= count) break;
+        check_cancelled();
         (*task)(own);
       }
     } catch (...) {
@@ -114,7 +110,10 @@ class Pool {
     epoch_.notify_all();
     job.work();
     job_ = nullptr;
-    for (unsigned turn = 0; inside_ > 0; ++turn) relax(turn);
+    for (unsigned turn = 0; inside_ > 0; ++turn) {
+      relax(turn);
+      is_cancelled();  // the others hear of it only through this thread
+    }
     busy_ = false;
   }
 
@@ -155,8 +154,6 @@ Pool& pool() {
   return *instance;
 }
 
-const pid_t loaded_in = getpid();
-
 // The flags are the seventh field after the name. One says that the process has forked, and not started a program
 // since.
 bool is_forked() {
@@ -170,64 +167,67 @@ bool is_forked() {
   return !(fields >> flags) || (flags & forked_flag) != 0;
 }
 
-// Functions that GNU's, LLVM's and Intel's runtimes all have.
+// Through a function that GNU's, LLVM's and Intel's runtimes all have.
 class OpenMp {
  public:
-  [[nodiscard]] bool is_loaded() const { return parallel_ != nullptr && team_size_ != nullptr; }
+  [[nodiscard]] bool is_loaded() const { return parallel_ != nullptr; }
 
   // A forked child has lost the team, and has only the pool.
-  [[nodiscard]] bool has_team() const { return getpid() == process_; }
+  [[nodiscard]] bool has_team() const { return had_team_ && process_.is_current(); }
 
   // Not the affinity mask's count: OMP_PROC_BIND pins the first thread to one processor.
-  [[nodiscard]] int threads() const { return std::min(team_size_(), limit_); }
+  [[nodiscard]] int limit() const { return limit_; }
 
   // A smaller team would make the runtime end threads and start them again, so those beyond our count join and do
   // nothing.
-  void run(Job& job) const {
+  void run(Job& job, int threads) const {
     const auto join = [](void* shared) {
       Job& own = *static_cast<Job*>(shared);
       if (own.places-- > 0) own.work();
     };
-    job.places = threads();
+    job.places = threads;
     parallel_(join, &job, 0, 0);
   }
 
  private:
   using Parallel = void(void (*)(void*), void*, unsigned threads, unsigned flags);
   Parallel* parallel_ = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  int (*team_size_)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
-  pid_t process_ = is_forked() ? 0 : loaded_in;
+  bool had_team_ = !is_forked();
+  Process process_;
   int limit_ = threads_asked_for().value_or(container_limit());
 };
 
-thread_local const OpenMp* host = nullptr;
+const OpenMp& openmp() {
+  static const OpenMp runtime;
+  return runtime;
+}
+
+thread_local int host_threads = 0;  // of an OpenMpGuest
 thread_local Interruption* interrupter = nullptr;
 
 }  // namespace
 
-OpenMpGuest::OpenMpGuest(bool wanted) {
-  if (!wanted) return;
-  static const OpenMp runtime;
-  host = runtime.is_loaded() ? &runtime : nullptr;
-}
-
-OpenMpGuest::~OpenMpGuest() { host = nullptr; }
+OpenMpGuest::OpenMpGuest(int threads)
+    : outer_(std::exchange(host_threads, threads > 0 ? std::min(threads, openmp().limit()) : 0)) {}
+OpenMpGuest::~OpenMpGuest() { host_threads = outer_; }
 
 int thread_count() {
   static const int count = threads_asked_for().value_or(std::min(allowed_processors(), container_limit()));
   return count;
 }
 
-int threads_at_hand() { return host != nullptr ? host->threads() : thread_count(); }
+int threads_at_hand() { return host_threads > 0 ? host_threads : thread_count(); }
 
 std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
                           const std::atomic<bool>* yield) {
   Job job{count, &task, yield};
   if (count > 1 && threads_at_hand() > 1) {
-    host != nullptr && host->has_team() ? host->run(job) : pool().run(job);
+    const bool has_team = host_threads > 0 && openmp().is_loaded() && openmp().has_team();
+    has_team ? openmp().run(job, host_threads) : pool().run(job);
   } else {
     job.work();
   }
+  check_cancelled();
   if (job.failure) std::rethrow_exception(job.failure);
   return std::min(job.next.load(), count);
 }

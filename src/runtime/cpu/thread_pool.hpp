@@ -14,7 +14,8 @@ int thread_count();
 int threads_at_hand();
 
 // Runs task(0) ... task(count - 1) on the caller and the pool's threads, and rethrows the first failure. While the pool
-// serves another caller, this one works alone. It works in a forked child too.
+// serves another caller, this one works alone. It works in a forked child too, and a cancellation stops it between
+// tasks.
 //
 // Once `yield` is set no further task begins. Returns how many did, which are always the first ones.
 std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task,
@@ -45,10 +46,13 @@ void interruptible_for(std::int64_t count, const std::function<void(std::int64_t
 // its thread's tasks run on the process's OpenMP team, if there is one. A forked child has lost it, and keeps the pool.
 class OpenMpGuest {
  public:
-  explicit OpenMpGuest(bool wanted);
+  explicit OpenMpGuest(int threads);  // as many as the host may use; with 0 it does nothing
   OpenMpGuest(const OpenMpGuest&) = delete;
   OpenMpGuest& operator=(const OpenMpGuest&) = delete;
   ~OpenMpGuest();
+
+ private:
+  int outer_;
 };
 
 }  // namespace bitlathe::cpu

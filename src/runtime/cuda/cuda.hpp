@@ -16,9 +16,13 @@ struct Cubin {
   std::string report;  // what ptxas said of it
 };
 
-// For an architecture such as "sm_90". For one such as "compute_80" the code is PTX.
-Cubin compile(const std::string& source, const std::string& architecture);
+// For an architecture such as "sm_90". For one such as "compute_80" the code is PTX. A card that NVRTC does not
+// know gets code for the `earlier` architecture, if one is given.
+Cubin compile(const std::string& source, const std::string& architecture, const std::string& earlier = {});
+
+// The architecture that NVRTC is then asked for. Throws, with what to install, if it is missing or too old.
+std::string architecture_for(const std::string& architecture, const std::string& earlier);
+bool has_compiler(const std::string& architecture, const std::string& earlier);
 std::string compiler_description();
-bool has_compiler();
 
 }  // namespace bitlathe::cuda

@@ -5,6 +5,9 @@
 
 #include "codegen/codegen.hpp"
 #include "hardware/cuda_driver.hpp"
+#include "runtime/cuda/block_cache.hpp"
+#include "runtime/cuda/capture.hpp"
+#include "runtime/cuda/context.hpp"
 #include "runtime/cuda/cuda.hpp"
 #include "support/error.hpp"
 #include "types/dtype.hpp"
@@ -16,7 +19,6 @@ constexpr int out_of_memory = 2;               // CUresult
 constexpr int not_ready = 600;                 // CUresult
 constexpr unsigned untimed = 2;                // CUevent_flags
 constexpr int highest_priority = -100;         // the driver clamps it
-constexpr int relaxed_capture = 2;             // CUstreamCaptureMode
 constexpr unsigned non_blocking = 1;           // CUstream_flags
 constexpr int max_dynamic_shared = 8;          // CUfunction_attribute
 constexpr int shared_carveout = 9;             // CUfunction_attribute
@@ -25,26 +27,9 @@ constexpr int release_threshold = 4;           // CUmemPool_attribute
 constexpr std::int64_t max_grid_height = 65535;
 constexpr std::uintptr_t per_thread_stream = 2;  // CU_STREAM_PER_THREAD
 constexpr std::int64_t pinned_size = 2 << 20;
+constexpr std::int64_t kept_scratch = 256 << 20;
 
-// Makes a context current for a while, and allows the calls that would otherwise break another stream's capture.
-class Entered {
- public:
-  explicit Entered(Handle context) {
-    driver().push_context.unchecked(context);
-    driver().exchange_capture_mode.unchecked(&mode_);
-  }
-  ~Entered() {
-    Handle popped = nullptr;
-    api_->exchange_capture_mode.unchecked(&mode_);
-    api_->pop_context.unchecked(&popped);
-  }
-  Entered(const Entered&) = delete;
-  Entered& operator=(const Entered&) = delete;
-
- private:
-  const Driver* api_ = &driver();
-  int mode_ = relaxed_capture;
-};
+thread_local bool is_own_capture = false;  // whose maker keeps the weights
 
 // Every map counts columns in units of 8 bytes, which allows the widest boxes.
 void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded) {
@@ -134,12 +119,18 @@ class CudaDevice final : public Device {
   CudaDevice(Hardware card, int ordinal) : Device(Facts::of(std::move(card))) {
     driver().device(&device_, ordinal);
     driver().retain_context(&context_, device_);
+    int has_pools = 0;
+    driver().device_attribute.unchecked(&has_pools, has_memory_pools, device_);
+    if (has_pools == 0) without_pools_.emplace(*this, kept_scratch);
   }
 
-  [[nodiscard]] bool can_compile() const override { return has_compiler(); }
+  [[nodiscard]] bool can_compile() const override {
+    return has_compiler(facts.architecture, facts.target.architecture());
+  }
 
   Buffer allocate(std::int64_t size) override {
     const Entered entered(context_);
+    captured_memory_.release_orphans();
     void* memory = nullptr;
     check_room(driver().allocate.unchecked(&memory, std::max<std::int64_t>(size, 1)), size);
     return {memory, [this](void* address) {
@@ -150,6 +141,7 @@ class CudaDevice final : public Device {
 
   Buffer scratch(std::int64_t size, Stream stream) override {
     const Entered entered(context_);
+    if (without_pools_) return without_pools_->take(size, stream);
     void* memory = take(scratch_pool_, size, stream);
     return {memory, [this, stream](void* address) {
               const Entered again(context_);
@@ -157,13 +149,13 @@ class CudaDevice final : public Device {
             }};
   }
 
-  [[nodiscard]] std::int64_t tight_unit() const override { return 32 << 20; }  // as measured
+  [[nodiscard]] std::int64_t tight_unit() const override { return without_pools_ ? 1 : 32 << 20; }  // as measured
 
   Buffer allocate_tightly(std::int64_t size) override {
+    if (without_pools_) return allocate(size);
     const Entered entered(context_);
     Buffer buffer(take(tight_pool_, size, thread_stream()), [this](void* address) {
       const Entered again(context_);
-      driver().drain.unchecked();
       driver().free_async.unchecked(address, thread_stream());
       driver().synchronize.unchecked(thread_stream());
     });
@@ -197,6 +189,13 @@ class CudaDevice final : public Device {
     int status = 0;
     driver().is_capturing(stream, &status);
     return status != 0;
+  }
+
+  void keep_for_capture(const Buffer& memory, Stream stream) override {
+    if (const std::optional<Capture> capture = is_own_capture ? std::nullopt : capture_on(stream)) {
+      const Entered entered(context_);
+      captured_memory_.keep(memory, capture->graph);
+    }
   }
 
   [[nodiscard]] std::string sysfs_folder() const override {
@@ -336,7 +335,9 @@ class CudaDevice final : public Device {
     return std::make_unique<CudaExecutable>(std::move(kernel), code, *this, context_);
   }
 
-  std::string compile_source(const std::string& source) override { return compile(source, facts.architecture).code; }
+  std::string compile_source(const std::string& source) override {
+    return compile(source, facts.architecture, facts.target.architecture()).code;
+  }
 
   template <typename Create, typename Destroy, typename... Arguments>
   static Buffer made(const Create& create, const Destroy& destroy, Arguments... arguments) {
@@ -349,8 +350,11 @@ class CudaDevice final : public Device {
     const Driver& api = driver();
     api.begin_capture(stream, relaxed_capture);
     try {
+      is_own_capture = true;
       enqueue(stream);
+      is_own_capture = false;
     } catch (...) {
+      is_own_capture = false;
       if (Handle part = nullptr; api.end_capture.unchecked(stream, &part) == 0) api.destroy_graph.unchecked(part);
       throw;
     }
@@ -401,8 +405,10 @@ class CudaDevice final : public Device {
 
   int device_ = 0;
   Handle context_ = nullptr;
-  Pool scratch_pool_{256 << 20};
+  Pool scratch_pool_{kept_scratch};
   Pool tight_pool_{0};
+  std::optional<BlockCache> without_pools_;
+  CapturedMemory captured_memory_;
   std::mutex mutex_;
   std::vector<void*> idle_pinned_;
   Reading reading_;

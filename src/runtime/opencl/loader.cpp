@@ -8,6 +8,13 @@
 namespace bitlathe::opencl {
 namespace {
 
+const Loader& opened_loader() try {
+  static const Loader& opened = *new Loader;  // stays open for the buffers that are freed at exit
+  return opened;
+} catch (const Error& error) {
+  throw system_error("OpenCL needs a loader for version 2.1 or later: {}", error.what());
+}
+
 // With none to list, these calls fail and leave the count at 0.
 std::vector<cl_device_id> find_devices() {
   cl_uint count = 0;
@@ -37,12 +44,9 @@ void check_status(cl_int status, std::string_view call) {
 }
 
 const Loader& loader() {
-  try {
-    static const Loader& opened = *new Loader;  // stays open for the buffers that are freed at exit
-    return opened;
-  } catch (const Error& error) {
-    throw system_error("OpenCL needs a loader for version 2.1 or later: {}", error.what());
-  }
+  const Loader& opened = opened_loader();
+  if (!opened.process.is_current()) throw fork_error("OpenCL");
+  return opened;
 }
 
 const std::vector<cl_device_id>& all_devices() {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ir/target.hpp"
+#include "support/fork.hpp"
 #include "support/shared_library.hpp"
 
 namespace bitlathe::opencl {
@@ -37,7 +38,9 @@ class Entry {
     cl_int status = 0;
     auto* object = unchecked(arguments..., &status);
     check_status(status, name_);
-    return Owned<decltype(object)>(object, release.unchecked);
+    return Owned<decltype(object)>(object, [function = release.unchecked, process = Process()](auto* own) {
+      if (process.is_current()) function(own);
+    });
   }
 
   // Asks for a size, and then for that many items.
@@ -64,6 +67,7 @@ class Entry {
 
 struct Loader {
   SharedLibrary library{"libOpenCL.so.1"};
+  Process process;
 
   Entry<decltype(clGetPlatformIDs)> platforms{library, "clGetPlatformIDs"};
   Entry<decltype(clGetDeviceIDs)> devices{library, "clGetDeviceIDs"};
@@ -93,6 +97,7 @@ struct Loader {
   Entry<decltype(clEnqueueNDRangeKernel)> launch{library, "clEnqueueNDRangeKernel"};
 };
 
+// Throws in a child that was forked after its first use, as a driver's threads are gone there.
 const Loader& loader();
 
 // GPUs come first.

@@ -25,11 +25,12 @@ class OpenClExecutable final : public GuardedExecutable {
  private:
   // A kernel's arguments are its own state until it is queued.
   void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
+    const Loader& api = loader();  // before the lock, which a forked child may find taken
     const std::scoped_lock lock(mutex_);
     cl_uint position = 0;
     const auto set_buffer = [&](const void* address) {
       const Queue::Place place = queue_->find(address).value_or(Queue::Place{});
-      loader().set_argument(function_.get(), position++, sizeof(cl_mem), static_cast<const void*>(&place.buffer));
+      api.set_argument(function_.get(), position++, sizeof(cl_mem), static_cast<const void*>(&place.buffer));
       return place.offset;
     };
     const ir::Bits* next = launch.values.data();
@@ -38,7 +39,7 @@ class OpenClExecutable final : public GuardedExecutable {
         const ir::Type type = kernel().type(value);
         const ir::Bits bits = type.is_pointer() ? set_buffer(std::bit_cast<void*>(*next++)) : *next++;
         if (std::exchange(numbers_[position], bits) != bits)
-          loader().set_argument(function_.get(), position, type.is_pointer() ? sizeof bits : type.size(), &bits);
+          api.set_argument(function_.get(), position, type.is_pointer() ? sizeof bits : type.size(), &bits);
         ++position;
       }
     }
@@ -46,7 +47,7 @@ class OpenClExecutable final : public GuardedExecutable {
     const std::array<std::size_t, 3> block{static_cast<std::size_t>(kernel().threads), 1, 1};
     std::array<std::size_t, 3> all{};
     std::ranges::transform(launch.grid, block, all.begin(), std::multiplies());
-    loader().launch(queue_->handle(), function_.get(), 3, nullptr, all.data(), block.data(), 0, nullptr, nullptr);
+    api.launch(queue_->handle(), function_.get(), 3, nullptr, all.data(), block.data(), 0, nullptr, nullptr);
   }
 
   Queue* queue_;

@@ -15,15 +15,21 @@ Queue::Queue(cl_device_id device)
     : context_(loader().create_context.make(loader().release_context, nullptr, 1, &device, nullptr, nullptr)),
       queue_(loader().create_queue.make(loader().release_queue, context(), device, 0)) {}
 
+std::unique_lock<std::mutex> Queue::locked() const {
+  if (!process_.is_current()) throw fork_error("OpenCL");
+  return std::unique_lock(mutex_);
+}
+
 // A buffer that queued work still uses is kept by the driver.
 Buffer Queue::allocate(std::int64_t size) {
   size = std::max<std::int64_t>(size, 1);
   auto buffer = loader().create_buffer.make(loader().release_buffer, context(), CL_MEM_READ_WRITE, size, nullptr);
   void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw system_error("there are no addresses left for {} bytes", size);
-  const std::scoped_lock lock(mutex_);
+  const std::unique_lock lock = locked();
   ranges_[reinterpret_cast<std::uintptr_t>(start)] = {std::move(buffer), size};
   return {start, [this, size](void* own) {
+            if (!process_.is_current()) return;
             const std::scoped_lock again(mutex_);
             ranges_.erase(reinterpret_cast<std::uintptr_t>(own));
             munmap(own, size);
@@ -34,18 +40,19 @@ Buffer Queue::borrow(std::int64_t size) {
   constexpr std::int64_t largest_kept = 16 << 20;
   if (size > largest_kept) return allocate(size);
   size = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size));
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = locked();
   const auto found = idle_.extract(size);
   lock.unlock();
   const Buffer buffer = found ? found.mapped() : allocate(size);
   return {buffer.get(), [this, size, buffer](void*) {
+            if (!process_.is_current()) return;
             const std::scoped_lock again(mutex_);
             idle_.emplace(size, buffer);
           }};
 }
 
 std::optional<Queue::Place> Queue::find(const void* address) const {
-  const std::scoped_lock lock(mutex_);
+  const std::unique_lock lock = locked();
   const auto next = ranges_.upper_bound(reinterpret_cast<std::uintptr_t>(address));
   if (next == ranges_.begin()) return std::nullopt;
   const auto& [start, range] = *std::prev(next);
@@ -55,7 +62,7 @@ std::optional<Queue::Place> Queue::find(const void* address) const {
 
 // Once the queue has been waited for, those that were taken before can go.
 Queue::Parcels Queue::take_parcels() {
-  const std::scoped_lock lock(mutex_);
+  const std::unique_lock lock = locked();
   return std::exchange(parcels_, {});
 }
 
@@ -68,7 +75,7 @@ void Queue::finish() {
 void Queue::send(Place target, const void* from, std::int64_t size) {
   constexpr std::int64_t largest_parcel = 256 << 10;
   constexpr std::size_t most_parcels = 64;
-  if (const std::scoped_lock lock(mutex_); size <= largest_parcel && parcels_.size() < most_parcels) {
+  if (const std::unique_lock lock = locked(); size <= largest_parcel && parcels_.size() < most_parcels) {
     const auto* bytes = static_cast<const std::byte*>(from);
     const void* parcel = parcels_.emplace_back(bytes, bytes + size).data();
     return loader().write(handle(), target.buffer, CL_FALSE, target.offset, size, parcel, 0, nullptr, nullptr);

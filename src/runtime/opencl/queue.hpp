@@ -46,11 +46,13 @@ class Queue {
 
   using Parcels = std::vector<std::vector<std::byte>>;
 
+  [[nodiscard]] std::unique_lock<std::mutex> locked() const;
   void send(Place target, const void* from, std::int64_t size);
   Parcels take_parcels();
 
   Owned<cl_context> context_;
   Owned<cl_command_queue> queue_;
+  Process process_;
   mutable std::mutex mutex_;
   std::map<std::uintptr_t, Range> ranges_;
   std::multimap<std::int64_t, Buffer> idle_;  // by size, which is a power of two

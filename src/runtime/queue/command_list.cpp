@@ -27,22 +27,33 @@ bool are_alike(const ArrayView& a, const ArrayView& b) {
 // With gaps, another array's elements could lie inside its range without being part of it.
 bool has_gaps(const ArrayView& array) { return extent_of(array).end - extent_of(array).begin > bytes_of(array); }
 
+// Their numbers, by the end of each recorded array.
+std::map<std::uintptr_t, std::size_t> by_address(std::span<const Binding> bindings) {
+  std::map<std::uintptr_t, std::size_t> numbers;
+  for (std::size_t i = 0; i < bindings.size(); ++i) {
+    const auto [first, end] = range_of(bindings[i].recorded);
+    if (first == end) continue;
+    const auto next = numbers.upper_bound(first);
+    if (next != numbers.end() && range_of(bindings[next->second].recorded).first < end)
+      throw value_error("binding {} replaces an array a second time", i + 1);
+    numbers[end] = i;
+  }
+  return numbers;
+}
+
 std::vector<Dispatch> moved(std::vector<Dispatch> dispatches, std::span<const Binding> bindings) {
+  const std::map<std::uintptr_t, std::size_t> numbers = by_address(bindings);
   std::vector<bool> used(bindings.size());
   const auto move = [&](ArrayView& array) {
-    const ArrayView before = array;
-    bool is_bound = false;
-    for (std::size_t i = 0; i < bindings.size(); ++i) {
-      const auto& [recorded, replacement] = bindings[i];
-      if (!extents_overlap(before, recorded)) continue;
-      const auto [own, whole] = std::pair(range_of(before), range_of(recorded));
-      if (own.first < whole.first || own.second > whole.second || (has_gaps(recorded) && own != whole))
-        throw value_error("binding {} is only a part of an array that was recorded; bind all of it", i + 1);
-      if (std::exchange(is_bound, true)) throw value_error("binding {} replaces an array a second time", i + 1);
-      array.data = static_cast<std::byte*>(replacement.data) +
-                   (static_cast<std::byte*>(before.data) - static_cast<std::byte*>(recorded.data));
-      used[i] = true;
-    }
+    const auto next = numbers.upper_bound(range_of(array).first);
+    if (next == numbers.end() || !extents_overlap(array, bindings[next->second].recorded)) return;
+    const auto& [recorded, replacement] = bindings[next->second];
+    const auto [own, whole] = std::pair(range_of(array), range_of(recorded));
+    if (own.first < whole.first || own.second > whole.second || (has_gaps(recorded) && own != whole))
+      throw value_error("binding {} is only a part of an array that was recorded; bind all of it", next->second + 1);
+    array.data = static_cast<std::byte*>(replacement.data) +
+                 (static_cast<std::byte*>(array.data) - static_cast<std::byte*>(recorded.data));
+    used[next->second] = true;
   };
   for (Dispatch& dispatch : dispatches) std::ranges::for_each(dispatch.arrays, move);
   for (std::size_t i = 0; i < bindings.size(); ++i) {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <list>
-#include <mutex>
 
 #include "bitlathe/commands.hpp"
 #include "runtime/queue/script.hpp"
+#include "support/fork.hpp"
 
 namespace bitlathe::queue {
 
@@ -22,8 +22,8 @@ class CommandList {
  private:
   std::vector<Dispatch> dispatches_;
   std::shared_ptr<const Script> as_recorded_;
-  std::mutex mutex_;
   std::list<std::pair<std::vector<std::uintptr_t>, std::shared_ptr<const Script>>> rebound_;  // the latest first
+  ForkSafeMutex mutex_{[this] { abandon(rebound_); }};
 };
 
 }  // namespace bitlathe::queue

@@ -9,22 +9,24 @@
 namespace bitlathe::queue {
 namespace {
 
-std::vector<Range> merged(std::vector<Range> ranges) {
-  std::ranges::sort(ranges);
-  std::vector<Range> apart;
-  for (const Range& range : ranges) {
-    if (range.first == range.second) continue;
-    if (apart.empty() || range.first > apart.back().second) apart.push_back(range);
-    apart.back().second = std::max(apart.back().second, range.second);
-  }
-  return apart;
+using Ranges = std::map<std::uintptr_t, std::uintptr_t>;
+
+void include(Ranges& ranges, Range range) {
+  if (range.first == range.second) return;
+  auto next = ranges.upper_bound(range.first);
+  if (next != ranges.begin() && std::prev(next)->second >= range.first) --next;
+  for (; next != ranges.end() && next->first <= range.second; next = ranges.erase(next))
+    range = {std::min(range.first, next->first), std::max(range.second, next->second)};
+  ranges.insert(range);
 }
 
-bool meet(std::span<const Range> some, std::span<const Range> others) {
-  return std::ranges::any_of(some, [&](const Range& range) {
-    const auto next = std::ranges::upper_bound(others, range.first, {}, &Range::second);
-    return next != others.end() && next->first < range.second;
-  });
+bool meets(const Ranges& ranges, Range range) {
+  const auto after = ranges.lower_bound(range.second);
+  return range.first != range.second && after != ranges.begin() && std::prev(after)->second > range.first;
+}
+
+bool meet(const Ranges& some, const Ranges& others) {
+  return std::ranges::any_of(some, [&](const Range& range) { return meets(others, range); });
 }
 
 }  // namespace
@@ -64,18 +66,14 @@ std::vector<std::vector<int>> dependencies(std::span<const Dispatch> dispatches)
   return all;
 }
 
-Footprint::Footprint(std::span<const Dispatch> dispatches) {
-  for (const Dispatch& dispatch : dispatches) {
-    for (std::size_t i = 0; i < dispatch.arrays.size(); ++i) {
-      used_.push_back(range_of(dispatch.arrays[i]));
-      if (dispatch.written[i]) written_.push_back(used_.back());
-    }
+void Footprint::add(const Dispatch& dispatch) {
+  for (std::size_t i = 0; i < dispatch.arrays.size(); ++i) {
+    include(used_, range_of(dispatch.arrays[i]));
+    if (dispatch.written[i]) include(written_, range_of(dispatch.arrays[i]));
   }
-  used_ = merged(std::move(used_));
-  written_ = merged(std::move(written_));
 }
 
-bool Footprint::writes(const ArrayView& array) const { return meet(merged({range_of(array)}), written_); }
+bool Footprint::writes(const ArrayView& array) const { return meets(written_, range_of(array)); }
 
 bool Footprint::conflicts_with(const Footprint& other) const {
   return meet(written_, other.used_) || meet(other.written_, used_);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,8 +15,8 @@ namespace bitlathe::queue {
 // One recorded call. It touches nothing that can change but its arrays.
 struct Dispatch {
   std::string name;
-  double seconds = 0;          // an estimate
-  bool moves_weights = false;  // then it cannot be captured
+  double seconds = 0;       // an estimate
+  bool needs_host = false;  // it moves weights or reads a result, so it cannot be captured
   std::function<void(std::span<const ArrayView> arrays, Stream stream)> run = {};
   std::vector<ArrayView> arrays = {};  // with their strides filled in
   std::vector<bool> written = {};
@@ -37,14 +38,14 @@ std::vector<std::vector<int>> dependencies(std::span<const Dispatch> dispatches)
 // All that some dispatches read and write.
 class Footprint {
  public:
-  explicit Footprint(std::span<const Dispatch> dispatches);
+  void add(const Dispatch& dispatch);
 
   [[nodiscard]] bool writes(const ArrayView& array) const;
   [[nodiscard]] bool conflicts_with(const Footprint& other) const;
 
  private:
-  std::vector<Range> used_;  // each list is sorted, and its ranges lie apart
-  std::vector<Range> written_;
+  std::map<std::uintptr_t, std::uintptr_t> used_;  // ranges that lie apart, from their first addresses to their ends
+  std::map<std::uintptr_t, std::uintptr_t> written_;
 };
 
 }  // namespace bitlathe::queue

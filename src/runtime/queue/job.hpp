@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "runtime/queue/script.hpp"
+#include "support/fork.hpp"
 
 namespace bitlathe::queue {
 
@@ -16,7 +17,7 @@ struct Job {
   std::shared_ptr<const Script> script;
   Clock::time_point submitted = Clock::now();
   Clock::time_point promised = never;
-  int process = 0;
+  Process process;
 
   // Its own, or those of a job that waits for it.
   int priority = 0;

@@ -19,6 +19,9 @@ bool is_recording();
 // Throws if the recording is another device's.
 void record(const Engine& engine, Dispatch dispatch);
 
+// Whether a call that has been noted will write any of its bytes.
+bool is_recorded_result(const ArrayView& array);
+
 // While one lives, its thread's calls run at once.
 class Unrecorded {
  public:

@@ -1,7 +1,6 @@
 #include "runtime/queue/scheduler.hpp"
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -15,6 +14,7 @@
 #include "runtime/cpu/thread_pool.hpp"
 #include "runtime/numa.hpp"
 #include "runtime/timeline.hpp"
+#include "support/cancellation.hpp"
 #include "support/error.hpp"
 
 namespace bitlathe::queue {
@@ -34,7 +34,6 @@ struct Scheduler {
   std::mutex mutex;
   std::condition_variable finished;
   std::map<const Engine*, Queue*> queues;
-  int process = getpid();
 };
 
 // Its threads never end, so it is never destroyed. A forked child has none of them, and starts afresh.
@@ -90,6 +89,7 @@ class Queue {
   // Starts what can start, unless another thread is doing that. One that passes by starts only graphs.
   void drive(bool is_passing_by = true) {
     if (driven_.exchange(true)) return;
+    const Cancellation::Worker of_nobody(nullptr);  // the work may be another thread's
     while (land(), stale_.exchange(false) && take_turn(is_passing_by)) stale_ = true;
     driven_ = false;
   }
@@ -285,7 +285,7 @@ class Queue {
 };
 
 void check_process(const Job& job) {
-  if (!job.done && job.process != scheduler().process)
+  if (!job.done && !job.process.is_current())
     throw value_error("this work was submitted before the process forked, and goes on only in the parent");
 }
 
@@ -299,7 +299,6 @@ std::shared_ptr<Job> submit(Engine& engine, std::shared_ptr<const Script> script
     job->deadline = job->promised = job->submitted + std::chrono::duration_cast<Clock::duration>(time);
   }
   job->engine = &engine;
-  job->process = scheduler().process;
   job->priority = options.priority;
   job->left = script->seconds;
   job->script = std::move(script);
@@ -332,7 +331,14 @@ bool wait_until(const Job& job, Clock::time_point limit) {
     if (job.done) return true;
     lock.lock();
   }
-  return scheduler().finished.wait_until(lock, limit, [&] { return job.done.load(); });
+  const auto is_over = [&] { return job.done.load(); };
+  while (!scheduler().finished.wait_until(lock, std::min(limit, Clock::now() + Cancellation::interval), is_over)) {
+    if (Clock::now() >= limit) return false;
+    lock.unlock();
+    check_cancelled();
+    lock.lock();
+  }
+  return true;
 }
 
 }  // namespace bitlathe::queue

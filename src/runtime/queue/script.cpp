@@ -75,7 +75,7 @@ Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds)
   const Dispatch& first = part->dispatches[0];
   const std::size_t others = part->dispatches.size() - 1;
   Slice slice{others > 0 ? text("{} and {} more", first.name, others) : first.name, seconds, engine.is_host(),
-              engine.has_streams() && !first.moves_weights};
+              engine.has_streams() && !first.needs_host};
   if (slice.is_graph) {
     const Unrecorded at_once;
     const auto graph = engine.record([&engine, part](Stream stream) { run_in_branches(engine, *part, stream); });
@@ -92,15 +92,16 @@ Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds)
 
 }  // namespace
 
-Script::Script(Engine& engine, std::vector<Dispatch> dispatches) : footprint(dispatches) {
+Script::Script(Engine& engine, std::vector<Dispatch> dispatches) {
+  for (const Dispatch& dispatch : dispatches) footprint.add(dispatch);
   for (auto next = dispatches.begin(); next != dispatches.end();) {
     std::vector<Dispatch> own;
     double sum = 0;
     do {
       sum += next->seconds;
       own.push_back(std::move(*next++));
-    } while (next != dispatches.end() && sum + next->seconds <= slice_seconds && !next->moves_weights &&
-             !own[0].moves_weights);
+    } while (next != dispatches.end() && sum + next->seconds <= slice_seconds && !next->needs_host &&
+             !own[0].needs_host);
     slices.push_back(slice_of(engine, std::move(own), sum));
     seconds += sum;
   }

@@ -9,6 +9,7 @@
 
 #include "ir/print.hpp"
 #include "runtime/sim/cluster.hpp"
+#include "support/cancellation.hpp"
 #include "support/text.hpp"
 #include "types/dtype.hpp"
 
@@ -311,6 +312,7 @@ const ir::Op* Warp::run() {
   while (!frames_.empty()) {
     Frame& frame = frames_.back();
     if (frame.next == frame.steps->size()) {
+      check_cancelled();
       leave();
       continue;
     }

@@ -6,6 +6,7 @@
 #include "runtime/sycl/sycl.hpp"
 #include "support/compiler.hpp"
 #include "support/error.hpp"
+#include "support/fork.hpp"
 #include "support/shared_library.hpp"
 
 namespace bitlathe::sycl {
@@ -33,8 +34,15 @@ void copy(sycl::queue* queue, void* to, const void* from, long size) { queue->me
 void finish(sycl::queue* queue) { queue->wait_and_throw(); }
 })";
 
+// Whether this is the process that first used SYCL, and no child of it.
+bool has_runtime() {
+  static const Process first;
+  return first.is_current();
+}
+
 template <typename Signature, typename... Arguments>
 auto call(const SharedLibrary& library, const std::string& name, Arguments... arguments) {
+  if (!has_runtime()) throw fork_error("SYCL");
   Signature* function = nullptr;
   library.bind(function, name.c_str());
   try {
@@ -67,7 +75,9 @@ class SyclDevice final : public Device {
   Buffer allocate(std::int64_t size) override {
     void* memory = call<void*(void*, long)>(bridge_, "allocate", queue_, std::max<std::int64_t>(size, 1));
     if (memory == nullptr) throw system_error("{} has no room for {} bytes", facts.name, size);
-    return {memory, [this](void* address) { call<void(void*, void*)>(bridge_, "release", queue_, address); }};
+    return {memory, [this](void* address) {
+              if (has_runtime()) call<void(void*, void*)>(bridge_, "release", queue_, address);
+            }};
   }
   Buffer allocate_array(std::int64_t size) override { return Device::allocate(size); }
 

@@ -28,10 +28,6 @@ Backing::Backing(Engine& engine, std::int64_t host_limit, std::int64_t disk_limi
                  std::function<std::string()> disk_folder)
     : engine_(&engine), host_room_(host_limit), disk_limit_(disk_limit), disk_folder_(std::move(disk_folder)) {}
 
-Backing::~Backing() {
-  if (file_ >= 0) close(file_);
-}
-
 void Backing::read_chunks(const void* bytes, std::int64_t size, const std::function<bool(const std::string&)>& take) {
   std::string chunk;
   for (std::int64_t start = 0; start < size; start += chunk_size) {
@@ -81,15 +77,15 @@ Copy Backing::on_disk(const void* bytes, std::int64_t size) {
     return system_error("cannot keep weights on the disk in '{}': {}; make room, or set a lower disk_limit", folder,
                         last_cause());
   };
-  if (file_ < 0) {
+  if (!file_) {
     std::string name = folder + "/weights-XXXXXX";
-    file_ = mkostemp(name.data(), O_CLOEXEC);
-    if (file_ < 0) throw failure();
+    file_ = Descriptor(mkostemp(name.data(), O_CLOEXEC));
+    if (!file_) throw failure();
     unlink(name.c_str());
   }
   std::int64_t end = file_size_;
   read_chunks(bytes, size, [&](const std::string& chunk) {
-    if (!write_at(file_, end, chunk)) throw failure();
+    if (!write_at(file_.get(), end, chunk)) throw failure();
     end += std::ssize(chunk);
     return true;
   });
@@ -123,7 +119,7 @@ void Backing::restore(const Copy& copy, void* to, std::int64_t size, Stream stre
       const std::string& frame = copy.frames[chunk];
       if (std::cmp_not_equal(ZSTD_decompress(bytes, count, frame.data(), frame.size()), count))
         throw system_error("a weight could not be decompressed");
-    } else if (!read_at(file_, copy.position + start, std::as_writable_bytes(std::span(bytes, count)))) {
+    } else if (!read_at(file_.get(), copy.position + start, std::as_writable_bytes(std::span(bytes, count)))) {
       throw system_error("cannot read a weight back from the disk: {}", last_cause());
     }
     if (!engine_->is_host()) engine_->upload(place, bytes, count, engine_->thread_stream());

@@ -7,6 +7,7 @@
 
 #include "bitlathe/weight.hpp"
 #include "runtime/engine.hpp"
+#include "support/files.hpp"
 
 namespace bitlathe::tiers {
 
@@ -28,9 +29,6 @@ struct Copy {
 class Backing {
  public:
   Backing(Engine& engine, std::int64_t host_limit, std::int64_t disk_limit, std::function<std::string()> disk_folder);
-  Backing(const Backing&) = delete;
-  Backing& operator=(const Backing&) = delete;
-  ~Backing();
 
   // In the fastest tier with room. RAM is compressed only if it `is_scarce` and that saves a quarter.
   Copy keep(const void* bytes, std::int64_t size, bool is_scarce);
@@ -50,7 +48,7 @@ class Backing {
   Copy::Run unused_ = {};  // of the latest piece of pinned memory
   std::int64_t disk_limit_;
   std::function<std::string()> disk_folder_;
-  int file_ = -1;  // it has no name, so nothing else can change it and nothing is left behind
+  Descriptor file_;  // it has no name, so nothing else can change it and nothing is left behind
   std::int64_t file_size_ = 0;
 };
 

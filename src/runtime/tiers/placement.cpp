@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -21,7 +19,6 @@ Store::Store(Engine& engine, const Budget& budget, std::function<std::string()> 
     : engine_(&engine),
       budget_(budget),
       backing_(engine, budget.host, budget.disk, std::move(disk_folder)),
-      process_(getpid()),
       streams_(budget.total > budget.memory - budget.arrays) {}
 
 // Where the arrays leave no room even for one, the limit is passed anyway.
@@ -116,8 +113,15 @@ void Store::move_in(Block& block, Buffer home) {
   resident_ += block.size;
 }
 
-// Freeing a GPU's memory waits for the kernels that still read it.
+// Before their memory is freed. A wait for the whole device would end any thread's capture of a CUDA graph.
+void Store::await(std::vector<Mark>& marks) noexcept try {
+  for (const Mark& mark : std::exchange(marks, {})) engine_->follow(engine_->thread_stream(), mark);
+} catch (const std::exception& error) {  // the device has failed, and will say so to the next call
+  log(error.what());
+}
+
 void Store::move_out(Block& block) {
+  await(block.readers);
   block.home = nullptr;
   if (residents_.erase({block.rank, &block}) > 0) resident_ -= block.size;
 }
@@ -148,7 +152,7 @@ void Store::promote_if_due(Block& block, Stream stream) {
 }
 
 void Store::forget(Block& block) {
-  if (getpid() != process_) return;
+  if (!process_.is_current()) return;
   Lock lock(mutex_);
   changed_->wait(lock, [&] { return block.slot == nullptr || !block.slot->is_loading; });
   if (block.slot != nullptr) std::exchange(block.slot, nullptr)->block = nullptr;

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "runtime/tiers/backing.hpp"
+#include "support/fork.hpp"
 
 namespace bitlathe::tiers {
 
@@ -27,7 +28,8 @@ struct Block {
   std::int64_t size;
   bool is_expert;
 
-  Buffer home = {};  // while it is resident
+  Buffer home = {};                // while it is resident
+  std::vector<Mark> readers = {};  // of its home
   Slot* slot = nullptr;
   Copy copy = {};
   Block* next = nullptr;  // what was used after it. A stack's first expert stands for all
@@ -116,6 +118,7 @@ class Store : public std::enable_shared_from_this<Store> {
   void note_use(Block& block);
   void move_in(Block& block, Buffer home);
   void move_out(Block& block);
+  void await(std::vector<Mark>& marks) noexcept;
   void demote(Block& block);
   void promote_if_due(Block& block, Stream stream);
   void forget(Block& block);
@@ -133,7 +136,7 @@ class Store : public std::enable_shared_from_this<Store> {
   Engine* engine_;
   Budget budget_;
   Backing backing_;
-  int process_;
+  Process process_;
   std::mutex mutex_;
   std::unique_ptr<std::condition_variable> changed_ = std::make_unique<std::condition_variable>();
   std::deque<Block> blocks_;

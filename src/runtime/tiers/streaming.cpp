@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "runtime/numa.hpp"
@@ -12,7 +10,7 @@ namespace bitlathe::tiers {
 
 // A forked child has no mover to end, and the condition still counts it as waiting.
 Store::~Store() {
-  if (getpid() != process_) {
+  if (!process_.is_current()) {
     static_cast<void>(std::pair(mover_.release(), changed_.release()));
     return;
   }
@@ -21,10 +19,14 @@ Store::~Store() {
   changed_->notify_all();
   lock.unlock();
   if (mover_) mover_->join();
+  for (Slot& slot : slots_) {
+    slot.readers.push_back(slot.loaded);
+    await(slot.readers);
+  }
 }
 
 Store::Lock Store::locked() {
-  if (getpid() != process_)
+  if (!process_.is_current())
     throw value_error("weights with a memory_limit do not survive a fork; load them in the child");
   return Lock(mutex_);
 }
@@ -180,9 +182,10 @@ bool Store::acquire(Block& block, Stream stream, const Owner& owner, bool is_use
 
 void Store::release(Block& block, Stream stream) noexcept {
   Lock lock(mutex_);
-  if (Slot* slot = block.slot) try {
-      std::erase_if(slot->readers, [&](const Mark& mark) { return engine_->has_passed(mark); });
-      slot->readers.push_back(engine_->mark(stream));
+  if (block.slot != nullptr || engine_->has_streams()) try {
+      std::vector<Mark>& readers = block.slot != nullptr ? block.slot->readers : block.readers;
+      std::erase_if(readers, [&](const Mark& mark) { return engine_->has_passed(mark); });
+      readers.push_back(engine_->mark(stream));
     } catch (const std::exception& error) {  // the device has failed, and will say so to the next call
       log(error.what());
     }

@@ -1,4 +1,4 @@
-// Between checkpoints and devices.
+// Weights as the arrays that a file holds, and saving them.
 #pragma once
 
 #include <functional>
@@ -14,11 +14,6 @@ namespace bitlathe {
 
 using Parts = std::map<std::string, Array, std::less<>>;
 
-// A copy, as the file may be replaced or cut short while the array is in use.
-Array array_on(Device& device, const ArrayView& stored);
-
-Tensors load(const formats::Entries& entries, Device& device);
-
 // A weight as the host arrays that a file would hold, and back.
 Parts parts_of(const WeightSource& source);
 Weight weight_from(const Parts& parts, Device& device);
@@ -27,7 +22,7 @@ Weight weight_from(const Parts& parts, Device& device);
 std::int64_t room_for_weight(const std::string& name, std::size_t rank);
 void add_weight(formats::SafetensorsWriter& writer, const std::string& name, const WeightSource& source);
 
-// Done with an entry's bytes.
-void release_pages(const formats::Entry& entry);
+// The output of a command, which the file names.
+void save(const std::filesystem::path& path, const Tensors& tensors, std::string_view command);
 
 }  // namespace bitlathe

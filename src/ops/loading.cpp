@@ -1,0 +1,158 @@
+#include "ops/loading.hpp"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <mutex>
+
+#include "formats/model.hpp"
+#include "ops/arrays.hpp"
+#include "ops/residence.hpp"
+#include "runtime/cache.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "support/environment.hpp"
+#include "support/error.hpp"
+#include "support/integers.hpp"
+#include "types/array_view.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::int64_t no_limit = std::numeric_limits<std::int64_t>::max();
+
+using NamedEntry = formats::Entries::value_type;
+
+std::string disk_folder() {
+  const std::optional<std::filesystem::path> folder = cache_folder();
+  if (!folder) throw system_error("there is no folder to keep weights in; set BITLATHE_CACHE_DIR, or disk_limit=0");
+  create_private_folder(*folder);
+  return *folder;
+}
+
+tiers::Store::Budget budget_for(const LoadLimits& limits, const formats::Entries& entries, const Device& device) {
+  for (const auto& limit : {limits.memory, limits.host, limits.disk}) {
+    if (limit.value_or(0) < 0) throw value_error("a limit is {} bytes, but cannot be negative", *limit);
+  }
+  const std::int64_t half_of_ram = sysconf(_SC_PHYS_PAGES) / 2 * getpagesize();
+  tiers::Store::Budget budget{.memory = limits.memory.value_or(no_limit),
+                              .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
+                              .disk = limits.disk.value_or(no_limit)};
+  for (const auto& [name, entry] : entries) {
+    (entry.open ? budget.total : budget.arrays) += entry.open ? entry.stored_size() : bytes_of(entry.array.view);
+    if (entry.open)
+      budget.largest = std::max(budget.largest, entry.stored_size() / std::max<std::int64_t>(entry.experts, 1));
+  }
+  return budget;
+}
+
+// "layers.2" comes before "layers.10", as it will in use.
+std::vector<const NamedEntry*> in_expected_order(const formats::Entries& entries) {
+  std::vector<const NamedEntry*> order;
+  for (const NamedEntry& named : entries) order.push_back(&named);
+  std::ranges::sort(order,
+                    [](const auto* a, const auto* b) { return strverscmp(a->first.c_str(), b->first.c_str()) < 0; });
+  return order;
+}
+
+Array array_on(Device& device, const ArrayView& stored) {
+  constexpr std::int64_t run = 4 << 20;
+  Array array = new_array(device, stored.dtype, stored.shape);
+  const std::int64_t size = bytes_of(stored);
+  cpu::parallel_for(ceil_div(size, run), [&](std::int64_t i) {
+    device.upload(static_cast<std::byte*>(array.view.data) + i * run,
+                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
+                  device.thread_stream());
+  });
+  return array;
+}
+
+// Threads take whole tensors, except for those so large that one thread would hold up the rest.
+Tensors load_whole(const formats::Entries& entries, Device& device) {
+  Tensors tensors;
+  std::mutex mutex;
+  const auto load_one = [&](const std::string& name, const formats::Entry& entry) {
+    using Tensor = Tensors::mapped_type;
+    Tensor tensor = entry.open ? Tensor(packed_on(device, open_weight(name, entry)))
+                               : Tensor(array_on(device, open_array(entry).view));
+    const std::scoped_lock lock(mutex);
+    tensors.emplace(name, std::move(tensor));
+  };
+  std::int64_t total = 0;
+  for (const auto& [name, entry] : entries) total += entry.stored_size();
+  std::vector<const formats::Entries::value_type*> small;
+  for (const auto& pair : entries) {
+    if (pair.second.stored_size() > total / cpu::thread_count() / 4) {
+      load_one(pair.first, pair.second);
+    } else {
+      small.push_back(&pair);
+    }
+  }
+  cpu::parallel_for(std::ssize(small), [&](std::int64_t i) { load_one(small[i]->first, small[i]->second); });
+  return tensors;
+}
+
+std::shared_ptr<PackedWeight> load_weight(tiers::Store& store, Device& device, const NamedEntry& named, bool by_expert,
+                                          const std::string& shown_file) {
+  const auto entry_of = [whole = named.second, by_expert](std::int64_t block) {
+    return by_expert ? whole.expert(block) : whole;
+  };
+  const std::string& name = named.first;
+  const WeightSource source = open_weight(name, named.second);
+  std::shared_ptr<PackedWeight> weight = (by_expert ? stored_apart : stored_whole)(store, name, device, source);
+  std::vector<std::string> digests;
+  for (std::int64_t block = 0; block < std::ssize(weight->blocks); ++block)
+    digests.push_back(digest_of(entry_of(block)));
+  weight->refill = [name, shown_file, entry_of, digests, &own = *weight](std::int64_t block) {
+    const formats::Entry entry = entry_of(block);
+    const WeightSource again = open_weight(name, entry);
+    if (digest_of(entry) != digests[block])
+      throw system_error("'{}' has changed since it was opened, in '{}'; load it again", shown_file, name);
+    own.fill(in_scheme(again, own.scheme), block);
+  };
+  return weight;
+}
+
+// One tensor at a time.
+Tensors load_in_tiers(const formats::Entries& entries, const LoadRequest& request, Device& device) {
+  const auto store = std::make_shared<tiers::Store>(device, budget_for(request.limits, entries, device), disk_folder);
+  Tensors tensors;
+  std::vector<std::shared_ptr<PackedWeight>> weights;
+  for (const NamedEntry* named : in_expected_order(entries)) {
+    const auto& [name, entry] = *named;
+    if (!entry.open) {
+      tensors.emplace(name, array_on(device, open_array(entry).view));
+      continue;
+    }
+    weights.push_back(load_weight(*store, device, *named, request.limits.memory && entry.experts > 0,
+                                  request.mirror ? request.mirror->translated(entry.file) : entry.file));
+    tensors.emplace(name, Weight(weights.back()));
+    malloc_trim(0);  // what packing has freed lies between the weights that stay
+  }
+  if (request.mirror) request.mirror->check_unchanged();
+  if (!store->settle()) {
+    for (const std::shared_ptr<PackedWeight>& weight : weights) take_back(*weight);
+  }
+  return tensors;
+}
+
+}  // namespace
+
+Tensors load(const LoadRequest& request, Device& device) try {
+  formats::Checkpoint checkpoint = formats::open_checkpoint(request.path, request.audit, request.mirror);
+  if (request.config != nullptr) *request.config = as_model(checkpoint, request.audit);
+  const auto& [memory, host, disk] = request.limits;
+  return memory || host || disk || request.mirror ? load_in_tiers(checkpoint.entries, request, device)
+                                                  : load_whole(checkpoint.entries, device);
+} catch (const Error& error) {
+  throw Error(error.kind(), request.mirror ? request.mirror->translated(error.what()) : error.what());
+}
+
+Tensors load(const std::filesystem::path& path, std::string_view device, const LoadLimits& limits,
+             const std::vector<std::string>& ignore) {
+  return load(LoadRequest{path, limits, formats::Audit(ignore)}, device_named(device));
+}
+
+}  // namespace bitlathe
