@@ -106,7 +106,7 @@ auto run_on(const Runner& runner, Arguments in) {
   const std::string device = in[2] == Py_None ? call.place() : string_of("the device", in[2]);
   call.stream = stream_of(in[3]);
   for (PyObject* name : items_of(in[4])) call.read_only.push_back(string_of("a name", name));
-  return without_lock([&] { return runner.run(call, device_named(device)); });
+  return without_lock([&] { return runner.run(call, device_named(device)); }, signal_has_raised);
 }
 
 Reference own_kernel(Arguments in) { return capsule(new_kernel(in[0], in[1]), kernel_name); }

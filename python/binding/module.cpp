@@ -28,7 +28,9 @@ Reference quantize(Arguments in) {
   const std::optional<std::int64_t> group_size = in[2] == Py_Ellipsis ? usual_group_size : group_size_of(in[2]);
   const Stream stream = stream_of(in[3]);
   const bool search = truth_of(in[4]);
-  return capsule(without_lock([&] { return bitlathe::quantize(a, format, group_size, stream, search); }), weight_name);
+  return capsule(
+      without_lock([&] { return bitlathe::quantize(a, format, group_size, stream, search); }, signal_has_raised),
+      weight_name);
 }
 
 Reference from_codes(Arguments in) {

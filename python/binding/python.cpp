@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <new>
 
 namespace bitlathe::python {
@@ -54,6 +55,19 @@ bool signal_has_raised() {
   if (!is_main_thread()) return false;
   const WithLock with_lock;
   return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+bool ctrl_c_has_raised() {
+  if (!is_main_thread()) return false;
+  const WithLock with_lock;
+  if (PyErr_Occurred() != nullptr) return true;
+  // Any code in Python, such as an import or `signal.getsignal`, would run the other handlers.
+  PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "_signal");
+  if (module == nullptr) return false;
+  const Reference handler(PyObject_CallMethod(module, "getsignal", "i", SIGINT));
+  const Reference usual(handler ? PyObject_GetAttrString(module, "default_int_handler") : nullptr);
+  if (usual && handler == usual && PyOS_InterruptOccurred() != 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+  return PyErr_Occurred() != nullptr;
 }
 
 // A signal's error comes first, as Ctrl-C also ends a compiler that was running.

@@ -77,10 +77,15 @@ bool is_main_thread();
 // Runs the handlers of pending signals. True if one has raised, and its error is then set.
 bool signal_has_raised();
 
+// The same for Ctrl-C alone, and only while it has Python's own handler.
+bool ctrl_c_has_raised();
+
+// A user's handler may call bitlathe, and would wait for ever for a lock that the call beneath it holds. Models and
+// weights that move have such locks. Work that uses neither passes `signal_has_raised`.
 template <typename Work>
-auto without_lock(const Work& work) {
+auto without_lock(const Work& work, bool (*has_raised)() = ctrl_c_has_raised) {
   const std::unique_ptr<PyThreadState, decltype(&take_lock)> state(PyEval_SaveThread(), take_lock);
-  const Cancellation by_signals(signal_has_raised);
+  const Cancellation by_signals(has_raised);
   return work();
 }
 

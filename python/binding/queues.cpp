@@ -58,7 +58,7 @@ Reference submit(Arguments in) {
 Reference wait_for(Arguments in) {
   const Event& event = inside<Event>(in[0], event_name);
   const double seconds = real_of("timeout", in[1]);
-  return own(PyBool_FromLong(without_lock([&] { return event.wait_for(seconds); }) ? 1 : 0));
+  return own(PyBool_FromLong(without_lock([&] { return event.wait_for(seconds); }, signal_has_raised) ? 1 : 0));
 }
 
 Reference describe_event(Arguments in) {

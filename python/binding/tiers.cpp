@@ -65,12 +65,15 @@ Reference load(Arguments in) {
                       truth_of(in[6]) ? &config : nullptr};
   const std::string device = string_of("the device", in[1]);
   const std::optional<formats::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
-  const Tensors tensors = without_lock([&] {
-    Device& destination = device_named(device);
-    if (remote)
-      request.mirror = std::make_shared<formats::Mirror>(*remote, request.path.filename(), request.path.parent_path());
-    return load(request, destination);
-  });
+  const Tensors tensors = without_lock(
+      [&] {
+        Device& destination = device_named(device);
+        if (remote)
+          request.mirror =
+              std::make_shared<formats::Mirror>(*remote, request.path.filename(), request.path.parent_path());
+        return load(request, destination);
+      },
+      signal_has_raised);
   return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
 }
 

@@ -115,6 +115,12 @@ def _from_numpy(name: str, array: Any) -> object:
     if not _has_plain_bytes(array):
         check_may_copy(name)
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    if _core.is_recording():
+        owner = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if is_torch(owner):
+            _from_torch(name, owner)  # which notes it, as PyTorch can move this array's memory
     borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
     borrowed.array = array
     return borrowed

@@ -1,5 +1,6 @@
 """`@bl.autotune`: hands a kernel's candidates to the core, which times them."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import Any
@@ -33,6 +34,7 @@ class TunedKernel(Kernel):
         self._latest: Pairs | None = None
         self._tuner: object = None
 
+    @functools.cached_property
     def _definition(self) -> Any:
         return _without_decorators(self._function)
 

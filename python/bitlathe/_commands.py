@@ -138,7 +138,7 @@ class Commands:
         if self._handle is None:
             raise InvalidValue("a list can be submitted once its `with` block has ended without an error")
         if self._tensors is not None:
-            self._tensors.check_unmoved()
+            self._tensors.check_unchanged()
         events = () if after is None else tuple(after) if isinstance(after, Iterable) else (after,)
         if not all(isinstance(event, Event) for event in events):
             raise InvalidType("after must be an event from `submit`, or a list of them")

@@ -30,6 +30,7 @@ class Kernel:
         self._sources: tuple[Source, ...] = ()
         self._handle: object = None
 
+    @functools.cached_property
     def _definition(self) -> Any:
         return self._function
 
@@ -38,7 +39,7 @@ class Kernel:
         if self._watch is not None and not self._watch.has_changed():
             return
         watch = Watch()
-        if (sources := sources_of(self._definition(), self._enclosing, watch)) != self._sources:
+        if (sources := sources_of(self._definition, self._enclosing, watch)) != self._sources:
             self._adopt(_core.own_kernel(sources, self._function.__name__))
         self._sources, self._watch = sources, watch
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import bitlathe
 import numpy as np
@@ -16,6 +17,8 @@ from bitlathe.lang import _spell, _Symbol
 
 Source = tuple[str, str, int]  # the file's name, the text, and its first line
 Variable = Callable[[], Any]  # gives its value now
+
+_lines: WeakKeyDictionary[Any, tuple[Any, tuple[list[str], int]]] = WeakKeyDictionary()
 
 
 def parsed(text: str) -> Any:
@@ -69,9 +72,17 @@ def _spelled(name: str, value: Any) -> str:
         raise InvalidType(f"a kernel cannot use '{name}', which is a {type(value).__name__}") from None
 
 
+def _lines_of(definition: Any) -> tuple[list[str], int]:
+    """They are read once, as the file may since have been edited into something that Python has not loaded."""
+    code = getattr(definition, "__code__", None)
+    if definition not in _lines or _lines[definition][0] is not code:
+        _lines[definition] = code, inspect.getsourcelines(definition)
+    return _lines[definition][1]
+
+
 def source_of(definition: Any) -> Source:
     try:
-        lines, first = inspect.getsourcelines(definition)
+        lines, first = _lines_of(definition)
     except (OSError, TypeError):
         raise InvalidValue(f"the source of {definition.__name__} cannot be found; keep kernels in a file") from None
     if definition.__name__ == "<lambda>":
@@ -134,7 +145,8 @@ class Watch:
 
     def read_parts(self, definition: Any) -> None:
         if not isinstance(definition, type):
-            self.read(partial(getattr, definition, "__code__"))  # a notebook's autoreload replaces it
+            for name in ("__code__", "__defaults__"):  # a notebook's autoreload replaces them
+                self.read(partial(getattr, definition, name))
             return
         for name in vars(definition):
             self.read(partial(vars(definition).get, name))

@@ -1,4 +1,4 @@
-"""What keeps PyTorch from reading a recorded result too early, or from moving a recorded tensor unseen."""
+"""What keeps PyTorch from reading a recorded result too early, and from changing what a list relies on unseen."""
 
 import threading
 import weakref
@@ -22,9 +22,20 @@ class _Address(NamedTuple):
     start: int
 
 
-def _is_result(value: Any) -> bool:
-    if not isinstance(value, Tensor):
-        return False
+class _Origin(NamedTuple):
+    """A tensor that an operator of PyTorch's has read inside the block. That operator is not replayed."""
+
+    operator: str
+    tensor: weakref.ref[Tensor]
+    version: int
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    """Those of a kind that can be recorded."""
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and torch._C._has_storage(value)]
+
+
+def _is_result(value: Tensor) -> bool:
     try:
         return _core.is_recorded_result(torch.to_dlpack(value))
     except (RuntimeError, BufferError, ValueError, TypeError):  # so it cannot have been recorded either
@@ -42,6 +53,8 @@ class RecordedTensors(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.addresses: dict[tuple[int, int], _Address] = {}
+        self.origins: weakref.WeakKeyDictionary[Any, dict[int, _Origin]] = weakref.WeakKeyDictionary()  # by storage
+        self.relied_on: dict[int, _Origin] = {}
 
     def __enter__(self) -> Any:
         _thread.tensors = self
@@ -56,9 +69,11 @@ class RecordedTensors(TorchDispatchMode):  # type: ignore[misc]
         return False  # or PyTorch would import its compiler, which takes seconds
 
     def __torch_dispatch__(self, operator: Any, types: Any, values: Any = (), named: Any = None) -> Any:
-        is_ours = operator.namespace == "bitlathe"
-        if is_ours or _takes_only_the_shape(operator) or not any(map(_is_result, tree_leaves((values, named)))):
+        if operator.namespace == "bitlathe" or _takes_only_the_shape(operator):
             return operator(*values, **named or {})
+        given = _tensors_in((values, named))
+        if not any(map(_is_result, given)):
+            return self._noting_origins(operator, given, operator(*values, **named or {}))
         if operator.is_view:  # in inference mode, so are those that may copy, such as reshape
             views = operator(*values, **named or {})
             if all(torch._C._is_alias_of(view, values[0]) for view in tree_leaves(views)):
@@ -68,7 +83,24 @@ class RecordedTensors(TorchDispatchMode):  # type: ignore[misc]
             " yet; call it once the list has run, or write that step as a kernel"
         )
 
-    def check_unmoved(self) -> None:
+    def _noting_origins(self, operator: Any, given: list[Tensor], results: Any) -> Any:
+        for result in _tensors_in(results):
+            if not any(torch._C._is_alias_of(result, tensor) for tensor in given):
+                origins = self.origins[result.untyped_storage()] = {}
+                for tensor in given:
+                    origins |= self.origins.get(tensor.untyped_storage(), {})
+                    if not tensor.is_inference():  # those count no changes
+                        base = tensor if tensor._base is None else tensor._base
+                        origins[id(base)] = _Origin(operator.overloadpacket.__name__, weakref.ref(base), base._version)
+        return results
+
+    def check_unchanged(self) -> None:
+        for operator, source, version in self.relied_on.values():
+            if (tensor := source()) is not None and tensor._version != version:
+                raise InvalidValue(
+                    f"a tensor has changed since PyTorch's {operator} read it inside the block, which is not"
+                    " replayed; do that step before each submit, into a tensor that the list reads"
+                )
         for name, reference, first, storage, start in self.addresses.values():
             if storage.data_ptr() != start or ((tensor := reference()) is not None and tensor.data_ptr() != first):
                 raise InvalidValue(
@@ -83,4 +115,6 @@ def recorded(name: str, tensor: Tensor) -> Tensor:
     address = _Address(name, weakref.ref(tensor), tensor.data_ptr(), storage, storage.data_ptr())
     if tensors := getattr(_thread, "tensors", None):
         tensors.addresses[id(tensor), address.first] = address
+        if name != "out":
+            tensors.relied_on |= tensors.origins.get(storage, {})
     return tensor.detach()

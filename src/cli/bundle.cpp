@@ -90,7 +90,10 @@ void create_bundle(BundleOptions& options) {
   if (!options.activations.empty()) order.calls.activations = activations_named(options.activations);
   order.constants = constants_of(options.constants);
   for (const std::string& extents : options.extents) order.extents.push_back(CLI::detail::split(extents, ','));
-  write_bundle(options, bundle::create(order, show_progress).bytes());
+  const FilesRead sources;  // with those that they lead to, such as shards, imports and external data
+  const std::string bytes = bundle::create(order, show_progress).bytes();
+  check_bundle_output(options, sources.paths());
+  write_bundle(options, bytes);
 }
 
 void merge_bundles(BundleOptions& options) {

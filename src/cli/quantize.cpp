@@ -123,7 +123,10 @@ void check_model_output(const formats::Checkpoint& checkpoint, const path& file,
   for (const auto& [name, entry] : checkpoint.entries) sources.insert(entry.file);
   const auto is_earlier_result = [&](const InputFile& /*old*/) {
     formats::Entries old;
-    return command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file), old)) == "quantize" &&
+    if (command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file), old)) != "quantize")
+      return false;
+    const formats::Entries earlier = formats::open_checkpoint(file, formats::Audit({"*"})).entries;
+    return earlier.size() == checkpoint.entries.size() &&
            std::ranges::all_of(checkpoint.entries, [&](const auto& entry) {
              const std::string& name = entry.first;
              return old.contains(name) ||
@@ -149,7 +152,7 @@ void check_folder_output(const formats::Checkpoint& checkpoint, const path& file
   if (checkpoint.config && !checkpoint.metadata) check_not_source(folder, checkpoint.folder / ".");
   for (const path& old : has_weights && !force ? companions_in(folder) : std::set<path>{}) {
     if (!companions.contains(old))
-      throw value_error("'{}' belongs to the earlier result there, and not to this model; move it",
+      throw value_error("'{}' belongs to no part of this model, and would stay beside it; move it, or give --force",
                         (folder / old).string());
   }
 }

@@ -14,6 +14,8 @@
 namespace bitlathe::formats {
 namespace {
 
+constexpr std::size_t most_named = 30;
+
 using Words = std::vector<std::string>;
 
 Words words_in(std::string_view list) {
@@ -44,17 +46,22 @@ bool allows(const std::string& rule, const Settings& setting) {
 
 void Audit::check_keys(const Settings& object, std::string_view known) const {
   const Words rules = words_in(known);
+  std::vector<Settings> unknown;
   for (const Settings& setting : object.items()) {
-    if (is_blank(setting.json())) continue;
+    if (is_blank(setting.json()) || matches_any(setting.key(), ignored_)) continue;
     const auto rule = rule_for(setting.key(), rules);
-    if (rule == rules.end() || !allows(*rule, setting)) refuse(setting.key(), setting.description());
+    if (rule == rules.end() || !allows(*rule, setting)) unknown.push_back(setting);
   }
+  if (unknown.empty()) return;
+  const auto others = std::span(unknown).subspan(1, std::min<std::size_t>(unknown.size() - 1, most_named));
+  const std::string names = join(others, ", ", [](const Settings& setting) { return setting.key().substr(0, 200); });
+  refuse(unknown[0].key(), unknown[0].description() + (others.empty() ? "" : text(" (also unknown there: {})", names)));
 }
 
 // x and the cache stay in floats here, so one scale for rounding either changes nothing. One for each column may also
 // have been divided out of the weight.
 bool Audit::keeps_side_tensor(const std::string& name, const std::string& suffix, const Entry& tensor) const {
-  static const Words harmless = words_in("bias [qkv]_scale kv_scale [kv]_bias expected");
+  static const Words harmless = words_in("bias [qkv]_scale [qkv]_zero_point kv_scale prob_scale [kv]_bias expected");
   static const Words harmless_as_one_number = words_in(
       "input_scale input_scale_ub input_global_scale input_zero_point output_scale output_zero_point activation_scale "
       "*_quantizer._amax");

@@ -135,9 +135,10 @@ class Opener {
     if (metadata["split.count"].integer(0) > std::ssize(shards))
       throw metadata["split.count"].refusal("its name does not lead to the others, as NAME-00001-of-00002.gguf would");
     checkpoint_.config = {};
+    const Settings architecture = metadata["general.architecture"];
     // An architecture's keys tell how the tensors are used, which matters only once a model is built of them.
     audit_->check_keys(metadata, text("{} {}.* adapter.* clip.* diffusion.* xielu.*", descriptive_gguf_keys,
-                                      metadata["general.architecture"].word()));
+                                      architecture ? architecture.string() : ""));
     check_side_tensors(checkpoint_.entries, *audit_);
   }
 

@@ -10,7 +10,8 @@ namespace bitlathe::formats {
 namespace {
 
 bool matches(const std::string& module, const std::string& pattern) {
-  return fnmatch(pattern.c_str(), module.c_str(), 0) == 0 || fnmatch(("*." + pattern).c_str(), module.c_str(), 0) == 0;
+  return module == pattern || fnmatch(pattern.c_str(), module.c_str(), 0) == 0 ||
+         fnmatch(("*." + pattern).c_str(), module.c_str(), 0) == 0;
 }
 
 bool is_kept_in_floats(const std::string& module) {

@@ -13,7 +13,9 @@ namespace {
 
 constexpr int own_folder_version = 2;  // version 1 has no quantization_config
 
-constexpr std::string_view common_keys = "quant_method modules_to_not_convert ignored_layers dequantize provider ";
+constexpr std::string_view common_keys =
+    "quant_method modules_to_not_convert ignored_layers ignore exclude_modules dequantize provider "
+    "quant_library transformers_version attention_input_activations ";
 
 // GPTQModel writes these for every method.
 constexpr std::string_view gptqmodel_keys =
@@ -102,12 +104,12 @@ constexpr std::array<Method, 10> methods{{
      check_awq,
      {"quantize_config.json", "quant_config.json"}},
     {"compressed-tensors",
-     {"format config_groups ignore kv_cache_scheme quantization_status global_compression_ratio version "
+     {"format config_groups kv_cache_scheme quantization_status global_compression_ratio version "
       "sparsity_config "
       "transform_config run_compressed use_optimized_inference"},
      check_compressed_tensors},
     {"modelopt",
-     {"quant_algo group_size config_groups quantized_layers exclude_modules ignore producer kv_cache_*"},
+     {"quant_algo group_size config_groups quantized_layers producer kv_cache_*"},
      check_modelopt,
      {"hf_quant_config.json"}},
     {"bitsandbytes",
@@ -119,8 +121,8 @@ constexpr std::array<Method, 10> methods{{
      {"weight_block_size weight_scale_semantics weight_scale_method activation_scheme kv_cache_scheme "
       "modules_to_convert "
       "weight_per_tensor act_per_tensor fmt=e4m3|e5m2 scale_fmt=float|ue8m0 expert_dtype=fp8 "
-      "format=fp8|float8_e4m3fn|float8_e5m2 checkpoint_format=fp8|float8_e4m3fn|float8_e5m2",
-      gptqmodel_keys},
+      "format=fp8|float8_e4m3fn|float8_e5m2 checkpoint_format=fp8|float8_e4m3fn|float8_e5m2 data_type=fp|fp8",
+      gptqmodel_keys, integer_keys},
      nullptr,
      {"quantize_config.json"}},
     {"fbgemm_fp8", {"activation_scale_ub"}},
@@ -157,6 +159,9 @@ Quantization quantization_of(const Settings& config, const std::filesystem::path
   const Method& method = method_of(found);
   const std::string known = text("{}{}", common_keys, join(method.keys, " ", std::identity()));
   std::vector<Settings> all{found};
+  if (const Settings inner = config["text_config"]["quantization_config"]) audit.check_keys(inner, known);
+  if (method.name == "modelopt")
+    audit.check_keys(Settings::read_if_there(folder / "hf_quant_config.json"), "producer quantization " + known);
   for (const char* name : method.files) {
     if (const Settings beside = name != nullptr ? side_file(folder, name) : Settings()) all.push_back(beside);
   }

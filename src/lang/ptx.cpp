@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "lang/elaborator.hpp"
+#include "types/dtype.hpp"
 
 namespace bitlathe::lang {
 namespace {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
@@ -68,6 +69,7 @@ std::string read_file(const std::filesystem::path& path, std::size_t limit,
                       const std::function<void(std::string_view)>& check_start) {
   const File file(std::fopen(path.c_str(), "rbe"));
   if (!file) throw failure("read", path);
+  FilesRead::note(path);
   std::string bytes;
   std::array<char, 1 << 16> chunk{};
   while (std::feof(file.get()) == 0) {
@@ -101,6 +103,25 @@ void check_not_source(const std::filesystem::path& output, const std::filesystem
   if (std::error_code missing; equivalent(output, source, missing))
     throw value_error("writing '{}' would replace the source '{}'; choose another place", output.string(),
                       source.string());
+}
+
+namespace {
+std::atomic<FilesRead*> listener = nullptr;
+}  // namespace
+
+FilesRead::FilesRead() { listener = this; }
+FilesRead::~FilesRead() { listener = nullptr; }
+
+void FilesRead::note(const std::filesystem::path& path) {
+  if (FilesRead* own = listener) {
+    const std::scoped_lock lock(own->mutex_);
+    own->paths_.push_back(path);
+  }
+}
+
+std::vector<std::filesystem::path> FilesRead::paths() const {
+  const std::scoped_lock lock(mutex_);
+  return paths_;
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view bytes, int mode) {

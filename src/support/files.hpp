@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "bitlathe/error.hpp"
 
@@ -48,6 +50,22 @@ bool is_stream(const std::filesystem::path& path);
 
 // Throws if writing `output` would replace `source`.
 void check_not_source(const std::filesystem::path& output, const std::filesystem::path& source);
+
+// Lists the files that any thread reads while it lives. There may be one at a time.
+class FilesRead {
+ public:
+  FilesRead();
+  FilesRead(const FilesRead&) = delete;
+  FilesRead& operator=(const FilesRead&) = delete;
+  ~FilesRead();
+
+  static void note(const std::filesystem::path& path);
+  [[nodiscard]] std::vector<std::filesystem::path> paths() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::filesystem::path> paths_;
+};
 
 // Readers see the old file or the whole new one, whenever the writer is killed. A link is replaced, and what it pointed
 // to is left as it is. `mode` is that of a new file.

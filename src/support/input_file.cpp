@@ -24,7 +24,9 @@ std::array<std::int64_t, 3> stamp_of(const Descriptor& descriptor, const std::fi
 InputFile::InputFile(std::filesystem::path given)
     : path(std::move(given)),
       descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)),
-      stamp_(stamp_of(descriptor_, path)) {}
+      stamp_(stamp_of(descriptor_, path)) {
+  FilesRead::note(path);
+}
 
 void InputFile::read(std::int64_t position, std::span<std::byte> to) const {
   const int failure = read_at(descriptor_.get(), position, to) ? 0 : errno;

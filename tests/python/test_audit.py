@@ -138,3 +138,16 @@ def test_a_config_as_transformers_writes_it(name, kind, options, tmp_path):
     config = getattr(pytest.importorskip("transformers"), kind)(**options)
     tensors, _, values = WRITERS[name]()
     np.testing.assert_array_equal(values_in(write_folder(tmp_path, tensors, config.to_dict())), values)
+
+
+def test_all_unknown_settings_are_named_at_once(tmp_path):
+    tensors, config, values = gptq()
+    with pytest.raises(ValueError, match=r"a\[0\].*also unknown there: b, c"):
+        bl.load(write_folder(tmp_path, tensors, config | {"a[0]": 1, "b": 2, "c": 3}))
+    np.testing.assert_array_equal(values_in(tmp_path, ignore=["a[0]", "b", "c"]), values)
+
+
+def test_fp8_as_auto_round_writes_it(tmp_path):
+    tensors, config, values = fp8(128, 128)
+    config |= {"act_bits": 8, "act_data_type": "fp", "data_type": "fp", "iters": 0, "autoround_version": "0.9"}
+    np.testing.assert_array_equal(values_in(write_folder(tmp_path, tensors, config | {"ignore": ["lm_head"]})), values)

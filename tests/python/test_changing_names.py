@@ -1,5 +1,6 @@
 """A kernel sees the values that the names around it have at each call."""
 
+import importlib
 import sys
 
 import bitlathe as bl
@@ -75,3 +76,13 @@ def test_a_method_that_is_replaced_is_refused(monkeypatch):
     monkeypatch.setattr(Sizes, "thousands", other_helper)
     with pytest.raises(ValueError, match="Sizes.thousands has been replaced"):
         result_of(total)
+
+
+def test_a_file_that_is_edited_but_not_loaded_again(tmp_path, monkeypatch):
+    (path := tmp_path / "edited.py").write_text("def number():\n    return 10\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(HERE, "helper", importlib.import_module("edited").number)
+    assert result_of(total) == 1121
+    path.write_text("def number():\n    return 50000\n")
+    monkeypatch.setattr(HERE, "NUMBER", 2)
+    assert result_of(total) == 1122

@@ -100,3 +100,23 @@ def test_a_fork_after_opencl():
     """
     done = python(FORKS + script)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_model_hears_ctrl_c_and_another_signal_s_handler_may_use_it():
+    script = """
+    import faulthandler, os, signal, threading, bitlathe as bl, numpy as np
+    faulthandler.dump_traceback_later(120, exit=True)
+    a, results = np.ones((64, 512), "f"), []
+    call = lambda a: bl.einsum("ij,kj->ik", a, a, device="sim:sm_80")
+    call(a[:2, :2])
+    signal.signal(signal.SIGALRM, lambda *_: results.append(call(a[:2, :2])[0, 0]))
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    results.append(call(a)[0, 0])
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        call(np.ones((1 << 12, 1 << 14), "f"))
+    except KeyboardInterrupt:
+        print(*sorted(results))
+    """
+    done = python(script)
+    assert done.stdout == "2.0 512.0\n", done.stderr

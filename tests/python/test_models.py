@@ -104,9 +104,11 @@ def test_the_command_keeps_its_source_and_names_a_bad_layer(tmp_path):
 def test_the_command_replaces_only_its_own_results(tmp_path):
     for name in ("source", "other"):
         random_model("gpt2").save_pretrained(tmp_path / name)
+    random_model("gpt2", MODELS["gpt2"] | {"n_layer": 1}).save_pretrained(tmp_path / "smaller")
     assert "is not an earlier result" in command("quantize", tmp_path / "source", "-o", tmp_path / "other").stderr
     for _ in range(2):
         assert command("quantize", tmp_path / "source/model.safetensors", "-o", tmp_path / "out").returncode == 0
+    assert "is not an earlier result" in command("quantize", tmp_path / "smaller", "-o", tmp_path / "out").stderr
     assert count_weights(bl.nn.from_pretrained(tmp_path / "out", dtype="auto")) == 8
 
 
@@ -117,7 +119,7 @@ def test_the_command_keeps_another_result_and_its_files(tmp_path):
     assert "GGUF" in command("quantize", source, "-o", tmp_path / "out.gguf").stderr
     assert command("quantize", source, "-o", tmp_path / "out").returncode == 0
     (source / "generation_config.json").unlink()
-    assert "generation_config.json' belongs to" in command("quantize", source, "-o", tmp_path / "out").stderr
+    assert "generation_config.json' belongs to no part" in command("quantize", source, "-o", tmp_path / "out").stderr
 
 
 def test_a_folder_that_was_saved_in_both_forms(tmp_path):
@@ -296,6 +298,7 @@ def test_transformers_refuses_our_folder_and_one_without_the_mark_still_opens(wr
     else:
         bl.nn.quantize_model(model if writer == "save_pretrained" else model.model.layers[0].mlp, "int4")
         model.save_pretrained(tmp_path / "ours")
+        model.config.save_pretrained(tmp_path / "ours")
         assert type(model.config) is transformers.LlamaConfig
     with pytest.raises(ValueError, match="bitlathe.nn.from_pretrained"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
@@ -307,7 +310,10 @@ def test_transformers_refuses_our_folder_and_one_without_the_mark_still_opens(wr
         bl.load(tmp_path / "ours")
     del config["quantization_config"], config["transformers_weights"]
     path.write_text(json.dumps(config))
+    bl.nn.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "ours")
     assert torch.equal(bl.nn.from_pretrained(tmp_path / "ours")(TOKENS).logits, expected)
+    random_model("llama").save_pretrained(tmp_path / "ours")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
 
 
 def test_generation_settings_in_the_config(tmp_path):

@@ -37,7 +37,7 @@ def test_what_a_command_replaces(name, folder):
     output = folder / "out.safetensors"
     command("bundle", "keygen", "-o", folder / "key")
     bl.save(folder / "weights", {"w": bl.quantize(np.ones((16, 32)), "int4")})
-    for precious in ("key", "floats.safetensors", "weights", "model.onnx", "data"):
+    for precious in ("key", "floats.safetensors", "weights", "model.onnx", "data", bl._core.__file__):
         output.write_bytes(before := (folder / precious).read_bytes())
         done = write(name, folder, output)
         assert done.returncode == 1 and "--force" in done.stderr and output.read_bytes() == before, precious
@@ -96,3 +96,9 @@ def test_numbers_and_paths_as_people_type_them(folder):
     assert done.returncode == 0, done.stderr
     (tensor,) = json.loads(command("inspect", folder / "q.safetensors", "--json").stdout)["tensors"]
     assert tensor["group_size"] == 64
+
+
+def test_a_bundle_does_not_replace_what_its_sources_lead_to(folder):
+    before = (folder / "data").read_bytes()
+    done = command("bundle", "create", folder / "model.onnx", "--target=cpu:scalar", "-o", folder / "data", "--force")
+    assert "would replace the source" in done.stderr and (folder / "data").read_bytes() == before

@@ -66,11 +66,17 @@ def patched(layer):
     layer.forward = lambda x: torch.nn.functional.linear(x, layer.weight * 2)
 
 
+def with_its_own_call(layer):
+    layer.__class__ = type("Doubling", (torch.nn.Linear,), {"__call__": lambda own, x: own.forward(x) * 2})
+
+
 def spoiled(layer):
     layer.weight.data[0, 0] = torch.nan
 
 
-@pytest.mark.parametrize("change", [pruned, normalized, torch.nn.utils.spectral_norm, patched, spoiled])
+@pytest.mark.parametrize(
+    "change", [pruned, normalized, torch.nn.utils.spectral_norm, patched, with_its_own_call, spoiled]
+)
 def test_a_layer_is_refused_by_name_and_nothing_changes(change, model):
     change(model[2])
     layers = list(model)
@@ -99,3 +105,10 @@ def test_adapters_stay_trainable():
     bl.nn.quantize_model(model, "int8", 16)(TOKENS, labels=TOKENS).loss.backward()
     assert [sum(isinstance(own, bl.nn.Linear) for own in each.modules()) for each in (model, skipping)] == [14, 12]
     assert {name for name, own in model.named_parameters() if own.grad is not None and own.grad.any()} == trainable
+
+
+def test_an_adapter_that_reads_the_weight_is_refused():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(random_model("llama"), peft.LoraConfig(target_modules=["up_proj"], use_dora=True))
+    with pytest.raises(ValueError, match="0.mlp.up_proj: its DoRA"):
+        bl.nn.quantize_model(model, "int8", 16)

@@ -75,3 +75,23 @@ def test_a_result_is_nan_until_the_first_run(dtype):
     assert all(np.isnan(to_host(y)).all() for y in results)
     commands.submit().wait()
     assert not any(np.isnan(to_host(y)).any() for y in results)
+
+
+def test_a_numpy_view_of_a_tensor_that_has_moved():
+    w, x = Case().make("cpu")[0], torch.randn(2, 256)
+    with bl.record() as commands:
+        bl.matmul(x.numpy()[:1], w)
+    x.share_memory_()
+    with pytest.raises(ValueError, match="recorded as x has moved"):
+        commands.submit()
+
+
+def test_a_step_that_is_not_replayed_is_an_error_once_its_input_changes():
+    (w, values), x = Case().make("cpu"), torch.randn(2, 256)
+    with bl.record() as commands:
+        y = bl.matmul(x[:1].relu() * 2, w)
+    commands.submit().wait()
+    assert_product(y, x[:1].relu() * 2, values)
+    x.normal_()
+    with pytest.raises(ValueError, match="since PyTorch's relu read it"):
+        commands.submit()

@@ -71,13 +71,13 @@ def quantize_model(
         raise InvalidType(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _core.check_activations(activations)
 
-    def quantized(module: Any) -> list[Weight]:
-        check_replaceable(module)
+    def quantized(module: Any, parent: Any) -> list[Weight]:
+        check_replaceable(module, parent)
         matrices = [stack_of(module, name) for name in STACKS] if holds_experts(module) else [matrix_of(module)]
         return [quantize(matrix, dtype, group_size, search=search) for matrix in matrices]
 
     if matrix_of(model) is not None:
-        return _replacement(model, quantized(model), activations)
+        return _replacement(model, quantized(model, None), activations)
     wanted, places = patterns(only), _places(model, "")
     head = model.get_output_embeddings() if not wanted and hasattr(model, "get_output_embeddings") else None
     left = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
@@ -87,7 +87,7 @@ def quantize_model(
     for name, parent, key in chosen:
         if (module := parent._modules[key]) not in left and module not in weights:
             try:
-                weights[module] = quantized(module)
+                weights[module] = quantized(module, parent)
             except Error as error:
                 raise type(error)(f"{name}: {error}") from None
 

@@ -1,16 +1,20 @@
 """Marks the folders that `save_pretrained` writes for a model with quantized layers.
 
 Without the mark, transformers would open one, find no `weight` in those layers, and fill them at random. It has no hook
-for this, and a layer can get into a model in many ways, so the method itself is wrapped. Other models pass through.
+for this, and a layer can get into a model in many ways, so the methods are wrapped. Other models pass through.
 """
 
 import functools
 import json
 import sys
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from bitlathe import _core
 from bitlathe._weight import Weight
+
+_is_quantized: ContextVar[bool | None] = ContextVar("whether the model that is being saved is quantized", default=None)
 
 
 def _marking(kind: Any) -> type:
@@ -22,25 +26,44 @@ def _marking(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"to_diff_dict": to_diff_dict, "__module__": kind.__module__})
 
 
+def _is_marked(folder: Any) -> bool:
+    try:
+        return bool(
+            json.loads(Path(folder, "config.json").read_bytes())["quantization_config"]["quant_method"] == "bitlathe"
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 @functools.cache
-def _wrap(base: Any) -> None:
-    plain = base.save_pretrained
+def _wrap(models: Any, configs: Any) -> None:
+    save_model, save_config = models.save_pretrained, configs.save_pretrained
 
-    @functools.wraps(plain)
-    def save_pretrained(model: Any, *values: Any, **named: Any) -> Any:
-        if not any(isinstance(vars(module).get("weight"), Weight) for module in model.modules()):
-            return plain(model, *values, **named)
-        model._weight_conversions = []  # or it would cut stacks of codes into the tensors of an original checkpoint
-        kind = type(model.config)
-        model.config.__class__ = _marking(kind)
+    @functools.wraps(save_model)
+    def save_model_with_mark(model: Any, *values: Any, **named: Any) -> Any:
+        is_quantized = any(isinstance(vars(module).get("weight"), Weight) for module in model.modules())
+        if is_quantized:
+            model._weight_conversions = []  # or it would cut stacks of codes into the tensors of an original checkpoint
+        earlier = _is_quantized.set(is_quantized)
         try:
-            return plain(model, *values, **named)
+            return save_model(model, *values, **named)
         finally:
-            model.config.__class__ = kind
+            _is_quantized.reset(earlier)
 
-    base.save_pretrained = save_pretrained
+    @functools.wraps(save_config)
+    def save_config_with_mark(config: Any, save_directory: Any, *values: Any, **named: Any) -> Any:
+        """A config that is saved by itself keeps the mark that its folder has."""
+        kind, is_quantized = type(config), _is_quantized.get()
+        if _is_marked(save_directory) if is_quantized is None else is_quantized:
+            config.__class__ = _marking(kind)
+        try:
+            return save_config(config, save_directory, *values, **named)
+        finally:
+            config.__class__ = kind
+
+    models.save_pretrained, configs.save_pretrained = save_model_with_mark, save_config_with_mark
 
 
 def mark_saved_folders() -> None:
-    if base := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
-        _wrap(base)
+    if models := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
+        _wrap(models, sys.modules["transformers"].PreTrainedConfig)
