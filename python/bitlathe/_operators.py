@@ -110,7 +110,9 @@ torch.library.register_autograd("bitlathe::experts", _experts_backward, setup_co
 def _number_of(w: Weight) -> int:
     """A graph that can be stored gets a random number, which means nothing to another process. torch.compile gets one
     that the next run repeats, so that its disk cache is hit: its guards tie a graph to the weight."""
-    return w._number if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() else w._token
+    # Under PyTorch 2.11's Dynamo, is_exporting() is always true, and only its flag tells.
+    is_exported = getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
+    return w._number if torch.compiler.is_dynamo_compiling() and not is_exported else w._token
 
 
 def _check_tensors(**arrays: Any) -> None:

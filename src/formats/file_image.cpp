@@ -3,8 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
+#include "runtime/cpu/thread_pool.hpp"
 #include "support/integers.hpp"
 
 namespace bitlathe::formats {
@@ -30,10 +32,18 @@ std::shared_ptr<void> FileImage::load(std::span<const std::byte> part) {
                                [own = shared_from_this(), begin, end](void*) { own->count_holders(begin, end, -1); });
   const bool is_large = end - begin >= 2 * huge_page;
   if (is_large) madvise(&bytes_[begin], end - begin, MADV_HUGEPAGE);
-  const std::span to = bytes_.subspan(position, part.size());
-  remote_ ? remote_(position, to) : file.read(position, to);
+  read(part, bytes_.data() + position);
   if (is_large) madvise(&bytes_[begin], end - begin, MADV_NOHUGEPAGE);
   return holder;
+}
+
+void FileImage::read(std::span<const std::byte> part, std::byte* to) const {
+  constexpr std::int64_t run = 4 << 20;
+  const std::int64_t position = part.data() - bytes_.data();
+  if (remote_) return remote_(position, {to, part.size()});
+  cpu::parallel_for(ceil_div(std::ssize(part), run), [&](std::int64_t i) {
+    file.read(position + i * run, std::span(to + i * run, std::min(run, std::ssize(part) - i * run)));
+  });
 }
 
 void FileImage::count_holders(std::int64_t begin, std::int64_t end, int change) {

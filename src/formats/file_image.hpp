@@ -31,6 +31,11 @@ class FileImage : public std::enable_shared_from_this<FileImage> {
   // The part has the file's bytes for as long as the result is held. Threads may load parts at once.
   [[nodiscard]] std::shared_ptr<void> load(std::span<const std::byte> part);
 
+  // Copies a part straight to where it is wanted, which spares the pages of `load`.
+  void read(std::span<const std::byte> part, std::byte* to) const;
+
+  [[nodiscard]] bool is_local() const { return !remote_; }
+
  private:
   void count_holders(std::int64_t begin, std::int64_t end, int change);
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <mutex>
+#include <utility>
 
 #include "formats/model.hpp"
 #include "ops/arrays.hpp"
@@ -57,14 +58,22 @@ std::vector<const NamedEntry*> in_expected_order(const formats::Entries& entries
   return order;
 }
 
-Array array_on(Device& device, const ArrayView& stored) {
+// One that lies whole in a local file is read straight into place, or for a GPU a run at a time.
+Array array_on(Device& device, const formats::Entry& entry) {
   constexpr std::int64_t run = 4 << 20;
-  Array array = new_array(device, stored.dtype, stored.shape);
-  const std::int64_t size = bytes_of(stored);
-  cpu::parallel_for(ceil_div(size, run), [&](std::int64_t i) {
-    device.upload(static_cast<std::byte*>(array.view.data) + i * run,
-                  static_cast<const std::byte*>(stored.data) + i * run, std::min(run, size - i * run),
-                  device.thread_stream());
+  const ArrayView& view = entry.array.view;
+  const std::span bytes(static_cast<const std::byte*>(view.data), bytes_of(view));
+  const bool is_direct =
+      entry.stored.size() == 1 && entry.stored[0].bytes.data() == bytes.data() && entry.stored[0].image->is_local();
+  const Array opened = is_direct ? Array{} : open_array(entry);
+  Array array = new_array(device, view.dtype, view.shape);
+  cpu::parallel_for(ceil_div(std::ssize(bytes), run), [&](std::int64_t i) {
+    std::span part = bytes.subspan(i * run, std::min(run, std::ssize(bytes) - i * run));
+    std::byte* to = static_cast<std::byte*>(array.view.data) + i * run;
+    if (is_direct && device.facts.target.family == Family::cpu) return entry.stored[0].image->read(part, to);
+    std::vector<std::byte> copy(is_direct ? part.size() : 0);
+    if (is_direct) entry.stored[0].image->read(std::exchange(part, copy), copy.data());
+    device.upload(to, part.data(), std::ssize(part), device.thread_stream());
   });
   return array;
 }
@@ -75,8 +84,7 @@ Tensors load_whole(const formats::Entries& entries, Device& device) {
   std::mutex mutex;
   const auto load_one = [&](const std::string& name, const formats::Entry& entry) {
     using Tensor = Tensors::mapped_type;
-    Tensor tensor = entry.open ? Tensor(packed_on(device, open_weight(name, entry)))
-                               : Tensor(array_on(device, open_array(entry).view));
+    Tensor tensor = entry.open ? Tensor(packed_on(device, open_weight(name, entry))) : Tensor(array_on(device, entry));
     const std::scoped_lock lock(mutex);
     tensors.emplace(name, std::move(tensor));
   };
@@ -123,7 +131,7 @@ Tensors load_in_tiers(const formats::Entries& entries, const LoadRequest& reques
   for (const NamedEntry* named : in_expected_order(entries)) {
     const auto& [name, entry] = *named;
     if (!entry.open) {
-      tensors.emplace(name, array_on(device, open_array(entry).view));
+      tensors.emplace(name, array_on(device, entry));
       continue;
     }
     weights.push_back(load_weight(*store, device, *named, request.limits.memory && entry.experts > 0,

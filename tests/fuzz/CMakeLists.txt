@@ -11,7 +11,7 @@ file(GLOB sources CONFIGURE_DEPENDS ${root}/src/support/*.cpp ${root}/src/types/
 add_library(common OBJECT ${sources})
 
 file(GLOB sources CONFIGURE_DEPENDS ${root}/src/formats/*.cpp)
-add_executable(readers readers.cpp ${sources})
+add_executable(readers readers.cpp ${sources} ${root}/src/runtime/cpu/cgroup.cpp ${root}/src/runtime/cpu/thread_pool.cpp)
 target_link_libraries(readers PRIVATE common)
 
 add_executable(bundles bundles.cpp ${root}/src/runtime/bundle/file.cpp ${root}/src/runtime/bundle/keys.cpp
