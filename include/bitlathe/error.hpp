@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -17,10 +18,16 @@ enum class ErrorKind : std::uint8_t {
 // What every bitlathe function throws. The message quotes the values at fault.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message) : std::runtime_error(whole(message)), kind_(kind) {}
   [[nodiscard]] ErrorKind kind() const { return kind_; }
 
  private:
+  // A null character, as a damaged file's name for something may have, would end `what()`.
+  static std::string whole(std::string message) {
+    std::replace(message.begin(), message.end(), '\0', '?');
+    return message;
+  }
+
   ErrorKind kind_;
 };
 

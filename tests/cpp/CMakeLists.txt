@@ -21,7 +21,7 @@ add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE bitlathe settings GTest::gtest_main ${rapidcheck})
 unite_folders(cpp_tests)
 add_test(NAME cpp_tests COMMAND cpp_tests)
-set_tests_properties(cpp_tests PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+set_tests_properties(cpp_tests PROPERTIES COST 10 ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 
 # ThreadSanitizer cannot share a program with the other sanitizers.
 set(root ${PROJECT_SOURCE_DIR}/src)
@@ -32,7 +32,7 @@ foreach(name runtime/cpu/cgroup runtime/cpu/thread_pool runtime/engine runtime/n
 endforeach()
 add_executable(thread_tests ${sources})
 target_include_directories(thread_tests PRIVATE ${root} ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(thread_tests PRIVATE -fsanitize=thread -O0)
+target_compile_options(thread_tests PRIVATE -fsanitize=thread -O0 $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 target_link_options(thread_tests PRIVATE -fsanitize=thread)
 target_link_libraries(thread_tests PRIVATE GTest::gtest_main ${zstd_library})
 unite_folders(thread_tests)

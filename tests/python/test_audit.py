@@ -94,6 +94,9 @@ def test_a_gguf_key_that_nothing_applies(tmp_path):
     with pytest.raises(ValueError, match="transform.kind"):
         bl.load(path)
     assert list(bl.load(path, ignore="transform.*")) == [LAYER]
+    path.write_bytes(gguf_bytes(tensors, pair(b"\0key", b"value"), 1))
+    with pytest.raises(ValueError, match=r"\?key in .*m.gguf"):
+        bl.load(path)
 
 
 def test_fp8_scales_that_divide(tmp_path):
