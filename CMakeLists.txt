@@ -43,13 +43,13 @@ add_custom_command(
   OUTPUT kernel_files.cpp
   COMMAND ${CMAKE_COMMAND} -DKERNELS=${PROJECT_SOURCE_DIR}/kernels -DOUTPUT=kernel_files.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_files} cmake/embed_kernels.cmake VERBATIM)
-file(GLOB basic_sources CONFIGURE_DEPENDS src/support/*.cpp src/ir/target.cpp)
+file(GLOB basic_sources CONFIGURE_DEPENDS src/base/support/*.cpp src/compiler/ir/target.cpp)
 add_library(basics OBJECT ${basic_sources})
 target_link_libraries(basics PRIVATE settings)
 unite_folders(basics)
 file(GLOB compiler_sources CONFIGURE_DEPENDS
-  src/types/*.cpp src/layout/*.cpp src/ir/*.cpp src/lang/*.cpp src/passes/*.cpp src/codegen/*.cpp
-  src/runtime/request.cpp src/ops/requests.cpp src/ops/cpu_decoding.cpp)
+  src/base/types/*.cpp src/base/layout/*.cpp src/compiler/*/*.cpp
+  src/runtime/request.cpp src/ops/matmul/requests.cpp src/weights/cpu_decoding.cpp)
 list(REMOVE_ITEM compiler_sources ${basic_sources})
 add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
@@ -57,7 +57,7 @@ unite_folders(compiler)
 include(cmake/cpu_kernels.cmake)
 
 # The probe is built of what knows the hardware, and of nothing that depends on a target.
-file(GLOB hardware_sources CONFIGURE_DEPENDS src/hardware/*.cpp)
+file(GLOB hardware_sources CONFIGURE_DEPENDS src/runtime/hardware/*.cpp)
 add_library(hardware OBJECT ${hardware_sources})
 target_link_libraries(hardware PRIVATE settings)
 unite_folders(hardware)
@@ -66,10 +66,10 @@ target_link_libraries(bitlathe_probe PRIVATE hardware basics settings ${CMAKE_DL
 target_link_options(bitlathe_probe PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/probe.map -Wl,--gc-sections)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
-  src/formats/*.cpp src/runtime/*.cpp src/ops/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
-list(REMOVE_ITEM library_sources ${compiler_sources})
+  src/runtime/*.cpp src/checkpoints/*.cpp src/weights/*.cpp src/ops/*.cpp src/jit/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
+list(REMOVE_ITEM library_sources ${compiler_sources} ${hardware_sources})
 if(BITLATHE_MATMUL_ONLY)
-  list(FILTER library_sources EXCLUDE REGEX "/src/(formats|graph|bundling|api|ops/(saving|loading|autotune))[/.]")
+  list(FILTER library_sources EXCLUDE REGEX "/src/(checkpoints|graph|bundling|api|weights/(saving|loading)|jit/autotune)[/.]")
 endif()
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)

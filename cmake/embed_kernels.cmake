@@ -8,8 +8,8 @@ foreach(file IN LISTS files)
   string(APPEND entries "{\"${module}\", R\"kernel(${content})kernel\"},\n")
 endforeach()
 file(READ "${KERNELS}/tuning.txt" table)
-file(WRITE "${OUTPUT}" "#include \"lang/lang.hpp\"
-#include \"ops/tuning.hpp\"
+file(WRITE "${OUTPUT}" "#include \"compiler/lang/lang.hpp\"
+#include \"ops/matmul/tuning.hpp\"
 
 std::string_view bitlathe::shipped_table() { return R\"table(${table})table\"; }
 

@@ -2,11 +2,11 @@
 
 #include <cstdio>
 
-#include "hardware/cuda_driver.hpp"
-#include "hardware/hardware.hpp"
-#include "hardware/hip_runtime.hpp"
-#include "support/environment.hpp"
-#include "support/text.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/text.hpp"
+#include "runtime/hardware/cuda_driver.hpp"
+#include "runtime/hardware/hardware.hpp"
+#include "runtime/hardware/hip_runtime.hpp"
 
 namespace bitlathe {
 namespace {

@@ -3,11 +3,11 @@
 //   generate_cpu_kernels FOLDER FILES_FOR_EACH LEVEL...
 #include <iostream>
 
-#include "codegen/codegen.hpp"
-#include "ops/requests.hpp"
-#include "support/files.hpp"
-#include "support/hash.hpp"
-#include "support/text.hpp"
+#include "base/support/files.hpp"
+#include "base/support/hash.hpp"
+#include "base/support/text.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "ops/matmul/requests.hpp"
 
 namespace bitlathe {
 namespace {
@@ -40,11 +40,12 @@ void generate(const std::filesystem::path& folder, std::size_t parts, std::span<
     for (std::size_t part = 0; part < parts; ++part) update(folder / text("{}_{}.cpp", level, part + 1), sources[part]);
     update(folder / text("{}.flags", level), join(target.flags, " ") + "\n");
   }
-  update(folder / "index.cpp",
-         text("#include \"runtime/cpu/cpu.hpp\"\n\nnamespace bitlathe::cpu {{\n{}\nstd::span<const Precompiled> "
-              "precompiled_kernels() {{\n"
-              "  static constexpr Precompiled kernels[] = {{\n{}  }};\n  return kernels;\n}}\n}}\n",
-              declarations, entries));
+  update(
+      folder / "index.cpp",
+      text("#include \"runtime/backends/cpu/cpu.hpp\"\n\nnamespace bitlathe::cpu {{\n{}\nstd::span<const Precompiled> "
+           "precompiled_kernels() {{\n"
+           "  static constexpr Precompiled kernels[] = {{\n{}  }};\n  return kernels;\n}}\n}}\n",
+           declarations, entries));
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ def every(conditions):
 
 
 class Spread:
-    """Each axis has its digits (count, place), from the lowest up; see src/layout/spread.hpp."""
+    """Each axis has its digits (count, place), from the lowest up; see src/base/layout/spread.hpp."""
 
     def __init__(self, shape, axes, may_unroll=True):
         self.shape, self.axes = shape, axes

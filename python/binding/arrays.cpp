@@ -5,8 +5,8 @@
 #include <array>
 #include <utility>
 
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 
 namespace bitlathe::python {
 namespace {

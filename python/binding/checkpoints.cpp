@@ -1,12 +1,12 @@
-#include "ops/saving.hpp"
+#include "weights/saving.hpp"
 
 #include "arrays.hpp"
-#include "formats/checkpoint.hpp"
-#include "formats/choice.hpp"
-#include "formats/own.hpp"
-#include "formats/quantization_config.hpp"
+#include "checkpoints/checkpoint.hpp"
+#include "checkpoints/choice.hpp"
+#include "checkpoints/own.hpp"
+#include "checkpoints/quantization_config.hpp"
 #include "functions.hpp"
-#include "ops/packed_weight.hpp"
+#include "weights/packed_weight.hpp"
 
 namespace bitlathe::python {
 namespace {
@@ -33,25 +33,25 @@ Reference save(Arguments in) {
 }
 
 Reference chosen_modules(Arguments in) {
-  return tuple_of(formats::chosen_modules(patterns_of(in[0]), patterns_of(in[1]), patterns_of(in[2])),
+  return tuple_of(checkpoints::chosen_modules(patterns_of(in[0]), patterns_of(in[1]), patterns_of(in[2])),
                   [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
 }
 
 Reference matches_any(Arguments in) {
-  return own(PyBool_FromLong(formats::matches_any(string_of("a name", in[0]), patterns_of(in[1])) ? 1 : 0));
+  return own(PyBool_FromLong(checkpoints::matches_any(string_of("a name", in[0]), patterns_of(in[1])) ? 1 : 0));
 }
 
 Reference shards_of(Arguments in) {
-  return tuple_of(formats::numbered_like(string_of("a file's name", in[0])),
+  return tuple_of(checkpoints::numbered_like(string_of("a file's name", in[0])),
                   [](const std::filesystem::path& name) { return PyUnicode_FromString(name.c_str()); });
 }
 
 Reference own_folder_settings(Arguments /*none*/) {
-  return own(PyUnicode_FromString(formats::own_folder_settings().text_form().c_str()));
+  return own(PyUnicode_FromString(checkpoints::own_folder_settings().text_form().c_str()));
 }
 
 Reference part_names(Arguments /*none*/) {
-  return tuple_of(formats::own_parts,
+  return tuple_of(checkpoints::own_parts,
                   [](std::string_view name) { return PyUnicode_FromString(std::string(name).c_str()); });
 }
 

@@ -2,12 +2,12 @@
 #include <deque>
 
 #include "arrays.hpp"
+#include "base/layout/picture.hpp"
+#include "base/types/dtype.hpp"
 #include "functions.hpp"
-#include "layout/picture.hpp"
-#include "ops/autotune.hpp"
-#include "ops/inspection.hpp"
-#include "ops/writes.hpp"
-#include "types/dtype.hpp"
+#include "jit/autotune.hpp"
+#include "jit/inspection.hpp"
+#include "jit/writes.hpp"
 
 namespace bitlathe::python {
 namespace {

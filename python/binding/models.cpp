@@ -4,7 +4,7 @@
 #include "functions.hpp"
 #include "graph/model.hpp"
 #include "graph/onnx/import.hpp"
-#include "runtime/cpu/thread_pool.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::python {
 namespace {

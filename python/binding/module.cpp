@@ -2,16 +2,16 @@
 #include <array>
 
 #include "arrays.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "functions.hpp"
-#include "ops/arrays.hpp"
-#include "ops/experts.hpp"
-#include "ops/gpu_operands.hpp"
-#include "ops/matmul.hpp"
-#include "ops/requests.hpp"
+#include "ops/matmul/gpu_operands.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "ops/matmul/requests.hpp"
+#include "ops/moe/experts.hpp"
+#include "runtime/arrays.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/binary.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::python {
 namespace {

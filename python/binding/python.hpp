@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "support/cancellation.hpp"
-#include "support/error.hpp"
+#include "base/support/cancellation.hpp"
+#include "base/support/error.hpp"
 
 namespace bitlathe::python {
 

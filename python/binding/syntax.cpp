@@ -1,5 +1,5 @@
 // The syntax tree of a text, for the tests that compare it with Python's own.
-#include "lang/syntax.hpp"
+#include "compiler/lang/syntax.hpp"
 
 #include "functions.hpp"
 

@@ -1,7 +1,7 @@
 // Loading, within limits and from remote storage too, and a weight's tier.
+#include "base/support/sizes.hpp"
 #include "functions.hpp"
-#include "ops/loading.hpp"
-#include "support/sizes.hpp"
+#include "weights/loading.hpp"
 
 namespace bitlathe::python {
 namespace {
@@ -36,17 +36,17 @@ class Callback {
   std::shared_ptr<PyObject> object_;
 };
 
-std::optional<formats::RemoteFile> remote_file_of(PyObject* found) {
+std::optional<checkpoints::RemoteFile> remote_file_of(PyObject* found) {
   if (found == Py_None) return std::nullopt;
-  return formats::RemoteFile{integer_of("a size", items_of(found).at(0)),
-                             string_of("a version", items_of(found).at(1))};
+  return checkpoints::RemoteFile{integer_of("a size", items_of(found).at(0)),
+                                 string_of("a version", items_of(found).at(1))};
 }
 
 std::string letters_of(PyObject* bytes) {
   return {PyBytes_AsString(bytes), static_cast<std::size_t>(PyBytes_Size(bytes))};
 }
 
-formats::Remote remote_of(PyObject* object) {
+checkpoints::Remote remote_of(PyObject* object) {
   const Callback call(object);
   return {string_of("the URL", own(PyObject_GetAttrString(object, "url")).get()),
           [call](const std::string& name) { return call(remote_file_of, "find", "s", name.c_str()); },
@@ -60,17 +60,17 @@ Reference load(Arguments in) {
   std::string config;
   LoadRequest request{path_of(in[0]),
                       {limit_of("memory_limit", in[2]), limit_of("host_limit", in[3]), limit_of("disk_limit", in[4])},
-                      formats::Audit(patterns_of(in[7])),
+                      checkpoints::Audit(patterns_of(in[7])),
                       {},
                       truth_of(in[6]) ? &config : nullptr};
   const std::string device = string_of("the device", in[1]);
-  const std::optional<formats::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
+  const std::optional<checkpoints::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
   const Tensors tensors = without_lock(
       [&] {
         Device& destination = device_named(device);
         if (remote)
           request.mirror =
-              std::make_shared<formats::Mirror>(*remote, request.path.filename(), request.path.parent_path());
+              std::make_shared<checkpoints::Mirror>(*remote, request.path.filename(), request.path.parent_path());
         return load(request, destination);
       },
       signal_has_raised);

@@ -160,7 +160,7 @@ class Watch:
 
 class _Program:
     """The definitions that a function needs, each before its first use. They all share one scope, but what is reached
-    as `module.name` has a program for that module, under a heading that src/lang/imports.hpp describes."""
+    as `module.name` has a program for that module, under a heading that src/compiler/lang/imports.hpp describes."""
 
     def __init__(self, watch: Watch, name: str = "", modules: "dict[ModuleType, _Program] | None" = None) -> None:
         self._watch, self._name = watch, name

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/support/error.hpp"
 #include "bundling/stored.hpp"
-#include "ops/own_kernels.hpp"
+#include "jit/user_kernels.hpp"
 #include "runtime/bundle/shelf.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe {
 namespace {

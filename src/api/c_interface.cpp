@@ -1,8 +1,8 @@
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
 #include "bitlathe/bitlathe.h"
 #include "bitlathe/bundle.hpp"
-#include "ops/matmul.hpp"
-#include "support/error.hpp"
-#include "types/dtype.hpp"
+#include "ops/matmul/matmul.hpp"
 
 struct bl_weight {
   bitlathe::Weight held;

@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
 #include "bitlathe/model.hpp"
 #include "graph/program.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
 
 namespace bitlathe {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <deque>
 
-#include "lang/imports.hpp"
-#include "ops/own_kernels.hpp"
-#include "support/text.hpp"
-#include "types/array_view.hpp"
+#include "base/support/text.hpp"
+#include "base/types/array_view.hpp"
+#include "compiler/lang/imports.hpp"
+#include "jit/user_kernels.hpp"
 
 namespace bitlathe {
 

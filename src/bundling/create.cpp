@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
 #include "bundling/matmuls.hpp"
 #include "bundling/rehearsal.hpp"
 #include "bundling/stored.hpp"
+#include "compiler/lang/imports.hpp"
 #include "graph/open_extents.hpp"
-#include "lang/imports.hpp"
-#include "ops/own_kernels.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
+#include "jit/user_kernels.hpp"
 
 namespace bitlathe::bundle {
 namespace {

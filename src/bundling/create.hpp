@@ -7,7 +7,7 @@
 
 #include "bitlathe/matmul.hpp"
 #include "bitlathe/model.hpp"
-#include "lang/lang.hpp"
+#include "compiler/lang/lang.hpp"
 #include "runtime/bundle/file.hpp"
 
 namespace bitlathe::bundle {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/checkpoint.hpp"
-#include "ops/arrays.hpp"
-#include "ops/matmul.hpp"
-#include "ops/requests.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "checkpoints/checkpoint.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "ops/matmul/requests.hpp"
+#include "runtime/arrays.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::bundle {
 namespace {
@@ -80,7 +80,7 @@ void rehearse_format(Device& device, const std::string& format, const Shape& sha
 
 void rehearse_checkpoint(Device& device, const std::filesystem::path& path, const Order& order) {
   std::set<std::string> kinds;
-  for (const auto& [name, entry] : formats::open_checkpoint(path, formats::Audit(order.ignore)).entries) {
+  for (const auto& [name, entry] : checkpoints::open_checkpoint(path, checkpoints::Audit(order.ignore)).entries) {
     if (!entry.open) continue;
     const WeightSource source = describe_weight(name, entry);
     const Packing packing(source.scheme, device.facts.target);

@@ -4,10 +4,10 @@
 
 #include <atomic>
 
-#include "codegen/codegen.hpp"
+#include "base/support/error.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/binary.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::bundle {
 namespace {

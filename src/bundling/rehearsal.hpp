@@ -3,8 +3,8 @@
 
 #include <mutex>
 
-#include "ops/bundled_plans.hpp"
-#include "ops/tuning.hpp"
+#include "ops/matmul/bundled_plans.hpp"
+#include "ops/matmul/tuning.hpp"
 #include "runtime/bundle/file.hpp"
 
 namespace bitlathe::bundle {

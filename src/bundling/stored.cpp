@@ -2,8 +2,8 @@
 
 #include <sstream>
 
-#include "support/error.hpp"
-#include "types/array_view.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
 
 namespace bitlathe::bundle {
 

@@ -4,8 +4,8 @@
 //   model/NAME/WORD LABEL   a part of the model, as in graph/saved_model.cpp
 #pragma once
 
+#include "compiler/lang/lang.hpp"
 #include "graph/model.hpp"
-#include "lang/lang.hpp"
 #include "runtime/bundle/file.hpp"
 
 namespace bitlathe::bundle {

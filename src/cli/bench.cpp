@@ -1,9 +1,9 @@
+#include "base/support/text.hpp"
+#include "base/types/dtype.hpp"
 #include "cli/json.hpp"
 #include "cli/measure.hpp"
 #include "cli/workload.hpp"
-#include "ops/matmul.hpp"
-#include "support/text.hpp"
-#include "types/dtype.hpp"
+#include "ops/matmul/matmul.hpp"
 
 namespace bitlathe::cli {
 namespace {

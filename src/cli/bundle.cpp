@@ -1,16 +1,16 @@
 #include <CLI/CLI.hpp>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/types/dtype.hpp"
 #include "bundling/create.hpp"
 #include "bundling/stored.hpp"
 #include "cli/json.hpp"
 #include "cli/output.hpp"
 #include "cli/workload.hpp"
-#include "ops/matmul.hpp"
+#include "ops/matmul/matmul.hpp"
 #include "runtime/bundle/measurements.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::cli {
 namespace {

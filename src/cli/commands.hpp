@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lang/lang.hpp"
+#include "compiler/lang/lang.hpp"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;

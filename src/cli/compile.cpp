@@ -3,16 +3,16 @@
 
 #include <iostream>
 
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
 #include "cli/json.hpp"
 #include "cli/output.hpp"
-#include "codegen/codegen.hpp"
-#include "ir/print.hpp"
-#include "lang/imports.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "compiler/ir/print.hpp"
+#include "compiler/lang/imports.hpp"
+#include "runtime/backends/opencl/opencl.hpp"
 #include "runtime/binary.hpp"
-#include "runtime/opencl/opencl.hpp"
 #include "runtime/request.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
 
 namespace bitlathe::cli {
 namespace {

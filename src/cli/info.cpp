@@ -1,13 +1,13 @@
+#include "base/support/text.hpp"
+#include "base/types/format.hpp"
 #include "cli/json.hpp"
-#include "hardware/cuda_driver.hpp"
-#include "hardware/hip_runtime.hpp"
+#include "runtime/backends/cuda/cuda.hpp"
+#include "runtime/backends/opencl/opencl.hpp"
 #include "runtime/bundle/file.hpp"
 #include "runtime/bundle/payloads.hpp"
 #include "runtime/cache.hpp"
-#include "runtime/cuda/cuda.hpp"
-#include "runtime/opencl/opencl.hpp"
-#include "support/text.hpp"
-#include "types/format.hpp"
+#include "runtime/hardware/cuda_driver.hpp"
+#include "runtime/hardware/hip_runtime.hpp"
 
 namespace bitlathe::cli {
 namespace {

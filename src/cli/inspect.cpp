@@ -1,16 +1,16 @@
 #include <algorithm>
 
+#include "base/support/text.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "checkpoints/checkpoint.hpp"
 #include "cli/json.hpp"
-#include "formats/checkpoint.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/text.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::cli {
 namespace {
 
-Json describe(const std::string& name, const formats::Entry& entry) {
+Json describe(const std::string& name, const checkpoints::Entry& entry) {
   Json tensor{{"name", name}, {"stored_as", entry.kind}, {"bytes", entry.stored_size()}};
   if (!entry.open) {
     tensor.update({{"shape", entry.array.view.shape}, {"format", name_of(entry.array.view.dtype)}});
@@ -41,8 +41,9 @@ void print_entries(const Json& report) {
 }  // namespace
 
 void inspect(const InspectOptions& options) {
-  const formats::Checkpoint checkpoint = formats::open_checkpoint(options.path, formats::Audit(options.ignore));
-  std::vector<const formats::Entries::value_type*> entries;
+  const checkpoints::Checkpoint checkpoint =
+      checkpoints::open_checkpoint(options.path, checkpoints::Audit(options.ignore));
+  std::vector<const checkpoints::Entries::value_type*> entries;
   for (const auto& pair : checkpoint.entries) entries.push_back(&pair);
   std::vector<Json> tensors(entries.size());
   cpu::parallel_for(std::ssize(entries),

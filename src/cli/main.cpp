@@ -1,10 +1,10 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "base/support/cancellation.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
 #include "cli/commands.hpp"
-#include "support/cancellation.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::cli {
 namespace {

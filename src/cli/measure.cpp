@@ -4,14 +4,14 @@
 #include <cmath>
 #include <random>
 
-#include "ops/arrays.hpp"
-#include "ops/matmul.hpp"
-#include "ops/requests.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "ops/matmul/requests.hpp"
+#include "runtime/arrays.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "bitlathe/matmul.hpp"
-#include "ops/gpu_plan.hpp"
-#include "ops/packed_weight.hpp"
+#include "ops/matmul/gpu_plan.hpp"
+#include "weights/packed_weight.hpp"
 
 namespace bitlathe::cli {
 

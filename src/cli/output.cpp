@@ -3,7 +3,7 @@
 #include <array>
 #include <csignal>
 
-#include "support/error.hpp"
+#include "base/support/error.hpp"
 
 namespace bitlathe::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string_view>
 
-#include "support/cancellation.hpp"
-#include "support/input_file.hpp"
+#include "base/support/cancellation.hpp"
+#include "base/support/input_file.hpp"
 
 namespace bitlathe::cli {
 

@@ -2,17 +2,17 @@
 #include <array>
 #include <set>
 
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
+#include "checkpoints/choice.hpp"
+#include "checkpoints/layer.hpp"
+#include "checkpoints/model.hpp"
+#include "checkpoints/quantization_config.hpp"
 #include "cli/json.hpp"
 #include "cli/output.hpp"
 #include "cli/workload.hpp"
-#include "formats/choice.hpp"
-#include "formats/layer.hpp"
-#include "formats/model.hpp"
-#include "formats/quantization_config.hpp"
-#include "ops/packed_weight.hpp"
-#include "ops/saving.hpp"
-#include "support/error.hpp"
-#include "types/dtype.hpp"
+#include "weights/packed_weight.hpp"
+#include "weights/saving.hpp"
 
 namespace bitlathe::cli {
 namespace {
@@ -25,7 +25,7 @@ constexpr std::string_view weight_suffix = ".weight";
 std::string module_of(const std::string& name) { return name.substr(0, name.size() - weight_suffix.size()); }
 
 // The names of the tensors to quantize. 8-bit floats are codes, whose scales lie elsewhere.
-std::set<std::string> wanted_in(const formats::Entries& entries, const QuantizeOptions& options) {
+std::set<std::string> wanted_in(const checkpoints::Entries& entries, const QuantizeOptions& options) {
   std::vector<std::string> modules;
   for (const auto& [name, entry] : entries) {
     const ArrayView& view = entry.array.view;
@@ -34,7 +34,7 @@ std::set<std::string> wanted_in(const formats::Entries& entries, const QuantizeO
       modules.push_back(module_of(name));
   }
   std::set<std::string> wanted;
-  for (const std::string& module : formats::chosen_modules(modules, options.only, options.skip))
+  for (const std::string& module : checkpoints::chosen_modules(modules, options.only, options.skip))
     wanted.insert(module + std::string(weight_suffix));
   if (wanted.empty() && std::ranges::none_of(entries, [](const auto& pair) { return pair.second.open != nullptr; })) {
     throw value_error("'{}' has no layer to quantize: no matrix of floats that is named *.weight, and not left out",
@@ -44,7 +44,7 @@ std::set<std::string> wanted_in(const formats::Entries& entries, const QuantizeO
 }
 
 // GPT-2's Conv1D holds its weight as [K, N].
-bool is_transposed(const std::string& module, const formats::Settings& config) {
+bool is_transposed(const std::string& module, const checkpoints::Settings& config) {
   const std::string model = config["model_type"].word();
   const bool has_conv1d =
       model == "gpt2" || model == "openai-gpt" || model == "imagegpt" || model == "decision_transformer";
@@ -52,7 +52,7 @@ bool is_transposed(const std::string& module, const formats::Settings& config) {
                         module.find(".crossattention.") != std::string::npos);
 }
 
-void write_model(const formats::Checkpoint& checkpoint, const std::set<std::string>& wanted, const path& file,
+void write_model(const checkpoints::Checkpoint& checkpoint, const std::set<std::string>& wanted, const path& file,
                  const QuantizeOptions& options, Json& report) {
   const std::optional<std::int64_t> group_size =
       options.group_size == 0 ? std::nullopt : std::optional(options.group_size.value_or(usual_group_size));
@@ -60,15 +60,15 @@ void write_model(const formats::Checkpoint& checkpoint, const std::set<std::stri
   for (const auto& [name, entry] : checkpoint.entries) {
     room += entry.open || wanted.contains(name)
                 ? room_for_weight(name, 3)
-                : formats::SafetensorsWriter::room_for(name, entry.array.view.shape.size());
+                : checkpoints::SafetensorsWriter::room_for(name, entry.array.view.shape.size());
   }
-  formats::SafetensorsWriter writer(file, room, "quantize");
+  checkpoints::SafetensorsWriter writer(file, room, "quantize");
   for (std::size_t done = 0; const auto& [name, entry] : checkpoint.entries) {
     show_progress(done++, checkpoint.entries.size());
     if (wanted.contains(name)) {
       const std::string module = module_of(name);
       const Array stored = open_array(entry);
-      const Array floats = is_transposed(module, checkpoint.config) ? formats::transposed(stored) : stored;
+      const Array floats = is_transposed(module, checkpoint.config) ? checkpoints::transposed(stored) : stored;
       try {
         add_weight(writer, module,
                    source_of(bitlathe::quantize(floats.view, options.format, group_size, nullptr, options.search)));
@@ -104,13 +104,13 @@ std::set<path> companions_in(const path& folder, const path& inner = {}) {
 }
 
 // All that a folder gets beside its weights.
-Files companions_of(const formats::Checkpoint& checkpoint) {
+Files companions_of(const checkpoints::Checkpoint& checkpoint) {
   if (!checkpoint.config) return {};
   nlohmann::json config = checkpoint.config.json();
   config.erase("compression_config");
   if (config.contains("text_config") && config["text_config"].is_object())
     config["text_config"].erase("quantization_config");
-  config.update(formats::own_folder_settings().json());
+  config.update(checkpoints::own_folder_settings().json());
   Files files{{"config.json", config.dump(2) + "\n"}};
   for (const path& name : checkpoint.metadata ? std::set<path>{} : companions_in(checkpoint.folder / "."))
     files[name] = read_file(checkpoint.folder / name, 1 << 30);
@@ -118,14 +118,14 @@ Files companions_of(const formats::Checkpoint& checkpoint) {
 }
 
 // An earlier result has the same tensors, whichever of them are quantized.
-void check_model_output(const formats::Checkpoint& checkpoint, const path& file, bool force) {
+void check_model_output(const checkpoints::Checkpoint& checkpoint, const path& file, bool force) {
   std::set<path> sources;
   for (const auto& [name, entry] : checkpoint.entries) sources.insert(entry.file);
   const auto is_earlier_result = [&](const InputFile& /*old*/) {
-    formats::Entries old;
-    if (command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file), old)) != "quantize")
+    checkpoints::Entries old;
+    if (command_that_wrote(read_safetensors(std::make_shared<checkpoints::FileImage>(file), old)) != "quantize")
       return false;
-    const formats::Entries earlier = formats::open_checkpoint(file, formats::Audit({"*"})).entries;
+    const checkpoints::Entries earlier = checkpoints::open_checkpoint(file, checkpoints::Audit({"*"})).entries;
     return earlier.size() == checkpoint.entries.size() &&
            std::ranges::all_of(checkpoint.entries, [&](const auto& entry) {
              const std::string& name = entry.first;
@@ -138,7 +138,8 @@ void check_model_output(const formats::Checkpoint& checkpoint, const path& file,
 }
 
 // The files beside earlier weights are part of that result.
-void check_folder_output(const formats::Checkpoint& checkpoint, const path& file, const Files& companions, bool force) {
+void check_folder_output(const checkpoints::Checkpoint& checkpoint, const path& file, const Files& companions,
+                         bool force) {
   const path folder = file.parent_path();
   if (exists(folder / "model.safetensors.index.json"))
     throw value_error("'{}' holds another model in shards; choose another place", folder.string());
@@ -168,8 +169,8 @@ void quantize(const QuantizeOptions& options) {
   if (normalized(output.extension().string()) == ".gguf")
     throw value_error("GGUF files are not written; -o takes a folder or a .safetensors file");
   const path file = is_file ? output : output / "model.safetensors";
-  const formats::Audit audit(options.ignore);
-  formats::Checkpoint checkpoint = formats::open_checkpoint(options.source, audit);
+  const checkpoints::Audit audit(options.ignore);
+  checkpoints::Checkpoint checkpoint = checkpoints::open_checkpoint(options.source, audit);
   if (!is_file && checkpoint.metadata) translate_gguf(checkpoint, audit);
   const std::set<std::string> wanted = wanted_in(checkpoint.entries, options);
   const Files companions = is_file ? Files() : companions_of(checkpoint);

@@ -3,15 +3,15 @@
 #include <numeric>
 #include <random>
 
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "bitlathe/checkpoint.hpp"
 #include "cli/json.hpp"
 #include "cli/output.hpp"
 #include "graph/model.hpp"
 #include "graph/open_extents.hpp"
-#include "ops/saving.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "weights/saving.hpp"
 
 namespace bitlathe::cli {
 namespace {
@@ -34,8 +34,8 @@ Array made_up(const Port& port, const graph::Extents& extents) {
 }
 
 bool is_output_of_run(const InputFile& file) {
-  formats::Entries entries;
-  return command_that_wrote(read_safetensors(std::make_shared<formats::FileImage>(file.path), entries)) == "run";
+  checkpoints::Entries entries;
+  return command_that_wrote(read_safetensors(std::make_shared<checkpoints::FileImage>(file.path), entries)) == "run";
 }
 
 double seconds_of(const std::function<void()>& work) {

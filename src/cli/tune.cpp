@@ -1,11 +1,11 @@
 #include <algorithm>
 
+#include "base/support/error.hpp"
 #include "cli/json.hpp"
 #include "cli/measure.hpp"
 #include "cli/workload.hpp"
-#include "ops/matmul.hpp"
-#include "ops/tuning.hpp"
-#include "support/error.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "ops/matmul/tuning.hpp"
 
 namespace bitlathe::cli {
 namespace {

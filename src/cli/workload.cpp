@@ -4,12 +4,12 @@
 
 #include <iostream>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
+#include "base/types/dtype.hpp"
+#include "base/types/format.hpp"
 #include "bitlathe/weight.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
-#include "types/dtype.hpp"
-#include "types/format.hpp"
 
 namespace bitlathe::cli {
 namespace {

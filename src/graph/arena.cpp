@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "support/integers.hpp"
+#include "base/support/integers.hpp"
 
 namespace bitlathe::graph {
 

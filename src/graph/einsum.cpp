@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/graph.hpp"
-#include "support/error.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -9,11 +9,11 @@
 #include <limits>
 #include <set>
 
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/functions.hpp"
 #include "graph/graph.hpp"
 #include "graph/indices.hpp"
-#include "support/error.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::graph {
 namespace {

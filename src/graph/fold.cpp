@@ -4,12 +4,12 @@
 #include <cstring>
 #include <set>
 
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/functions.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
-#include "support/error.hpp"
-#include "types/dtype.hpp"
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -3,12 +3,12 @@
 
 #include <string_view>
 
+#include "compiler/ir/arithmetic.hpp"
 #include "graph/expression.hpp"
-#include "ir/arithmetic.hpp"
 
 namespace bitlathe::graph {
 
-// With a {} for each operand. The names are those of kernels/model/functions.py.
+// With a {} for each operand. The names are those of kernels/graph/functions.py.
 std::string_view spelling_of(Function function);
 
 // About how many operations it becomes in a kernel.

@@ -4,11 +4,11 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/fold.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/error.hpp"
-#include "types/array_view.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
 
 namespace bitlathe::graph {
 namespace {

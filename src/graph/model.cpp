@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "base/types/format.hpp"
 #include "graph/onnx/import.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
-#include "types/format.hpp"
 
 namespace bitlathe {
 namespace {

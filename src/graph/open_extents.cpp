@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "support/error.hpp"
-#include "support/integers.hpp"
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
 
 namespace bitlathe::graph {
 

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "bitlathe/matmul.hpp"
 #include "graph/arena.hpp"
+#include "graph/emit/kernels.hpp"
 #include "graph/fold.hpp"
-#include "graph/kernels.hpp"
-#include "ops/packed_weight.hpp"
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
+#include "weights/packed_weight.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -1,7 +1,7 @@
 // A graph made ready to run: its kernels compiled, its constants on the device, and a place for each tensor.
 #pragma once
 
-#include "graph/passes.hpp"
+#include "graph/passes/passes.hpp"
 
 namespace bitlathe::graph {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <limits>
 
-#include "ops/arrays.hpp"
-#include "ops/packed_weight.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "runtime/arrays.hpp"
 #include "runtime/queue/recording.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "weights/packed_weight.hpp"
 
 namespace bitlathe::graph {
 namespace {

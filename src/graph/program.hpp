@@ -5,8 +5,8 @@
 #include <set>
 #include <variant>
 
+#include "base/support/fork.hpp"
 #include "graph/plan.hpp"
-#include "support/fork.hpp"
 
 namespace bitlathe::graph {
 

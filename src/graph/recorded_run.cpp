@@ -1,10 +1,10 @@
 // A program's run, as dispatches. It gets an arena of its own, since it may be paused while the program runs again.
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/program.hpp"
-#include "ops/arrays.hpp"
 #include "ops/dispatches.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "runtime/arrays.hpp"
 
 namespace bitlathe::graph {
 namespace {

@@ -7,13 +7,13 @@
 //   values N I    its bytes, if a shape depends on them
 //
 // The ONNX file is whole, so any release can run it on any device; kernels that do not suit are not used.
+#include "base/support/error.hpp"
+#include "base/support/hash.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "bitlathe/checkpoint.hpp"
-#include "formats/safetensors.hpp"
+#include "checkpoints/safetensors.hpp"
 #include "graph/model.hpp"
-#include "support/error.hpp"
-#include "support/hash.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe {
 namespace {
@@ -28,9 +28,9 @@ Array bytes_with(std::string_view letters) {
 }
 
 ModelParts read_entries(const std::filesystem::path& path) {
-  formats::Entries entries;
+  checkpoints::Entries entries;
   try {
-    formats::read_safetensors(std::make_shared<formats::FileImage>(path), entries);
+    checkpoints::read_safetensors(std::make_shared<checkpoints::FileImage>(path), entries);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::system) throw;
     throw value_error("'{}' is damaged, or is no saved model (an ONNX file needs compile_model): {}", path.string(),

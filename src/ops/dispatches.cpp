@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "ops/gpu_operands.hpp"
-#include "ops/own_kernels.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "jit/user_kernels.hpp"
+#include "ops/matmul/gpu_operands.hpp"
 
 namespace bitlathe {
 namespace {

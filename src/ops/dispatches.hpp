@@ -1,8 +1,8 @@
 // Checked calls as a recording keeps them.
 #pragma once
 
-#include "ops/experts.hpp"
-#include "ops/matmul.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "ops/moe/experts.hpp"
 #include "runtime/queue/recording.hpp"
 
 namespace bitlathe {

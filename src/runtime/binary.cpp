@@ -1,13 +1,13 @@
 #include "runtime/binary.hpp"
 
-#include "codegen/codegen.hpp"
-#include "runtime/cpu/cpu.hpp"
-#include "runtime/cuda/cuda.hpp"
-#include "runtime/hip/hip.hpp"
-#include "runtime/opencl/opencl.hpp"
-#include "runtime/sycl/sycl.hpp"
-#include "support/error.hpp"
-#include "support/integers.hpp"
+#include "base/support/error.hpp"
+#include "base/support/integers.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "runtime/backends/cpu/cpu.hpp"
+#include "runtime/backends/cuda/cuda.hpp"
+#include "runtime/backends/hip/hip.hpp"
+#include "runtime/backends/opencl/opencl.hpp"
+#include "runtime/backends/sycl/sycl.hpp"
 
 namespace bitlathe {
 namespace {

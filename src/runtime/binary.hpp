@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "ir/ir.hpp"
-#include "ir/target.hpp"
+#include "compiler/ir/ir.hpp"
+#include "compiler/ir/target.hpp"
 
 namespace bitlathe {
 

@@ -8,12 +8,12 @@
 #include <atomic>
 #include <vector>
 
+#include "base/support/environment.hpp"
+#include "base/support/files.hpp"
+#include "base/support/hash.hpp"
+#include "base/support/sizes.hpp"
+#include "base/support/text.hpp"
 #include "runtime/bundle/keys.hpp"
-#include "support/environment.hpp"
-#include "support/files.hpp"
-#include "support/hash.hpp"
-#include "support/sizes.hpp"
-#include "support/text.hpp"
 
 namespace bitlathe {
 namespace {

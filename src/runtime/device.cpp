@@ -5,19 +5,19 @@
 
 #include <chrono>
 
-#include "codegen/codegen.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/hash.hpp"
+#include "base/support/integers.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "runtime/backends/cpu/cpu.hpp"
+#include "runtime/backends/cuda/cuda.hpp"
+#include "runtime/backends/hip/hip.hpp"
+#include "runtime/backends/opencl/opencl.hpp"
+#include "runtime/backends/sim/sim.hpp"
+#include "runtime/backends/sycl/sycl.hpp"
 #include "runtime/bundle/measurements.hpp"
 #include "runtime/bundle/shelf.hpp"
-#include "runtime/cpu/cpu.hpp"
-#include "runtime/cuda/cuda.hpp"
-#include "runtime/hip/hip.hpp"
-#include "runtime/opencl/opencl.hpp"
-#include "runtime/sim/sim.hpp"
-#include "runtime/sycl/sycl.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/hash.hpp"
-#include "support/integers.hpp"
 
 namespace bitlathe {
 namespace {

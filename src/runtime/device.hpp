@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "hardware/hardware.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/executable.hpp"
+#include "runtime/hardware/hardware.hpp"
 #include "runtime/request.hpp"
 
 namespace bitlathe {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "support/error.hpp"
+#include "base/support/error.hpp"
 
 namespace bitlathe {
 

@@ -5,10 +5,10 @@
 #include <map>
 #include <utility>
 
-#include "ir/print.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "compiler/ir/print.hpp"
 
 namespace bitlathe {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "bitlathe/array.hpp"
-#include "ir/arithmetic.hpp"
-#include "ir/ir.hpp"
+#include "compiler/ir/arithmetic.hpp"
+#include "compiler/ir/ir.hpp"
 
 namespace bitlathe {
 

@@ -1,8 +1,8 @@
 #include "runtime/guarded_executable.hpp"
 
-#include "ir/print.hpp"
-#include "runtime/visit.hpp"
-#include "support/error.hpp"
+#include "base/support/error.hpp"
+#include "compiler/ir/print.hpp"
+#include "runtime/host_staging.hpp"
 
 namespace bitlathe {
 

@@ -6,8 +6,8 @@
 
 namespace bitlathe {
 
-// A kernel that notes a failed assertion in a word of memory, as codegen/group_printer.hpp says. A launch of one that
-// has assertions waits for it, and so does one that writes the host's arrays.
+// A kernel that notes a failed assertion in a word of memory, as compiler/codegen/group_printer.hpp says. A launch of
+// one that has assertions waits for it, and so does one that writes the host's arrays.
 class GuardedExecutable : public Executable {
  public:
   GuardedExecutable(ir::Kernel lowered, Device& device);

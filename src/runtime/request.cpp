@@ -1,8 +1,8 @@
 #include "runtime/request.hpp"
 
-#include "passes/passes.hpp"
-#include "support/error.hpp"
-#include "support/hash.hpp"
+#include "base/support/error.hpp"
+#include "base/support/hash.hpp"
+#include "compiler/passes/passes.hpp"
 
 namespace bitlathe {
 

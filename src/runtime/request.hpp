@@ -2,9 +2,9 @@
 
 #include <string>
 
-#include "ir/ir.hpp"
-#include "ir/target.hpp"
-#include "lang/lang.hpp"
+#include "compiler/ir/ir.hpp"
+#include "compiler/ir/target.hpp"
+#include "compiler/lang/lang.hpp"
 
 namespace bitlathe {
 

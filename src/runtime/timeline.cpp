@@ -9,10 +9,10 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "support/fork.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/support/fork.hpp"
 
 namespace bitlathe::timeline {
 namespace {

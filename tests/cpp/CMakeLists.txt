@@ -26,8 +26,9 @@ set_tests_properties(cpp_tests PROPERTIES COST 10 ENVIRONMENT "RC_PARAMS=seed=1;
 # ThreadSanitizer cannot share a program with the other sanitizers.
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB sources CONFIGURE_DEPENDS threads/*.cpp ${root}/runtime/queue/*.cpp ${root}/runtime/tiers/*.cpp)
-foreach(name runtime/cpu/cgroup runtime/cpu/thread_pool runtime/engine runtime/numa runtime/timeline
-    support/cancellation support/environment support/files support/fork support/input_file support/text types/array_view types/dtype)
+foreach(name runtime/backends/cpu/cgroup runtime/backends/cpu/thread_pool runtime/engine runtime/numa runtime/timeline
+    base/support/cancellation base/support/environment base/support/files base/support/fork base/support/input_file
+    base/support/text base/types/array_view base/types/dtype)
   list(APPEND sources ${root}/${name}.cpp)
 endforeach()
 add_executable(thread_tests ${sources})

@@ -1,11 +1,11 @@
-#include "runtime/cpu/cgroup.hpp"
+#include "runtime/backends/cpu/cgroup.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <map>
 
-#include "support/files.hpp"
+#include "base/support/files.hpp"
 
 namespace bitlathe::cpu {
 namespace {

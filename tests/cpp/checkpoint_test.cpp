@@ -6,10 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "base/support/files.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/bit_stream.hpp"
 #include "bitlathe/bitlathe.hpp"
-#include "support/files.hpp"
-#include "types/array_view.hpp"
-#include "types/bit_stream.hpp"
 
 namespace bitlathe {
 namespace {

@@ -1,10 +1,10 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-#include "codegen/codegen.hpp"
-#include "ir/builder.hpp"
-#include "ir/print.hpp"
-#include "ir/verify.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "compiler/ir/builder.hpp"
+#include "compiler/ir/print.hpp"
+#include "compiler/ir/verify.hpp"
 #include "runtime/request.hpp"
 
 namespace bitlathe {

@@ -4,11 +4,11 @@
 #include <iostream>
 #include <random>
 
+#include "base/support/text.hpp"
+#include "base/types/format.hpp"
+#include "base/types/small_floats.hpp"
 #include "bitlathe/bitlathe.hpp"
 #include "runtime/device.hpp"
-#include "support/text.hpp"
-#include "types/format.hpp"
-#include "types/small_floats.hpp"
 
 namespace bitlathe {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "base/support/files.hpp"
 #include "bitlathe/bitlathe.hpp"
-#include "ops/stand_ins.hpp"
-#include "support/files.hpp"
+#include "jit/scratch_copies.hpp"
 
 namespace bitlathe {
 namespace {

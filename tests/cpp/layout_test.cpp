@@ -1,10 +1,10 @@
-#include "layout/layout.hpp"
+#include "base/layout/layout.hpp"
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
+#include "base/layout/banks.hpp"
 #include "bitlathe/error.hpp"
-#include "layout/banks.hpp"
 
 namespace bitlathe {
 namespace {

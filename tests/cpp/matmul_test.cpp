@@ -5,10 +5,10 @@
 #include <cmath>
 #include <random>
 
+#include "base/types/small_floats.hpp"
 #include "bitlathe/bitlathe.h"
 #include "bitlathe/bitlathe.hpp"
 #include "generators.hpp"
-#include "types/small_floats.hpp"
 
 namespace bitlathe {
 namespace {

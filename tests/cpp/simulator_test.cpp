@@ -3,7 +3,7 @@
 #include <regex>
 
 #include "bitlathe/bitlathe.hpp"
-#include "ops/matmul.hpp"
+#include "ops/matmul/matmul.hpp"
 
 namespace bitlathe {
 namespace {
@@ -53,9 +53,9 @@ void multiply_on(Device& device) {
 TEST(Simulator, NamesBothLinesWhenALibraryKernelLosesABarrierOrAWait) {
   const std::regex both(R"(^kernels/\S+\.py:\d+:\d+: race[^]*\nkernels/\S+\.py:\d+:\d+: the other is here[^]*)");
   for (const auto& [name, module, statement] : std::vector<std::array<const char*, 3>>{
-           {"sim:sm_80", "gpu_matmul", "wait_for_copies(ahead - 1)"},
-           {"sim:sm_80", "gpu_matmul", "T.barrier() if plan.warps_n > 1 else T.sync_warp()"},
-           {"sim:sm_90", "hopper_matmul", "wait_for_phase(ring.full[slot], phase)"}}) {
+           {"sim:sm_80", "matmul.cuda.cp_async", "wait_for_copies(ahead - 1)"},
+           {"sim:sm_80", "matmul.cuda.cp_async", "T.barrier() if plan.warps_n > 1 else T.sync_warp()"},
+           {"sim:sm_90", "matmul.cuda.tma", "wait_for_phase(ring.full[slot], phase)"}}) {
     multiply_on(device_named(name));
     Without device(device_named(name), module, statement);
     try {

@@ -5,9 +5,9 @@
 #include <sstream>
 #include <string_view>
 
-#include "codegen/codegen.hpp"
-#include "lang/lang.hpp"
-#include "passes/passes.hpp"
+#include "compiler/codegen/codegen.hpp"
+#include "compiler/lang/lang.hpp"
+#include "compiler/passes/passes.hpp"
 
 namespace bitlathe {
 namespace {

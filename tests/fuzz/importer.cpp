@@ -2,9 +2,9 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
 #include "graph/onnx/import.hpp"
-#include "support/error.hpp"
-#include "types/array_view.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) try {

@@ -3,12 +3,12 @@
 #include <fstream>
 #include <string_view>
 
+#include "base/support/files.hpp"
+#include "base/types/array_view.hpp"
 #include "bitlathe/error.hpp"
-#include "formats/model.hpp"
-#include "support/files.hpp"
-#include "types/array_view.hpp"
+#include "checkpoints/model.hpp"
 
-namespace bitlathe::formats {
+namespace bitlathe::checkpoints {
 namespace {
 
 void read_all(const Entries& entries) {
@@ -40,10 +40,10 @@ void read_input(std::string_view input) {
 }
 
 }  // namespace
-}  // namespace bitlathe::formats
+}  // namespace bitlathe::checkpoints
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
-  bitlathe::formats::read_input({reinterpret_cast<const char*>(bytes), size});
+  bitlathe::checkpoints::read_input({reinterpret_cast<const char*>(bytes), size});
   return 0;
 }

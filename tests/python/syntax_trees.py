@@ -8,7 +8,7 @@ import warnings
 from bitlathe import _core
 from conftest import ROOT
 
-KINDS = re.findall(r"^    (\w+), +//", (ROOT / "src/lang/syntax.hpp").read_text(), re.MULTILINE)
+KINDS = re.findall(r"^    (\w+), +//", (ROOT / "src/compiler/lang/syntax.hpp").read_text(), re.MULTILINE)
 SIGNS = "Add + Sub - Mult * Div / FloorDiv // Mod % Pow ** LShift << RShift >> BitOr | BitXor ^ BitAnd & MatMult @ "
 SIGNS += "And and Or or Not not Invert ~ UAdd + USub - Eq == NotEq != Lt < LtE <= Gt > GtE >= Is is In in"
 OPERATORS = dict(re.findall(r"(\S+) (\S+)", SIGNS)) | {"IsNot": "is not", "NotIn": "not in"}

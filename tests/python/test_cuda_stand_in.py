@@ -29,7 +29,8 @@ def run(tmp_path_factory):
         subprocess.run([*words, "-x", "c", path.with_suffix(".c")], check=True)
 
     code = "".join(
-        file.read_text() for file in [*ROOT.glob("src/runtime/cuda/*"), ROOT / "src/hardware/cuda_driver.hpp"]
+        file.read_text()
+        for file in [*ROOT.glob("src/runtime/backends/cuda/*"), ROOT / "src/runtime/hardware/cuda_driver.hpp"]
     )
     build(driver / "libcuda.so.1", [ROOT / "tests/cuda/driver.cpp"], set(re.findall(r'"(cu[A-Z]\w+)"', code)))
     build(nvrtc / "libnvrtc.so", [ROOT / "tests/cuda/nvrtc.cpp"], set(re.findall(r'"(nvrtc[A-Z]\w+)"', code)))

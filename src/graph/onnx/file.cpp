@@ -8,12 +8,12 @@
 #include <protozero/pbf_reader.hpp>
 #include <set>
 
+#include "base/support/error.hpp"
+#include "base/support/input_file.hpp"
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/indices.hpp"
-#include "support/error.hpp"
-#include "support/input_file.hpp"
-#include "support/integers.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

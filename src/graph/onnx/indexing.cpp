@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/support/integers.hpp"
 #include "graph/onnx/operator.hpp"
-#include "support/integers.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

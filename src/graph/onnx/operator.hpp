@@ -1,10 +1,10 @@
 // One node of a model, as the rule that turns it into expressions sees it.
 #pragma once
 
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
 #include "graph/graph.hpp"
 #include "graph/onnx/file.hpp"
-#include "support/error.hpp"
-#include "types/dtype.hpp"
 
 namespace bitlathe::graph::onnx {
 

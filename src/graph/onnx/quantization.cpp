@@ -1,6 +1,6 @@
 // Quantized weights become views of their codes, so that they stay packed until a kernel needs them.
+#include "base/support/integers.hpp"
 #include "graph/onnx/operator.hpp"
-#include "support/integers.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

@@ -1,8 +1,8 @@
 // Reductions, and the normalizations that are made of them.
 #include <algorithm>
 
+#include "base/types/array_view.hpp"
 #include "graph/onnx/operator.hpp"
-#include "types/array_view.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/types/array_view.hpp"
 #include "graph/onnx/operator.hpp"
-#include "types/array_view.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

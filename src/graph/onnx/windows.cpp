@@ -1,8 +1,8 @@
 // Convolution and pooling, over any number of axes after the batch and the channels.
 #include <algorithm>
 
+#include "base/support/integers.hpp"
 #include "graph/onnx/operator.hpp"
-#include "support/integers.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {

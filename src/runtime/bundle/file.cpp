@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "runtime/cpu/thread_pool.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "support/integers.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/support/integers.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::bundle {
 namespace {

@@ -16,8 +16,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/support/input_file.hpp"
 #include "runtime/bundle/keys.hpp"
-#include "support/input_file.hpp"
 
 namespace bitlathe::bundle {
 

@@ -6,10 +6,10 @@
 #include <iterator>
 #include <sstream>
 
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "support/source.hpp"
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/support/source.hpp"
 
 namespace bitlathe::bundle {
 namespace {

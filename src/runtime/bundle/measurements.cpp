@@ -8,11 +8,11 @@
 #include <memory>
 #include <sstream>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/support/source.hpp"
 #include "runtime/bundle/keys.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "support/source.hpp"
 
 namespace bitlathe::bundle {
 namespace {

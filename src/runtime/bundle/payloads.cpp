@@ -4,10 +4,10 @@
 #include <array>
 #include <sstream>
 
+#include "base/support/error.hpp"
+#include "base/support/shared_library.hpp"
 #include "bitlathe/probe.h"
-#include "hardware/hardware.hpp"
-#include "support/error.hpp"
-#include "support/shared_library.hpp"
+#include "runtime/hardware/hardware.hpp"
 
 namespace bitlathe::bundle {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
 #include "runtime/bundle/payloads.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::bundle {
 namespace {

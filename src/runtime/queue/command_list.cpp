@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "support/error.hpp"
-#include "types/array_view.hpp"
-#include "types/dtype.hpp"
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 
 namespace bitlathe::queue {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <list>
 
+#include "base/support/fork.hpp"
 #include "bitlathe/commands.hpp"
 #include "runtime/queue/script.hpp"
-#include "support/fork.hpp"
 
 namespace bitlathe::queue {
 

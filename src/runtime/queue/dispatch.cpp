@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "types/array_view.hpp"
+#include "base/types/array_view.hpp"
 
 namespace bitlathe::queue {
 namespace {

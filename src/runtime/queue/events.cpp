@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "base/support/error.hpp"
 #include "runtime/queue/command_list.hpp"
 #include "runtime/queue/scheduler.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe {
 namespace {

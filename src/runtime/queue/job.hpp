@@ -4,8 +4,8 @@
 #include <atomic>
 #include <exception>
 
+#include "base/support/fork.hpp"
 #include "runtime/queue/script.hpp"
-#include "support/fork.hpp"
 
 namespace bitlathe::queue {
 

@@ -1,7 +1,7 @@
 #include "runtime/queue/recording.hpp"
 
+#include "base/support/error.hpp"
 #include "runtime/queue/command_list.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::queue {
 namespace {

@@ -11,11 +11,11 @@
 #include <ranges>
 #include <thread>
 
-#include "runtime/cpu/thread_pool.hpp"
+#include "base/support/cancellation.hpp"
+#include "base/support/error.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/numa.hpp"
 #include "runtime/timeline.hpp"
-#include "support/cancellation.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::queue {
 namespace {

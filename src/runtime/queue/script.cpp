@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/cpu/thread_pool.hpp"
+#include "base/support/text.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/queue/recording.hpp"
-#include "support/text.hpp"
 
 namespace bitlathe::queue {
 namespace {

@@ -8,11 +8,11 @@
 #include <cerrno>
 #include <system_error>
 
-#include "runtime/cpu/thread_pool.hpp"
+#include "base/support/error.hpp"
+#include "base/support/files.hpp"
+#include "base/support/integers.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/numa.hpp"
-#include "support/error.hpp"
-#include "support/files.hpp"
-#include "support/integers.hpp"
 
 namespace bitlathe::tiers {
 namespace {

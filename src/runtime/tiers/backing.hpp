@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "base/support/files.hpp"
 #include "bitlathe/weight.hpp"
 #include "runtime/engine.hpp"
-#include "support/files.hpp"
 
 namespace bitlathe::tiers {
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
 #include "runtime/tiers/store.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::tiers {
 namespace {

@@ -13,8 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/support/fork.hpp"
 #include "runtime/tiers/backing.hpp"
-#include "support/fork.hpp"
 
 namespace bitlathe::tiers {
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
 #include "runtime/numa.hpp"
 #include "runtime/tiers/store.hpp"
 #include "runtime/timeline.hpp"
-#include "support/environment.hpp"
-#include "support/error.hpp"
 
 namespace bitlathe::tiers {
 

@@ -8,8 +8,8 @@
 
 #include <thread>
 
-#include "support/files.hpp"
-#include "support/text.hpp"
+#include "base/support/files.hpp"
+#include "base/support/text.hpp"
 
 namespace bitlathe {
 namespace {

@@ -5,9 +5,9 @@
 #include <latch>
 #include <random>
 
-#include "runtime/cpu/thread_pool.hpp"
+#include "base/support/error.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/queue/command_list.hpp"
-#include "support/error.hpp"
 #include "threaded_engine.hpp"
 
 namespace bitlathe::queue {

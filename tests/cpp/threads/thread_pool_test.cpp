@@ -1,4 +1,4 @@
-#include "runtime/cpu/thread_pool.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,113 @@
+"""A tile of a product's sums in registers, and their way out: through shared memory, so that threads get whole runs.
+
+result(b, i, run) does a run's loads and gives a function of a lane and its sum. store(b, i, run, values) writes a run.
+"""
+
+import bitlathe.kernels.tiles.gemm as gemm
+import bitlathe.lang as T
+from bitlathe.kernels.graph.functions import split, within
+from bitlathe.kernels.instructions.hopper import (
+    arrive_expecting,
+    init_barrier,
+    publish_barriers,
+    send_pair,
+    wait_for_phase,
+)
+from bitlathe.kernels.tiles.primitives import rolled, unrolled
+from bitlathe.kernels.tiles.storage import Fragment, Spread, product
+
+REGISTERS = 255
+PADDING = 8  # floats after each row, which puts the rows of an `mma` in different banks
+TOGETHER = 8  # runs whose loads a thread has under way
+
+
+def fragment(shape, axes, value):
+    spread = Spread(shape, axes)
+    tile = Fragment(T.local(product(spread.counts), value.dtype), spread)
+    for i in unrolled(len(tile.cells)):
+        tile.cells[i] = value
+    return tile
+
+
+class Sums:
+    """`span` is the swizzle of the right operand."""
+
+    def __init__(self, sizes, dtype, span, k_is_last):
+        (m, n, _), threads, self.k_is_last = sizes, T.block_size(), k_is_last
+        self.method, axes, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, (threads, REGISTERS), False)
+        plain = [(threads // 16, 16), (16 * m // threads, 0)], [(16, 1), (n // 16, 0)]
+        self.tile, self.is_async = fragment((m, n), axes or plain, T.float32(0)), self.method == "wgmma"
+
+    def start(self, left, right):
+        gemm.multiply(self.method, left, right, self.tile, self.k_is_last, True, REGISTERS)
+
+    def wait(self):
+        if self.is_async:
+            gemm.finish(self.tile)
+
+
+class Ending:
+    """Where `ranks` blocks split the depth, each gets all parts of some rows, and adds them in order."""
+
+    def __init__(self, shape, extents, width, ranks):
+        self.extents, self.width, self.ranks = extents, width, ranks
+        self.rows, self.runs = shape[0] // ranks, shape[1] // width
+        self.shape = (ranks, self.rows, shape[1] + PADDING)
+        self.size = 4 * product(self.shape)
+        self.count = T.cdiv(self.rows * self.runs, T.block_size())
+        self.together = min(self.count, TOGETHER)
+        self.landed = T.shared(1, T.uint64) if ranks > 1 else None
+        if ranks > 1:
+            if T.thread_index() == 0:
+                init_barrier(self.landed[0], T.int32(1))
+                arrive_expecting(self.landed[0], T.int32(4 * product(shape)))
+                publish_barriers()
+            T.cluster_arrive(relaxed=True)
+
+    def load(self, result, corner, rank, first=0):
+        """For each of the next runs: whether it is there, its places in the box and the result, and its loads."""
+
+        def one(number):
+            (row, run), b, (top, left) = split(number, self.runs), corner[0], corner[1:]
+            has_row, i = within(top + rank * self.rows + row, self.extents[0])
+            has_run, j = within(split(left, self.width)[0] + run, self.extents[1] // self.width)
+            is_idle = self.rows * self.runs < T.block_size() and row >= self.rows
+            return has_row & has_run & (not is_idle), (0 if is_idle else row, run), (b, i, j), result(b, i, j)
+
+        return [one(T.thread_index() + (first + i) * T.block_size()) for i in range(self.together)]
+
+    def exchange(self, sums, memory, rank):
+        box, width = T.view(memory[0], self.shape, T.float32), min(sums.spread.run & -sums.spread.run, 4)
+
+        def leave(own, index):
+            T.store(box[0, index[0], index[1]], sums.load(own, index, width))
+
+        def send(own, index):
+            (owner, row), pair = split(index[0], self.rows), sums.load(own, index, 2)
+            send_pair(T.peer(self.landed, owner)[0], T.peer(box, owner)[rank, row, index[1]], pair[0], pair[1])
+
+        if self.ranks == 1:
+            T.barrier()  # the operands were there
+            sums.spread.each_once(leave, width)
+            T.barrier()
+        else:
+            T.cluster_wait()
+            sums.spread.each_once(send, 2)
+            wait_for_phase(self.landed[0], T.int32(0))
+        return box
+
+    def write(self, box, loaded, store):
+        for has, (row, run), at, finish in loaded:
+            parts = [T.load(box[rank, row, run * self.width], T.float32[self.width]) for rank in range(self.ranks)]
+            values = [finish(lane, total) for lane, total in enumerate(sum(parts[1:], parts[0]))]
+            if has:
+                store(*at, values)
+
+    def finish(self, sums, memory, corner, rank, loaded, result, store):
+        """`loaded` is what `load` gave, or None."""
+        loaded = self.load(result, corner, rank) if loaded is None else loaded
+        box = self.exchange(sums.tile, memory, rank)
+        self.write(box, loaded, store)
+        if self.count > self.together:
+            for first in rolled(self.together, self.count, self.together):
+                self.write(box, self.load(result, corner, rank, first), store)

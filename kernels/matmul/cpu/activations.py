@@ -1,0 +1,109 @@
+"""x in the form that the CPU's matmuls read, and y back into the caller's type.
+
+x is cut into steps of 16 or 32 columns, in the packed order, each with its notes. A group's tokens take turns.
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import round_to_float16
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, IN_HALVES, LANES, NOTES, SCALE, START, SUM, WORDS, fold
+from bitlathe.kernels.quant.scale_blocks import widen
+
+TOKENS_PER_BLOCK, STEPS_PER_BLOCK = 4, 256
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float32's low bits
+
+
+def read_vector(x, columns, token, first, in_order):
+    values = T.local(LANES, T.float32)
+    if in_order and first + LANES <= x.shape[1]:
+        T.store(values[0], widen(T.load(x[token, first], x.dtype[LANES])))
+    else:
+        for i in range(LANES):
+            values[i] = x[token, columns[first + i]] if columns[first + i] >= 0 else 0
+    return T.load(values[0], FLOATS)
+
+
+def fold_lanes(vector, combine):
+    """Going through memory is how to ask the C++ compiler for a vector's halves."""
+    half = len(vector) // 2
+    if half == 0:
+        return vector
+    lanes = T.local(len(vector), vector.dtype)
+    T.store(lanes[0], vector)
+    return fold_lanes(combine(T.load(lanes[0], vector.dtype[half]), T.load(lanes[half], vector.dtype[half])), combine)
+
+
+def add(a, b):
+    return a + b
+
+
+def total(vectors):
+    return fold_lanes(fold(vectors, add), add)
+
+
+def round_to_levels(vectors):
+    # Magnitudes are compared as integers, where NaN is the greatest: it reaches the scale, and so the whole row.
+    magnitudes = fold([T.bitcast(values, WORDS) & 0x7FFFFFFF for values in vectors], max)
+    scale = T.bitcast(fold_lanes(magnitudes, max), T.float32) / 127
+    shifted = [values / (scale if scale > 0 else 1) + ROUNDER for values in vectors]
+    return scale, [min(max(T.bitcast(value, WORDS) - T.bitcast(ROUNDER, T.int32), -127), 127) for value in shifted]
+
+
+def start_of(levels, whole, centre):
+    if not IN_HALVES:
+        return -centre * whole
+    lower = total([own & WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)]) for own in levels])
+    return -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
+
+
+def narrowed(values, dtype):
+    if dtype != T.bfloat16:
+        return round_to_float16(values) if dtype == T.float16 else dtype[LANES](values)
+    bits = T.bitcast(values, T.uint32[LANES])
+    is_nan = T.bitcast(0x7F800000 - T.bitcast(bits & 0x7FFFFFFF, WORDS) >> 31, T.uint32[LANES])
+    return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
+
+
+def prepare_step(vectors, prepared, notes, number, centre):
+    if prepared.dtype == T.int8:
+        scale, vectors = round_to_levels(vectors)
+        whole = total(vectors)
+        notes[NOTES * number + SCALE], notes[NOTES * number + SUM] = scale, scale * T.float32(whole)
+        T.store(notes[NOTES * number + START], start_of(vectors, whole, centre))
+    elif len(notes) > 0:
+        notes[NOTES * number + SUM] = total(vectors)
+    for i, values in enumerate(vectors):
+        T.store(prepared[(number * len(vectors) + i) * LANES], narrowed(values, prepared.dtype))
+
+
+@bl.kernel
+def prepare(
+    x: T.Tensor[T.any, 2],
+    columns: T.Dense[T.int32, 1],
+    prepared: T.Dense[T.any, 2],
+    notes: T.Dense[T.float32, 2],
+    first_token: T.int64,
+    reordered: T.bool,
+    centre: T.int32,
+    step: T.const,
+):
+    """`prepared` and `notes` have a row for each group. x's tokens go there from `first_token` on."""
+    steps, group_size = len(columns) // step, prepared.shape[1] // len(columns)
+    with T.grid(T.cdiv(len(x), TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
+        first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and not reordered
+        for token in range(first, min(first + TOKENS_PER_BLOCK, len(x))):
+            group, member = (first_token + token) // group_size, (first_token + token) % group_size
+            for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
+                vectors = [read_vector(x, columns, token, i * step + at, in_order) for at in range(0, step, LANES)]
+                prepare_step(vectors, prepared[group], notes[group], i * group_size + member, centre)
+
+
+@bl.kernel
+def narrow(sums: T.Dense[T.float32, 2], y: T.Tensor[T.any, 2]):
+    with T.grid(y.shape[0]) as token:
+        n = y.shape[1]
+        in_vectors = n // LANES * LANES if y.strides[1] == 1 else 0
+        for row in range(0, in_vectors, LANES):
+            T.store(y[token, row], narrowed(T.load(sums[token, row], FLOATS), y.dtype))
+        for row in range(in_vectors, n):
+            y[token, row] = sums[token, row]

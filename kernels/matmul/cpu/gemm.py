@@ -1,0 +1,202 @@
+"""y = x @ w.T on a CPU for many tokens: the panels of a packed weight."""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.amx import pair_order, round_to_pairs
+from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
+from bitlathe.kernels.matmul.cpu.amx import ByteTiles, FloatTiles
+from bitlathe.kernels.matmul.cpu.blocks import (
+    FLOAT_COLUMNS,
+    FLOAT_VECTORS,
+    HAS_FEW_REGISTERS,
+    TOKENS,
+    Blocks,
+    add_outer,
+    multiply_floats,
+    read_sums,
+    uses_tiles,
+    write_sums,
+)
+from bitlathe.kernels.matmul.cpu.vectors import (
+    FLOATS,
+    LANES,
+    NOTES,
+    SCALE,
+    SUM,
+    WORDS,
+    add_dot,
+    digits_of,
+    first_sums,
+    total_of,
+)
+from bitlathe.kernels.matmul.cpu.weights import INTEGER, SHORT, WIDTHS, Cursor, Rows, Tables, Weight
+
+
+class Lookahead:
+    """While one panel is multiplied, each step fetches a few lines of the next."""
+
+    def __init__(self, panel, first_vector, first_column):
+        weight, bits = panel.weight, T.int64(panel.bits)
+        tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
+        self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
+        self.last = self.first + panel.columns // 2 * bits - 32
+        place, _ = Cursor(weight, first_column, panel.tables.step).start
+        for tile in tiles:
+            for byte in range(0, max(panel.columns // weight.span, 1) * weight.record_size, 64):
+                prefetch(weight.records[tile, place + byte])
+
+    def fetch(self, turn):
+        for row in self.rows:
+            for line in (0, 16):
+                prefetch(row[min(self.first + 32 * turn, self.last) + line])
+
+
+class Levels:
+    """A panel of bytes, for an int8 x. Each step's integer sums are scaled on their own."""
+
+    def __init__(self, weight, bits, decoder, form):
+        self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
+        self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
+        self.is_signed = uses_tiles(form.tokens)  # tiles take the centre off the levels, not off the sums
+        self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
+        self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
+
+    def unpack(self, v, rows, first_column, columns, bits, looks_up):
+        lift = (128 - T.int32(self.weight.centre)) * 0x01010101
+        for k in range(columns // 32):
+            codes = rows.codes(bits, first_column // 32 + k)[0]
+            for unit in T.unroll(8):
+                for i, digit in enumerate(digits_of(codes.levels(unit, looks_up), self.digits)):
+                    self.units[8 * k + unit, v, i] = (digit + lift ^ -0x7F7F7F80) if self.is_signed else digit
+
+    def fill(self, first_vector, first_column, columns):
+        for v in range(self.vectors):
+            rows = Rows(self.weight, first_vector + v, 1)
+            self.tables.read(v, rows, first_column, columns // self.step)
+            for decoder in (INTEGER, SHORT):
+                for bits in WIDTHS[decoder]:
+                    if self.decoder == decoder and self.bits == bits:
+                        self.unpack(v, rows, first_column, columns, bits, decoder == SHORT)
+
+    def add_step(self, sums, x, notes, i, number):
+        """Step `i` of the panel, and step `number` of x."""
+        own_notes = [NOTES * (TOKENS * number + token) for token in range(TOKENS)]
+        dots = [[first_sums(notes, first, self.digits) for _ in range(self.vectors)] for first in own_notes]
+        for unit in T.unroll(self.step // 4):
+            line = self.units[i * (self.step // 4) + unit]
+            levels = [[line[v, digit] for digit in range(self.digits)] for v in range(self.vectors)]
+            dots = [
+                [[add_dot(total, digit, quad) for total, digit in zip(a, b)] for a, b in zip(own, levels)]
+                for token, own in enumerate(dots)
+                for quad in [WORDS(T.load(x[(TOKENS * number + token) * self.step + 4 * unit], T.int32))]
+            ]
+        for token, first in enumerate(own_notes):
+            factor = FLOATS(notes[first + SCALE])
+            for v in T.unroll(self.vectors):
+                scale = self.tables.scales[v, i] * factor
+                sums[token, v] = multiply_add(total_of(dots[token][v]), scale, sums[token, v])
+
+    def lookahead(self, first_vector, first_column):
+        return Lookahead(self, first_vector, first_column)
+
+    def multiply(self, sums, x, notes, first_column, columns, ahead, group):
+        first, steps = first_column // self.step, columns // self.step
+        for i in range(steps):
+            if self.step == 32 or i % 2 == 0:
+                ahead.fetch((group * steps + i) // (32 // self.step))
+            self.add_step(sums, x, notes, i, first + i)
+        if self.weight.is_shifted != 0:
+            totals = read_sums(sums)
+            for i in range(steps):
+                x_sums = [notes[NOTES * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
+                totals = add_outer(totals, [self.tables.shifts[v, i] for v in range(self.vectors)], x_sums)
+            write_sums(sums, totals)
+
+
+def level_vectors(form):
+    return (2 if HAS_FEW_REGISTERS else 4) // form.digits
+
+
+class Floats:
+    """A panel of the weights' values, in float32, or in pairs of bfloat16."""
+
+    def __init__(self, weight, bits, decoder, sources, dtype):
+        self.weight, self.bits, self.decoder, self.sources = weight, bits, decoder, sources
+        self.in_pairs = dtype == T.bfloat16
+        self.vectors, self.columns = float_vectors(dtype), 512 if self.in_pairs else FLOAT_COLUMNS
+        self.values = T.local((self.columns * dtype.size // 4, self.vectors), WORDS if self.in_pairs else FLOATS)
+        self.tables = Tables(weight, self.columns // 16, 16, self.vectors, False)
+
+    def unpack(self, v, rows, first_column, columns, bits, decoder):
+        tables = self.tables
+        for k in range(columns // 32):
+            codes = rows.codes(bits, first_column // 32 + k)[0]
+            for half in T.unroll(2):
+                zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
+                shift = tables.shifts[v, 2 * k + half]
+                for at in T.unroll(16 * half, 16 * half + 16, 2):
+                    even, odd = [multiply_add(codes.decoded(at + i, decoder) - zero, scale, shift) for i in range(2)]
+                    if self.in_pairs:
+                        self.values[16 * k + at // 2, v] = round_to_pairs(even, odd, pair_order())
+                    else:
+                        self.values[32 * k + at, v], self.values[32 * k + at + 1, v] = even, odd
+
+    def fill(self, first_vector, first_column, columns):
+        for v in range(self.vectors):
+            rows = Rows(self.weight, first_vector + v, 1)
+            self.tables.read(v, rows, first_column, columns // 16)
+            for decoder, widths in enumerate(WIDTHS):
+                for bits in widths:
+                    if self.decoder == decoder and self.bits == bits:
+                        self.unpack(v, rows, first_column, columns, bits, decoder)
+        if not self.in_pairs:
+            self.clear_padding(first_column, columns)
+
+    def clear_padding(self, first_column, columns):
+        """It ends a step, and what it decodes to may be beyond float32. Such a weight is never put in pairs."""
+        for last in range(15, columns, 16):
+            column = last
+            while column > last - 16 and self.sources[first_column + column] < 0:
+                for v in T.unroll(self.vectors):
+                    self.values[column, v] = 0
+                column -= 1
+
+    def lookahead(self, first_vector, first_column):
+        return Lookahead(self, first_vector, first_column)
+
+    def multiply(self, sums, x, _, first_column, columns, ahead, group):
+        multiply_floats(self.values, sums, x, first_column, columns, ahead, group)
+
+
+def float_vectors(dtype):
+    return 2 if dtype == T.bfloat16 else FLOAT_VECTORS
+
+
+@bl.kernel
+def panels(
+    x: T.Dense[T.any, 2],
+    notes: T.Dense[T.float32, 2],
+    packed: T.Dense[T.uint32, 2],
+    records: T.Dense[T.uint8, 2],
+    kinds: T.Dense[T.int32, 2],
+    global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
+    byte_table: T.Dense[T.uint8, 1],
+    numbers: T.Dense[T.float64, 1],
+    bias: T.Dense[T.float32, 1],
+    y: T.Dense[T.float32, 2],
+    processors: T.int64,
+    sources: T.Dense[T.int32, 1],
+    bits: T.int32,
+    decoder: T.int32,
+    form: T.const,
+):
+    in_bytes = x.dtype == T.int8
+    blocks = Blocks(y, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
+    with blocks.grid() as (token_block, row_block):
+        weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
+        panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
+        multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
+        blocks.run((token_block, row_block), panel, multiplier, x, notes, bias, len(sources))
+        if uses_tiles(form.tokens):
+            multiplier.tiles.release()

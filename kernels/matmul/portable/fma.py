@@ -1,0 +1,139 @@
+"""y = x @ w.T in float32, for a device of which little is known: no warps, no tensor cores, no 16-bit arithmetic.
+
+Weights lie as on a CPU. A thread has a vector of rows, and `parts` threads share those rows' K, tile by tile. Each sum
+is added up in an order that depends on the weight and the device alone.
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.math import larger
+from bitlathe.kernels.instructions.ptx import multiply_add
+from bitlathe.kernels.matmul.portable.split_k import across_parts, zeros
+from bitlathe.kernels.quant.dequantize import decoded
+from bitlathe.kernels.quant.packing import Tile
+from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES
+from bitlathe.kernels.quant.scales import read_entry
+from bitlathe.kernels.tiles.primitives import rolled
+
+LANES = min(T.target.vector_size // 4, 16)
+Floats, Words = T.float32[LANES], T.uint32[LANES]
+THREADS = 128
+
+
+@bl.kernel
+def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.float32, 2], limit: T.const):
+    """Copies x into the order of the packed columns. With a `limit`, a token is rounded to so many steps each way."""
+    share = len(columns) if limit else THREADS
+    with T.grid(len(x), T.cdiv(len(columns), share), threads=THREADS) as (token, part):
+
+        def read(first):
+            places = T.read(columns[first], (THREADS,), fill=-1)
+            return T.cast(T.gather(x[token], places), T.float32)
+
+        step = 0.0
+        if limit:
+            sizes = T.zeros(THREADS, T.float32)
+            for first in range(0, len(columns), THREADS):
+                sizes = T.map(larger, abs(read(first)), sizes)
+            step = T.max(sizes) / limit
+        for first in range(part * share, (part + 1) * share, THREADS):
+            values = read(first)
+            T.copy(T.where(step == 0, 0.0, T.round(values / step) * step) if limit else values, staged[token, first])
+
+
+def integers(words, place, bits, bias):
+    """With all bits of the exponent set, one mask leaves a level and the exponent that makes its lowest bit worth 1."""
+    mask, exponent = ((1 << bits) - 1) << place, 127 + 23 - place
+    raised = T.bitcast((words | 0xFF << 23) & (mask | exponent << 23), Floats)
+    return raised - ((1 << 23 - place) + bias)
+
+
+class Rows:
+    """A thread's vector of rows, from lane `first` of a tile of rows on."""
+
+    def __init__(self, words, records, values, first, scheme):
+        self.words, self.records, self.values, self.first, self.scheme = words, records, values, first, scheme
+        self.tile = Tile(scheme.bits)
+
+    def entry(self, column, start, kind, dtypes, otherwise):
+        record = column // self.scheme.span * self.scheme.record_size
+        return read_entry(self.records, record + start, kind, self.first, dtypes, otherwise, LANES)
+
+    def load(self, k_tile, plane, word):
+        return T.load(self.words[k_tile * self.tile.words + plane.address(word, self.first)], Words)
+
+    def weights(self, k_tile, unit, loaded):
+        """Those of the unit's four columns, before zeros and scales. `loaded` may have a single plane's words."""
+        planes, bits = self.tile.planes, self.tile.bits
+        if loaded:
+            word, bit = planes[0].position(unit)
+            halves = loaded[word], loaded[word] >> 16
+            return [integers(half, place + bit, bits, self.scheme.bias) for half in halves for place in (0, 8)]
+        fields = [
+            self.load(k_tile, plane, word) >> T.uint32(bit) for plane in planes for word, bit in [plane.position(unit)]
+        ]
+        if bits == 16:
+            pairs = [(fields[0] >> 8 * byte & 255) | (fields[1] >> 8 * byte & 255) << 8 for byte in range(4)]
+            return [decoded(pair, self.values, self.scheme) for pair in pairs]
+        word = fields[0] if len(planes) == 1 else sum([(own & p.mask) << p.low for own, p in zip(fields, planes)])
+        if self.scheme.decoder != "integer":
+            return [decoded(word >> 8 * byte & (1 << bits) - 1, self.values, self.scheme) for byte in range(4)]
+        return [integers(half, place, bits, self.scheme.bias) for half in (word, word >> 16) for place in (0, 8)]
+
+    def add_group(self, k_tile, units, xs, factor, sums):
+        """`units` are some of a tile's that have one record."""
+        scheme, start = self.scheme, k_tile * self.tile.columns
+        first, totals = start + 4 * units[0], zeros(len(xs), Floats)
+        zero = self.entry(first, scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
+        # Drivers take long to compile the rest, those for CPUs most of all.
+        is_short = scheme.decoder in ("integer", "wide") and (len(xs) == 1 or not T.target.has("on_cpu"))
+        plane, is_plain = self.tile.planes[0], is_short and len(self.tile.planes) == 1
+        loaded = [self.load(k_tile, plane, word) for word in range(plane.words)] if is_plain else []
+        for unit in (T.unroll if is_short else rolled)(*units):
+            fours = [T.load(x[start + 4 * unit], T.float32[4]) for x in xs]
+            for byte, plain in enumerate(self.weights(k_tile, unit, loaded)):
+                weights = plain - zero if scheme.zeros >= 0 else plain
+                for i, four in enumerate(fours):
+                    totals[i] = multiply_add(weights, Floats(four[byte]), totals[i])
+        scale = self.entry(first, 0, scheme.scales, FLOAT_TYPES, 1) * factor
+        offset = self.entry(first, scheme.offsets_start, scheme.offsets, FLOAT_TYPES, 0)
+        for i, x in enumerate(xs):
+            sums[i] += totals[i] * scale
+            if scheme.offsets >= 0:
+                sums[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
+
+
+@bl.kernel
+def multiply(
+    x: T.Dense[T.float32, 2],
+    packed: T.Dense[T.uint32, 2],
+    records: T.Dense[T.uint8, 2],
+    global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
+    y: T.Dense[T.float32, 2],
+    scheme: T.const,
+    tokens: T.const,
+    parts: T.const,
+):
+    """`y` has whole tiles of rows."""
+    tile = Tile(scheme.bits)
+    across, token_blocks, group = (
+        tile.rows // LANES,
+        T.int32(T.cdiv(len(x), tokens)),
+        min(scheme.span, tile.columns) // 4,
+    )
+    with T.grid(len(packed) * token_blocks, threads=across * parts) as block:
+        row_tile, first_token = block // token_blocks, block % token_blocks * tokens
+        part, first = T.thread_index() // across, T.thread_index() % across * LANES
+        rows = Rows(packed[row_tile], records[row_tile], values, first, scheme)
+        xs = [x[min(first_token + i, len(x) - 1)] for i in range(tokens)]
+        first_row = row_tile * tile.rows + first
+        factor = T.load(global_scales[first_row], Floats) if scheme.has_global else 1
+        sums = zeros(tokens, Floats)
+        for k_tile in rolled(part, T.int32(x.shape[1]) // tile.columns, parts):
+            for unit in T.unroll(0, tile.units, group):
+                rows.add_group(k_tile, (unit, unit + group), xs, factor, sums)
+        across_parts(sums, Floats, parts)
+        for i in T.unroll(tokens):
+            if part == 0 and first_token + i < len(y):
+                T.store(y[first_token + i, first_row], sums[i])

@@ -1,0 +1,126 @@
+"""The matmul of a mixture of experts: those of matmul/cuda/cp_async.py and matmul/cuda/tma.py, on shares of moe/cuda_routing.py's pairs.
+
+Given `ids`, each pair is a share of its own and x is as the caller has it. That spares few pairs the sorting.
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import wait_for_predecessor
+from bitlathe.kernels.matmul.cuda.cp_async import Activations, Weights, accumulate
+from bitlathe.kernels.matmul.cuda.epilogue import Output
+from bitlathe.kernels.matmul.cuda.tma import count_blocks, grid_of, run_block, steps_of
+from bitlathe.kernels.moe.cuda_routing import expert_of
+from bitlathe.kernels.quant.decode import decoder_for
+
+
+class Share:
+    """Rows `first` to `end` of x, for one expert. It stands in for epilogue.Onward."""
+
+    def __init__(self, routes, number, is_stored):
+        self.order, self.number = routes.order, number
+        if routes.ids is None:
+            expert, self.first, end, _ = T.load(routes.shares[number + 1, 0], T.int32[4])
+        else:
+            expert = expert_of(routes.ids, number, T.uint32(routes.ids.shape[1]), routes.experts)
+            self.first = T.int32(number // routes.copies)
+            end = self.first + 1
+        self.end, self.expert = end if is_stored else 0, min(expert, routes.experts - 1)
+        self.first_tile, self.poison = self.expert * routes.expert_tiles, 0.0 if expert < routes.experts else T.nan
+
+    def holds(self, token, _):
+        return self.first <= token < self.end
+
+    def row_of(self, token):
+        return self.number if self.order is None else self.order[min(token, T.int32(len(self.order)) - 1)]
+
+    def bias_in(self, bias):
+        return bias[self.expert]
+
+
+class Routes:
+    def __init__(self, x, packed, ids, order, shares, y, plan):
+        self.ids, self.order, self.shares = ids, order, shares
+        self.expert_tiles, self.block_tiles = T.int32(T.cdiv(y.shape[1], 16)), plan.warps_n * plan.row_tiles
+        self.experts, self.copies = T.int32(len(packed) // self.expert_tiles), T.uint32(len(y) // len(x))
+        self.row_blocks = T.cdiv(self.expert_tiles, self.block_tiles)
+        self.most_jobs = (len(shares) - 1 if ids is None else len(y)) * self.row_blocks
+
+    def count_jobs(self):
+        return T.uint32(self.shares[0, 0] * self.row_blocks if self.ids is None else self.most_jobs)
+
+    def job(self, number, is_stored):
+        """Its first row tile and its share."""
+        share = Share(self, number // T.uint32(self.row_blocks), is_stored)
+        return share.first_tile + T.int32(number % T.uint32(self.row_blocks)) * self.block_tiles, share
+
+
+class RoutedJobs:
+    """As tma_ring.Jobs, but only `begin` and `end` are known before the previous kernel is done."""
+
+    def __init__(self, routes, m, steps, blocks, block, plan):
+        self.routes, self.split, self.are_fixed = routes, plan.split, False
+        self.first, self.stride, self.rank = T.uint32(block // plan.split), T.uint32(blocks), block % plan.split
+        self.latest = T.int32(max(m - plan.tokens, 0))
+        self.begin, self.end = [T.int32(steps) * part // plan.split for part in (self.rank, self.rank + 1)]
+
+    def count(self):
+        rest = self.routes.count_jobs() + self.stride - 1 - self.first
+        return 1 if self.split > 1 else T.int32(rest // self.stride)
+
+    def corner(self, turn):
+        job, most = self.first + T.uint32(turn) * self.stride, T.uint32(self.routes.most_jobs)
+        first_tile, share = self.routes.job(min(job, most - 1), job < most)
+        return first_tile, min(share.first, self.latest), share
+
+
+@bl.kernel
+def routed_ring(
+    x: T.Dense[T.any, 2],
+    packed: T.Dense[T.uint32, 2],
+    records: T.Dense[T.uint8, 2],
+    global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
+    ids: T.Tensor[T.any, 2],
+    order: T.Dense[T.int32, 1],
+    shares: T.Dense[T.int32, 2],
+    bias: T.Tensor[T.any, 2],
+    y: T.Tensor[T.any, 2],
+    boost: T.float32,
+    processors: T.int64,
+    scheme: T.const,
+    plan: T.const,
+):
+    routes = Routes(x, packed, ids, order, shares, y, plan)
+    assert routes.most_jobs < 2**28 and (plan.split == 1 or ids is not None)
+    blocks = count_blocks(routes.most_jobs, processors, plan)
+    with grid_of(blocks, plan) as block:
+        jobs = RoutedJobs(routes, len(x), steps_of(packed, scheme, plan), blocks, block, plan)
+        run_block(jobs, x, packed, records, global_scales, values, None, bias, y, boost, scheme, plan)
+
+
+@bl.kernel
+def routed(
+    x: T.Dense[T.any, 2],
+    packed: T.Dense[T.uint32, 2],
+    records: T.Dense[T.uint8, 2],
+    global_scales: T.Dense[T.float32, 1],
+    values: T.Dense[T.float32, 1],
+    ids: T.Tensor[T.any, 2],
+    order: T.Dense[T.int32, 1],
+    shares: T.Dense[T.int32, 2],
+    bias: T.Tensor[T.any, 2],
+    y: T.Tensor[T.any, 2],
+    scheme: T.const,
+    plan: T.const,
+):
+    routes = Routes(x, packed, ids, order, shares, y, plan)
+    with T.grid(routes.most_jobs, threads=32 * plan.warps_n, resident=1) as block:
+        wait_for_predecessor()
+        if T.uint32(block) < routes.count_jobs():
+            block_tile, share = routes.job(T.uint32(block), True)
+            first_tile = block_tile + T.thread_index() // 32 * plan.row_tiles
+            weights = Weights(packed, records, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
+            activations = Activations(x, plan, share.first, 0)
+            sums = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
+            output = Output(y, bias, None, global_scales if scheme.late_global else None, share)
+            output.store(sums, first_tile, share.first)

@@ -1,0 +1,180 @@
+// A kernel's frame: its parameters, the checks made at launch, and the grid.
+#include <algorithm>
+
+#include "base/support/error.hpp"
+#include "base/types/dtype.hpp"
+#include "compiler/lang/elaborator.hpp"
+
+namespace bitlathe::lang {
+namespace {
+
+using ir::OpCode;
+
+Object object_of(const Constant& constant) {
+  if (const auto* dtype = std::get_if<DType>(&constant)) return {ir::Type{*dtype}};
+  return std::visit(
+      []<typename T>(const T& value) {
+        if constexpr (std::is_same_v<T, DType>)
+          return Object{};
+        else
+          return Object{value};
+      },
+      constant);
+}
+
+std::optional<Object> take(Constants& constants, const std::string& name) {
+  const auto entry = constants.extract(name);
+  return entry ? std::optional(object_of(entry.mapped())) : std::nullopt;
+}
+
+enum class Takes : std::uint8_t { constant, scalar, tensor };
+
+Takes kind_of(const Elaborator& e, const Function& function, std::size_t position) {
+  const Object& given = function.annotations[position];
+  if (given.is<ir::Type>() && given.get<ir::Type>()->lanes == 1) return Takes::scalar;
+  const auto* annotation = given.get<Annotation>();
+  if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Takes::constant;
+  if (annotation != nullptr && annotation->rank > 0) return Takes::tensor;
+  const Node& node = function.parameters()[position];
+  throw compile_error(
+      {function.file, node.offset},
+      text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
+           "T.const, but '{}' is marked {}",
+           node.text, e.describe(given)));
+}
+
+Object constant_argument(Elaborator& e, const Function& function, std::size_t position, Constants& unused) {
+  const std::string& name = function.parameters()[position].text;
+  if (std::optional<Object> given = take(unused, name)) return *given;
+  Scope& record = e.new_scope(Scope::Kind::instance, name);
+  for (auto next = unused.lower_bound(name + "."); next != unused.end() && next->first.starts_with(name + ".");) {
+    record.names[next->first.substr(name.size() + 1)] = object_of(next->second);
+    next = unused.erase(next);
+  }
+  if (!record.names.empty()) return {&record};
+  if (const std::optional<Object>& otherwise = function.defaults[position]) return *otherwise;
+  throw e.error("the constant '{}' has no default, so it must be given a value", name);
+}
+
+Object tensor_argument(Elaborator& e, ir::Parameter& parameter, const Annotation& annotation, Constants& unused) {
+  const std::string& name = parameter.name;
+  if (const auto given = unused.find(name); given != unused.end() && given->second == Constant{}) {
+    unused.erase(given);
+    parameter.kind = ir::Parameter::Kind::absent;
+    return {};
+  }
+  const std::optional<Object> dtype =
+      annotation.dtype ? Object{ir::Type{*annotation.dtype}} : take(unused, name + ".dtype");
+  if (!dtype) throw e.error("'{}' takes any dtype, so the constant {}.dtype must say which", name, name);
+  const bool dense = annotation.kind == Annotation::Kind::dense_tensor;
+  parameter.kind = dense ? ir::Parameter::Kind::dense_tensor : ir::Parameter::Kind::tensor;
+  parameter.dtype = e.expect<ir::Type>(*dtype, "a dtype").dtype;
+  parameter.rank = annotation.rank;
+  Tensor tensor{name, e.builder.fresh({parameter.dtype, 1, ir::Space::global}, name), {}, {}};
+  parameter.values = {tensor.pointer};
+  for (const auto& [word, numbers] : {std::pair("extent", &tensor.shape), {"stride", &tensor.strides}}) {
+    for (int axis = 0; axis < annotation.rank; ++axis) {
+      parameter.values.push_back(e.builder.fresh({DType::int64}, text("{}_{}{}", name, word, axis)));
+      numbers->push_back({parameter.values.back()});
+    }
+  }
+  if (dense) tensor.strides.back() = whole(1);
+  const Object aligned = take(unused, name + ".aligned").value_or(Object{true});
+  parameter.aligned = e.expect<bool>(aligned, "True or False") && e.target->family != Family::cpu;
+  return annotation.format ? e.unpacked(share(std::move(tensor)), annotation.format) : share(std::move(tensor));
+}
+
+}  // namespace
+
+void Elaborator::grid(const Node& node) {
+  const Scope* shape = evaluate(node[1]).scope();
+  if (shape == nullptr || shape->name != "T.grid") throw error("the only `with` in a kernel is `with T.grid(...)`");
+  if (in_grid() || builder.depth() != 1) throw error("a kernel has one grid, outside any run-time loop or branch");
+  kernel.threads = static_cast<int>(constant_integer(shape->names.at("threads")));
+  kernel.cluster = static_cast<int>(constant_integer(shape->names.at("cluster")));
+  kernel.resident = static_cast<int>(constant_integer(shape->names.at("resident")));
+  kernel.may_specialize = shape->names.at("specialize") == Object{true};
+  const Objects extents = items_of(shape->names.at("extents"));
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    kernel.setup.yields.push_back(coerce(axis < extents.size() ? extents[axis] : whole(1), {DType::int64}));
+  }
+  // Threads work out for themselves whatever they need of what the host computed.
+  for (const ir::Op& op : kernel.setup.ops) {
+    if (op.code == OpCode::assertion) continue;
+    if (!kernel.is_pure(op)) throw compile_error(op.where, "this can only run inside `with T.grid(...)`");
+    kernel.body.ops.push_back(op);
+  }
+  stage_ = Stage::in_grid;
+  builder.extend(kernel.body, [&] {
+    if (portion == Portion::launch) return;
+    Objects block;
+    for (std::int64_t axis = 0; axis < std::ssize(extents); ++axis) {
+      block.push_back({builder.emit({.code = OpCode::block_index, .number = axis}, {DType::int32})});
+    }
+    if (node[0].present())
+      assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));
+    if (const Flow flow = execute(node[2]); flow == Flow::broke || flow == Flow::continued)
+      throw error("this block has 'break' or 'continue' outside a loop");
+  });
+  stage_ = Stage::after_grid;
+}
+
+Object Elaborator::argument_for(const Function& function, std::size_t position, Constants& unused) {
+  const Node& node = function.parameters()[position];
+  const Visit visit(*this, node);
+  const Takes kind = kind_of(*this, function, position);
+  if (kind == Takes::constant) return constant_argument(*this, function, position, unused);
+  ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{node.text});
+  const Object& annotation = function.annotations[position];
+  if (kind != Takes::scalar) return tensor_argument(*this, parameter, *annotation.get<Annotation>(), unused);
+  parameter.dtype = annotation.get<ir::Type>()->dtype;
+  parameter.values = {builder.fresh({parameter.dtype}, node.text)};
+  return {parameter.values[0]};
+}
+
+std::vector<std::string> Elaborator::find_kernels(const Program& program, Scope& scope) {
+  run_program(program, scope);
+  std::vector<std::string> kernels;
+  for (const auto& [known, object] : scope.names) {
+    if (object.is<Function>() && object.get<Function>()->role == Function::Role::kernel) kernels.push_back(known);
+  }
+  if (kernels.empty()) throw value_error("{} has no function marked @bl.kernel", program.back()->name);
+  return kernels;
+}
+
+const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
+  Scope& scope = new_scope(Scope::Kind::module, "the program");
+  const std::vector<std::string> kernels = find_kernels(program, scope);
+  const std::string& file = program.back()->name;
+  if (name.empty() && kernels.size() > 1)
+    throw value_error("{} has several kernels ({}); say which", file, join(kernels, ", "));
+  const auto found = name.empty() ? kernels.begin() : std::ranges::find(kernels, name);
+  if (found == kernels.end()) throw value_error("{} has no kernel '{}'; it has {}", file, name, join(kernels, ", "));
+  return *scope.names[*found].get<Function>();
+}
+
+void Elaborator::compile(const Function& function, const Constants& constants) {
+  kernel.name = function.node->text;
+  kernel.warp_size = target->warp_size;
+  builder.where = {function.file, function.node->offset};
+  Constants unused = constants;
+  Objects values;
+  builder.extend(kernel.setup, [&] {
+    while (values.size() < function.parameters().size())
+      values.push_back(argument_for(function, values.size(), unused));
+  });
+  if (!unused.empty()) throw value_error("the kernel {} has no constant '{}'", kernel.name, unused.begin()->first);
+  builder.extend(kernel.setup, [&] { run(function, values); });
+  if (stage_ != Stage::after_grid) throw error("this kernel never reaches a `with T.grid(...)` block");
+}
+
+ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,
+                     Portion portion) {
+  ir::Kernel kernel;
+  Elaborator elaborator(kernel, target);
+  elaborator.portion = portion;
+  elaborator.compile(elaborator.find_kernel(program, name), constants);
+  return kernel;
+}
+
+}  // namespace bitlathe::lang

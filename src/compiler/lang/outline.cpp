@@ -1,0 +1,44 @@
+#include "compiler/lang/outline.hpp"
+
+#include "base/support/error.hpp"
+#include "compiler/lang/elaborator.hpp"
+
+namespace bitlathe::lang {
+
+Signature signature_of(const Program& program, std::string_view name, const Target& target) {
+  using Kind = Signature::Kind;
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target);
+  const Function& function = elaborator.find_kernel(program, name);
+  Signature signature{function.node->text};
+  for (std::size_t i = 0; i < function.parameters().size(); ++i) {
+    const std::string& parameter = function.parameters()[i].text;
+    const auto* annotation = function.annotations[i].get<Annotation>();
+    if (annotation == nullptr || (annotation->kind != Annotation::Kind::constant && annotation->rank <= 0)) {
+      signature.parameters.push_back({parameter, Kind::scalar});  // or a mistake, which compiling points out
+    } else if (annotation->kind == Annotation::Kind::constant) {
+      signature.constants.push_back(parameter);
+    } else {
+      signature.parameters.push_back({parameter, annotation->dtype ? Kind::tensor : Kind::any_tensor});
+    }
+  }
+  return signature;
+}
+
+std::vector<std::string> kernels_of(const Program& program, const Target& target) {
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target);
+  return elaborator.find_kernels(program, elaborator.new_scope(Scope::Kind::module, "the program"));
+}
+
+Layout layout_spelled(std::string_view expression) {
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target_named("cuda:sm_90"));
+  Scope& scope = elaborator.new_scope(Scope::Kind::module, "the layout");
+  elaborator.run_file(make_source("<layout>", text("import bitlathe as _bitlathe\nlayout = {}", expression), 0), scope);
+  const Object& value = scope.names.at("layout");
+  if (!value.is<Layout>()) throw type_error("only a layout can be drawn, not {}", elaborator.describe(value));
+  return *value.get<Layout>();
+}
+
+}  // namespace bitlathe::lang

@@ -1,0 +1,34 @@
+// What can be learnt from source text without compiling a kernel.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/layout/layout.hpp"
+#include "compiler/lang/lang.hpp"
+
+namespace bitlathe::lang {
+
+struct Signature {
+  enum class Kind : std::uint8_t { scalar, tensor, any_tensor };
+  struct Parameter {
+    std::string name;
+    Kind kind;
+  };
+
+  std::string name;
+  std::vector<Parameter> parameters = {};  // those that take an argument at launch
+  std::vector<std::string> constants = {};
+};
+
+// Of the kernel that `elaborate` would take.
+Signature signature_of(const Program& program, std::string_view name, const Target& target);
+
+std::vector<std::string> kernels_of(const Program& program, const Target& target);
+
+// The value of an expression in which `_bitlathe` is the package.
+Layout layout_spelled(std::string_view expression);
+
+}  // namespace bitlathe::lang

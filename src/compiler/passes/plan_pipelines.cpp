@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "base/support/environment.hpp"
+#include "base/support/text.hpp"
+#include "compiler/passes/passes.hpp"
+#include "compiler/passes/uses.hpp"
+
+namespace bitlathe::passes {
+namespace {
+
+using ir::Op;
+using ir::OpCode;
+using ir::Value;
+
+constexpr int warpgroup = 128;
+
+// Why a copy must wait for its own turn of the loop, if it must.
+std::string_view obstacle(const ir::Kernel& kernel, const Uses& uses, const Op& loop, const Op& copy) {
+  const Value source = copy.operands[ir::copy_source];
+  const Value target = copy.operands[ir::copy_target];
+  if (kernel.type(target).space != ir::Space::shared) return "its target is in registers";
+  if (kernel.tile(target).plain) return "its tile is marked swizzled=False, or is indexed outside T.parallel";
+  if (kernel.type(source).dtype != kernel.type(target).dtype || kernel.info(copy.operands[ir::copy_fill]).constant != 0)
+    return "it casts, or fills with other than 0";
+  if (kernel.info(copy.operands[ir::copy_chunk]).constant != 16 / kernel.type(source).size())
+    return "its rows may not be whole, aligned 16-byte chunks";
+  if (!uses.is_read_only(source)) return "the kernel also writes its source";
+  if (!uses.slice(copy, &loop)) return "where it starts depends on earlier turns";
+  for (const Op* user : uses.users(target)) {
+    const Op* step = uses.child_of(&loop, *user);
+    const auto writes = [&](const Op* op) {
+      return std::ranges::any_of(uses.touches(*op),
+                                 [&](const Touch& touch) { return touch.writes && touch.memory == target; });
+    };
+    const bool is_written =
+        user->code == OpCode::element ? std::ranges::any_of(uses.users(*user->result), writes) : writes(user);
+    if (user != &copy && (step == nullptr || step < &copy || is_written))
+      return "its tile is written elsewhere, or used outside the rest of the turn";
+  }
+  return {};
+}
+
+// A feeding warp pays where the others keep `wgmma` busy.
+bool may_have_feeders(const ir::Kernel& kernel) {
+  const auto waits = [&](const Op& op) {
+    return op.code == OpCode::call && kernel.callee(op).effect == ir::Effect::grid_dependency;
+  };
+  return kernel.may_specialize && has_wgmma(kernel) && kernel.cluster == 1 && kernel.threads <= 4 * warpgroup &&
+         !has(kernel.body, waits);
+}
+
+}  // namespace
+
+void plan_pipelines(ir::Kernel& kernel, const Target& target) {
+  if (target.family != Family::cuda) return;
+  const Uses uses(kernel);
+  const bool may_feed = may_have_feeders(kernel);
+  walk(kernel.body, [&](const Op& op) {
+    const Op* loop = uses.parent(op);
+    if (op.code != OpCode::copy || kernel.is_tile(op.operands[ir::copy_source]) || loop == nullptr || loop->stages == 1)
+      return;
+    if (const std::string_view reason = obstacle(kernel, uses, *loop, op); !reason.empty())
+      return log(op.where.annotate(text("this copy does not run ahead: {}", reason)));
+    ir::Tile& tile = kernel.tile(op.operands[ir::copy_target]);
+    const std::size_t rank = (op.operands.size() - ir::copy_window) / 3;
+    tile.stages = loop->stages;
+    tile.fed = may_feed && tile.span > 0 && rank <= 4 && uses.slice(op, nullptr);
+  });
+}
+
+}  // namespace bitlathe::passes

@@ -1,0 +1,41 @@
+// A product with each class of its axes fused into one, as its kernel counts them.
+#pragma once
+
+#include "graph/emit/kernel_text.hpp"
+#include "graph/passes/passes.hpp"
+
+namespace bitlathe::graph {
+
+struct ProductTile {
+  std::int64_t height;
+  std::int64_t breadth;
+  std::int64_t step;  // along the depth
+};
+
+struct FusedProduct {
+  FusedProduct(Graph& own_graph, Product product, const Settings& settings);
+
+  // A flattened expression in terms of the fused axes.
+  [[nodiscard]] Expr placed(const Expr& expr) const;
+
+  // An element's batch, row and column, and then `more`.
+  [[nodiscard]] KernelText::Parameters element(const KernelText::Parameters& more = {}) const;
+
+  [[nodiscard]] bool may_pack() const;
+
+  // Adds a constant right operand to the graph as [batch, panels, length, width], with zeros past its edges.
+  [[nodiscard]] Tensor& packed(std::int64_t length, std::int64_t width) const;
+
+  Graph* graph;
+  Product parts;  // its depth is in the order of the left operand's memory
+  DType dtype;    // of the operands
+  Expr batch = graph->fresh_axis(count_of(parts.batch));
+  Expr row = graph->fresh_axis(count_of(parts.rows));
+  Expr column = graph->fresh_axis(count_of(parts.columns));
+  Expr depth = graph->fresh_axis(count_of(parts.depth));
+};
+
+// Defines a chain's `score`, terms and `weight`, and gives them as arguments.
+std::string define_weights(KernelText& kernel, const FusedProduct& first, const Chain& chain);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,228 @@
+#include "graph/emit/kernel_text.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/support/text.hpp"
+#include "base/types/dtype.hpp"
+#include "graph/functions.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+constexpr char hole = '\0';
+constexpr double largest_hole = 1 << 24;
+
+std::string type_of(DType dtype) { return text("T.{}", name_of(dtype)); }
+
+std::string names_of(const KernelText::Parameters& parameters) {
+  return join(parameters, ", ", [](const auto& parameter) { return parameter.first; });
+}
+
+}  // namespace
+
+Expr flattened(const Expr& root) {
+  return rewrite(root, [](const Expr& expr) -> Expr {
+    if (expr->kind != Kind::load) return nullptr;
+    const Expr offset = flattened(weighted_sum(expr->operands, expr->tensor->strides));
+    return make({.kind = Kind::load, .dtype = expr->dtype, .operands = {offset}, .tensor = expr->tensor});
+  });
+}
+
+std::string KernelText::number(std::int64_t value) {
+  values.push_back(value);
+  largest_index = std::max(largest_index, std::abs(value));
+  return text("{}{}{}", hole, values.size() - 1, hole);
+}
+
+std::string KernelText::numbers(const Shape& given) {
+  return text("({})", join(given, ", ", [&](std::int64_t one) { return number(one); }));
+}
+
+// A mean's divisor is a float that follows from a shape.
+std::string KernelText::constant(const Expr& expr) {
+  const double real = *known_number(expr);
+  std::string digits = text("{:#}", real);
+  if (std::abs(real) < largest_hole && std::abs(real) > 1 && real == std::floor(real)) {
+    digits = number(static_cast<std::int64_t>(real));
+  } else if (!is_float(expr->dtype)) {
+    digits = text("T.int64(~{})", ~*known_integer(expr));
+    if (*known_integer(expr) >= 0) digits = std::to_string(*known_integer(expr));
+  } else if (!std::isfinite(real)) {
+    digits = std::isnan(real) ? "T.nan" : real > 0 ? "T.inf" : "-T.inf";
+  }
+  return text("{}({})", type_of(expr->dtype), digits);
+}
+
+std::string KernelText::combiner(Function function, DType dtype) {
+  const std::string_view name = function == Function::add        ? "add"
+                                : function == Function::multiply ? "multiply"
+                                : function == Function::maximum  ? "maximum"
+                                                                 : "minimum";
+  return text("F.{}, {}", name, constant(identity_of(function, dtype)));
+}
+
+std::string KernelText::array(Tensor& tensor) {
+  if (std::ranges::count(tensors, &tensor) == 0) tensors.push_back(&tensor);
+  return text("t{}", std::ranges::find(tensors, &tensor) - tensors.begin());
+}
+
+std::string KernelText::place(Tensor& tensor, const Expr& offset) {
+  return text("{}[{}]", array(tensor), offset->kind == Kind::number ? number(offset->low) : names_.at(offset->key));
+}
+
+// An index has the target's own integer type.
+std::string KernelText::value(const Expr& expr) {
+  if (expr->kind == Kind::number) return constant(expr);
+  return expr->is_index ? text("T.int64({})", names_.at(expr->key)) : names_.at(expr->key);
+}
+
+std::string KernelText::spell(const Expr& expr) {
+  const auto index = [&](std::size_t position) {
+    const Expr& operand = expr->operands[position];
+    return operand->kind == Kind::number ? number(operand->low) : names_.at(operand->key);
+  };
+  const auto in = [&](std::size_t position) {
+    return value(expr->operands[std::min(position, expr->operands.size() - 1)]);
+  };
+  const auto with_number = [&](fmt::string_view pattern) {
+    const std::string first = expr->kind == Kind::checked ? in(0) : index(0);
+    return text(fmt::runtime(pattern), first, number(expr->numbers[0]));
+  };
+  if (expr->is_index) largest_index = std::max({largest_index, -expr->low, expr->high});
+  std::vector<std::string> parts;
+  switch (expr->kind) {
+    case Kind::sum:
+      for (std::size_t i = 0; i < expr->operands.size(); ++i)
+        parts.push_back(expr->numbers[i] == 1 ? index(i) : text("{} * {}", index(i), number(expr->numbers[i])));
+      if (expr->numbers.back() != 0) parts.push_back(number(expr->numbers.back()));
+      return join(parts, " + ");
+    case Kind::quotient: return with_number(expr->operands[0]->low < 0 ? "{} // {}" : "F.quotient({}, {})");
+    case Kind::remainder: return with_number(expr->operands[0]->low < 0 ? "{} % {}" : "F.remainder({}, {})");
+    case Kind::clamped: return with_number("min(max({}, 0), {} - 1)");
+    case Kind::checked: return with_number("F.checked({}, {})");
+    case Kind::inside: return with_number("({0} >= 0) & ({0} < {1})");
+    case Kind::load: return text("{}({})", type_of(expr->dtype), place(*expr->tensor, expr->operands[0]));
+    case Kind::field:
+      parts = {in(0), index(1)};
+      return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
+    case Kind::cast: return text("{}({})", type_of(expr->dtype), in(0));
+    default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
+  }
+  const std::string_view pattern = expr->kind == Kind::select       ? "F.select({}, {}, {})"
+                                   : expr->kind == Kind::dequantize ? "(T.float32({}) - {}) * {}"
+                                                                    : spelling_of(expr->function);
+  return text(fmt::runtime(pattern), parts[0], parts[1], parts[2]);
+}
+
+std::string KernelText::compute(const Expr& root, const Parameters& parameters) {
+  names_.clear();
+  for (const auto& [name, expr] : parameters) names_[expr->key] = name;
+  std::string lines;
+  visit(root, [&](const Expr& expr) {
+    if (expr->kind == Kind::number || names_.contains(expr->key)) return;
+    const std::string spelling = spell(expr);
+    const std::string name = text("v{}", names_.size());
+    lines += text("        {} = {}\n", names_[expr->key] = name, spelling);
+  });
+  return lines;
+}
+
+void KernelText::define(std::string_view name, const Parameters& parameters, const Expr& result) {
+  const std::string lines = compute(result, parameters);
+  form += text("    def {}({}):\n{}        return {}\n\n", name, names_of(parameters), lines, value(result));
+}
+
+void KernelText::define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset) {
+  const std::string lines = compute(offset, parameters);
+  form +=
+      text("    def store({}, value):\n{}        {} = value\n\n", names_of(parameters), lines, place(tensor, offset));
+}
+
+// The lines for the run, and those for each lane.
+std::array<std::string, 2> KernelText::compute_run(const Expr& root, const Parameters& parameters, const Runs& runs) {
+  names_ = {{runs.lane()->key, "lane"}};
+  for (const auto& [name, expr] : parameters) names_[expr->key] = name;
+  std::array<std::string, 2> lines;
+  std::set<Key> of_lanes;
+  const auto add = [&](const auto& again, const Expr& expr) -> void {
+    const auto is_of_lane = [&](const Expr& operand) { return of_lanes.contains(operand->key); };
+    if (expr->kind == Kind::argument || depends_on(expr, runs.lane()) ||
+        std::ranges::any_of(expr->operands, is_of_lane))
+      of_lanes.insert(expr->key);
+    if (expr->kind == Kind::number || names_.contains(expr->key)) return;
+    const Expr start = expr->kind == Kind::load ? runs.start(*expr->tensor, expr->operands[0]) : nullptr;
+    if (start) visit(start, [&](const Expr& one) { again(again, one); });
+    const std::string name = text("v{}", names_.size());
+    if (start) {
+      lines[0] += text("        {} = T.load({}, {}[{}])\n", name, place(*expr->tensor, start),
+                       type_of(expr->tensor->storage), runs.width());
+      names_[expr->key] = text("{}({}[lane])", type_of(expr->dtype), name);
+    } else {
+      lines.at(is_of_lane(expr) ? 1 : 0) += text("{:{}}{} = {}\n", "", is_of_lane(expr) ? 12 : 8, name, spell(expr));
+      names_[expr->key] = name;
+    }
+  };
+  visit(root, [&](const Expr& expr) { add(add, expr); });
+  return lines;
+}
+
+void KernelText::define_run(std::string_view name, const Parameters& parameters, const Runs& runs,
+                            const Parameters& more, const Expr& result) {
+  Parameters all = parameters;
+  all.insert(all.end(), more.begin(), more.end());
+  const Expr root = runs.cut(result);
+  const auto [once, each] = compute_run(root, all, runs);
+  form += text("    def {}({}):\n{}\n        def of(lane, {}):\n{}            return {}\n\n        return of\n\n", name,
+               names_of(parameters), once, names_of(more), each, value(root));
+}
+
+void KernelText::define_run_store(const Parameters& parameters, const Runs& runs, Tensor& tensor, const Expr& offset) {
+  const Expr own = runs.cut(offset);
+  const Expr start = runs.start(tensor, own);
+  const auto [once, each] = compute_run(start ? start : own, parameters, runs);
+  form += text("    def store({}, values):\n{}", names_of(parameters), once);
+  form += start ? text("        F.store_run({}, values)\n\n", place(tensor, start))
+                : text("        for lane, value in enumerate(values):\n{}            {} = value\n\n", each,
+                       place(tensor, own));
+}
+
+void KernelText::add_cpu_grid(std::string_view work, std::string_view arguments) {
+  form += text("    work = L.{}\n    with T.grid(work.blocks, threads=1) as block:\n        work.run(block, {})\n",
+               work, arguments);
+}
+
+void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster,
+                              int resident) {
+  form += text(
+      "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
+      "        work.run(F.in_order(block, work.blocks, {2}, backwards), {4})\n",
+      work, threads, cluster, resident, arguments);
+  has_direction_ = true;
+}
+
+std::string KernelText::source(const std::vector<bool>& open) const {
+  std::vector<std::string> parameters;
+  parameters.reserve(tensors.size());
+  for (const Tensor* tensor : tensors)
+    parameters.push_back(text("t{}: T.Dense[{}, 1]", parameters.size(), type_of(tensor->storage)));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (open[i]) parameters.push_back(text("n{}: F.Index", i));
+  }
+  if (has_direction_) parameters.emplace_back("backwards: T.bool");
+  std::string result = "import bitlathe as bl\n";
+  for (const auto& [name, module] : modules) result += text("import bitlathe.kernels.graph.{} as {}\n", module, name);
+  result += text("import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n", join(parameters, ", "));
+  for (std::size_t start = 0; start < form.size();) {
+    const std::size_t next = std::min(form.find(hole, start), form.size());
+    result.append(form, start, next - start);
+    if (next == form.size()) break;
+    const std::size_t i = std::stoul(&form[next + 1]);
+    result += open[i] ? text("n{}", i) : std::to_string(values[i]);
+    start = form.find(hole, next + 1) + 1;
+  }
+  return result;
+}
+
+}  // namespace bitlathe::graph

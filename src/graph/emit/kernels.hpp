@@ -1,0 +1,26 @@
+// A group's kernel: its loops fused to two or four, their tiles chosen, and its expressions given to kernels/graph.
+#pragma once
+
+#include <bit>
+
+#include "graph/emit/kernel_text.hpp"
+#include "graph/passes/passes.hpp"
+
+namespace bitlathe::graph {
+
+KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
+
+// Tiles follow from these, so that sizes which round alike share a kernel.
+inline std::int64_t rounded(std::int64_t size) { return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size)); }
+
+// Of a flattened expression: the least step in memory that the axis makes in a load of something that is no constant.
+std::int64_t step_in_memory(const Expr& expr, const Expr& axis);
+
+// How many of the last axes can be fused with no division left over, and at least one.
+std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& axes);
+
+}  // namespace bitlathe::graph

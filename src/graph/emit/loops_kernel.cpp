@@ -1,0 +1,163 @@
+#include <algorithm>
+#include <limits>
+
+#include "base/support/integers.hpp"
+#include "base/support/text.hpp"
+#include "base/types/dtype.hpp"
+#include "graph/emit/kernels.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+constexpr std::int64_t cpu_width = 64;
+constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
+constexpr int gpu_threads = 128;
+constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
+
+// A reduction along memory is done across lanes, even if nothing is left for the columns.
+bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
+  const Exprs bound = bound_axes(reduction);
+  return count_of(bound) >= shortest_row &&
+         (loops.empty() || std::ranges::any_of(bound, [&](const Expr& axis) {
+            return step_in_memory(reduction, axis) < step_in_memory(reduction, loops.back());
+          }));
+}
+
+// The kernel's expressions in terms of a row and a column. Reduction i is `argument(i)`, and those for rows come first.
+struct Nest {
+  struct Reduction {
+    Expr term;
+    Expr counter;
+    Function combine;
+    DType dtype;
+    bool is_for_rows;
+  };
+
+  Expr row;
+  Expr column;
+  bool takes_whole_rows;
+  Expr body = {};
+  Expr offset = {};
+  std::vector<Reduction> reductions = {};
+};
+
+Nest nest_of(Graph& graph, const Group& group) {
+  const Expr body = flattened(group.body);
+  const Expr offset = weighted_sum(group.index, group.result->strides);
+  Exprs reductions = find_all(body, Kind::reduce);
+  std::optional<Exprs> for_rows = row_axes(group.loops, reductions);
+  if (!for_rows && !reductions.empty() && runs_along_memory(reductions.back(), group.loops)) for_rows = group.loops;
+  const Exprs rows = for_rows.value_or(
+      Exprs(group.loops.begin(), group.loops.end() - fusable_suffix(graph, {body, offset}, group.loops)));
+  Exprs columns = group.loops;
+  std::erase_if(columns, [&](const Expr& loop) { return std::ranges::count(rows, loop) > 0; });
+  const auto is_for_rows = [&](const Expr& one) {
+    return for_rows && std::ranges::none_of(columns, std::bind_front(depends_on, one));
+  };
+  std::ranges::stable_partition(reductions, is_for_rows);
+
+  Nest nest{graph.fresh_axis(count_of(rows)), graph.fresh_axis(count_of(columns)), for_rows.has_value()};
+  const auto placed = [&](const Expr& expr) {
+    return fused(fused(with_arguments(expr, reductions), rows, nest.row), columns, nest.column);
+  };
+  std::tie(nest.body, nest.offset) = std::pair(placed(body), placed(offset));
+  for (const Expr& reduction : reductions) {
+    Exprs bound = bound_axes(reduction);
+    std::ranges::stable_sort(bound, std::greater(), std::bind_front(step_in_memory, reduction));
+    const Expr counter = graph.fresh_axis(count_of(bound));
+    nest.reductions.push_back({fused(placed(reduction->operands[0]), bound, counter), counter, reduction->function,
+                               reduction->dtype, is_for_rows(reduction)});
+  }
+  return nest;
+}
+
+KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
+  KernelText kernel("cpu_loops");
+  KernelText::Parameters parameters{{"row", nest.row}, {"column", nest.column}};
+  kernel.define_store(parameters, result, nest.offset);
+  const std::int64_t columns = extent_of(nest.column);
+  std::array<std::string, 2> lists;  // of the reductions for rows, and for elements
+  std::int64_t widest = columns;
+  std::int64_t row_work = 0;
+  std::int64_t element_work = 1;
+  for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
+    KernelText::Parameters own = parameters;
+    own.emplace(own.begin() + 2, "k", counter);
+    kernel.define(text("term{}", i), own, term);
+    const std::string combiner = kernel.combiner(combine, dtype);
+    lists.at(is_for_rows ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(extent_of(counter)));
+    (is_for_rows ? row_work : element_work) += extent_of(counter);
+    if (is_for_rows) widest = std::max(widest, extent_of(counter));
+    parameters.emplace_back(text("r{}", i), argument(i, dtype));
+    ++i;
+  }
+  kernel.define("result", parameters, cast(nest.body, result.storage));
+
+  const std::int64_t width = std::min(rounded(widest), cpu_width);
+  const std::int64_t block_work = std::max(cpu_block_work / rounded(element_work), width);
+  const std::int64_t span = nest.takes_whole_rows ? columns : block_work;
+  const std::int64_t block_rows = ceil_div(block_work, std::min(span, columns) + row_work);
+  kernel.add_cpu_grid(text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), width),
+                      text("[{}], [{}], result, store, T.{}", lists[0], lists[1], name_of(result.storage)));
+  return kernel;
+}
+
+KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
+  KernelText kernel("gpu_loops");
+  const Runs runs(nest.column);
+  const KernelText::Parameters parameters{{"row", nest.row}, {"column", runs.run()}};
+  kernel.define_run_store(parameters, runs, result, nest.offset);
+  std::array<std::string, 2> lists;
+  std::int64_t widest = extent_of(runs.run());
+  KernelText::Parameters known;
+  for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
+    const Runs own = is_for_rows ? Runs(counter) : runs;
+    const Expr& k = is_for_rows ? own.run() : counter;
+    kernel.define_run(text("term{}", i), {parameters[0], parameters[1], {"k", k}}, own, known, term);
+    const std::string combiner = kernel.combiner(combine, dtype);
+    lists.at(is_for_rows ? 0 : 1) +=
+        text("(term{}, {}, {}, {}), ", i, combiner, kernel.number(extent_of(k)), own.width());
+    if (is_for_rows) widest = std::max(widest, extent_of(k));
+    known.emplace_back(text("r{}", i), argument(i, dtype));
+    ++i;
+  }
+  kernel.define_run("result", parameters, runs, known, nest.body);
+
+  const std::int64_t lanes = std::min<std::int64_t>(rounded(widest), gpu_threads);
+  kernel.add_gpu_grid(text("Loops({}, ({}, {}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
+                           gpu_threads / lanes, lanes, spelled(nest.takes_whole_rows)),
+                      text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);
+  return kernel;
+}
+
+}  // namespace
+
+std::int64_t step_in_memory(const Expr& expr, const Expr& axis) {
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const Expr& one : find_all(expr, Kind::load)) {
+    if (!one->is_constant && depends_on(one, axis)) least = std::min(least, stride_along(one->operands[0], axis));
+  }
+  return least;
+}
+
+std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& axes) {
+  std::size_t count = std::min<std::size_t>(axes.size(), 1);
+  for (bool is_plain = true; is_plain && count < axes.size(); count += is_plain ? 1 : 0) {
+    const Exprs last(axes.end() - count - 1, axes.end());
+    const Expr counter = graph.fresh_axis(count_of(last));
+    for (const Expr& expr : flattened) {
+      visit(fused(expr, last, counter), [&](const Expr& one) {
+        is_plain &= (one->kind != Kind::quotient && one->kind != Kind::remainder) || !depends_on(one, counter);
+      });
+    }
+  }
+  return count;
+}
+
+KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings) {
+  const bool on_cpu = settings.device->facts.target.family == Family::cpu;
+  const Nest nest = nest_of(graph, group);
+  return on_cpu ? loops_on_cpu(nest, *group.result) : loops_on_gpu(nest, *group.result);
+}
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <numeric>
+
+#include "base/support/integers.hpp"
+#include "base/support/text.hpp"
+#include "base/types/dtype.hpp"
+#include "base/types/format.hpp"
+#include "graph/fold.hpp"
+#include "graph/passes/passes.hpp"
+
+namespace bitlathe::graph {
+namespace {
+
+constexpr std::int64_t smallest_group = 16;
+constexpr std::int64_t fewest_rows = 16;  // of a matrix that is worth rounding
+constexpr std::int64_t fewest_columns = 64;
+// More rows than this for each column are a vocabulary's, whose errors no later layer averages out.
+constexpr std::int64_t vocabulary_ratio = 16;
+
+// For how many steps of the axis the expression stays the same: 0 if for all.
+std::int64_t period_along(const Expr& expr, const Expr& axis) {
+  if (!depends_on(expr, axis)) return 0;
+  if (expr->kind == Kind::quotient && same(expr->operands[0], axis)) return expr->numbers[0];
+  std::int64_t period = expr->kind == Kind::axis ? 1 : 0;
+  for (const Expr& operand : expr->operands) period = std::gcd(period, period_along(operand, axis));
+  return period;
+}
+
+// `values` is over the axes of [N, K].
+std::function<Weight()> from_codes(const Expr& values, const Shape& shape) {
+  const Exprs axes = axes_of(shape);
+  const Expr& zero = values->operands[1];
+  const Expr& scale = values->operands[2];
+  const std::int64_t period = std::gcd(period_along(zero, axes[1]), period_along(scale, axes[1]));
+  if (period != 0 && period < smallest_group) return {};
+  return [=] {
+    const Expr& code = values->operands[0];
+    const std::int64_t bits = values->numbers[0];
+    const Shape groups{shape[0], period != 0 ? ceil_div(shape[1], period) : 1};
+    const auto table = [&](const Expr& expr, DType dtype) {
+      return fold(substitute(expr, {axes[1]}, {axes_of(groups)[1] * whole(period)}), groups, dtype);
+    };
+    const Array codes = fold(cast(code, DType::uint8) & number((1 << bits) - 1, DType::uint8), shape, DType::uint8);
+    const Array scales = table(scale, static_cast<DType>(values->numbers[1]));
+    const Array zeros = table(zero, DType::float32);
+    return Weight::from_codes(codes.view, text("{}int{}", is_signed_integer(code->dtype) ? "" : "u", bits),
+                              {.scales = scales.view,
+                               .zeros = known_number(zero) != 0 ? std::optional(zeros.view) : std::nullopt,
+                               .group_size = period != 0 ? std::optional(period) : std::nullopt});
+  };
+}
+
+Tensor* weight_for(Graph& graph, const Product& product, const Settings& settings) {
+  const Shape shape{count_of(product.columns), count_of(product.depth)};
+  const Exprs axes = axes_of(shape);
+  const Expr values =
+      substitute(product.b, product.columns + product.depth,
+                 digits(axes[0], extents_of(product.columns)) + digits(axes[1], extents_of(product.depth)));
+  if (!values->is_constant) {
+    const bool is_weight = values->kind == Kind::load && values->tensor->role == Tensor::Role::weight;
+    return is_weight && values->tensor->shape == shape && std::ranges::equal(values->operands, axes, same)
+               ? values->tensor
+               : nullptr;
+  }
+  Tensor weight{.role = Tensor::Role::weight, .shape = shape, .is_constant = true};
+  if (values->kind == Kind::dequantize) {
+    weight.pack = from_codes(values, shape);
+  } else if (settings.weights && shape[0] >= fewest_rows && shape[1] >= fewest_columns) {
+    const bool needs_more = shape[0] > vocabulary_ratio * shape[1] && format_named(*settings.weights).bits < 8;
+    weight.pack = [=, format = needs_more ? "int8" : *settings.weights] {
+      return quantize(fold(values, shape, DType::float32).view, format);
+    };
+  }
+  weight.key = key_of(text("weight {} {} {}", bracketed(shape), values->key.first, values->key.second));
+  return weight.pack ? &graph.add(weight) : nullptr;
+}
+
+// The library wants a matrix, which for a convolution would be a buffer of patches.
+bool repeats_elements(const Product& product) {
+  const Exprs loads = find_all(product.a, Kind::load);
+  const auto overlaps = [&](const Expr& position) {
+    const auto has = [&](const Expr& axis) { return depends_on(position, axis); };
+    return std::ranges::any_of(product.rows, has) && std::ranges::any_of(product.depth, has);
+  };
+  return std::ranges::any_of(loads, [&](const Expr& one) { return std::ranges::any_of(one->operands, overlaps); });
+}
+
+}  // namespace
+
+void choose_library(Graph& graph, const Settings& settings) {
+  for (Tensor* tensor : std::exchange(graph.tensors, {})) {
+    const bool is_candidate = tensor->body && tensor->body->kind == Kind::reduce && !tensor->is_constant;
+    const Group group = is_candidate ? classify(graph, *tensor, tensor->body) : Group{};
+    const std::optional<Product>& product = group.product;
+    Tensor* weight = product && product->batch.empty() && !repeats_elements(*product)
+                         ? weight_for(graph, *product, settings)
+                         : nullptr;
+    if (weight != nullptr) {
+      const Shape shape{count_of(product->rows), count_of(product->depth)};
+      const Exprs axes = axes_of(shape);
+      const Expr rows =
+          substitute(product->a, product->rows + product->depth,
+                     digits(axes[0], extents_of(product->rows)) + digits(axes[1], extents_of(product->depth)));
+      Tensor& x = graph.add({.dtype = product->dtype, .shape = shape, .body = rows, .is_stored = true});
+      Tensor& y = graph.add({.role = Tensor::Role::product,
+                             .dtype = product->dtype,
+                             .shape = {shape[0], weight->shape[0]},
+                             .name = tensor->name,
+                             .parts = {&x, weight},
+                             .operators = std::exchange(tensor->operators, {})});
+      // Splitting kept the loops in order, so they are the digits of the tensor's own row-major position.
+      const Expr element =
+          y({flat(product->rows, extents_of(product->rows)), flat(product->columns, extents_of(product->columns))});
+      tensor->body = fused(element, group.loops, flat(axes_of(tensor->shape), tensor->shape));
+    }
+    graph.tensors.push_back(tensor);
+  }
+}
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,56 @@
+// From a model's graph to its kernels. plan.cpp runs these in this order.
+#pragma once
+
+#include "base/types/dtype.hpp"
+#include "graph/group.hpp"
+#include "runtime/device.hpp"
+
+namespace bitlathe::graph {
+
+struct Settings {
+  Device* device = nullptr;
+  std::optional<std::string> weights = {};  // the format that constant matrices are rounded to
+  DType floats = DType::float32;            // what float32 is multiplied as, and stored as around products
+  bool fuses = true;                        // these two are turned off only to measure them
+  bool propagates = true;
+  const Target* bundled = nullptr;  // kernels are planned for this, with no regard to the device, as a bundle's were
+
+  [[nodiscard]] Device::Facts facts() const {
+    if (bundled == nullptr) return device->facts;
+    return {.name = {},
+            .memory = {},
+            .model = {},
+            .architecture = {},
+            .target = *bundled,
+            .processors = usual_processors(*bundled)};
+  }
+};
+
+inline DType operand_type(const Product& product, const Settings& settings) {
+  return is_narrow_float(product.dtype) ? product.dtype : settings.floats;
+}
+
+// A product with a low-bit matrix goes to the library's matmul, which chooses where to dequantize.
+void choose_library(Graph& graph, const Settings& settings);
+
+// Puts a tensor's expression in the place of its loads wherever that adds little work. Leaves only the tensors that are
+// stored or are constants.
+void fuse(Graph& graph, const Settings& settings);
+
+// The parts of a concatenation are written straight into it.
+void place_parts(Graph& graph);
+
+// A constant factor on each column of a product, as of a batch normalization, goes into its constant operand.
+void fold_factors(Group& group, const Settings& settings);
+
+// Decides which float32 tensors are stored as `settings.floats`.
+void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settings& settings);
+
+// Each kernel asks for an order of the axes of what it reads and writes. The weightiest request wins, and the others
+// use the strides that they get. Sets each tensor's strides.
+void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
+// Two products become one kernel where each row of the second's left operand follows from a row of the first's result.
+void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
+}  // namespace bitlathe::graph

@@ -1,0 +1,90 @@
+#include "jit/user_kernels.hpp"
+
+#include <algorithm>
+
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "ops/dispatches.hpp"
+#include "runtime/bundle/shelf.hpp"
+
+namespace bitlathe {
+namespace {
+
+// A bundle has a kernel for arrays that are all aligned, and one that counts on nothing.
+const Executable& aligned_or_not(const Request& request, const lang::Signature& signature, Device& device) try {
+  return device.executable(request);
+} catch (const Error& error) {
+  const Request other = unaligned(request, signature);
+  if (error.kind() != ErrorKind::system || bundle::offers(device.facts, other).empty()) throw;
+  return device.executable(other);
+}
+
+}  // namespace
+
+Request unaligned(Request request, const lang::Signature& signature) {
+  for (const auto& [parameter, kind] : signature.parameters) {
+    if (kind != lang::Signature::Kind::scalar && !request.constants.contains(parameter))
+      request.constants[parameter + ".aligned"] = false;
+  }
+  return request;
+}
+
+const ArrayView* array_in(const Argument& argument) {
+  const auto* array = std::get_if<const ArrayView*>(&argument.value);
+  return array != nullptr ? *array : nullptr;
+}
+
+std::string Call::place() const {
+  const auto first = std::ranges::find_if(arguments, array_in);
+  return first != arguments.end() ? array_in(*first)->device : "cpu";
+}
+
+const lang::Signature& OwnKernel::signature(const Target& target) const {
+  if (const auto lock = lock_registries(); signature_) return *signature_;
+  lang::Signature found = lang::signature_of(program, name, target);
+  const auto lock = lock_registries();
+  return signature_ ? *signature_ : signature_.emplace(std::move(found));
+}
+
+Request OwnKernel::request(lang::Constants constants, std::span<const Argument> arguments, const Target& target) const {
+  using Kind = lang::Signature::Kind;
+  const lang::Signature& takes = signature(target);
+  if (arguments.size() != takes.parameters.size()) {
+    throw type_error("{} takes {} arguments ({}), not {}", takes.name, takes.parameters.size(),
+                     join(takes.parameters, ", ", [](const auto& parameter) { return parameter.name; }),
+                     arguments.size());
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const auto& [parameter, kind] = takes.parameters[i];
+    if (kind == Kind::scalar) continue;
+    if (const ArrayView* array = array_in(arguments[i])) {
+      if (kind == Kind::any_tensor) constants[parameter + ".dtype"] = array->dtype;
+      if (target.family != Family::cpu && !has_aligned_rows(*array)) constants[parameter + ".aligned"] = false;
+    } else if (std::holds_alternative<std::monostate>(arguments[i].value)) {
+      constants[parameter] = {};
+    } else {
+      throw type_error("{} must be an array", parameter);
+    }
+  }
+  return {"", name, std::move(constants), program};
+}
+
+const Executable& OwnKernel::executable(const Call& call, Device& device) const {
+  const Request wanted = request(call.constants, call.arguments, device.facts.target);
+  const std::pair<const Device*, std::string> key(&device, lang::to_string(wanted.constants));
+  if (const auto lock = lock_registries(); executables_.contains(key)) return *executables_[key];
+  const Executable& loaded = aligned_or_not(wanted, signature(device.facts.target), device);
+  const auto lock = lock_registries();
+  return *(executables_[key] = &loaded);
+}
+
+void OwnKernel::run(const Call& call, Device& device) const {
+  const Executable& loaded = executable(call, device);
+  for (const ir::Parameter& parameter : loaded.kernel().parameters) {
+    if (parameter.written && std::ranges::count(call.read_only, parameter.name) > 0)
+      throw value_error("{} is read-only, but {} writes it", parameter.name, loaded.kernel().name);
+  }
+  queue::is_recording() ? record_kernel(loaded, call.arguments, device) : loaded.run(call.arguments, call.stream);
+}
+
+}  // namespace bitlathe

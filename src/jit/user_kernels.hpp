@@ -1,0 +1,59 @@
+// Users' own kernels: from a call to its launch.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "compiler/lang/outline.hpp"
+#include "runtime/device.hpp"
+
+namespace bitlathe {
+
+struct Call {
+  lang::Constants constants = {};
+  std::vector<Argument> arguments = {};
+  Stream stream = nullptr;
+  std::vector<std::string> read_only = {};  // parameters that the kernel may not write
+
+  // Where the first array is, or "cpu".
+  [[nodiscard]] std::string place() const;
+};
+
+// Null unless it is an array.
+const ArrayView* array_in(const Argument& argument);
+
+// The same for arrays of any alignment.
+Request unaligned(Request request, const lang::Signature& signature);
+
+// Threads may share one.
+class OwnKernel {
+ public:
+  OwnKernel(lang::Program files, std::string wanted) : program(std::move(files)), name(std::move(wanted)) {}
+
+  const lang::Program program;
+  const std::string name;  // empty for the program's only kernel
+
+  // Read once, for the first target that is asked about.
+  [[nodiscard]] const lang::Signature& signature(const Target& target) const;
+
+  // Adds to the constants all that compiling must know of the arguments. Every call, compilation and tuning starts
+  // here.
+  [[nodiscard]] Request request(lang::Constants constants, std::span<const Argument> arguments,
+                                const Target& target) const;
+
+  // The device's, found without hashing the program again.
+  const Executable& executable(const Call& call, Device& device) const;
+
+  void run(const Call& call, Device& device) const;
+
+ private:
+  mutable std::optional<lang::Signature> signature_;
+  mutable std::map<std::pair<const Device*, std::string>, const Executable*> executables_;
+};
+
+}  // namespace bitlathe

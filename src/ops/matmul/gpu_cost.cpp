@@ -1,0 +1,169 @@
+// The cost model. The slowest of a few things sets a plan's pace: memory, the work of the busiest multiprocessor, and
+// the chain of one warp's steps. Times are microseconds, fitted to `bitlathe tune --json` on an H100.
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+#include "base/support/integers.hpp"
+#include "base/types/dtype.hpp"
+#include "ops/matmul/gpu_plan.hpp"
+
+namespace bitlathe {
+namespace {
+
+// A maximum that rises a little where two limits come close.
+double slowest(std::initializer_list<double> limits, double sharpness) {
+  double sum = 0;
+  for (const double limit : limits) sum += std::pow(limit, sharpness);
+  return std::pow(sum, 1 / sharpness);
+}
+
+struct Schedule {
+  Schedule(const GpuPlan& plan, const GpuProblem& problem)
+      : tiles(plan.warps_n * plan.row_tiles), token_tiles(std::ceil(plan.tokens / 8.0)) {
+    const Packing& packing = *problem.packing;
+    const std::int64_t row_tiles = ceil_div(problem.rows, tile_rows);
+    const double tile_size = 4.0 * packing.tile_words;
+    const double by_registers = (plan.row_tiles * token_tiles >= 4 ? 16.0 : 32.0) / (plan.warps_n * plan.warps_k);
+    const double by_memory =
+        std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, problem) + 1024.0));
+    resident = plan.has_ring() ? plan.resident : std::max(std::min(by_memory, by_registers), 1.0);
+
+    // A cluster lies within one group of multiprocessors, so large ones leave some idle, and double up where they can.
+    const bool large = plan.split > 2;
+    const double for_clusters = resident > 1 && !plan.has_ring()
+                                    ? 0.97 * problem.processors
+                                    : std::max(std::floor(0.89 * problem.processors / plan.split), 1.0) * plan.split;
+    blocks = std::ceil(row_tiles / tiles) * plan.split * ceil_div(1 << problem.segment, plan.tokens);
+    const bool doubled = plan.has_ring() && large && resident > 1 && 4 * blocks > problem.processors;
+    mean_blocks = blocks / (large ? for_clusters : problem.processors);
+    most_blocks = std::max(std::ceil(mean_blocks), doubled ? 2.0 : 1.0);
+    waves = std::ceil(most_blocks / (plan.kernel == GpuPlan::streaming && !large ? 1 : resident));
+    steps = ceil_div(packing.k_tiles, std::int64_t{plan.split} * plan.warps_k * plan.depth);
+    step_kib = (tiles * tile_size + 128.0 * size_of(problem.x) * plan.tokens) / 1024;
+    memory = row_tiles * packing.k_tiles * tile_size / 3e6;
+  }
+
+  double tiles;  // of rows, in a block
+  double token_tiles;
+  double resident;
+  double blocks;
+  double mean_blocks;  // for each multiprocessor
+  double most_blocks;
+  double waves;
+  double steps;
+  double step_kib;  // of one tile along K
+  double memory;
+};
+
+double for_few_tokens(const GpuPlan& plan, const Schedule& s) {
+  const double blocks = 0.41 * s.most_blocks + 0.59 * std::max(s.mean_blocks, 1.0);
+  const double busiest =
+      blocks * s.steps * plan.warps_k * (s.tiles * (0.0168 + 0.0014 * s.token_tiles) + 0.0248 * s.step_kib);
+  const double step = 0.317 / (plan.stages - 1) + plan.row_tiles * (0.0901 + 0.0124 * s.token_tiles) +
+                      0.00093 * s.step_kib / plan.warps_n;
+  const double exchange =
+      (plan.split > 1 ? 0.18 : 0) +
+      s.waves * (0.459 * std::log2(plan.split) + 0.00078 * plan.warps_k * plan.row_tiles * s.token_tiles);
+  const double no_overlap = 2 * s.most_blocks > s.resident ? 0.2 : 0;  // the next kernel finds no room to start in
+  const double uneven = s.most_blocks > 1 && s.waves == 1 && plan.warps_n > 1 ? 0.265 * s.memory : 0;
+  return slowest({s.memory, busiest, s.waves * (3.23 + s.steps * step)}, 3) + exchange + no_overlap + uneven;
+}
+
+// A block's warps share the fetching of x, and a scheduler with only one of them waits part of the time.
+double for_many_tokens(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
+  const double warps = std::max(std::ceil(s.blocks / problem.processors) * plan.warps_n / 4, 1.21);  // of a scheduler
+  const double step =
+      s.token_tiles * (0.0238 + 0.0319 / plan.warps_n) + plan.row_tiles * (0.0771 + 0.0293 * s.token_tiles);
+  const auto results = static_cast<double>(problem.rows << problem.segment);
+  const double adding = plan.leaves_parts() ? 1.44 + 4.68e-6 * plan.split * results : 0;
+  return slowest({s.memory, 3.94 + warps * s.steps * step}, 3) + adding;
+}
+
+// What a warp spends on a stage.
+struct StageCost {
+  double fixed;
+  double for_tile;
+  double for_fragment;
+
+  [[nodiscard]] double of(double tiles, double token_tiles) const {
+    return fixed + tiles * (for_tile + token_tiles * for_fragment);
+  }
+};
+
+struct RingCosts {
+  StageCost issue;  // of its scheduler's time
+  StageCost chain;  // of its own, waits included
+  double tensor;    // for a fragment
+  double refill;    // of a stage, which the other stages hide
+  double for_kib;   // from the L2 cache
+  double across_warps;
+  double across_blocks;
+  double for_peer;
+  double for_part;  // of one row tile and one token
+  double for_wave;
+  double start;
+  double crowded_start;  // more, if two blocks leave the next kernel no room
+  double lone_start;     // more, if one block does
+  double memory_gap;     // between one kernel's last load and the next one's first
+};
+
+constexpr RingCosts with_mma{.issue = {0.0617, 0, 0.0304},
+                             .chain = {0.0198, 0.0967, 0.0313},
+                             .tensor = 0,
+                             .refill = 0.664,
+                             .for_kib = 0.0169,
+                             .across_warps = 0.062,
+                             .across_blocks = 0.142,
+                             .for_peer = 0.0772,
+                             .for_part = 0.000917,
+                             .for_wave = 0,
+                             .start = 1.91,
+                             .crowded_start = 0,
+                             .lone_start = 0,
+                             .memory_gap = 1.42};
+constexpr RingCosts with_wgmma{.issue = {0.0373, 0.111, 0.00868},
+                               .chain = {0.105, 0.0527, 0},
+                               .tensor = 0.0186,
+                               .refill = 0.399,
+                               .for_kib = 0.00869,
+                               .across_warps = 0.11,
+                               .across_blocks = 0,
+                               .for_peer = 0.206,
+                               .for_part = 0.00133,
+                               .for_wave = 0.571,
+                               .start = 0.368,
+                               .crowded_start = 0.286,
+                               .lone_start = 0.833,
+                               .memory_gap = 2.28};
+
+// `effort` is how much longer than a plain integer's a stage takes to issue.
+double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs, double effort) {
+  const double own_tiles = plan.row_tiles * plan.depth;
+  const double warps = plan.warps_n * plan.warps_k / 4.0;  // for each scheduler
+  const double issue = effort * (std::ceil(warps) + warps) / 2 * costs.issue.of(own_tiles, s.token_tiles);
+  const double tensor = warps * own_tiles * s.token_tiles * costs.tensor;
+  const double loads = plan.warps_k * plan.depth * s.step_kib * costs.for_kib;
+  const double chain = costs.chain.of(own_tiles, s.token_tiles) + costs.refill / (plan.stages - 1);
+  const double step = slowest({s.most_blocks * slowest({issue, tensor, loads}, 4), s.waves * chain}, 4);
+
+  double exchange = plan.split * plan.warps_k > 1 ? s.tiles * plan.warps_k * plan.tokens * costs.for_part : 0;
+  if (plan.warps_k > 1) exchange += costs.across_warps;
+  if (plan.split > 1) exchange += costs.across_blocks + plan.split * costs.for_peer;
+  const double no_room = plan.resident == 1 ? costs.lone_start : s.most_blocks > 1 ? costs.crowded_start : 0;
+  const double work = costs.start + no_room + s.steps * step + s.waves * (costs.for_wave + exchange);
+  return slowest({s.memory + costs.memory_gap, work}, 4);
+}
+
+}  // namespace
+
+double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
+  const Schedule schedule(plan, problem);
+  if (plan.kernel == GpuPlan::many_tokens) return for_many_tokens(plan, problem, schedule);
+  if (!plan.has_ring()) return for_few_tokens(plan, schedule);
+  if (plan.kernel == GpuPlan::streaming)
+    return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);
+  return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
+}
+
+}  // namespace bitlathe

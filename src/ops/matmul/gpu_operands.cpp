@@ -1,0 +1,71 @@
+#include "ops/matmul/gpu_operands.hpp"
+
+#include "base/types/dtype.hpp"
+#include "ops/matmul/requests.hpp"
+#include "runtime/arrays.hpp"
+
+namespace bitlathe {
+
+bool is_chunked(const ArrayView& matrix) {
+  const int chunk = 16 / size_of(matrix.dtype);
+  const bool rows_fit =
+      matrix.shape[0] == 1 || (matrix.strides[0] % chunk == 0 && matrix.strides[0] >= matrix.shape[1]);
+  return rows_fit && matrix.shape[1] % chunk == 0 && matrix.strides[1] == 1 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
+}
+
+bool fits_float16(const Format& format) {
+  if (format.kind == Format::Kind::table) return format.reach() >= 0x1p-4F && format.reach() <= 0x1.ffcp15F;
+  return format.highest <= 0x1.ffcp15F;
+}
+
+int terms_of_x(const Format& format, DType x) {
+  if (x == DType::float32) return 3;
+  return x == DType::float16 && !fits_float16(format) ? 2 : 1;
+}
+
+int terms_of_weights(const Format& format) {
+  if (format.kind == Format::Kind::wide) return format.wide_dtype() == DType::float16 ? 2 : 1;
+  return format.kind == Format::Kind::table ? 3 : 1;
+}
+
+Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int terms, Stream stream) {
+  const std::int64_t tokens = std::ssize(xs) * xs[0].shape[0];
+  const DType given = xs[0].dtype;
+  const DType dtype = terms > 1 ? DType::bfloat16 : given;
+  const std::int64_t columns = weight.columns.shape[0];
+  Array copy = scratch_array(*weight.device, dtype, {tokens, terms, columns}, stream);
+  const Executable& gather = weight.executable(variant(GpuStage::gather, given, dtype), [&] {
+    return Request{"matmul.staging", "gather", {{"x.dtype", given}, {"staged.dtype", dtype}}};
+  });
+  std::int64_t first = 0;
+  for (const ArrayView& x : xs) {
+    gather.run({x, weight.columns, slice(copy.view, first, x.shape[0])}, stream);
+    first += x.shape[0];
+  }
+  copy.view = view_on(*weight.device, copy.view.data, dtype, {tokens * terms, columns});
+  return copy;
+}
+
+GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
+  const Scheme& scheme = weight.scheme;
+  const Device::Facts& facts = weight.device->facts;
+  const bool may_round = size_of(x) == 1 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
+  const bool heavy = scheme.format.kind == Format::Kind::table || !weight.magnitudes.finite || is_shifted(scheme) ||
+                     has_early_global_scale(scheme) ||
+                     (scheme.tables[zero_table] && weight.packing.span == min_group_size);
+  return {.packing = &weight.packing,
+          .rows = weight.rows(),
+          .segment = segment_of(tokens),
+          .target = &facts.target,
+          .processors = facts.processors,
+          .batch_invariant = batch_invariant,
+          .may_leave_parts = !batch_invariant && y != DType::int32 && weight.shape.size() == 2,
+          .may_round_weights = may_round,
+          .heavy = heavy,
+          .shifted = is_shifted(scheme),
+          .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
+          .x = x};
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,79 @@
+// How a matmul is spread over a GPU: list the candidates, drop those that do not fit, rank the rest.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bitlathe/array.hpp"
+#include "compiler/ir/target.hpp"
+#include "weights/packing.hpp"
+
+namespace bitlathe {
+
+// The constants of kernels/matmul/cuda/cp_async.py, which has the first two kinds of kernel, of matmul/cuda/tma.py,
+// which has the next two, and of matmul/portable/mfma.py.
+struct GpuPlan {
+  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups, streaming, units };
+
+  int kernel = few_tokens;
+  int tokens = 1;  // for each block
+  int warps_n = 1;
+  int warps_k = 1;
+  int row_tiles = 1;  // for each warp
+  int split = 1;      // blocks along K
+  int stages = 2;
+  int resident = 1;  // blocks for each multiprocessor, where the kernel decides that
+
+  int depth = 1;  // tiles along K that a warp takes from each stage
+
+  [[nodiscard]] bool has_ring() const { return kernel == warpgroups || kernel == streaming; }
+  [[nodiscard]] bool leaves_parts() const { return kernel == many_tokens && split > 1; }  // the others use a cluster
+  auto operator<=>(const GpuPlan&) const = default;
+};
+
+// M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
+inline constexpr int last_segment = 12;
+int segment_of(std::int64_t m);
+
+// A `wgmma` tile sheds a quarter of its tokens if M leaves them empty.
+bool sheds_tokens(std::int64_t m);
+GpuPlan fitted(GpuPlan plan, std::int64_t m);
+
+// One M for each kernel that calls up to `max_m` can need, the last of them `max_m` unless that is in the last segment.
+std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m);
+
+struct GpuProblem {
+  const Packing* packing;
+  std::int64_t rows;
+  int segment;
+  const Target* target;
+  int processors;
+  bool batch_invariant;    // then every plan sums in the same order
+  bool may_leave_parts;    // of float32, for another kernel to add up
+  bool may_round_weights;  // to the type of x, once they are scaled
+  bool heavy;              // decoding or scaling takes more registers than for a plain integer
+  bool shifted;            // so that `mma` must also sum x
+  bool looks_up;           // each code is found in a table of more than eight values
+  DType x;                 // as the kernel gets it; a uint8 holds two int4
+};
+
+// Best first.
+std::vector<GpuPlan> gpu_plans(const GpuProblem& problem);
+
+// The same for any GPU, fitted to so many tokens, and led by the one that was `tuned` if that is among them.
+std::vector<GpuPlan> ranked_plans(const GpuProblem& problem, std::int64_t tokens, std::optional<GpuPlan> tuned);
+
+// For one token and several jobs in each block, best first. Their rings are short, as nothing fills them ahead of time.
+std::vector<GpuPlan> tall_plans(const GpuProblem& problem);
+
+// A `wgmma` plan with fewer tokens, and with the stages that those leave room for.
+GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem);
+
+// Microseconds, roughly.
+double estimated_time(const GpuPlan& plan, const GpuProblem& problem);
+
+std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem);
+
+}  // namespace bitlathe

@@ -1,0 +1,155 @@
+#include "ops/matmul/matmul.hpp"
+
+#include <algorithm>
+
+#include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "ops/dispatches.hpp"
+#include "ops/matmul/requests.hpp"
+#include "runtime/arrays.hpp"
+#include "weights/residency.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::array eight_bit{DType::int8, DType::e4m3};
+
+constexpr std::array<std::string_view, 3> activation_names{"int8", "e4m3", "int4"};
+
+bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
+
+void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device& device) {
+  if (!activations) return;
+  const std::string_view name = activation_names.at(static_cast<int>(*activations));
+  if (activations != Activations::int8 && !device.facts.target.has("warps"))
+    throw value_error("activations is '{}', but on {} it must be None or 'int8'", name, device.facts.name);
+  if (is_eight_bit(x.dtype) && name_of(x.dtype) != name)
+    throw value_error("activations is '{}', but x is already {}", name, name_of(x.dtype));
+}
+
+// As one list.
+ArrayView scales_of(const ArrayView& x, const ArrayView& given, const Device& device) {
+  ArrayView scales = operand("x_scales", given, device);
+  if (!is_eight_bit(x.dtype))
+    throw type_error("x_scales goes with an x that is int8 or e4m3, but x is {}", name_of(x.dtype));
+  Shape wanted = x.shape;
+  wanted.back() = 1;
+  const Shape leading(wanted.begin(), wanted.end() - 1);
+  if (scales.shape != wanted && scales.shape != leading) {
+    throw value_error("x_scales has shape {}, but x of shape {} needs {}", bracketed(scales.shape), bracketed(x.shape),
+                      bracketed(leading));
+  }
+  scales.shape = wanted;
+  scales.strides.resize(wanted.size());
+  if (element_count(wanted) == 0) return scales;
+  const std::vector<ArrayView> runs = as_matrices(scales);
+  if (runs.size() > 1)
+    throw value_error("x_scales has strides {}, but must be evenly spaced; pass a copy", bracketed(given.strides));
+  return {scales.data, scales.dtype, {runs[0].shape[0]}, {runs[0].strides[0]}, scales.device};
+}
+
+Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
+  if (weight.shape.size() != 2)
+    throw value_error("matmul takes a weight [N, K], but this one has shape {}; a stack goes to `experts`",
+                      bracketed(weight.shape));
+  if (x.shape.empty()) throw value_error("x has shape [] but must be [..., {}]", weight.scheme.columns);
+  if (x.shape.back() != weight.scheme.columns) {
+    throw value_error("x has K = {} but the weight has K = {} (their shapes are {} and {})", x.shape.back(),
+                      weight.scheme.columns, bracketed(x.shape), bracketed(weight.shape));
+  }
+  Shape shape = x.shape;
+  shape.back() = weight.rows();
+  return shape;
+}
+
+}  // namespace
+
+ArrayView operand(std::string_view name, const ArrayView& given, const Device& device, std::span<const DType> others) {
+  ArrayView view = checked(name, given);
+  if (view.device != device.facts.memory) {
+    const std::string takes = device.facts.memory == device.facts.name ? "" : ", which takes host arrays";
+    throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.facts.name,
+                      takes);
+  }
+  if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
+  if (!device.facts.target.has("warps")) others = {};
+  if (std::ranges::count(others, view.dtype) > 0) return view;
+  throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
+                   device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
+}
+
+DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased) {
+  if (!is_eight_bit(x)) return x;
+  const bool whole = scheme.format.kind == Format::Kind::integer && !scheme.tables[scale_table] &&
+                     !scheme.has_global_scale && !is_shifted(scheme);
+  return x == DType::int8 && whole && !scaled_or_biased && scheme.columns <= longest_int32_sum ? DType::int32
+                                                                                               : DType::float32;
+}
+
+Activations activations_named(std::string_view name) {
+  const std::string word = normalized(name);
+  const std::optional<DType> dtype = find_dtype(word);  // which knows other spellings
+  const auto* found = std::ranges::find(activation_names, dtype ? name_of(*dtype) : word);
+  if (found != activation_names.end()) return static_cast<Activations>(found - activation_names.begin());
+  throw value_error("activations is '{}' but must be None, 'int8', 'e4m3' or 'int4'", name);
+}
+
+void run_matmul(const MatmulCall& call, const GpuPlan* plan) {
+  const Target& target = call.weight->device->facts.target;
+  if (target.has("warps")) return matmul_on_gpu(call, plan);
+  target.family == Family::cpu ? matmul_on_cpu(call) : matmul_portably(call);
+}
+
+void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
+            const GpuPlan* plan) {
+  const PackedWeight& weight = w.packed();
+  const Device& device = *weight.device;
+  const ArrayView x = operand("x", given_x, device, eight_bit);
+  const Shape shape = result_shape(x, weight);
+  const ArrayView y = operand("out", out, device, std::array{DType::int32});
+  if (y.dtype == DType::int32 && result_dtype(x.dtype, weight.scheme, options.bias || options.x_scales) != y.dtype) {
+    throw type_error(
+        "an int32 result needs an int8 x and integer weights, with no scale, offset or bias, no zeros but values of "
+        "the format, and K up to {}",
+        longest_int32_sum);
+  }
+  if (y.shape != shape)
+    throw value_error("out has shape {} but the result has shape {}", bracketed(y.shape), bracketed(shape));
+  if (!elements_are_distinct(y)) {
+    throw value_error("out has shape {} and strides {}, so its elements may overlap", bracketed(y.shape),
+                      bracketed(y.strides));
+  }
+  std::optional<ArrayView> bias;
+  if (options.bias) {
+    bias = operand("bias", *options.bias, device);
+    if (bias->shape != Shape{weight.rows()})
+      throw value_error("bias has shape {} but the weight has N = {}", bracketed(bias->shape), weight.rows());
+    if (extents_overlap(*bias, y)) throw value_error("bias lies in the memory of out; pass a copy");
+  }
+  check_activations(x, options.activations, device);
+  const std::optional<ArrayView> x_scales =
+      options.x_scales ? std::optional(scales_of(x, *options.x_scales, device)) : std::nullopt;
+  const std::int64_t tokens = element_count(shape) / weight.rows();
+  if (tokens == 0) return;
+  if (queue::is_recording()) return record_matmul(x, w, y, options);
+  const Hold hold(weight, 0, options.stream);
+  const std::vector<ArrayView> xs = as_matrices(x);
+  const std::vector<ArrayView> ys = as_matrices(y);
+  const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};
+  run_matmul(call, plan);
+}
+
+void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options) {
+  matmul(x, w, out, options, nullptr);
+}
+
+Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options) {
+  Device& device = *w.packed().device;
+  Array y = result_array(device, result_dtype(x.dtype, w.packed().scheme, options.bias || options.x_scales),
+                         result_shape(operand("x", x, device, eight_bit), w.packed()));
+  matmul(x, w, y.view, options);
+  return y;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,180 @@
+#include "ops/matmul/requests.hpp"
+
+#include <utility>
+
+#include "base/types/dtype.hpp"
+
+namespace bitlathe {
+
+namespace {
+
+constexpr std::array widths{1, 2, 3, 4, 5, 6, 7, 8, 16};
+
+bool has_float_zeros(const Scheme& scheme) { return is_float(scheme.tables[zero_table].value_or(DType::uint8)); }
+
+// Whether every scale, times a power of two that brings it into range, is a number of type `x`.
+bool has_short_scales(const Scheme& scheme, DType x) {
+  const DType scales = scheme.tables[scale_table].value_or(x);
+  return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
+}
+
+lang::Constants record_constants(const Scheme& scheme, const Packing& packing) {
+  return {{"scheme.bits", scheme.format.bits},
+          {"scheme.bias", scheme.format.bias},
+          {"scheme.exponent_bits", scheme.format.exponent_bits},
+          {"scheme.span", packing.span},
+          {"scheme.record_size", packing.record_size},
+          {"scheme.scales", table_kind(scheme, scale_table)},
+          {"scheme.zeros", table_kind(scheme, zero_table)},
+          {"scheme.offsets", table_kind(scheme, offset_table)},
+          {"scheme.zeros_start", packing.table_starts[zero_table]},
+          {"scheme.offsets_start", packing.table_starts[offset_table]}};
+}
+
+}  // namespace
+
+// Shifting a float's fields into place loses its infinities and NaNs, unless its exponent is as wide as the operand's.
+std::string decoder_of(const Format& format, bool finite, DType x) {
+  constexpr std::array names{"integer", "sign", "floating", "table", "wide"};
+  const bool same_exponent = format.exponent_bits == 5 && x == DType::float16;
+  return finite || same_exponent ? names.at(static_cast<int>(format.kind)) : "table";
+}
+
+std::int32_t table_kind(const Scheme& scheme, Table table) {
+  const std::optional<DType> dtype = scheme.tables[table];
+  return dtype ? static_cast<std::int32_t>(*dtype) : -1;
+}
+
+Request packing_request(std::string name, int bits) { return {"quant.packing", std::move(name), {{"bits", bits}}}; }
+
+Request read_request(bool on_gpu) { return {"matmul.read", on_gpu ? "read_on_gpu" : "read_on_cpu"}; }
+
+Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
+  return {"matmul.cpu.activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
+}
+
+Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder) {
+  return {"matmul.cpu.gemv",
+          "one_token",
+          {{"x.dtype", form.x},
+           {"form.step", form.step},
+           {"form.digits", form.digits},
+           {"form.bits", bits},
+           {"form.decoder", static_cast<int>(decoder)}}};
+}
+
+Request cpu_panels_request(const CpuForm& form) {
+  return {"matmul.cpu.gemm",
+          "panels",
+          {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}}};
+}
+
+Request cpu_dense_request() { return {"matmul.cpu.dense", "dense"}; }
+
+Request cpu_narrow_request(DType y) { return {"matmul.cpu.activations", "narrow", {{"y.dtype", y}}}; }
+
+std::vector<Request> cpu_requests(const Target& target) {
+  if (target.has("amx")) {
+    return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_panels_request(bfloat16_tiles),
+            cpu_panels_request(byte_tiles)};
+  }
+  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_panels_request({})};
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    requests.insert(requests.end(),
+                    {cpu_prepare_request(dtype, DType::float32, 16), cpu_prepare_request(dtype, DType::int8, 16),
+                     cpu_prepare_request(dtype, DType::int8, 32), cpu_narrow_request(dtype)});
+  }
+  for (const CpuDecoder decoder : {CpuDecoder::float16, CpuDecoder::bfloat16})
+    requests.push_back(cpu_one_token_request({}, 16, decoder));
+  for (int bits = 1; bits <= 8; ++bits) {
+    requests.push_back(cpu_one_token_request({}, bits, CpuDecoder::integer));
+    requests.push_back(cpu_one_token_request({}, bits, bits <= 4 ? CpuDecoder::short_table : CpuDecoder::floating));
+  }
+  for (const std::int64_t step : {16, 32}) {
+    for (int bits = 1; bits <= 8; ++bits)
+      requests.push_back(
+          cpu_one_token_request({DType::int8, step, digits_of(target, bits)}, bits, CpuDecoder::integer));
+    for (int digits = 1; digits <= digits_of(target, 8); ++digits) {
+      requests.push_back(cpu_panels_request({DType::int8, step, digits}));
+      for (int bits = 1; bits <= 4; ++bits)
+        requests.push_back(cpu_one_token_request({DType::int8, step, digits}, bits, CpuDecoder::short_table));
+    }
+  }
+  if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
+  for (const int bits : widths)
+    requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
+  return requests;
+}
+
+bool is_shifted(const Scheme& scheme) { return has_float_zeros(scheme) || scheme.tables[offset_table].has_value(); }
+
+bool has_early_global_scale(const Scheme& scheme) {
+  const DType scales = scheme.tables[scale_table].value_or(DType::e4m3);
+  return scheme.has_global_scale &&
+         (scheme.tables[offset_table] || (scales != DType::e4m3 && scales != DType::float16));
+}
+
+lang::Constants output_constants(const GpuOperands& operands) {
+  if (operands.bias) return {{"y.dtype", operands.y}, {"bias.dtype", *operands.bias}};
+  return {{"y.dtype", operands.y}, {"bias", {}}};
+}
+
+Request add_terms_request(const GpuOperands& operands) {
+  return {"matmul.staging", "add_terms", output_constants(operands)};
+}
+
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                           const GpuOperands& operands) {
+  const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming", "units"}.at(plan.kernel);
+  lang::Constants constants{{"x.dtype", operands.x},
+                            {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
+                            {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
+                            {"scheme.short_sums", packing.has_short_sums()},
+                            {"scheme.float_zeros", has_float_zeros(scheme)},
+                            {"scheme.short_scales", has_short_scales(scheme, operands.x)},
+                            {"scheme.early_global", has_early_global_scale(scheme)},
+                            {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
+                            {"plan.kernel", std::string(kernel)},
+                            {"plan.chunked", plan.kernel == GpuPlan::warpgroups && operands.chunked_y},
+                            {"plan.tokens", plan.tokens},
+                            {"plan.warps_n", plan.warps_n},
+                            {"plan.warps_k", plan.warps_k},
+                            {"plan.row_tiles", plan.row_tiles},
+                            {"plan.depth", plan.depth},
+                            {"plan.split", plan.split},
+                            {"plan.stages", plan.stages},
+                            {"plan.resident", plan.resident}};
+  constants.merge(record_constants(scheme, packing));
+  constants.merge(
+      output_constants(plan.leaves_parts() ? GpuOperands{operands.x, std::nullopt, DType::float32} : operands));
+  if (!operands.scaled_x) constants["x_scales"] = {};
+  if (plan.kernel == GpuPlan::units) return {"matmul.portable.mfma", "multiply", std::move(constants)};
+  if (plan.has_ring()) return {"matmul.cuda.tma", "pipelined", std::move(constants)};
+  return {"matmul.cuda.cp_async", kernel, std::move(constants)};
+}
+
+Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                            const GpuOperands& operands, std::optional<DType> ids) {
+  lang::Constants constants = gpu_matmul_request(scheme, packing, finite, plan, operands).constants;
+  constants.erase("x_scales");
+  constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"shares", {}}}
+                      : lang::Constants{{"ids", {}}});
+  return {"moe.cuda_matmul", plan.has_ring() ? "routed_ring" : "routed", std::move(constants)};
+}
+
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts) {
+  lang::Constants constants = gpu_dequantize_request(scheme, packing, DType::float32).constants;
+  constants.erase("out.dtype");
+  constants.merge(lang::Constants{{"tokens", tokens}, {"parts", parts}});
+  return {"matmul.portable.fma", "multiply", std::move(constants)};
+}
+
+Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out) {
+  lang::Constants constants = record_constants(scheme, packing);
+  constants.merge(lang::Constants{{"out.dtype", out},
+                                  {"scheme.decoder", decoder_of(scheme.format, true, out)},
+                                  {"scheme.has_global", scheme.has_global_scale}});
+  return {"quant.dequantize", "dequantize", std::move(constants)};
+}
+
+}  // namespace bitlathe

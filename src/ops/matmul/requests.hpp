@@ -1,0 +1,75 @@
+// The library's kernels, by what they are compiled for.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/matmul/gpu_plan.hpp"
+#include "runtime/request.hpp"
+#include "weights/cpu_decoding.hpp"
+#include "weights/packing.hpp"
+
+namespace bitlathe {
+
+// How kernels know a table's type: its dtype's number, or -1.
+std::int32_t table_kind(const Scheme& scheme, Table table);
+
+Request packing_request(std::string name, int bits);
+Request read_request(bool on_gpu);
+
+Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
+
+// How x and the weights meet: as int8 levels in steps of 16 or 32 columns, or as floats.
+struct CpuForm {
+  DType x = DType::float32;
+  std::int64_t step = 16;
+  int digits = 1;
+  std::int64_t tokens = 4;  // that meet a panel at once; more than this takes AMX's tiles
+};
+
+constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
+constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
+
+Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder);
+Request cpu_panels_request(const CpuForm& form);
+Request cpu_dense_request();
+Request cpu_narrow_request(DType y);
+
+// All that the CPU can be asked for, so that the build can compile it ahead of time.
+std::vector<Request> cpu_requests(const Target& target);
+
+struct GpuOperands {
+  DType x;
+  std::optional<DType> bias;
+  DType y;
+  bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
+  std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
+  bool scaled_x = false;
+};
+
+// The method of kernels/quant/decode.py for a format.
+std::string decoder_of(const Format& format, bool finite, DType x);
+
+// Whether some of each value is added after the scaling.
+bool is_shifted(const Scheme& scheme);
+
+// Whether a GPU puts the global scale on each scale. It goes on the result if no offset or overflow stands in the way.
+bool has_early_global_scale(const Scheme& scheme);
+
+lang::Constants output_constants(const GpuOperands& operands);
+Request add_terms_request(const GpuOperands& operands);
+
+// `finite` says that no code is an infinity or a NaN.
+Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                           const GpuOperands& operands);
+
+// The same for a stack of experts. With `ids`, the kernel reads them itself.
+Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
+                            const GpuOperands& operands, std::optional<DType> ids);
+
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts);
+Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out);
+
+}  // namespace bitlathe

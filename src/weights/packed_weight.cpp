@@ -1,0 +1,227 @@
+#include "weights/packed_weight.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
+#include "ops/matmul/requests.hpp"
+#include "runtime/arrays.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
+#include "weights/residency.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::int64_t array_alignment = 128;
+
+// Puts the arrays one after another, and returns the bytes that they take.
+std::int64_t lay_out(std::span<ArrayView* const> arrays, void* address) {
+  std::int64_t size = 0;
+  for (ArrayView* array : arrays) {
+    array->data = address != nullptr ? static_cast<std::byte*>(address) + size : nullptr;
+    size += round_up(bytes_of(*array), array_alignment);
+  }
+  return size;
+}
+
+PackedWeight::Expert slices_of(const PackedWeight& weight, std::int64_t expert) {
+  const std::int64_t tiles = weight.tile_of(weight.rows());
+  const std::int64_t scales = weight.scheme.has_global_scale ? tiles * tile_rows : 0;
+  return {slice(weight.words, expert * tiles, tiles), slice(weight.records, expert * tiles, tiles),
+          slice(weight.global_scales, expert * scales, scales)};
+}
+
+std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
+  return {&weight.words, &weight.records, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
+}
+
+// Calls copy(in a table of the slab, in its tiles' records, bytes) for each entry.
+template <typename AnySlab, typename Copy>
+void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> records, const Copy& copy) {
+  const Packing& packing = weight.packing;
+  for (const Table table : all_tables) {
+    const std::int64_t size = weight.scheme.entry_size(table);
+    for (std::int64_t row = 0; row < slab.rows && size > 0; ++row) {
+      std::int64_t place =
+          row / tile_rows * weight.records.shape[1] + packing.table_starts[table] + row % tile_rows * size;
+      for (const std::int32_t group : packing.record_groups) {
+        if (group >= 0) copy(&slab.tables[table][(row * weight.scheme.groups + group) * size], &records[place], size);
+        place += packing.record_size;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart)
+    : shape(std::move(given_shape)),
+      scheme(std::move(given_scheme)),
+      packing(scheme, given_device.facts.target),
+      levels(decoding_to_levels(scheme.format)),
+      device(&given_device) {
+  const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
+  words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
+  records =
+      view_on(*device, nullptr, DType::uint8, {row_tiles, std::ssize(packing.record_groups) * packing.record_size});
+  global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
+  columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
+  tables = view_on(*device, nullptr, DType::int32, {3, 2});
+  const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
+  values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
+  size = lay_out(arrays_of(*this), nullptr);
+  const std::array all = arrays_of(*this);
+  const auto own = std::span(all).subspan(experts_apart ? 3 : 0);
+  memory = device->allocate(lay_out(own, nullptr));
+  lay_out(own, memory.get());
+  if (experts_apart) expert_addresses.resize(shape[0]);
+}
+
+void PackedWeight::place_at(void* address) { lay_out(arrays_of(*this), address); }
+
+void PackedWeight::upload_descriptions() {
+  std::vector<std::int32_t> kinds;
+  for (const Table table : all_tables)
+    kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
+  std::vector<float> listed_values = scheme.format.values;
+  listed_values.resize(values.shape[0]);
+  const Stream stream = device->thread_stream();
+  device->upload(values.data, listed_values.data(), bytes_of(values), stream);
+  device->upload(tables.data, kinds.data(), bytes_of(tables), stream);
+  device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
+}
+
+std::int64_t PackedWeight::tile_of(std::int64_t row) const {
+  return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
+}
+
+PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
+  return has_experts_apart() ? expert_at(expert_addresses[number]) : slices_of(*this, number);
+}
+
+PackedWeight::Expert PackedWeight::expert_at(void* address) const {
+  Expert own = slices_of(*this, 0);
+  lay_out(std::array{&own.words, &own.records, &own.global_scales}, address);
+  return own;
+}
+
+std::int64_t PackedWeight::expert_size() const {
+  Expert own = slices_of(*this, 0);
+  return lay_out(std::array{&own.words, &own.records, &own.global_scales}, nullptr);
+}
+
+void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
+  const std::int64_t rows = shape.end()[-2];
+  const std::int64_t height = round_up(ceil_div(slab_codes, shape.back()), tile_rows);
+  const std::int64_t per_expert = ceil_div(rows, height);
+  cpu::parallel_for(per_expert * (shape.size() == 3 ? shape[0] : 1), [&](std::int64_t slab) {
+    const std::int64_t first = slab % per_expert * height;
+    visit(slab / per_expert * rows + first, std::min(height, rows - first));
+  });
+}
+
+void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
+  const Stream stream = device->thread_stream();
+  const Expert own = expert(first_row / rows());
+  const std::int64_t first = tile_of(first_row % rows());
+  const std::int64_t count = ceil_div(slab.rows, tile_rows);
+  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
+  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
+  device->executable(packing_request("pack", scheme.format.bits))
+      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
+
+  std::vector<std::byte> bytes(count * records.shape[1]);
+  each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
+    std::memcpy(packed, plain, length);
+  });
+  device->upload(slice(own.records, first, count).data, bytes.data(), std::ssize(bytes), stream);
+  if (!scheme.has_global_scale) return;
+  std::vector<float> padded = slab.global_scales;
+  padded.resize(count * tile_rows);
+  const ArrayView scales = slice(own.global_scales, first * tile_rows, count * tile_rows);
+  device->upload(scales.data, padded.data(), bytes_of(scales), stream);
+}
+
+Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
+  Slab slab(scheme, row_count);
+  const Stream stream = device->thread_stream();
+  const Expert own = expert(first_row / rows());
+  const std::int64_t first = tile_of(first_row % rows());
+  const std::int64_t count = ceil_div(row_count, tile_rows);
+  const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, stream);
+  device->executable(packing_request("unpack", scheme.format.bits))
+      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
+  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
+
+  std::vector<std::byte> bytes(count * records.shape[1]);
+  device->download(bytes.data(), slice(own.records, first, count).data, std::ssize(bytes), stream);
+  each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
+    std::memcpy(plain, packed, length);
+  });
+  if (!scheme.has_global_scale) return slab;
+  const ArrayView scales = slice(own.global_scales, first * tile_rows, row_count);
+  device->download(slab.global_scales.data(), scales.data, bytes_of(scales), stream);
+  return slab;
+}
+
+// Each slab ends with an upload, so the weight is then settled on every stream.
+Magnitudes PackedWeight::fill(const WeightSource& source, std::int64_t first_expert) {
+  if (!has_experts_apart()) upload_descriptions();
+  device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+  Magnitudes found;
+  std::mutex mutex;
+  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t count) {
+    const Slab slab = source.slab(first_row, count);
+    pack(slab, first_expert * rows() + first_row);
+    const Magnitudes own(scheme, slab);
+    const std::scoped_lock lock(mutex);
+    found.include(own);
+  });
+  return found;
+}
+
+std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source) {
+  auto weight = std::make_shared<PackedWeight>(source.shape, source.scheme, device);
+  weight->magnitudes = weight->fill(source);
+  return weight;
+}
+
+Weight packed_on(Device& device, const WeightSource& source) { return Weight(packed_from(device, source)); }
+
+WeightSource source_of(const Weight& weight) {
+  return {weight.shape(), weight.packed().scheme, [weight](std::int64_t first_row, std::int64_t rows) {
+            const PackedWeight& packed = weight.packed();
+            const Hold hold(packed, packed.has_experts_apart() ? first_row / packed.rows() : 0,
+                            packed.device->thread_stream(), false);
+            const std::int64_t skipped = first_row % packed.rows() % tile_rows;
+            Slab whole = packed.unpack(first_row - skipped, skipped + rows);
+            if (skipped == 0) return whole;
+            Slab slab(packed.scheme, rows);
+            copy_rows(packed.scheme, whole, skipped, packed.scheme, slab, 0, rows);
+            return slab;
+          }};
+}
+
+const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request,
+                                           const GpuPlan& plan) const {
+  std::unique_lock lock = lock_registries();
+  if (const auto found = executables_.find({number, plan}); found != executables_.end()) return *found->second;
+  lock.unlock();
+  const Executable& loaded = device->executable(request());
+  lock.lock();
+  return *(executables_[{number, plan}] = &loaded);
+}
+
+GpuPlan PackedWeight::plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const {
+  std::unique_lock lock = lock_registries();
+  if (const auto found = plans_.find(number); found != plans_.end()) return found->second;
+  lock.unlock();
+  const GpuPlan chosen = choose();
+  lock.lock();
+  return plans_[number] = chosen;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/types/weight_source.hpp"
+#include "bitlathe/weight.hpp"
+#include "ops/matmul/gpu_plan.hpp"
+#include "runtime/device.hpp"
+#include "weights/cpu_decoding.hpp"
+#include "weights/magnitudes.hpp"
+#include "weights/packing.hpp"
+
+namespace bitlathe {
+
+namespace tiers {
+struct Block;
+}
+
+// A number for one of a weight's kernels, from up to seven values that each fit a byte.
+template <typename Stage, typename... Values>
+std::uint64_t variant(Stage stage, Values... values) {
+  static_assert(sizeof...(values) < 8);
+  auto number = static_cast<std::uint64_t>(stage);
+  int shift = 0;
+  ((number |= std::uint64_t{static_cast<std::uint8_t>(values)} << (shift += 8)), ...);
+  return number;
+}
+
+inline constexpr std::int64_t slab_codes = 1 << 20;  // about
+
+// Visits runs of rows that lie within one expert and start at a tile, from several threads.
+void for_each_slab(const Shape& shape, const std::function<void(std::int64_t first_row, std::int64_t rows)>& visit);
+
+// A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
+// expert's are padded to whole tiles.
+struct PackedWeight {
+  // With its experts apart, `memory` has only the last three arrays, and each expert is yet to get an address.
+  PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart = false);
+
+  void place_at(void* address);  // points the arrays there
+  void upload_descriptions();    // the last three
+  Magnitudes fill(const WeightSource& source, std::int64_t first_expert = 0);
+  void pack(const Slab& slab, std::int64_t first_row);
+  [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
+
+  // A kernel for this weight. Remembering it by a number spares each call the making of its request.
+  const Executable& executable(std::uint64_t number, const std::function<Request()>& request,
+                               const GpuPlan& plan = {}) const;
+
+  // The same for a plan that a call needs before it knows its kernels.
+  GpuPlan plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const;
+
+  [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
+  [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
+
+  // The arrays of one matrix of a stack.
+  struct Expert {
+    ArrayView words;
+    ArrayView records;
+    ArrayView global_scales;
+  };
+  [[nodiscard]] Expert expert(std::int64_t number) const;
+  [[nodiscard]] Expert all_experts() const { return {words, records, global_scales}; }  // unless they are apart
+  [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
+  [[nodiscard]] std::int64_t expert_size() const;       // in so many bytes
+  [[nodiscard]] bool has_experts_apart() const { return !expert_addresses.empty(); }
+
+  Shape shape;
+  Scheme scheme;
+  Packing packing;
+  Magnitudes magnitudes;
+  std::optional<CpuDecoding> levels;  // for an int8 x on the CPU
+  Device* device;
+  std::int64_t size = 0;
+  Buffer memory;
+  std::vector<std::shared_ptr<tiers::Block>>
+      blocks;  // if it moves between tiers: one in place of `memory`, or one for each expert
+  std::vector<void*> expert_addresses;
+  std::function<void(std::int64_t block)> refill;
+  ArrayView words;          // uint32 [row tiles, words]
+  ArrayView records;        // uint8 [row tiles, bytes]
+  ArrayView global_scales;  // float32 [16 * row tiles], or [0]
+  ArrayView values;         // float32: of each code, for the formats that may be looked up
+  ArrayView columns;        // int32: Packing::source_columns
+  ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
+
+ private:
+  mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
+  mutable std::map<std::uint64_t, GpuPlan> plans_;
+};
+
+std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source);
+Weight packed_on(Device& device, const WeightSource& source);
+WeightSource source_of(const Weight& weight);
+
+// `out` is a dense array of the weight's shape, on its device: float32, or on a GPU any float.
+void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream);
+
+}  // namespace bitlathe

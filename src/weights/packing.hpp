@@ -1,0 +1,40 @@
+// Where a weight's codes and tables lie on a device. kernels/quant/packing.py and kernels/quant/scale_blocks.py read
+// the same order.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "base/types/scheme.hpp"
+#include "compiler/ir/target.hpp"
+
+namespace bitlathe {
+
+inline constexpr std::int64_t tile_rows = 16;
+inline constexpr std::int64_t longest_int32_sum = 1 << 16;
+
+// Columns are put in the order of their groups, and each group is padded to a multiple of 16, so that kernels see
+// only whole steps. For the usual groups this moves nothing.
+struct Packing {
+  static constexpr std::int64_t whole_row = 1 << 30;
+
+  Packing(const Scheme& scheme, const Target& target);
+
+  // For each packed column, the one that goes there, or -1.
+  [[nodiscard]] std::vector<std::int32_t> source_columns(const Scheme& scheme) const;
+
+  // Whether a row has one record, and its sum of 8-bit products fits an int32.
+  [[nodiscard]] bool has_short_sums() const { return span == whole_row && k_tiles * tile_columns <= longest_int32_sum; }
+
+  std::int64_t tile_columns;
+  std::int64_t tile_words;
+  std::int64_t k_tiles = 0;
+  std::int64_t span = 0;  // columns for each record: it divides a tile, or a tile divides it
+  bool reordered = false;
+  std::vector<std::int32_t> record_groups;        // the group whose tables each record holds, or -1
+  std::array<std::int64_t, 3> table_starts = {};  // bytes into a record
+  std::int64_t record_size = 0;
+};
+
+}  // namespace bitlathe
