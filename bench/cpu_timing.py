@@ -1,4 +1,4 @@
-"""Checks the contenders of one case, and times them by turns."""
+"""Checks the contenders of one case, and times them, interleaved."""
 
 import itertools
 import statistics

@@ -145,7 +145,7 @@ def measure(n: int, k: int, options: argparse.Namespace) -> Iterator[Cell]:
                 timed.append((cell, timer, []))
             else:
                 yield cell
-        for _, timer, times in timed * ROUNDS:  # by turns, so that a hot card slows them all alike
+        for _, timer, times in timed * ROUNDS:  # interleaved, so that a hot card slows them all alike
             times += timer()
         yield from (cell | {"microseconds": statistics.median(times)} for cell, _, times in timed)
 

@@ -21,7 +21,7 @@ struct KernelOptions {
   Stream stream = nullptr;
 };
 
-class OwnKernel;
+class UserKernel;
 
 // A kernel in the tile language. Copies are cheap, and threads may share one.
 class Kernel {
@@ -37,11 +37,11 @@ class Kernel {
   // constants and set of dtypes. On a GPU the work is queued on `options.stream` and the call returns at once.
   void run(const std::vector<Argument>& arguments, const KernelOptions& options = {}) const;
 
-  explicit Kernel(std::shared_ptr<const OwnKernel> own) : own_(std::move(own)) {}
-  [[nodiscard]] const std::shared_ptr<const OwnKernel>& own() const { return own_; }
+  explicit Kernel(std::shared_ptr<const UserKernel> own) : own_(std::move(own)) {}
+  [[nodiscard]] const std::shared_ptr<const UserKernel>& own() const { return own_; }
 
  private:
-  std::shared_ptr<const OwnKernel> own_;
+  std::shared_ptr<const UserKernel> own_;
 };
 
 }  // namespace bitlathe

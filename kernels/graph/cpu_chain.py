@@ -39,11 +39,11 @@ class Chain:
         def kept(b, i, o, k):
             return scores[i - top, k]
 
-        for start in range(0, Index(first.columns), first.breadth):
+        for start in range(0, Index(first.columns), first.block_n):
             first.run_tile(b, (top, start), first.left, score, keep, T.float32)
         loops = Loops((first.rows, first.columns, 1, first.columns), min(self.span, PIECE))
         reductions = [(along_row(term), combine, identity, first.columns) for term, combine, identity in statistics]
         for i in range(top, min(top + second.share, second.rows)):
             loops.run_row(i, Index(0), reductions, [], weigh, replace, T.float32)
-        for start in range(0, Index(second.columns), second.breadth):
+        for start in range(0, Index(second.columns), second.block_n):
             second.run_tile(b, (top, start), kept, result, store, dtype)

@@ -1,7 +1,7 @@
 """A model's product on a CPU: for each b, result[i, j] = the sum over o and k of left(b, i, o, k) * right(b, j, o, k).
 
-A block gathers some rows of `left` for a stretch of the depth, and multiplies them by panels of `right`. A constant one
-is an array [batch, panels, depth, width].
+A block gathers some rows of `left` for a stretch of K, and multiplies them by panels of `right`. A constant one
+is an array [batch, panels, K, width].
 """
 
 import bitlathe.lang as T
@@ -15,49 +15,49 @@ Floats = T.float32[CPU_LANES]
 HIGHEST = 6  # rows whose sums stay in registers
 
 
-def multiply(left, panel: T.place, sums, corner, shape, depth, ahead):
+def multiply(left, panel: T.place, accumulator, corner, shape, k_extent, ahead):
     """Adds to the sums at `corner`. Each step also asks for one line, from `ahead` elements past the panel's start."""
     (row, column), vectors = corner, range(shape[1] // CPU_LANES)
     places = [(i, j) for i in range(shape[0]) for j in vectors]
-    totals = [T.load(sums[row + i, column + j * CPU_LANES], Floats) for i, j in places]
-    for k in range(depth):
+    totals = [T.load(accumulator[row + i, column + j * CPU_LANES], Floats) for i, j in places]
+    for k in range(k_extent):
         prefetch(T.offset(panel, ahead + k * (64 // panel.dtype.size)))
         stored = [T.load(T.offset(panel, k * shape[1] + j * CPU_LANES), panel.dtype[CPU_LANES]) for j in vectors]
         right = [converted(vector, T.float32) for vector in stored]
         totals = [multiply_add(Floats(left[row + i, k]), right[j], total) for (i, j), total in zip(places, totals)]
     for (i, j), total in zip(places, totals):
-        T.store(sums[row + i, column + j * CPU_LANES], total)
+        T.store(accumulator[row + i, column + j * CPU_LANES], total)
 
 
 class Product:
     def __init__(self, sizes, tile, left, right):
-        """A stretch of the depth is up to `step` of one o, or else `together` whole ones."""
+        """A stretch of K is up to `block_k` of one o, or else `together` whole ones."""
         self.batches, self.rows, self.columns, self.outer, self.inner = sizes
-        self.height, self.breadth, self.width, self.step, self.together = tile
+        self.block_m, self.block_n, self.width, self.block_k, self.together = tile
         self.left, self.right = left, right
-        self.share = T.cdiv(self.rows, T.cdiv(self.rows, self.height) * HIGHEST) * HIGHEST  # rows for each block
-        self.down, self.across = T.cdiv(self.rows, self.share), T.cdiv(self.columns, self.breadth)
+        self.share = T.cdiv(self.rows, T.cdiv(self.rows, self.block_m) * HIGHEST) * HIGHEST  # rows for each block
+        self.down, self.across = T.cdiv(self.rows, self.share), T.cdiv(self.columns, self.block_n)
         self.blocks = self.batches * self.down * self.across
-        self.room = T.cdiv(self.height, HIGHEST) * HIGHEST
+        self.room = T.cdiv(self.block_m, HIGHEST) * HIGHEST
         self.is_short = is_constant(self.inner) and self.inner < CPU_LANES
 
-    def multiply_rows(self, left, panel: T.place, sums, column, rows, depth, ahead):
+    def multiply_rows(self, left, panel: T.place, accumulator, column, rows, k_extent, ahead):
         """While it works on this panel, the next comes in from memory."""
-        if self.height == 1:
-            multiply(left, panel, sums, (0, column), (1, self.width), depth, ahead)
+        if self.block_m == 1:
+            multiply(left, panel, accumulator, (0, column), (1, self.width), k_extent, ahead)
             return
-        whole, lines = (rows + 1) // HIGHEST * HIGHEST, depth * (64 // panel.dtype.size)
+        whole, lines = (rows + 1) // HIGHEST * HIGHEST, k_extent * (64 // panel.dtype.size)
         for row in range(0, whole, HIGHEST):
-            share = min(row // HIGHEST * lines, max(depth * self.width - lines, 0))
-            multiply(left, panel, sums, (row, column), (HIGHEST, self.width), depth, ahead + share)
+            share = min(row // HIGHEST * lines, max(k_extent * self.width - lines, 0))
+            multiply(left, panel, accumulator, (row, column), (HIGHEST, self.width), k_extent, ahead + share)
         for row in range(whole, rows, 2):
-            multiply(left, panel, sums, (row, column), (2, self.width), depth, ahead)
+            multiply(left, panel, accumulator, (row, column), (2, self.width), k_extent, ahead)
 
-    def add_stretch(self, b, corner, size, read_left, sums, o, first):
+    def add_stretch(self, b, corner, size, read_left, accumulator, o, first):
         (top, start), (rows, columns) = corner, size
-        count, length = min(self.together, self.outer - o), min(self.step, self.inner - first)
-        left, depth = T.local((self.room, self.step), T.float32), count * length
-        for i in range(rows + rows % 2 if self.height > 1 else rows):
+        count, length = min(self.together, self.outer - o), min(self.block_k, self.inner - first)
+        left, k_extent = T.local((self.room, self.block_k), T.float32), count * length
+        for i in range(rows + rows % 2 if self.block_m > 1 else rows):
             for run in range(count):
                 for k in T.unroll(self.inner) if self.is_short else range(length):
                     left[i, run * length + k] = read_left(b, top + min(i, rows - 1), o + run, first + k)
@@ -65,34 +65,34 @@ class Product:
             if T.is_tensor(self.right):
                 panels, apart = T.cdiv(self.columns, self.width), self.outer * self.inner * self.width
                 at = (b * panels + (start + column) // self.width) * apart + (o * self.inner + first) * self.width
-                ahead = apart if column + self.width < columns else depth * self.width - column // self.width * apart
-                self.multiply_rows(left, self.right[at], sums, column, rows, depth, ahead)
+                ahead = apart if column + self.width < columns else k_extent * self.width - column // self.width * apart
+                self.multiply_rows(left, self.right[at], accumulator, column, rows, k_extent, ahead)
             else:
-                panel = T.local((self.step, self.width), T.float32)
+                panel = T.local((self.block_k, self.width), T.float32)
                 for run in range(count):
                     for k in range(length):
                         T.store(panel[run * length + k, 0], T.float32[self.width](0))
                         for j in range(min(self.width, columns - column)):
                             panel[run * length + k, j] = self.right(b, start + column + j, o + run, first + k)
-                self.multiply_rows(left, panel[0, 0], sums, column, rows, depth, 0)
+                self.multiply_rows(left, panel[0, 0], accumulator, column, rows, k_extent, 0)
 
     def run_tile(self, b, corner, read_left, result, store, dtype):
         top, start = corner
-        rows, columns = min(self.share, self.rows - top), min(self.breadth, self.columns - start)
-        sums, values = T.local((self.room, self.breadth), T.float32), T.local(self.breadth, dtype)
+        rows, columns = min(self.share, self.rows - top), min(self.block_n, self.columns - start)
+        accumulator, values = T.local((self.room, self.block_n), T.float32), T.local(self.block_n, dtype)
         for i in range(min(rows + 1, self.room)):
-            for j in range(0, self.breadth, CPU_LANES):
-                T.store(sums[i, j], Floats(0))
+            for j in range(0, self.block_n, CPU_LANES):
+                T.store(accumulator[i, j], Floats(0))
         for o in range(0, Index(self.outer), self.together):
-            for first in range(0, Index(self.inner), self.step):
-                self.add_stretch(b, corner, (rows, columns), read_left, sums, o, first)
+            for first in range(0, Index(self.inner), self.block_k):
+                self.add_stretch(b, corner, (rows, columns), read_left, accumulator, o, first)
         for i in range(rows):
             for j in range(columns):
-                values[j] = result(b, top + i, start + j, sums[i, j])
+                values[j] = result(b, top + i, start + j, accumulator[i, j])
             for j in range(columns):
                 store(b, top + i, start + j, values[j])
 
     def run(self, block, result, store, dtype):
         block = Index(block)
-        corner = block % self.down * self.share, block // self.down % self.across * self.breadth
+        corner = block % self.down * self.share, block // self.down % self.across * self.block_n
         self.run_tile(block // self.down // self.across, corner, self.left, result, store, dtype)

@@ -27,7 +27,7 @@ def within(index, extent):
 
 
 def in_order(block, blocks, cluster, backwards):
-    """A GPU's kernels go each way by turns, so that each starts on what its predecessor left in the L2 cache."""
+    """A GPU's kernels alternate their direction, so that each starts on what its predecessor left in the L2 cache."""
     return blocks - cluster - block + 2 * remainder(block, cluster) if backwards else block
 
 

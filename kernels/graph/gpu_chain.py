@@ -6,10 +6,10 @@ them. Longer ones are computed again for each statistic.
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import select, split, within
+from bitlathe.kernels.graph.gpu_accumulator import TileEpilogue, fragment
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
 from bitlathe.kernels.graph.gpu_product import Factors
-from bitlathe.kernels.graph.gpu_sums import Ending, fragment
-from bitlathe.kernels.instructions.ptx import commit_copies, launch_dependents, wait_for_copies, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import commit_copies, dependent_launch_wait, launch_dependents, wait_for_copies
 from bitlathe.kernels.tiles.copy import copy
 from bitlathe.kernels.tiles.pipeline import barrier
 from bitlathe.kernels.tiles.primitives import rolled, unrolled
@@ -22,14 +22,14 @@ class Scores:
     def __init__(self, product, span, b, top, tiles, fetch, score):
         self.product, self.b, self.top, self.tiles, self.fetch, self.score = product, b, top, tiles, fetch, score
         self.spread = product.zeros().tile.spread
-        self.kept = self.compute(0, True) if span <= product.breadth else None
+        self.kept = self.compute(0, True) if span <= product.block_n else None
 
     def mapped(self, function, turn, tile, known, outside):
         values = fragment(tile.shape, tile.spread.axes, outside)
 
         def visit(own, index):
             i = within(self.top + index[0], self.product.rows)[1]
-            has, j = within(turn * self.product.breadth + index[1], self.product.columns)
+            has, j = within(turn * self.product.block_n + index[1], self.product.columns)
             value = function(self.b, i, j, tile.cells[tile.offset(own)], *[row.cells[own[0]] for row in known])
             values.cells[tile.offset(own)] = select(has, value, outside)
 
@@ -38,11 +38,11 @@ class Scores:
 
     def compute(self, turn, is_last):
         self.fetch(turn, is_last)
-        sums = self.product.zeros()
+        accumulator = self.product.zeros()
         barrier(T.target.has("sm_90a"))
-        sums.start(*self.tiles)
-        sums.wait()
-        return self.mapped(self.score, turn, sums.tile, [], T.float32(0))
+        accumulator.start(*self.tiles)
+        accumulator.wait()
+        return self.mapped(self.score, turn, accumulator.tile, [], T.float32(0))
 
     def each(self, function, known, outside, is_last, visit):
         """Calls `visit` with the function's values for each tile of scores."""
@@ -57,7 +57,7 @@ class Scores:
         if not statistics:
             return known
         term, combine, identity = statistics[0]
-        total = fragment((self.product.height, 1), (self.spread.axes[0], []), identity)
+        total = fragment((self.product.block_m, 1), (self.spread.axes[0], []), identity)
         part = fragment(total.shape, total.spread.axes, identity)
 
         def add(terms):
@@ -70,7 +70,7 @@ class Scores:
 
 
 class Chain:
-    """The first product's step is its whole depth, and the second's is a tile of scores."""
+    """The first product's `block_k` is its whole K, and the second's is a tile of scores."""
 
     def __init__(self, first, second, span):
         self.first, self.second, self.span = Factors(*first), Factors(*second), span
@@ -79,31 +79,31 @@ class Chain:
     def run(self, block, score, statistics, weight, width, result, store):
         first, second = self.first, self.second
         b, row = split(block, second.down)
-        top = row * second.height
-        ending = Ending((second.height, second.breadth), (second.rows, second.columns), width, 1)
+        top = row * second.block_m
+        epilogue = TileEpilogue((second.block_m, second.block_n), (second.rows, second.columns), width, 1)
         before, after = Stage(first.shapes, first.dtype), Stage(second.shapes, second.dtype)
-        memory = shared_bytes(max(before.size + after.size, ending.size))
+        memory = shared_bytes(max(before.size + after.size, epilogue.size))
         queries, keys = [before.tile(memory, number) for number in (0, 1)]
         weights, values = [after.tile(T.view(memory[before.size], after.size, T.uint8), number) for number in (0, 1)]
 
         def fetch(turn, is_last):
-            first.fetch_right(keys, b, turn * first.breadth, 0)
+            first.fetch_right(keys, b, turn * first.block_n, 0)
             if is_last:
                 second.fetch_right(values, b, 0, turn)
             commit_copies()
             wait_for_copies(0)
 
-        wait_for_predecessor()
+        dependent_launch_wait()
         launch_dependents()
         first.fetch_left(queries, b, top, 0)
         scores = Scores(first, self.span, b, top, (queries, keys), fetch, score)
-        known, sums = scores.reduced(statistics, []), second.zeros()
+        known, accumulator = scores.reduced(statistics, []), second.zeros()
 
         def add(tile):
             copy(tile, weights, tile.spread, 0, True)
-            barrier(sums.is_async)
-            sums.start(weights, values)
-            sums.wait()
+            barrier(accumulator.is_async)
+            accumulator.start(weights, values)
+            accumulator.wait()
 
         scores.each(weight, known, T.float32(0), True, add)
-        ending.finish(sums, memory, (b, top, 0), 0, None, result, store)
+        epilogue.finish(accumulator, memory, (b, top, 0), 0, None, result, store)

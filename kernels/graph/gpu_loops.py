@@ -6,8 +6,8 @@ the reductions before it. A reduction is (term, combine, identity, count, width)
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import select, split, within
-from bitlathe.kernels.graph.gpu_sums import fragment
-from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
+from bitlathe.kernels.graph.gpu_accumulator import fragment
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.tiles.primitives import is_constant, unrolled
 from bitlathe.kernels.tiles.reduce import reduce
 
@@ -35,10 +35,10 @@ class Share:
 class Loops:
     def __init__(self, sizes, tile, takes_whole_rows):
         """`sizes` counts rows and runs, and `tile` the threads along each."""
-        (self.rows, self.runs), (self.height, self.lanes) = sizes, tile
+        (self.rows, self.runs), (self.block_m, self.lanes) = sizes, tile
         self.parts = 1 if takes_whole_rows else T.cdiv(self.runs, self.lanes)
         self.turns = T.cdiv(self.runs, self.lanes) if takes_whole_rows else 1
-        self.blocks = T.cdiv(self.rows, self.height) * self.parts
+        self.blocks = T.cdiv(self.rows, self.block_m) * self.parts
 
     def terms_of(self, row, lane, reduction):
         def load(run):
@@ -49,9 +49,9 @@ class Loops:
     def of_row(self, reductions, terms, known):
         if not reductions:
             return known
-        (_, combine, identity, _, width), down = reductions[0], [(self.height, self.lanes)]
-        own = fragment((self.height, self.lanes), (down, [(self.lanes, 1)]), identity)
-        total = fragment((self.height, 1), (down, []), identity)
+        (_, combine, identity, _, width), down = reductions[0], [(self.block_m, self.lanes)]
+        own = fragment((self.block_m, self.lanes), (down, [(self.lanes, 1)]), identity)
+        total = fragment((self.block_m, 1), (down, []), identity)
 
         def add(has, run, term):
             for i in T.unroll(width):
@@ -77,12 +77,12 @@ class Loops:
 
     def run(self, block, for_rows, for_elements, width, result, store):
         (line, part), (down, lane) = split(block, self.parts), split(T.thread_index(), self.lanes)
-        has_row, row = within(line * self.height + down, self.rows)
+        has_row, row = within(line * self.block_m + down, self.rows)
 
         def load(run):
             return result(row, run)
 
-        wait_for_predecessor()
+        dependent_launch_wait()
         launch_dependents()
         terms = [self.terms_of(row, lane, reduction) for reduction in for_rows]
         results = Share(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)

@@ -1,6 +1,6 @@
 """How a tile of a product's operand gets into shared memory, 16 bytes at a time. Past the edges lie zeros.
 
-A side is a row of the left operand, or a column of the right. `fetch` takes the tile's first side and depth.
+A side is a row of the left operand, or a column of the right. `fetch` takes the tile's first side and K.
 """
 
 import bitlathe.lang as T
@@ -23,7 +23,7 @@ def each_chunk(tile, down_first, visit):
 
 
 class Copied:
-    """Its runs lie in memory as they are, along the depth or along the sides, so their copies do not hold up a thread.
+    """Its runs lie in memory as they are, along K or along the sides, so their copies do not hold up a thread.
 
     place(b, side, k) gives a run's offset, and has(b, side, k) whether it is there. Both count that axis in runs.
     """
@@ -49,7 +49,7 @@ class Copied:
 
 
 class Gathered:
-    """Any other: load(b, side, run) has runs of `width` along the depth. Threads go along the sides if `down_first`."""
+    """Any other: load(b, side, run) has runs of `width` along K. Threads go along the sides if `down_first`."""
 
     is_gathered, is_constant, k_is_last = True, False, True
 

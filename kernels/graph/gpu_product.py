@@ -5,42 +5,42 @@ A block starts while the kernel before it still runs, and fills its ring with co
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import split
+from bitlathe.kernels.graph.gpu_accumulator import TileAccumulator, TileEpilogue
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
-from bitlathe.kernels.graph.gpu_sums import Ending, Sums
-from bitlathe.kernels.instructions.ptx import commit_copies, launch_dependents, wait_for_copies, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import commit_copies, dependent_launch_wait, launch_dependents, wait_for_copies
 from bitlathe.kernels.tiles.pipeline import barrier
 from bitlathe.kernels.tiles.primitives import is_constant, rolled, unrolled
 
 
 class Factors:
     def __init__(self, sizes, tile, dtype, left, right):
-        self.batches, self.rows, self.columns, self.depth = sizes
-        (self.height, self.breadth, self.step), self.dtype = tile, dtype
+        self.batches, self.rows, self.columns, self.k_extent = sizes
+        (self.block_m, self.block_n, self.block_k), self.dtype = tile, dtype
         self.left, self.right = left, right
-        self.down, self.across = T.cdiv(self.rows, self.height), T.cdiv(self.columns, self.breadth)
+        self.down, self.across = T.cdiv(self.rows, self.block_m), T.cdiv(self.columns, self.block_n)
         self.shapes = [
-            (self.height, self.step),
-            (self.breadth, self.step) if right.k_is_last else (self.step, self.breadth),
+            (self.block_m, self.block_k),
+            (self.block_n, self.block_k) if right.k_is_last else (self.block_k, self.block_n),
         ]
 
     def fetch_left(self, tile, b, top, turn):
-        self.left.fetch(tile, b, (top, turn * self.step), (self.rows, self.depth))
+        self.left.fetch(tile, b, (top, turn * self.block_k), (self.rows, self.k_extent))
 
     def fetch_right(self, tile, b, start, turn):
-        self.right.fetch(tile, b, (start, turn * self.step), (self.columns, self.depth))
+        self.right.fetch(tile, b, (start, turn * self.block_k), (self.columns, self.k_extent))
 
     def zeros(self):
         span = Stage(self.shapes, self.dtype).span(1)
-        return Sums((self.height, self.breadth, self.step), self.dtype, span, self.right.k_is_last)
+        return TileAccumulator((self.block_m, self.block_n, self.block_k), self.dtype, span, self.right.k_is_last)
 
 
 class Product:
-    """The blocks of a cluster share a tile, and each takes `turns` steps of its depth."""
+    """The blocks of a cluster share a tile, and each takes `turns` steps of its K."""
 
     def __init__(self, factors, stages, cluster):
         self.factors, self.cluster = Factors(*factors), cluster
         self.blocks = self.factors.batches * self.factors.down * self.factors.across * cluster
-        self.turns = T.cdiv(self.factors.depth, self.factors.step * cluster)
+        self.turns = T.cdiv(self.factors.k_extent, self.factors.block_k * cluster)
         self.refills = not is_constant(self.turns) or self.turns > stages
         self.stages, self.ahead = (stages, stages - 1) if self.refills else (self.turns, self.turns)
 
@@ -48,11 +48,11 @@ class Product:
         own, (tile, rank) = self.factors, split(block, self.cluster)
         (line, column), first = split(tile, own.across), rank * self.turns if self.cluster > 1 else 0
         b, row = split(line, own.down)
-        top, start = row * own.height, column * own.breadth
+        top, start = row * own.block_m, column * own.block_n
         stage = Stage(own.shapes, own.dtype)
-        ending = Ending((own.height, own.breadth), (own.rows, own.columns), width, self.cluster)
-        ring = shared_bytes(max(self.stages * stage.size, ending.size if self.cluster == 1 else 0))
-        box = ring if self.cluster == 1 else shared_bytes(ending.size)
+        epilogue = TileEpilogue((own.block_m, own.block_n), (own.rows, own.columns), width, self.cluster)
+        ring = shared_bytes(max(self.stages * stage.size, epilogue.size if self.cluster == 1 else 0))
+        box = ring if self.cluster == 1 else shared_bytes(epilogue.size)
 
         def fetch(turn, slot, with_left, with_right):
             if with_left:
@@ -62,22 +62,22 @@ class Product:
 
         for turn in rolled(self.ahead):
             fetch(turn, turn, False, own.right.is_constant)
-        wait_for_predecessor()
+        dependent_launch_wait()
         launch_dependents()
-        # With its depth known, a gather is left with little arithmetic.
+        # With its K known, a gather is left with little arithmetic.
         for turn in (unrolled if own.left.is_gathered and not self.refills else rolled)(self.ahead):
             fetch(turn, turn, True, not own.right.is_constant)
             commit_copies()
-        has_room = ending.count <= 2 or not self.refills  # in registers, for the ending's loads to start now
-        loaded, sums, slot = ending.load(result, (b, top, start), rank) if has_room else None, own.zeros(), 0
+        has_room = epilogue.count <= 2 or not self.refills  # in registers, for the epilogue's loads to start now
+        loaded, accumulator, slot = epilogue.load(result, (b, top, start), rank) if has_room else None, own.zeros(), 0
         for turn in rolled(self.turns):
             wait_for_copies(self.ahead - 1)
-            barrier(sums.is_async)
-            sums.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
+            barrier(accumulator.is_async)
+            accumulator.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
             if self.refills and turn + self.ahead < self.turns:
                 fetch(turn + self.ahead, slot - 1 if slot > 0 else self.stages - 1, True, True)
             commit_copies()
-            sums.wait()
+            accumulator.wait()
             slot = slot + 1 if slot + 1 < self.stages else 0
         wait_for_copies(0)
-        ending.finish(sums, box, (b, top, start), rank, loaded, result, store)
+        epilogue.finish(accumulator, box, (b, top, start), rank, loaded, result, store)

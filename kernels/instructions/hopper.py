@@ -1,4 +1,4 @@
-"""The instructions that came with sm_90: barriers in shared memory, the copy engine, and warpgroups' tensor cores."""
+"""The instructions that came with sm_90: barriers in shared memory, TMA, and warpgroups' tensor cores."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import MMA_B, mma, widen_e4m3
@@ -12,7 +12,7 @@ def init_barrier(barrier: T.place, arrivals):
 
 @T.instruction(effect="hint")
 def publish_barriers():
-    """Goes between setting barriers up and their use by the copy engine or by another block."""
+    """Goes between setting barriers up and their use by TMA or by another block."""
     T.ptx("fence.mbarrier_init.release.cluster;", needs="sm_90")
 
 
@@ -108,7 +108,7 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
 
 
 class Boxes:
-    """A matrix as the copy engine sees it, in boxes of `rows` x `size` bytes.
+    """A matrix as TMA sees it, in boxes of `rows` x `size` bytes.
 
     Rows past the edge are slow to fill, so a box has no more of them than the matrix. What is read only `once` is the
     first to leave the L2 cache.
@@ -224,7 +224,7 @@ def set_registers(direction, count):
     T.ptx("setmaxnreg.{direction}.sync.aligned.u32 {count};", needs="sm_90a")
 
 
-def lend_registers(is_consumer, warps, keeps_few):
+def setmaxnreg(is_consumer, warps, keeps_few):
     """The feeders' warpgroup gives the others what it can spare, and nearly all if they hold two tiles' products.
 
     A scheduler has 512 registers for each lane, which its warps were given in equal eights.

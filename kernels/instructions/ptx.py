@@ -92,7 +92,7 @@ def launch_dependents():
 
 
 @T.instruction(effect="grid_dependency")
-def wait_for_predecessor():
+def dependent_launch_wait():
     T.ptx("griddepcontrol.wait;", needs="sm_90")
 
 

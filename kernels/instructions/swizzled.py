@@ -16,7 +16,7 @@ def swizzle(byte, span):
 
 @T.instruction(effect="hint")
 def publish_tiles():
-    """Goes between a thread's own use of shared memory and the barrier before `wgmma`'s or the copy engine's."""
+    """Goes between a thread's own use of shared memory and the barrier before `wgmma`'s or TMA's."""
     T.ptx("fence.proxy.async.shared::cta;", needs="sm_90")
 
 

@@ -34,9 +34,9 @@ def read_operand(layout, dtype, load, longest=8):
 class Unit:
     """`multiply` takes the tokens, the rows and the sums, each in its layout."""
 
-    def __init__(self, multiply, tokens, rows, sums):
-        self.multiply, self.tokens, self.rows, self.sums = multiply, tokens, rows, sums
-        (self.height, self.breadth), self.held = sums.outputs, sums.inputs[0]
+    def __init__(self, multiply, tokens, rows, accumulator):
+        self.multiply, self.tokens, self.rows, self.accumulator = multiply, tokens, rows, accumulator
+        (self.m, self.n), self.held = accumulator.outputs, accumulator.inputs[0]
 
 
 UNITS = [

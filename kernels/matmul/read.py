@@ -3,7 +3,7 @@
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import prefetch
-from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 
 LOADS = 8  # that each thread has in flight
 
@@ -19,14 +19,14 @@ def read_on_gpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams
             for i in T.unroll(LOADS):
                 chunk = (turn * LOADS + i) * threads + block * 256 + T.thread_index()
                 total += sum(T.load(words[4 * chunk], T.uint32[4]) if chunk < chunks else T.uint32[4](0))
-        wait_for_predecessor()
+        dependent_launch_wait()
         if T.thread_index() == 0 or total == streams:  # the second case keeps every thread's loads alive
             sums[block] = total
 
 
 @bl.kernel
 def read_on_cpu(words: T.Dense[T.uint32, 1], sums: T.Dense[T.uint32, 1], streams: T.int64):
-    """Each block reads `streams` runs by turns, sixteen lines of each at a time."""
+    """Each block interleaves `streams` runs, sixteen lines of each at a time."""
     vector = T.uint32[T.target.vector_size // 4]
     turns = T.cdiv(words.shape[0], 256 * streams * sums.shape[0])
     with T.grid(sums.shape[0]) as block:

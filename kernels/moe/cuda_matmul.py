@@ -1,25 +1,25 @@
-"""The matmul of a mixture of experts: those of matmul/cuda/cp_async.py and matmul/cuda/tma.py, on shares of moe/cuda_routing.py's pairs.
+"""The grouped GEMM of a mixture of experts: the kernels of matmul/cuda, on cuda_routing.py's expert blocks.
 
-Given `ids`, each pair is a share of its own and x is as the caller has it. That spares few pairs the sorting.
+A few pairs are not worth sorting. The kernel then gets `ids`, reads x in place, and makes each pair an expert block.
 """
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait
 from bitlathe.kernels.matmul.cuda.cp_async import Activations, Weights, accumulate
-from bitlathe.kernels.matmul.cuda.epilogue import Output
+from bitlathe.kernels.matmul.cuda.epilogue import Epilogue
 from bitlathe.kernels.matmul.cuda.tma import count_blocks, grid_of, run_block, steps_of
 from bitlathe.kernels.moe.cuda_routing import expert_of
 from bitlathe.kernels.quant.decode import decoder_for
 
 
-class Share:
-    """Rows `first` to `end` of x, for one expert. It stands in for epilogue.Onward."""
+class ExpertBlock:
+    """Rows `first` to `end` of x, for one expert. It stands in for epilogue.DenseRows."""
 
     def __init__(self, routes, number, is_stored):
         self.order, self.number = routes.order, number
         if routes.ids is None:
-            expert, self.first, end, _ = T.load(routes.shares[number + 1, 0], T.int32[4])
+            expert, self.first, end, _ = T.load(routes.expert_blocks[number + 1, 0], T.int32[4])
         else:
             expert = expert_of(routes.ids, number, T.uint32(routes.ids.shape[1]), routes.experts)
             self.first = T.int32(number // routes.copies)
@@ -38,24 +38,24 @@ class Share:
 
 
 class Routes:
-    def __init__(self, x, packed, ids, order, shares, y, plan):
-        self.ids, self.order, self.shares = ids, order, shares
+    def __init__(self, x, packed, ids, order, expert_blocks, y, plan):
+        self.ids, self.order, self.expert_blocks = ids, order, expert_blocks
         self.expert_tiles, self.block_tiles = T.int32(T.cdiv(y.shape[1], 16)), plan.warps_n * plan.row_tiles
         self.experts, self.copies = T.int32(len(packed) // self.expert_tiles), T.uint32(len(y) // len(x))
         self.row_blocks = T.cdiv(self.expert_tiles, self.block_tiles)
-        self.most_jobs = (len(shares) - 1 if ids is None else len(y)) * self.row_blocks
+        self.most_jobs = (len(expert_blocks) - 1 if ids is None else len(y)) * self.row_blocks
 
     def count_jobs(self):
-        return T.uint32(self.shares[0, 0] * self.row_blocks if self.ids is None else self.most_jobs)
+        return T.uint32(self.expert_blocks[0, 0] * self.row_blocks if self.ids is None else self.most_jobs)
 
     def job(self, number, is_stored):
-        """Its first row tile and its share."""
-        share = Share(self, number // T.uint32(self.row_blocks), is_stored)
-        return share.first_tile + T.int32(number % T.uint32(self.row_blocks)) * self.block_tiles, share
+        """Its first row tile and its expert block."""
+        expert_block = ExpertBlock(self, number // T.uint32(self.row_blocks), is_stored)
+        return expert_block.first_tile + T.int32(number % T.uint32(self.row_blocks)) * self.block_tiles, expert_block
 
 
-class RoutedJobs:
-    """As tma_ring.Jobs, but only `begin` and `end` are known before the previous kernel is done."""
+class RoutedTileScheduler:
+    """As tma_ring.TileScheduler, but only `begin` and `end` are known before the previous kernel is done."""
 
     def __init__(self, routes, m, steps, blocks, block, plan):
         self.routes, self.split, self.are_fixed = routes, plan.split, False
@@ -69,20 +69,20 @@ class RoutedJobs:
 
     def corner(self, turn):
         job, most = self.first + T.uint32(turn) * self.stride, T.uint32(self.routes.most_jobs)
-        first_tile, share = self.routes.job(min(job, most - 1), job < most)
-        return first_tile, min(share.first, self.latest), share
+        first_tile, expert_block = self.routes.job(min(job, most - 1), job < most)
+        return first_tile, min(expert_block.first, self.latest), expert_block
 
 
 @bl.kernel
-def routed_ring(
+def experts_tma(
     x: T.Dense[T.any, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     ids: T.Tensor[T.any, 2],
     order: T.Dense[T.int32, 1],
-    shares: T.Dense[T.int32, 2],
+    expert_blocks: T.Dense[T.int32, 2],
     bias: T.Tensor[T.any, 2],
     y: T.Tensor[T.any, 2],
     boost: T.float32,
@@ -90,37 +90,39 @@ def routed_ring(
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, packed, ids, order, shares, y, plan)
+    routes = Routes(x, packed, ids, order, expert_blocks, y, plan)
     assert routes.most_jobs < 2**28 and (plan.split == 1 or ids is not None)
     blocks = count_blocks(routes.most_jobs, processors, plan)
     with grid_of(blocks, plan) as block:
-        jobs = RoutedJobs(routes, len(x), steps_of(packed, scheme, plan), blocks, block, plan)
-        run_block(jobs, x, packed, records, global_scales, values, None, bias, y, boost, scheme, plan)
+        scheduler = RoutedTileScheduler(routes, len(x), steps_of(packed, scheme, plan), blocks, block, plan)
+        run_block(scheduler, x, packed, scale_blocks, global_scales, values, None, bias, y, boost, scheme, plan)
 
 
 @bl.kernel
-def routed(
+def experts_cp_async(
     x: T.Dense[T.any, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     ids: T.Tensor[T.any, 2],
     order: T.Dense[T.int32, 1],
-    shares: T.Dense[T.int32, 2],
+    expert_blocks: T.Dense[T.int32, 2],
     bias: T.Tensor[T.any, 2],
     y: T.Tensor[T.any, 2],
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, packed, ids, order, shares, y, plan)
+    routes = Routes(x, packed, ids, order, expert_blocks, y, plan)
     with T.grid(routes.most_jobs, threads=32 * plan.warps_n, resident=1) as block:
-        wait_for_predecessor()
+        dependent_launch_wait()
         if T.uint32(block) < routes.count_jobs():
-            block_tile, share = routes.job(T.uint32(block), True)
+            block_tile, expert_block = routes.job(T.uint32(block), True)
             first_tile = block_tile + T.thread_index() // 32 * plan.row_tiles
-            weights = Weights(packed, records, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
-            activations = Activations(x, plan, share.first, 0)
-            sums = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
-            output = Output(y, bias, None, global_scales if scheme.late_global else None, share)
-            output.store(sums, first_tile, share.first)
+            weights = Weights(
+                packed, scale_blocks, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile
+            )
+            activations = Activations(x, plan, expert_block.first, 0)
+            accumulator = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
+            epilogue = Epilogue(y, bias, None, global_scales if scheme.late_global else None, expert_block)
+            epilogue.store(accumulator, first_tile, expert_block.first)

@@ -1,12 +1,12 @@
 """Before and after the matmul of a mixture of experts.
 
 A pair is a token and one of its experts, or one term of that if x is in terms. Pairs are sorted by expert, and cut into
-shares: runs that have one expert and fit a block. Ids that name no expert count as one more, after the last.
+expert blocks: runs that have one expert and fit a block. Ids that name no expert count as one more, after the last.
 """
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import launch_dependents, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 
 THREADS = 256
 BATCH = 8  # loads that a thread has in flight
@@ -17,7 +17,7 @@ def expert_of(ids, pair, top_k, experts):
     return T.int32(given) if 0 <= given < experts else T.int32(experts)
 
 
-def sum_so_far(value):
+def warp_prefix_sum(value):
     """Over the warp, up to this lane and with it."""
     for distance in (1, 2, 4, 8, 16):
         earlier = T.shuffle(value, max(T.lane() - distance, 0))
@@ -25,13 +25,13 @@ def sum_so_far(value):
     return value
 
 
-def sums_over_block(value, threads):
+def block_prefix_sum(value, threads):
     """The sum over the threads before this one, and over all."""
-    running, of_warps, warp = sum_so_far(value), T.shared(threads // 32, T.int32), T.thread_index() // 32
+    running, of_warps, warp = warp_prefix_sum(value), T.shared(threads // 32, T.int32), T.thread_index() // 32
     if T.lane() == 31:
         of_warps[warp] = running
     T.barrier()
-    ends = sum_so_far(of_warps[T.lane()] if T.lane() < len(of_warps) else 0)
+    ends = warp_prefix_sum(of_warps[T.lane()] if T.lane() < len(of_warps) else 0)
     return T.shuffle(ends, warp) - T.shuffle(running, 31) + running - value, T.shuffle(ends, 31)
 
 
@@ -45,15 +45,15 @@ def count_pairs(counts, ids, pairs, own_first, experts, form):
                 T.atomic_add(counts[0 if pair < own_first else 1, expert], 1)
 
 
-def list_shares(shares, experts, start, sizes, form):
-    """The first row of `shares` gets their count, and each other an expert, a first place and an end."""
-    before, count = sums_over_block(sum(T.cdiv(size, form.tokens) for size in sizes), form.threads)
+def list_expert_blocks(expert_blocks, experts, start, sizes, form):
+    """The first row of `expert_blocks` gets their count, and each other an expert, a first place and an end."""
+    before, count = block_prefix_sum(sum(T.cdiv(size, form.tokens) for size in sizes), form.threads)
     if T.thread_index() == 0:
-        shares[0, 0] = count
+        expert_blocks[0, 0] = count
     for expert, size in zip(experts, sizes):
         for first in range(start, start + size, form.tokens):
             before += 1
-            T.store(shares[before, 0], T.int32[4]((expert, first, min(first + form.tokens, start + size), 0)))
+            T.store(expert_blocks[before, 0], T.int32[4]((expert, first, min(first + form.tokens, start + size), 0)))
         start += size
 
 
@@ -68,17 +68,17 @@ def copy_row(target, source):
 
 
 @bl.kernel
-def line_up(
+def sort_pairs(
     ids: T.Tensor[T.any, 2],
     x: T.Dense[T.uint32, 2],
     order: T.Dense[T.int32, 1],
     sorted_x: T.Dense[T.uint32, 2],
-    shares: T.Dense[T.int32, 2],
+    expert_blocks: T.Dense[T.int32, 2],
     experts: T.int32,
     blocks: T.int32,
     form: T.const,
 ):
-    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists shares of up to `form.tokens`.
+    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists the expert blocks.
 
     Every block counts all the ids, and so knows where its own run of pairs goes without waiting for another. Which of
     an expert's places a pair gets is left to chance, as its result does not depend on that.
@@ -92,14 +92,14 @@ def line_up(
         for expert in own:
             counts[0, expert], counts[1, expert] = 0, 0
         T.barrier()
-        wait_for_predecessor()
+        dependent_launch_wait()
         first = (block - 1) * run
         count_pairs(counts, ids, pairs, first, experts, form)
         T.barrier()
         sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in own]
-        start, _ = sums_over_block(sum(sizes), form.threads)
+        start, _ = block_prefix_sum(sum(sizes), form.threads)
         if block == 0:
-            list_shares(shares, own, start, sizes, form)
+            list_expert_blocks(expert_blocks, own, start, sizes, form)
         else:
             places = counts[0]  # from here on, where each expert's next pair goes
             for i, expert in enumerate(own):
@@ -129,7 +129,7 @@ def combine(
     in_row = T.cdiv(y.shape[1], width * THREADS)
     with T.grid(len(y) * in_row, threads=THREADS) as block:
         launch_dependents()
-        wait_for_predecessor()
+        dependent_launch_wait()
         token, first = block // in_row, (block % in_row * THREADS + T.thread_index()) * width
         if first < y.shape[1]:
             total = T.float32[width](0)

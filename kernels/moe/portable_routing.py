@@ -6,7 +6,7 @@ from bitlathe.kernels.matmul.staging import THREADS, own_element
 
 
 @bl.kernel
-def line_up(x: T.Tensor[T.any, 3], places: T.Dense[T.int32, 2], rows: T.Dense[T.any, 2]):
+def sort_pairs(x: T.Tensor[T.any, 3], places: T.Dense[T.int32, 2], rows: T.Dense[T.any, 2]):
     """`x` is [tokens, top_k, K], and `places` says where each pair goes."""
     (pairs, k), top_k = rows.shape, places.shape[1]
     with T.grid(pairs * T.cdiv(k, THREADS), threads=THREADS) as block:

@@ -20,18 +20,18 @@ def decoded(levels, values, scheme):
     return T.float32[lanes]([values[level] for level in levels])
 
 
-def value_of(level, values, records, row, column, factor, scheme):
-    start = column // scheme.span * scheme.record_size
-    scale = read_entry(records, start, scheme.scales, row, FLOAT_TYPES, 1)
-    zero = read_entry(records, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
-    offset = read_entry(records, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
+def value_of(level, values, scale_blocks, row, column, factor, scheme):
+    start = column // scheme.span * scheme.scale_block_size
+    scale = read_entry(scale_blocks, start, scheme.scales, row, FLOAT_TYPES, 1)
+    zero = read_entry(scale_blocks, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
+    offset = read_entry(scale_blocks, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
     return (decoded(level, values, scheme) - zero) * scale * factor + offset
 
 
 @bl.kernel
 def dequantize(
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     columns: T.Dense[T.int32, 1],
@@ -50,5 +50,5 @@ def dequantize(
                 place = k_tile * tile.columns + column
                 if first_row + row < len(own) and columns[place] >= 0:
                     factor = global_scales[row_tile * tile.rows + row] if scheme.has_global else 1.0
-                    value = value_of(level, values, records[row_tile], row, place, factor, scheme)
+                    value = value_of(level, values, scale_blocks[row_tile], row, place, factor, scheme)
                     own[first_row + row, columns[place]] = value

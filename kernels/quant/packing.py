@@ -26,7 +26,7 @@ def layout_for(unit):
     count, lanes = unit.rows.inputs
     word = T.layout(element=count, byte=[2, 1], unit=[step for step in (4, 8) if step < count])
     steps = unit.rows.compose(word.repeat("lane", "lane", lanes)).repeat("unit", "column", 32 // count)
-    return steps.repeat("lane", "side", 16 // unit.height)
+    return steps.repeat("lane", "side", 16 // unit.m)
 
 
 LAYOUT = GPU_LAYOUT if T.target.has("sm_80") else CPU_LAYOUT if UNIT is None else layout_for(UNIT)

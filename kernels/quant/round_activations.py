@@ -2,7 +2,7 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import launch_dependents, multiply_add, round_to_e4m3, wait_for_predecessor
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, multiply_add, round_to_e4m3
 from bitlathe.kernels.instructions.units import powers_below
 from bitlathe.kernels.quant.packing import GPU_LAYOUT
 from bitlathe.kernels.quant.scale_blocks import widen
@@ -71,7 +71,7 @@ def quantize(
     """A token's largest level is `limit`; an 8-bit x is only copied. A uint8 holds two columns that lie 16 apart."""
     with T.grid(x.shape[0], threads=THREADS) as token:
         launch_dependents()
-        wait_for_predecessor()
+        dependent_launch_wait()
         if x.dtype.size == 1:
             scale = 1.0 if given_scales is None else widen(given_scales[token])
             if x.dtype == T.e4m3:  # its NaN may read as 480

@@ -1,4 +1,4 @@
-"""A record holds what 16 rows need for one span of columns: 16 scales, then 16 zeros, then 16 offsets.
+"""A scale block holds what 16 rows need for one span of columns: 16 scales, then 16 zeros, then 16 offsets.
 
 Each table keeps the type that it came in. Its kind is that type's number, or -1 if there is no such table. On a GPU
 kinds are constants; a CPU's kernels are built ahead of time, so there they are arguments.

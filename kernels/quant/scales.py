@@ -1,4 +1,4 @@
-"""A row's record on a GPU, in the form value = (decoded - zero) * scale + shift."""
+"""A row's scale block on a GPU, in the form value = (decoded - zero) * scale + shift."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, multiply_pairs, round_pair
@@ -6,8 +6,8 @@ from bitlathe.kernels.matmul.cuda.epilogue import own_rows
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
 
 
-def read_entry(records, start, kind, row, dtypes, otherwise, lanes=1):
-    found = [widen(T.load(records[start + row * own.size], own[lanes])) for own in dtypes if own.number == kind]
+def read_entry(scale_blocks, start, kind, row, dtypes, otherwise, lanes=1):
+    found = [widen(T.load(scale_blocks[start + row * own.size], own[lanes])) for own in dtypes if own.number == kind]
     return found[0] if len(found) > 0 else T.float32[lanes](otherwise)
 
 
@@ -19,10 +19,10 @@ def is_two_sided(scheme):
 class Row:
     """The scale and the shift go on the sums. Only an integer has a `zero`, which is a level and so exact."""
 
-    def __init__(self, scheme, records, start, row, global_scale):
-        scale = read_entry(records, start, scheme.scales, row, FLOAT_TYPES, 1)
-        zero = read_entry(records, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
-        offset = read_entry(records, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
+    def __init__(self, scheme, scale_blocks, start, row, global_scale):
+        scale = read_entry(scale_blocks, start, scheme.scales, row, FLOAT_TYPES, 1)
+        zero = read_entry(scale_blocks, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
+        offset = read_entry(scale_blocks, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
         self.scale = scale * global_scale if scheme.early_global else scale
         self.zero = zero + scheme.bias if scheme.decoder == "integer" else 0
         self.shift, self.shifted = offset, (scheme.float_zeros or scheme.offsets >= 0) and not scheme.term
@@ -66,11 +66,11 @@ class ScaledRow:
         return add_pairs(multiply_add_pairs(pair, high, self.shift[0]), rest)
 
 
-class Records:
-    """How records fall on tiles: a tile has `parts` of them, or `shared_by` tiles have one."""
+class ScaleBlocks:
+    """How scale blocks fall on tiles: a tile has `parts` of them, or `shared_by` tiles have one."""
 
     def __init__(self, scheme):
-        self.scheme, self.size = scheme, scheme.record_size
+        self.scheme, self.size = scheme, scheme.scale_block_size
         self.parts, self.shared_by = max(128 // scheme.span, 1), max(scheme.span // 128, 1)
 
     def first_of(self, k_tile):
@@ -80,7 +80,7 @@ class Records:
         return self.parts * (T.cdiv(tiles - 1, self.shared_by) + 1)
 
     def read(self, table, first, global_scales):
-        """A lane's two rows of each of a tile's records."""
+        """A lane's two rows of each of a tile's scale blocks."""
         starts = [(first + part) * self.size for part in range(self.parts)]
         return [[Row(self.scheme, table, at, row, own) for row, own in zip(own_rows(), global_scales)] for at in starts]
 

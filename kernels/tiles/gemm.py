@@ -30,11 +30,11 @@ def warps_for(m, n, warps, least_m, unit_n, wanted_m, rows_first, unit_m=16):
 def plan_for_unit(m, n, k, threads, rows_first):
     """A block has other numbers of warps here than on CUDA, so `warps_m` says nothing."""
     lanes = T.target.warp_size
-    if threads % lanes or m % UNIT.height or n % UNIT.breadth or k % STEP:
+    if threads % lanes or m % UNIT.m or n % UNIT.n or k % STEP:
         return "fma", None, None
-    along_m, along_n = warps_for(m, n, threads // lanes, 1, UNIT.breadth, 0, rows_first, UNIT.height)
-    rows = digits(UNIT.sums, 0) + [(along_m, lanes), (m // UNIT.height // along_m, 0)]
-    columns = digits(UNIT.sums, 1) + [(n // UNIT.breadth // along_n, 0), (along_n, lanes * along_m)]
+    along_m, along_n = warps_for(m, n, threads // lanes, 1, UNIT.n, 0, rows_first, UNIT.m)
+    rows = digits(UNIT.accumulator, 0) + [(along_m, lanes), (m // UNIT.m // along_m, 0)]
+    columns = digits(UNIT.accumulator, 1) + [(n // UNIT.n // along_n, 0), (along_n, lanes * along_m)]
     return "unit", (rows, columns), (rows, digits(UNIT.rows, 1) + [(k // STEP, 0)])
 
 
@@ -66,21 +66,21 @@ def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block
     return method, (rows, columns), (rows, [(word, 0), (4, 1), (k // 4 // word, 0)])
 
 
-def cells_of(sums, i, first, count):
+def cells_of(accumulator, i, first, count):
     """Those of 16 rows and `count` times 8 columns, in the instructions' order."""
-    corner, pitch = sums.offset((2 * i, 2 * first)), sums.spread.counts[1]
+    corner, pitch = accumulator.offset((2 * i, 2 * first)), accumulator.spread.counts[1]
     return corner, [row * pitch + 2 * j + column for j in range(count) for row in (0, 1) for column in (0, 1)]
 
 
-def load_sums(sums, i, first, count):
-    corner, steps = cells_of(sums, i, first, count)
-    return sums.dtype[4 * count]([sums.cells[corner + step] for step in steps])
+def load_sums(accumulator, i, first, count):
+    corner, steps = cells_of(accumulator, i, first, count)
+    return accumulator.dtype[4 * count]([accumulator.cells[corner + step] for step in steps])
 
 
-def store_sums(sums, i, first, values):
-    corner, steps = cells_of(sums, i, first, len(values) // 4)
+def store_sums(accumulator, i, first, values):
+    corner, steps = cells_of(accumulator, i, first, len(values) // 4)
     for step, value in zip(steps, values):
-        sums.cells[corner + step] = value
+        accumulator.cells[corner + step] = value
 
 
 def from_registers(a, i, step):
@@ -89,25 +89,25 @@ def from_registers(a, i, step):
     return T.uint32[4]([T.bitcast(part, T.uint32) for part in words])
 
 
-def mma(a, b, sums, dtype):
+def mma(a, b, accumulator, dtype):
     if dtype == T.int8:
-        return ptx.mma_integers(a, b, sums, 8)
-    return ptx.mma(T.bitcast(a, dtype[8]), T.bitcast(b, dtype[4]), sums)
+        return ptx.mma_integers(a, b, accumulator, 8)
+    return ptx.mma(T.bitcast(a, dtype[8]), T.bitcast(b, dtype[4]), accumulator)
 
 
-def by_mma(a, b, sums, transpose_b):
-    (tiles_m, tiles_n), chunk, lane = [count // 2 for count in sums.spread.counts], 16 // a.dtype.size, T.lane()
+def by_mma(a, b, accumulator, transpose_b):
+    (tiles_m, tiles_n), chunk, lane = [count // 2 for count in accumulator.spread.counts], 16 // a.dtype.size, T.lane()
     together, warp = 2 - tiles_n % 2, T.thread_index() & -32
     second = lane // 16 * 8 * (together - 1)  # an odd tile is read twice
 
     def rows(i, step):
         if a.kind == "fragment":
             return from_registers(a, i, step)
-        row = sums.spread.index((2 * i, 0), warp)[0]
+        row = accumulator.spread.index((2 * i, 0), warp)[0]
         return ptx.ldmatrix(a.cells[a.offset((row + lane % 16, (2 * step + lane // 16) * chunk))])
 
     def columns(j, step):
-        first = sums.spread.index((0, 2 * j), warp)[1] + second
+        first = accumulator.spread.index((0, 2 * j), warp)[1] + second
         if transpose_b:
             return ptx.ldmatrix(b.cells[b.offset((first + lane % 8, (2 * step + lane // 8 % 2) * chunk))])
         return ptx.ldmatrix_transposed(b.cells[b.offset((16 * step + lane % 16, first))])
@@ -118,11 +118,16 @@ def by_mma(a, b, sums, transpose_b):
             right = columns(pair * together, step)
             for i, half in [(i, half) for i in range(tiles_m) for half in range(together)]:
                 j = pair * together + half
-                store_sums(sums, i, j, mma(left[i], right[2 * half : 2 * half + 2], load_sums(sums, i, j, 1), a.dtype))
+                store_sums(
+                    accumulator,
+                    i,
+                    j,
+                    mma(left[i], right[2 * half : 2 * half + 2], load_sums(accumulator, i, j, 1), a.dtype),
+                )
 
 
-def by_unit(a, b, sums, transpose_b):
-    (tiles_m, own_columns), warp = sums.spread.counts, T.thread_index() & -T.target.warp_size
+def by_unit(a, b, accumulator, transpose_b):
+    (tiles_m, own_columns), warp = accumulator.spread.counts, T.thread_index() & -T.target.warp_size
 
     def from_shared(tile, layout, side, step, is_along):
         def load(i, column, count):
@@ -134,22 +139,24 @@ def by_unit(a, b, sums, transpose_b):
     def rows(i, step):
         if a.kind == "fragment":
             return a.load((i, step * UNIT.rows.inputs[0]), None, UNIT.rows.inputs[0])
-        return from_shared(a, UNIT.rows, sums.spread.index((i, 0), warp)[0], step, True)
+        return from_shared(a, UNIT.rows, accumulator.spread.index((i, 0), warp)[0], step, True)
 
     for step in unrolled(a.shape[1] // STEP):
         left = [rows(i, step) for i in range(tiles_m)]
         for j in unrolled(0, own_columns, UNIT.held):
-            right = from_shared(b, UNIT.tokens, sums.spread.index((0, j), warp)[1], step, transpose_b)
+            right = from_shared(b, UNIT.tokens, accumulator.spread.index((0, j), warp)[1], step, transpose_b)
             for i in T.unroll(tiles_m):
-                sums.store((i, j), None, UNIT.multiply(right, left[i], sums.load((i, j), None, UNIT.held)))
+                accumulator.store(
+                    (i, j), None, UNIT.multiply(right, left[i], accumulator.load((i, j), None, UNIT.held))
+                )
 
 
 def start_of(tile, row, column):
     return T.int32(2 * tile.unswizzled(row, column)), (tile.span, tile.span * tile.shape[0])
 
 
-def by_wgmma(a, b, sums, transpose_b, trails, registers):
-    (tiles_m, tiles_n), steps = [count // 2 for count in sums.spread.counts], a.shape[1] // 16
+def by_wgmma(a, b, accumulator, transpose_b, trails, registers):
+    (tiles_m, tiles_n), steps = [count // 2 for count in accumulator.spread.counts], a.shape[1] // 16
     count = max(
         [d for d in divisors(tiles_n) if 4 * d <= min(128, registers - SPARE) and (transpose_b or 16 * d % b.span == 0)]
     )
@@ -159,7 +166,7 @@ def by_wgmma(a, b, sums, transpose_b, trails, registers):
         left = [[T.bitcast(pin(from_registers(a, i, s)), a.dtype[8]) for s in range(steps)] for i in range(tiles_m)]
 
     def started(total, i, first):
-        row, column = sums.spread.index((2 * i, 2 * first), group)
+        row, column = accumulator.spread.index((2 * i, 2 * first), group)
         for step in T.unroll(steps):
             start, shape = start_of(b, column, 16 * step) if transpose_b else start_of(b, 16 * step, column)
             if a.kind == "fragment":
@@ -169,63 +176,65 @@ def by_wgmma(a, b, sums, transpose_b, trails, registers):
                 total = wgmma_shared(a.cells[0], a_start, a_shape, b.cells[0], start, shape, transpose_b, total)
         return total
 
-    totals = [pin(load_sums(sums, i, first, count)) for i, first in parts]
+    totals = [pin(load_sums(accumulator, i, first, count)) for i, first in parts]
     fence_mmas()
     totals = [started(total, i, first) for total, (i, first) in zip(totals, parts)]
     commit_mmas()
     if not trails:
         wait_for_mmas(0)
     for total, (i, first) in zip(totals, parts):
-        store_sums(sums, i, first, pin(total))
+        store_sums(accumulator, i, first, pin(total))
 
 
 def finish_previous():
     wait_for_mmas(1)
 
 
-def finish(sums):
+def finish(accumulator):
     """Waits for a product that trails, and so was only started."""
     wait_for_mmas(0)
-    for i in unrolled(len(sums.cells)):
-        sums.cells[i] = pin(sums.cells[i])
+    for i in unrolled(len(accumulator.cells)):
+        accumulator.cells[i] = pin(accumulator.cells[i])
 
 
-def add_products(a, b, sums, transpose_b, k):
+def add_products(a, b, accumulator, transpose_b, k):
     def add(own, index):
-        left = sums.dtype(a.cells[a.offset((index[0], k))])
-        right = sums.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
-        total, is_fused = sums.cells[sums.offset(own)], T.target.is_gpu and sums.dtype == T.float32
-        sums.cells[sums.offset(own)] = ptx.multiply_add(left, right, total) if is_fused else left * right + total
+        left = accumulator.dtype(a.cells[a.offset((index[0], k))])
+        right = accumulator.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
+        total, is_fused = accumulator.cells[accumulator.offset(own)], T.target.is_gpu and accumulator.dtype == T.float32
+        accumulator.cells[accumulator.offset(own)] = (
+            ptx.multiply_add(left, right, total) if is_fused else left * right + total
+        )
 
-    sums.spread.each(add)
+    accumulator.spread.each(add)
 
 
-def by_vectors(a, b, sums):
+def by_vectors(a, b, accumulator):
     """A few rows of a few vectors stay in registers all along K."""
-    (m, n), floats, has_many = sums.shape, T.float32[CPU_LANES], T.target.has("avx512") or T.target.has("neon")
+    (m, n), floats, has_many = accumulator.shape, T.float32[CPU_LANES], T.target.has("avx512") or T.target.has("neon")
     height = max([d for d in divisors(m) if d <= 4])
     width = max([d for d in divisors(n // CPU_LANES) if d <= (4 if has_many else 3)])
     places = [(i, j * CPU_LANES) for i in range(height) for j in range(width)]
     for column in range(0, n, width * CPU_LANES):
         for row in range(0, m, height):
-            totals = [sums.load((row + i, column + j), None, CPU_LANES) for i, j in places]
+            totals = [accumulator.load((row + i, column + j), None, CPU_LANES) for i, j in places]
             for k in range(a.shape[1]):
                 left = [floats(a.cells[a.offset((row + i, k))]) for i in range(height)]
                 right = [b.load((k, column + j * CPU_LANES), None, CPU_LANES) for j in range(width)]
                 totals = [cpu.multiply_add(left[i], right[j // CPU_LANES], t) for (i, j), t in zip(places, totals)]
             for (i, j), total in zip(places, totals):
-                sums.store((row + i, column + j), None, total)
+                accumulator.store((row + i, column + j), None, total)
 
 
-def multiply(method, a, b, sums, transpose_b, trails, registers):
+def multiply(method, a, b, accumulator, transpose_b, trails, registers):
     if method == "wgmma":
-        by_wgmma(a, b, sums, transpose_b, trails, registers)
+        by_wgmma(a, b, accumulator, transpose_b, trails, registers)
     elif method == "mma":
-        by_mma(a, b, sums, transpose_b)
+        by_mma(a, b, accumulator, transpose_b)
     elif method == "unit":
-        by_unit(a, b, sums, transpose_b)
-    elif not T.target.is_gpu and sums.dtype == T.float32 and sums.shape[1] % CPU_LANES == 0:
-        by_vectors(a, b, sums)
+        by_unit(a, b, accumulator, transpose_b)
+    elif not T.target.is_gpu and accumulator.dtype == T.float32 and accumulator.shape[1] % CPU_LANES == 0:
+        by_vectors(a, b, accumulator)
     else:
         for k in range(a.shape[1]):
-            add_products(a, b, sums, transpose_b, k)
+            add_products(a, b, accumulator, transpose_b, k)

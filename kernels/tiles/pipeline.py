@@ -1,12 +1,12 @@
-"""The two ways to keep a loop's copies ahead of it: `cp.async` from all threads, or the copy engine from a feeder."""
+"""The two ways to keep a loop's copies ahead of it: `cp.async` from all threads, or TMA from a producer warp."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import (
     arrive_expecting,
     arrive_once,
     init_barrier,
-    lend_registers,
     publish_barriers,
+    setmaxnreg,
     wait_for_phase,
 )
 from bitlathe.kernels.instructions.ptx import commit_copies, wait_for_copies
@@ -97,7 +97,7 @@ class Ring:
         return self.now[0]
 
     def give_back(self, was_loaded):
-        """The copy engine does not wait for ordinary loads of its own accord."""
+        """TMA does not wait for ordinary loads of its own accord."""
         if was_loaded:
             publish_tiles()
         arrive_once(self.empty[self.now[0]])
@@ -113,17 +113,17 @@ class Ring:
         self.previous[0] = self.stages
 
 
-def split(feed, work, lends):
+def split(produce, work, moves_registers):
     """Returns how many threads that adds. Only a whole warpgroup can lend its registers."""
     warps = T.block_size() // 32
     T.barrier()
     if T.shuffle(T.thread_index() // 32, 0) >= warps:
-        if lends:
-            lend_registers(False, warps, False)
+        if moves_registers:
+            setmaxnreg(False, warps, False)
         if T.thread_index() == T.block_size():
-            feed()
+            produce()
     else:
-        if lends:
-            lend_registers(True, warps, False)
+        if moves_registers:
+            setmaxnreg(True, warps, False)
         work()
-    return 128 if lends else 32
+    return 128 if moves_registers else 32

@@ -15,7 +15,7 @@ namespace {
 constexpr const char* tuner_name = "bitlathe.Autotuner";
 constexpr const char* tile_name = "bitlathe.Tile";
 
-using SharedKernel = std::shared_ptr<const OwnKernel>;
+using SharedKernel = std::shared_ptr<const UserKernel>;
 
 const SharedKernel& kernel_of(PyObject* object) { return inside<SharedKernel>(object, kernel_name); }
 
@@ -35,7 +35,7 @@ SharedKernel new_kernel(PyObject* sources, PyObject* name) {
     program.push_back(make_source(string_of("a file's name", parts.at(0)), string_of("a source", parts.at(1)),
                                   static_cast<int>(integer_of("a line", parts.at(2)))));
   }
-  return std::make_shared<OwnKernel>(std::move(program), string_of("a name", name));
+  return std::make_shared<UserKernel>(std::move(program), string_of("a name", name));
 }
 
 // Dtypes come as one-item tuples, to tell them from strings.
@@ -127,7 +127,7 @@ Reference launch(Arguments in) {
 }
 
 Reference compile_kernel(Arguments in) {
-  const OwnKernel& kernel = *kernel_of(in[0]);
+  const UserKernel& kernel = *kernel_of(in[0]);
   std::deque<ArrayView> views;
   const Call call = call_of(in + 1, views);
   const Target* target = in[3] == Py_None ? nullptr : &target_named(string_of("the target", in[3]));
@@ -156,7 +156,7 @@ Reference autotuner(Arguments in) { return capsule(Autotuner(kernel_of(in[0]), c
 Reference run_tuned(Arguments in) { return pairs_of(run_on(inside<Autotuner>(in[0], tuner_name), in + 1)); }
 
 Reference kernel_parameters(Arguments in) {
-  const OwnKernel& kernel = *kernel_of(in[0]);
+  const UserKernel& kernel = *kernel_of(in[0]);
   const Candidates all = overridden(candidates_of(in[1]), constants_of(in[2]));
   return tuple_of(without_lock([&] { return parameters_of_any_call(kernel, all); }),
                   [](const ir::Parameter& parameter) {

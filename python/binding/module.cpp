@@ -85,7 +85,7 @@ Reference concat(Arguments in) {
 GpuPlan plan_of(PyObject* object) {
   GpuPlan plan;
   if (PyArg_ParseTuple(object, "iiiiiiiii", &plan.kernel, &plan.tokens, &plan.warps_n, &plan.warps_k, &plan.row_tiles,
-                       &plan.split, &plan.stages, &plan.resident, &plan.depth) == 0)
+                       &plan.split, &plan.stages, &plan.resident, &plan.warp_k_tiles) == 0)
     throw PythonError();
   return plan;
 }
@@ -98,7 +98,7 @@ Reference plans(Arguments in) {
                                            : gpu_plans(weight, m, dtype, dtype, truth_of(in[3])),
                   [](const GpuPlan& plan) {
                     return Py_BuildValue("iiiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
-                                         plan.row_tiles, plan.split, plan.stages, plan.resident, plan.depth);
+                                         plan.row_tiles, plan.split, plan.stages, plan.resident, plan.warp_k_tiles);
                   });
 }
 

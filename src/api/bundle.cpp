@@ -5,7 +5,7 @@
 #include "base/support/error.hpp"
 #include "bundling/stored.hpp"
 #include "jit/user_kernels.hpp"
-#include "runtime/bundle/shelf.hpp"
+#include "runtime/bundle/registry.hpp"
 
 namespace bitlathe {
 namespace {
@@ -41,7 +41,7 @@ std::vector<std::string> Bundle::models() const { return bundle::names_in(file_-
 
 Kernel Bundle::kernel(std::string_view name) const {
   const std::string found = one_of(*file_, "kernel", name);
-  return Kernel(std::make_shared<OwnKernel>(bundle::stored_program(*file_, found), found));
+  return Kernel(std::make_shared<UserKernel>(bundle::stored_program(*file_, found), found));
 }
 
 // A model's tiles were sized for all of their target's shared memory.

@@ -10,11 +10,11 @@
 namespace bitlathe {
 
 Kernel Kernel::from_file(const std::filesystem::path& path, std::string_view name) {
-  return Kernel(std::make_shared<OwnKernel>(lang::read_program(path), std::string(name)));
+  return Kernel(std::make_shared<UserKernel>(lang::read_program(path), std::string(name)));
 }
 
 Kernel Kernel::from_text(std::string_view source, std::string_view name) {
-  return Kernel(std::make_shared<OwnKernel>(lang::Program{make_source("<text>", source)}, std::string(name)));
+  return Kernel(std::make_shared<UserKernel>(lang::Program{make_source("<text>", source)}, std::string(name)));
 }
 
 void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& options) const {

@@ -159,7 +159,7 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype,
     });
   }
   std::vector<std::vector<double>> seconds(contenders.size());
-  for (int round = 0; round < rounds; ++round) {  // by turns, so that a slow spell hits them all alike
+  for (int round = 0; round < rounds; ++round) {  // interleaved, so that a slow spell hits them all alike
     for (std::size_t i = 0; i < contenders.size(); ++i)
       seconds[i].push_back(device_->time(contenders[i]) / static_cast<double>(copies_.size()));
   }

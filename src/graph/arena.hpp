@@ -6,7 +6,7 @@
 
 namespace bitlathe::graph {
 
-struct Lease {
+struct LiveRange {
   std::int64_t size;
   int first;  // steps, both of which it is in use during
   int last;
@@ -14,6 +14,6 @@ struct Lease {
 };
 
 // Sets the offsets, and returns the size of the block.
-std::int64_t place_leases(std::span<Lease> leases);
+std::int64_t place_live_ranges(std::span<LiveRange> live_ranges);
 
 }  // namespace bitlathe::graph

@@ -14,7 +14,7 @@ bool split_an_axis(Graph& graph, Group& group, Product& product) {
       if (old->kind != Kind::axis || extent_of(old) % low != 0) continue;
       const Exprs halves{graph.fresh_axis(extent_of(old) / low), graph.fresh_axis(low)};
       const Exprs value{flat(halves, extents_of(halves))};
-      for (Exprs* axes : {&group.loops, &product.depth}) {
+      for (Exprs* axes : {&group.loops, &product.k}) {
         const auto found = std::ranges::find_if(*axes, [&](const Expr& one) { return same(one, old); });
         if (found != axes->end()) axes->insert(axes->erase(found), halves.begin(), halves.end());
       }

@@ -13,7 +13,7 @@ struct Product {
   Exprs batch;    // both have these,
   Exprs rows;     // only a,
   Exprs columns;  // only b,
-  Exprs depth;    // and these are summed over
+  Exprs k;        // and these are summed over
 };
 
 // A product's left operand, where its rows are made from another product's, as attention's weights are.
@@ -23,7 +23,7 @@ struct Chain {
     Expr term;
   };
 
-  Product first = {};  // its columns are the other's depth
+  Product first = {};  // its columns are the other's K
   Expr score = {};     // of its sum, which is `argument(0)`
   std::vector<Statistic> statistics = {};
   Expr weight = {};  // here and in the terms, the score is `argument(0)` and the statistics follow

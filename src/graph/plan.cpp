@@ -133,7 +133,7 @@ class Planner {
   }
 
   void plan_memory() {
-    std::vector<Lease> leases;
+    std::vector<LiveRange> live_ranges;
     std::map<Tensor*, std::size_t> numbers;
     const auto use = [&](Tensor& tensor, int step) {
       Tensor& root = root_of(tensor);
@@ -141,23 +141,23 @@ class Planner {
         throw value_error("a tensor of shape {} is too large for a GPU's kernels, which count to 2^31",
                           bracketed(root.shape));
       if (root.is_constant) return;
-      if (numbers.try_emplace(&root, leases.size()).second)
-        leases.push_back({root.count() * size_of(root.storage), root.role == Role::input ? 0 : step, step});
-      leases[numbers[&root]].last = step;
+      if (numbers.try_emplace(&root, live_ranges.size()).second)
+        live_ranges.push_back({root.count() * size_of(root.storage), root.role == Role::input ? 0 : step, step});
+      live_ranges[numbers[&root]].last = step;
     };
     for (int step = 0; step < std::ssize(results_); ++step) {
       use(*results_[step], step);
       for (Tensor* source : reads_of(*results_[step])) use(*source, step);
     }
     for (Tensor* output : graph_->outputs) use(*output, static_cast<int>(results_.size()));
-    plan_.arena_size = place_leases(leases);
+    plan_.arena_size = place_live_ranges(live_ranges);
     if (!shared_->arena || plan_.arena_size > shared_->arena_size) {
       const std::int64_t size = std::max(plan_.arena_size, shared_->arena_size * 3 / 2);
       std::tie(shared_->arena, shared_->arena_size) = std::pair(device_->allocate(size), size);
     }
     plan_.held.push_back(shared_->arena);
     for (const auto& [root, number] : numbers)
-      places_[root] = static_cast<std::byte*>(shared_->arena.get()) + leases[number].offset;
+      places_[root] = static_cast<std::byte*>(shared_->arena.get()) + live_ranges[number].offset;
   }
 
   std::byte* place_of_constant(Tensor& tensor) {
@@ -242,7 +242,7 @@ class Planner {
       step.converts = step.kind == "copy" && changes_order(group);
       if (product)
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
-                      count_of(product->depth)};
+                      count_of(product->k)};
       const KernelText kernel = write(*graph_, group, *settings_);
       if (device_->facts.target.family != Family::cpu && kernel.largest_index > most_on_gpu)
         throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", result.name,

@@ -13,7 +13,7 @@ struct Step {
   Shape shape;
   std::vector<int> order;
   bool converts = false;                          // it is a copy between two orders
-  Shape sizes = {};                               // the last product's batch, rows, columns and depth
+  Shape sizes = {};                               // the last product's batch, rows, columns and K
   std::vector<std::string> reads = {};            // steps by number, and inputs by name
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
   std::function<void(Stream)> run = {};

@@ -79,7 +79,7 @@ std::string situation_of(const Request& request, std::span<const Argument> argum
   return situation;
 }
 
-std::string recipe_of(const OwnKernel& kernel, const Device::Facts& facts, const std::string& situation,
+std::string recipe_of(const UserKernel& kernel, const Device::Facts& facts, const std::string& situation,
                       const Candidates& candidates) {
   return text("tuning {} by {}\n{} {} {} {}\n{} {}\n{}\n{}", format_version, BITLATHE_VERSION, facts.model,
               facts.target.name, facts.processors, facts.cache_size, kernel.name, situation,
@@ -87,19 +87,19 @@ std::string recipe_of(const OwnKernel& kernel, const Device::Facts& facts, const
               join(kernel.program, "\n", [](const auto& file) { return file->text; }));
 }
 
-double seconds_of(const OwnKernel& kernel, const Call& call, const StandIns& stand_ins, Device& device) {
+double seconds_of(const UserKernel& kernel, const Call& call, const ScratchCopies& copies, Device& device) {
   const Executable& executable = kernel.executable(call, device);
   // A GPU replays the work, so there the reset is part of it, and adds the same to every candidate's time.
   const bool replays = device.facts.memory != "cpu";
-  if (!replays) stand_ins.reset(nullptr);
+  if (!replays) copies.reset(nullptr);
   return device.time([&](Stream stream) {
-    if (replays) stand_ins.reset(stream);
+    if (replays) copies.reset(stream);
     executable.run(call.arguments, stream);
   });
 }
 
 // The candidates' numbers as text, fastest first. Those that failed come last.
-std::string measure(const OwnKernel& kernel, const Candidates& candidates, const Call& call, Device& device) {
+std::string measure(const UserKernel& kernel, const Candidates& candidates, const Call& call, Device& device) {
   const std::string& name = kernel.signature(device.facts.target).name;
   const queue::Unrecorded at_once;
   if (device.is_capturing(call.stream)) {
@@ -116,20 +116,20 @@ std::string measure(const OwnKernel& kernel, const Candidates& candidates, const
     if (!trial.failure) compiled.push_back(trial.compiled);
   }
 
-  const StandIns stand_ins(call.arguments, compiled, device, call.stream);
+  const ScratchCopies copies(call.arguments, compiled, device, call.stream);
   for (Trial& trial : trials) {
-    trial.call.arguments = stand_ins.arguments();
-    stand_ins.reset(call.stream);
+    trial.call.arguments = copies.arguments();
+    copies.reset(call.stream);
     attempt(trial, [&] { kernel.run(trial.call, device); });
   }
   device.synchronize(call.stream);
   if (std::ranges::all_of(trials, [](const Trial& trial) { return trial.failure.has_value(); }))
     throw all_failed(name, trials);
 
-  for (int round = 0; round < most_rounds; ++round) {  // by turns, so that a slow spell hits them all alike
+  for (int round = 0; round < most_rounds; ++round) {  // interleaved, so that a slow spell hits them all alike
     for (Trial& trial : trials) {
       if (trial.failure || (round >= fewest_rounds && trial.spent > enough_seconds)) continue;
-      const double seconds = seconds_of(kernel, trial.call, stand_ins, device);
+      const double seconds = seconds_of(kernel, trial.call, copies, device);
       trial.best = std::min(trial.best, seconds);
       trial.spent += seconds;
     }
@@ -168,7 +168,7 @@ Candidates overridden(const Candidates& candidates, const lang::Constants& given
   return result;
 }
 
-Autotuner::Autotuner(std::shared_ptr<const OwnKernel> tuned, Candidates choices)
+Autotuner::Autotuner(std::shared_ptr<const UserKernel> tuned, Candidates choices)
     : kernel(std::move(tuned)), candidates(std::move(choices)) {
   check_count(candidates.size());
 }

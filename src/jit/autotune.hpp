@@ -22,9 +22,9 @@ Candidates overridden(const Candidates& candidates, const lang::Constants& given
 // Threads may share one.
 class Autotuner {
  public:
-  Autotuner(std::shared_ptr<const OwnKernel> tuned, Candidates choices);
+  Autotuner(std::shared_ptr<const UserKernel> tuned, Candidates choices);
 
-  const std::shared_ptr<const OwnKernel> kernel;
+  const std::shared_ptr<const UserKernel> kernel;
   const Candidates candidates;
 
   // Runs the fastest candidate that takes the arguments, and returns its constants together with the call's.

@@ -29,7 +29,7 @@ Inspection inspection_of(const ir::Kernel& kernel, const Target& target) {
 
 }  // namespace
 
-Inspection inspect(const OwnKernel& kernel, const Call& call, const Target* target) {
+Inspection inspect(const UserKernel& kernel, const Call& call, const Target* target) {
   if (target != nullptr)
     return inspection_of(kernel.request(call.constants, call.arguments, *target).lowered(*target), *target);
   Device& device = device_named(call.place());

@@ -21,6 +21,6 @@ struct Inspection {
 };
 
 // With no target it is for the device that has the arrays, where the kernel is then ready to run.
-Inspection inspect(const OwnKernel& kernel, const Call& call, const Target* target);
+Inspection inspect(const UserKernel& kernel, const Call& call, const Target* target);
 
 }  // namespace bitlathe

@@ -38,8 +38,8 @@ std::vector<Stretch> stretches_of(std::span<const Argument> arguments, const std
 
 }  // namespace
 
-StandIns::StandIns(std::span<const Argument> real, std::span<const ir::Kernel* const> kernels, Device& device,
-                   Stream stream)
+ScratchCopies::ScratchCopies(std::span<const Argument> real, std::span<const ir::Kernel* const> kernels, Device& device,
+                             Stream stream)
     : device_(&device), arguments_(real.begin(), real.end()) {
   for (const Stretch& stretch : stretches_of(real, device.facts.memory)) {
     bool read = false;
@@ -65,7 +65,7 @@ StandIns::StandIns(std::span<const Argument> real, std::span<const ir::Kernel* c
   }
 }
 
-void StandIns::reset(Stream stream) const {
+void ScratchCopies::reset(Stream stream) const {
   for (const Copy& copy : copies_) {
     if (copy.read) device_->queue_copy(copy.to, copy.from, copy.size, stream);
   }

@@ -11,12 +11,13 @@ namespace bitlathe {
 
 // Arguments on which kernels can run any number of times without changing the real ones. Whatever one of them writes is
 // a copy, with the original's strides and alignment, and arrays that share memory share it in the copy too.
-class StandIns {
+class ScratchCopies {
  public:
-  StandIns(std::span<const Argument> real, std::span<const ir::Kernel* const> kernels, Device& device, Stream stream);
-  StandIns(const StandIns&) = delete;
-  StandIns& operator=(const StandIns&) = delete;
-  ~StandIns() = default;
+  ScratchCopies(std::span<const Argument> real, std::span<const ir::Kernel* const> kernels, Device& device,
+                Stream stream);
+  ScratchCopies(const ScratchCopies&) = delete;
+  ScratchCopies& operator=(const ScratchCopies&) = delete;
+  ~ScratchCopies() = default;
 
   [[nodiscard]] const std::vector<Argument>& arguments() const { return arguments_; }
 

@@ -5,7 +5,7 @@
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
 #include "ops/dispatches.hpp"
-#include "runtime/bundle/shelf.hpp"
+#include "runtime/bundle/registry.hpp"
 
 namespace bitlathe {
 namespace {
@@ -39,14 +39,15 @@ std::string Call::place() const {
   return first != arguments.end() ? array_in(*first)->device : "cpu";
 }
 
-const lang::Signature& OwnKernel::signature(const Target& target) const {
+const lang::Signature& UserKernel::signature(const Target& target) const {
   if (const auto lock = lock_registries(); signature_) return *signature_;
   lang::Signature found = lang::signature_of(program, name, target);
   const auto lock = lock_registries();
   return signature_ ? *signature_ : signature_.emplace(std::move(found));
 }
 
-Request OwnKernel::request(lang::Constants constants, std::span<const Argument> arguments, const Target& target) const {
+Request UserKernel::request(lang::Constants constants, std::span<const Argument> arguments,
+                            const Target& target) const {
   using Kind = lang::Signature::Kind;
   const lang::Signature& takes = signature(target);
   if (arguments.size() != takes.parameters.size()) {
@@ -69,7 +70,7 @@ Request OwnKernel::request(lang::Constants constants, std::span<const Argument> 
   return {"", name, std::move(constants), program};
 }
 
-const Executable& OwnKernel::executable(const Call& call, Device& device) const {
+const Executable& UserKernel::executable(const Call& call, Device& device) const {
   const Request wanted = request(call.constants, call.arguments, device.facts.target);
   const std::pair<const Device*, std::string> key(&device, lang::to_string(wanted.constants));
   if (const auto lock = lock_registries(); executables_.contains(key)) return *executables_[key];
@@ -78,7 +79,7 @@ const Executable& OwnKernel::executable(const Call& call, Device& device) const 
   return *(executables_[key] = &loaded);
 }
 
-void OwnKernel::run(const Call& call, Device& device) const {
+void UserKernel::run(const Call& call, Device& device) const {
   const Executable& loaded = executable(call, device);
   for (const ir::Parameter& parameter : loaded.kernel().parameters) {
     if (parameter.written && std::ranges::count(call.read_only, parameter.name) > 0)

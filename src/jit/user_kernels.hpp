@@ -31,9 +31,9 @@ const ArrayView* array_in(const Argument& argument);
 Request unaligned(Request request, const lang::Signature& signature);
 
 // Threads may share one.
-class OwnKernel {
+class UserKernel {
  public:
-  OwnKernel(lang::Program files, std::string wanted) : program(std::move(files)), name(std::move(wanted)) {}
+  UserKernel(lang::Program files, std::string wanted) : program(std::move(files)), name(std::move(wanted)) {}
 
   const lang::Program program;
   const std::string name;  // empty for the program's only kernel

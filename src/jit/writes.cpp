@@ -26,7 +26,7 @@ Candidates dtype_guesses(const lang::Signature& signature) {
 
 class Survey {
  public:
-  explicit Survey(const OwnKernel& kernel) : kernel_(&kernel) {}
+  explicit Survey(const UserKernel& kernel) : kernel_(&kernel) {}
 
   void add_target(const Target& target, const Candidates& candidates) {
     const lang::Signature& signature = kernel_->signature(target);
@@ -65,14 +65,14 @@ class Survey {
     }
   }
 
-  const OwnKernel* kernel_;
+  const UserKernel* kernel_;
   std::optional<std::vector<ir::Parameter>> parameters_;
   std::optional<Error> first_failure_;
 };
 
 }  // namespace
 
-std::vector<ir::Parameter> parameters_of_any_call(const OwnKernel& kernel, const Candidates& candidates) {
+std::vector<ir::Parameter> parameters_of_any_call(const UserKernel& kernel, const Candidates& candidates) {
   Survey survey(kernel);
   survey.add_target(device_named("cpu").facts.target, candidates);
   survey.add_target(target_named("cuda:sm_90"), candidates);

@@ -17,7 +17,7 @@
 #include "runtime/backends/sim/sim.hpp"
 #include "runtime/backends/sycl/sycl.hpp"
 #include "runtime/bundle/measurements.hpp"
-#include "runtime/bundle/shelf.hpp"
+#include "runtime/bundle/registry.hpp"
 
 namespace bitlathe {
 namespace {
@@ -65,7 +65,7 @@ Device::KeyedBinary Device::binary_for(const ir::Kernel& kernel) {
 }
 
 void Device::offer(KeyedBinary binary) {
-  if (!bundle::trusted_keys().empty()) return log("a saved model's kernel is passed over, as nobody has signed it");
+  if (!bundle::trusted_keys().empty()) return log("a saved model's kernel is skipped, as nobody has signed it");
   const auto lock = lock_registries();
   offered_[binary.key] = std::move(binary.code);
 }

@@ -15,7 +15,7 @@ GuardedExecutable::GuardedExecutable(ir::Kernel lowered, Device& device)
 }
 
 void GuardedExecutable::start(Launch& launch, Stream stream) const {
-  const Visit visit(*device_, kernel(), launch);
+  const HostStaging staging(*device_, kernel(), launch);
   std::int32_t failed = 0;
   const Buffer failure = assertions_.empty() ? nullptr : device_->scratch(sizeof failed, stream);
   if (failure) device_->upload(failure.get(), &failed, sizeof failed, stream);
@@ -23,7 +23,7 @@ void GuardedExecutable::start(Launch& launch, Stream stream) const {
   if (failure) device_->download(&failed, failure.get(), sizeof failed, stream);
   if (prints_) device_->synchronize(stream);
   if (failed > 0) throw Error(ErrorKind::value, ir::failure_of(*assertions_.at(failed - 1)));
-  visit.end();
+  staging.end();
 }
 
 }  // namespace bitlathe

@@ -13,13 +13,13 @@ constexpr std::int64_t visitor_alignment = 128;
 
 }  // namespace
 
-std::byte* Visit::on_device(void* address) const {
+std::byte* HostStaging::on_device(void* address) const {
   const Span& span = *std::ranges::upper_bound(spans_, static_cast<std::byte*>(address), std::less(), &Span::end);
   return static_cast<std::byte*>(span.copy.get()) + reinterpret_cast<std::uintptr_t>(span.begin) % visitor_alignment +
          (static_cast<std::byte*>(address) - span.begin);
 }
 
-Visit::Visit(Device& device, const ir::Kernel& kernel, Launch& launch) : device_(&device) {
+HostStaging::HostStaging(Device& device, const ir::Kernel& kernel, Launch& launch) : device_(&device) {
   std::vector<Span> own;
   std::vector<std::pair<ir::Bits*, void*>> pointers;
   ir::Bits* next = launch.values.data();
@@ -47,7 +47,7 @@ Visit::Visit(Device& device, const ir::Kernel& kernel, Launch& launch) : device_
   for (const auto& [value, origin] : pointers) *value = reinterpret_cast<std::uintptr_t>(on_device(origin));
 }
 
-void Visit::end() const {
+void HostStaging::end() const {
   for (const ArrayView* array : written_) {
     const auto [begin, end] = extent_of(*array);
     auto* first = static_cast<std::byte*>(array->data) + begin;

@@ -5,10 +5,10 @@
 
 namespace bitlathe {
 
-class Visit {
+class HostStaging {
  public:
   // Points the launch's values at the copies. Arrays that overlap on the host do so on the device too.
-  Visit(Device& device, const ir::Kernel& kernel, Launch& launch);
+  HostStaging(Device& device, const ir::Kernel& kernel, Launch& launch);
 
   // Brings back the elements of those that the kernel writes, and nothing between them.
   void end() const;

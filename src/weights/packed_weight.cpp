@@ -30,26 +30,27 @@ std::int64_t lay_out(std::span<ArrayView* const> arrays, void* address) {
 PackedWeight::Expert slices_of(const PackedWeight& weight, std::int64_t expert) {
   const std::int64_t tiles = weight.tile_of(weight.rows());
   const std::int64_t scales = weight.scheme.has_global_scale ? tiles * tile_rows : 0;
-  return {slice(weight.words, expert * tiles, tiles), slice(weight.records, expert * tiles, tiles),
+  return {slice(weight.words, expert * tiles, tiles), slice(weight.scale_blocks, expert * tiles, tiles),
           slice(weight.global_scales, expert * scales, scales)};
 }
 
 std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
-  return {&weight.words, &weight.records, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
+  return {&weight.words, &weight.scale_blocks, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
 }
 
-// Calls copy(in a table of the slab, in its tiles' records, bytes) for each entry.
+// Calls copy(in a table of the slab, in its tiles' scale blocks, bytes) for each entry.
 template <typename AnySlab, typename Copy>
-void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> records, const Copy& copy) {
+void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> scale_blocks, const Copy& copy) {
   const Packing& packing = weight.packing;
   for (const Table table : all_tables) {
     const std::int64_t size = weight.scheme.entry_size(table);
     for (std::int64_t row = 0; row < slab.rows && size > 0; ++row) {
       std::int64_t place =
-          row / tile_rows * weight.records.shape[1] + packing.table_starts[table] + row % tile_rows * size;
-      for (const std::int32_t group : packing.record_groups) {
-        if (group >= 0) copy(&slab.tables[table][(row * weight.scheme.groups + group) * size], &records[place], size);
-        place += packing.record_size;
+          row / tile_rows * weight.scale_blocks.shape[1] + packing.table_starts[table] + row % tile_rows * size;
+      for (const std::int32_t group : packing.scale_block_groups) {
+        if (group >= 0)
+          copy(&slab.tables[table][(row * weight.scheme.groups + group) * size], &scale_blocks[place], size);
+        place += packing.scale_block_size;
       }
     }
   }
@@ -65,8 +66,8 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
       device(&given_device) {
   const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
   words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
-  records =
-      view_on(*device, nullptr, DType::uint8, {row_tiles, std::ssize(packing.record_groups) * packing.record_size});
+  scale_blocks = view_on(*device, nullptr, DType::uint8,
+                         {row_tiles, std::ssize(packing.scale_block_groups) * packing.scale_block_size});
   global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
   columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
   tables = view_on(*device, nullptr, DType::int32, {3, 2});
@@ -104,13 +105,13 @@ PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
 
 PackedWeight::Expert PackedWeight::expert_at(void* address) const {
   Expert own = slices_of(*this, 0);
-  lay_out(std::array{&own.words, &own.records, &own.global_scales}, address);
+  lay_out(std::array{&own.words, &own.scale_blocks, &own.global_scales}, address);
   return own;
 }
 
 std::int64_t PackedWeight::expert_size() const {
   Expert own = slices_of(*this, 0);
-  return lay_out(std::array{&own.words, &own.records, &own.global_scales}, nullptr);
+  return lay_out(std::array{&own.words, &own.scale_blocks, &own.global_scales}, nullptr);
 }
 
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
@@ -133,11 +134,11 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   device->executable(packing_request("pack", scheme.format.bits))
       .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
 
-  std::vector<std::byte> bytes(count * records.shape[1]);
+  std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
     std::memcpy(packed, plain, length);
   });
-  device->upload(slice(own.records, first, count).data, bytes.data(), std::ssize(bytes), stream);
+  device->upload(slice(own.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
   padded.resize(count * tile_rows);
@@ -156,8 +157,8 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
       .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
   device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
 
-  std::vector<std::byte> bytes(count * records.shape[1]);
-  device->download(bytes.data(), slice(own.records, first, count).data, std::ssize(bytes), stream);
+  std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
+  device->download(bytes.data(), slice(own.scale_blocks, first, count).data, std::ssize(bytes), stream);
   each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
     std::memcpy(plain, packed, length);
   });

@@ -61,11 +61,11 @@ struct PackedWeight {
   // The arrays of one matrix of a stack.
   struct Expert {
     ArrayView words;
-    ArrayView records;
+    ArrayView scale_blocks;
     ArrayView global_scales;
   };
   [[nodiscard]] Expert expert(std::int64_t number) const;
-  [[nodiscard]] Expert all_experts() const { return {words, records, global_scales}; }  // unless they are apart
+  [[nodiscard]] Expert all_experts() const { return {words, scale_blocks, global_scales}; }  // unless they are apart
   [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
   [[nodiscard]] std::int64_t expert_size() const;       // in so many bytes
   [[nodiscard]] bool has_experts_apart() const { return !expert_addresses.empty(); }
@@ -83,11 +83,11 @@ struct PackedWeight {
   std::vector<void*> expert_addresses;
   std::function<void(std::int64_t block)> refill;
   ArrayView words;          // uint32 [row tiles, words]
-  ArrayView records;        // uint8 [row tiles, bytes]
+  ArrayView scale_blocks;   // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
   ArrayView values;         // float32: of each code, for the formats that may be looked up
   ArrayView columns;        // int32: Packing::source_columns
-  ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a record
+  ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a scale block
 
  private:
   mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;

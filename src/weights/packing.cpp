@@ -12,7 +12,7 @@ std::vector<std::int64_t> group_starts(const Scheme& scheme) {
   std::vector<std::int64_t> starts(scheme.groups + 1);
   for (std::int64_t column = 0; column < scheme.columns; ++column) ++starts[scheme.group_of(column) + 1];
   for (std::int64_t group = 0; group < scheme.groups;
-       ++group) {  // an empty group keeps a record, so its tables survive
+       ++group) {  // an empty group keeps a scale block, so its tables survive
     starts[group + 1] = starts[group] + round_up(std::max<std::int64_t>(starts[group + 1], 1), min_group_size);
   }
   return starts;
@@ -29,14 +29,14 @@ Packing::Packing(const Scheme& scheme, const Target& target)
   if (span % tile_columns != 0) span = std::gcd(span, tile_columns);
   if (span == 0) span = whole_row;
 
-  record_groups.assign(ceil_div(k_tiles * tile_columns, span), -1);
+  scale_block_groups.assign(ceil_div(k_tiles * tile_columns, span), -1);
   for (std::int32_t group = 0; group < scheme.groups; ++group) {
-    std::fill(record_groups.begin() + starts[group] / span, record_groups.begin() + ceil_div(starts[group + 1], span),
-              group);
+    std::fill(scale_block_groups.begin() + starts[group] / span,
+              scale_block_groups.begin() + ceil_div(starts[group + 1], span), group);
   }
   for (const Table table : all_tables) {
-    table_starts[table] = record_size;
-    record_size += tile_rows * scheme.entry_size(table);
+    table_starts[table] = scale_block_size;
+    scale_block_size += tile_rows * scheme.entry_size(table);
   }
   const std::vector<std::int32_t> sources = source_columns(scheme);
   for (std::int64_t column = 0; column < scheme.columns; ++column) reordered |= sources[column] != column;

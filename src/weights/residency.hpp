@@ -1,4 +1,4 @@
-// A weight's side of the tiers.
+// Keeps a weight that moves between tiers in device memory while it is used.
 #pragma once
 
 #include "runtime/backends/cpu/thread_pool.hpp"

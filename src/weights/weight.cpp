@@ -25,7 +25,7 @@ void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream)
     if (weight.device->facts.target.family != Family::cpu) {
       const PackedWeight::Expert own = weight.has_experts_apart() ? weight.expert(first) : weight.all_experts();
       weight.device->executable(gpu_dequantize_request(weight.scheme, weight.packing, out.dtype))
-          .run({own.words, own.records, own.global_scales, weight.values, weight.columns, part}, stream);
+          .run({own.words, own.scale_blocks, own.global_scales, weight.values, weight.columns, part}, stream);
       continue;
     }
     for_each_slab(part.shape, [&](std::int64_t first_row, std::int64_t rows) {

@@ -63,15 +63,15 @@ TEST(Indices, AReshapeAndItsInverseCancel) {
 
 TEST(Arena, LeasesThatMeetInTimeDoNotMeetInMemory) {
   EXPECT_TRUE(rc::check([] {
-    std::vector<Lease> leases;
+    std::vector<LiveRange> live_ranges;
     for (int i = 0; i < 20; ++i) {
       const auto first = static_cast<int>(between(0, 9));
-      leases.push_back({between(0, 2000), first, first + static_cast<int>(between(0, 4))});
+      live_ranges.push_back({between(0, 2000), first, first + static_cast<int>(between(0, 4))});
     }
-    const std::int64_t size = place_leases(leases);
-    for (const Lease& a : leases) {
+    const std::int64_t size = place_live_ranges(live_ranges);
+    for (const LiveRange& a : live_ranges) {
       RC_ASSERT(a.offset + a.size <= size);
-      for (const Lease& b : leases)
+      for (const LiveRange& b : live_ranges)
         RC_ASSERT(&a == &b || a.last < b.first || b.last < a.first || a.offset + a.size <= b.offset ||
                   b.offset + b.size <= a.offset);
     }

@@ -54,7 +54,7 @@ TEST(Kernel, NamesMistakes) {
   EXPECT_TRUE(error_of([&] { Kernel::from_file(folder.path() / "none.py"); }).starts_with("cannot read"));
 }
 
-TEST(StandIns, KeepOverlapsAndAlignment) {
+TEST(ScratchCopies, KeepOverlapsAndAlignment) {
   std::array<float, 8> memory{0, 1, 2, 3, 4, 5, 6, 7};
   const ArrayView read{&memory[1], DType::float32, {3}, {1}};
   const ArrayView written{&memory[5], DType::float32, {2}, {-2}};
@@ -62,17 +62,17 @@ TEST(StandIns, KeepOverlapsAndAlignment) {
   const ir::Kernel kernel{
       .name = "k",
       .parameters = {{.name = "a", .read = true}, {.name = "b", .written = true}, {.name = "c", .read = true}}};
-  const StandIns stand_ins(std::array<Argument, 3>{read, written, apart}, std::array{&kernel}, device_named("cpu"),
-                           nullptr);
+  const ScratchCopies copies(std::array<Argument, 3>{read, written, apart}, std::array{&kernel}, device_named("cpu"),
+                             nullptr);
   const auto data = [&](int i) {
-    return static_cast<float*>(std::get<const ArrayView*>(stand_ins.arguments()[i].value)->data);
+    return static_cast<float*>(std::get<const ArrayView*>(copies.arguments()[i].value)->data);
   };
   EXPECT_EQ(data(1) - data(0), 4);
   EXPECT_EQ(data(2), apart.data);
   EXPECT_EQ(reinterpret_cast<std::uintptr_t>(data(0)) % 256, reinterpret_cast<std::uintptr_t>(read.data) % 256);
   *data(1) = -1;
   EXPECT_EQ(memory[5], 5);
-  stand_ins.reset(nullptr);
+  copies.reset(nullptr);
   EXPECT_EQ(*data(1), 5);
 }
 

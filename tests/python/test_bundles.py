@@ -124,7 +124,7 @@ def test_the_same_input_gives_the_same_bytes(tmp_path):
     report = bundle("merge", *parts, "-o", tmp_path / "merged")
     assert (tmp_path / "merged").read_bytes() == whole.read_bytes()
     assert report["targets"] == [host, "cuda:sm_86"] and report["own_kernels"] == ["linear"]
-    forms = {kernel["form"] for kernel in report["kernels"] if kernel["name"] == "matmul.cuda.cp_async.few_tokens"}
+    forms = {kernel["form"] for kernel in report["kernels"] if kernel["name"] == "matmul.cuda.cp_async.gemv_cp_async"}
     assert forms == {"native", "portable"}
     assert [key for key, _ in report["choices"]] == ["cuda:sm_86 integer3 128 40 256 0 float16 float16"]
 

@@ -25,7 +25,7 @@ def places(card):
 @pytest.mark.parametrize("card", TABLES)
 def test_the_layouts(card):
     body = """
-        for which, layout in enumerate((UNIT.tokens, UNIT.rows, UNIT.sums)):
+        for which, layout in enumerate((UNIT.tokens, UNIT.rows, UNIT.accumulator)):
             for item in range(layout.inputs[0]):
                 x[which, 0, T.lane(), item], x[which, 1, T.lane(), item] = own_place(layout, item)
     """
@@ -39,7 +39,7 @@ def test_the_layouts(card):
 @pytest.mark.parametrize("card", TABLES)
 def test_the_portable_body(card):
     body = """
-        counts = [layout.inputs[0] for layout in (UNIT.tokens, UNIT.rows, UNIT.sums)]
+        counts = [layout.inputs[0] for layout in (UNIT.tokens, UNIT.rows, UNIT.accumulator)]
         own = [T.load(x[T.lane(), 0], x.dtype[count]) for x, count in zip((a, b, c), counts)]
         T.store(c[T.lane(), 0], UNIT.multiply(*own))
     """

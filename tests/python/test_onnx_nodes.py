@@ -13,7 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx_graphs import expected_of
 
 OPERATORS = [name for name in bl._core.onnx_operators() if "." not in name]
-# What the docs say is refused. A case is passed over only if each reason that it is given matches.
+# What the docs say is refused. A case is skipped only if each reason that it is given matches.
 REFUSED = re.compile(
     r"(string|float8\w+|float4e2m1|complex\d+|a sequence, map or optional|the element type \d+) is not supported"
     r"|integers of \d bits are supported only within a model|a cast to \d bits"

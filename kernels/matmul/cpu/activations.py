@@ -1,12 +1,22 @@
 """x in the form that the CPU's matmuls read, and y back into the caller's type.
 
-x is cut into steps of 16 or 32 columns, in the packed order, each with its notes. A group's tokens take turns.
+x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums. A group's tokens take turns.
 """
 
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import round_to_float16
-from bitlathe.kernels.matmul.cpu.vectors import FLOATS, IN_HALVES, LANES, NOTES, SCALE, START, SUM, WORDS, fold
+from bitlathe.kernels.matmul.cpu.vectors import (
+    FLOATS,
+    IN_HALVES,
+    LANES,
+    SCALE,
+    SCALES_PER_STEP,
+    START,
+    SUM,
+    WORDS,
+    fold,
+)
 from bitlathe.kernels.quant.scale_blocks import widen
 
 TOKENS_PER_BLOCK, STEPS_PER_BLOCK = 4, 256
@@ -64,14 +74,17 @@ def narrowed(values, dtype):
     return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
 
 
-def prepare_step(vectors, prepared, notes, number, centre):
+def prepare_step(vectors, prepared, x_scales, number, centre):
     if prepared.dtype == T.int8:
         scale, vectors = round_to_levels(vectors)
         whole = total(vectors)
-        notes[NOTES * number + SCALE], notes[NOTES * number + SUM] = scale, scale * T.float32(whole)
-        T.store(notes[NOTES * number + START], start_of(vectors, whole, centre))
-    elif len(notes) > 0:
-        notes[NOTES * number + SUM] = total(vectors)
+        x_scales[SCALES_PER_STEP * number + SCALE], x_scales[SCALES_PER_STEP * number + SUM] = (
+            scale,
+            scale * T.float32(whole),
+        )
+        T.store(x_scales[SCALES_PER_STEP * number + START], start_of(vectors, whole, centre))
+    elif len(x_scales) > 0:
+        x_scales[SCALES_PER_STEP * number + SUM] = total(vectors)
     for i, values in enumerate(vectors):
         T.store(prepared[(number * len(vectors) + i) * LANES], narrowed(values, prepared.dtype))
 
@@ -81,13 +94,13 @@ def prepare(
     x: T.Tensor[T.any, 2],
     columns: T.Dense[T.int32, 1],
     prepared: T.Dense[T.any, 2],
-    notes: T.Dense[T.float32, 2],
+    x_scales: T.Dense[T.float32, 2],
     first_token: T.int64,
     reordered: T.bool,
     centre: T.int32,
     step: T.const,
 ):
-    """`prepared` and `notes` have a row for each group. x's tokens go there from `first_token` on."""
+    """`prepared` and `x_scales` have a row for each group. x's tokens go there from `first_token` on."""
     steps, group_size = len(columns) // step, prepared.shape[1] // len(columns)
     with T.grid(T.cdiv(len(x), TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
         first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and not reordered
@@ -95,15 +108,15 @@ def prepare(
             group, member = (first_token + token) // group_size, (first_token + token) % group_size
             for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
                 vectors = [read_vector(x, columns, token, i * step + at, in_order) for at in range(0, step, LANES)]
-                prepare_step(vectors, prepared[group], notes[group], i * group_size + member, centre)
+                prepare_step(vectors, prepared[group], x_scales[group], i * group_size + member, centre)
 
 
 @bl.kernel
-def narrow(sums: T.Dense[T.float32, 2], y: T.Tensor[T.any, 2]):
+def narrow(accumulator: T.Dense[T.float32, 2], y: T.Tensor[T.any, 2]):
     with T.grid(y.shape[0]) as token:
         n = y.shape[1]
         in_vectors = n // LANES * LANES if y.strides[1] == 1 else 0
         for row in range(0, in_vectors, LANES):
-            T.store(y[token, row], narrowed(T.load(sums[token, row], FLOATS), y.dtype))
+            T.store(y[token, row], narrowed(T.load(accumulator[token, row], FLOATS), y.dtype))
         for row in range(in_vectors, n):
-            y[token, row] = sums[token, row]
+            y[token, row] = accumulator[token, row]

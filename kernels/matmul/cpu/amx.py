@@ -3,7 +3,7 @@
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.amx import ROWS, Tiles
 from bitlathe.kernels.instructions.cpu import multiply_add
-from bitlathe.kernels.matmul.cpu.vectors import FLOATS, NOTES, SCALE, SUM, WORDS
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, SCALE, SCALES_PER_STEP, SUM, WORDS
 
 X, W = 4, 6  # the first of the two registers for each
 
@@ -28,7 +28,7 @@ class ByteTiles:
         tiles.add_products(turn, X + turn % 2, W + turn % 2, T.int8)
         tiles.store(turn, self.dots_of(i, v)[0], 64)
 
-    def multiply(self, sums, x, notes, first_column, columns, ahead, group):
+    def multiply(self, accumulator, x, x_scales, first_column, columns, ahead, group):
         levels = self.levels
         first, steps = first_column // levels.step, columns // levels.step
         for start in range(0, steps, 4):
@@ -37,7 +37,7 @@ class ByteTiles:
                     ahead.fetch(group * steps + start + turn)
                     self.sum_step(x, first, start + turn, 0, turn)
         for v in range(levels.vectors):
-            totals = [sums[token, v] for token in range(ROWS)]
+            totals = [accumulator[token, v] for token in range(ROWS)]
             for start in range(0, steps, 4):
                 for turn in T.unroll(4):
                     i = start + turn
@@ -47,17 +47,17 @@ class ByteTiles:
                         dots, scale = self.dots_of(i, v), levels.tables.scales[v, i]
                         totals = [
                             multiply_add(FLOATS(dots[token]), scale * factor, totals[token])
-                            for token, factor in enumerate(notes_of(notes, first + i, SCALE))
+                            for token, factor in enumerate(scales_of(x_scales, first + i, SCALE))
                         ]
             for i in range(steps if levels.weight.is_shifted != 0 else 0):
                 shift = levels.tables.shifts[v, i]
-                totals = [multiply_add(shift, own, t) for own, t in zip(notes_of(notes, first + i, SUM), totals)]
+                totals = [multiply_add(shift, own, t) for own, t in zip(scales_of(x_scales, first + i, SUM), totals)]
             for token, total in enumerate(totals):
-                sums[token, v] = total
+                accumulator[token, v] = total
 
 
-def notes_of(notes, step, note):
-    return [FLOATS(notes[NOTES * (ROWS * step + token) + note]) for token in range(ROWS)]
+def scales_of(x_scales, step, which):
+    return [FLOATS(x_scales[SCALES_PER_STEP * (ROWS * step + token) + which]) for token in range(ROWS)]
 
 
 class FloatTiles:
@@ -66,10 +66,10 @@ class FloatTiles:
     def __init__(self, pairs):
         self.pairs, self.tiles = pairs, Tiles(16)
 
-    def multiply(self, sums, x, _, first_column, columns, ahead, group):
+    def multiply(self, accumulator, x, _, first_column, columns, ahead, group):
         tiles, steps = self.tiles, columns // 32
         for c in T.unroll(4):
-            tiles.load(c, sums[c // 2 * ROWS, c % 2], 128)
+            tiles.load(c, accumulator[c // 2 * ROWS, c % 2], 128)
         for i in range(steps):
             ahead.fetch(group * steps + i)
             for c in T.unroll(4):
@@ -80,4 +80,4 @@ class FloatTiles:
                     tiles.load(W + v, self.pairs[16 * i, v], 128)
                 tiles.add_products(c, X + half, W + v, T.bfloat16)
         for c in T.unroll(4):
-            tiles.store(c, sums[c // 2 * ROWS, c % 2], 128)
+            tiles.store(c, accumulator[c // 2 * ROWS, c % 2], 128)

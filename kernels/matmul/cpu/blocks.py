@@ -20,14 +20,14 @@ def uses_tiles(tokens):
     return tokens > TOKENS
 
 
-def read_sums(sums):
-    return [[sums[token, v] for v in range(sums.shape[1])] for token in range(TOKENS)]
+def read_accumulator(accumulator):
+    return [[accumulator[token, v] for v in range(accumulator.shape[1])] for token in range(TOKENS)]
 
 
-def write_sums(sums, totals):
+def write_sums(accumulator, totals):
     for token, own in enumerate(totals):
         for v, total in enumerate(own):
-            sums[token, v] = total
+            accumulator[token, v] = total
 
 
 def add_outer(totals, weights, numbers):
@@ -38,8 +38,8 @@ def add_outer(totals, weights, numbers):
     ]
 
 
-def multiply_floats(panel, sums, x, first_column, columns, ahead, group):
-    totals, steps = read_sums(sums), columns // 16
+def multiply_floats(panel, accumulator, x, first_column, columns, ahead, group):
+    totals, steps = read_accumulator(accumulator), columns // 16
     for i in range(steps):
         ahead.fetch(group * steps + i)
         for half in range(0, 16, 8):
@@ -47,7 +47,7 @@ def multiply_floats(panel, sums, x, first_column, columns, ahead, group):
                 weights = [panel[16 * i + half + column, v] for v in range(FLOAT_VECTORS)]
                 own = TOKENS * (first_column + 16 * i) + half + column
                 totals = add_outer(totals, weights, [x[own + 16 * token] for token in range(TOKENS)])
-    write_sums(sums, totals)
+    write_sums(accumulator, totals)
 
 
 class Blocks:
@@ -65,15 +65,15 @@ class Blocks:
     def grid(self):
         return T.grid(self.token_blocks, T.cdiv(self.all_panels, self.panels))
 
-    def run(self, block, panel, multiplier, x, notes, bias, k):
+    def run(self, block, panel, multiplier, x, x_scales, bias, k):
         first_group, first_panel = block[0] * self.groups, block[1] * self.panels
         panels, groups = min(self.panels, self.all_panels - first_panel), min(self.groups, len(x) - first_group)
         tokens, vectors, y = self.tokens, self.vectors, self.y
-        sums = T.local((self.most_panels, self.most_groups, tokens, vectors), FLOATS)
+        accumulator = T.local((self.most_panels, self.most_groups, tokens, vectors), FLOATS)
         for p in range(panels):
             for token in range(tokens * groups):
                 for v in T.unroll(vectors):
-                    sums[p, token // tokens, token % tokens, v] = 0
+                    accumulator[p, token // tokens, token % tokens, v] = 0
         for first_column in range(T.int64(0), k, panel.columns):
             columns = min(panel.columns, k - first_column)
             for p in range(panels):
@@ -82,9 +82,11 @@ class Blocks:
                 ahead = panel.lookahead((first_panel + next_p) * vectors, next_column)
                 for group in range(groups):
                     own = first_group + group
-                    multiplier.multiply(sums[p, group], x[own], notes[own], first_column, columns, ahead, group)
+                    multiplier.multiply(
+                        accumulator[p, group], x[own], x_scales[own], first_column, columns, ahead, group
+                    )
         for token in range(min(tokens * groups, y.shape[0] - tokens * first_group)):
             for p in range(panels):
                 for v in range(vectors):
-                    total = sums[p, token // tokens, token % tokens, v]
+                    total = accumulator[p, token // tokens, token % tokens, v]
                     store(y[tokens * first_group + token], bias, total, ((first_panel + p) * vectors + v) * LANES)

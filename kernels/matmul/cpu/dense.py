@@ -35,8 +35,8 @@ class Transposed:
     def lookahead(self, first_vector, first_column):
         return Lookahead(self.w, first_vector * LANES, first_column)
 
-    def multiply(self, sums, x, _, first_column, columns, ahead, group):
-        multiply_floats(self.values, sums, x, first_column, columns, ahead, group)
+    def multiply(self, accumulator, x, _, first_column, columns, ahead, group):
+        multiply_floats(self.values, accumulator, x, first_column, columns, ahead, group)
 
 
 @bl.kernel

@@ -13,20 +13,20 @@ from bitlathe.kernels.matmul.cpu.blocks import (
     Blocks,
     add_outer,
     multiply_floats,
-    read_sums,
+    read_accumulator,
     uses_tiles,
     write_sums,
 )
 from bitlathe.kernels.matmul.cpu.vectors import (
     FLOATS,
     LANES,
-    NOTES,
     SCALE,
+    SCALES_PER_STEP,
     SUM,
     WORDS,
     add_dot,
     digits_of,
-    first_sums,
+    initial_accumulator,
     total_of,
 )
 from bitlathe.kernels.matmul.cpu.weights import INTEGER, SHORT, WIDTHS, Cursor, Rows, Tables, Weight
@@ -42,8 +42,8 @@ class Lookahead:
         self.last = self.first + panel.columns // 2 * bits - 32
         place, _ = Cursor(weight, first_column, panel.tables.step).start
         for tile in tiles:
-            for byte in range(0, max(panel.columns // weight.span, 1) * weight.record_size, 64):
-                prefetch(weight.records[tile, place + byte])
+            for byte in range(0, max(panel.columns // weight.span, 1) * weight.scale_block_size, 64):
+                prefetch(weight.scale_blocks[tile, place + byte])
 
     def fetch(self, turn):
         for row in self.rows:
@@ -78,10 +78,10 @@ class Levels:
                     if self.decoder == decoder and self.bits == bits:
                         self.unpack(v, rows, first_column, columns, bits, decoder == SHORT)
 
-    def add_step(self, sums, x, notes, i, number):
+    def add_step(self, accumulator, x, x_scales, i, number):
         """Step `i` of the panel, and step `number` of x."""
-        own_notes = [NOTES * (TOKENS * number + token) for token in range(TOKENS)]
-        dots = [[first_sums(notes, first, self.digits) for _ in range(self.vectors)] for first in own_notes]
+        firsts = [SCALES_PER_STEP * (TOKENS * number + token) for token in range(TOKENS)]
+        dots = [[initial_accumulator(x_scales, first, self.digits) for _ in range(self.vectors)] for first in firsts]
         for unit in T.unroll(self.step // 4):
             line = self.units[i * (self.step // 4) + unit]
             levels = [[line[v, digit] for digit in range(self.digits)] for v in range(self.vectors)]
@@ -90,27 +90,27 @@ class Levels:
                 for token, own in enumerate(dots)
                 for quad in [WORDS(T.load(x[(TOKENS * number + token) * self.step + 4 * unit], T.int32))]
             ]
-        for token, first in enumerate(own_notes):
-            factor = FLOATS(notes[first + SCALE])
+        for token, first in enumerate(firsts):
+            factor = FLOATS(x_scales[first + SCALE])
             for v in T.unroll(self.vectors):
                 scale = self.tables.scales[v, i] * factor
-                sums[token, v] = multiply_add(total_of(dots[token][v]), scale, sums[token, v])
+                accumulator[token, v] = multiply_add(total_of(dots[token][v]), scale, accumulator[token, v])
 
     def lookahead(self, first_vector, first_column):
         return Lookahead(self, first_vector, first_column)
 
-    def multiply(self, sums, x, notes, first_column, columns, ahead, group):
+    def multiply(self, accumulator, x, x_scales, first_column, columns, ahead, group):
         first, steps = first_column // self.step, columns // self.step
         for i in range(steps):
             if self.step == 32 or i % 2 == 0:
                 ahead.fetch((group * steps + i) // (32 // self.step))
-            self.add_step(sums, x, notes, i, first + i)
+            self.add_step(accumulator, x, x_scales, i, first + i)
         if self.weight.is_shifted != 0:
-            totals = read_sums(sums)
+            totals = read_accumulator(accumulator)
             for i in range(steps):
-                x_sums = [notes[NOTES * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
+                x_sums = [x_scales[SCALES_PER_STEP * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
                 totals = add_outer(totals, [self.tables.shifts[v, i] for v in range(self.vectors)], x_sums)
-            write_sums(sums, totals)
+            write_sums(accumulator, totals)
 
 
 def level_vectors(form):
@@ -164,8 +164,8 @@ class Floats:
     def lookahead(self, first_vector, first_column):
         return Lookahead(self, first_vector, first_column)
 
-    def multiply(self, sums, x, _, first_column, columns, ahead, group):
-        multiply_floats(self.values, sums, x, first_column, columns, ahead, group)
+    def multiply(self, accumulator, x, _, first_column, columns, ahead, group):
+        multiply_floats(self.values, accumulator, x, first_column, columns, ahead, group)
 
 
 def float_vectors(dtype):
@@ -173,11 +173,11 @@ def float_vectors(dtype):
 
 
 @bl.kernel
-def panels(
+def gemm(
     x: T.Dense[T.any, 2],
-    notes: T.Dense[T.float32, 2],
+    x_scales: T.Dense[T.float32, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     kinds: T.Dense[T.int32, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
@@ -194,9 +194,9 @@ def panels(
     in_bytes = x.dtype == T.int8
     blocks = Blocks(y, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
     with blocks.grid() as (token_block, row_block):
-        weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
+        weight = Weight(packed, scale_blocks, kinds, global_scales, values, byte_table, numbers)
         panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
         multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
-        blocks.run((token_block, row_block), panel, multiplier, x, notes, bias, len(sources))
+        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, bias, len(sources))
         if uses_tiles(form.tokens):
             multiplier.tiles.release()

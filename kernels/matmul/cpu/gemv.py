@@ -1,6 +1,6 @@
 """y = x @ w.T on a CPU, one token at a time and straight from the packed words.
 
-A core is then short of loads in flight, not of arithmetic. So a block reads several tiles of rows by turns, a run of
+A core is then short of loads in flight, not of arithmetic. So a block interleaves several tiles of rows, a run of
 each at a time, and prefetches ahead in each.
 """
 
@@ -10,13 +10,13 @@ from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
 from bitlathe.kernels.matmul.cpu.vectors import (
     FLOATS,
     LANES,
-    NOTES,
     SCALE,
+    SCALES_PER_STEP,
     SUM,
     WORDS,
     add_dot,
     digits_of,
-    first_sums,
+    initial_accumulator,
     store,
     total_of,
 )
@@ -28,34 +28,36 @@ HEIGHT = VECTORS * LANES
 PREFETCH_WORDS = 32 * LANES
 
 
-def records_ahead(weight, form):
+def scale_blocks_ahead(weight, form):
     """How many bytes to prefetch ahead: as many columns as of the words, or four cache lines."""
-    return max(2 * PREFETCH_WORDS // form.bits // weight.span * weight.record_size, 256)
+    return max(2 * PREFETCH_WORDS // form.bits // weight.span * weight.scale_block_size, 256)
 
 
-def rounded_step(rows, place, codes, x, notes, number, first_column, form):
+def rounded_step(rows, place, codes, x, x_scales, number, first_column, form):
     """Each vector's sum over step `number` of x, but for the weights' scales and offsets."""
-    sums = [first_sums(notes, NOTES * number, form.digits) for _ in codes]
+    accumulator = [initial_accumulator(x_scales, SCALES_PER_STEP * number, form.digits) for _ in codes]
     for unit in T.unroll(form.step // 4):
         quad = WORDS(T.load(x[form.step * number + 4 * unit], T.int32))
         levels = [digits_of(own.levels(first_column // 4 + unit, form.decoder == SHORT), form.digits) for own in codes]
-        sums = [[add_dot(total, digit, quad) for total, digit in zip(own, parts)] for own, parts in zip(sums, levels)]
-    products = [total_of(own) * notes[NOTES * number + SCALE] for own in sums]
+        accumulator = [
+            [add_dot(total, digit, quad) for total, digit in zip(own, parts)] for own, parts in zip(accumulator, levels)
+        ]
+    products = [total_of(own) * x_scales[SCALES_PER_STEP * number + SCALE] for own in accumulator]
     if rows.weight.is_shifted != 0:
-        products = add_multiples(products, rows.rests(place), notes[NOTES * number + SUM])
+        products = add_multiples(products, rows.rests(place), x_scales[SCALES_PER_STEP * number + SUM])
     return products
 
 
-def exact_step(rows, place, codes, x, notes, number, first_column, form):
+def exact_step(rows, place, codes, x, x_scales, number, first_column, form):
     zeros, rests = rows.zeros(place)
-    sums = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two chains hide the latency
+    accumulator = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two chains hide the latency
     for column in T.unroll(form.step):
         own_x = FLOATS(x[form.step * number + column])
         values = [own.decoded(first_column + column, form.decoder) - zero for own, zero in zip(codes, zeros)]
-        sums = [[own[1], multiply_add(value, own_x, own[0])] for own, value in zip(sums, values)]
-    products = [own[0] + own[1] for own in sums]
+        accumulator = [[own[1], multiply_add(value, own_x, own[0])] for own, value in zip(accumulator, values)]
+    products = [own[0] + own[1] for own in accumulator]
     if rows.weight.is_shifted != 0:
-        products = add_multiples(products, rests, notes[NOTES * number + SUM])
+        products = add_multiples(products, rests, x_scales[SCALES_PER_STEP * number + SUM])
     return products
 
 
@@ -63,35 +65,37 @@ def add_multiples(totals, vectors, factor):
     return [multiply_add(vector, FLOATS(factor), total) for total, vector in zip(totals, vectors)]
 
 
-def add_tiles(sums, rows, cursor, x, notes, tiles, ahead, form):
-    """`sums` has a line for the products, which lack the rows' factors, and a line for the offsets."""
+def add_tiles(accumulator, rows, cursor, x, x_scales, tiles, ahead, form):
+    """`accumulator` has a line for the products, which lack the rows' factors, and a line for the offsets."""
     parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
-    totals, (place, left) = [sums[0, v] for v in range(VECTORS)], cursor.start
+    totals, (place, left) = [accumulator[0, v] for v in range(VECTORS)], cursor.start
     for k in tiles:
         codes = rows.codes(form.bits, k)
         for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
             prefetch(codes[0].words[codes[0].first + rows.lane * form.bits + line + PREFETCH_WORDS])
         for part in T.unroll(parts):
             number = k * parts + part
-            prefetch(rows.records[place + ahead])
-            if rows.weight.record_size > 64:
-                prefetch(rows.records[place + ahead + 64])
-            products = add_step(rows, place, codes, x, notes, number, part * form.step, form)
+            prefetch(rows.scale_blocks[place + ahead])
+            if rows.weight.scale_block_size > 64:
+                prefetch(rows.scale_blocks[place + ahead + 64])
+            products = add_step(rows, place, codes, x, x_scales, number, part * form.step, form)
             totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, rows.scales(place)), totals)]
             if rows.weight.has_offsets:
                 for v, offset in enumerate(rows.offsets(place)):
-                    sums[1, v] = multiply_add(offset, FLOATS(notes[NOTES * number + SUM]), sums[1, v])
+                    accumulator[1, v] = multiply_add(
+                        offset, FLOATS(x_scales[SCALES_PER_STEP * number + SUM]), accumulator[1, v]
+                    )
             place, left = cursor.after(place, left)
     for v, total in enumerate(totals):
-        sums[0, v] = total
+        accumulator[0, v] = total
 
 
 @bl.kernel
-def one_token(
+def gemv(
     x: T.Dense[T.any, 2],
-    notes: T.Dense[T.float32, 2],
+    x_scales: T.Dense[T.float32, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     kinds: T.Dense[T.int32, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
@@ -105,28 +109,28 @@ def one_token(
     row_tiles, k_tiles = packed.shape[0], packed.shape[1] // (16 * form.bits)
     streams, turn = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS), 8 if form.bits <= 2 else 4  # tiles
     with T.grid(y.shape[0], T.cdiv(row_tiles, streams)) as (token, row_block):
-        weight = Weight(packed, records, kinds, global_scales, values, byte_table, numbers)
+        weight = Weight(packed, scale_blocks, kinds, global_scales, values, byte_table, numbers)
         first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
         first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // HEIGHT)
-        sums = T.local((MAX_STREAMS * 16 // HEIGHT, 2, VECTORS), FLOATS)
+        accumulator = T.local((MAX_STREAMS * 16 // HEIGHT, 2, VECTORS), FLOATS)
         for strip in range(strips):
             for i in T.unroll(2 * VECTORS):
-                sums[strip, i % 2, i // 2] = 0
+                accumulator[strip, i % 2, i // 2] = 0
         for word in range(0, PREFETCH_WORDS, 16):
             for row_tile in range(first_tile, end_tile):
                 prefetch(packed[row_tile, word])
-        ahead = records_ahead(weight, form)
+        ahead = scale_blocks_ahead(weight, form)
         for byte in range(0, ahead, 64):
             for row_tile in range(first_tile, end_tile):
-                prefetch(records[row_tile, byte])
+                prefetch(scale_blocks[row_tile, byte])
 
         for k in range(T.int64(0), k_tiles, turn):
             cursor, tiles = Cursor(weight, 32 * k, form.step), range(k, min(k + turn, k_tiles))
             for strip in range(strips):
                 rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
-                add_tiles(sums[strip], rows, cursor, x[token], notes[token], tiles, ahead, form)
+                add_tiles(accumulator[strip], rows, cursor, x[token], x_scales[token], tiles, ahead, form)
 
         for strip in range(strips):
             for v, factor in enumerate(Rows(weight, first_vector + strip * VECTORS, VECTORS).factors):
-                total = multiply_add(sums[strip, 0, v], factor, sums[strip, 1, v])
+                total = multiply_add(accumulator[strip, 0, v], factor, accumulator[strip, 1, v])
                 store(y[token], bias, total, (first_vector + strip * VECTORS + v) * LANES)

@@ -7,8 +7,9 @@ LANES = min(T.target.vector_size // 4, 16)
 FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
 IN_HALVES = T.target.has("avx2") and not T.target.has("avxvnni") and not T.target.has("avx512")
 
-# What `prepare` notes of each step of x. `START` is an int32: minus the weights' centre times the step's levels.
-SCALE, START, SUM, NOTES = 0, 1, 2, 3
+# The activation scales that `prepare` gives each step of x.
+# `START` is an int32: minus the weights' centre times the step's levels.
+SCALE, START, SUM, SCALES_PER_STEP = 0, 1, 2, 3
 
 
 def fold(items, combine):
@@ -21,29 +22,31 @@ def digits_of(levels, digits):
     return [levels] if digits == 1 else [levels >> 4 & 0x0F0F0F0F, levels & 0x0F0F0F0F]
 
 
-def add_dot(sums, levels, quad):
+def add_dot(accumulator, levels, quad):
     """Without VNNI a lane holds two sums of 16 bits. They may wrap on the way, as `START` brings them back."""
     if IN_HALVES:
-        return add_halves(sums, dot_byte_pairs(levels, quad))
-    return (dot_signed_bytes if T.target.has("neon") else dot_bytes)(sums, levels, quad)
+        return add_halves(accumulator, dot_byte_pairs(levels, quad))
+    return (dot_signed_bytes if T.target.has("neon") else dot_bytes)(accumulator, levels, quad)
 
 
-def first_sums(notes, first, digits):
-    return [WORDS(T.load(notes[first + START], T.int32)), WORDS(0)][:digits]
+def initial_accumulator(x_scales, first, digits):
+    return [WORDS(T.load(x_scales[first + START], T.int32)), WORDS(0)][:digits]
 
 
-def total_of(sums):
+def total_of(accumulator):
     """The sum over a step, from those of its digits."""
-    places = [4 * (len(sums) - 1 - i) for i in range(len(sums))]
-    parts = [dot_halves(own, WORDS(0x00010001 << at)) if IN_HALVES else own << at for own, at in zip(sums, places)]
+    places = [4 * (len(accumulator) - 1 - i) for i in range(len(accumulator))]
+    parts = [
+        dot_halves(own, WORDS(0x00010001 << at)) if IN_HALVES else own << at for own, at in zip(accumulator, places)
+    ]
     return FLOATS(parts[0] + parts[1] if len(parts) == 2 else parts[0])
 
 
-def store(y, bias, sums, first_row):
+def store(y, bias, accumulator, first_row):
     if first_row + LANES <= y.shape[0]:
-        T.store(y[first_row], sums + T.load(bias[first_row], FLOATS) if len(bias) > 0 else sums)
+        T.store(y[first_row], accumulator + T.load(bias[first_row], FLOATS) if len(bias) > 0 else accumulator)
     else:
         values = T.local(LANES, T.float32)
-        T.store(values[0], sums)
+        T.store(values[0], accumulator)
         for i in range(y.shape[0] - first_row):
             y[first_row + i] = values[i] + bias[first_row + i] if len(bias) > 0 else values[i]

@@ -18,12 +18,12 @@ def either(a, b):
 class Weight:
     """value = (decoded - bias - zero / unit) * unit * scale + offset. Integer sums come with `centre` taken off."""
 
-    def __init__(self, packed, records, tables, global_scales, values, byte_table, numbers):
-        self.packed, self.records, self.global_scales = packed, records, global_scales
+    def __init__(self, packed, scale_blocks, tables, global_scales, values, byte_table, numbers):
+        self.packed, self.scale_blocks, self.global_scales = packed, scale_blocks, global_scales
         self.values, self.byte_table = values, byte_table
         self.tables = [(tables[i, 0], tables[i, 1]) for i in range(3)]
         self.has_offsets = tables[2, 0] >= 0
-        self.record_size, self.span, self.exponent_bits, self.is_shifted = [T.int32(numbers[i]) for i in range(4)]
+        self.scale_block_size, self.span, self.exponent_bits, self.is_shifted = [T.int32(numbers[i]) for i in range(4)]
         self.bias, self.unit, self.centre = [T.float32(numbers[i]) for i in range(4, 7)]
 
     def vector(self, number):
@@ -83,27 +83,32 @@ class Codes:
 
 
 class Cursor:
-    """Where the record of a step lies, and how many more columns it serves."""
+    """Where the scale block of a step lies, and how many more columns it serves."""
 
     def __init__(self, weight, column, step):
         self.weight, self.step = weight, step
         span = T.uint32(weight.span)
-        self.start = (T.int64(T.uint32(column) // span) * weight.record_size, T.int32(span - T.uint32(column) % span))
+        self.start = (
+            T.int64(T.uint32(column) // span) * weight.scale_block_size,
+            T.int32(span - T.uint32(column) % span),
+        )
 
     def after(self, place, left):
-        return (place + self.weight.record_size, self.weight.span) if left == self.step else (place, left - self.step)
+        return (
+            (place + self.weight.scale_block_size, self.weight.span) if left == self.step else (place, left - self.step)
+        )
 
 
-def read_entries(records, first, lane, kind, dtypes, vectors, otherwise):
+def read_entries(scale_blocks, first, lane, kind, dtypes, vectors, otherwise):
     """Tests for the usual types first, as this runs at each step."""
     found = [FLOATS(otherwise) for _ in range(vectors)]
     if len(dtypes) > 0:
         dtype = dtypes[0]
         if kind == dtype.number:
             places = [first + (lane + v * LANES) * dtype.size for v in range(vectors)]
-            found = [widen(T.load(records[place], dtype[LANES])) for place in places]
+            found = [widen(T.load(scale_blocks[place], dtype[LANES])) for place in places]
         else:
-            found = read_entries(records, first, lane, kind, dtypes[1:], vectors, otherwise)
+            found = read_entries(scale_blocks, first, lane, kind, dtypes[1:], vectors, otherwise)
     return found
 
 
@@ -112,7 +117,7 @@ class Rows:
 
     def __init__(self, weight, first_vector, vectors):
         self.weight, self.vectors, (self.row_tile, self.lane) = weight, vectors, weight.vector(first_vector)
-        self.records, scaled = weight.records[self.row_tile], len(weight.global_scales) > 0
+        self.scale_blocks, scaled = weight.scale_blocks[self.row_tile], len(weight.global_scales) > 0
         rows = [16 * self.row_tile + self.lane + v * LANES for v in range(vectors)]
         self.factors = [(T.load(weight.global_scales[i], FLOATS) if scaled else FLOATS(1)) * weight.unit for i in rows]
 
@@ -121,7 +126,7 @@ class Rows:
 
     def entries(self, table, dtypes, otherwise, place):
         kind, start = self.weight.tables[table]
-        return read_entries(self.records, place + start, self.lane, kind, dtypes, self.vectors, otherwise)
+        return read_entries(self.scale_blocks, place + start, self.lane, kind, dtypes, self.vectors, otherwise)
 
     def scales(self, place):
         return self.entries(0, FLOAT_TYPES, 1, place)
@@ -142,7 +147,7 @@ class Rows:
 
 
 class Tables:
-    """A panel's records, widened, by vector and step. Levels have no zeros: those are in the shifts."""
+    """A panel's scale blocks, widened, by vector and step. Levels have no zeros: those are in the shifts."""
 
     def __init__(self, weight, steps, step, vectors, for_levels):
         self.weight, self.step, self.for_levels = weight, step, for_levels

@@ -9,14 +9,14 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
     copy_async,
+    dependent_launch_wait,
     launch_dependents,
     wait_for_copies,
-    wait_for_predecessor,
 )
-from bitlathe.kernels.matmul.cuda.epilogue import Exchange, Onward, Output
-from bitlathe.kernels.matmul.cuda.mma import add_tile, read_sums, zero_sums
+from bitlathe.kernels.matmul.cuda.epilogue import ClusterSplitK, DenseRows, Epilogue
+from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
 from bitlathe.kernels.quant.decode import decoder_for
-from bitlathe.kernels.quant.scales import Records, early_global_scales
+from bitlathe.kernels.quant.scales import ScaleBlocks, early_global_scales
 
 
 def copy_run(target, source, start, count):
@@ -29,29 +29,29 @@ def copy_run(target, source, start, count):
 
 
 class Weights:
-    """One warp's ring of weight tiles and their records."""
+    """One warp's ring of weight tiles and their scale blocks."""
 
-    def __init__(self, packed, records, global_scales, decoder, plan, first_tile):
-        self.packed, self.tables, self.decoder, self.tile = packed, records, decoder, decoder.tile
-        self.records, self.k_tiles = Records(decoder.scheme), T.int32(packed.shape[1]) // self.tile.words
+    def __init__(self, packed, scale_blocks, global_scales, decoder, plan, first_tile):
+        self.packed, self.tables, self.decoder, self.tile = packed, scale_blocks, decoder, decoder.tile
+        self.scale_blocks, self.k_tiles = ScaleBlocks(decoder.scheme), T.int32(packed.shape[1]) // self.tile.words
         # Past the last row tile, a warp repeats that one and stores nothing.
         self.row_tiles = [min(first_tile + i, T.int32(packed.shape[0]) - 1) for i in range(plan.row_tiles)]
         self.global_scales = early_global_scales(decoder.scheme, global_scales, first_tile, plan.row_tiles)
-        self.table_size = self.records.parts * self.records.size
+        self.table_size = self.scale_blocks.parts * self.scale_blocks.size
         shape = (plan.warps_n * plan.warps_k, plan.stages, plan.row_tiles)
         self.word_ring = T.shared(shape + (self.tile.words,), T.uint32)[T.thread_index() // 32]
         self.table_ring = T.shared(shape + (max(self.table_size, 16),), T.uint8)[T.thread_index() // 32]
 
     def fetch(self, slot, k_tile):
-        first_byte = self.records.first_of(k_tile) * self.records.size
+        first_byte = self.scale_blocks.first_of(k_tile) * self.scale_blocks.size
         for i, row_tile in enumerate(self.row_tiles):
             copy_run(self.word_ring[slot, i], self.packed[row_tile], k_tile * self.tile.words, self.tile.words)
             copy_run(self.table_ring[slot, i], self.tables[row_tile], first_byte, self.table_size)
 
-    def multiply(self, slot, x, sums):
+    def multiply(self, slot, x, accumulator):
         words = [self.tile.load_words([self.word_ring[slot, i]], T.lane()) for i in range(len(self.row_tiles))]
-        rows = [self.records.read(self.table_ring[slot, i], 0, own) for i, own in enumerate(self.global_scales)]
-        add_tile(self.decoder, words, rows, x, 0, sums)
+        rows = [self.scale_blocks.read(self.table_ring[slot, i], 0, own) for i, own in enumerate(self.global_scales)]
+        add_tile(self.decoder, words, rows, x, 0, accumulator)
 
 
 class Activations:
@@ -77,10 +77,10 @@ class Activations:
 
 def accumulate(weights, activations, y, plan, first, end, steps):
     """The sums over the tiles first, first + warps_k, ... below `end`. The whole block takes `steps` steps."""
-    sums = zero_sums(plan, y)
+    accumulator = zero_accumulator(plan, y)
 
     def fetch(ring, slot, step):
-        if plan.kernel == "many_tokens":  # with no branch around them, the copies go between the products
+        if plan.kernel == "gemm_cp_async":  # with no branch around them, the copies go between the products
             ring.fetch(slot, min(first + step, end - 1))
         elif first + step * plan.warps_k < end:
             ring.fetch(slot, first + step * plan.warps_k)
@@ -89,7 +89,7 @@ def accumulate(weights, activations, y, plan, first, end, steps):
     for step in T.unroll(ahead):  # weights never change, so they need not wait for the previous kernel
         fetch(weights, step, step)
     launch_dependents()
-    wait_for_predecessor()
+    dependent_launch_wait()
     for step in T.unroll(ahead):
         fetch(activations, step, step)
         commit_copies()
@@ -102,17 +102,17 @@ def accumulate(weights, activations, y, plan, first, end, steps):
         fetch(activations, free, step + ahead)
         commit_copies()
         if plan.warps_k == 1 or first + step * plan.warps_k < end:
-            weights.multiply(slot, activations.tiles[slot], sums)
+            weights.multiply(slot, activations.tiles[slot], accumulator)
         slot, free = slot + 1 if slot < ahead else 0, slot
     wait_for_copies(0)
-    return read_sums(sums)
+    return read_accumulator(accumulator)
 
 
 @bl.kernel
-def few_tokens(
+def gemv_cp_async(
     x: T.Dense[T.any, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     x_scales: T.Dense[T.float32, 1],
@@ -131,7 +131,7 @@ def few_tokens(
         warp_n, warp_k = warp % plan.warps_n, warp // plan.warps_n
         weights = Weights(
             packed,
-            records,
+            scale_blocks,
             global_scales,
             decoder_for(scheme, x.dtype, values),
             plan,
@@ -139,21 +139,21 @@ def few_tokens(
         )
         begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
         activations = Activations(x, plan, 0, warp_k)
-        sums = accumulate(weights, activations, y, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
+        accumulator = accumulate(weights, activations, y, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
 
-        exchange = Exchange(plan)
-        inbox = T.shared(exchange.shape, sums[0][0].dtype[4])
+        split_k = ClusterSplitK(plan)
+        inbox = T.shared(split_k.shape, accumulator[0][0].dtype[4])
         if plan.split > 1:
             T.cluster_wait()
-        exchange.send(inbox, sums, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
+        split_k.send(inbox, accumulator, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
         T.cluster_arrive()
         T.cluster_wait()
-        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Onward())
-        exchange.finish(inbox, output, first_tile, 0, rank, warp)
+        epilogue = Epilogue(y, bias, x_scales, global_scales if scheme.late_global else None, DenseRows())
+        split_k.finish(inbox, epilogue, first_tile, 0, rank, warp)
 
 
-class Part:
-    """The rows of y for one part of K. It stands in for epilogue.Onward."""
+class SplitKRows:
+    """The rows of y for one part of K. It stands in for epilogue.DenseRows."""
 
     def __init__(self, number, tokens):
         self.number, self.tokens, self.first_tile, self.poison = number, T.int32(tokens), 0, None
@@ -169,10 +169,10 @@ class Part:
 
 
 @bl.kernel
-def many_tokens(
+def gemm_cp_async(
     x: T.Dense[T.any, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     x_scales: T.Dense[T.float32, 1],
@@ -192,9 +192,9 @@ def many_tokens(
         part, job, across = block % plan.split, T.uint32(block // plan.split), T.uint32(token_blocks)
         first_token = T.int32(job % across) * plan.tokens
         first_tile = T.int32(job // across) * block_tiles + T.thread_index() // 32 * plan.row_tiles
-        weights = Weights(packed, records, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
+        weights = Weights(packed, scale_blocks, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
         begin, end = [weights.k_tiles * own // plan.split for own in (part, part + 1)]
-        sums = accumulate(weights, activations, y, plan, begin, end, end - begin)
-        output = Output(y, bias, x_scales, global_scales if scheme.late_global else None, Part(part, len(x)))
-        output.store(sums, first_tile, first_token)
+        accumulator = accumulate(weights, activations, y, plan, begin, end, end - begin)
+        epilogue = Epilogue(y, bias, x_scales, global_scales if scheme.late_global else None, SplitKRows(part, len(x)))
+        epilogue.store(accumulator, first_tile, first_token)

@@ -1,4 +1,4 @@
-"""From fragments of sums, each 16 rows x 8 tokens in the layout MMA_C, to y."""
+"""The epilogue: from fragments of the accumulator, each 16 rows x 8 tokens in the layout MMA_C, to y."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import store_transposed
@@ -20,7 +20,7 @@ def spread(numbers, first, axis):
     return by_row(own[0], own[1]) if axis == 0 else T.float32[4](own + own)
 
 
-class Onward:
+class DenseRows:
     """Which of a block's tokens it stores, where in y they go, and what is added: here, all from `lowest` on."""
 
     def __init__(self, lowest=None):
@@ -36,19 +36,19 @@ class Onward:
         return bias
 
 
-class Output:
+class Epilogue:
     """Its methods take fragments by row tile and token tile, and where the first of them lies."""
 
-    def __init__(self, y, bias, x_scales, row_scales, share, stage=None):
+    def __init__(self, y, bias, x_scales, row_scales, destination, stage=None):
         """With a `stage`, y has 16-bit floats and its rows are whole, aligned chunks of 16 bytes."""
         self.y, self.bias, self.x_scales, self.row_scales = y, bias, x_scales, row_scales
-        self.share, self.stage = share, stage
+        self.destination, self.stage = destination, stage
 
-    def of(self, share):
-        return Output(self.y, self.bias, self.x_scales, self.row_scales, share, self.stage)
+    def of(self, destination):
+        return Epilogue(self.y, self.bias, self.x_scales, self.row_scales, destination, self.stage)
 
     def holds(self, token, row):
-        return row < self.y.shape[1] and self.share.holds(token, self.y)
+        return row < self.y.shape[1] and self.destination.holds(token, self.y)
 
     def finish(self, fragments, first_tile, first_token):
         if self.row_scales is not None:
@@ -58,17 +58,17 @@ class Output:
             factors = [spread(self.x_scales, first_token + 8 * j, 1) for j in range(len(fragments[0]))]
             fragments = [[fragment * factor for fragment, factor in zip(row, factors)] for row in fragments]
         if self.bias is not None:
-            bias, first = self.share.bias_in(self.bias), first_tile - self.share.first_tile
+            bias, first = self.destination.bias_in(self.bias), first_tile - self.destination.first_tile
             added = [spread(bias, 16 * (first + i), 0) for i in range(len(fragments))]
             fragments = [[fragment + own for fragment in row] for row, own in zip(fragments, added)]
-        if self.share.poison is not None:
-            fragments = [[fragment + self.share.poison for fragment in row] for row in fragments]
+        if self.destination.poison is not None:
+            fragments = [[fragment + self.destination.poison for fragment in row] for row in fragments]
         return fragments
 
     def store(self, fragments, first_tile, first_token):
         in_chunks = self.stage is not None and len(fragments) * len(fragments[0]) % 2 == 0
         method = self.store_chunks if in_chunks else self.store_elements
-        method(self.finish(fragments, first_tile, first_token), first_tile - self.share.first_tile, first_token)
+        method(self.finish(fragments, first_tile, first_token), first_tile - self.destination.first_tile, first_token)
 
     def store_elements(self, fragments, first_tile, first_token):
         for i, line in enumerate(fragments):
@@ -77,7 +77,7 @@ class Output:
                     row, token = MMA_C(element, T.lane())
                     row, token = 16 * (first_tile + i) + row, first_token + 8 * j + token
                     if self.holds(token, row):
-                        self.y[self.share.row_of(token), row] = fragment[element]
+                        self.y[self.destination.row_of(token), row] = fragment[element]
 
     def store_chunks(self, fragments, first_tile, first_token):
         """Two fragments at a time are transposed through `stage`, so that each lane has a chunk: 8 rows of one token.
@@ -88,7 +88,7 @@ class Output:
         down, across = (1, 0) if len(fragments) % 2 == 0 else (0, 1)
         corners = [(i, j) for j in range(0, len(fragments[0]), 1 + across) for i in range(0, len(fragments), 1 + down)]
         tokens = [first_token + 8 * (j + lane % 4 // 2 * across) + lane // 4 for j in range(len(fragments[0]))]
-        places = [self.share.row_of(token) for token in tokens]  # all at once, as they may have to be loaded
+        places = [self.destination.row_of(token) for token in tokens]  # all at once, as they may have to be loaded
         for first in T.unroll(0, len(corners), len(stage)):
             batch = corners[first : first + len(stage)]
             T.sync_warp()
@@ -104,8 +104,8 @@ class Output:
                     T.store(y[places[j], row], chunk)
 
 
-class Exchange:
-    """Adds up the parts of a split K. Each fragment belongs to one block of the cluster, which adds in order."""
+class ClusterSplitK:
+    """A split-K reduction. Each fragment belongs to one block of the cluster, which adds in order."""
 
     def __init__(self, plan):
         self.token_tiles, self.split, self.warps = T.cdiv(plan.tokens, 8), plan.split, plan.warps_n * plan.warps_k
@@ -125,10 +125,10 @@ class Exchange:
         for owner, slot, fragment in self.addressed(fragments, first_tile):
             T.peer(inbox, owner)[slot, part, T.lane()] = fragment
 
-    def finish(self, inbox, output, first_tile, first_token, rank, warp):
+    def finish(self, inbox, epilogue, first_tile, first_token, rank, warp):
         for first in T.unroll(0, self.shape[0], self.warps):
             number = T.uint32((first + warp) * self.split + rank)
             if number < self.fragments:
                 total = sum(inbox[first + warp, part, T.lane()] for part in range(self.shape[1]))
                 row_tile, token_tile = T.int32(number // self.token_tiles), T.int32(number % self.token_tiles)
-                output.store([[total]], first_tile + row_tile, first_token + 8 * token_tile)
+                epilogue.store([[total]], first_tile + row_tile, first_token + 8 * token_tile)

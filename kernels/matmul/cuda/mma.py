@@ -1,21 +1,21 @@
-"""One tile along K through `mma`. Weights are on its 16-row side, tokens on its 8 side, and scales go on the sums."""
+"""One tile along K through `mma`. Weights are on its 16-row side and tokens on its 8; scales go on the accumulator."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import ldmatrix, mma, mma_integers, multiply_add
 from bitlathe.kernels.matmul.cuda.epilogue import by_row
 
 
-def zero_sums(plan, y):
+def zero_accumulator(plan, y):
     """Fragments by row tile and token tile."""
-    sums = T.local((plan.row_tiles, T.cdiv(plan.tokens, 8)), T.int32[4] if y.dtype == T.int32 else T.float32[4])
+    accumulator = T.local((plan.row_tiles, T.cdiv(plan.tokens, 8)), T.int32[4] if y.dtype == T.int32 else T.float32[4])
     for i in T.unroll(plan.row_tiles):
-        for j in T.unroll(sums.shape[1]):
-            sums[i, j] = 0
-    return sums
+        for j in T.unroll(accumulator.shape[1]):
+            accumulator[i, j] = 0
+    return accumulator
 
 
-def read_sums(sums):
-    return [[sums[i, j] for j in range(sums.shape[1])] for i in range(sums.shape[0])]
+def read_accumulator(accumulator):
+    return [[accumulator[i, j] for j in range(accumulator.shape[1])] for i in range(accumulator.shape[0])]
 
 
 def read_x(x, token_tile, column, steps):
@@ -34,16 +34,16 @@ def dot(decoder, weights, activations):
     return total
 
 
-def scale_add(product, scales, sums, excess=1):
-    if sums.dtype == T.int32:  # nothing is scaled, and one tile's sum is exact in float32
-        return sums + T.int32[4](product) // excess
+def scale_add(product, scales, accumulator, excess=1):
+    if accumulator.dtype == T.int32:  # nothing is scaled, and one tile's sum is exact in float32
+        return accumulator + T.int32[4](product) // excess
     factors = scales if excess == 1 else scales * (1 / excess)
-    return T.float32[4]([multiply_add(T.float32(product[i]), factors[i], sums[i]) for i in range(4)])
+    return T.float32[4]([multiply_add(T.float32(product[i]), factors[i], accumulator[i]) for i in range(4)])
 
 
-def add_tile(decoder, words, rows, x, column, sums):
-    """`words` is by row tile, and `rows` by row tile and record. The tile's x starts at `column` of a shared matrix."""
-    row_tiles, token_tiles = sums.shape
+def add_tile(decoder, words, rows, x, column, accumulator):
+    """`words` is by row tile, and `rows` by row tile and scale block. The tile starts at `column` of the shared x."""
+    row_tiles, token_tiles = accumulator.shape
     parts = len(rows[0])
     steps = decoder.steps // parts
     decoded = [
@@ -59,6 +59,8 @@ def add_tile(decoder, words, rows, x, column, sums):
             for i in T.unroll(row_tiles):
                 first, second = rows[i][part]
                 product = dot(decoder, decoded[i][part * steps : (part + 1) * steps], own)
-                sums[i, j] = scale_add(product, by_row(first.scale, second.scale), sums[i, j], decoder.excess)
+                accumulator[i, j] = scale_add(
+                    product, by_row(first.scale, second.scale), accumulator[i, j], decoder.excess
+                )
                 if shifted:
-                    sums[i, j] = scale_add(x_sums, by_row(first.shift, second.shift), sums[i, j])
+                    accumulator[i, j] = scale_add(x_sums, by_row(first.shift, second.shift), accumulator[i, j])

@@ -1,9 +1,9 @@
-"""The ring of stages in shared memory that the copy engine keeps full, and the order of the work."""
+"""The ring of stages in shared memory that TMA keeps full, and the tile scheduler."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import Boxes, arrive_expecting, arrive_once, init_barrier, wait_for_phase
-from bitlathe.kernels.matmul.cuda.epilogue import Onward
-from bitlathe.kernels.quant.scales import Records
+from bitlathe.kernels.matmul.cuda.epilogue import DenseRows
+from bitlathe.kernels.quant.scales import ScaleBlocks
 
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
 WIDEST_BOX = 2048  # bytes
@@ -13,7 +13,7 @@ def round_up(size, unit):
     return T.cdiv(size, unit) * unit
 
 
-class Jobs:
+class TileScheduler:
     """Which tiles of y, and which steps along K, a block has. A spare block repeats the last tile, unstored."""
 
     def __init__(self, m, row_blocks, token_blocks, steps, blocks, block, plan):
@@ -32,12 +32,12 @@ class Jobs:
         """The first row tile, the first token read, and those stored: the last tile moves back to end with x."""
         job = self.first + T.uint32(turn) * self.stride
         row_block, first_token = min(job, self.total - 1), 0
-        if self.plan.kernel != "streaming":
+        if self.plan.kernel != "gemv_tma":
             band, rest = row_block // (BAND * self.row_blocks), row_block % (BAND * self.row_blocks)
             width = min(self.token_blocks - BAND * band, BAND)
             row_block, first_token = rest // width, T.int32(BAND * band + rest % width) * self.plan.tokens
         first_tile = T.int32(row_block) * self.plan.warps_n * self.plan.row_tiles
-        return first_tile, min(first_token, self.latest), Onward(first_token if job < self.total else self.m)
+        return first_tile, min(first_token, self.latest), DenseRows(first_token if job < self.total else self.m)
 
 
 class Strip:
@@ -63,10 +63,14 @@ class Strip:
 class Ring:
     """A stage has `tiles` tiles along K. `full` says that it has landed, and `empty` that all are done with it."""
 
-    def __init__(self, x, packed, records, decoder, least_size, plan):
-        self.decoder, self.records, self.stages = decoder, Records(decoder.scheme), plan.stages
-        self.tiles, block_tiles, words = plan.warps_k * plan.depth, plan.warps_n * plan.row_tiles, decoder.tile.words
-        if plan.kernel == "streaming":  # a row's spare 16 bytes put the next row in other banks
+    def __init__(self, x, packed, scale_blocks, decoder, least_size, plan):
+        self.decoder, self.scale_blocks, self.stages = decoder, ScaleBlocks(decoder.scheme), plan.stages
+        self.tiles, block_tiles, words = (
+            plan.warps_k * plan.warp_k_tiles,
+            plan.warps_n * plan.row_tiles,
+            decoder.tile.words,
+        )
+        if plan.kernel == "gemv_tma":  # a row's spare 16 bytes put the next row in other banks
             width = 128 * min(self.tiles, 4)
             self.x = Strip(x, 0, plan.stages, 128 * self.tiles // width, plan.tokens, width, padding=8)
         else:
@@ -75,8 +79,10 @@ class Ring:
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
         width = max(n * words // 2 for n in (1, 2, 4, 8, 16) if 2 * n * words <= WIDEST_BOX and n <= 2 * self.tiles)
         self.words = Strip(packed, self.x.end, plan.stages, self.tiles * words // width, block_tiles, width, once=once)
-        width = self.records.most_in(self.tiles) * self.records.size
-        self.tables = Strip(records, self.words.end, plan.stages, 1, block_tiles, width, once=once) if width else None
+        width = self.scale_blocks.most_in(self.tiles) * self.scale_blocks.size
+        self.tables = (
+            Strip(scale_blocks, self.words.end, plan.stages, 1, block_tiles, width, once=once) if width else None
+        )
         self.weights_size = self.words.size + (self.tables.size if width else 0)
         self.memory = T.shared(round_up(max((self.tables if width else self.words).end, least_size), 1024), T.uint8)
         self.full, self.empty = T.shared(plan.stages, T.uint64), T.shared(plan.stages + 1, T.uint64)
@@ -97,7 +103,7 @@ class Ring:
         arrive_expecting(self.full[slot], T.int32(self.weights_size))
         self.words.fetch(self.memory, slot, first_tile, step * self.words.count * self.words.octets(), self.full[slot])
         if self.tables is not None:
-            octet = self.records.first_of(step * self.tiles) * (self.records.size // 8)
+            octet = self.scale_blocks.first_of(step * self.tiles) * (self.scale_blocks.size // 8)
             self.tables.fetch(self.memory, slot, first_tile, octet, self.full[slot])
 
     def fetch_x(self, slot, first_token, step):
@@ -131,10 +137,10 @@ class Stage:
         return self.ring.decoder.tile.load_words(pieces, T.lane())
 
     def rows(self, i, k):
-        ring, first_of = self.ring, self.ring.records.first_of
+        ring, first_of = self.ring, self.ring.scale_blocks.first_of
         table = None if ring.tables is None else ring.tables.box(ring.memory, self.slot, 0)[self.row_tile + i]
         first = first_of(self.first_k_tile + self.k_tile + k) - first_of(self.first_k_tile)
-        return ring.records.read(table, first, self.global_scales[i])
+        return ring.scale_blocks.read(table, first, self.global_scales[i])
 
     def x(self, k, column):
         """The box that has a tile's column, and the column's place in it."""
@@ -142,12 +148,12 @@ class Stage:
         return strip.box(self.ring.memory, self.slot, T.int32(place // strip.width)), T.int32(place % strip.width)
 
 
-def feed(ring, jobs, is_x):
+def produce(ring, scheduler, is_x):
     """One thread fetches the weights, and another x."""
     slot, phase = 0, 1
-    for turn in range(jobs.count()):
-        first_tile, first_token, _ = jobs.corner(turn)
-        for step in range(jobs.begin, jobs.end):
+    for turn in range(scheduler.count()):
+        first_tile, first_token, _ = scheduler.corner(turn)
+        for step in range(scheduler.begin, scheduler.end):
             wait_for_phase(ring.empty[slot], phase)
             ring.fetch_x(slot, first_token, step) if is_x else ring.fetch_weights(slot, first_tile, step)
             slot, phase = ring.following(slot, phase)

@@ -1,4 +1,4 @@
-"""Adds up the parts of a K that is split over warps and over a cluster, in a fixed order."""
+"""The split-K reduction over warps and over a cluster, in a fixed order."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import (
@@ -12,7 +12,7 @@ from bitlathe.kernels.instructions.hopper import (
 )
 
 
-class Parts:
+class RingSplitK:
     """Warps leave their fragments in their own block. Each run of fragments has a warp of the cluster that collects it.
 
     `filled` says that a job's parts are all there, and `drained` that they have been read.
@@ -21,8 +21,8 @@ class Parts:
     def __init__(self, plan):
         self.split, self.warps, self.token_tiles = plan.split, plan.warps_n * plan.warps_k, T.cdiv(plan.tokens, 8)
         self.count = plan.warps_n * plan.row_tiles * self.token_tiles
-        share = T.cdiv(self.count, self.warps * self.split)
-        self.run = max(n for n in (1, 2, 4, 8) if n <= share and self.token_tiles % n == 0)
+        per_warp = T.cdiv(self.count, self.warps * self.split)
+        self.run = max(n for n in (1, 2, 4, 8) if n <= per_warp and self.token_tiles % n == 0)
         self.lanes = min(T.cdiv(plan.tokens, 2), 4)  # of each four, that have tokens
         self.shape = (plan.warps_k, self.count, 8 * self.lanes)
         self.size = plan.warps_k * self.count * self.lanes * 128
@@ -59,7 +59,7 @@ class Parts:
                     box[warp_k, (first_tile + i) * self.token_tiles + j, self.place()] = fragment
         self.tell_all(self.filled)
 
-    def collect(self, box, output, first_tile, first_token, collector, turn):
+    def collect(self, box, epilogue, first_tile, first_token, collector, turn):
         if self.split == 1:
             wait_for_phase(self.filled[0], turn % 2)
         else:
@@ -78,6 +78,6 @@ class Parts:
         for number, totals in zip(numbers, runs):
             if number < self.count:
                 row_tile, token_tile = T.int32(number // self.token_tiles), T.int32(number % self.token_tiles)
-                output.store([totals], first_tile + row_tile, first_token + 8 * token_tile)
+                epilogue.store([totals], first_tile + row_tile, first_token + 8 * token_tile)
         if self.split > 1:  # a block's memory ends with it
             wait_for_peers(self.drained[0], T.int32(0))

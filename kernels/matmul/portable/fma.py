@@ -8,7 +8,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.math import larger
 from bitlathe.kernels.instructions.ptx import multiply_add
-from bitlathe.kernels.matmul.portable.split_k import across_parts, zeros
+from bitlathe.kernels.matmul.portable.split_k import reduce_split_k, zeros
 from bitlathe.kernels.quant.dequantize import decoded
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES
@@ -51,13 +51,13 @@ def integers(words, place, bits, bias):
 class Rows:
     """A thread's vector of rows, from lane `first` of a tile of rows on."""
 
-    def __init__(self, words, records, values, first, scheme):
-        self.words, self.records, self.values, self.first, self.scheme = words, records, values, first, scheme
+    def __init__(self, words, scale_blocks, values, first, scheme):
+        self.words, self.scale_blocks, self.values, self.first, self.scheme = words, scale_blocks, values, first, scheme
         self.tile = Tile(scheme.bits)
 
     def entry(self, column, start, kind, dtypes, otherwise):
-        record = column // self.scheme.span * self.scheme.record_size
-        return read_entry(self.records, record + start, kind, self.first, dtypes, otherwise, LANES)
+        scale_block = column // self.scheme.span * self.scheme.scale_block_size
+        return read_entry(self.scale_blocks, scale_block + start, kind, self.first, dtypes, otherwise, LANES)
 
     def load(self, k_tile, plane, word):
         return T.load(self.words[k_tile * self.tile.words + plane.address(word, self.first)], Words)
@@ -80,8 +80,8 @@ class Rows:
             return [decoded(word >> 8 * byte & (1 << bits) - 1, self.values, self.scheme) for byte in range(4)]
         return [integers(half, place, bits, self.scheme.bias) for half in (word, word >> 16) for place in (0, 8)]
 
-    def add_group(self, k_tile, units, xs, factor, sums):
-        """`units` are some of a tile's that have one record."""
+    def add_group(self, k_tile, units, xs, factor, accumulator):
+        """`units` are some of a tile's that have one scale block."""
         scheme, start = self.scheme, k_tile * self.tile.columns
         first, totals = start + 4 * units[0], zeros(len(xs), Floats)
         zero = self.entry(first, scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
@@ -98,16 +98,16 @@ class Rows:
         scale = self.entry(first, 0, scheme.scales, FLOAT_TYPES, 1) * factor
         offset = self.entry(first, scheme.offsets_start, scheme.offsets, FLOAT_TYPES, 0)
         for i, x in enumerate(xs):
-            sums[i] += totals[i] * scale
+            accumulator[i] += totals[i] * scale
             if scheme.offsets >= 0:
-                sums[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
+                accumulator[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
 
 
 @bl.kernel
 def multiply(
     x: T.Dense[T.float32, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     y: T.Dense[T.float32, 2],
@@ -125,15 +125,15 @@ def multiply(
     with T.grid(len(packed) * token_blocks, threads=across * parts) as block:
         row_tile, first_token = block // token_blocks, block % token_blocks * tokens
         part, first = T.thread_index() // across, T.thread_index() % across * LANES
-        rows = Rows(packed[row_tile], records[row_tile], values, first, scheme)
+        rows = Rows(packed[row_tile], scale_blocks[row_tile], values, first, scheme)
         xs = [x[min(first_token + i, len(x) - 1)] for i in range(tokens)]
         first_row = row_tile * tile.rows + first
         factor = T.load(global_scales[first_row], Floats) if scheme.has_global else 1
-        sums = zeros(tokens, Floats)
+        accumulator = zeros(tokens, Floats)
         for k_tile in rolled(part, T.int32(x.shape[1]) // tile.columns, parts):
             for unit in T.unroll(0, tile.units, group):
-                rows.add_group(k_tile, (unit, unit + group), xs, factor, sums)
-        across_parts(sums, Floats, parts)
+                rows.add_group(k_tile, (unit, unit + group), xs, factor, accumulator)
+        reduce_split_k(accumulator, Floats, parts)
         for i in T.unroll(tokens):
             if part == 0 and first_token + i < len(y):
-                T.store(y[first_token + i, first_row], sums[i])
+                T.store(y[first_token + i, first_row], accumulator[i])

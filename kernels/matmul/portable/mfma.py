@@ -7,7 +7,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.instructions.units import STEP, UNIT, own_place, read_operand
-from bitlathe.kernels.matmul.portable.split_k import across_parts, zeros
+from bitlathe.kernels.matmul.portable.split_k import reduce_split_k, zeros
 from bitlathe.kernels.quant.decode import Decoder
 from bitlathe.kernels.quant.scales import Row
 
@@ -15,10 +15,10 @@ from bitlathe.kernels.quant.scales import Row
 class Strip:
     """The unit's rows from `first` on, as one lane sees them. Past the weight's end it repeats the last."""
 
-    def __init__(self, decoder, packed, records, global_scales, first):
+    def __init__(self, decoder, packed, scale_blocks, global_scales, first):
         self.decoder, self.row, lanes = decoder, first + own_place(UNIT.rows, 0)[0], UNIT.rows.inputs[1]
         tile, self.in_tile = min(first // 16, len(packed) - 1), T.int32(self.row % 16)
-        self.words, self.records = packed[tile], records[tile]
+        self.words, self.scale_blocks = packed[tile], scale_blocks[tile]
         self.lane = T.int32(first % 16) + T.lane() % lanes
         has_global = decoder.scheme.early_global or decoder.scheme.late_global
         self.factor = global_scales[16 * tile + self.in_tile] if has_global else None
@@ -27,14 +27,16 @@ class Strip:
         tile = self.decoder.tile
         return tile.load_words([T.view(self.words[k_tile * tile.words], tile.words, T.uint32)], self.lane)
 
-    def record(self, column):
+    def scale_block(self, column):
         scheme = self.decoder.scheme
-        return Row(scheme, self.records, column // scheme.span * scheme.record_size, self.in_tile, self.factor)
+        return Row(
+            scheme, self.scale_blocks, column // scheme.span * scheme.scale_block_size, self.in_tile, self.factor
+        )
 
-    def operand(self, words, step, record):
+    def operand(self, words, step, scale_block):
         count = UNIT.rows.inputs[0]
         units = range(step * count // 4, (step + 1) * count // 4)
-        pairs = [self.decoder.pair(words, unit, byte, record.zero) for unit in units for byte in range(2)]
+        pairs = [self.decoder.pair(words, unit, byte, scale_block.zero) for unit in units for byte in range(2)]
         return T.bitcast(T.uint32[count // 2]([T.bitcast(pair, T.uint32) for pair in pairs]), self.decoder.dtype[count])
 
 
@@ -52,32 +54,38 @@ def dot(tokens, rows):
     return total
 
 
-def scaled_and_added(product, factor, sums):
-    if sums.dtype == T.int32:  # nothing is scaled, and one tile's sum is exact in float32
-        return sums + T.int32[UNIT.held](product)
-    return multiply_add(product, T.float32[UNIT.held](factor), sums)
+def scaled_and_added(product, factor, accumulator):
+    if accumulator.dtype == T.int32:  # nothing is scaled, and one tile's sum is exact in float32
+        return accumulator + T.int32[UNIT.held](product)
+    return multiply_add(product, T.float32[UNIT.held](factor), accumulator)
 
 
-def add_tile(strips, x, first_token, k_tile, sums):
-    """`sums` is by token tile, and then by strip."""
+def add_tile(strips, x, first_token, k_tile, accumulator):
+    """`accumulator` is by token tile, and then by strip."""
     scheme, columns = strips[0].decoder.scheme, strips[0].decoder.tile.columns
     words, together = [strip.load(k_tile) for strip in strips], min(scheme.span, columns) // STEP
     for first in T.unroll(0, columns // STEP, together):
-        steps, records = range(first, first + together), [s.record(k_tile * columns + STEP * first) for s in strips]
-        rows = [[s.operand(own, step, record) for step in steps] for s, own, record in zip(strips, words, records)]
-        for j in T.unroll(len(sums) // len(strips)):
-            tokens = [read_tokens(x, first_token + j * UNIT.breadth, k_tile * columns + STEP * step) for step in steps]
-            x_sums = dot(tokens, [x.dtype[len(own)](1) for own in rows[0]]) if records[0].shifted else None
-            for i, record in enumerate(records):
+        steps, scale_blocks = (
+            range(first, first + together),
+            [s.scale_block(k_tile * columns + STEP * first) for s in strips],
+        )
+        rows = [
+            [s.operand(own, step, scale_block) for step in steps]
+            for s, own, scale_block in zip(strips, words, scale_blocks)
+        ]
+        for j in T.unroll(len(accumulator) // len(strips)):
+            tokens = [read_tokens(x, first_token + j * UNIT.n, k_tile * columns + STEP * step) for step in steps]
+            x_sums = dot(tokens, [x.dtype[len(own)](1) for own in rows[0]]) if scale_blocks[0].shifted else None
+            for i, scale_block in enumerate(scale_blocks):
                 at = j * len(strips) + i
-                sums[at] = scaled_and_added(dot(tokens, rows[i]), record.scale, sums[at])
-                if record.shifted:
-                    sums[at] = scaled_and_added(x_sums, record.shift, sums[at])
+                accumulator[at] = scaled_and_added(dot(tokens, rows[i]), scale_block.scale, accumulator[at])
+                if scale_block.shifted:
+                    accumulator[at] = scaled_and_added(x_sums, scale_block.shift, accumulator[at])
 
 
-def store(strip, first_token, sums, x_scales, bias, y):
-    for element, total in enumerate(sums):
-        token = first_token + own_place(UNIT.sums, element)[1]
+def store(strip, first_token, accumulator, x_scales, bias, y):
+    for element, total in enumerate(accumulator):
+        token = first_token + own_place(UNIT.accumulator, element)[1]
         if token < len(y) and strip.row < y.shape[1]:
             value = total * strip.factor if strip.decoder.scheme.late_global else total
             value = value if x_scales is None else value * x_scales[token]
@@ -88,7 +96,7 @@ def store(strip, first_token, sums, x_scales, bias, y):
 def multiply(
     x: T.Dense[T.any, 2],
     packed: T.Dense[T.uint32, 2],
-    records: T.Dense[T.uint8, 2],
+    scale_blocks: T.Dense[T.uint8, 2],
     global_scales: T.Dense[T.float32, 1],
     values: T.Dense[T.float32, 1],
     x_scales: T.Dense[T.float32, 1],
@@ -98,19 +106,19 @@ def multiply(
     plan: T.const,
 ):
     """`x` has all the packed columns."""
-    rows, token_blocks, lanes = plan.row_tiles * UNIT.height, T.cdiv(len(x), plan.tokens), T.target.warp_size
+    rows, token_blocks, lanes = plan.row_tiles * UNIT.m, T.cdiv(len(x), plan.tokens), T.target.warp_size
     blocks = T.cdiv(y.shape[1], plan.warps_n * rows) * token_blocks
     with T.grid(blocks, threads=plan.warps_k * plan.warps_n * lanes) as block:
         warp, first_token = T.thread_index() // lanes, block % token_blocks * plan.tokens
         part, first_row = warp // plan.warps_n, (block // token_blocks * plan.warps_n + warp % plan.warps_n) * rows
         decoder = Decoder(scheme, x.dtype, values, has_room=False)
-        strips = [Strip(decoder, packed, records, global_scales, first_row + i) for i in range(0, rows, UNIT.height)]
+        strips = [Strip(decoder, packed, scale_blocks, global_scales, first_row + i) for i in range(0, rows, UNIT.m)]
         vector = (T.int32 if y.dtype == T.int32 else T.float32)[UNIT.held]
-        sums = zeros(plan.tokens // UNIT.breadth * plan.row_tiles, vector)
+        accumulator = zeros(plan.tokens // UNIT.n * plan.row_tiles, vector)
         for k_tile in range(part, T.int32(packed.shape[1] // decoder.tile.words), plan.warps_k):
-            add_tile(strips, x, first_token, k_tile, sums)
-        across_parts(sums, vector, plan.warps_k)
+            add_tile(strips, x, first_token, k_tile, accumulator)
+        reduce_split_k(accumulator, vector, plan.warps_k)
         if part == 0:
-            for at in T.unroll(len(sums)):
-                token = first_token + at // len(strips) * UNIT.breadth
-                store(strips[at % len(strips)], token, sums[at], x_scales, bias, y)
+            for at in T.unroll(len(accumulator)):
+                token = first_token + at // len(strips) * UNIT.n
+                store(strips[at % len(strips)], token, accumulator[at], x_scales, bias, y)

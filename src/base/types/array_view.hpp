@@ -47,7 +47,7 @@ Array dense_copy(const ArrayView& view);
 // One row of a host array, converted to float32.
 void read_row(const ArrayView& view, std::int64_t row, std::span<float> values);
 
-// Whether each row is whole, aligned 16-byte chunks, in an array of a size and strides that the copy engine takes.
+// Whether each row is whole, aligned 16-byte chunks, in an array of a size and strides that TMA takes.
 bool has_aligned_rows(const ArrayView& view);
 
 }  // namespace bitlathe

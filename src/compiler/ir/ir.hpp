@@ -59,7 +59,7 @@ struct Tile {
   bool plain = false;                 // shared memory that stays row-major and keeps its place
   int span = 0;                       // or else the bytes of a row that are swizzled together, if any
   int stages = 1;                     // buffers, which a pipelined loop fills in turn
-  bool fed = false;                   // by a warp that does nothing else
+  bool has_producer = false;          // a warp that does nothing but fill it
 
   [[nodiscard]] std::int64_t count() const;
 };
@@ -228,7 +228,7 @@ struct Parameter {
   bool aligned = false;     // the kernel may count on `has_aligned_rows`; once it is lowered, it does
 };
 
-// Describes a tensor to the copy engine, which moves boxes of it. The host makes one at each launch.
+// Describes a tensor to TMA, which moves boxes of it. The host makes one at each launch.
 struct TensorMap {
   Value handle;
   int parameter = 0;
@@ -254,8 +254,8 @@ struct Kernel {
   std::map<std::string, bool> ran_native = {};  // for each instruction that it calls, once they are selected
   std::int64_t shared_size = 0;
   std::int64_t local_size = 0;  // bytes for each thread
-  bool waits_for_predecessor = false;
-  bool may_specialize = true;  // whether warps may be added that only feed the others
+  bool has_dependent_launch_wait = false;
+  bool may_specialize = true;  // whether producer warps may be added
 
   [[nodiscard]] const ValueInfo& info(Value value) const { return values[value.id]; }
   [[nodiscard]] const Type& type(Value value) const { return info(value).type; }

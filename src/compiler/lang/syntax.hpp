@@ -59,7 +59,7 @@ struct Node {
   [[nodiscard]] bool present() const { return kind != Kind::absent; }
 };
 
-// The file as a block. What stands under `if __name__ == "__main__":` is for Python alone, and is passed over.
+// The file as a block. What stands under `if __name__ == "__main__":` is for Python alone, and is skipped.
 Node parse(const std::shared_ptr<const SourceFile>& file);
 
 }  // namespace bitlathe::lang

@@ -50,7 +50,7 @@ class Finder {
 }  // namespace
 
 void find_accesses(ir::Kernel& kernel, const Target& /*target*/) {
-  kernel.waits_for_predecessor = Finder(kernel).visit(kernel.body, false);
+  kernel.has_dependent_launch_wait = Finder(kernel).visit(kernel.body, false);
 }
 
 }  // namespace bitlathe::passes

@@ -17,10 +17,10 @@ namespace {
 
 constexpr int copy_engine_axes = 4;
 
-std::vector<const Op*> staged_copies(const ir::Kernel& kernel, const Op& loop, bool fed) {
+std::vector<const Op*> staged_copies(const ir::Kernel& kernel, const Op& loop, bool has_producer) {
   std::vector<const Op*> copies;
   for (const Op& op : loop.regions[0].ops) {
-    if (staged_by(kernel, op) != nullptr && staged_by(kernel, op)->fed == fed) copies.push_back(&op);
+    if (staged_by(kernel, op) != nullptr && staged_by(kernel, op)->has_producer == has_producer) copies.push_back(&op);
   }
   return copies;
 }
@@ -33,14 +33,14 @@ void TileLowering::specialize() {
   const std::vector<Op>& ops = kernel_->body.ops;
   const auto rest = std::ranges::find_if(ops, [](const Op& op) { return op.code != OpCode::allocate; });
   std::for_each(ops.begin(), rest, [&](const Op& op) { rewriter_.emit(op); });
-  std::set<const Op*> fed;
+  std::set<const Op*> has_producer;
   walk(kernel_->body, [&](const Op& op) {
     const ir::Tile* tile = staged_by(*kernel_, op);
-    if (tile == nullptr || !tile->fed) return;
+    if (tile == nullptr || !tile->has_producer) return;
     e_.builder.where = op.where;
     rings_[tile_of(&op)] = e_.call_library("pipeline", "Ring", {whole(tile->stages)});
-    fed.merge(*uses_.slice(op, nullptr));
-    fed.insert(&op);
+    has_producer.merge(*uses_.slice(op, nullptr));
+    has_producer.insert(&op);
   });
   const auto role = [&](const std::set<const Op*>& only) {
     return callback([&, only](const Objects&) {
@@ -55,13 +55,13 @@ void TileLowering::specialize() {
       return Object{};
     });
   };
-  const bool lends_registers = kernel_->resident <= 1 && kernel_->threads > 128;
+  const bool uses_setmaxnreg = kernel_->resident <= 1 && kernel_->threads > 128;
   kernel_->threads += static_cast<int>(
-      e_.constant_integer(e_.call_library("pipeline", "split", {role(fed), role({}), {lends_registers}})));
-  if (lends_registers) kernel_->resident = 1;
+      e_.constant_integer(e_.call_library("pipeline", "split", {role(has_producer), role({}), {uses_setmaxnreg}})));
+  if (uses_setmaxnreg) kernel_->resident = 1;
 }
 
-void TileLowering::feed(const Op& copy) {
+void TileLowering::produce(const Op& copy) {
   const Object& ring = rings_.at(tile_of(&copy));
   slots_[tile_of(&copy)] = method(ring, "slot");
   const Object tile = tile_object(tile_of(&copy));
@@ -107,8 +107,8 @@ TileLowering::Overlap TileLowering::overlap_in(const Op& loop) const {
   const auto is_fragment = [&](Value tile) { return kernel_->type(tile).space == ir::Space::fragment; };
   if (is_fragment(overlap.first->operands[ir::gemm_a])) return {};  // it would be set while the last is in flight
   const auto suits = [&](Value tile) {
-    const bool is_fed = std::ranges::count(staged_copies(*kernel_, loop, true), tile, tile_of) == 1;
-    return is_left_alone(tile) && (is_fed || is_fragment(tile));
+    const bool has_producers = std::ranges::count(staged_copies(*kernel_, loop, true), tile, tile_of) == 1;
+    return is_left_alone(tile) && (has_producers || is_fragment(tile));
   };
   const std::vector<Value>& tiles = overlap.trailing->operands;
   const bool outlives = uses_.child_of(&loop, *uses_.definition(tiles[ir::gemm_sums])) == nullptr;
@@ -124,7 +124,7 @@ void TileLowering::finish_trailing(const Op& product) {
   }
 }
 
-// A fed tile is waited for before its first use, and given back after its last.
+// A tile with a producer warp is waited for before its first use, and given back after its last.
 void TileLowering::turn(const Op& loop, Value counter, const Overlap& overlap) {
   std::multimap<const Op*, Value> firsts;
   std::multimap<const Op*, Value> lasts;

@@ -21,8 +21,8 @@ TileLowering::TileLowering(ir::Kernel& kernel, const Target& target)
 }
 
 void TileLowering::run() {
-  const bool is_fed = std::ranges::any_of(kernel_->tiles, &ir::Tile::fed);
-  kernel_->body = e_.builder.region([&] { is_fed ? specialize() : void(rewriter_.emit(kernel_->body, {})); });
+  const bool has_producers = std::ranges::any_of(kernel_->tiles, &ir::Tile::has_producer);
+  kernel_->body = e_.builder.region([&] { has_producers ? specialize() : void(rewriter_.emit(kernel_->body, {})); });
 }
 
 Object TileLowering::callback(std::function<Object(const Objects&)> run) {
@@ -116,7 +116,7 @@ std::optional<Value> TileLowering::lower(const Op& op) {
   if (!for_feeders_.empty()) {
     if (!for_feeders_.contains(&old)) return std::nullopt;
     if (op.code != OpCode::copy) return rewriter_.keep(op);
-    feed(old);
+    produce(old);
     return std::nullopt;
   }
   if (op.code == OpCode::element) return element(old);

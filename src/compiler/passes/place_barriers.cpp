@@ -42,7 +42,7 @@ class Placer {
  private:
   // Feeders have barriers of their own.
   void gather(const Op& op, bool on_tiles, Pending& pending) const {
-    if (const ir::Tile* staged = staged_by(*kernel_, op); staged != nullptr && staged->fed) return;
+    if (const ir::Tile* staged = staged_by(*kernel_, op); staged != nullptr && staged->has_producer) return;
     on_tiles |= is_on_tiles(op.code);
     for (const auto& [memory, writes] : uses_.touches(op)) {
       if (kernel_->type(memory).space <= ir::Space::shared)
@@ -56,7 +56,7 @@ class Placer {
   // What one turn may leave to the next. A loop that starts copies ahead of time begins each turn with a barrier.
   [[nodiscard]] Pending left_by_turn(const Op& loop) const {
     const auto is_started_here = [&](const Op& op) {
-      return staged_by(*kernel_, op) != nullptr && !staged_by(*kernel_, op)->fed;
+      return staged_by(*kernel_, op) != nullptr && !staged_by(*kernel_, op)->has_producer;
     };
     Pending pending;
     if (std::ranges::any_of(loop.regions[0].ops, is_started_here)) return pending;

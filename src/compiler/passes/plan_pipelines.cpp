@@ -54,7 +54,7 @@ bool may_have_feeders(const ir::Kernel& kernel) {
 void plan_pipelines(ir::Kernel& kernel, const Target& target) {
   if (target.family != Family::cuda) return;
   const Uses uses(kernel);
-  const bool may_feed = may_have_feeders(kernel);
+  const bool may_have_producer = may_have_feeders(kernel);
   walk(kernel.body, [&](const Op& op) {
     const Op* loop = uses.parent(op);
     if (op.code != OpCode::copy || kernel.is_tile(op.operands[ir::copy_source]) || loop == nullptr || loop->stages == 1)
@@ -64,7 +64,7 @@ void plan_pipelines(ir::Kernel& kernel, const Target& target) {
     ir::Tile& tile = kernel.tile(op.operands[ir::copy_target]);
     const std::size_t rank = (op.operands.size() - ir::copy_window) / 3;
     tile.stages = loop->stages;
-    tile.fed = may_feed && tile.span > 0 && rank <= 4 && uses.slice(op, nullptr);
+    tile.has_producer = may_have_producer && tile.span > 0 && rank <= 4 && uses.slice(op, nullptr);
   });
 }
 

@@ -43,11 +43,11 @@ std::vector<Life> lives_of(ir::Kernel& kernel, ir::Space widest) {
     if (!op.result || !kernel.is_tile(*op.result) || kernel.type(*op.result).space > widest) return;
     const ir::Tile& tile = kernel.tile(*op.result);
     if (tile.plain || uses.users(*op.result).empty()) return;
-    Span life{tile.fed ? 0 : static_cast<int>(spans.size()), 0};
+    Span life{tile.has_producer ? 0 : static_cast<int>(spans.size()), 0};
     for (const Op* user : uses.users(*op.result)) {
       const Op* holder = uses.child_of(uses.parent(op), *user);
       if (holder == user && staged_by(kernel, *user) != nullptr) holder = uses.parent(*user);
-      for (const Op* outer = holder; tile.fed && outer != nullptr; outer = uses.parent(*outer))
+      for (const Op* outer = holder; tile.has_producer && outer != nullptr; outer = uses.parent(*outer))
         holder = outer->code == OpCode::for_loop ? outer : holder;
       const Span span = spans.at(holder);
       life = {std::min(life.first, span.first), std::max(life.last, span.last)};

@@ -42,7 +42,7 @@ class TileLowering {
 
   // lower_pipelines.cpp
   void specialize();
-  void feed(const ir::Op& copy);
+  void produce(const ir::Op& copy);
   void start_copies(const ir::Op& loop, const lang::Objects& turn_and_slot);
   [[nodiscard]] Overlap overlap_in(const ir::Op& loop) const;
   void finish_trailing(const ir::Op& product);
@@ -56,7 +56,7 @@ class TileLowering {
   bool has_wgmma_;
   std::map<ir::Value, Object> own_indices_;  // of the arguments of T.parallel, among the thread's own elements
   std::map<ir::Value, Object> slots_;        // which of its stages each staged tile now means
-  std::map<ir::Value, Object> rings_;        // of the tiles that are fed
+  std::map<ir::Value, Object> rings_;        // of the tiles with a producer warp
   std::set<const ir::Op*> for_feeders_;      // while their part is emitted: the operations that they run
 };
 

@@ -32,34 +32,34 @@ ProductTile largest_cpu_tile(const FusedProduct& product, const Target& target) 
 }
 
 bool leaves_few_blocks(const FusedProduct& product, const ProductTile& tile, const Device::Facts& facts) {
-  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.height) *
-             ceil_div(rounded(extent_of(product.column)), tile.breadth) <
+  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.block_m) *
+             ceil_div(rounded(extent_of(product.column)), tile.block_n) <
          std::int64_t{4} * facts.processors;
 }
 
-// For the class Product. The depth is cut into an outer part, and an inner one that is a run in memory.
+// For the class Product. K is cut into an outer part, and an inner one that is a run in memory.
 std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const ProductTile& tile,
                           const Target& target, std::string_view prefix = {}) {
-  const Exprs& depth = product.parts.depth;
-  const std::size_t inner_axes = fusable_suffix(*product.graph, {flattened(product.parts.a)}, depth);
-  const Expr inner = product.graph->fresh_axis(count_of({depth.end() - inner_axes, depth.end()}));
-  const Expr outer = product.graph->fresh_axis(count_of(depth) / extent_of(inner));
+  const Exprs& k = product.parts.k;
+  const std::size_t inner_axes = fusable_suffix(*product.graph, {flattened(product.parts.a)}, k);
+  const Expr inner = product.graph->fresh_axis(count_of({k.end() - inner_axes, k.end()}));
+  const Expr outer = product.graph->fresh_axis(count_of(k) / extent_of(inner));
   const auto function = [&](std::string_view name, const Expr& side, const Expr& operand) -> std::string {
     if (operand->kind == Kind::argument) return "None";  // the kernel makes it
     FusedProduct in_runs = product;
-    in_runs.depth = outer * whole(extent_of(inner)) + inner;
+    in_runs.k = outer * whole(extent_of(inner)) + inner;
     std::string own = text("{}{}", prefix, name);
     kernel.define(own, {{"b", product.batch}, {"side", side}, {"o", outer}, {"k", inner}}, in_runs.placed(operand));
     return own;
   };
   const std::int64_t width = panel_width(product, target);
-  const std::int64_t together = std::clamp<std::int64_t>(tile.step / extent_of(inner), 1, extent_of(outer));
+  const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / extent_of(inner), 1, extent_of(outer));
   const std::string left = function("left", product.row, product.parts.a);
-  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.depth), width))
+  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.k), width))
                                                : function("right", product.column, product.parts.b);
   return text("{}, ({}, {}, {}, {}, {}), {}, {}",
-              kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})), tile.height,
-              tile.breadth, width, tile.step, together, left, right);
+              kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})), tile.block_m,
+              tile.block_n, width, tile.block_k, together, left, right);
 }
 
 void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -77,9 +77,9 @@ KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& 
   const Device::Facts facts = settings.facts();
   const FusedProduct product(graph, *group.product, settings);
   ProductTile tile = largest_cpu_tile(product, facts.target);
-  while (leaves_few_blocks(product, tile, facts) && tile.breadth > panel_width(product, facts.target))
-    tile.breadth /= 2;
-  while (leaves_few_blocks(product, tile, facts) && tile.height > fewest_cpu_rows) tile.height /= 2;
+  while (leaves_few_blocks(product, tile, facts) && tile.block_n > panel_width(product, facts.target))
+    tile.block_n /= 2;
+  while (leaves_few_blocks(product, tile, facts) && tile.block_m > fewest_cpu_rows) tile.block_m /= 2;
   KernelText kernel("cpu_product");
   finish_on_cpu(kernel, product, group, text("Product({})", cpu_arguments(kernel, product, tile, facts.target)));
   return kernel;
@@ -91,10 +91,10 @@ KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const FusedProduct second(graph, *group.product, settings);
   const std::int64_t span = rounded(extent_of(first.column));
   ProductTile tile = largest_cpu_tile(second, facts.target);
-  tile.height = std::min(tile.height, most_cpu_scores / span);
-  while (leaves_few_blocks(second, tile, facts) && tile.height > fewest_cpu_rows) tile.height /= 2;
+  tile.block_m = std::min(tile.block_m, most_cpu_scores / span);
+  while (leaves_few_blocks(second, tile, facts) && tile.block_m > fewest_cpu_rows) tile.block_m /= 2;
   ProductTile first_tile = largest_cpu_tile(first, facts.target);
-  first_tile.height = tile.height;
+  first_tile.block_m = tile.block_m;
 
   KernelText kernel("cpu_chain");
   const std::string functions = define_weights(kernel, first, *group.chain);

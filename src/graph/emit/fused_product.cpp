@@ -12,20 +12,20 @@ namespace bitlathe::graph {
 namespace {
 
 Expr at_position(const Product& p, const Expr& expr, const Exprs& position) {
-  return substitute(expr, p.batch + p.rows + p.columns + p.depth,
+  return substitute(expr, p.batch + p.rows + p.columns + p.k,
                     digits(position[0], extents_of(p.batch)) + digits(position[1], extents_of(p.rows)) +
-                        digits(position[2], extents_of(p.columns)) + digits(position[3], extents_of(p.depth)));
+                        digits(position[2], extents_of(p.columns)) + digits(position[3], extents_of(p.k)));
 }
 
 }  // namespace
 
 FusedProduct::FusedProduct(Graph& own_graph, Product product, const Settings& settings)
     : graph(&own_graph), parts(std::move(product)), dtype(operand_type(parts, settings)) {
-  std::ranges::stable_sort(parts.depth, std::greater(), std::bind_front(step_in_memory, flattened(parts.a)));
+  std::ranges::stable_sort(parts.k, std::greater(), std::bind_front(step_in_memory, flattened(parts.a)));
 }
 
 Expr FusedProduct::placed(const Expr& expr) const {
-  return at_position(parts, flattened(expr), {batch, row, column, depth});
+  return at_position(parts, flattened(expr), {batch, row, column, k});
 }
 
 KernelText::Parameters FusedProduct::element(const KernelText::Parameters& more) const {
@@ -41,8 +41,8 @@ Tensor& FusedProduct::packed(std::int64_t length, std::int64_t width) const {
   const Shape shape{extent_of(batch), ceil_div(columns, width), length, width};
   Tensor& panels = graph->compute(dtype, shape, [&](const Exprs& index) {
     const Expr own = index[1] * whole(width) + index[3];
-    const Exprs position{index[0], row, clamped(own, columns), clamped(index[2], extent_of(depth))};
-    return select(inside(own, columns) & inside(index[2], extent_of(depth)), at_position(parts, parts.b, position),
+    const Exprs position{index[0], row, clamped(own, columns), clamped(index[2], extent_of(k))};
+    return select(inside(own, columns) & inside(index[2], extent_of(k)), at_position(parts, parts.b, position),
                   number(0, DType::float32));
   });
   std::tie(panels.order, panels.strides, panels.storage) =

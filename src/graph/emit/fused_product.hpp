@@ -7,9 +7,9 @@
 namespace bitlathe::graph {
 
 struct ProductTile {
-  std::int64_t height;
-  std::int64_t breadth;
-  std::int64_t step;  // along the depth
+  std::int64_t block_m;
+  std::int64_t block_n;
+  std::int64_t block_k;
 };
 
 struct FusedProduct {
@@ -27,12 +27,12 @@ struct FusedProduct {
   [[nodiscard]] Tensor& packed(std::int64_t length, std::int64_t width) const;
 
   Graph* graph;
-  Product parts;  // its depth is in the order of the left operand's memory
+  Product parts;  // its K is in the order of the left operand's memory
   DType dtype;    // of the operands
   Expr batch = graph->fresh_axis(count_of(parts.batch));
   Expr row = graph->fresh_axis(count_of(parts.rows));
   Expr column = graph->fresh_axis(count_of(parts.columns));
-  Expr depth = graph->fresh_axis(count_of(parts.depth));
+  Expr k = graph->fresh_axis(count_of(parts.k));
 };
 
 // Defines a chain's `score`, terms and `weight`, and gives them as arguments.

@@ -30,7 +30,7 @@ Expr unclamped(const Expr& offset, const Expr& condition) {
 }
 
 std::optional<Copy> copy_along(const GpuOperand& operand, bool k_is_last) {
-  const Runs runs(k_is_last ? operand.depth : operand.side, chunk_size / size_of(operand.dtype));
+  const Runs runs(k_is_last ? operand.k : operand.side, chunk_size / size_of(operand.dtype));
   Expr value = runs.cut(operand.value);
   Expr is_there = number(1, DType::boolean);
   for (; value->kind == Kind::select && known_number(value->operands[2]) == 0; value = value->operands[1])
@@ -56,13 +56,13 @@ std::string GpuOperand::write(KernelText& kernel, const std::string& name) const
   if (const std::optional<Copy> copy = copy_for(*this)) {
     const KernelText::Parameters parameters{{"b", batch},
                                             {"side", copy->k_is_last ? side : copy->runs.run()},
-                                            {"k", copy->k_is_last ? copy->runs.run() : depth}};
+                                            {"k", copy->k_is_last ? copy->runs.run() : k}};
     kernel.define(name, parameters, copy->start);
     kernel.define(name + "_has", parameters, copy->is_there);
     return text("O.Copied({0}, {1}, {1}_has, {2}, {3})", kernel.array(*copy->tensor), name, spelled(copy->k_is_last),
                 spelled(value->is_constant));
   }
-  const Runs runs(depth, chunk_size / size_of(dtype));
+  const Runs runs(k, chunk_size / size_of(dtype));
   kernel.define_run(name, {{"b", batch}, {"side", side}, {"k", runs.run()}}, runs, {}, value);
   return text("O.Gathered({}, {}, {})", name, runs.width(), spelled(sides_are_neighbours));
 }

@@ -9,10 +9,10 @@ struct GpuOperand {
   Expr value;  // flattened, and in terms of these three axes
   Expr batch;
   Expr side;
-  Expr depth;
+  Expr k;
   DType dtype;                // of its tile
   bool may_transpose;         // the tile may have the sides last
-  bool sides_are_neighbours;  // in memory, more than steps of the depth are
+  bool sides_are_neighbours;  // in memory, more than steps of K are
 
   [[nodiscard]] bool is_copied() const;
 

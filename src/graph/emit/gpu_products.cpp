@@ -11,35 +11,35 @@
 namespace bitlathe::graph {
 namespace {
 
-bool has_neighbouring_sides(const Expr& operand, const Exprs& sides, const Exprs& depth) {
+bool has_neighbouring_sides(const Expr& operand, const Exprs& sides, const Exprs& k) {
   const Expr value = flattened(operand);
-  return !sides.empty() && !depth.empty() &&
-         (extent_of(depth.back()) < Runs::usual_width ||
-          step_in_memory(value, sides.back()) < step_in_memory(value, depth.back()));
+  return !sides.empty() && !k.empty() &&
+         (extent_of(k.back()) < Runs::usual_width ||
+          step_in_memory(value, sides.back()) < step_in_memory(value, k.back()));
 }
 
 GpuOperand left_of(const FusedProduct& p) {
   return {p.placed(p.parts.a),
           p.batch,
           p.row,
-          p.depth,
+          p.k,
           p.dtype,
           false,
-          has_neighbouring_sides(p.parts.a, p.parts.rows, p.parts.depth)};
+          has_neighbouring_sides(p.parts.a, p.parts.rows, p.parts.k)};
 }
 
-// A panel of one column is a row along the depth, which is padded to whole runs.
+// A panel of one column is a row along K, which is padded to whole runs.
 GpuOperand right_of(const FusedProduct& p) {
   if (!p.may_pack()) {
     return {p.placed(p.parts.b),
             p.batch,
             p.column,
-            p.depth,
+            p.k,
             p.dtype,
             true,
-            has_neighbouring_sides(p.parts.b, p.parts.columns, p.parts.depth)};
+            has_neighbouring_sides(p.parts.b, p.parts.columns, p.parts.k)};
   }
-  const Exprs index{p.batch, p.column, p.graph->fresh_axis(round_up(extent_of(p.depth), Runs::usual_width))};
+  const Exprs index{p.batch, p.column, p.graph->fresh_axis(round_up(extent_of(p.k), Runs::usual_width))};
   const Expr value = make({.kind = Kind::load,
                            .dtype = DType::float32,
                            .operands = {flat(index, extents_of(index))},
@@ -53,8 +53,8 @@ std::string gpu_arguments(KernelText& kernel, const FusedProduct& product, const
   const std::string left = left_of(product).write(kernel, prefix + "left");
   const std::string right = right_of(product).write(kernel, prefix + "right");
   return text("({}, ({}, {}, {}), T.{}, {}, {})",
-              kernel.numbers(extents_of({product.batch, product.row, product.column, product.depth})), tile.height,
-              tile.breadth, tile.step, name_of(product.dtype), left, right);
+              kernel.numbers(extents_of({product.batch, product.row, product.column, product.k})), tile.block_m,
+              tile.block_n, tile.block_k, name_of(product.dtype), left, right);
 }
 
 void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -87,7 +87,7 @@ KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   KernelText kernel("gpu_chain");
   const std::string functions = define_weights(kernel, first, *group.chain);
   const std::string before =
-      gpu_arguments(kernel, first, {plan.tile.height, plan.tile.step, whole_side(first.depth)}, "first_");
+      gpu_arguments(kernel, first, {plan.tile.block_m, plan.tile.block_k, whole_side(first.k)}, "first_");
   const std::string after = gpu_arguments(kernel, second, plan.tile);
   finish_on_gpu(kernel, second, group, text("Chain({}, {}, {})", before, after, rounded(extent_of(first.column))), plan,
                 functions);

@@ -22,8 +22,8 @@ constexpr std::int64_t room_for_three = 72 << 10;
 
 constexpr std::int64_t room_for_reductions = 8 << 10;  // in which a chain's warps pass on statistics
 
-// As kernels/graph/gpu_sums.py lays them out.
-std::int64_t sums_size(const ProductTile& tile) { return 4 * tile.height * (tile.breadth + 8); }
+// As kernels/graph/gpu_accumulator.py lays them out.
+std::int64_t sums_size(const ProductTile& tile) { return 4 * tile.block_m * (tile.block_n + 8); }
 
 std::int64_t largest_side(DType dtype, const Target& target) {
   return size_of(dtype) == 2 && target.has("sm_80") ? 128 : 64;
@@ -35,18 +35,18 @@ std::int64_t planned(const FusedProduct& product, const Expr& axis) {
 }
 
 std::int64_t blocks_for(const FusedProduct& product, const ProductTile& tile) {
-  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.height) *
-         ceil_div(planned(product, product.column), tile.breadth);
+  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.block_m) *
+         ceil_div(planned(product, product.column), tile.block_n);
 }
 
-void give_room(GpuTiling& tiling, std::int64_t depth, std::int64_t size, std::int64_t room, const Target& target) {
-  const auto [height, breadth, step] = tiling.tile;
+void give_room(GpuTiling& tiling, std::int64_t k, std::int64_t size, std::int64_t room, const Target& target) {
+  const auto [block_m, block_n, block_k] = tiling.tile;
   const std::int64_t sums = sums_size(tiling.tile);
   const std::int64_t apart = tiling.cluster > 1 ? sums : 0;
-  const std::int64_t stage = (height + breadth) * step * size;
+  const std::int64_t stage = (block_m + block_n) * block_k * size;
   tiling.stages = std::clamp<std::int64_t>((std::min(room, target.shared_limit) - apart) / stage, 2, most_stages);
-  tiling.threads = height * breadth > 128 * wgmma_rows ? 256 : 128;
-  const std::int64_t ring = std::min(tiling.stages, ceil_div(depth, step * tiling.cluster)) * stage;
+  tiling.threads = block_m * block_n > 128 * wgmma_rows ? 256 : 128;
+  const std::int64_t ring = std::min(tiling.stages, ceil_div(k, block_k * tiling.cluster)) * stage;
   tiling.resident =
       std::clamp(static_cast<int>(target.shared_limit / std::max(ring + apart, sums)), 1, 512 / tiling.threads);
 }
@@ -61,39 +61,39 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   const std::int64_t size = size_of(product.dtype);
   const std::int64_t side = largest_side(product.dtype, facts.target);
   GpuTiling tiling{{std::min(whole_side(product.row), side), std::min(whole_side(product.column), side),
-                    std::min(whole_side(product.depth), row_bytes / size)}};
+                    std::min(whole_side(product.k), row_bytes / size)}};
   ProductTile& tile = tiling.tile;
-  const std::int64_t depth = planned(product, product.depth);
-  const std::int64_t turns = ceil_div(depth, tile.step);
+  const std::int64_t k = planned(product, product.k);
+  const std::int64_t turns = ceil_div(k, tile.block_k);
   // Blocks for each multiprocessor.
   const auto load = [&] { return static_cast<double>(blocks_for(product, tile) * tiling.cluster) / facts.processors; };
   const bool may_split = facts.target.has("sm_90") && size == 2;
 
-  const bool is_shallow = turns <= 2 && tile.breadth > 64;
-  if (left_is_copied && (load() <= 1 || is_shallow)) tile.height = std::min(tile.height, wgmma_rows);
-  if (load() <= 1) tile.breadth = std::min<std::int64_t>(tile.breadth, 64);
+  const bool is_shallow = turns <= 2 && tile.block_n > 64;
+  if (left_is_copied && (load() <= 1 || is_shallow)) tile.block_m = std::min(tile.block_m, wgmma_rows);
+  if (load() <= 1) tile.block_n = std::min<std::int64_t>(tile.block_n, 64);
   while (may_split && load() <= 1 && tiling.cluster < most_split && turns > most_turns * tiling.cluster)
     tiling.cluster *= 2;
-  if (load() <= 0.75) tile.breadth = std::min<std::int64_t>(tile.breadth, 32);
-  if (left_is_copied && tile.breadth <= 32 && load() <= 1.5 && turns >= 4 && tiling.cluster == 1) tile.step *= 2;
+  if (load() <= 0.75) tile.block_n = std::min<std::int64_t>(tile.block_n, 32);
+  if (left_is_copied && tile.block_n <= 32 && load() <= 1.5 && turns >= 4 && tiling.cluster == 1) tile.block_k *= 2;
 
-  const bool is_crowded = load() > 2 && tile.height + tile.breadth <= 192;
-  give_room(tiling, depth, size, is_crowded ? room_for_three : room_for_two, facts.target);
+  const bool is_crowded = load() > 2 && tile.block_m + tile.block_n <= 192;
+  give_room(tiling, k, size, is_crowded ? room_for_three : room_for_two, facts.target);
   return tiling;
 }
 
 GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, const Device::Facts& facts) {
   const std::int64_t side = largest_side(second.dtype, facts.target);
   ProductTile tile{std::min(whole_side(second.row), side / 2), whole_side(second.column),
-                   std::min(whole_side(second.depth), side)};
-  while (blocks_for(second, tile) * 2 < facts.processors && tile.height > least_side) tile.height /= 2;
+                   std::min(whole_side(second.k), side)};
+  while (blocks_for(second, tile) * 2 < facts.processors && tile.block_m > least_side) tile.block_m /= 2;
   const auto is_too_large = [&] {
-    const std::int64_t operands = (tile.height + tile.step) * whole_side(first.depth) * size_of(first.dtype) +
-                                  (tile.height + tile.breadth) * tile.step * size_of(second.dtype);
+    const std::int64_t operands = (tile.block_m + tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
+                                  (tile.block_m + tile.block_n) * tile.block_k * size_of(second.dtype);
     return std::max(operands, sums_size(tile)) + room_for_reductions > facts.target.shared_limit;
   };
-  while (is_too_large() && std::max(tile.height, tile.step) > least_side)
-    (tile.step > tile.height ? tile.step : tile.height) /= 2;
+  while (is_too_large() && std::max(tile.block_m, tile.block_k) > least_side)
+    (tile.block_k > tile.block_m ? tile.block_k : tile.block_m) /= 2;
   return {tile};
 }
 

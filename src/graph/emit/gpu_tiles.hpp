@@ -9,7 +9,7 @@ struct GpuTiling {
   ProductTile tile;
   int threads = 128;
   int resident = 1;
-  std::int64_t cluster = 1;  // blocks that split the depth
+  std::int64_t cluster = 1;  // blocks that split K
   std::int64_t stages = 1;
 };
 

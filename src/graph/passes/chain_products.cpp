@@ -7,7 +7,7 @@
 namespace bitlathe::graph {
 namespace {
 
-constexpr std::int64_t widest = 128;           // the first product's depth, and the second's columns
+constexpr std::int64_t widest = 128;           // the first product's K, and the second's columns
 constexpr std::int64_t longest_on_cpu = 2048;  // row of scores; with longer ones a block has too few rows
 constexpr std::int64_t short_row = 512;        // for which one launch beats three, however few blocks it has
 constexpr std::int64_t block_rows = 64;        // about, on any device
@@ -43,18 +43,18 @@ Expr take_score(Chain& chain, const Tensor& scores) {
   return !loads.empty() && std::ranges::all_of(loads, std::bind_front(same, loads[0])) ? loads[0] : nullptr;
 }
 
-// Fails unless the scores' product has the second's rows, and its depth for columns.
+// Fails unless the scores' product has the second's rows, and its K for columns.
 bool take_first_product(Chain& chain, const Expr& score, const Product& second) {
   const Exprs sums = find_all(score, Kind::reduce);
   if (sums.size() != 1 || !is_sum_of_products(sums[0])) return false;
   Exprs factors = sums[0]->operands[0]->operands;
-  if (depends_on(factors[0], second.depth[0])) std::swap(factors[0], factors[1]);
-  chain.first = {factors[0],   factors[1],         static_cast<DType>(sums[0]->numbers[0]), second.batch, second.rows,
-                 second.depth, bound_axes(sums[0])};
+  if (depends_on(factors[0], second.k[0])) std::swap(factors[0], factors[1]);
+  chain.first = {factors[0], factors[1],         static_cast<DType>(sums[0]->numbers[0]), second.batch, second.rows,
+                 second.k,   bound_axes(sums[0])};
   chain.score = with_arguments(score, sums);
-  return !depends_on(factors[0], second.depth[0]) && std::ranges::none_of(factors, &Node::is_constant) &&
+  return !depends_on(factors[0], second.k[0]) && std::ranges::none_of(factors, &Node::is_constant) &&
          std::ranges::none_of(second.rows, std::bind_front(depends_on, factors[1])) &&
-         count_of(chain.first.depth) <= widest;
+         count_of(chain.first.k) <= widest;
 }
 
 class Chainer {
@@ -71,7 +71,7 @@ class Chainer {
   std::vector<Tensor*> join(Group& group) {
     if (!group.product || !pays(*group.product)) return {};
     Product& second = *group.product;
-    const std::int64_t count = count_of(second.batch + second.rows + second.depth);
+    const std::int64_t count = count_of(second.batch + second.rows + second.k);
     const auto may_vanish = [&](Tensor* tensor) {
       return groups_.contains(tensor) && users_[tensor] == 1 && tensor->count() == count &&
              tensor->body->dtype == DType::float32;
@@ -82,7 +82,7 @@ class Chainer {
     const bool is_direct = groups_.at(weights)->product.has_value();
     for (Tensor* scores : is_direct ? std::vector{weights} : weights->sources()) {
       Chain chain{.weight = is_direct ? second.a : with_body_of(*weights, second.a)};
-      if (!may_vanish(scores) || !groups_.at(scores)->product || !take_statistics(chain, second.depth[0])) continue;
+      if (!may_vanish(scores) || !groups_.at(scores)->product || !take_statistics(chain, second.k[0])) continue;
       const Expr score = take_score(chain, *scores);
       if (!score || !take_first_product(chain, with_body_of(*scores, score), second)) continue;
       group.chain = std::move(chain);
@@ -94,8 +94,8 @@ class Chainer {
 
  private:
   [[nodiscard]] bool pays(const Product& second) const {
-    if (second.depth.size() != 1 || second.b->is_constant || count_of(second.columns) > widest) return false;
-    const std::int64_t length = count_of(second.depth);
+    if (second.k.size() != 1 || second.b->is_constant || count_of(second.columns) > widest) return false;
+    const std::int64_t length = count_of(second.k);
     const std::int64_t blocks = count_of(second.batch) * ceil_div(count_of(second.rows), block_rows);
     return (length <= short_row || blocks >= facts_.processors) &&
            (length <= longest_on_cpu || facts_.target.family != Family::cpu);

@@ -51,11 +51,10 @@ std::function<Weight()> from_codes(const Expr& values, const Shape& shape) {
 }
 
 Tensor* weight_for(Graph& graph, const Product& product, const Settings& settings) {
-  const Shape shape{count_of(product.columns), count_of(product.depth)};
+  const Shape shape{count_of(product.columns), count_of(product.k)};
   const Exprs axes = axes_of(shape);
-  const Expr values =
-      substitute(product.b, product.columns + product.depth,
-                 digits(axes[0], extents_of(product.columns)) + digits(axes[1], extents_of(product.depth)));
+  const Expr values = substitute(product.b, product.columns + product.k,
+                                 digits(axes[0], extents_of(product.columns)) + digits(axes[1], extents_of(product.k)));
   if (!values->is_constant) {
     const bool is_weight = values->kind == Kind::load && values->tensor->role == Tensor::Role::weight;
     return is_weight && values->tensor->shape == shape && std::ranges::equal(values->operands, axes, same)
@@ -80,7 +79,7 @@ bool repeats_elements(const Product& product) {
   const Exprs loads = find_all(product.a, Kind::load);
   const auto overlaps = [&](const Expr& position) {
     const auto has = [&](const Expr& axis) { return depends_on(position, axis); };
-    return std::ranges::any_of(product.rows, has) && std::ranges::any_of(product.depth, has);
+    return std::ranges::any_of(product.rows, has) && std::ranges::any_of(product.k, has);
   };
   return std::ranges::any_of(loads, [&](const Expr& one) { return std::ranges::any_of(one->operands, overlaps); });
 }
@@ -96,11 +95,11 @@ void choose_library(Graph& graph, const Settings& settings) {
                          ? weight_for(graph, *product, settings)
                          : nullptr;
     if (weight != nullptr) {
-      const Shape shape{count_of(product->rows), count_of(product->depth)};
+      const Shape shape{count_of(product->rows), count_of(product->k)};
       const Exprs axes = axes_of(shape);
       const Expr rows =
-          substitute(product->a, product->rows + product->depth,
-                     digits(axes[0], extents_of(product->rows)) + digits(axes[1], extents_of(product->depth)));
+          substitute(product->a, product->rows + product->k,
+                     digits(axes[0], extents_of(product->rows)) + digits(axes[1], extents_of(product->k)));
       Tensor& x = graph.add({.dtype = product->dtype, .shape = shape, .body = rows, .is_stored = true});
       Tensor& y = graph.add({.role = Tensor::Role::product,
                              .dtype = product->dtype,

@@ -26,7 +26,7 @@ double repeats_of(const Expr& reduction, const Group& group, const std::optional
 
 // The terms that a kernel's reductions add up. Infinite if one depends on the axes of another around it.
 double work_of(const Group& group) {
-  if (const auto& product = group.product) return size_of(group.loops) * size_of(product->depth);
+  if (const auto& product = group.product) return size_of(group.loops) * size_of(product->k);
   const Exprs reductions = find_all(group.body, Kind::reduce);
   const std::optional<Exprs> rows = row_axes(group.loops, reductions);
   double work = 0;

@@ -47,7 +47,7 @@ void sort_loops(Exprs& loops, const Group& group) {
 // A convolution's taps move with its rows, and go outside its channels.
 void sort_depth(Product& product) {
   const Exprs loads = find_all(product.a, Kind::load);
-  std::ranges::stable_partition(product.depth, [&](const Expr& axis) {
+  std::ranges::stable_partition(product.k, [&](const Expr& axis) {
     return !loads.empty() && std::ranges::any_of(loads.back()->operands, [&](const Expr& position) {
       return depends_on(position, axis) && std::ranges::any_of(product.rows, std::bind_front(depends_on, position));
     });
@@ -84,8 +84,8 @@ class Propagation {
     if (product) {
       for (Exprs* loops : {&product->batch, &product->rows, &product->columns}) sort_loops(*loops, group);
       sort_depth(*product);
-      request(product->a, product->batch + product->rows + product->depth, operand_weight);
-      request(product->b, product->batch + product->depth + product->columns, plain_weight);
+      request(product->a, product->batch + product->rows + product->k, operand_weight);
+      request(product->b, product->batch + product->k + product->columns, plain_weight);
     }
     for (const Expr& reduction : find_all(group.body, Kind::reduce)) {
       Exprs loops = group.loops;

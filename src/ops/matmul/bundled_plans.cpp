@@ -7,7 +7,7 @@
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/matmul.hpp"
 #include "ops/matmul/tuning.hpp"
-#include "runtime/bundle/shelf.hpp"
+#include "runtime/bundle/registry.hpp"
 
 namespace bitlathe {
 namespace {
@@ -38,7 +38,7 @@ std::vector<GpuPlan> PlanQuestion::plans(const Target& target, std::optional<Gpu
 // fewest threads that still make a fair block.
 GpuPlan PlanQuestion::spare_plan(const Target& target) const {
   return std::ranges::min(ranked_plans(problem_of(*this, target, true), tokens, {}), {}, [](const GpuPlan& plan) {
-    return std::tuple(plan.warps_n < 4, plan.warps_n, plan.row_tiles, -plan.depth);
+    return std::tuple(plan.warps_n < 4, plan.warps_n, plan.row_tiles, -plan.warp_k_tiles);
   });
 }
 
@@ -50,7 +50,7 @@ GpuPlan plan_at_hand(const PlanQuestion& question) {
       gpu_plans(*question.weight, question.tokens, operands.x, operands.y, question.batch_invariant).at(0);
   const auto has = [&](const Request& request) { return !bundle::offers(device.facts, request).empty(); };
   const auto is_there = [&](const GpuPlan& plan) {
-    return has(question.request(plan)) && (!plan.leaves_parts() || has(add_terms_request(operands)));
+    return has(question.request(plan)) && (!plan.has_split_k_pass() || has(add_terms_request(operands)));
   };
   std::vector<GpuPlan> others;
   for (const Target* built : bundle::usable_targets(device.facts)) {

@@ -14,24 +14,24 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t notes_per_step = 3;
+constexpr std::int64_t scales_per_step = 3;
 
-enum class CpuStage : std::uint8_t { prepare, one_token, panels, narrow };
+enum class CpuStage : std::uint8_t { prepare, gemv, panels, narrow };
 
 // x as kernels/matmul/cpu/activations.py leaves it.
 struct Prepared {
   Prepared(Device& device, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
-           bool has_notes)
+           bool has_scales)
       : x(new_array(device, form.x, {ceil_div(tokens, group_size), group_size * columns})),
-        notes(new_array(device, DType::float32,
-                        {x.view.shape[0], has_notes ? x.view.shape[1] / form.step * notes_per_step : 0})) {
+        x_scales(new_array(device, DType::float32,
+                           {x.view.shape[0], has_scales ? x.view.shape[1] / form.step * scales_per_step : 0})) {
     if (tokens % group_size == 0) return;
-    for (const ArrayView& view : {x.view, notes.view})  // the last group has room for tokens that are not there
+    for (const ArrayView& view : {x.view, x_scales.view})  // the last group has room for tokens that are not there
       std::memset(slice(view, view.shape[0] - 1, 1).data, 0, view.shape[1] * size_of(view.dtype));
   }
 
   Array x;
-  Array notes;
+  Array x_scales;
 };
 
 // Tiles of bytes must leave their registers at each step to be scaled, so they gain little over VNNI, and late.
@@ -67,8 +67,8 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                                 [&] { return cpu_prepare_request(given, form.x, form.step); });
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     prepare.run(
-        {x, weight.columns, prepared.x.view, prepared.notes.view, first, std::int64_t{weight.packing.reordered ? 1 : 0},
-         std::int64_t{decoding.centre >> 4 * (form.digits - 1)}},
+        {x, weight.columns, prepared.x.view, prepared.x_scales.view, first,
+         std::int64_t{weight.packing.reordered ? 1 : 0}, std::int64_t{decoding.centre >> 4 * (form.digits - 1)}},
         nullptr);
     first += x.shape[0];
   }
@@ -77,7 +77,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
   if (call.bias) read_row(*call.bias, 0, bias_values);
   const ArrayView bias = view_on(device, bias_values.data(), DType::float32, {std::ssize(bias_values)});
   const ArrayView byte_table = view_on(device, decoding.levels.data(), DType::uint8, {std::ssize(decoding.levels)});
-  std::array<double, 7> number_values{static_cast<double>(weight.packing.record_size),
+  std::array<double, 7> number_values{static_cast<double>(weight.packing.scale_block_size),
                                       static_cast<double>(weight.packing.span),
                                       static_cast<double>(scheme.format.exponent_bits),
                                       shifted ? 1.0 : 0.0,
@@ -86,14 +86,14 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                       static_cast<double>(decoding.centre)};
   const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
   const Executable& kernel =
-      weight.executable(variant(in_panels ? CpuStage::panels : CpuStage::one_token, form.x, form.tokens), [&] {
-        return in_panels ? cpu_panels_request(form) : cpu_one_token_request(form, scheme.format.bits, decoding.decoder);
+      weight.executable(variant(in_panels ? CpuStage::panels : CpuStage::gemv, form.x, form.tokens), [&] {
+        return in_panels ? cpu_gemm_request(form) : cpu_gemv_request(form, scheme.format.bits, decoding.decoder);
       });
   const PackedWeight::Expert own = weight.expert(call.expert);
   const std::array<Argument, 15> arguments{prepared.x.view,
-                                           prepared.notes.view,
+                                           prepared.x_scales.view,
                                            own.words,
-                                           own.records,
+                                           own.scale_blocks,
                                            weight.tables,
                                            own.global_scales,
                                            weight.values,
@@ -143,7 +143,7 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
   const ArrayView columns = view_on(device, sources.data(), DType::int32, {std::ssize(sources)});
   constexpr std::int64_t zero = 0;
   device.executable(cpu_prepare_request(DType::float32, DType::float32, 16))
-      .run({x, columns, prepared.x.view, prepared.notes.view, zero, zero, zero}, nullptr);
+      .run({x, columns, prepared.x.view, prepared.x_scales.view, zero, zero, zero}, nullptr);
   const ArrayView no_bias = view_on(device, nullptr, DType::float32, {0});
   device.executable(cpu_dense_request())
       .run({prepared.x.view, w, no_bias, y, std::int64_t{cpu::threads_at_hand()}}, nullptr);

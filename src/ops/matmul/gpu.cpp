@@ -105,14 +105,14 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
   };
   const Executable& kernel = weight.executable(number, request, plan);
   std::optional<Array> parts;
-  if (plan.leaves_parts())
+  if (plan.has_split_k_pass())
     parts = scratch_array(*weight.device, DType::float32, {plan.split * y.shape[0], y.shape[1]}, call.options->stream);
   const std::optional<PackedWeight::Expert> own =
       weight.shape.size() == 3 ? std::optional(weight.expert(call.expert)) : std::nullopt;
   const std::optional<ArrayView> added = parts ? std::nullopt : bias;
   const std::array<Argument, 10> arguments{x,
                                            {own ? own->words : weight.words, true},
-                                           {own ? own->records : weight.records, true},
+                                           {own ? own->scale_blocks : weight.scale_blocks, true},
                                            {own ? own->global_scales : weight.global_scales, true},
                                            {weight.values, true},
                                            x_scales,

@@ -38,8 +38,8 @@ struct Schedule {
     const bool doubled = plan.has_ring() && large && resident > 1 && 4 * blocks > problem.processors;
     mean_blocks = blocks / (large ? for_clusters : problem.processors);
     most_blocks = std::max(std::ceil(mean_blocks), doubled ? 2.0 : 1.0);
-    waves = std::ceil(most_blocks / (plan.kernel == GpuPlan::streaming && !large ? 1 : resident));
-    steps = ceil_div(packing.k_tiles, std::int64_t{plan.split} * plan.warps_k * plan.depth);
+    waves = std::ceil(most_blocks / (plan.kernel == GpuPlan::gemv_tma && !large ? 1 : resident));
+    steps = ceil_div(packing.k_tiles, std::int64_t{plan.split} * plan.warps_k * plan.warp_k_tiles);
     step_kib = (tiles * tile_size + 128.0 * size_of(problem.x) * plan.tokens) / 1024;
     memory = row_tiles * packing.k_tiles * tile_size / 3e6;
   }
@@ -71,12 +71,12 @@ double for_few_tokens(const GpuPlan& plan, const Schedule& s) {
 }
 
 // A block's warps share the fetching of x, and a scheduler with only one of them waits part of the time.
-double for_many_tokens(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
+double for_gemm_cp_async(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
   const double warps = std::max(std::ceil(s.blocks / problem.processors) * plan.warps_n / 4, 1.21);  // of a scheduler
   const double step =
       s.token_tiles * (0.0238 + 0.0319 / plan.warps_n) + plan.row_tiles * (0.0771 + 0.0293 * s.token_tiles);
   const auto results = static_cast<double>(problem.rows << problem.segment);
-  const double adding = plan.leaves_parts() ? 1.44 + 4.68e-6 * plan.split * results : 0;
+  const double adding = plan.has_split_k_pass() ? 1.44 + 4.68e-6 * plan.split * results : 0;
   return slowest({s.memory, 3.94 + warps * s.steps * step}, 3) + adding;
 }
 
@@ -139,11 +139,11 @@ constexpr RingCosts with_wgmma{.issue = {0.0373, 0.111, 0.00868},
 
 // `effort` is how much longer than a plain integer's a stage takes to issue.
 double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs, double effort) {
-  const double own_tiles = plan.row_tiles * plan.depth;
+  const double own_tiles = plan.row_tiles * plan.warp_k_tiles;
   const double warps = plan.warps_n * plan.warps_k / 4.0;  // for each scheduler
   const double issue = effort * (std::ceil(warps) + warps) / 2 * costs.issue.of(own_tiles, s.token_tiles);
   const double tensor = warps * own_tiles * s.token_tiles * costs.tensor;
-  const double loads = plan.warps_k * plan.depth * s.step_kib * costs.for_kib;
+  const double loads = plan.warps_k * plan.warp_k_tiles * s.step_kib * costs.for_kib;
   const double chain = costs.chain.of(own_tiles, s.token_tiles) + costs.refill / (plan.stages - 1);
   const double step = slowest({s.most_blocks * slowest({issue, tensor, loads}, 4), s.waves * chain}, 4);
 
@@ -159,9 +159,9 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
-  if (plan.kernel == GpuPlan::many_tokens) return for_many_tokens(plan, problem, schedule);
+  if (plan.kernel == GpuPlan::gemm_cp_async) return for_gemm_cp_async(plan, problem, schedule);
   if (!plan.has_ring()) return for_few_tokens(plan, schedule);
-  if (plan.kernel == GpuPlan::streaming)
+  if (plan.kernel == GpuPlan::gemv_tma)
     return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);
   return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
 }

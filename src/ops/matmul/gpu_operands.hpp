@@ -10,7 +10,7 @@
 
 namespace bitlathe {
 
-enum class GpuStage : std::uint8_t { gather, quantize, multiply, add_terms, line_up, multiply_routed, combine };
+enum class GpuStage : std::uint8_t { gather, quantize, multiply, add_terms, sort_pairs, multiply_routed, combine };
 
 // For the numbers of a weight's kernels.
 inline constexpr DType absent = DType::boolean;

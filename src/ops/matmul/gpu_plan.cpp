@@ -20,25 +20,26 @@ struct BlockShape {
   int warps_n;
   int warps_k;
   int row_tiles;
-  int depth;
+  int warp_k_tiles;
 };
 
-std::int64_t records_in_tile(const Packing& packing) {
+std::int64_t scale_blocks_in_tile(const Packing& packing) {
   return std::max<std::int64_t>(packing.tile_columns / packing.span, 1);
 }
 
-// Bytes of records that a row tile has in a stage of the ring.
+// Bytes of scale blocks that a row tile has in a stage of the ring.
 std::int64_t tables_in_stage(const GpuPlan& plan, const Packing& packing) {
   const std::int64_t shared_by = std::max<std::int64_t>(packing.span / packing.tile_columns, 1);
-  return records_in_tile(packing) * (ceil_div(plan.warps_k * plan.depth - 1, shared_by) + 1) * packing.record_size;
+  return scale_blocks_in_tile(packing) * (ceil_div(plan.warps_k * plan.warp_k_tiles - 1, shared_by) + 1) *
+         packing.scale_block_size;
 }
 
-// Where records or wide codes take many registers, a warp can have only one tile of rows.
+// Where scale blocks or wide codes take many registers, a warp can have only one tile of rows.
 bool is_bulky(const GpuProblem& problem) {
-  return problem.packing->tile_words > 512 || (problem.heavy && records_in_tile(*problem.packing) > 2);
+  return problem.packing->tile_words > 512 || (problem.heavy && scale_blocks_in_tile(*problem.packing) > 2);
 }
 
-void add_few_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+void add_gemv_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   constexpr std::array<std::array<int, 3>, 10> shapes{
       {{1, 8, 2}, {1, 8, 1}, {1, 4, 2}, {1, 4, 1}, {2, 4, 2}, {2, 4, 1}, {2, 2, 2}, {4, 2, 2}, {4, 1, 2}, {4, 1, 1}}};
   const int tokens = 1 << problem.segment;
@@ -50,17 +51,17 @@ void add_few_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
           (!problem.target->has("sm_90") || split * warps_k > std::min<std::int64_t>(16, problem.packing->k_tiles)))
         break;
       for (const int stages : {3, 5})
-        plans.push_back({GpuPlan::few_tokens, tokens, warps_n, warps_k, row_tiles, split, stages});
+        plans.push_back({GpuPlan::gemv_cp_async, tokens, warps_n, warps_k, row_tiles, split, stages});
     }
   }
 }
 
-void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
-  const int tokens = std::clamp(1 << problem.segment, 8, records_in_tile(*problem.packing) > 2 ? 32 : 64);
+void add_gemm_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+  const int tokens = std::clamp(1 << problem.segment, 8, scale_blocks_in_tile(*problem.packing) > 2 ? 32 : 64);
   for (const int warps : {4, 8}) {
     for (int row_tiles = 1; row_tiles <= (is_bulky(problem) ? 1 : 2); ++row_tiles) {
       GpuPlan plan{
-          .kernel = GpuPlan::many_tokens, .tokens = tokens, .warps_n = warps, .row_tiles = row_tiles, .stages = 3};
+          .kernel = GpuPlan::gemm_cp_async, .tokens = tokens, .warps_n = warps, .row_tiles = row_tiles, .stages = 3};
       while (plan.tokens > 8 && shared_size(plan, problem) > problem.target->shared_limit) plan.tokens /= 2;
       if (plan.tokens == 64) plan.stages = 2;  // a step outlasts a load
       const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * warps * row_tiles) *
@@ -69,7 +70,7 @@ void add_many_tokens(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
         const bool adds_work =
             jobs * warps * (split - 1) < 16 * problem.processors && 2 * split <= problem.packing->k_tiles;
         const bool is_bounded = problem.segment < last_segment;  // and so is the workspace
-        if (split > 1 && !(problem.may_leave_parts && adds_work && is_bounded)) break;
+        if (split > 1 && !(problem.may_add_split_k_pass && adds_work && is_bounded)) break;
         plan.split = split;
         plans.push_back(plan);
       }
@@ -88,8 +89,8 @@ int most_stages(GpuPlan plan, const GpuProblem& problem) {
 void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles) *
                             ceil_div(1 << problem.segment, plan.tokens);
-  const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.depth);
-  const int places = problem.processors * (plan.kernel == GpuPlan::warpgroups ? plan.resident : 1);
+  const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.warp_k_tiles);
+  const int places = problem.processors * (plan.kernel == GpuPlan::gemm_wgmma ? plan.resident : 1);
   if (tables_in_stage(plan, *problem.packing) > widest_box) return;
   for (const int split : {1, 2, 3, 4, 6, 8}) {
     if (split > 1 && (problem.batch_invariant || jobs * split > places || 2 * split > steps)) break;
@@ -100,7 +101,7 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
 }
 
 // Half a multiprocessor for each block, so that the next kernel's has room to start.
-void add_streaming(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+void add_gemv_tma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   constexpr std::array<BlockShape, 17> shapes{{{1, 4, 1, 1},
                                                {1, 8, 1, 1},
                                                {1, 8, 1, 2},
@@ -120,14 +121,14 @@ void add_streaming(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
                                                {7, 1, 2, 1}}};
   constexpr std::array<BlockShape, 5> in_order{{{1, 1, 1, 4}, {2, 1, 1, 4}, {4, 1, 1, 1}, {4, 1, 1, 2}, {8, 1, 1, 2}}};
   const int tokens = 1 << problem.segment;
-  for (const auto [warps_n, warps_k, row_tiles, depth] :
+  for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] :
        problem.batch_invariant ? std::span<const BlockShape>(in_order) : shapes) {
-    const bool is_one_bit = problem.packing->tile_words == 64 && records_in_tile(*problem.packing) == 1;
+    const bool is_one_bit = problem.packing->tile_words == 64 && scale_blocks_in_tile(*problem.packing) == 1;
     const bool cramped = (row_tiles > 2 && !is_one_bit) || warps_n * warps_k > 8;  // in its registers
-    if ((is_bulky(problem) && (row_tiles * depth > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
+    if ((is_bulky(problem) && (row_tiles * warp_k_tiles > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
         (row_tiles > 2 && tokens > 8))
       continue;
-    add_rings({GpuPlan::streaming, tokens, warps_n, warps_k, row_tiles, 1, 0, 2, depth}, problem, plans);
+    add_rings({GpuPlan::gemv_tma, tokens, warps_n, warps_k, row_tiles, 1, 0, 2, warp_k_tiles}, problem, plans);
   }
 }
 
@@ -138,23 +139,23 @@ bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
     const int sums = plan.row_tiles * plan.tokens;
     const bool stays_whole = problem.x == DType::int8 && problem.packing->has_short_sums();
     return plan.resident == 1 && sums <= (stays_whole ? 256 : 128) &&
-           plan.row_tiles * plan.depth == 2;  // one tile overlaps the other
+           plan.row_tiles * plan.warp_k_tiles == 2;  // one tile overlaps the other
   }
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
   const int for_the_rest = problem.heavy ? 76 : 52;                       // fragments, scales and addresses
   const int available = plan.resident == 1 ? 232 : one_group ? 168 : 96;  // of 512, by the warps on a scheduler
   return plan.row_tiles * for_each_tile + for_the_rest <= available && (plan.row_tiles == 1 || available > 96) &&
-         (plan.row_tiles * plan.depth == 1 || !is_bulky(problem));
+         (plan.row_tiles * plan.warp_k_tiles == 1 || !is_bulky(problem));
 }
 
-void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+void add_gemm_wgmma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   constexpr std::array<BlockShape, 8> shapes{
       {{4, 1, 1, 1}, {4, 1, 1, 2}, {4, 1, 2, 1}, {4, 2, 1, 1}, {4, 2, 2, 1}, {8, 1, 1, 1}, {8, 1, 1, 2}, {8, 1, 2, 1}}};
   const int m = 1 << problem.segment;
   for (int tokens = std::clamp(m / 4, std::min(m, 32), 128); tokens <= std::min(m, 256); tokens *= 2) {
-    for (const auto [warps_n, warps_k, row_tiles, depth] : shapes) {
+    for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] : shapes) {
       for (int resident = warps_n * warps_k == 4 ? 2 : 1; resident <= 2; ++resident) {
-        const GpuPlan plan{GpuPlan::warpgroups, tokens, warps_n, warps_k, row_tiles, 1, 0, resident, depth};
+        const GpuPlan plan{GpuPlan::gemm_wgmma, tokens, warps_n, warps_k, row_tiles, 1, 0, resident, warp_k_tiles};
         if (registers_suffice(plan, problem)) add_rings(plan, problem, plans);
       }
     }
@@ -164,18 +165,18 @@ void add_warpgroups(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 // As kernels/matmul/cuda/tma_ring.py and kernels/matmul/cuda/tma_split_k.py lay it out.
 std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& problem) {
   const Packing& packing = *problem.packing;
-  const bool streaming = plan.kernel == GpuPlan::streaming;
+  const bool is_gemv = plan.kernel == GpuPlan::gemv_tma;
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
-  const std::int64_t tiles = std::int64_t{plan.warps_k} * plan.depth;
+  const std::int64_t tiles = std::int64_t{plan.warps_k} * plan.warp_k_tiles;
   const std::int64_t in_box = std::min<std::int64_t>(tiles, 4);
-  const std::int64_t x = streaming ? tiles / in_box * round_up(plan.tokens * (256 * in_box + 16), 128)
-                                   : tiles * plan.tokens * 128 * size_of(problem.x);
+  const std::int64_t x = is_gemv ? tiles / in_box * round_up(plan.tokens * (256 * in_box + 16), 128)
+                                 : tiles * plan.tokens * 128 * size_of(problem.x);
   const std::int64_t ring = plan.stages * (x + block_tiles * tiles * 4 * packing.tile_words +
                                            round_up(block_tiles * tables_in_stage(plan, packing), 128));
   const bool has_parts = plan.split * plan.warps_k > 1;
   const std::int64_t parts = has_parts ? plan.warps_k * block_tiles * ceil_div(plan.tokens, 2) * 128 : 0;
-  const std::int64_t stores = streaming ? 0 : plan.warps_n * plan.warps_k * (has_parts ? 512 : 1024);
-  const std::int64_t table = streaming && problem.looks_up ? 32 << 10 : 0;
+  const std::int64_t stores = is_gemv ? 0 : plan.warps_n * plan.warps_k * (has_parts ? 512 : 1024);
+  const std::int64_t table = is_gemv && problem.looks_up ? 32 << 10 : 0;
   return (plan.split > 1 ? round_up(std::max(ring, parts), 1024) : round_up(ring, 1024) + parts) + stores + table +
          barriers_size;
 }
@@ -183,13 +184,13 @@ std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& proble
 // No such card has timed these. A tile of sums is as large as the registers allow.
 GpuPlan unit_plan(const GpuProblem& problem) {
   const bool is_intel = problem.target->has("dpas");
-  const bool has_room = problem.target->has("mfma") && records_in_tile(*problem.packing) <= 2;
+  const bool has_room = problem.target->has("mfma") && scale_blocks_in_tile(*problem.packing) <= 2;
   const int most = has_room ? 64 : is_intel && (problem.heavy || problem.x == DType::bfloat16) ? 16 : 32;
   const int tokens = std::clamp(1 << problem.segment, is_intel ? 8 : 16, most);
   if (problem.segment > 4 || problem.batch_invariant)
-    return {GpuPlan::units, tokens, 4, 1, is_intel || problem.heavy ? 1 : 2};
+    return {GpuPlan::gemm_mfma, tokens, 4, 1, is_intel || problem.heavy ? 1 : 2};
   const auto parts = std::bit_floor<std::uint64_t>(std::min<std::int64_t>(problem.packing->k_tiles, 8));
-  return {GpuPlan::units, tokens, 1, static_cast<int>(parts), 1};
+  return {GpuPlan::gemm_mfma, tokens, 1, static_cast<int>(parts), 1};
 }
 
 }  // namespace
@@ -217,7 +218,7 @@ bool sheds_tokens(std::int64_t m) {
 }
 
 GpuPlan fitted(GpuPlan plan, std::int64_t m) {
-  if (plan.kernel == GpuPlan::warpgroups && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
+  if (plan.kernel == GpuPlan::gemm_wgmma && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
   return plan;
 }
 
@@ -241,21 +242,21 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   const Packing& packing = *problem.packing;
   const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
   const std::int64_t tables =
-      round_up(block_tiles * std::max<std::int64_t>(records_in_tile(packing) * packing.record_size, 16), 128);
+      round_up(block_tiles * std::max<std::int64_t>(scale_blocks_in_tile(packing) * packing.scale_block_size, 16), 128);
   const std::int64_t ring =
       plan.stages * (block_tiles * 4 * packing.tile_words + tables +
                      round_up(plan.tokens * (packing.tile_columns * size_of(problem.x) + 16), 128));
   const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
-  return plan.warps_k * (ring + (plan.kernel == GpuPlan::few_tokens ? inbox : 0)) + alignment_slack;
+  return plan.warps_k * (ring + (plan.kernel == GpuPlan::gemv_cp_async ? inbox : 0)) + alignment_slack;
 }
 
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
   constexpr std::int64_t four_bits = 256;  // words in a tile; only narrow codes were timed, and their rings always fit
   if (!problem.target->has("sm_90a") || is_bulky(problem) || problem.packing->tile_words > four_bits) return {};
-  constexpr int kernel = GpuPlan::streaming;
+  constexpr int kernel = GpuPlan::gemv_tma;
   std::vector<GpuPlan> plans{{.kernel = kernel, .warps_n = 8, .row_tiles = 2, .stages = 4, .resident = 2},
-                             {.kernel = kernel, .warps_n = 12, .stages = 4, .depth = 2},
-                             {.kernel = kernel, .warps_n = 8, .stages = 6, .resident = 2, .depth = 2}};
+                             {.kernel = kernel, .warps_n = 12, .stages = 4, .warp_k_tiles = 2},
+                             {.kernel = kernel, .warps_n = 8, .stages = 6, .resident = 2, .warp_k_tiles = 2}};
   // The fullest last wave wins, and then the tallest job.
   std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) {
     return round_up(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles * problem.processors);
@@ -270,13 +271,13 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
     std::erase_if(plans,
                   [&](const GpuPlan& plan) { return shared_size(plan, problem) > problem.target->shared_limit; });
   };
-  if (has_rings && problem.segment <= 4) add_streaming(problem, plans);
+  if (has_rings && problem.segment <= 4) add_gemv_tma(problem, plans);
   if (has_rings && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
-    add_warpgroups(problem, plans);
+    add_gemm_wgmma(problem, plans);
   const bool has_ring = !plans.empty();
-  if (!has_ring && problem.segment <= 5 && !problem.batch_invariant) add_few_tokens(problem, plans);
+  if (!has_ring && problem.segment <= 5 && !problem.batch_invariant) add_gemv_cp_async(problem, plans);
   drop_misfits();
-  if (plans.empty() || (!has_ring && problem.segment >= 4)) add_many_tokens(problem, plans);
+  if (plans.empty() || (!has_ring && problem.segment >= 4)) add_gemm_cp_async(problem, plans);
   drop_misfits();
   std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) { return estimated_time(plan, problem); });
   return plans;

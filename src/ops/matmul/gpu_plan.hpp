@@ -15,9 +15,9 @@ namespace bitlathe {
 // The constants of kernels/matmul/cuda/cp_async.py, which has the first two kinds of kernel, of matmul/cuda/tma.py,
 // which has the next two, and of matmul/portable/mfma.py.
 struct GpuPlan {
-  enum Kernel : std::uint8_t { few_tokens, many_tokens, warpgroups, streaming, units };
+  enum Kernel : std::uint8_t { gemv_cp_async, gemm_cp_async, gemm_wgmma, gemv_tma, gemm_mfma };
 
-  int kernel = few_tokens;
+  int kernel = gemv_cp_async;
   int tokens = 1;  // for each block
   int warps_n = 1;
   int warps_k = 1;
@@ -26,10 +26,12 @@ struct GpuPlan {
   int stages = 2;
   int resident = 1;  // blocks for each multiprocessor, where the kernel decides that
 
-  int depth = 1;  // tiles along K that a warp takes from each stage
+  int warp_k_tiles = 1;  // tiles along K that a warp takes from each stage
 
-  [[nodiscard]] bool has_ring() const { return kernel == warpgroups || kernel == streaming; }
-  [[nodiscard]] bool leaves_parts() const { return kernel == many_tokens && split > 1; }  // the others use a cluster
+  [[nodiscard]] bool has_ring() const { return kernel == gemm_wgmma || kernel == gemv_tma; }
+  [[nodiscard]] bool has_split_k_pass() const {
+    return kernel == gemm_cp_async && split > 1;
+  }  // the others use a cluster
   auto operator<=>(const GpuPlan&) const = default;
 };
 
@@ -50,13 +52,13 @@ struct GpuProblem {
   int segment;
   const Target* target;
   int processors;
-  bool batch_invariant;    // then every plan sums in the same order
-  bool may_leave_parts;    // of float32, for another kernel to add up
-  bool may_round_weights;  // to the type of x, once they are scaled
-  bool heavy;              // decoding or scaling takes more registers than for a plain integer
-  bool shifted;            // so that `mma` must also sum x
-  bool looks_up;           // each code is found in a table of more than eight values
-  DType x;                 // as the kernel gets it; a uint8 holds two int4
+  bool batch_invariant;       // then every plan sums in the same order
+  bool may_add_split_k_pass;  // of float32, for another kernel to add up
+  bool may_round_weights;     // to the type of x, once they are scaled
+  bool heavy;                 // decoding or scaling takes more registers than for a plain integer
+  bool shifted;               // so that `mma` must also sum x
+  bool looks_up;              // each code is found in a table of more than eight values
+  DType x;                    // as the kernel gets it; a uint8 holds two int4
 };
 
 // Best first.

@@ -53,7 +53,8 @@ void multiply_portably(const MatmulCall& call, const ArrayView& sums) {
   weight
       .executable(variant(PortableStage::multiply, tokens),
                   [&] { return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight)); })
-      .run({prepared_x(call).view, own.words, own.records, own.global_scales, weight.values, Argument::output(sums)},
+      .run({prepared_x(call).view, own.words, own.scale_blocks, own.global_scales, weight.values,
+            Argument::output(sums)},
            call.options->stream);
 }
 

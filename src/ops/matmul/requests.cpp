@@ -18,12 +18,12 @@ bool has_short_scales(const Scheme& scheme, DType x) {
   return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
 }
 
-lang::Constants record_constants(const Scheme& scheme, const Packing& packing) {
+lang::Constants scale_block_constants(const Scheme& scheme, const Packing& packing) {
   return {{"scheme.bits", scheme.format.bits},
           {"scheme.bias", scheme.format.bias},
           {"scheme.exponent_bits", scheme.format.exponent_bits},
           {"scheme.span", packing.span},
-          {"scheme.record_size", packing.record_size},
+          {"scheme.scale_block_size", packing.scale_block_size},
           {"scheme.scales", table_kind(scheme, scale_table)},
           {"scheme.zeros", table_kind(scheme, zero_table)},
           {"scheme.offsets", table_kind(scheme, offset_table)},
@@ -53,9 +53,9 @@ Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
   return {"matmul.cpu.activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
 }
 
-Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder) {
+Request cpu_gemv_request(const CpuForm& form, int bits, CpuDecoder decoder) {
   return {"matmul.cpu.gemv",
-          "one_token",
+          "gemv",
           {{"x.dtype", form.x},
            {"form.step", form.step},
            {"form.digits", form.digits},
@@ -63,9 +63,9 @@ Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder)
            {"form.decoder", static_cast<int>(decoder)}}};
 }
 
-Request cpu_panels_request(const CpuForm& form) {
+Request cpu_gemm_request(const CpuForm& form) {
   return {"matmul.cpu.gemm",
-          "panels",
+          "gemm",
           {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}}};
 }
 
@@ -75,29 +75,28 @@ Request cpu_narrow_request(DType y) { return {"matmul.cpu.activations", "narrow"
 
 std::vector<Request> cpu_requests(const Target& target) {
   if (target.has("amx")) {
-    return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_panels_request(bfloat16_tiles),
-            cpu_panels_request(byte_tiles)};
+    return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_gemm_request(bfloat16_tiles),
+            cpu_gemm_request(byte_tiles)};
   }
-  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_panels_request({})};
+  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_gemm_request({})};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
     requests.insert(requests.end(),
                     {cpu_prepare_request(dtype, DType::float32, 16), cpu_prepare_request(dtype, DType::int8, 16),
                      cpu_prepare_request(dtype, DType::int8, 32), cpu_narrow_request(dtype)});
   }
   for (const CpuDecoder decoder : {CpuDecoder::float16, CpuDecoder::bfloat16})
-    requests.push_back(cpu_one_token_request({}, 16, decoder));
+    requests.push_back(cpu_gemv_request({}, 16, decoder));
   for (int bits = 1; bits <= 8; ++bits) {
-    requests.push_back(cpu_one_token_request({}, bits, CpuDecoder::integer));
-    requests.push_back(cpu_one_token_request({}, bits, bits <= 4 ? CpuDecoder::short_table : CpuDecoder::floating));
+    requests.push_back(cpu_gemv_request({}, bits, CpuDecoder::integer));
+    requests.push_back(cpu_gemv_request({}, bits, bits <= 4 ? CpuDecoder::short_table : CpuDecoder::floating));
   }
   for (const std::int64_t step : {16, 32}) {
     for (int bits = 1; bits <= 8; ++bits)
-      requests.push_back(
-          cpu_one_token_request({DType::int8, step, digits_of(target, bits)}, bits, CpuDecoder::integer));
+      requests.push_back(cpu_gemv_request({DType::int8, step, digits_of(target, bits)}, bits, CpuDecoder::integer));
     for (int digits = 1; digits <= digits_of(target, 8); ++digits) {
-      requests.push_back(cpu_panels_request({DType::int8, step, digits}));
+      requests.push_back(cpu_gemm_request({DType::int8, step, digits}));
       for (int bits = 1; bits <= 4; ++bits)
-        requests.push_back(cpu_one_token_request({DType::int8, step, digits}, bits, CpuDecoder::short_table));
+        requests.push_back(cpu_gemv_request({DType::int8, step, digits}, bits, CpuDecoder::short_table));
     }
   }
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
@@ -125,7 +124,8 @@ Request add_terms_request(const GpuOperands& operands) {
 
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
-  const char* kernel = std::array{"few_tokens", "many_tokens", "warpgroups", "streaming", "units"}.at(plan.kernel);
+  const char* kernel =
+      std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma"}.at(plan.kernel);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
@@ -135,21 +135,21 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"scheme.early_global", has_early_global_scale(scheme)},
                             {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
                             {"plan.kernel", std::string(kernel)},
-                            {"plan.chunked", plan.kernel == GpuPlan::warpgroups && operands.chunked_y},
+                            {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
                             {"plan.tokens", plan.tokens},
                             {"plan.warps_n", plan.warps_n},
                             {"plan.warps_k", plan.warps_k},
                             {"plan.row_tiles", plan.row_tiles},
-                            {"plan.depth", plan.depth},
+                            {"plan.warp_k_tiles", plan.warp_k_tiles},
                             {"plan.split", plan.split},
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
-  constants.merge(record_constants(scheme, packing));
+  constants.merge(scale_block_constants(scheme, packing));
   constants.merge(
-      output_constants(plan.leaves_parts() ? GpuOperands{operands.x, std::nullopt, DType::float32} : operands));
+      output_constants(plan.has_split_k_pass() ? GpuOperands{operands.x, std::nullopt, DType::float32} : operands));
   if (!operands.scaled_x) constants["x_scales"] = {};
-  if (plan.kernel == GpuPlan::units) return {"matmul.portable.mfma", "multiply", std::move(constants)};
-  if (plan.has_ring()) return {"matmul.cuda.tma", "pipelined", std::move(constants)};
+  if (plan.kernel == GpuPlan::gemm_mfma) return {"matmul.portable.mfma", "multiply", std::move(constants)};
+  if (plan.has_ring()) return {"matmul.cuda.tma", "matmul_tma", std::move(constants)};
   return {"matmul.cuda.cp_async", kernel, std::move(constants)};
 }
 
@@ -157,9 +157,9 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
                             const GpuOperands& operands, std::optional<DType> ids) {
   lang::Constants constants = gpu_matmul_request(scheme, packing, finite, plan, operands).constants;
   constants.erase("x_scales");
-  constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"shares", {}}}
+  constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"expert_blocks", {}}}
                       : lang::Constants{{"ids", {}}});
-  return {"moe.cuda_matmul", plan.has_ring() ? "routed_ring" : "routed", std::move(constants)};
+  return {"moe.cuda_matmul", plan.has_ring() ? "experts_tma" : "experts_cp_async", std::move(constants)};
 }
 
 Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts) {
@@ -170,7 +170,7 @@ Request portable_matmul_request(const Scheme& scheme, const Packing& packing, in
 }
 
 Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out) {
-  lang::Constants constants = record_constants(scheme, packing);
+  lang::Constants constants = scale_block_constants(scheme, packing);
   constants.merge(lang::Constants{{"out.dtype", out},
                                   {"scheme.decoder", decoder_of(scheme.format, true, out)},
                                   {"scheme.has_global", scheme.has_global_scale}});

@@ -32,8 +32,8 @@ struct CpuForm {
 constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
 constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
 
-Request cpu_one_token_request(const CpuForm& form, int bits, CpuDecoder decoder);
-Request cpu_panels_request(const CpuForm& form);
+Request cpu_gemv_request(const CpuForm& form, int bits, CpuDecoder decoder);
+Request cpu_gemm_request(const CpuForm& form);
 Request cpu_dense_request();
 Request cpu_narrow_request(DType y);
 

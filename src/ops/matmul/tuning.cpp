@@ -34,7 +34,7 @@ void read_table(const std::string& name, std::string_view content, TuningTable& 
     GpuPlan plan;
     std::istringstream numbers(words.size() == 15 ? join(std::span(words).subspan(6), " ") : "");
     numbers >> plan.kernel >> plan.tokens >> plan.warps_n >> plan.warps_k >> plan.row_tiles >> plan.split >>
-        plan.stages >> plan.resident >> plan.depth;
+        plan.stages >> plan.resident >> plan.warp_k_tiles;
     if (!numbers) throw value_error("{}:{}: an entry is a card, a kind of format and 13 numbers", name, number);
     table[join(std::span(words).first(6), " ")] = plan;
   }
@@ -70,7 +70,7 @@ std::string problem_key(const PackedWeight& weight, int segment) {
 
 std::string to_string(const GpuPlan& plan) {
   return text("{} {} {} {} {} {} {} {} {}", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles,
-              plan.split, plan.stages, plan.resident, plan.depth);
+              plan.split, plan.stages, plan.resident, plan.warp_k_tiles);
 }
 
 TuningTable plans_for_any_card(const std::optional<std::filesystem::path>& path) {

@@ -1,4 +1,4 @@
-// kernels/moe/cuda_routing.py explains pairs and shares.
+// kernels/moe/cuda_routing.py explains pairs and expert blocks.
 #include <algorithm>
 #include <string>
 
@@ -24,7 +24,7 @@ struct Routes {
   Array x;
   std::optional<ArrayView> ids = {};
   std::optional<ArrayView> order = {};
-  std::optional<ArrayView> shares = {};
+  std::optional<ArrayView> expert_blocks = {};
   Array lists = {};
 };
 
@@ -43,7 +43,7 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
   const std::int64_t experts = weight.shape[0] + 1;
   const std::int64_t rows = 1 + std::min(pairs, pairs / tokens + experts);
   const Array lists = scratch_array(device, DType::int32, {4 * rows + pairs}, stream);
-  const ArrayView shares = view_on(device, lists.view.data, DType::int32, {rows, 4});
+  const ArrayView expert_blocks = view_on(device, lists.view.data, DType::int32, {rows, 4});
   const ArrayView order = slice(lists.view, 4 * rows, pairs);
   const Array lined_up = scratch_array(device, x.dtype, {pairs, x.shape[1]}, stream);
   const std::int64_t top_k = call.ids.shape[1];
@@ -52,7 +52,7 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
       std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * device.facts.processors - 1);
   const auto request = [&] {
     return Request{"moe.cuda_routing",
-                   "line_up",
+                   "sort_pairs",
                    {{"ids.dtype", call.ids.dtype},
                     {"form.top_k", top_k},
                     {"form.threads", routing_threads},
@@ -61,9 +61,9 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
                     {"form.tokens", tokens},
                     {"form.terms", terms}}};
   };
-  weight.executable(variant(Stage::line_up, call.ids.dtype, terms, top_k, top_k >> 8, batch, tokens), request)
-      .run({call.ids, as_words(x), order, as_words(lined_up.view), shares, weight.shape[0], blocks}, stream);
-  return {lined_up, std::nullopt, order, shares, lists};
+  weight.executable(variant(Stage::sort_pairs, call.ids.dtype, terms, top_k, top_k >> 8, batch, tokens), request)
+      .run({call.ids, as_words(x), order, as_words(lined_up.view), expert_blocks, weight.shape[0], blocks}, stream);
+  return {lined_up, std::nullopt, order, expert_blocks, lists};
 }
 
 // What one launch multiplies, and where its results go.
@@ -90,12 +90,12 @@ void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& produ
   const Executable& kernel = weight.executable(number, request, plan);
   const std::array<Argument, 12> arguments{x,
                                            {product.arrays.words, true},
-                                           {product.arrays.records, true},
+                                           {product.arrays.scale_blocks, true},
                                            {product.arrays.global_scales, true},
                                            {weight.values, true},
                                            routes.ids,
                                            routes.order,
-                                           routes.shares,
+                                           routes.expert_blocks,
                                            bias,
                                            y,
                                            weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
@@ -108,20 +108,21 @@ void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& produ
     multiply(call, plan, product, product.ys[term], product.ys.size() > 1 ? std::optional(term) : std::nullopt);
 }
 
-// A row of what list_shares makes.
-struct alignas(16) Share {
+// A row of what list_expert_blocks makes.
+struct alignas(16) ExpertBlock {
   std::int32_t expert_or_count = 0;
   std::int32_t first = 0;
   std::int32_t end = 0;
   std::int32_t unused = 0;
 };
 
-// Each expert is a stack of one, with shares that the host lists. The plan is that of the whole, and so are the bits.
+// Each expert is a stack of one, with expert blocks that the host lists. The plan is that of the whole, and so are the
+// bits.
 void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPlan& plan, const Product& whole,
                     std::int64_t terms) {
   const PackedWeight& weight = *call.weight;
   const Stream stream = call.options->stream;
-  std::vector<Share> rows;
+  std::vector<ExpertBlock> rows;
   std::vector<std::int64_t> heads(weight.shape[0]);
   for (const std::int64_t expert : routing.chosen) {
     const auto begin = static_cast<std::int32_t>(terms * routing.starts[expert]);
@@ -139,11 +140,11 @@ void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPl
     own.arrays = weight.expert(expert);
     if (whole.bias) own.bias = slice(*whole.bias, expert, 1);
     if (!is_direct(plan)) {
-      own.routes.shares = slice(table.view, heads[expert], 1 + rows[heads[expert]].expert_or_count);
+      own.routes.expert_blocks = slice(table.view, heads[expert], 1 + rows[heads[expert]].expert_or_count);
       return multiply(call, plan, own);
     }
-    own.routes.ids =
-        view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32, {1, 1});  // the first share's expert, 0
+    own.routes.ids = view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32,
+                             {1, 1});  // the first expert block's expert, 0
     for (const std::int64_t pair : routing.pairs[expert]) {
       own.routes.x.view = slice(whole.routes.x.view, pair * whole.routes.x.view.shape[0] / call.pairs(), 1);
       multiply(call, plan, own, slice(whole.ys[0], pair, 1), std::nullopt);

@@ -1,4 +1,4 @@
-// Which plan a mixture of experts gets on CUDA. kernels/moe/cuda_routing.py explains pairs and shares.
+// Which plan a mixture of experts gets on CUDA. kernels/moe/cuda_routing.py explains pairs and expert blocks.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -9,33 +9,33 @@
 namespace bitlathe {
 namespace {
 
-// How many pairs a share can hold.
+// How many pairs an expert block can hold.
 constexpr std::array token_widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
 
 // If tokens pick their experts about evenly.
-double expected_shares(int width, double pairs, double experts) {
+double expected_expert_blocks(int width, double pairs, double experts) {
   if (width == 1) return pairs;
   const double mean = pairs / experts;
   if (mean > 8 * width) return pairs / width + experts / 2;
   constexpr double unevenness = 0.1;  // of the experts' popularity
   const double spread = std::sqrt(2 * (mean + std::pow(unevenness * mean, 2)));
-  double shares = 1 - std::exp(-mean);
+  double expert_blocks = 1 - std::exp(-mean);
   for (int full = 1; full * width < mean + 3 * spread; ++full)
-    shares += std::erfc((full * width + 0.5 - mean) / spread) / 2;
-  return shares * experts;
+    expert_blocks += std::erfc((full * width + 0.5 - mean) / spread) / 2;
+  return expert_blocks * experts;
 }
 
 // Best first, by times on an H100.
 std::array<int, token_widths.size()> ranked_widths(const PackedWeight& weight, std::int64_t pairs) {
   const auto experts = static_cast<double>(weight.shape[0]);
-  constexpr double decoding = 85;      // a share's weights take as long as multiplying them with so many tokens
-  constexpr double bandwidth = 2.7e6;  // bytes a microsecond, which a share of 8 reaches
+  constexpr double decoding = 85;      // an expert block's weights take as long as multiplying them with so many tokens
+  constexpr double bandwidth = 2.7e6;  // bytes a microsecond, which an expert block of 8 reaches
   constexpr double sorting = 6;        // microseconds
   const double for_token = static_cast<double>(weight.size) / experts / bandwidth / (decoding + 8);
   std::array<std::pair<double, int>, token_widths.size()> times{};
   std::ranges::transform(token_widths, times.begin(), [&](int width) {
-    const double shares = expected_shares(width, static_cast<double>(pairs), experts);
-    return std::pair(shares * (decoding + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
+    const double expert_blocks = expected_expert_blocks(width, static_cast<double>(pairs), experts);
+    return std::pair(expert_blocks * (decoding + std::max(width, 8)) * for_token + (width > 1 ? sorting : 0), width);
   });
   std::ranges::sort(times);
   std::array<int, token_widths.size()> ranked{};
@@ -54,17 +54,17 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
   const auto bucket = static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(pairs)));  // which shares kernels
   GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
-  problem.rows *= std::llround(std::ceil(expected_shares(width, bucket, static_cast<double>(weight.shape[0]))));
+  problem.rows *= std::llround(std::ceil(expected_expert_blocks(width, bucket, static_cast<double>(weight.shape[0]))));
   std::vector<GpuPlan> plans;
   for (GpuPlan plan : gpu_plans(problem)) {
     if (!plan.has_ring() || plan.tokens != tokens || (plan.split > 1 && !is_direct(plan))) continue;
     if (width < tokens) plan = narrowed(plan, width, problem);
-    plans.push_back(plan.kernel == GpuPlan::streaming ? alone(plan, problem) : plan);
+    plans.push_back(plan.kernel == GpuPlan::gemv_tma ? alone(plan, problem) : plan);
   }
   if (problem.rows >
       std::int64_t{256} * problem.processors) {  // with so many jobs, tall warps were always as good as the best
     std::ranges::stable_partition(plans, [&](const GpuPlan& plan) {
-      return width > 8 && plan.kernel == GpuPlan::warpgroups && plan.row_tiles == 2 && plan.warps_k == 1;
+      return width > 8 && plan.kernel == GpuPlan::gemm_wgmma && plan.row_tiles == 2 && plan.warps_k == 1;
     });
   }
   if (width == 1) {

@@ -22,7 +22,7 @@ void experts_portably(const ExpertsCall& call) {
     x.strides.insert(x.strides.begin() + 1, 0);
   }
   const Array rows = scratch_array(device, x.dtype, {call.pairs(), x.shape.back()}, stream);
-  device.executable({"moe.portable_routing", "line_up", {{"x.dtype", x.dtype}, {"rows.dtype", x.dtype}}})
+  device.executable({"moe.portable_routing", "sort_pairs", {{"x.dtype", x.dtype}, {"rows.dtype", x.dtype}}})
       .run({x, places.view, rows.view}, stream);
 
   const Array parts = scratch_array(device, DType::float32, {call.pairs(), weight.rows()}, stream);

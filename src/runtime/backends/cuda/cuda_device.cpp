@@ -64,7 +64,7 @@ class CudaExecutable final : public Executable {
   CudaExecutable(ir::Kernel lowered, const std::string& code, const Device& device, Handle context)
       : Executable(std::move(lowered), device.facts.memory),
         context_(context),
-        overlaps_(device.facts.target.has("sm_90") && kernel().waits_for_predecessor) {
+        overlaps_(device.facts.target.has("sm_90") && kernel().has_dependent_launch_wait) {
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
     if (const int status = driver().load_module.unchecked(&module, code.c_str()); status != 0) {

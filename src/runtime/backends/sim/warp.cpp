@@ -212,7 +212,7 @@ void Warp::transfer(const Step& step) {
     count_bank_turns(step, *banks);
 }
 
-// The copy engine and `wgmma` do not go about it as their portable bodies do.
+// TMA and `wgmma` do not go about it as their portable bodies do.
 void Warp::count_bank_turns(const Step& step, BankReport& report) {
   if (asynchronous_effect_ == ir::Effect::bulk_copy || asynchronous_effect_ == ir::Effect::async_mma) return;
   std::vector<std::int64_t> addresses(width_, -1);

@@ -29,7 +29,7 @@ def fragment(shape, axes, value):
     return tile
 
 
-class Sums:
+class TileAccumulator:
     """`span` is the swizzle of the right operand."""
 
     def __init__(self, sizes, dtype, span, k_is_last):
@@ -46,8 +46,8 @@ class Sums:
             gemm.finish(self.tile)
 
 
-class Ending:
-    """Where `ranks` blocks split the depth, each gets all parts of some rows, and adds them in order."""
+class TileEpilogue:
+    """Where `ranks` blocks split K, each gets all parts of some rows, and adds them in order."""
 
     def __init__(self, shape, extents, width, ranks):
         self.extents, self.width, self.ranks = extents, width, ranks
@@ -76,23 +76,23 @@ class Ending:
 
         return [one(T.thread_index() + (first + i) * T.block_size()) for i in range(self.together)]
 
-    def exchange(self, sums, memory, rank):
-        box, width = T.view(memory[0], self.shape, T.float32), min(sums.spread.run & -sums.spread.run, 4)
+    def exchange(self, accumulator, memory, rank):
+        box, width = T.view(memory[0], self.shape, T.float32), min(accumulator.spread.run & -accumulator.spread.run, 4)
 
         def leave(own, index):
-            T.store(box[0, index[0], index[1]], sums.load(own, index, width))
+            T.store(box[0, index[0], index[1]], accumulator.load(own, index, width))
 
         def send(own, index):
-            (owner, row), pair = split(index[0], self.rows), sums.load(own, index, 2)
+            (owner, row), pair = split(index[0], self.rows), accumulator.load(own, index, 2)
             send_pair(T.peer(self.landed, owner)[0], T.peer(box, owner)[rank, row, index[1]], pair[0], pair[1])
 
         if self.ranks == 1:
             T.barrier()  # the operands were there
-            sums.spread.each_once(leave, width)
+            accumulator.spread.each_once(leave, width)
             T.barrier()
         else:
             T.cluster_wait()
-            sums.spread.each_once(send, 2)
+            accumulator.spread.each_once(send, 2)
             wait_for_phase(self.landed[0], T.int32(0))
         return box
 
@@ -103,10 +103,10 @@ class Ending:
             if has:
                 store(*at, values)
 
-    def finish(self, sums, memory, corner, rank, loaded, result, store):
+    def finish(self, accumulator, memory, corner, rank, loaded, result, store):
         """`loaded` is what `load` gave, or None."""
         loaded = self.load(result, corner, rank) if loaded is None else loaded
-        box = self.exchange(sums.tile, memory, rank)
+        box = self.exchange(accumulator.tile, memory, rank)
         self.write(box, loaded, store)
         if self.count > self.together:
             for first in rolled(self.together, self.count, self.together):

@@ -1,4 +1,4 @@
-#include "runtime/bundle/shelf.hpp"
+#include "runtime/bundle/registry.hpp"
 
 #include <algorithm>
 
@@ -11,7 +11,7 @@ namespace {
 
 using Files = std::vector<std::shared_ptr<const File>>;
 
-Files& shelf() {
+Files& registry() {
   static auto& files = *new Files;
   return files;
 }
@@ -23,7 +23,7 @@ void shelve_payloads() {
   for (const Payload& payload : chosen_payloads()) try {
       if (!payload.file.empty()) shelve(std::make_shared<File>(payload.file, trusted));
     } catch (const Error& error) {
-      warn(text("the payload is passed over: {}", error.what()));
+      warn(text("the payload is skipped: {}", error.what()));
     }
 }
 
@@ -34,7 +34,7 @@ Files files_for(const Device::Facts& facts) {
   if (facts.target.family == Family::cuda || facts.target.family == Family::hip)
     std::call_once(probed, shelve_payloads);
   const auto lock = lock_registries();
-  return shelf();
+  return registry();
 }
 
 // A bundle from a later release may have targets that this one lacks.
@@ -59,8 +59,8 @@ std::vector<Offer> best_first(const Device::Facts& facts, const Wanted& is_wante
 
 std::shared_ptr<const File> shelve(const std::shared_ptr<const File>& file) {
   const auto lock = lock_registries();
-  const auto found = std::ranges::find(shelf(), file->head(), &File::head);
-  return found != shelf().end() ? *found : shelf().emplace_back(file);
+  const auto found = std::ranges::find(registry(), file->head(), &File::head);
+  return found != registry().end() ? *found : registry().emplace_back(file);
 }
 
 std::vector<Offer> offers(const Device::Facts& facts, const Request& request) {
@@ -100,7 +100,7 @@ Target as_run(const Target& built, const Device::Facts& facts) {
 
 std::string inventory() {
   const auto lock = lock_registries();
-  return join(shelf(), "\n", [](const std::shared_ptr<const File>& file) {
+  return join(registry(), "\n", [](const std::shared_ptr<const File>& file) {
     std::map<std::string, std::set<std::string>> names;
     for (const Entry& entry : file->contents().kernels)
       names[entry.target + (entry.is_portable ? " (portable)" : "")].insert(entry.name);
