@@ -49,7 +49,7 @@ target_link_libraries(basics PRIVATE settings)
 unite_folders(basics)
 file(GLOB compiler_sources CONFIGURE_DEPENDS
   src/base/types/*.cpp src/base/layout/*.cpp src/compiler/*/*.cpp
-  src/runtime/request.cpp src/ops/matmul/requests.cpp src/weights/cpu_decoding.cpp)
+  src/runtime/request.cpp src/ops/matmul/requests.cpp src/weights/cpu_decoding.cpp src/weights/scheme_constants.cpp)
 list(REMOVE_ITEM compiler_sources ${basic_sources})
 add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})

@@ -19,6 +19,29 @@ const Executable& aligned_or_not(const Request& request, const lang::Signature& 
   return device.executable(other);
 }
 
+// Nothing is known of a user's kernel but its arrays.
+void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device) {
+  executable.validate(arguments);
+  queue::Dispatch dispatch{executable.kernel().name};
+  std::vector<std::size_t> places;
+  double bytes = 0;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const ArrayView* array = array_in(arguments[i]);
+    if (array == nullptr) continue;
+    dispatch.add(*array, executable.kernel().parameters[i].written);
+    places.push_back(i);
+    bytes += static_cast<double>(bytes_of(*array));
+  }
+  dispatch.seconds = rough_seconds(device, bytes, 0);
+  dispatch.run = [&executable, places, given = std::vector(arguments.begin(), arguments.end())](
+                     std::span<const ArrayView> arrays, Stream stream) {
+    std::vector<Argument> own = given;
+    for (std::size_t i = 0; i < places.size(); ++i) own[places[i]] = arrays[i];
+    executable.run(own, stream);
+  };
+  queue::record(device, std::move(dispatch));
+}
+
 }  // namespace
 
 Request unaligned(Request request, const lang::Signature& signature) {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/support/text.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
-#include "jit/user_kernels.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 
 namespace bitlathe {
@@ -77,29 +77,6 @@ void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y
     experts(arrays[0], w, arrays[1], arrays[2], bound(arrays, stream));
   };
   queue::record(*call.weight->device, std::move(dispatch));
-}
-
-// Nothing is known of a user's kernel but its arrays.
-void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device) {
-  executable.validate(arguments);
-  Dispatch dispatch{executable.kernel().name};
-  std::vector<std::size_t> places;
-  double bytes = 0;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const ArrayView* array = array_in(arguments[i]);
-    if (array == nullptr) continue;
-    dispatch.add(*array, executable.kernel().parameters[i].written);
-    places.push_back(i);
-    bytes += static_cast<double>(bytes_of(*array));
-  }
-  dispatch.seconds = rough_seconds(device, bytes, 0);
-  dispatch.run = [&executable, places, given = std::vector(arguments.begin(), arguments.end())](Arrays arrays,
-                                                                                                Stream stream) {
-    std::vector<Argument> own = given;
-    for (std::size_t i = 0; i < places.size(); ++i) own[places[i]] = arrays[i];
-    executable.run(own, stream);
-  };
-  queue::record(device, std::move(dispatch));
 }
 
 }  // namespace bitlathe

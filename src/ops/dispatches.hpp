@@ -12,6 +12,5 @@ double rough_seconds(const Device& device, double bytes, double products);
 
 void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, const MatmulOptions& options);
 void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y);
-void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device);
 
 }  // namespace bitlathe

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <span>
 
-#include "ops/matmul/requests.hpp"
+#include "weights/scheme_constants.hpp"
 
 namespace bitlathe {
 namespace {

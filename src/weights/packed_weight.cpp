@@ -7,10 +7,10 @@
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
-#include "ops/matmul/requests.hpp"
 #include "runtime/arrays.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
 #include "weights/residency.hpp"
+#include "weights/scheme_constants.hpp"
 
 namespace bitlathe {
 namespace {
@@ -204,25 +204,6 @@ WeightSource source_of(const Weight& weight) {
             copy_rows(packed.scheme, whole, skipped, packed.scheme, slab, 0, rows);
             return slab;
           }};
-}
-
-const Executable& PackedWeight::executable(std::uint64_t number, const std::function<Request()>& request,
-                                           const GpuPlan& plan) const {
-  std::unique_lock lock = lock_registries();
-  if (const auto found = executables_.find({number, plan}); found != executables_.end()) return *found->second;
-  lock.unlock();
-  const Executable& loaded = device->executable(request());
-  lock.lock();
-  return *(executables_[{number, plan}] = &loaded);
-}
-
-GpuPlan PackedWeight::plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const {
-  std::unique_lock lock = lock_registries();
-  if (const auto found = plans_.find(number); found != plans_.end()) return found->second;
-  lock.unlock();
-  const GpuPlan chosen = choose();
-  lock.lock();
-  return plans_[number] = chosen;
 }
 
 }  // namespace bitlathe

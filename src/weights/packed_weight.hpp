@@ -2,33 +2,22 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "base/types/weight_source.hpp"
 #include "bitlathe/weight.hpp"
-#include "ops/matmul/gpu_plan.hpp"
 #include "runtime/device.hpp"
 #include "weights/cpu_decoding.hpp"
 #include "weights/magnitudes.hpp"
+#include "weights/memo.hpp"
 #include "weights/packing.hpp"
 
 namespace bitlathe {
 
 namespace tiers {
 struct Block;
-}
-
-// A number for one of a weight's kernels, from up to seven values that each fit a byte.
-template <typename Stage, typename... Values>
-std::uint64_t variant(Stage stage, Values... values) {
-  static_assert(sizeof...(values) < 8);
-  auto number = static_cast<std::uint64_t>(stage);
-  int shift = 0;
-  ((number |= std::uint64_t{static_cast<std::uint8_t>(values)} << (shift += 8)), ...);
-  return number;
 }
 
 inline constexpr std::int64_t slab_codes = 1 << 20;  // about
@@ -48,12 +37,24 @@ struct PackedWeight {
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
-  // A kernel for this weight. Remembering it by a number spares each call the making of its request.
-  const Executable& executable(std::uint64_t number, const std::function<Request()>& request,
-                               const GpuPlan& plan = {}) const;
+  // `function(*this, arguments...)`, worked out once. A plain function sees nothing but its arguments, so no option can
+  // be left out of the key.
+  template <typename Function, typename... Arguments>
+  auto cached(Function* function, const Arguments&... arguments) const {
+    return memo_.get(function, std::tuple(arguments...), [&] { return function(*this, arguments...); });
+  }
 
-  // The same for a plan that a call needs before it knows its kernels.
-  GpuPlan plan(std::uint64_t number, const std::function<GpuPlan()>& choose) const;
+  // The kernel that such a function requests. One that does not depend on the weight takes only the arguments.
+  template <typename Function, typename... Arguments>
+  const Executable& kernel(Function* request, const Arguments&... arguments) const {
+    return *memo_.get(request, std::tuple(arguments...), [&] {
+      if constexpr (std::is_invocable_v<Function, Arguments...>) {
+        return &device->executable(request(arguments...));
+      } else {
+        return &device->executable(request(*this, arguments...));
+      }
+    });
+  }
 
   [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
   [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
@@ -90,8 +91,7 @@ struct PackedWeight {
   ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a scale block
 
  private:
-  mutable std::map<std::pair<std::uint64_t, GpuPlan>, const Executable*> executables_;
-  mutable std::map<std::uint64_t, GpuPlan> plans_;
+  mutable Memo memo_;
 };
 
 std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source);

@@ -2,10 +2,10 @@
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
-#include "ops/matmul/requests.hpp"
 #include "runtime/arrays.hpp"
 #include "weights/packed_weight.hpp"
 #include "weights/residency.hpp"
+#include "weights/scheme_constants.hpp"
 
 namespace bitlathe {
 

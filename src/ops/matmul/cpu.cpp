@@ -16,8 +16,6 @@ namespace {
 
 constexpr std::int64_t scales_per_step = 3;
 
-enum class CpuStage : std::uint8_t { prepare, gemv, panels, narrow };
-
 // x as kernels/matmul/cpu/activations.py leaves it.
 struct Prepared {
   Prepared(Device& device, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
@@ -62,9 +60,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 
   const Prepared prepared(device, form, call.tokens, in_panels ? form.tokens : 1, weight.columns.shape[0],
                           rounds || (shifted && !in_panels));
-  const DType given = call.xs[0].dtype;
-  const Executable& prepare = weight.executable(variant(CpuStage::prepare, given, form.x),
-                                                [&] { return cpu_prepare_request(given, form.x, form.step); });
+  const Executable& prepare = weight.kernel(cpu_prepare_request, call.xs[0].dtype, form.x, form.step);
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     prepare.run(
         {x, weight.columns, prepared.x.view, prepared.x_scales.view, first,
@@ -85,10 +81,8 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
                                       decoding.unit,
                                       static_cast<double>(decoding.centre)};
   const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
-  const Executable& kernel =
-      weight.executable(variant(in_panels ? CpuStage::panels : CpuStage::gemv, form.x, form.tokens), [&] {
-        return in_panels ? cpu_gemm_request(form) : cpu_gemv_request(form, scheme.format.bits, decoding.decoder);
-      });
+  const Executable& kernel = in_panels ? weight.kernel(cpu_gemm_request, form)
+                                       : weight.kernel(cpu_gemv_request, form, scheme.format.bits, decoding.decoder);
   const PackedWeight::Expert own = weight.expert(call.expert);
   const std::array<Argument, 15> arguments{prepared.x.view,
                                            prepared.x_scales.view,
@@ -111,8 +105,7 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
 }  // namespace
 
 void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
-  weight.executable(variant(CpuStage::narrow, y.dtype), [&] { return cpu_narrow_request(y.dtype); })
-      .run({sums, y}, nullptr);
+  weight.kernel(cpu_narrow_request, y.dtype).run({sums, y}, nullptr);
 }
 
 void matmul_on_cpu(const MatmulCall& call) {

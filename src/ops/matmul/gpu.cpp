@@ -14,7 +14,6 @@ namespace bitlathe {
 namespace {
 
 using Kind = Format::Kind;
-using Stage = GpuStage;
 
 constexpr std::int64_t max_tokens = 1 << 28;
 constexpr std::int64_t largest_parts = 128 << 20;  // bytes of workspace for the products of terms
@@ -48,6 +47,16 @@ DType dtype_for_levels(const MatmulCall& call, Activations levels) {
   return fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
 }
 
+Request rounding_request(DType x, DType staged, Activations levels, bool chunked, std::optional<DType> given_scales) {
+  return {"quant.round_activations",
+          "quantize",
+          {{"x.dtype", x},
+           {"staged.dtype", staged},
+           {"limit", std::array{127, 448, 7}.at(static_cast<int>(levels))},
+           {"chunked", chunked},
+           optional_tensor("given_scales", given_scales)}};
+}
+
 // The levels [tokens, packed columns], and their scales.
 std::pair<Array, Array> quantized(const MatmulCall& call, Activations levels) {
   const PackedWeight& weight = *call.weight;
@@ -56,23 +65,12 @@ std::pair<Array, Array> quantized(const MatmulCall& call, Activations levels) {
   const std::int64_t columns = weight.columns.shape[0] / (dtype == DType::uint8 ? 2 : 1);
   const Array staged = scratch_array(*weight.device, dtype, {call.tokens, columns}, stream);
   const Array scales = scratch_array(*weight.device, DType::float32, {call.tokens}, stream);
-  const std::optional<DType> given_dtype = dtype_of(call.x_scales);
   std::int64_t first = 0;
   for (const ArrayView& x : call.xs) {
     const bool chunked = is_chunked(x) && !weight.packing.reordered;
-    const auto request = [&] {
-      return Request{"quant.round_activations",
-                     "quantize",
-                     {{"x.dtype", x.dtype},
-                      {"staged.dtype", dtype},
-                      {"limit", std::array{127, 448, 7}.at(static_cast<int>(levels))},
-                      {"chunked", chunked},
-                      {given_dtype ? "given_scales.dtype" : "given_scales",
-                       given_dtype ? lang::Constant(*given_dtype) : lang::Constant()}}};
-    };
     const std::optional<ArrayView> given =
         call.x_scales ? std::optional(slice(*call.x_scales, first, x.shape[0])) : std::nullopt;
-    weight.executable(variant(Stage::quantize, x.dtype, dtype, given_dtype.value_or(absent), chunked, levels), request)
+    weight.kernel(rounding_request, x.dtype, dtype, levels, chunked, dtype_of(given))
         .run({x, given, weight.columns, slice(staged.view, first, x.shape[0]), slice(scales.view, first, x.shape[0])},
              stream);
     first += x.shape[0];
@@ -80,12 +78,13 @@ std::pair<Array, Array> quantized(const MatmulCall& call, Activations levels) {
   return {staged, scales};
 }
 
-void add_up(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias, const ArrayView& y) {
-  const GpuOperands operands{parts.dtype, dtype_of(bias), y.dtype};
-  call.weight
-      ->executable(variant(Stage::add_terms, y.dtype, operands.bias.value_or(absent)),
-                   [&] { return add_terms_request(operands); })
-      .run({parts, bias, Argument::output(y)}, call.options->stream);
+GpuPlan chosen_plan(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands,
+                    bool batch_invariant) {
+  return plan_at_hand({&weight, tokens, operands, batch_invariant});
+}
+
+Request planned_request(const PackedWeight& weight, const GpuPlan& plan, const GpuOperands& operands) {
+  return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
 }
 
 void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<ArrayView>& x_scales,
@@ -94,16 +93,9 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
   const bool invariant = call.options->batch_invariant;
   const GpuOperands operands{x.dtype, dtype_of(bias),      y.dtype, size_of(y.dtype) == 2 && is_chunked(y),
                              term,    x_scales.has_value()};
-  const int flags =
-      (operands.chunked_y ? 1 : 0) | (x_scales ? 2 : 0) | (invariant ? 4 : 0) | (sheds_tokens(y.shape[0]) ? 8 : 0);
-  const std::uint64_t number = variant(Stage::multiply, x.dtype, y.dtype, operands.bias.value_or(absent),
-                                       term.value_or(-1), segment_of(y.shape[0]), flags);
-  const auto choose = [&] { return plan_at_hand({&weight, y.shape[0], operands, invariant}); };
-  const GpuPlan plan = given != nullptr ? *given : weight.plan(number, choose);
-  const auto request = [&] {
-    return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
-  };
-  const Executable& kernel = weight.executable(number, request, plan);
+  const GpuPlan plan =
+      given != nullptr ? *given : weight.cached(chosen_plan, largest_with_same_plans(y.shape[0]), operands, invariant);
+  const Executable& kernel = weight.kernel(planned_request, plan, operands);
   std::optional<Array> parts;
   if (plan.has_split_k_pass())
     parts = scratch_array(*weight.device, DType::float32, {plan.split * y.shape[0], y.shape[1]}, call.options->stream);
@@ -123,8 +115,8 @@ void multiply(const MatmulCall& call, const ArrayView& x, const std::optional<Ar
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()),
              call.options->stream);  // the last two are for kernels with a ring
   if (parts)
-    add_up(call, view_on(*weight.device, parts->view.data, DType::float32, {plan.split, y.shape[0], 1, y.shape[1]}),
-           bias, y);
+    add_terms(call, view_on(*weight.device, parts->view.data, DType::float32, {plan.split, y.shape[0], 1, y.shape[1]}),
+              bias, y);
 }
 
 void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView& y, const GpuPlan* given) {
@@ -137,7 +129,7 @@ void multiply_terms(const MatmulCall& call, const ArrayView& x, const ArrayView&
         view_on(*weight.device, slice(parts.view, pass, 1).data, DType::float32, {x.shape[0], y.shape[1]});
     multiply(call, x, std::nullopt, std::nullopt, sums, passes > 1 ? std::optional(pass) : std::nullopt, given);
   }
-  add_up(call, parts.view, call.bias, y);
+  add_terms(call, parts.view, call.bias, y);
 }
 
 // As many tokens at a time as the workspace allows.

@@ -5,6 +5,13 @@
 #include "runtime/arrays.hpp"
 
 namespace bitlathe {
+namespace {
+
+Request gather_request(DType x, DType staged) {
+  return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}}};
+}
+
+}  // namespace
 
 bool is_chunked(const ArrayView& matrix) {
   const int chunk = 16 / size_of(matrix.dtype);
@@ -35,9 +42,7 @@ Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int term
   const DType dtype = terms > 1 ? DType::bfloat16 : given;
   const std::int64_t columns = weight.columns.shape[0];
   Array copy = scratch_array(*weight.device, dtype, {tokens, terms, columns}, stream);
-  const Executable& gather = weight.executable(variant(GpuStage::gather, given, dtype), [&] {
-    return Request{"matmul.staging", "gather", {{"x.dtype", given}, {"staged.dtype", dtype}}};
-  });
+  const Executable& gather = weight.kernel(gather_request, given, dtype);
   std::int64_t first = 0;
   for (const ArrayView& x : xs) {
     gather.run({x, weight.columns, slice(copy.view, first, x.shape[0])}, stream);
@@ -45,6 +50,12 @@ Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int term
   }
   copy.view = view_on(*weight.device, copy.view.data, dtype, {tokens * terms, columns});
   return copy;
+}
+
+void add_terms(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias,
+               const ArrayView& y) {
+  call.weight->kernel(add_terms_request, GpuOperands{parts.dtype, dtype_of(bias), y.dtype})
+      .run({parts, bias, Argument::output(y)}, call.options->stream);
 }
 
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {

@@ -5,15 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "ops/matmul/gpu_plan.hpp"
-#include "weights/packed_weight.hpp"
+#include "ops/matmul/matmul.hpp"
 
 namespace bitlathe {
-
-enum class GpuStage : std::uint8_t { gather, quantize, multiply, add_terms, sort_pairs, multiply_routed, combine };
-
-// For the numbers of a weight's kernels.
-inline constexpr DType absent = DType::boolean;
 
 inline std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
   return array ? std::optional(array->dtype) : std::nullopt;
@@ -33,6 +27,10 @@ int terms_of_weights(const Format& format);
 
 // A copy of x's matrices: [tokens * terms, packed columns].
 Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int terms, Stream stream);
+
+// y = the sum of `parts` [terms of w or parts of K, M, terms of x, N], and the bias.
+void add_terms(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias,
+               const ArrayView& y);
 
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant);
 

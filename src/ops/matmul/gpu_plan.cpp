@@ -217,6 +217,11 @@ bool sheds_tokens(std::int64_t m) {
   return segment >= 6 && segment <= 8 && 4 * m <= 3 << segment;
 }
 
+std::int64_t largest_with_same_plans(std::int64_t m) {
+  const std::int64_t end = std::int64_t{1} << segment_of(m);
+  return sheds_tokens(m) ? end / 4 * 3 : end;
+}
+
 GpuPlan fitted(GpuPlan plan, std::int64_t m) {
   if (plan.kernel == GpuPlan::gemm_wgmma && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
   return plan;

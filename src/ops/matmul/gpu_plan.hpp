@@ -43,6 +43,9 @@ int segment_of(std::int64_t m);
 bool sheds_tokens(std::int64_t m);
 GpuPlan fitted(GpuPlan plan, std::int64_t m);
 
+// The M that stands for all which get the same plans.
+std::int64_t largest_with_same_plans(std::int64_t m);
+
 // One M for each kernel that calls up to `max_m` can need, the last of them `max_m` unless that is in the last segment.
 std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m);
 

@@ -10,8 +10,6 @@
 namespace bitlathe {
 namespace {
 
-enum class PortableStage : std::uint8_t { prepare, multiply, finish };
-
 constexpr int tokens_together = 4;
 constexpr std::int64_t most_parts = 64;
 
@@ -19,6 +17,14 @@ constexpr std::int64_t most_parts = 64;
 int parts_for(const PackedWeight& weight) {
   if (weight.device->facts.target.has("on_cpu")) return 1;
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::min(weight.packing.k_tiles, most_parts)));
+}
+
+Request fma_prepare_request(DType x, int limit) {
+  return {"matmul.portable.fma", "prepare", {{"x.dtype", x}, {"limit", limit}, {"x.aligned", false}}};
+}
+
+Request fma_request(const PackedWeight& weight, int tokens) {
+  return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight));
 }
 
 bool suits_the_kernel(std::span<const ArrayView> matrices, std::int64_t columns) {
@@ -36,10 +42,7 @@ Array prepared_x(const MatmulCall& call) {
   const Stream stream = call.options->stream;
   Array staged = scratch_array(*weight.device, DType::float32, {call.tokens, weight.columns.shape[0]}, stream);
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
-    const auto request = [&] {
-      return Request{"matmul.portable.fma", "prepare", {{"x.dtype", x.dtype}, {"limit", limit}, {"x.aligned", false}}};
-    };
-    weight.executable(variant(PortableStage::prepare, x.dtype, limit), request)
+    weight.kernel(fma_prepare_request, x.dtype, limit)
         .run({x, weight.columns, slice(staged.view, first, x.shape[0])}, stream);
     first += x.shape[0];
   }
@@ -50,9 +53,7 @@ void multiply_portably(const MatmulCall& call, const ArrayView& sums) {
   const PackedWeight& weight = *call.weight;
   const PackedWeight::Expert own = weight.expert(call.expert);
   const int tokens = call.tokens == 1 ? 1 : tokens_together;
-  weight
-      .executable(variant(PortableStage::multiply, tokens),
-                  [&] { return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight)); })
+  weight.kernel(fma_request, tokens)
       .run({prepared_x(call).view, own.words, own.scale_blocks, own.global_scales, weight.values,
             Argument::output(sums)},
            call.options->stream);
@@ -67,13 +68,9 @@ void matmul_portably(const MatmulCall& call) {
   const Array sums = scratch_array(*weight.device, DType::float32, {call.tokens, rows}, call.options->stream);
   multiply_portably(call, sums.view);
   for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    const GpuOperands operands{DType::float32, dtype_of(call.bias), y.dtype};
     const ArrayView parts =
         view_on(*weight.device, slice(sums.view, first, 1).data, DType::float32, {1, y.shape[0], 1, rows});
-    weight
-        .executable(variant(PortableStage::finish, y.dtype, operands.bias.value_or(absent)),
-                    [&] { return add_terms_request(operands); })
-        .run({parts, call.bias, Argument::output(y)}, call.options->stream);
+    add_terms(call, parts, call.bias, y);
     first += y.shape[0];
   }
 }

@@ -9,14 +9,10 @@
 #include "ops/matmul/gpu_plan.hpp"
 #include "runtime/request.hpp"
 #include "weights/cpu_decoding.hpp"
-#include "weights/packing.hpp"
+#include "weights/scheme_constants.hpp"
 
 namespace bitlathe {
 
-// How kernels know a table's type: its dtype's number, or -1.
-std::int32_t table_kind(const Scheme& scheme, Table table);
-
-Request packing_request(std::string name, int bits);
 Request read_request(bool on_gpu);
 
 Request cpu_prepare_request(DType x, DType prepared, std::int64_t step);
@@ -27,6 +23,8 @@ struct CpuForm {
   std::int64_t step = 16;
   int digits = 1;
   std::int64_t tokens = 4;  // that meet a panel at once; more than this takes AMX's tiles
+
+  auto operator<=>(const CpuForm&) const = default;
 };
 
 constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
@@ -47,16 +45,12 @@ struct GpuOperands {
   bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
   bool scaled_x = false;
+
+  auto operator<=>(const GpuOperands&) const = default;
 };
 
-// The method of kernels/quant/decode.py for a format.
-std::string decoder_of(const Format& format, bool finite, DType x);
-
-// Whether some of each value is added after the scaling.
-bool is_shifted(const Scheme& scheme);
-
-// Whether a GPU puts the global scale on each scale. It goes on the result if no offset or overflow stands in the way.
-bool has_early_global_scale(const Scheme& scheme);
+// The constant for a tensor that a kernel may go without.
+lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype);
 
 lang::Constants output_constants(const GpuOperands& operands);
 Request add_terms_request(const GpuOperands& operands);
@@ -70,6 +64,5 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
                             const GpuOperands& operands, std::optional<DType> ids);
 
 Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts);
-Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out);
 
 }  // namespace bitlathe

@@ -14,8 +14,6 @@
 namespace bitlathe {
 namespace {
 
-using Stage = GpuStage;
-
 constexpr int routing_threads = 256;
 constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
 
@@ -35,6 +33,35 @@ ArrayView as_words(ArrayView matrix) {
   return matrix;
 }
 
+Request sorting_request(const PackedWeight& weight, DType ids, std::int64_t top_k, int batch, int tokens, int terms) {
+  return {"moe.cuda_routing",
+          "sort_pairs",
+          {{"ids.dtype", ids},
+           {"form.top_k", top_k},
+           {"form.threads", routing_threads},
+           {"form.own_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
+           {"form.batch", batch},
+           {"form.tokens", tokens},
+           {"form.terms", terms}}};
+}
+
+Request grouped_request(const PackedWeight& weight, const GpuPlan& plan, const GpuOperands& operands,
+                        std::optional<DType> ids) {
+  return gpu_experts_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands, ids);
+}
+
+Request combining_request(const GpuOperands& operands, DType ids, std::optional<DType> weights, std::int64_t top_k,
+                          int terms, int width) {
+  lang::Constants constants{{"parts.dtype", operands.x},
+                            {"ids.dtype", ids},
+                            optional_tensor("weights", weights),
+                            {"top_k", top_k},
+                            {"terms", terms},
+                            {"width", width}};
+  constants.merge(output_constants(operands));
+  return {"moe.cuda_routing", "combine", std::move(constants)};
+}
+
 Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens) {
   const PackedWeight& weight = *call.weight;
   Device& device = *weight.device;
@@ -50,18 +77,7 @@ Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens
   const int batch = call.pairs() > routing_threads ? 8 : 1;
   const std::int64_t blocks =
       std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * device.facts.processors - 1);
-  const auto request = [&] {
-    return Request{"moe.cuda_routing",
-                   "sort_pairs",
-                   {{"ids.dtype", call.ids.dtype},
-                    {"form.top_k", top_k},
-                    {"form.threads", routing_threads},
-                    {"form.own_experts", ceil_div(experts, routing_threads)},
-                    {"form.batch", batch},
-                    {"form.tokens", tokens},
-                    {"form.terms", terms}}};
-  };
-  weight.executable(variant(Stage::sort_pairs, call.ids.dtype, terms, top_k, top_k >> 8, batch, tokens), request)
+  weight.kernel(sorting_request, call.ids.dtype, top_k, batch, tokens, terms)
       .run({call.ids, as_words(x), order, as_words(lined_up.view), expert_blocks, weight.shape[0], blocks}, stream);
   return {lined_up, std::nullopt, order, expert_blocks, lists};
 }
@@ -81,13 +97,7 @@ void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& produ
   const std::optional<ArrayView>& bias = product.bias;
   const ArrayView& x = routes.x.view;
   const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, size_of(y.dtype) == 2 && is_chunked(y), term};
-  const auto request = [&] {
-    return gpu_experts_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands,
-                               dtype_of(routes.ids));
-  };
-  const std::uint64_t number = variant(Stage::multiply_routed, x.dtype, y.dtype, operands.bias.value_or(absent),
-                                       term.value_or(-1), dtype_of(routes.ids).value_or(absent), operands.chunked_y);
-  const Executable& kernel = weight.executable(number, request, plan);
+  const Executable& kernel = weight.kernel(grouped_request, plan, operands, dtype_of(routes.ids));
   const std::array<Argument, 12> arguments{x,
                                            {product.arrays.words, true},
                                            {product.arrays.scale_blocks, true},
@@ -155,21 +165,8 @@ void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPl
 void combine(const ExpertsCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias, int terms) {
   const std::int64_t top_k = call.pairs() / call.y.shape[0];
   const int width = terms == 1 && size_of(parts.dtype) == 2 && is_chunked(call.y) ? 8 : 1;
-  const auto request = [&] {
-    lang::Constants constants = output_constants({parts.dtype, dtype_of(bias), call.y.dtype});
-    constants.merge(lang::Constants{{"parts.dtype", parts.dtype},
-                                    {"ids.dtype", call.ids.dtype},
-                                    {"top_k", top_k},
-                                    {"terms", terms},
-                                    {"width", width}});
-    constants.merge(call.routing_weights ? lang::Constants{{"weights.dtype", call.routing_weights->dtype}}
-                                         : lang::Constants{{"weights", {}}});
-    return Request{"moe.cuda_routing", "combine", std::move(constants)};
-  };
-  const std::uint64_t number =
-      variant(Stage::combine, call.y.dtype, call.ids.dtype, dtype_of(bias).value_or(absent),
-              dtype_of(call.routing_weights).value_or(absent), top_k, top_k >> 8, terms * width);
-  call.weight->executable(number, request)
+  const GpuOperands operands{parts.dtype, dtype_of(bias), call.y.dtype};
+  call.weight->kernel(combining_request, operands, call.ids.dtype, dtype_of(call.routing_weights), top_k, terms, width)
       .run({parts, call.ids, bias, call.routing_weights, call.y}, call.options->stream);
 }
 

@@ -77,6 +77,10 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   return gpu_plans(problem);
 }
 
+GpuPlan best_of_width(const PackedWeight& weight, int width, std::int64_t pairs, DType x, DType y) {
+  return plans_of_width(weight, width, pairs, x, y).at(0);
+}
+
 }  // namespace
 
 std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pairs, DType x, DType y) {
@@ -93,8 +97,7 @@ std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pair
 GpuPlan experts_plan(const PackedWeight& weight, std::int64_t pairs, DType x, DType y, bool must_sort) {
   const std::array ranked = ranked_widths(weight, pairs);
   const int width = ranked[must_sort && ranked[0] == 1 ? 1 : 0];
-  const std::uint64_t number = variant(width, x, y, std::bit_width(pairs - std::uint64_t{1}));
-  return weight.plan(number, [&] { return plans_of_width(weight, width, pairs, x, y).at(0); });
+  return weight.cached(best_of_width, width, static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(pairs)), x, y);
 }
 
 }  // namespace bitlathe

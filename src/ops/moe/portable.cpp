@@ -2,6 +2,7 @@
 #include "base/types/array_view.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/matmul.hpp"
+#include "ops/matmul/requests.hpp"
 #include "ops/moe/experts.hpp"
 #include "runtime/arrays.hpp"
 #include "weights/residency.hpp"
@@ -33,9 +34,8 @@ void experts_portably(const ExpertsCall& call) {
     run_matmul({{views.data(), 1}, {&views[1], 1}, count, &weight, call.bias_of(expert), {}, &options, false, expert});
   });
 
-  lang::Constants constants{{"y.dtype", call.y.dtype}};
-  constants.merge(call.routing_weights ? lang::Constants{{"weights.dtype", call.routing_weights->dtype}}
-                                       : lang::Constants{{"weights", {}}});
+  const lang::Constants constants{{"y.dtype", call.y.dtype},
+                                  optional_tensor("weights", dtype_of(call.routing_weights))};
   const std::int64_t results = call.y.shape[0];
   device.executable({"moe.portable_routing", "combine", constants})
       .run({parts.view, view_on(device, places.view.data, DType::int32, {results, call.pairs() / results}),
