@@ -1,20 +1,9 @@
 from typing import Any
 
-from bitlathe import _core
-from bitlathe._arrays import DeviceArray, as_kind_of, borrow, is_torch, is_traced, result_like, stream_of, threads_of
+from bitlathe._arrays import is_torch, is_traced
+from bitlathe._eager import run_experts
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType
-
-
-def run_experts(x: Any, w: Weight, expert_ids: Any, routing_weights: Any, bias: Any, activations: str | None) -> Any:
-    borrowed, ids = borrow("x", x), borrow("expert_ids", expert_ids)
-    leading = _core.describe_array(ids)[0][: 2 if routing_weights is None else 1]
-    y = result_like(x, w._shape[-2], None, leading)
-    factors = None if routing_weights is None else borrow("routing_weights", routing_weights)
-    added = None if bias is None else borrow("bias", bias)
-    stream = stream_of(x, expert_ids)
-    _core.experts(borrowed, w._handle, ids, borrow("out", y), factors, added, activations, stream, None, threads_of(y))
-    return as_kind_of(x, y) if isinstance(y, DeviceArray) else y
 
 
 def experts(

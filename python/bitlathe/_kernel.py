@@ -101,7 +101,13 @@ class Kernel:
         """Registers the kernel, with these constants, as PyTorch's operator "library::name", and returns that."""
         from bitlathe._kernel_operator import register
 
-        return register(self, name, constants)
+        def launch(values: dict[str, Any], unmarked: Names) -> None:
+            fixed, arguments, read_only = self._bind((), values | constants)
+            self._run(fixed, arguments, None, stream_of(*values.values()), read_only + unmarked)
+
+        self._refresh()
+        parameters = _core.kernel_parameters(self._handle, self._candidates, constant_pairs(constants))
+        return register(name, parameters, {key: default for key, (_, default) in self._parameters.items()}, launch)
 
 
 def _kind_of(annotation: Any) -> str:

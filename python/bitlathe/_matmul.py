@@ -2,47 +2,13 @@ from typing import Any
 
 from bitlathe import _core
 from bitlathe._arrays import (
-    DeviceArray,
-    as_kind_of,
-    borrow,
     dtype_name,
     is_torch,
     is_traced,
-    is_writable,
-    result_like,
-    stream_of,
-    threads_of,
 )
+from bitlathe._eager import run_matmul
 from bitlathe._weight import Weight
-from bitlathe.errors import InvalidType, InvalidValue
-
-
-def run_matmul(
-    x: Any,
-    w: Weight,
-    bias: Any,
-    activations: str | None,
-    batch_invariant: bool,
-    out: Any,
-    out_dtype: Any,
-    x_scales: Any,
-) -> Any:
-    borrowed = borrow("x", x)
-    if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
-        out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
-    y = result_like(x, w._shape[-2], out_dtype) if out is None else out
-    if out is not None and not is_writable(out):
-        raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
-    if getattr(out, "requires_grad", False):
-        raise InvalidValue("out requires a gradient, which bl.matmul cannot give it; detach it")
-    written = borrow("out", y)
-    if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
-        raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
-    added = None if bias is None else borrow("bias", bias)
-    scales = None if x_scales is None else borrow("x_scales", x_scales)
-    stream, threads = stream_of(x, y), threads_of(y)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, threads)
-    return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
+from bitlathe.errors import InvalidType
 
 
 def matmul(

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from bitlathe import _core
 from bitlathe._arrays import borrow, dtype_name, stream_of
-from bitlathe._experts import run_experts
-from bitlathe._matmul import run_matmul
+from bitlathe._eager import run_experts, run_matmul
 from bitlathe._weight import Weight, numbered
 from bitlathe.errors import InvalidType, InvalidValue
 from torch import Tensor

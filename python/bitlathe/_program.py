@@ -10,7 +10,6 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import bitlathe
 import numpy as np
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.lang import _spell, _Symbol
@@ -221,7 +220,7 @@ class _Program:
             text = f"from math import {value.__name__} as {name}"
         elif getattr(value, "__module__", None) == "typing":
             text = f"from typing import {name}"
-        elif value is bitlathe.kernel:
+        elif isinstance(value, FunctionType) and (value.__module__, value.__name__) == ("bitlathe._kernel", "kernel"):
             text = f"{name} = _bitlathe.kernel"
         elif isinstance(value, FunctionType | type):
             self.add(value, variables_of(value, {}))

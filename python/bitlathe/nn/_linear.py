@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from bitlathe import _core
 from bitlathe._arrays import check_may_copy, is_traced
-from bitlathe._matmul import run_matmul
+from bitlathe._eager import run_matmul
 from bitlathe._operators import traced_matmul
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
