@@ -11,6 +11,7 @@ from bitlathe.kernels.matmul.cuda.epilogue import Epilogue
 from bitlathe.kernels.matmul.cuda.tma import count_blocks, grid_of, run_block, steps_of
 from bitlathe.kernels.moe.cuda_routing import expert_of
 from bitlathe.kernels.quant.decode import decoder_for
+from bitlathe.kernels.quant.weight import Packed
 
 
 class ExpertBlock:
@@ -76,10 +77,7 @@ class RoutedTileScheduler:
 @bl.kernel
 def experts_tma(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     ids: T.Tensor[T.any, 2],
     order: T.Dense[T.int32, 1],
     expert_blocks: T.Dense[T.int32, 2],
@@ -90,21 +88,18 @@ def experts_tma(
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, packed, ids, order, expert_blocks, y, plan)
+    routes = Routes(x, w.words, ids, order, expert_blocks, y, plan)
     assert routes.most_jobs < 2**28 and (plan.split == 1 or ids is not None)
     blocks = count_blocks(routes.most_jobs, processors, plan)
     with grid_of(blocks, plan) as block:
-        scheduler = RoutedTileScheduler(routes, len(x), steps_of(packed, scheme, plan), blocks, block, plan)
-        run_block(scheduler, x, packed, scale_blocks, global_scales, values, None, bias, y, boost, scheme, plan)
+        scheduler = RoutedTileScheduler(routes, len(x), steps_of(w.words, scheme, plan), blocks, block, plan)
+        run_block(scheduler, x, w, None, bias, y, boost, scheme, plan)
 
 
 @bl.kernel
 def experts_cp_async(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     ids: T.Tensor[T.any, 2],
     order: T.Dense[T.int32, 1],
     expert_blocks: T.Dense[T.int32, 2],
@@ -113,16 +108,14 @@ def experts_cp_async(
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, packed, ids, order, expert_blocks, y, plan)
+    routes = Routes(x, w.words, ids, order, expert_blocks, y, plan)
     with T.grid(routes.most_jobs, threads=32 * plan.warps_n, resident=1) as block:
         dependent_launch_wait()
         if T.uint32(block) < routes.count_jobs():
             block_tile, expert_block = routes.job(T.uint32(block), True)
             first_tile = block_tile + T.thread_index() // 32 * plan.row_tiles
-            weights = Weights(
-                packed, scale_blocks, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile
-            )
+            weights = Weights(w, decoder_for(scheme, x.dtype, w.values), plan, first_tile)
             activations = Activations(x, plan, expert_block.first, 0)
             accumulator = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
-            epilogue = Epilogue(y, bias, None, global_scales if scheme.late_global else None, expert_block)
+            epilogue = Epilogue(y, bias, None, w.global_scales if scheme.late_global else None, expert_block)
             epilogue.store(accumulator, first_tile, expert_block.first)

@@ -5,6 +5,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
 from bitlathe.kernels.quant.scales import read_entry
+from bitlathe.kernels.quant.weight import Packed
 
 UNITS_TOGETHER = 4
 
@@ -30,25 +31,22 @@ def value_of(level, values, scale_blocks, row, column, factor, scheme):
 
 @bl.kernel
 def dequantize(
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     columns: T.Dense[T.int32, 1],
     out: T.Dense[T.any, 3],
     scheme: T.const,
 ):
     tile = Tile(scheme.bits)
     k_tiles, expert_tiles = len(columns) // tile.columns, T.cdiv(out.shape[1], tile.rows)
-    with T.grid(len(packed) * k_tiles, threads=tile.lanes * UNITS_TOGETHER) as block:
+    with T.grid(len(w.words) * k_tiles, threads=tile.lanes * UNITS_TOGETHER) as block:
         row_tile, k_tile = block // k_tiles, T.int32(block % k_tiles)
         own, first_row = out[row_tile // expert_tiles], row_tile % expert_tiles * tile.rows
         lane = T.thread_index() % tile.lanes
         for unit in range(T.thread_index() // tile.lanes, tile.units, UNITS_TOGETHER):
-            for byte, level in enumerate(tile.read_unit(packed[row_tile], k_tile, lane, unit)):
+            for byte, level in enumerate(tile.read_unit(w.words[row_tile], k_tile, lane, unit)):
                 row, column = tile.layout(byte, unit, lane)
                 place = k_tile * tile.columns + column
                 if first_row + row < len(own) and columns[place] >= 0:
-                    factor = global_scales[row_tile * tile.rows + row] if scheme.has_global else 1.0
-                    value = value_of(level, values, scale_blocks[row_tile], row, place, factor, scheme)
+                    factor = w.global_scales[row_tile * tile.rows + row] if scheme.has_global else 1.0
+                    value = value_of(level, w.values, w.scale_blocks[row_tile], row, place, factor, scheme)
                     own[first_row + row, columns[place]] = value

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from bitlathe.lang import _Symbol
 
 Names = tuple[str, ...]
 Pairs = tuple[tuple[str, object], ...]
+Kind = str | dict[str, Any]  # "tensor", "number" or "constant"; for a struct, the kind of each field
 
 
 class Kernel:
@@ -52,7 +53,7 @@ class Kernel:
         return inspect.signature(self._function, globals=names, eval_str=True)
 
     @functools.cached_property
-    def _parameters(self) -> dict[str, tuple[str, Any]]:
+    def _parameters(self) -> dict[str, tuple[Kind, Any]]:
         """Each one's kind and default."""
         return {name: (_kind_of(one.annotation), one.default) for name, one in self._signature.parameters.items()}
 
@@ -60,8 +61,8 @@ class Kernel:
         """The constants that candidates set, but for those among the first `count` parameters."""
         return {name for pairs in self._candidates for name, _ in pairs} & set(list(self._parameters)[count:])
 
-    def _bind(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Pairs, Pairs, Names]:
-        """The constants and the arguments as the core takes them, and the names of the read-only arrays."""
+    def _bind(self, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Pairs, Pairs, int, Names]:
+        """The constants and the arguments as the core takes them, the stream, and the names of the read-only arrays."""
         if (form := (len(values), *named)) not in self._valid_forms:
             try:
                 self._signature.bind(*values, **(dict.fromkeys(self._tuned_after(len(values))) | named))
@@ -69,31 +70,31 @@ class Kernel:
                 raise InvalidType(f"{self._function.__name__}: {error}") from None
             self._valid_forms.add(form)
         given = dict(zip(self._parameters, values, strict=False), **named)
-        constants, arguments, read_only = [], [], []
+        constants, launched = [], []
         for name, (kind, default) in self._parameters.items():
             value = given.get(name, default)
-            if kind == "tensor":
-                arguments.append((name, None if value is None else borrow(name, value)))
-                if not is_writable(value):
-                    read_only.append(name)
-            elif kind == "number":
-                arguments.append((name, _number(name, value)))
+            if isinstance(kind, dict):
+                launched += [(f"{name}.{field}", kind[field], _field(name, value, field)) for field in kind]
+            elif kind != "constant":
+                launched.append((name, kind, value))
             elif name in given:
                 constants.append((name, _constant(name, value)))
+        arguments = [(name, _argument(name, kind, value)) for name, kind, value in launched]
+        read_only = [name for name, kind, value in launched if kind == "tensor" and not is_writable(value)]
         self._refresh()
-        return tuple(constants), tuple(arguments), tuple(read_only)
+        return tuple(constants), tuple(arguments), stream_of(*[value for _, _, value in launched]), tuple(read_only)
 
     def __call__(self, /, *values: Any, device: str | None = None, **named: Any) -> None:
         """`device` is needed only to run host arrays somewhere else than on "cpu", such as on "sim:sm_90"."""
-        constants, arguments, read_only = self._bind(values, named)
-        self._run(constants, arguments, device_name(device), stream_of(*values, *named.values()), read_only)
+        constants, arguments, stream, read_only = self._bind(values, named)
+        self._run(constants, arguments, device_name(device), stream, read_only)
 
     def _run(self, constants: Pairs, arguments: Pairs, device: str | None, stream: int, read_only: Names) -> None:
         _core.run_kernel(self._handle, constants, arguments, device, stream, read_only)
 
     def compile(self, /, *values: Any, target: str | None = None, **named: Any) -> Compiled:
         """What a call would run. A `target` such as "cuda:sm_90" needs no such device, and takes host arrays."""
-        constants, arguments, _ = self._bind(values, named)
+        constants, arguments, *_ = self._bind(values, named)
         found = _core.compile_kernel(self._handle, constants, arguments, target)
         return Compiled(*found[:-1], {name: InferredLayout(words, tile) for name, words, tile in found[-1]})
 
@@ -102,19 +103,37 @@ class Kernel:
         from bitlathe._kernel_operator import register
 
         def launch(values: dict[str, Any], unmarked: Names) -> None:
-            fixed, arguments, read_only = self._bind((), values | constants)
-            self._run(fixed, arguments, None, stream_of(*values.values()), read_only + unmarked)
+            fixed, arguments, stream, read_only = self._bind((), values | constants)
+            self._run(fixed, arguments, None, stream, read_only + unmarked)
 
+        if structs := [key for key, (kind, _) in self._parameters.items() if isinstance(kind, dict)]:
+            raise InvalidType(f"PyTorch's operators take no struct, but {structs[0]} is one")
         self._refresh()
         parameters = _core.kernel_parameters(self._handle, self._candidates, constant_pairs(constants))
         return register(name, parameters, {key: default for key, (_, default) in self._parameters.items()}, launch)
 
 
-def _kind_of(annotation: Any) -> str:
-    spelling = repr(annotation)
+def _kind_of(annotation: Any) -> Kind:
+    if isinstance(annotation, type) and (fields := inspect.get_annotations(annotation, eval_str=True)):
+        return {name: _kind_spelled(repr(field)) for name, field in fields.items()}
+    return _kind_spelled(repr(annotation))
+
+
+def _kind_spelled(spelling: str) -> str:
     if spelling.endswith(".const"):
         return "constant"
     return "tensor" if ".Tensor[" in spelling or ".Dense[" in spelling else "number"
+
+
+def _field(name: str, struct: Any, field: str) -> Any:
+    try:
+        return struct[field] if isinstance(struct, Mapping) else getattr(struct, field)
+    except (KeyError, AttributeError):
+        raise InvalidType(f"{name} must have the field {field!r}, but this {type(struct).__name__} has none") from None
+
+
+def _argument(name: str, kind: Kind, value: Any) -> object:
+    return _number(name, value) if kind != "tensor" else None if value is None else borrow(name, value)
 
 
 def constant_pairs(constants: dict[str, Any]) -> Pairs:

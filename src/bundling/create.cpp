@@ -50,7 +50,9 @@ class Builder {
     for (const auto& [name, value] : order_->constants) {
       const std::string first = name.substr(0, name.find('.'));
       if (std::ranges::count(signature.constants, first) +
-              std::ranges::count(signature.parameters, first, &lang::Signature::Parameter::name) ==
+              std::ranges::count(
+                  signature.parameters, first,
+                  [](const auto& parameter) { return parameter.name.substr(0, parameter.name.find('.')); }) ==
           0)
         continue;
       own[name] = value;

@@ -88,9 +88,12 @@ def _tree(node):
             return _node("clause", "", target, items, *(conditions or [None]))
         case ast.Expr(value):
             return _tree(value)
-        case ast.Pass() | ast.AnnAssign(value=None):
+        case ast.Pass():
             return ["block", ""]
-        case ast.Assign([target], value) | ast.AnnAssign(target, _, value):
+        case ast.AnnAssign(target, annotation, value):
+            field = [_node("field", target.id, annotation)] if isinstance(target, ast.Name) else []
+            return ["block", "", *field, *([_node("assign", "", target, value)] if value else [])]
+        case ast.Assign([target], value):
             return _node("assign", "", target, value)
         case ast.AugAssign(target, operator, value):
             return _node("update", operator, target, value)

@@ -29,7 +29,8 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     initial_accumulator,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import INTEGER, SHORT, WIDTHS, Cursor, Rows, Tables, Weight
+from bitlathe.kernels.matmul.cpu.weights import INTEGER, SHORT, WIDTHS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.quant.weight import Packed
 
 
 class Lookahead:
@@ -176,13 +177,8 @@ def float_vectors(dtype):
 def gemm(
     x: T.Dense[T.any, 2],
     x_scales: T.Dense[T.float32, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    kinds: T.Dense[T.int32, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
-    byte_table: T.Dense[T.uint8, 1],
-    numbers: T.Dense[T.float64, 1],
+    w: Packed,
+    decoding: Decoding,
     bias: T.Dense[T.float32, 1],
     y: T.Dense[T.float32, 2],
     processors: T.int64,
@@ -194,7 +190,7 @@ def gemm(
     in_bytes = x.dtype == T.int8
     blocks = Blocks(y, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
     with blocks.grid() as (token_block, row_block):
-        weight = Weight(packed, scale_blocks, kinds, global_scales, values, byte_table, numbers)
+        weight = Weight(w, decoding)
         panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
         multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
         blocks.run((token_block, row_block), panel, multiplier, x, x_scales, bias, len(sources))

@@ -20,7 +20,8 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     store,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import SHORT, Cursor, Rows, Weight
+from bitlathe.kernels.matmul.cpu.weights import SHORT, Cursor, Decoding, Rows, Weight
+from bitlathe.kernels.quant.weight import Packed
 
 MAX_STREAMS = 2 if LANES == 8 else 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
@@ -94,22 +95,17 @@ def add_tiles(accumulator, rows, cursor, x, x_scales, tiles, ahead, form):
 def gemv(
     x: T.Dense[T.any, 2],
     x_scales: T.Dense[T.float32, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    kinds: T.Dense[T.int32, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
-    byte_table: T.Dense[T.uint8, 1],
-    numbers: T.Dense[T.float64, 1],
+    w: Packed,
+    decoding: Decoding,
     bias: T.Dense[T.float32, 1],
     y: T.Dense[T.float32, 2],
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles = packed.shape[0], packed.shape[1] // (16 * form.bits)
+    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * form.bits)
     streams, turn = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS), 8 if form.bits <= 2 else 4  # tiles
     with T.grid(y.shape[0], T.cdiv(row_tiles, streams)) as (token, row_block):
-        weight = Weight(packed, scale_blocks, kinds, global_scales, values, byte_table, numbers)
+        weight = Weight(w, decoding)
         first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
         first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // HEIGHT)
         accumulator = T.local((MAX_STREAMS * 16 // HEIGHT, 2, VECTORS), FLOATS)
@@ -118,11 +114,11 @@ def gemv(
                 accumulator[strip, i % 2, i // 2] = 0
         for word in range(0, PREFETCH_WORDS, 16):
             for row_tile in range(first_tile, end_tile):
-                prefetch(packed[row_tile, word])
+                prefetch(w.words[row_tile, word])
         ahead = scale_blocks_ahead(weight, form)
         for byte in range(0, ahead, 64):
             for row_tile in range(first_tile, end_tile):
-                prefetch(scale_blocks[row_tile, byte])
+                prefetch(w.scale_blocks[row_tile, byte])
 
         for k in range(T.int64(0), k_tiles, turn):
             cursor, tiles = Cursor(weight, 32 * k, form.step), range(k, min(k + turn, k_tiles))

@@ -15,16 +15,31 @@ def either(a, b):
     return a | b
 
 
+class Decoding:
+    """What a GPU's kernel has as constants. A CPU's are built ahead of time, for every scheme."""
+
+    tables: T.Dense[T.int32, 2]  # each one's dtype, or -1, and its start in a scale block
+    byte_table: T.Dense[T.uint8, 1]
+    scale_block_size: T.int32
+    span: T.int32
+    exponent_bits: T.int32
+    is_shifted: T.int32
+    bias: T.float32
+    unit: T.float32
+    centre: T.float32
+
+
 class Weight:
     """value = (decoded - bias - zero / unit) * unit * scale + offset. Integer sums come with `centre` taken off."""
 
-    def __init__(self, packed, scale_blocks, tables, global_scales, values, byte_table, numbers):
-        self.packed, self.scale_blocks, self.global_scales = packed, scale_blocks, global_scales
-        self.values, self.byte_table = values, byte_table
-        self.tables = [(tables[i, 0], tables[i, 1]) for i in range(3)]
-        self.has_offsets = tables[2, 0] >= 0
-        self.scale_block_size, self.span, self.exponent_bits, self.is_shifted = [T.int32(numbers[i]) for i in range(4)]
-        self.bias, self.unit, self.centre = [T.float32(numbers[i]) for i in range(4, 7)]
+    def __init__(self, w, decoding):
+        self.packed, self.scale_blocks, self.global_scales = w.words, w.scale_blocks, w.global_scales
+        self.values, self.byte_table = w.values, decoding.byte_table
+        self.tables = [(decoding.tables[i, 0], decoding.tables[i, 1]) for i in range(3)]
+        self.has_offsets, self.is_shifted = decoding.tables[2, 0] >= 0, decoding.is_shifted
+        self.scale_block_size, self.span = decoding.scale_block_size, decoding.span
+        self.exponent_bits, self.bias = decoding.exponent_bits, decoding.bias
+        self.unit, self.centre = decoding.unit, decoding.centre
 
     def vector(self, number):
         """Its row tile and first lane. Past the last tile, that one is read again."""

@@ -17,6 +17,7 @@ from bitlathe.kernels.matmul.cuda.epilogue import ClusterSplitK, DenseRows, Epil
 from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.scales import ScaleBlocks, early_global_scales
+from bitlathe.kernels.quant.weight import Packed
 
 
 def copy_run(target, source, start, count):
@@ -31,12 +32,12 @@ def copy_run(target, source, start, count):
 class Weights:
     """One warp's ring of weight tiles and their scale blocks."""
 
-    def __init__(self, packed, scale_blocks, global_scales, decoder, plan, first_tile):
-        self.packed, self.tables, self.decoder, self.tile = packed, scale_blocks, decoder, decoder.tile
-        self.scale_blocks, self.k_tiles = ScaleBlocks(decoder.scheme), T.int32(packed.shape[1]) // self.tile.words
+    def __init__(self, w, decoder, plan, first_tile):
+        self.packed, self.tables, self.decoder, self.tile = w.words, w.scale_blocks, decoder, decoder.tile
+        self.scale_blocks, self.k_tiles = ScaleBlocks(decoder.scheme), T.int32(w.words.shape[1]) // self.tile.words
         # Past the last row tile, a warp repeats that one and stores nothing.
-        self.row_tiles = [min(first_tile + i, T.int32(packed.shape[0]) - 1) for i in range(plan.row_tiles)]
-        self.global_scales = early_global_scales(decoder.scheme, global_scales, first_tile, plan.row_tiles)
+        self.row_tiles = [min(first_tile + i, T.int32(w.words.shape[0]) - 1) for i in range(plan.row_tiles)]
+        self.global_scales = early_global_scales(decoder.scheme, w.global_scales, first_tile, plan.row_tiles)
         self.table_size = self.scale_blocks.parts * self.scale_blocks.size
         shape = (plan.warps_n * plan.warps_k, plan.stages, plan.row_tiles)
         self.word_ring = T.shared(shape + (self.tile.words,), T.uint32)[T.thread_index() // 32]
@@ -111,10 +112,7 @@ def accumulate(weights, activations, y, plan, first, end, steps):
 @bl.kernel
 def gemv_cp_async(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
@@ -124,16 +122,14 @@ def gemv_cp_async(
     """For at most `plan.tokens` tokens. K is split over warps and over a cluster, so that every SM is reading."""
     assert x.shape[0] <= plan.tokens
     warps, block_tiles = plan.warps_n * plan.warps_k, plan.warps_n * plan.row_tiles
-    with T.grid(T.cdiv(packed.shape[0], block_tiles) * plan.split, threads=32 * warps, cluster=plan.split) as block:
+    with T.grid(T.cdiv(w.words.shape[0], block_tiles) * plan.split, threads=32 * warps, cluster=plan.split) as block:
         if plan.split > 1:
             T.cluster_arrive()  # a block's shared memory can be written once it has started
         warp, rank, first_tile = T.thread_index() // 32, block % plan.split, block // plan.split * block_tiles
         warp_n, warp_k = warp % plan.warps_n, warp // plan.warps_n
         weights = Weights(
-            packed,
-            scale_blocks,
-            global_scales,
-            decoder_for(scheme, x.dtype, values),
+            w,
+            decoder_for(scheme, x.dtype, w.values),
             plan,
             first_tile + warp_n * plan.row_tiles,
         )
@@ -148,7 +144,7 @@ def gemv_cp_async(
         split_k.send(inbox, accumulator, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
         T.cluster_arrive()
         T.cluster_wait()
-        epilogue = Epilogue(y, bias, x_scales, global_scales if scheme.late_global else None, DenseRows())
+        epilogue = Epilogue(y, bias, x_scales, w.global_scales if scheme.late_global else None, DenseRows())
         split_k.finish(inbox, epilogue, first_tile, 0, rank, warp)
 
 
@@ -171,10 +167,7 @@ class SplitKRows:
 @bl.kernel
 def gemm_cp_async(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
@@ -187,14 +180,16 @@ def gemm_cp_async(
     """
     assert plan.warps_k == 1 and plan.tokens >= 8 and len(y) == plan.split * len(x)
     token_blocks, block_tiles = T.cdiv(len(x), plan.tokens), plan.warps_n * plan.row_tiles
-    blocks = T.cdiv(len(packed), block_tiles) * token_blocks * plan.split
+    blocks = T.cdiv(len(w.words), block_tiles) * token_blocks * plan.split
     with T.grid(blocks, threads=32 * plan.warps_n, resident=1) as block:
         part, job, across = block % plan.split, T.uint32(block // plan.split), T.uint32(token_blocks)
         first_token = T.int32(job % across) * plan.tokens
         first_tile = T.int32(job // across) * block_tiles + T.thread_index() // 32 * plan.row_tiles
-        weights = Weights(packed, scale_blocks, global_scales, decoder_for(scheme, x.dtype, values), plan, first_tile)
+        weights = Weights(w, decoder_for(scheme, x.dtype, w.values), plan, first_tile)
         activations = Activations(x, plan, first_token, 0)
         begin, end = [weights.k_tiles * own // plan.split for own in (part, part + 1)]
         accumulator = accumulate(weights, activations, y, plan, begin, end, end - begin)
-        epilogue = Epilogue(y, bias, x_scales, global_scales if scheme.late_global else None, SplitKRows(part, len(x)))
+        epilogue = Epilogue(
+            y, bias, x_scales, w.global_scales if scheme.late_global else None, SplitKRows(part, len(x))
+        )
         epilogue.store(accumulator, first_tile, first_token)

@@ -17,6 +17,7 @@ from bitlathe.kernels.matmul.cuda.tma_split_k import RingSplitK
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scales import early_global_scales
+from bitlathe.kernels.quant.weight import Packed
 
 SHORT_JOB = 300_000  # bytes of weights
 
@@ -76,13 +77,13 @@ def steps_of(packed, scheme, plan):
     return T.cdiv(packed.shape[1], Tile(scheme.bits).words * plan.warps_k * plan.warp_k_tiles)
 
 
-def run_block(scheduler, x, packed, scale_blocks, global_scales, values, x_scales, bias, y, boost, scheme, plan):
+def run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan):
     warps, moves_registers = plan.warps_n * plan.warps_k, uses_setmaxnreg(plan)
     keeps_few = x.dtype.size == 1 and plan.tokens > 64 and plan.warp_k_tiles == 2
     warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
-    decoder = decoder_for(scheme, x.dtype, values, has_room=plan.kernel == "gemv_tma")
+    decoder = decoder_for(scheme, x.dtype, w.values, has_room=plan.kernel == "gemv_tma")
     split_k = RingSplitK(plan) if plan.split * plan.warps_k > 1 else None
-    ring = Ring(x, packed, scale_blocks, decoder, split_k.size if plan.split > 1 else 0, plan)
+    ring = Ring(x, w.words, w.scale_blocks, decoder, split_k.size if plan.split > 1 else 0, plan)
     launch_step = late_launch(ring, scheduler, plan)
     if launch_step < 0:
         launch_dependents()
@@ -113,18 +114,15 @@ def run_block(scheduler, x, packed, scale_blocks, global_scales, values, x_scale
             setmaxnreg(True, warps, keeps_few)
         dependent_launch_wait()
         stage = T.shared((warps, 2 if split_k is None else 1, 32), T.uint32[4])[warp] if plan.chunked else None
-        epilogue = Epilogue(y, bias, x_scales, global_scales if scheme.late_global else None, None, stage)
-        consume(ring, scheduler, split_k, launch_step, warp, global_scales, boost, epilogue, plan)
+        epilogue = Epilogue(y, bias, x_scales, w.global_scales if scheme.late_global else None, None, stage)
+        consume(ring, scheduler, split_k, launch_step, warp, w.global_scales, boost, epilogue, plan)
     dependent_launch_wait()  # only a wait that every thread passes lets a kernel start early
 
 
 @bl.kernel
 def matmul_tma(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
@@ -134,11 +132,11 @@ def matmul_tma(
     plan: T.const,
 ):
     """`boost` is a power of two that brings scaled weights into the range of x's type."""
-    row_blocks, token_blocks = T.cdiv(packed.shape[0], plan.warps_n * plan.row_tiles), T.cdiv(x.shape[0], plan.tokens)
+    row_blocks, token_blocks = T.cdiv(w.words.shape[0], plan.warps_n * plan.row_tiles), T.cdiv(x.shape[0], plan.tokens)
     assert row_blocks * token_blocks < 2**28 and (token_blocks == 1 or plan.kernel != "gemv_tma")
     blocks = count_blocks(row_blocks * token_blocks, processors, plan)
     with grid_of(blocks, plan) as block:
         scheduler = TileScheduler(
-            x.shape[0], row_blocks, token_blocks, steps_of(packed, scheme, plan), blocks, block, plan
+            x.shape[0], row_blocks, token_blocks, steps_of(w.words, scheme, plan), blocks, block, plan
         )
-        run_block(scheduler, x, packed, scale_blocks, global_scales, values, x_scales, bias, y, boost, scheme, plan)
+        run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan)

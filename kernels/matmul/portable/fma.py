@@ -13,6 +13,7 @@ from bitlathe.kernels.quant.dequantize import decoded
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES
 from bitlathe.kernels.quant.scales import read_entry
+from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.primitives import rolled
 
 LANES = min(T.target.vector_size // 4, 16)
@@ -106,10 +107,7 @@ class Rows:
 @bl.kernel
 def multiply(
     x: T.Dense[T.float32, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     y: T.Dense[T.float32, 2],
     scheme: T.const,
     tokens: T.const,
@@ -122,13 +120,13 @@ def multiply(
         T.int32(T.cdiv(len(x), tokens)),
         min(scheme.span, tile.columns) // 4,
     )
-    with T.grid(len(packed) * token_blocks, threads=across * parts) as block:
+    with T.grid(len(w.words) * token_blocks, threads=across * parts) as block:
         row_tile, first_token = block // token_blocks, block % token_blocks * tokens
         part, first = T.thread_index() // across, T.thread_index() % across * LANES
-        rows = Rows(packed[row_tile], scale_blocks[row_tile], values, first, scheme)
+        rows = Rows(w.words[row_tile], w.scale_blocks[row_tile], w.values, first, scheme)
         xs = [x[min(first_token + i, len(x) - 1)] for i in range(tokens)]
         first_row = row_tile * tile.rows + first
-        factor = T.load(global_scales[first_row], Floats) if scheme.has_global else 1
+        factor = T.load(w.global_scales[first_row], Floats) if scheme.has_global else 1
         accumulator = zeros(tokens, Floats)
         for k_tile in rolled(part, T.int32(x.shape[1]) // tile.columns, parts):
             for unit in T.unroll(0, tile.units, group):

@@ -10,18 +10,19 @@ from bitlathe.kernels.instructions.units import STEP, UNIT, own_place, read_oper
 from bitlathe.kernels.matmul.portable.split_k import reduce_split_k, zeros
 from bitlathe.kernels.quant.decode import Decoder
 from bitlathe.kernels.quant.scales import Row
+from bitlathe.kernels.quant.weight import Packed
 
 
 class Strip:
     """The unit's rows from `first` on, as one lane sees them. Past the weight's end it repeats the last."""
 
-    def __init__(self, decoder, packed, scale_blocks, global_scales, first):
+    def __init__(self, decoder, w, first):
         self.decoder, self.row, lanes = decoder, first + own_place(UNIT.rows, 0)[0], UNIT.rows.inputs[1]
-        tile, self.in_tile = min(first // 16, len(packed) - 1), T.int32(self.row % 16)
-        self.words, self.scale_blocks = packed[tile], scale_blocks[tile]
+        tile, self.in_tile = min(first // 16, len(w.words) - 1), T.int32(self.row % 16)
+        self.words, self.scale_blocks = w.words[tile], w.scale_blocks[tile]
         self.lane = T.int32(first % 16) + T.lane() % lanes
         has_global = decoder.scheme.early_global or decoder.scheme.late_global
-        self.factor = global_scales[16 * tile + self.in_tile] if has_global else None
+        self.factor = w.global_scales[16 * tile + self.in_tile] if has_global else None
 
     def load(self, k_tile):
         tile = self.decoder.tile
@@ -95,10 +96,7 @@ def store(strip, first_token, accumulator, x_scales, bias, y):
 @bl.kernel
 def multiply(
     x: T.Dense[T.any, 2],
-    packed: T.Dense[T.uint32, 2],
-    scale_blocks: T.Dense[T.uint8, 2],
-    global_scales: T.Dense[T.float32, 1],
-    values: T.Dense[T.float32, 1],
+    w: Packed,
     x_scales: T.Dense[T.float32, 1],
     bias: T.Tensor[T.any, 1],
     y: T.Tensor[T.any, 2],
@@ -111,11 +109,11 @@ def multiply(
     with T.grid(blocks, threads=plan.warps_k * plan.warps_n * lanes) as block:
         warp, first_token = T.thread_index() // lanes, block % token_blocks * plan.tokens
         part, first_row = warp // plan.warps_n, (block // token_blocks * plan.warps_n + warp % plan.warps_n) * rows
-        decoder = Decoder(scheme, x.dtype, values, has_room=False)
-        strips = [Strip(decoder, packed, scale_blocks, global_scales, first_row + i) for i in range(0, rows, UNIT.m)]
+        decoder = Decoder(scheme, x.dtype, w.values, has_room=False)
+        strips = [Strip(decoder, w, first_row + i) for i in range(0, rows, UNIT.m)]
         vector = (T.int32 if y.dtype == T.int32 else T.float32)[UNIT.held]
         accumulator = zeros(plan.tokens // UNIT.n * plan.row_tiles, vector)
-        for k_tile in range(part, T.int32(packed.shape[1] // decoder.tile.words), plan.warps_k):
+        for k_tile in range(part, T.int32(w.words.shape[1] // decoder.tile.words), plan.warps_k):
             add_tile(strips, x, first_token, k_tile, accumulator)
         reduce_split_k(accumulator, vector, plan.warps_k)
         if part == 0:

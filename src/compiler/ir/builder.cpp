@@ -26,6 +26,7 @@ Value Builder::fresh(Type type, std::string name) {
   if (kernel_->values.size() >= max_values) {
     throw compile_error(where, text("the kernel has more than {} values; unroll less", max_values));
   }
+  std::ranges::replace(name, '.', '_');  // of a struct's field, so that it is an identifier
   kernel_->values.push_back({type, std::move(name)});
   return {static_cast<int>(kernel_->values.size()) - 1};
 }

@@ -37,6 +37,12 @@ class Arguments {
   std::size_t taken_ = 0;
 };
 
+// What a kernel takes at launch: a parameter, or a field of one, named as in "w.scales".
+struct Declaration {
+  std::string name;
+  Object annotation;  // a scalar's type, or a tensor's Annotation
+};
+
 class Elaborator {
  public:
   Elaborator(ir::Kernel& built, const Target& compiled_for) : target(&compiled_for), kernel(built) {}
@@ -132,6 +138,8 @@ class Elaborator {
 
   // kernels.cpp
   std::vector<std::string> find_kernels(const Program& program, Scope& scope);
+  // None for a T.const, and one for each field of a struct.
+  std::vector<Declaration> declarations_of(const Function& function, std::size_t position);
   const Function& find_kernel(const Program& program, std::string_view name);
   void compile(const Function& function, const Constants& constants);
   [[nodiscard]] bool in_grid() const { return stage_ == Stage::in_grid; }
@@ -176,6 +184,7 @@ class Elaborator {
   void grid(const Node& node);
   void assertion(const Node& node);
   Object argument_for(const Function& function, std::size_t position, Constants& unused);
+  Object launch_argument(const Declaration& declared, Constants& unused);
 
   std::deque<Scope> scopes_;
   std::deque<Node> trees_;

@@ -1,5 +1,6 @@
 // A kernel's frame: its parameters, the checks made at launch, and the grid.
 #include <algorithm>
+#include <utility>
 
 #include "base/support/error.hpp"
 #include "base/types/dtype.hpp"
@@ -27,20 +28,18 @@ std::optional<Object> take(Constants& constants, const std::string& name) {
   return entry ? std::optional(object_of(entry.mapped())) : std::nullopt;
 }
 
-enum class Takes : std::uint8_t { constant, scalar, tensor };
+bool marks_constant(const Object& annotation) {
+  return annotation.is<Annotation>() && annotation.get<Annotation>()->kind == Annotation::Kind::constant;
+}
 
-Takes kind_of(const Elaborator& e, const Function& function, std::size_t position) {
-  const Object& given = function.annotations[position];
-  if (given.is<ir::Type>() && given.get<ir::Type>()->lanes == 1) return Takes::scalar;
-  const auto* annotation = given.get<Annotation>();
-  if (annotation != nullptr && annotation->kind == Annotation::Kind::constant) return Takes::constant;
-  if (annotation != nullptr && annotation->rank > 0) return Takes::tensor;
-  const Node& node = function.parameters()[position];
-  throw compile_error(
-      {function.file, node.offset},
-      text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type or a "
-           "T.const, but '{}' is marked {}",
-           node.text, e.describe(given)));
+bool is_scalar_or_tensor(const Object& annotation) {
+  if (const auto* type = annotation.get<ir::Type>()) return type->lanes == 1;
+  return annotation.is<Annotation>() && annotation.get<Annotation>()->rank > 0;
+}
+
+Scope* struct_in(const Object& annotation) {
+  Scope* type = annotation.scope();
+  return type != nullptr && type->kind == Scope::Kind::class_ && !type->fields.empty() ? type : nullptr;
 }
 
 Object constant_argument(Elaborator& e, const Function& function, std::size_t position, Constants& unused) {
@@ -119,17 +118,56 @@ void Elaborator::grid(const Node& node) {
   stage_ = Stage::after_grid;
 }
 
+std::vector<Declaration> Elaborator::declarations_of(const Function& function, std::size_t position) {
+  const Node& parameter = function.parameters()[position];
+  const Object& annotation = function.annotations[position];
+  if (marks_constant(annotation)) return {};
+  if (is_scalar_or_tensor(annotation)) return {{parameter.text, annotation}};
+  Scope* type = struct_in(annotation);
+  if (type == nullptr) {
+    throw compile_error(
+        {function.file, parameter.offset},
+        text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type, a "
+             "T.const or a class with such fields, but '{}' is marked {}",
+             parameter.text, describe(annotation)));
+  }
+  Scope* const outer_scope = std::exchange(scope_, type->parent);
+  const std::shared_ptr<const SourceFile> outer_file = std::exchange(file_, type->file);
+  std::vector<Declaration> fields;
+  for (const Node* field : type->fields) {
+    const Visit visit(*this, *field);
+    const Declaration declared{text("{}.{}", parameter.text, field->text), evaluate((*field)[0])};
+    if (!is_scalar_or_tensor(declared.annotation))
+      throw error("a field is a tensor or a number, but '{}' is marked {}", field->text, describe(declared.annotation));
+    if (std::ranges::count(fields, declared.name, &Declaration::name) > 0)
+      throw error("{} has the field '{}' twice", type->name, field->text);
+    fields.push_back(declared);
+  }
+  scope_ = outer_scope;
+  file_ = outer_file;
+  return fields;
+}
+
+Object Elaborator::launch_argument(const Declaration& declared, Constants& unused) {
+  ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{declared.name});
+  if (const auto* tensor = declared.annotation.get<Annotation>())
+    return tensor_argument(*this, parameter, *tensor, unused);
+  parameter.dtype = declared.annotation.get<ir::Type>()->dtype;
+  parameter.values = {builder.fresh({parameter.dtype}, declared.name)};
+  return {parameter.values[0]};
+}
+
 Object Elaborator::argument_for(const Function& function, std::size_t position, Constants& unused) {
   const Node& node = function.parameters()[position];
   const Visit visit(*this, node);
-  const Takes kind = kind_of(*this, function, position);
-  if (kind == Takes::constant) return constant_argument(*this, function, position, unused);
-  ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{node.text});
-  const Object& annotation = function.annotations[position];
-  if (kind != Takes::scalar) return tensor_argument(*this, parameter, *annotation.get<Annotation>(), unused);
-  parameter.dtype = annotation.get<ir::Type>()->dtype;
-  parameter.values = {builder.fresh({parameter.dtype}, node.text)};
-  return {parameter.values[0]};
+  const std::vector<Declaration> declarations = declarations_of(function, position);
+  if (declarations.empty()) return constant_argument(*this, function, position, unused);
+  Scope* type = struct_in(function.annotations[position]);
+  if (type == nullptr) return launch_argument(declarations[0], unused);
+  Scope& instance = new_scope(Scope::Kind::instance, "a " + type->name, type);
+  for (const Declaration& field : declarations)
+    instance.names[field.name.substr(node.text.size() + 1)] = launch_argument(field, unused);
+  return {&instance};
 }
 
 std::vector<std::string> Elaborator::find_kernels(const Program& program, Scope& scope) {

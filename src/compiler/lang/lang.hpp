@@ -40,7 +40,7 @@ ir::Kernel elaborate(const Program& program, std::string_view name, const Consta
 Constant parse_constant(std::string_view spelling);
 std::string to_string(const Constants& constants);
 
-// The files of kernels/, built into the library. "packing" is imported as `bitlathe.kernels.quant.packing`.
+// The files of kernels/, built into the library. "quant.packing" is imported as `bitlathe.kernels.quant.packing`.
 struct LibraryFile {
   std::string_view module;
   std::string_view text;

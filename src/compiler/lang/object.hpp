@@ -150,6 +150,10 @@ struct Scope {
   Scope* parent = nullptr;  // where else to look; for an instance, its class
   std::map<std::string, Object, std::less<>> names = {};
   int open_at_depth = -1;  // an instance takes attributes while __init__ runs, outside run-time loops and branches
+
+  // A class's annotated names. They are evaluated only if it is a kernel's parameter, as others may be any Python.
+  std::vector<const Node*> fields = {};
+  std::shared_ptr<const SourceFile> file = {};
 };
 
 struct Function {

@@ -12,14 +12,13 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
   const Function& function = elaborator.find_kernel(program, name);
   Signature signature{function.node->text};
   for (std::size_t i = 0; i < function.parameters().size(); ++i) {
-    const std::string& parameter = function.parameters()[i].text;
-    const auto* annotation = function.annotations[i].get<Annotation>();
-    if (annotation == nullptr || (annotation->kind != Annotation::Kind::constant && annotation->rank <= 0)) {
-      signature.parameters.push_back({parameter, Kind::scalar});  // or a mistake, which compiling points out
-    } else if (annotation->kind == Annotation::Kind::constant) {
-      signature.constants.push_back(parameter);
-    } else {
-      signature.parameters.push_back({parameter, annotation->dtype ? Kind::tensor : Kind::any_tensor});
+    const std::vector<Declaration> declarations = elaborator.declarations_of(function, i);
+    if (declarations.empty()) signature.constants.push_back(function.parameters()[i].text);
+    for (const auto& [parameter, annotation] : declarations) {
+      const auto* tensor = annotation.get<Annotation>();
+      signature.parameters.push_back({parameter, tensor == nullptr ? Kind::scalar
+                                                 : tensor->dtype   ? Kind::tensor
+                                                                   : Kind::any_tensor});
     }
   }
   return signature;

@@ -342,16 +342,19 @@ class Parser {
   Node assignment_or_expression() {
     Node left = items(&Parser::expression);
     const Token& token = peek();
-    const bool annotated = accept(":");
-    if (annotated) {
-      check_target(left, false);
-      expression();
-    }
-    if (accept("=")) {
+    const auto assignment = [&] {
       check_target(left);
       return make(Kind::assign, token.offset, "", {std::move(left), items(&Parser::expression)});
+    };
+    if (accept(":")) {
+      check_target(left, false);
+      Node statements{Kind::block, token.offset};
+      Node annotation = expression();
+      if (left.kind == Kind::name) add(statements, make(Kind::field, left.offset, left.text, {std::move(annotation)}));
+      if (accept("=")) add(statements, assignment());
+      return statements;
     }
-    if (annotated) return {Kind::block, token.offset};
+    if (accept("=")) return assignment();
     if (token.kind != Token::Kind::symbol || token.text.size() < 2 || token.text.back() != '=') return left;
     check_target(left, false);
     ++at_;

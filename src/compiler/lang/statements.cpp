@@ -156,12 +156,16 @@ Elaborator::Flow Elaborator::execute(const Node& node) {
     case Kind::for_loop: return for_loop(node);
     case Kind::while_loop: while_loop(node); break;
     case Kind::assign: assign(node[0], evaluate(node[1])); break;
+    case Kind::field:
+      if (scope_->kind == Scope::Kind::class_) scope_->fields.push_back(&node);
+      break;
     case Kind::update: update(node); break;
     case Kind::with: grid(node); break;
     case Kind::assertion: assertion(node); break;
     case Kind::function: scope_->names[node.text] = define(node); break;
     case Kind::class_:
       scope_ = &new_scope(Scope::Kind::class_, node.text, scope_);
+      scope_->file = file_;
       execute(node[0]);
       scope_->parent->names[node.text] = {scope_};
       scope_ = scope_->parent;

@@ -34,6 +34,7 @@ struct Node {
 
     block,        // statements...
     assign,       // target, value
+    field,        // "name" annotation
     update,       // target "operator" value
     leave,        // "return" value, "break" or "continue"
     branch,       // condition, block, block

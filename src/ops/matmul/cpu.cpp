@@ -73,32 +73,20 @@ void multiply(const MatmulCall& call, const ArrayView& y) {
   if (call.bias) read_row(*call.bias, 0, bias_values);
   const ArrayView bias = view_on(device, bias_values.data(), DType::float32, {std::ssize(bias_values)});
   const ArrayView byte_table = view_on(device, decoding.levels.data(), DType::uint8, {std::ssize(decoding.levels)});
-  std::array<double, 7> number_values{static_cast<double>(weight.packing.scale_block_size),
-                                      static_cast<double>(weight.packing.span),
-                                      static_cast<double>(scheme.format.exponent_bits),
-                                      shifted ? 1.0 : 0.0,
-                                      decoding.bias,
-                                      decoding.unit,
-                                      static_cast<double>(decoding.centre)};
-  const ArrayView numbers = view_on(device, number_values.data(), DType::float64, {std::ssize(number_values)});
   const Executable& kernel = in_panels ? weight.kernel(cpu_gemm_request, form)
                                        : weight.kernel(cpu_gemv_request, form, scheme.format.bits, decoding.decoder);
   const PackedWeight::Expert own = weight.expert(call.expert);
-  const std::array<Argument, 15> arguments{prepared.x.view,
-                                           prepared.x_scales.view,
-                                           own.words,
-                                           own.scale_blocks,
-                                           weight.tables,
-                                           own.global_scales,
-                                           weight.values,
-                                           byte_table,
-                                           numbers,
-                                           bias,
-                                           y,
-                                           std::int64_t{cpu::threads_at_hand()},
-                                           weight.columns,
-                                           std::int64_t{scheme.format.bits},
-                                           static_cast<std::int64_t>(decoding.decoder)};
+  const std::array<Argument, 21> arguments{
+      prepared.x.view, prepared.x_scales.view,
+      // w
+      own.words, own.scale_blocks, own.global_scales, weight.values,
+      // decoding
+      weight.tables, byte_table, weight.packing.scale_block_size, weight.packing.span,
+      std::int64_t{scheme.format.exponent_bits}, std::int64_t{shifted ? 1 : 0}, decoding.bias, decoding.unit,
+      static_cast<double>(decoding.centre),
+      // the rest
+      bias, y, std::int64_t{cpu::threads_at_hand()}, weight.columns, std::int64_t{scheme.format.bits},
+      static_cast<std::int64_t>(decoding.decoder)};
   kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), nullptr);  // the last three are for panels
 }
 

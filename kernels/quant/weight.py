@@ -1,0 +1,10 @@
+"""A packed weight, as every matmul takes it. src/weights/packed_weight.hpp has the host's side."""
+
+import bitlathe.lang as T
+
+
+class Packed:
+    words: T.Dense[T.uint32, 2]  # the codes, by row tile
+    scale_blocks: T.Dense[T.uint8, 2]  # by row tile
+    global_scales: T.Dense[T.float32, 1]  # one for each row, or none
+    values: T.Dense[T.float32, 1]  # of each code, for the formats that are looked up
