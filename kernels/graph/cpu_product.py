@@ -16,7 +16,7 @@ HIGHEST = 6  # rows whose sums stay in registers
 
 
 def multiply(left, panel: T.place, accumulator, corner, shape, k_extent, ahead):
-    """Adds to the sums at `corner`. Each step also asks for one line, from `ahead` elements past the panel's start."""
+    """Accumulates at `corner`. Each step also asks for one line, from `ahead` elements past the panel's start."""
     (row, column), vectors = corner, range(shape[1] // CPU_LANES)
     places = [(i, j) for i in range(shape[0]) for j in vectors]
     totals = [T.load(accumulator[row + i, column + j * CPU_LANES], Floats) for i, j in places]

@@ -32,7 +32,7 @@ def read_operand(layout, dtype, load, longest=8):
 
 
 class Unit:
-    """`multiply` takes the tokens, the rows and the sums, each in its layout."""
+    """`multiply` takes the tokens, the rows and the accumulator, each in its layout."""
 
     def __init__(self, multiply, tokens, rows, accumulator):
         self.multiply, self.tokens, self.rows, self.accumulator = multiply, tokens, rows, accumulator

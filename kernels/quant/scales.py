@@ -17,7 +17,7 @@ def is_two_sided(scheme):
 
 
 class Row:
-    """The scale and the shift go on the sums. Only an integer has a `zero`, which is a level and so exact."""
+    """The scale and the shift go on the accumulator. Only an integer has a `zero`, which is exact."""
 
     def __init__(self, scheme, scale_blocks, start, row, global_scale):
         scale = read_entry(scale_blocks, start, scheme.scales, row, FLOAT_TYPES, 1)

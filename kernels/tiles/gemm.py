@@ -9,7 +9,7 @@ from bitlathe.kernels.instructions.units import STEP, UNIT, digits, read_operand
 from bitlathe.kernels.tiles.primitives import unrolled
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
-SPARE = 40  # registers that a thread needs beside the sums of one `wgmma`
+SPARE = 40  # registers that a thread needs beside the accumulator of one `wgmma`
 
 
 def divisors(number):
@@ -39,7 +39,7 @@ def plan_for_unit(m, n, k, threads, rows_first):
 
 
 def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
-    """(method, the spread of the sums, that of `a` if it may be in registers)."""
+    """(method, the spread of the accumulator, that of `a` if it may be in registers)."""
     (m, n, k), (threads, registers), warps = sizes, block, None
     is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
     is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b

@@ -56,12 +56,18 @@ class Weights:
 
 
 class Activations:
-    """The ring of x tiles that the warps with one `warp_k` share. Spare bytes put each row in other banks."""
+    """The ring of x tiles that the warps with one `warp_k` share.
+
+    A swizzle, or else spare bytes, put each row in other banks. The GEMV copies much x for each product, and is 10 to
+    15% faster with the swizzle. The GEMM's largest shapes are 3% faster with spare bytes, whose addresses are cheaper.
+    """
 
     def __init__(self, x, plan, first_token, warp_k):
         threads, self.chunk, self.width = 32 * plan.warps_n, 16 // x.dtype.size, 64 if x.dtype == T.uint8 else 128
         in_row, thread = self.width // self.chunk, T.thread_index() % threads
-        self.tiles = T.shared((plan.warps_k, plan.stages, plan.tokens, self.width + self.chunk), x.dtype)[warp_k]
+        self.swizzled = plan.kernel == "gemv_cp_async" and plan.tokens >= 8 and x.dtype.size == 2
+        shape = (plan.warps_k, plan.stages, plan.tokens, self.width + (0 if self.swizzled else self.chunk))
+        self.tiles = T.shared(shape, x.dtype, swizzled=self.swizzled)[warp_k]
         self.k, self.row, self.place = T.int32(x.shape[1]), thread // in_row, thread % in_row * self.chunk
         self.stride = threads // in_row  # in rows, from one of a thread's chunks to the next
         # Rows past the last token repeat it, and their results are not stored.
@@ -72,8 +78,12 @@ class Activations:
         (_, tokens, length), column = self.tiles.shape, self.width * k_tile + self.place
         for i, source in enumerate(self.sources):
             if (i + 1) * self.stride <= tokens or self.row + i * self.stride < tokens:
-                target = T.offset(self.tiles[slot, self.row, self.place], i * self.stride * length)
-                copy_async(target, source[min(column, self.k - self.chunk)], 16 if column < self.k else 0)
+                first, size = min(column, self.k - self.chunk), 16 if column < self.k else 0
+                if self.swizzled:
+                    copy_async(self.tiles[slot, self.row + i * self.stride, self.place], source[first], size)
+                else:
+                    target = T.offset(self.tiles[slot, self.row, self.place], i * self.stride * length)
+                    copy_async(target, source[first], size)
 
 
 def accumulate(weights, activations, y, plan, first, end, steps):

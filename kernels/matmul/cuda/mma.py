@@ -19,10 +19,13 @@ def read_accumulator(accumulator):
 
 
 def read_x(x, token_tile, column, steps):
-    """The operand for each of a tile's steps, which take 32 bytes of a token."""
+    """The operand for each of a tile's steps, which take 32 bytes of a token. Rows of 128 are swizzled."""
     (tokens, pitch), chunk = x.shape, 16 // x.dtype.size
     token, first = T.lane() % min(tokens, 8), column + T.lane() // 8 * chunk
-    loads = [ldmatrix(T.offset(x[token, first], 8 * token_tile * pitch + 4 * chunk * i)) for i in range(steps // 2)]
+    if pitch == 128:
+        loads = [ldmatrix(x[8 * token_tile + token, first + 4 * chunk * i]) for i in range(steps // 2)]
+    else:
+        loads = [ldmatrix(T.offset(x[token, first], 8 * token_tile * pitch + 4 * chunk * i)) for i in range(steps // 2)]
     pairs = [words[i : i + 2] for words in loads for i in (0, 2)]
     return [T.bitcast(pair, x.dtype[4]) for pair in pairs] if x.dtype.size == 2 else pairs
 

@@ -56,7 +56,7 @@ struct Schedule {
   double memory;
 };
 
-double for_few_tokens(const GpuPlan& plan, const Schedule& s) {
+double for_gemv_cp_async(const GpuPlan& plan, const Schedule& s) {
   const double blocks = 0.41 * s.most_blocks + 0.59 * std::max(s.mean_blocks, 1.0);
   const double busiest =
       blocks * s.steps * plan.warps_k * (s.tiles * (0.0168 + 0.0014 * s.token_tiles) + 0.0248 * s.step_kib);
@@ -160,7 +160,7 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
   if (plan.kernel == GpuPlan::gemm_cp_async) return for_gemm_cp_async(plan, problem, schedule);
-  if (!plan.has_ring()) return for_few_tokens(plan, schedule);
+  if (!plan.has_ring()) return for_gemv_cp_async(plan, schedule);
   if (plan.kernel == GpuPlan::gemv_tma)
     return with_ring(plan, schedule, with_mma, problem.shifted ? 1 + 0.6 / plan.row_tiles : 1);
   return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
