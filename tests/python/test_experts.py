@@ -127,3 +127,10 @@ def test_a_graph_follows_new_routes(torch_cuda, tokens):
     ids.copy_(on("cuda", new := routes(tokens, 4, 32)))
     graph.replay()
     assert_routed(y, x, values, new)
+
+
+def test_out_must_not_overlap_x():
+    w, x, ids = stack(shape=(2, 16, 16))[0], np.ones((1, 16), np.float32), np.zeros((1, 1), np.int32)
+    given = [bl._arrays.borrow("", array) for array in (x, ids, x.reshape(1, 1, 16))]
+    with pytest.raises(ValueError, match="out shares its memory with another argument"):
+        bl._core.experts(given[0], w._handle, *given[1:], None, None, None, 0, None, 0)

@@ -104,7 +104,7 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
       extent_of(y).end != bytes_of(y))
     throw value_error("out has strides {} but must be contiguous", bracketed(y.strides));
   for (const std::optional<ArrayView>& input : {{x}, {ids}, call.routing_weights, call.bias}) {
-    if (input && extents_overlap(*input, y)) throw value_error("out expert blocks its memory with another argument");
+    if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
   }
   if (queue::is_recording()) return record_experts(call, w, y);
   std::optional<Hold> hold;
