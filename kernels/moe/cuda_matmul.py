@@ -22,7 +22,7 @@ class ExpertBlock:
         if routes.ids is None:
             expert, self.first, end, _ = T.load(routes.expert_blocks[number + 1, 0], T.int32[4])
         else:
-            expert = expert_of(routes.ids, number, T.uint32(routes.ids.shape[1]), routes.experts)
+            expert = expert_of(routes.ids, number, routes.experts)
             self.first = T.int32(number // routes.copies)
             end = self.first + 1
         self.end, self.expert = end if is_stored else 0, min(expert, routes.experts - 1)

@@ -12,7 +12,8 @@ THREADS = 256
 BATCH = 8  # loads that a thread has in flight
 
 
-def expert_of(ids, pair, top_k, experts):
+def expert_of(ids, pair, experts):
+    top_k = T.uint32(ids.shape[1])
     given = ids[T.uint32(pair) // top_k, T.uint32(pair) % top_k]
     return T.int32(given) if 0 <= given < experts else T.int32(experts)
 
@@ -39,21 +40,21 @@ def count_pairs(counts, ids, pairs, own_first, experts, form):
     """counts[0] gets each expert's pairs before `own_first`, and counts[1] the others."""
     for first in range(T.thread_index(), pairs, form.batch * form.threads):
         batch = [first + i * form.threads for i in range(form.batch)]
-        found = [expert_of(ids, min(pair, pairs - 1), form.top_k, experts) for pair in batch]
+        found = [expert_of(ids, min(pair, pairs - 1), experts) for pair in batch]
         for pair, expert in zip(batch, found):
             if pair < pairs:
                 T.atomic_add(counts[0 if pair < own_first else 1, expert], 1)
 
 
-def list_expert_blocks(expert_blocks, experts, start, sizes, form):
+def list_expert_blocks(expert_blocks, experts, start, sizes, width, form):
     """The first row of `expert_blocks` gets their count, and each other an expert, a first place and an end."""
-    before, count = block_prefix_sum(sum(T.cdiv(size, form.tokens) for size in sizes), form.threads)
+    before, count = block_prefix_sum(sum(T.cdiv(size, width) for size in sizes), form.threads)
     if T.thread_index() == 0:
         expert_blocks[0, 0] = count
     for expert, size in zip(experts, sizes):
-        for first in range(start, start + size, form.tokens):
+        for first in range(start, start + size, width):
             before += 1
-            T.store(expert_blocks[before, 0], T.int32[4]((expert, first, min(first + form.tokens, start + size), 0)))
+            T.store(expert_blocks[before, 0], T.int32[4]((expert, first, min(first + width, start + size), 0)))
         start += size
 
 
@@ -76,9 +77,10 @@ def sort_pairs(
     expert_blocks: T.Dense[T.int32, 2],
     experts: T.int32,
     blocks: T.int32,
+    width: T.int32,
     form: T.const,
 ):
-    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists the expert blocks.
+    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists the expert blocks of `width`.
 
     Every block counts all the ids, and so knows where its own run of pairs goes without waiting for another. Which of
     an expert's places a pair gets is left to chance, as its result does not depend on that.
@@ -87,8 +89,8 @@ def sort_pairs(
     run = T.cdiv(pairs, blocks)
     with T.grid(blocks + 1, threads=form.threads) as block:
         launch_dependents()
-        counts = T.shared((2, form.threads * form.own_experts), T.int32)
-        own = [T.thread_index() * form.own_experts + i for i in range(form.own_experts)]
+        counts = T.shared((2, form.threads * form.thread_experts), T.int32)
+        own = [T.thread_index() * form.thread_experts + i for i in range(form.thread_experts)]
         for expert in own:
             counts[0, expert], counts[1, expert] = 0, 0
         T.barrier()
@@ -99,14 +101,14 @@ def sort_pairs(
         sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in own]
         start, _ = block_prefix_sum(sum(sizes), form.threads)
         if block == 0:
-            list_expert_blocks(expert_blocks, own, start, sizes, form)
+            list_expert_blocks(expert_blocks, own, start, sizes, width, form)
         else:
             places = counts[0]  # from here on, where each expert's next pair goes
             for i, expert in enumerate(own):
                 places[expert] = start + sum(sizes[:i]) + terms * places[expert]
             T.barrier()
             for pair in range(first + T.thread_index() // 32, min(first + run, pairs), form.threads // 32):
-                expert = expert_of(ids, pair, form.top_k, experts)
+                expert = expert_of(ids, pair, experts)
                 place = T.shuffle(T.atomic_add(places[expert], terms) if T.lane() == 0 else 0, 0)
                 if T.lane() < terms:
                     order[place + T.lane()] = terms * pair + T.lane()
@@ -121,11 +123,22 @@ def combine(
     bias: T.Tensor[T.any, 2],
     weights: T.Tensor[T.any, 2],
     y: T.Dense[T.any, 2],
-    top_k: T.const,
+    top_k: T.int32,
     terms: T.const,
     width: T.const,
 ):
     """Adds up each row of y from `top_k` pairs. `parts` is [terms of w, pairs, N]; a thread takes `width` columns."""
+
+    def weighted(token, choice, first):
+        pair, result = token * top_k + choice, T.float32[width](0)
+        for layer in range(len(parts)) if terms > 1 else (0,):
+            for term in T.unroll(terms):
+                result += T.float32[width](T.load(parts[layer, terms * pair + term, first], parts.dtype[width]))
+        if bias is not None:
+            added = bias[min(expert_of(ids, pair, len(bias)), len(bias) - 1)]
+            result += T.float32[width]([T.float32(added[first + i]) for i in range(width)])
+        return result if weights is None else result * T.float32(weights[token, choice])
+
     in_row = T.cdiv(y.shape[1], width * THREADS)
     with T.grid(len(y) * in_row, threads=THREADS) as block:
         launch_dependents()
@@ -133,13 +146,8 @@ def combine(
         token, first = block // in_row, (block % in_row * THREADS + T.thread_index()) * width
         if first < y.shape[1]:
             total = T.float32[width](0)
-            for choice in T.unroll(top_k) if top_k <= 16 else range(top_k):
-                pair, own = token * top_k + choice, T.float32[width](0)
-                for layer in range(len(parts)) if terms > 1 else (0,):
-                    for term in T.unroll(terms):
-                        own += T.float32[width](T.load(parts[layer, terms * pair + term, first], parts.dtype[width]))
-                if bias is not None:
-                    added = bias[min(expert_of(ids, pair, T.uint32(ids.shape[1]), len(bias)), len(bias) - 1)]
-                    own += T.float32[width]([T.float32(added[first + i]) for i in range(width)])
-                total += own if weights is None else own * T.float32(weights[token, choice])
+            for start in range(0, top_k, BATCH):
+                choices = [min(start + i, top_k - 1) for i in range(BATCH)]
+                for i, addend in enumerate([weighted(token, choice, first) for choice in choices]):
+                    total = total + addend if start + i < top_k else total
             T.store(y[token, first], y.dtype[width](total))

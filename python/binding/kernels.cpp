@@ -1,5 +1,4 @@
 // Users' own kernels, and pictures of their layouts.
-#include <deque>
 
 #include "arrays.hpp"
 #include "base/layout/picture.hpp"
@@ -84,13 +83,13 @@ Candidates candidates_of(PyObject* tuple) {
   return candidates;
 }
 
-// From the constants and the arguments. The call points into `views`.
-Call call_of(Arguments in, std::deque<ArrayView>& views) {
+// From the constants and the arguments.
+Call call_of(Arguments in) {
   Call call{constants_of(in[0])};
   for_each_pair(in[1], [&](const std::string& name, PyObject* value) {
     Argument& argument = call.arguments.emplace_back();
     if (PyTuple_Check(value) != 0 || PyCapsule_CheckExact(value) != 0) {
-      argument = views.emplace_back(view_of(name, value));
+      argument = view_of(name, value);
     } else if (value != Py_None) {
       argument = PyFloat_Check(value) != 0 ? Argument(PyFloat_AsDouble(value)) : Argument(integer_of(name, value));
     }
@@ -101,8 +100,7 @@ Call call_of(Arguments in, std::deque<ArrayView>& views) {
 // From those, the device, the stream, and the names of the read-only arrays.
 template <typename Runner>
 auto run_on(const Runner& runner, Arguments in) {
-  std::deque<ArrayView> views;
-  Call call = call_of(in, views);
+  Call call = call_of(in);
   const std::string device = in[2] == Py_None ? call.place() : string_of("the device", in[2]);
   call.stream = stream_of(in[3]);
   for (PyObject* name : items_of(in[4])) call.read_only.push_back(string_of("a name", name));
@@ -128,8 +126,7 @@ Reference launch(Arguments in) {
 
 Reference compile_kernel(Arguments in) {
   const UserKernel& kernel = *kernel_of(in[0]);
-  std::deque<ArrayView> views;
-  const Call call = call_of(in + 1, views);
+  const Call call = call_of(in + 1);
   const Target* target = in[3] == Py_None ? nullptr : &target_named(string_of("the target", in[3]));
   const Inspection found = without_lock([&] { return inspect(kernel, call, target); });
   Reference fragments = tuple_of(found.fragments, [](const auto& entry) {

@@ -12,6 +12,7 @@
 #include "runtime/arrays.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/binary.hpp"
+#include "weights/residency.hpp"
 
 namespace bitlathe::python {
 namespace {
@@ -61,12 +62,13 @@ Reference dequantize(Arguments in) {
 }
 
 Reference dequantize_into(Arguments in) {
-  const PackedWeight& weight = weight_of(in[0]).packed();
-  const ArrayView out = operand("out", view_of("out", in[1]), *weight.device);
+  const Weight& w = weight_of(in[0]);
+  const PackedWeight& weight = w.packed();
+  const ArrayView out = operand("out", view_of("out", in[1]), weight.facts);
   if (out.shape != weight.shape || (out.device == "cpu" && out.dtype != DType::float32))
     throw value_error("out must be a new array of shape {}, in float32 on the host", bracketed(weight.shape));
   const Stream stream = stream_of(in[2]);
-  without_lock([&] { bitlathe::dequantize(weight, out, stream); });
+  without_lock([&] { run_once(w, dequantize_launches(w, out), stream); });
   return none();
 }
 

@@ -52,8 +52,8 @@ Model Bundle::model(std::string_view name, std::string_view device) const {
     return built->family == Family::cuda && built->shared_limit > facts.target.shared_limit;
   });
   const std::shared_ptr<CompiledModel> compiled =
-      model_from(bundle::stored_model(*file_, one_of(*file_, "model", name)), file_->name(), device,
-                 targets.empty() ? nullptr : targets[0]);
+      model_from(bundle::stored_model(*file_, one_of(*file_, "model", name)), file_->name(),
+                 {.device = &device_named(device), .bundled = targets.empty() ? nullptr : targets[0]});
   compiled->sources = {std::filesystem::absolute(file_->name())};
   return Model(compiled);
 }

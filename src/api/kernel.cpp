@@ -1,7 +1,5 @@
 #include "bitlathe/kernel.hpp"
 
-#include <deque>
-
 #include "base/support/text.hpp"
 #include "base/types/array_view.hpp"
 #include "compiler/lang/imports.hpp"
@@ -18,14 +16,13 @@ Kernel Kernel::from_text(std::string_view source, std::string_view name) {
 }
 
 void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& options) const {
-  std::deque<ArrayView> views;
   Call call{.constants = options.constants, .stream = options.stream};
   for (const Argument& argument : arguments) {
     bitlathe::Argument& next = call.arguments.emplace_back();
     if (const auto* integer = std::get_if<std::int64_t>(&argument)) next = *integer;
     if (const auto* real = std::get_if<double>(&argument)) next = *real;
     if (const auto* view = std::get_if<ArrayView>(&argument))
-      next = views.emplace_back(checked(text("argument {}", call.arguments.size()), *view));
+      next = checked(text("argument {}", call.arguments.size()), *view);
   }
   own_->run(call, device_named(options.device.empty() ? call.place() : options.device));
 }

@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "base/support/error.hpp"
-#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
 #include "bundling/matmuls.hpp"
-#include "bundling/rehearsal.hpp"
 #include "bundling/stored.hpp"
 #include "compiler/lang/imports.hpp"
 #include "graph/open_extents.hpp"
@@ -20,20 +19,17 @@ class Builder {
  public:
   explicit Builder(const Order& order) : order_(&order), unused_(order.constants) {}
 
-  void add(Device& device, const std::string& source) {
+  void add(TargetKernels& kernels, const std::string& source) {
     const std::size_t colon = source.rfind(':');
-    const std::string last = normalized(source.substr(colon + 1));
-    const std::size_t cross = last.find('x');
-    const auto rows = parse_integer(last.substr(0, cross));
-    const auto columns = parse_integer(last.substr(cross + 1));
+    const std::optional<Shape> shape = parse_shape(source.substr(colon + 1));
     const std::string extension = normalized(fs::path(source).extension().string());
     if (std::error_code missing; !fs::exists(source, missing)) {
-      if (colon != std::string::npos && cross != std::string::npos && rows && columns)
-        return rehearse_format(device, source.substr(0, colon), {*rows, *columns}, *order_);
+      if (colon != std::string::npos && shape && shape->size() > 1)
+        return add_format(kernels, source.substr(0, colon), *shape, *order_);
       throw value_error("'{}' is no file or folder, and no format with a shape, such as int4:4096x4096", source);
     }
-    if (extension == ".py") return add_kernels(device, source);
-    extension == ".onnx" ? add_model(device, source) : rehearse_checkpoint(device, source, *order_);
+    if (extension == ".py") return add_kernels(kernels, source);
+    extension == ".onnx" ? add_model(kernels, source) : add_checkpoint(kernels, source, *order_);
   }
 
   void check_all_used() const {
@@ -62,23 +58,23 @@ class Builder {
   }
 
   // Files are known by their own names, so that it does not matter where they lay.
-  void add_kernels(Device& device, const fs::path& file) {
+  void add_kernels(TargetKernels& kernels, const fs::path& file) {
     lang::Program program = lang::read_program(file);
     for (auto& source : program) {
       source =
           std::make_shared<SourceFile>(SourceFile{fs::path(source->name).filename(), source->text, source->first_line});
     }
-    const Target& target = device.facts.target;
+    const Target& target = kernels.facts.target;
     for (const std::string& name : lang::kernels_of(program, target)) {
       const lang::Signature signature = lang::signature_of(program, name, target);
       const Request request{"", name, constants_for(signature), program};
-      device.executable(request);
-      if (target.family != Family::cpu) device.executable(unaligned(request, signature));
+      kernels.add(request);
+      if (target.family != Family::cpu) kernels.add(unaligned(request, signature));
       store(draft, name, program);
     }
   }
 
-  void add_model(Device& device, const fs::path& path) {
+  void add_model(TargetKernels& kernels, const fs::path& path) {
     if (order_->dtypes.size() > 1) throw value_error("a model takes one --dtype, not {}", order_->dtypes.size());
     if (order_->weights && order_->group_size != usual_group_size)
       throw value_error("--group-size does not go with --weights: a model's groups have {}", usual_group_size);
@@ -95,8 +91,9 @@ class Builder {
     const ModelOptions options{.weights = order_->weights,
                                .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]};
     const ModelParts parts = parts_of(file, options, outlines);
-    const auto compiled = model_from(parts, path, device.facts.name, &target_named(device.facts.target.name));
-    for (const graph::Program::Outline& outline : outlines) compiled->program.rehearse(outline);
+    const auto compiled =
+        model_from(parts, path, {.bundled = &target_named(kernels.facts.target.name), .choose = kernels.chooser()});
+    for (const graph::Program::Outline& outline : outlines) kernels.add(compiled->program.kernels_for(outline));
     store(draft, path.stem(), parts);
   }
 
@@ -117,10 +114,10 @@ Draft create(const Order& order, const std::function<void(std::size_t, std::size
   Builder builder(order);
   const TuningTable tuned = plans_for_any_card(order.tuning);
   for (const Target* target : targets) {
-    auto& device = static_cast<Rehearsal&>(add_device(std::make_unique<Rehearsal>(*target, tuned)));
-    for (const std::string& source : order.sources) builder.add(device, source);
+    TargetKernels kernels(*target, tuned);
+    for (const std::string& source : order.sources) builder.add(kernels, source);
     builder.check_all_used();
-    device.add_to(builder.draft, progress);
+    kernels.add_to(builder.draft, progress);
   }
   return std::move(builder.draft);
 }

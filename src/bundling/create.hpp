@@ -14,7 +14,7 @@ namespace bitlathe::bundle {
 
 // What is to be bundled. Each option bears on one kind of source.
 struct Order {
-  std::vector<std::string> sources;  // FORMAT:NxK, a checkpoint, a kernel file or an ONNX file
+  std::vector<std::string> sources;  // FORMAT:NxK or :ExNxK, a checkpoint, a kernel file or an ONNX file
   std::vector<std::string> targets;
 
   std::optional<std::int64_t> group_size = usual_group_size;

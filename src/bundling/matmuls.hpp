@@ -2,14 +2,14 @@
 #pragma once
 
 #include "bundling/create.hpp"
-#include "runtime/device.hpp"
+#include "bundling/kernels.hpp"
 
 namespace bitlathe::bundle {
 
 // For weights as `quantize` makes them.
-void rehearse_format(Device& device, const std::string& format, const Shape& shape, const Order& order);
+void add_format(TargetKernels& kernels, const std::string& format, const Shape& shape, const Order& order);
 
 // For each kind and shape of its quantized layers.
-void rehearse_checkpoint(Device& device, const std::filesystem::path& path, const Order& order);
+void add_checkpoint(TargetKernels& kernels, const std::filesystem::path& path, const Order& order);
 
 }  // namespace bitlathe::bundle

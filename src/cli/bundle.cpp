@@ -31,10 +31,10 @@ struct BundleOptions {
   bool json = false;
 };
 
-DType float_named(const std::string& name) {
+DType dtype_named(const std::string& name) {
   const std::optional<DType> dtype = find_dtype(normalized(name));
-  if (dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32) return *dtype;
-  throw value_error("the dtype is '{}' but must be float16, bfloat16 or float32", name);
+  if (!dtype) throw value_error("the dtype is '{}' but must be float16, bfloat16, float32, int8 or e4m3", name);
+  return *dtype;
 }
 
 void describe_bundle(const bundle::File& file, bool as_json) {
@@ -85,8 +85,8 @@ void create_bundle(BundleOptions& options) {
   bundle::Order& order = options.order;
   check_bundle_output(options, std::vector<std::filesystem::path>(order.sources.begin(), order.sources.end()));
   if (options.group_size) order.group_size = options.group_size == 0 ? std::nullopt : options.group_size;
-  std::ranges::transform(options.dtypes, std::back_inserter(order.dtypes), float_named);
-  if (!options.out_dtype.empty()) order.calls.out_dtype = float_named(options.out_dtype);
+  std::ranges::transform(options.dtypes, std::back_inserter(order.dtypes), dtype_named);
+  if (!options.out_dtype.empty()) order.calls.out_dtype = dtype_named(options.out_dtype);
   if (!options.activations.empty()) order.calls.activations = activations_named(options.activations);
   order.constants = constants_of(options.constants);
   for (const std::string& extents : options.extents) order.extents.push_back(CLI::detail::split(extents, ','));
@@ -148,7 +148,9 @@ void add_creation(CLI::App& command, BundleOptions& options) {
   const auto list = [&](const char* name, auto& values, const char* description) {
     return command.add_option(name, values, description)->allow_extra_args(false);
   };
-  command.add_option("sources", order.sources, "FORMAT:NxK, a checkpoint, a kernel file or an .onnx file")->required();
+  command
+      .add_option("sources", order.sources, "FORMAT:NxK, FORMAT:ExNxK, a checkpoint, a kernel file or an .onnx file")
+      ->required();
   list("--target", order.targets, "Such as cuda:sm_90; give it once for each")->required()->delimiter(',');
   list("--dtype", options.dtypes, "The types of x [float16 and bfloat16], or a model's [float32]")->delimiter(',');
   command.add_option("--group-size", options.group_size,

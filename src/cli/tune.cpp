@@ -42,7 +42,7 @@ void tune(const TuneOptions& options) {
       plans.resize(std::min(plans.size(), options.candidates));
       const std::vector<double> seconds = weights.compare(plans, tokens, dtype);
       const auto best = std::ranges::min_element(seconds) - seconds.begin();
-      winners[tuning_key(weights.first(), segment)] = plans[best];
+      winners[tuning_key(device->facts, problem_key(weights.first(), segment))] = plans[best];
       Json cell{{"m", tokens},
                 {"n", shapes[i][0]},
                 {"k", shapes[i][1]},

@@ -6,7 +6,7 @@
 
 #include "base/support/environment.hpp"
 #include "base/support/error.hpp"
-#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
 #include "base/types/format.hpp"
 #include "bitlathe/weight.hpp"
@@ -29,13 +29,9 @@ std::vector<Shape> shapes_of(const std::vector<std::string>& given, bool on_gpu)
   if (given.empty()) return {{4096, 4096}, {14336, 4096}, {4096, 14336}};
   std::vector<Shape> shapes;
   for (const std::string& spelling : given) {
-    const std::string word = normalized(spelling);
-    const std::size_t cross = word.find('x');
-    const auto rows = parse_integer(word.substr(0, cross));
-    const auto columns = parse_integer(word.substr(cross + 1));
-    if (cross == std::string::npos || !rows || !columns)
-      throw value_error("--shape takes NxK, such as 4096x4096, not '{}'", spelling);
-    shapes.push_back({*rows, *columns});
+    const std::optional<Shape> shape = parse_shape(spelling);
+    if (!shape || shape->size() != 2) throw value_error("--shape takes NxK, such as 4096x4096, not '{}'", spelling);
+    shapes.push_back(*shape);
   }
   return shapes;
 }

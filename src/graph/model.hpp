@@ -26,8 +26,7 @@ using ModelParts = std::map<std::string, std::map<std::string, Array>>;
 ModelParts parts_of(const graph::onnx::File& file, const ModelOptions& options,
                     const std::vector<graph::Program::Outline>& outlines);
 
-// `path` is what errors call it, and `bundled` is as in Settings.
-std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path,
-                                          std::string_view device, const Target* bundled);
+// `path` is what errors call it. `place` has the device and what goes with a bundle; the parts have the other settings.
+std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path, graph::Settings place);
 
 }  // namespace bitlathe

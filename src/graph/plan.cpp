@@ -6,12 +6,11 @@
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
-#include "bitlathe/matmul.hpp"
 #include "graph/arena.hpp"
 #include "graph/emit/kernels.hpp"
 #include "graph/fold.hpp"
-#include "runtime/backends/cpu/thread_pool.hpp"
-#include "weights/packed_weight.hpp"
+#include "ops/matmul/matmul.hpp"
+#include "weights/residency.hpp"
 
 namespace bitlathe::graph {
 namespace {
@@ -40,25 +39,14 @@ struct Window {
   std::int64_t offset = 0;  // from the tensor's first element
 };
 
-struct Launch {
-  Request request;
-  std::vector<std::pair<ArrayView, bool>> arrays;  // and whether each is a constant
-  Shape numbers;
-  const Executable* executable = nullptr;
-
-  void run(Stream stream) const {
-    std::vector<Argument> arguments;
-    arguments.reserve(arrays.size() + numbers.size());
-    for (const auto& [array, is_constant] : arrays) arguments.emplace_back(array, is_constant);
-    arguments.insert(arguments.end(), numbers.begin(), numbers.end());
-    executable->run(arguments, stream);
-  }
-};
-
 class Planner {
  public:
   Planner(Graph& graph, const Settings& settings, Shared& shared)
-      : graph_(&graph), settings_(&settings), device_(settings.device), shared_(&shared) {}
+      : graph_(&graph),
+        settings_(&settings),
+        device_(settings.device),
+        on_cpu_(settings.facts().target.family == Family::cpu),
+        shared_(&shared) {}
 
   Plan run() {
     Tensor* faults = gather_faults();
@@ -87,7 +75,7 @@ class Planner {
       plan_.faults = plan_.outputs.back();
       plan_.outputs.pop_back();
     }
-    compile();
+    if (device_ != nullptr) bind_steps();
     return std::move(plan_);
   }
 
@@ -137,7 +125,7 @@ class Planner {
     std::map<Tensor*, std::size_t> numbers;
     const auto use = [&](Tensor& tensor, int step) {
       Tensor& root = root_of(tensor);
-      if (device_->facts.target.family != Family::cpu && root.count() > most_on_gpu)
+      if (!on_cpu_ && root.count() > most_on_gpu)
         throw value_error("a tensor of shape {} is too large for a GPU's kernels, which count to 2^31",
                           bracketed(root.shape));
       if (root.is_constant) return;
@@ -151,7 +139,9 @@ class Planner {
     }
     for (Tensor* output : graph_->outputs) use(*output, static_cast<int>(results_.size()));
     plan_.arena_size = place_live_ranges(live_ranges);
-    if (!shared_->arena || plan_.arena_size > shared_->arena_size) {
+    if (device_ == nullptr) {
+      shared_->arena = {Buffer(), unplaced_.workspace(DType::uint8, {plan_.arena_size}).data};
+    } else if (!shared_->arena || plan_.arena_size > shared_->arena_size) {
       const std::int64_t size = std::max(plan_.arena_size, shared_->arena_size * 3 / 2);
       std::tie(shared_->arena, shared_->arena_size) = std::pair(device_->allocate(size), size);
     }
@@ -161,6 +151,7 @@ class Planner {
   }
 
   std::byte* place_of_constant(Tensor& tensor) {
+    if (device_ == nullptr) return static_cast<std::byte*>(unplaced_.workspace(tensor.storage, tensor.shape).data);
     const std::string key =
         text("{} {} {} {}", tensor.key.first, tensor.key.second, bracketed(tensor.strides), name_of(tensor.storage));
     Buffer buffer = shared_->constants[key].lock();
@@ -172,8 +163,7 @@ class Planner {
         index[tensor.order[i]] = axis(static_cast<std::int64_t>(i), shape[i]);
       const Expr values = tensor.body ? substitute(tensor.body, axes_of(tensor.shape), index) : tensor(index);
       shared_->constants[key] = buffer = device_->allocate(tensor.count() * size_of(tensor.storage));
-      const Array folded =
-          fold(values, shape, tensor.storage, device_->facts.target.family == Family::cpu ? buffer.get() : nullptr);
+      const Array folded = fold(values, shape, tensor.storage, on_cpu_ ? buffer.get() : nullptr);
       if (folded.memory) device_->upload(buffer.get(), folded.view.data, bytes_of(folded.view), nullptr);
     }
     return static_cast<std::byte*>(plan_.held.emplace_back(buffer).get());
@@ -183,18 +173,36 @@ class Planner {
     Tensor& tensor = *window.tensor;
     std::byte* first = tensor.is_constant ? place_of_constant(tensor) : places_.at(&root_of(tensor));
     return {first + (tensor.offset + window.offset) * size_of(tensor.storage), tensor.storage, window.shape,
-            window.strides, device_->facts.memory};
+            window.strides, (device_ != nullptr ? device_->facts : settings_->facts()).memory};
   }
 
-  std::function<const Weight&()> weight_of(Tensor& tensor) {
-    if (!tensor.pack) return [given = given_weights_.at(&tensor)]() -> const Weight& { return **given; };
+  std::shared_ptr<Weight> weight_of(const Tensor& tensor) {
     std::shared_ptr<Weight> weight = shared_->weights[tensor.key].lock();
-    if (!weight)
-      shared_->weights[tensor.key] = weight = std::make_shared<Weight>(tensor.pack().to(device_->facts.name));
-    return [weight]() -> const Weight& { return *weight; };
+    if (weight) return weight;
+    const Weight on_host = tensor.pack();
+    if (device_ == nullptr) plan_.packing.merge(packing_kernels(on_host.packed()));
+    shared_->weights[tensor.key] = weight = std::make_shared<Weight>(
+        device_ != nullptr ? on_host.to(device_->facts.name)
+                           : described_for(settings_->facts(), source_of(on_host), on_host.shape()));
+    return weight;
   }
 
-  std::shared_ptr<Launch> launch_of(const KernelText& kernel) {
+  // A Weight among the inputs is known only at each run.
+  LaunchList with_weight(Tensor& tensor, const std::function<LaunchList(const Weight&)>& prepare) {
+    LaunchList list;
+    if (tensor.pack) {
+      const std::shared_ptr<Weight> weight = weight_of(tensor);
+      list = prepare(*weight);
+      list.owners.push_back(weight);
+    } else {
+      list.add([prepare, given = given_weights_.at(&tensor)](std::span<const ArrayView> /*none*/, Stream stream) {
+        run_once(**given, prepare(**given), stream);
+      });
+    }
+    return list;
+  }
+
+  void add_generated(Step& step, const KernelText& kernel) {
     std::string outline = kernel.form + std::string(kernel.values.size(), ' ');  // whatever its tiles
     std::erase_if(outline, [](char c) { return c >= '0' && c <= '9'; });
     const Key form = key_of(outline);
@@ -202,18 +210,20 @@ class Planner {
         shared_->forms
             .try_emplace({form, counts_[form]++}, Shared::Form{kernel.values, std::vector<bool>(kernel.values.size())})
             .first->second;
-    const auto launch = launches_.emplace_back(std::make_shared<Launch>());
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      open[i] = open[i] || values[i] != kernel.values[i];
-      if (open[i]) launch->numbers.push_back(kernel.values[i]);
-    }
-    if (device_->facts.target.family != Family::cpu) launch->numbers.push_back(std::ssize(plan_.steps) % 2);
-    launch->request = {"", "fused", {}, {make_source("<model>", kernel.source(open))}, settings_->bundled};
+    std::vector<Argument> arguments;
     for (Tensor* tensor : kernel.tensors) {
       const std::int64_t count = extent_of(DType::uint8, tensor->shape, tensor->strides).end;
-      launch->arrays.emplace_back(view_of({tensor, {count}, {1}}), tensor->is_constant);
+      arguments.emplace_back(view_of({tensor, {count}, {1}}), tensor->is_constant);
     }
-    return launch;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      open[i] = open[i] || values[i] != kernel.values[i];
+      if (open[i]) arguments.emplace_back(kernel.values[i]);
+    }
+    if (!on_cpu_) arguments.emplace_back(std::ssize(plan_.steps) % 2);
+    step.source = make_source("<model>", kernel.source(open));
+    const Request request{"", "fused", {}, {step.source}, settings_->bundled};
+    step.launches.launches.push_back(
+        {*generated_.insert(std::make_shared<LazyKernel>(request)).first, std::move(arguments)});
   }
 
   void add_step(Tensor& result) {
@@ -227,49 +237,42 @@ class Planner {
     writers_[&root_of(result)].push_back(std::to_string(plan_.steps.size() + 1));
     const ArrayView y = view_of({&result, result.shape, result.strides});
     if (result.role == Role::weight) {
-      step.run = [y, weight = weight_of(result)](Stream stream) { dequantize(weight().packed(), y, stream); };
+      step.launches = with_weight(result, [y](const Weight& w) { return dequantize_launches(w, y); });
     } else if (result.role == Role::product) {
       std::tie(step.kind, step.sizes) =
           std::pair("library", Shape{1, y.shape[0], y.shape[1], result.parts[0]->shape[1]});
-      step.run = [x = view_of(matrix_of(*result.parts[0])), y, weight = weight_of(*result.parts[1])](Stream stream) {
-        matmul(x, weight(), y, {.stream = stream});
-      };
+      const ArrayView x = view_of(matrix_of(*result.parts[0]));
+      step.launches = with_weight(*result.parts[1], [x, y, choose = settings_->choose](const Weight& w) {
+        return matmul_launches(x, w, y, {}, choose);
+      });
     } else {
       const Group& group = *groups_.at(&result);
       const auto& product = group.product;
-      const auto [kind, write] = kernel_for(group, device_->facts.target.family == Family::cpu);
+      const auto [kind, write] = kernel_for(group, on_cpu_);
       step.kind = kind;
       step.converts = step.kind == "copy" && changes_order(group);
       if (product)
         step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
                       count_of(product->k)};
       const KernelText kernel = write(*graph_, group, *settings_);
-      if (device_->facts.target.family != Family::cpu && kernel.largest_index > most_on_gpu)
+      if (!on_cpu_ && kernel.largest_index > most_on_gpu)
         throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", result.name,
                           kernel.largest_index);
-      const auto launch = launch_of(kernel);
-      step.source = launch->request.program[0];
-      step.run = std::bind_front(&Launch::run, launch);
+      add_generated(step, kernel);
     }
     plan_.steps.push_back(std::move(step));
   }
 
-  void compile() {
-    std::map<std::string, std::vector<Launch*>> alike;
-    for (const auto& launch : launches_) alike[launch->request.key()].push_back(launch.get());
-    std::vector<const std::vector<Launch*>*> distinct;
-    for (const auto& entry : alike) distinct.push_back(&entry.second);
-    cpu::parallel_for(std::ssize(distinct), [&](std::int64_t i) {
-      const Executable& executable = device_->executable(distinct[i]->front()->request);
-      for (Launch* launch : *distinct[i])
-        std::tie(launch->executable, launch->request) = std::pair(&executable, Request{});
-    });
-    for (const auto* launches : distinct) plan_.kernels.push_back(launches->front()->executable);
+  void bind_steps() {
+    load_all(*device_, plan_.kernels_to_load());
+    for (Step& step : plan_.steps) step.run = bound_to(*device_, std::exchange(step.launches, {}));
+    for (const auto& kernel : generated_) plan_.kernels.insert(&kernel->on(*device_));
   }
 
   Graph* graph_;
   const Settings* settings_;
   Device* device_;
+  bool on_cpu_;
   Shared* shared_;
   Plan plan_;
   std::vector<Tensor*> results_;  // of the steps
@@ -279,10 +282,17 @@ class Planner {
   std::map<Tensor*, std::shared_ptr<std::optional<Weight>>> given_weights_;
   std::map<Tensor*, std::vector<std::string>> writers_;
   std::map<Key, int> counts_;
-  std::vector<std::shared_ptr<Launch>> launches_;
+  Kernels generated_;
+  LaunchList unplaced_;  // gives addresses where there is no device
 };
 
 }  // namespace
+
+Kernels Plan::kernels_to_load() const {
+  Kernels all = packing;
+  for (const Step& step : steps) all.merge(step.launches.kernels());
+  return all;
+}
 
 void Plan::check_indices(Device& device, Stream stream) const {
   if (checked.empty()) return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/passes/passes.hpp"
+#include "runtime/launch.hpp"
 
 namespace bitlathe::graph {
 
@@ -16,7 +17,8 @@ struct Step {
   Shape sizes = {};                               // the last product's batch, rows, columns and K
   std::vector<std::string> reads = {};            // steps by number, and inputs by name
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
-  std::function<void(Stream)> run = {};
+  LaunchList launches = {};                       // until they are bound,
+  Work run = {};                                  // which gives this
 };
 
 // What a model's plans share. They never run at the same time.
@@ -38,12 +40,16 @@ struct Plan {
   std::vector<std::shared_ptr<std::optional<Weight>>> weights;  // or, for a Weight, this
   std::vector<ArrayView> outputs;
   std::vector<Step> steps;
-  std::vector<const Executable*> kernels;  // each once
+  std::set<const Executable*> kernels;  // all but the library's
+  Kernels packing;                      // with no device: those that will put its weights on one
   std::int64_t arena_size = 0;
   std::vector<std::shared_ptr<void>> held;  // the arena, and then constants
-  std::function<void(Stream)> replay;       // all steps, once they have run one by one
+  Work replay;                              // all steps, once they have run one by one
   ArrayView faults;                         // of the graph's checks of indices
   std::vector<std::string> checked;         // for each of those, the name of the result that the indices pick
+
+  // Those of the steps that are not bound yet, and `packing`.
+  [[nodiscard]] Kernels kernels_to_load() const;
 
   // After the steps. If there are checks it waits for them, and throws if one has failed.
   void check_indices(Device& device, Stream stream) const;

@@ -103,6 +103,7 @@ Plan Program::build(const Outline& outline) {
     throw;
   }
   Plan plan = make_plan(graph, settings_, shared_);
+  if (settings_.device == nullptr) planned_.merge(plan.kernels_to_load());
   const std::size_t known = history_.kernels.size();
   history_.kernels.insert(plan.kernels.begin(), plan.kernels.end());
   if (history_.kernels.size() > known) history_.outlines.push_back(outline);
@@ -175,22 +176,18 @@ std::vector<Array> Program::run(const std::vector<Input>& inputs, Stream stream)
   return results;
 }
 
-void Program::prepare(const Outline& inputs) {
+const Plan* Program::prepare(const Outline& inputs) {
   std::vector<Input> views;
   for (const Array& input : inputs) views.emplace_back(input.view);
   const std::lock_guard lock(mutex_);
-  plan_for(views, nullptr);
+  return plan_for(views, nullptr);
 }
 
-void Program::rehearse(const Outline& inputs) {
-  std::vector<Input> views;
-  for (const Array& input : inputs) views.emplace_back(input.view);
-  const std::lock_guard lock(mutex_);
-  const Plan* plan = plan_for(views, nullptr);
+Kernels Program::kernels_for(const Outline& inputs) {
+  const Plan* plan = prepare(inputs);
   if (plan == nullptr)
     throw value_error("a shape in this model depends on an input's values, so it cannot be planned ahead");
-  if (settings_.device->facts.target.family == Family::cpu) return;
-  for (const Step& step : plan->steps) step.run(nullptr);
+  return planned_;
 }
 
 // Sizes have become arguments since the earlier shapes were planned, so those may now need other kernels.

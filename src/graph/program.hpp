@@ -33,11 +33,11 @@ class Program {
   // Inputs with their types and shapes, and with data only where a shape depends on it.
   using Outline = std::vector<Array>;
 
-  // It does nothing if it would need data that is not there.
-  void prepare(const Outline& inputs);
+  // Null if it would need data that is not there.
+  const Plan* prepare(const Outline& inputs);
 
-  // Has a device that runs nothing go through the steps, which shows it the library's kernels too.
-  void rehearse(const Outline& inputs);
+  // With no device: all that one would need for these inputs, and for those that were prepared before.
+  Kernels kernels_for(const Outline& inputs);
 
   // Another program that is prepared for these, in this order, needs no other kernels for the shapes that this has met.
   struct History {
@@ -77,6 +77,7 @@ class Program {
   std::set<std::size_t> shaping_;  // the inputs on whose values a shape depends
   std::list<Entry> plans_;         // the latest first
   History history_;
+  Kernels planned_;  // if there is no device
   ForkSafeMutex mutex_{[this] { abandon(shared_, shaping_, plans_, history_); }};
 };
 

@@ -45,7 +45,8 @@ std::vector<Array> Program::record(const std::vector<Input>& inputs) {
     queue::record(device, std::move(dispatch));
   };
   const auto add_copy = [&](const ArrayView& array, bool is_output, const auto& run) {
-    queue::Dispatch copy{"copy", rough_seconds(device, 2.0 * static_cast<double>(bytes_of(array)), 0), false, run};
+    queue::Dispatch copy{"copy", rough_seconds(device, 2.0 * static_cast<double>(bytes_of(array)), 0), false,
+                         [run](BoundArrays arrays) -> Work { return std::bind_front(run, arrays[0]); }};
     copy.add(checked("an array", array), is_output);
     if (bytes_of(array) > 0) add(std::move(copy));
   };
@@ -54,26 +55,26 @@ std::vector<Array> Program::record(const std::vector<Input>& inputs) {
     if (const auto* weight = std::get_if<Weight>(&inputs[i])) {
       *plan->weights[i] = *weight;
     } else if (void* place = plan->inputs[i].data) {
-      add_copy(std::get<ArrayView>(inputs[i]), false, [&device, plan, place](BoundArrays arrays, Stream stream) {
-        copy_in(device, place, arrays[0], stream);
-      });
+      add_copy(std::get<ArrayView>(inputs[i]), false,
+               [&device, plan, place](const ArrayView& from, Stream stream) { copy_in(device, place, from, stream); });
     }
   }
   for (const Step& step : plan->steps) {
     add({text("{} {}", step.kind, step.name), seconds_for(step, device), false,
-         [plan, &step](BoundArrays /*the arena*/, Stream stream) { step.run(stream); }});
+         [plan, &step](BoundArrays /*the arena*/) -> Work { return std::cref(step.run); }});
   }
   if (!plan->checked.empty()) {
-    add({"check of indices", rough_seconds(device, 0, 0), true,
-         [&device, plan](BoundArrays /*the arena*/, Stream stream) { plan->check_indices(device, stream); }});
+    add({"check of indices", rough_seconds(device, 0, 0), true, [&device, plan](BoundArrays /*the arena*/) -> Work {
+           return std::bind_front(&Plan::check_indices, plan, std::ref(device));
+         }});
   }
   std::vector<Array> results;
   for (const ArrayView& output : plan->outputs) {
     const bool for_host = device.facts.memory == "cpu";
     const Array& result = results.emplace_back(result_array(device, output.dtype, output.shape));
-    add_copy(result.view, true, [&device, plan, &output, for_host, result](BoundArrays arrays, Stream stream) {
-      for_host ? device.download(arrays[0].data, output.data, bytes_of(output), stream)
-               : device.queue_copy(arrays[0].data, output.data, bytes_of(output), stream);
+    add_copy(result.view, true, [&device, plan, &output, for_host, result](const ArrayView& to, Stream stream) {
+      for_host ? device.download(to.data, output.data, bytes_of(output), stream)
+               : device.queue_copy(to.data, output.data, bytes_of(output), stream);
     });
   }
   return results;

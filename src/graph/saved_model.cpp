@@ -87,11 +87,11 @@ void Model::save(const std::filesystem::path& path) const {
 }
 
 Model Model::load(const std::filesystem::path& path, std::string_view device) {
-  return Model(model_from(read_entries(path), path, device, nullptr));
+  return Model(model_from(read_entries(path), path, {&device_named(device)}));
 }
 
 std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path,
-                                          std::string_view device, const Target* bundled) {
+                                          graph::Settings place) {
   if (entries["model"].size() != 1) throw value_error("'{}' is no saved model", path.string());
   if (const std::string& own = entries["model"].begin()->first; own != version)
     throw value_error("'{}' is a saved model of version {}; it needs a newer bitlathe", path.string(), own);
@@ -102,9 +102,9 @@ std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesys
   const std::optional<DType> dtype = find_dtype(options.substr(0, options.find('\n')));
   if (!dtype) throw damage("its options");
   const std::string weights = options.substr(options.find('\n') + 1);
-  graph::Settings settings =
-      settings_for({std::string(device), weights.empty() ? std::nullopt : std::optional(weights), *dtype});
-  settings.bundled = bundled;
+  const graph::Settings stored = settings_for({"cpu", weights.empty() ? std::nullopt : std::optional(weights), *dtype});
+  graph::Settings settings = std::move(place);
+  std::tie(settings.weights, settings.floats) = std::tie(stored.weights, stored.floats);
   for (const auto& [key, code] : entries["kernel"]) settings.device->offer({key, std::string(letters_in(code))});
   const auto open = [&](const std::string& location) {
     if (!entries["onnx"].contains(location)) throw damage("a part of the model");

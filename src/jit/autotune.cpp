@@ -72,8 +72,8 @@ std::string situation_of(const Request& request, std::span<const Argument> argum
   std::string situation = lang::to_string(request.constants);
   for (const Argument& argument : arguments) {
     situation += ';';
-    if (array_in(argument) == nullptr) continue;
-    for (const std::uint64_t extent : array_in(argument)->shape)
+    if (argument.array() == nullptr) continue;
+    for (const std::uint64_t extent : argument.array()->shape)
       situation += ' ' + std::to_string(extent == 0 ? 0 : std::bit_ceil(extent));
   }
   return situation;

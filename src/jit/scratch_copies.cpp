@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/types/array_view.hpp"
-#include "jit/user_kernels.hpp"
 
 namespace bitlathe {
 namespace {
@@ -21,7 +20,7 @@ struct Stretch {
 std::vector<Stretch> stretches_of(std::span<const Argument> arguments, const std::string& memory) {
   std::vector<Stretch> each;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const ArrayView* array = array_in(arguments[i]);
+    const ArrayView* array = arguments[i].array();
     if (array == nullptr || array->device != memory || element_count(array->shape) == 0) continue;
     const auto [begin, end] = extent_of(*array);
     each.push_back({static_cast<std::byte*>(array->data) + begin, static_cast<std::byte*>(array->data) + end, {i}});
@@ -58,9 +57,8 @@ ScratchCopies::ScratchCopies(std::span<const Argument> real, std::span<const ir:
     copies_.push_back({memory, begin, stretch.begin, size, read});
     device.queue_copy(begin, stretch.begin, size, stream);
     for (const std::size_t i : stretch.arguments) {
-      ArrayView& view = views_.emplace_back(*array_in(real[i]));
-      view.data = begin + (static_cast<std::byte*>(view.data) - stretch.begin);
-      arguments_[i] = view;
+      void*& data = std::get<ArrayView>(arguments_[i].value).data;
+      data = begin + (static_cast<std::byte*>(data) - stretch.begin);
     }
   }
 }

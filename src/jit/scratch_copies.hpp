@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <span>
 #include <vector>
 
@@ -15,9 +14,6 @@ class ScratchCopies {
  public:
   ScratchCopies(std::span<const Argument> real, std::span<const ir::Kernel* const> kernels, Device& device,
                 Stream stream);
-  ScratchCopies(const ScratchCopies&) = delete;
-  ScratchCopies& operator=(const ScratchCopies&) = delete;
-  ~ScratchCopies() = default;
 
   [[nodiscard]] const std::vector<Argument>& arguments() const { return arguments_; }
 
@@ -35,7 +31,6 @@ class ScratchCopies {
 
   Device* device_;
   std::vector<Argument> arguments_;
-  std::deque<ArrayView> views_;
   std::vector<Copy> copies_;
 };
 

@@ -20,24 +20,25 @@ const Executable& aligned_or_not(const Request& request, const lang::Signature& 
 }
 
 // Nothing is known of a user's kernel but its arrays.
-void record_kernel(const Executable& executable, std::span<const Argument> arguments, Device& device) {
-  executable.validate(arguments);
+void record_kernel(const Executable& executable, const std::vector<Argument>& arguments, Device& device) {
+  static_cast<void>(executable.bind(arguments));  // a fault is reported where the call stands
   queue::Dispatch dispatch{executable.kernel().name};
   std::vector<std::size_t> places;
   double bytes = 0;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const ArrayView* array = array_in(arguments[i]);
+    const ArrayView* array = arguments[i].array();
     if (array == nullptr) continue;
     dispatch.add(*array, executable.kernel().parameters[i].written);
     places.push_back(i);
     bytes += static_cast<double>(bytes_of(*array));
   }
   dispatch.seconds = rough_seconds(device, bytes, 0);
-  dispatch.run = [&executable, places, given = std::vector(arguments.begin(), arguments.end())](
-                     std::span<const ArrayView> arrays, Stream stream) {
-    std::vector<Argument> own = given;
-    for (std::size_t i = 0; i < places.size(); ++i) own[places[i]] = arrays[i];
-    executable.run(own, stream);
+  dispatch.prepare = [&executable, places, arguments](std::span<const ArrayView> arrays) -> Work {
+    std::vector<Argument> moved = arguments;
+    for (std::size_t i = 0; i < places.size(); ++i) moved[places[i]] = arrays[i];
+    return [&executable, launch = executable.bind(std::move(moved))](Stream stream) mutable {
+      if (launch) executable.start(*launch, stream);
+    };
   };
   queue::record(device, std::move(dispatch));
 }
@@ -52,14 +53,9 @@ Request unaligned(Request request, const lang::Signature& signature) {
   return request;
 }
 
-const ArrayView* array_in(const Argument& argument) {
-  const auto* array = std::get_if<const ArrayView*>(&argument.value);
-  return array != nullptr ? *array : nullptr;
-}
-
 std::string Call::place() const {
-  const auto first = std::ranges::find_if(arguments, array_in);
-  return first != arguments.end() ? array_in(*first)->device : "cpu";
+  const auto first = std::ranges::find_if(arguments, &Argument::array);
+  return first != arguments.end() ? first->array()->device : "cpu";
 }
 
 const lang::Signature& UserKernel::signature(const Target& target) const {
@@ -81,7 +77,7 @@ Request UserKernel::request(lang::Constants constants, std::span<const Argument>
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const auto& [parameter, kind] = takes.parameters[i];
     if (kind == Kind::scalar) continue;
-    if (const ArrayView* array = array_in(arguments[i])) {
+    if (const ArrayView* array = arguments[i].array()) {
       if (kind == Kind::any_tensor) constants[parameter + ".dtype"] = array->dtype;
       if (target.family != Family::cpu && !has_aligned_rows(*array)) constants[parameter + ".aligned"] = false;
     } else if (std::holds_alternative<std::monostate>(arguments[i].value)) {

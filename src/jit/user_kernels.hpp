@@ -24,9 +24,6 @@ struct Call {
   [[nodiscard]] std::string place() const;
 };
 
-// Null unless it is an array.
-const ArrayView* array_in(const Argument& argument);
-
 // The same for arrays of any alignment.
 Request unaligned(Request request, const lang::Signature& signature);
 

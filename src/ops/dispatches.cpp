@@ -20,19 +20,18 @@ auto add_optional(Dispatch& dispatch, const Options& options, Members... members
   for (const auto member : {members...}) {
     if (const std::optional<ArrayView>& array = options.*member) dispatch.add(checked("an array", *array), false);
   }
-  return [=](Arrays arrays, Stream stream) {
-    Options own = options;
-    own.stream = stream;
+  return [=](Arrays arrays) {
+    Options moved = options;
     for (std::size_t next = first; const auto member : {members...}) {
-      if (own.*member) own.*member = arrays[next++];
+      if (moved.*member) moved.*member = arrays[next++];
     }
-    return own;
+    return moved;
   };
 }
 
 double product_seconds(const PackedWeight& weight, std::int64_t tokens) {
-  const std::int64_t matrices = weight.shape.size() == 3 ? weight.shape[0] : 1;
-  if (weight.device->facts.target.has("sm_80") && matrices == 1 && weight.blocks.empty()) {
+  const std::int64_t matrices = weight.matrices();
+  if (weight.facts.target.has("sm_80") && matrices == 1 && weight.blocks.empty()) {
     const DType floats = fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
     const GpuProblem problem = gpu_problem(weight, tokens, floats, floats, false);
     const double share = static_cast<double>(tokens) / (1 << problem.segment);
@@ -59,24 +58,27 @@ double rough_seconds(const Device& device, double bytes, double products) {
 
 void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, const MatmulOptions& options) {
   const PackedWeight& weight = w.packed();
-  Dispatch dispatch = product("matmul", weight, element_count(y.shape) / weight.rows());
-  dispatch.add(x, false);
-  dispatch.add(y, true);
+  Dispatch dispatch = product("matmul", weight, element_count(x.shape) / weight.scheme.columns);
+  dispatch.add(checked("x", x), false);
+  dispatch.add(checked("out", y), true);
   const auto bound = add_optional(dispatch, options, &MatmulOptions::bias, &MatmulOptions::x_scales);
-  dispatch.run = [w, bound](Arrays arrays, Stream stream) { matmul(arrays[0], w, arrays[1], bound(arrays, stream)); };
+  dispatch.prepare = [w, bound](Arrays arrays) {
+    return bound_to(*w.packed().device, matmul_launches(arrays[0], w, arrays[1], bound(arrays)));
+  };
   queue::record(*weight.device, std::move(dispatch));
 }
 
-void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y) {
-  Dispatch dispatch = product("experts", *call.weight, call.pairs());
-  dispatch.add(call.x, false);
-  dispatch.add(call.ids, false);
-  dispatch.add(y, true);
-  const auto bound = add_optional(dispatch, *call.options, &ExpertsOptions::routing_weights, &ExpertsOptions::bias);
-  dispatch.run = [w, bound](Arrays arrays, Stream stream) {
-    experts(arrays[0], w, arrays[1], arrays[2], bound(arrays, stream));
+void record_experts(const ArrayView& x, const Weight& w, const ArrayView& ids, const ArrayView& y,
+                    const ExpertsOptions& options) {
+  Dispatch dispatch = product("experts", w.packed(), element_count(ids.shape));
+  dispatch.add(checked("x", x), false);
+  dispatch.add(checked("expert_ids", ids), false);
+  dispatch.add(checked("out", y), true);
+  const auto bound = add_optional(dispatch, options, &ExpertsOptions::routing_weights, &ExpertsOptions::bias);
+  dispatch.prepare = [w, bound](Arrays arrays) {
+    return bound_to(*w.packed().device, experts_launches(arrays[0], w, arrays[1], arrays[2], bound(arrays)));
   };
-  queue::record(*call.weight->device, std::move(dispatch));
+  queue::record(*w.packed().device, std::move(dispatch));
 }
 
 }  // namespace bitlathe

@@ -11,6 +11,7 @@ namespace bitlathe {
 double rough_seconds(const Device& device, double bytes, double products);
 
 void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, const MatmulOptions& options);
-void record_experts(const ExpertsCall& call, const Weight& w, const ArrayView& y);
+void record_experts(const ArrayView& x, const Weight& w, const ArrayView& ids, const ArrayView& y,
+                    const ExpertsOptions& options);
 
 }  // namespace bitlathe

@@ -51,6 +51,12 @@ ArrayView slice(const ArrayView& view, std::int64_t first, std::int64_t count) {
   return part;
 }
 
+ArrayView reshaped(ArrayView view, Shape shape) {
+  view.strides = row_major_strides(shape);
+  view.shape = std::move(shape);
+  return view;
+}
+
 std::vector<ArrayView> as_matrices(const ArrayView& view) {
   std::int64_t rows = 1;
   std::int64_t stride = 0;

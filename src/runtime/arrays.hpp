@@ -24,6 +24,9 @@ Array on_host(const ArrayView& view, Stream stream);
 // `count` entries of the first axis.
 ArrayView slice(const ArrayView& view, std::int64_t first, std::int64_t count);
 
+// The start of a dense array's memory, as a dense array of another shape.
+ArrayView reshaped(ArrayView view, Shape shape);
+
 // The rows of [..., K] in order, as few matrices as their strides allow.
 std::vector<ArrayView> as_matrices(const ArrayView& view);
 

@@ -133,10 +133,11 @@ Device& device_named(std::string_view name) {
   return *(found != devices.end() ? found : devices.emplace(wanted, open_device(wanted)).first)->second;
 }
 
-Device& add_device(std::unique_ptr<Device> device) {
-  const std::unique_lock lock = lock_registries();
-  const std::string name = device->facts.name;
-  return *all_devices().try_emplace(name, std::move(device)).first->second;
+const Device::Facts& usual_facts(const Target& target) {
+  static std::map<std::string, Device::Facts> all;
+  const auto lock = lock_registries();
+  const Device::Facts facts{target.name, "cpu", "", target.architecture(), target, usual_processors(target)};
+  return all.try_emplace(target.name, facts).first->second;
 }
 
 }  // namespace bitlathe

@@ -74,7 +74,7 @@ std::unique_lock<std::mutex> lock_registries();
 // no such device here.
 Device& device_named(std::string_view name);
 
-// From now on `device_named` finds it.
-Device& add_device(std::unique_ptr<Device> device);
+// Of a card of this kind, for work that is planned with no device.
+const Device::Facts& usual_facts(const Target& target);
 
 }  // namespace bitlathe

@@ -14,6 +14,8 @@ namespace bitlathe {
 using Buffer = std::shared_ptr<void>;  // a device's memory, aligned to at least 64 bytes
 using Mark = std::shared_ptr<void>;    // a point in a stream's work; a null one has passed
 
+using Work = std::function<void(Stream)>;  // what is queued on a stream
+
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using Moment = std::function<Clock::time_point()>;  // waits until it has come

@@ -67,15 +67,15 @@ Executable::Executable(ir::Kernel kernel, std::string memory) : kernel_(std::mov
   std::ranges::transform(kernel_.setup.yields, grid_slots_.begin(), slot);
 }
 
-void Executable::bind(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const {
+void Executable::bind_argument(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const {
   if (parameter.kind == ir::Parameter::Kind::absent) return;
   if (parameter.kind == ir::Parameter::Kind::scalar) {
     *values++ = scalar_bits(parameter, argument);
     return;
   }
   const std::string& name = parameter.name;
-  if (!std::holds_alternative<const ArrayView*>(argument.value)) throw type_error("{} must be an array", name);
-  const ArrayView& array = *std::get<const ArrayView*>(argument.value);
+  if (argument.array() == nullptr) throw type_error("{} must be an array", name);
+  const ArrayView& array = *argument.array();
   if (array.dtype != parameter.dtype)
     throw type_error("{} is {} but must be {}", name, name_of(array.dtype), name_of(parameter.dtype));
   if (std::ssize(array.shape) != parameter.rank) {
@@ -106,14 +106,15 @@ Error Executable::failed(const Step& assertion, const std::vector<ir::Bits>& val
           assertion.op->where.annotate(text("the arguments of {} fail this check{}", kernel_.name, quotes))};
 }
 
-std::optional<Launch> Executable::launch_with(std::span<const Argument> arguments) const {
+std::optional<BoundLaunch> Executable::bind(std::vector<Argument> arguments) const {
   if (arguments.size() != kernel_.parameters.size()) {
     throw type_error("{} takes {} arguments, not {}", kernel_.name, kernel_.parameters.size(), arguments.size());
   }
-  Launch launch{arguments, initial_values_};
+  BoundLaunch launch{std::move(arguments), initial_values_};
   std::vector<ir::Bits>& values = launch.values;
   ir::Bits* next = values.data();
-  for (std::size_t i = 0; i < arguments.size(); ++i) bind(kernel_.parameters[i], arguments[i], next);
+  for (std::size_t i = 0; i < launch.arguments.size(); ++i)
+    bind_argument(kernel_.parameters[i], launch.arguments[i], next);
   for (const Step& step : setup_) {
     const std::vector<int>& slots = step.slots;
     const ir::Bits first = values[slots[0]];
@@ -143,8 +144,15 @@ std::optional<Launch> Executable::launch_with(std::span<const Argument> argument
   return launch;
 }
 
-void Executable::run(std::span<const Argument> arguments, Stream stream) const {
-  if (std::optional<Launch> launch = launch_with(arguments)) start(*launch, stream);
+void Executable::run(std::vector<Argument> arguments, Stream stream) const {
+  if (std::optional<BoundLaunch> launch = bind(std::move(arguments))) start(*launch, stream);
+}
+
+void Executable::move_array(BoundLaunch& launch, std::size_t parameter, void* address) const {
+  std::get<ArrayView>(launch.arguments[parameter].value).data = address;
+  std::size_t slot = 0;
+  for (const ir::Parameter& earlier : std::span(kernel_.parameters).first(parameter)) slot += earlier.values.size();
+  launch.values[slot] = reinterpret_cast<std::uintptr_t>(address);
 }
 
 }  // namespace bitlathe

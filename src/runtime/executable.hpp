@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include <utility>
 #include "bitlathe/array.hpp"
 #include "compiler/ir/arithmetic.hpp"
 #include "compiler/ir/ir.hpp"
@@ -17,35 +18,36 @@ namespace bitlathe {
 // What one of a kernel's parameters is given. A tensor that was left out when compiling gets nothing.
 struct Argument {
   Argument() = default;
-  Argument(std::int64_t number) : value(number) {}  // NOLINT(*-explicit-*): launches read best as plain lists
-  Argument(double number) : value(number) {}        // NOLINT(*-explicit-*)
-  Argument(const ArrayView& array, bool is_settled = false)
-      : value(&array), settled(is_settled) {}  // NOLINT(*-explicit-*)
-
-  Argument(const std::optional<ArrayView>& array) {  // NOLINT(*-explicit-*)
-    if (array) value = &*array;
+  Argument(std::int64_t number) : value(number) {}    // NOLINT(*-explicit-*): launches read best as plain lists
+  Argument(double number) : value(number) {}          // NOLINT(*-explicit-*)
+  Argument(ArrayView array, bool is_settled = false)  // NOLINT(*-explicit-*)
+      : value(std::move(array)), settled(is_settled) {}
+  Argument(std::optional<ArrayView> array) {  // NOLINT(*-explicit-*)
+    if (array) value = std::move(*array);
   }
 
   // One whose every element the kernel sets, and none reads.
-  static Argument output(const ArrayView& array) {
-    Argument argument(array);
+  static Argument output(ArrayView array) {
+    Argument argument(std::move(array));
     argument.replaced = true;
     return argument;
   }
 
-  std::variant<std::monostate, std::int64_t, double, const ArrayView*> value;  // an array has its strides filled in
-  bool settled = false;                                                        // no queued work writes the array
+  [[nodiscard]] const ArrayView* array() const { return std::get_if<ArrayView>(&value); }  // null unless it is one
+
+  std::variant<std::monostate, std::int64_t, double, ArrayView> value;  // an array has its strides filled in
+  bool settled = false;                                                 // no queued work writes the array
   bool replaced = false;
 };
 
-// One run of a kernel. The kernel's parameters say which of the arguments it reads and which it writes.
-struct Launch {
-  std::span<const Argument> arguments;
-  std::vector<ir::Bits> values;  // of the parameters, in order; what follows them is the setup's own
+// Arguments that a kernel has accepted, and the grid that follows from them.
+struct BoundLaunch {
+  std::vector<Argument> arguments;
+  std::vector<ir::Bits> values;  // of the parameters, in order; what follows them is the setup's
   std::array<std::int64_t, 3> grid = {};
 
   [[nodiscard]] const ArrayView& array(std::size_t parameter) const {
-    return *std::get<const ArrayView*>(arguments[parameter].value);
+    return std::get<ArrayView>(arguments[parameter].value);
   }
 };
 
@@ -59,13 +61,15 @@ class Executable {
 
   [[nodiscard]] const ir::Kernel& kernel() const { return kernel_; }
 
-  // Checks the arguments, runs the kernel's setup on the host, and starts its grid unless that is empty.
-  void run(std::span<const Argument> arguments, Stream stream) const;
-  void run(std::initializer_list<Argument> arguments, Stream stream) const { run(std::span(arguments), stream); }
-  void validate(std::span<const Argument> arguments) const { static_cast<void>(launch_with(arguments)); }
+  // Checks the arguments, and runs the kernel's setup on the host. Empty if the grid is.
+  [[nodiscard]] std::optional<BoundLaunch> bind(std::vector<Argument> arguments) const;
+  virtual void start(BoundLaunch& launch, Stream stream) const = 0;
+  void run(std::vector<Argument> arguments, Stream stream) const;  // both
+
+  // Points one of a launch's arrays at memory that is aligned as well.
+  void move_array(BoundLaunch& launch, std::size_t parameter, void* address) const;
 
  protected:
-  virtual void start(Launch& launch, Stream stream) const = 0;
   [[nodiscard]] std::size_t value_count() const { return value_count_; }
 
  private:
@@ -75,8 +79,7 @@ class Executable {
     std::vector<int> slots;  // of the operands, then of the result
   };
 
-  [[nodiscard]] std::optional<Launch> launch_with(std::span<const Argument> arguments) const;
-  void bind(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const;
+  void bind_argument(const ir::Parameter& parameter, const Argument& argument, ir::Bits*& values) const;
   [[nodiscard]] Error failed(const Step& assertion, const std::vector<ir::Bits>& values) const;
 
   ir::Kernel kernel_;

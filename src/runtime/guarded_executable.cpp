@@ -14,12 +14,13 @@ GuardedExecutable::GuardedExecutable(ir::Kernel lowered, Device& device)
   });
 }
 
-void GuardedExecutable::start(Launch& launch, Stream stream) const {
-  const HostStaging staging(*device_, kernel(), launch);
+void GuardedExecutable::start(BoundLaunch& launch, Stream stream) const {
+  BoundLaunch staged = launch;
+  const HostStaging staging(*device_, kernel(), staged);
   std::int32_t failed = 0;
   const Buffer failure = assertions_.empty() ? nullptr : device_->scratch(sizeof failed, stream);
   if (failure) device_->upload(failure.get(), &failed, sizeof failed, stream);
-  enqueue(launch, failure.get(), stream);
+  enqueue(staged, failure.get(), stream);
   if (failure) device_->download(&failed, failure.get(), sizeof failed, stream);
   if (prints_) device_->synchronize(stream);
   if (failed > 0) throw Error(ErrorKind::value, ir::failure_of(*assertions_.at(failed - 1)));

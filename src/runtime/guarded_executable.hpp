@@ -14,10 +14,10 @@ class GuardedExecutable : public Executable {
 
  protected:
   // All of the launch's pointers are the device's.
-  virtual void enqueue(Launch& launch, void* failure, Stream stream) const = 0;
+  virtual void enqueue(BoundLaunch& launch, void* failure, Stream stream) const = 0;
 
  private:
-  void start(Launch& launch, Stream stream) const final;
+  void start(BoundLaunch& launch, Stream stream) const final;
 
   Device* device_;
   std::vector<const ir::Op*> assertions_;

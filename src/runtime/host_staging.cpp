@@ -19,13 +19,12 @@ std::byte* HostStaging::on_device(void* address) const {
          (static_cast<std::byte*>(address) - span.begin);
 }
 
-HostStaging::HostStaging(Device& device, const ir::Kernel& kernel, Launch& launch) : device_(&device) {
+HostStaging::HostStaging(Device& device, const ir::Kernel& kernel, BoundLaunch& launch) : device_(&device) {
   std::vector<Span> own;
   std::vector<std::pair<ir::Bits*, void*>> pointers;
   ir::Bits* next = launch.values.data();
   for (std::size_t i = 0; i < kernel.parameters.size(); next += kernel.parameters[i++].values.size()) {
-    if (kernel.parameters[i].values.empty() || !std::holds_alternative<const ArrayView*>(launch.arguments[i].value))
-      continue;
+    if (kernel.parameters[i].values.empty() || launch.arguments[i].array() == nullptr) continue;
     const ArrayView& array = launch.array(i);
     if (element_count(array.shape) == 0 || device.reaches(array.data)) continue;
     const auto [begin, end] = extent_of(array);

@@ -8,7 +8,7 @@ namespace bitlathe {
 class HostStaging {
  public:
   // Points the launch's values at the copies. Arrays that overlap on the host do so on the device too.
-  HostStaging(Device& device, const ir::Kernel& kernel, Launch& launch);
+  HostStaging(Device& device, const ir::Kernel& kernel, BoundLaunch& launch);
 
   // Brings back the elements of those that the kernel writes, and nothing between them.
   void end() const;

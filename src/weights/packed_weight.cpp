@@ -56,24 +56,45 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
   }
 }
 
+// Each slab is read once, and is also given to `use` with its first row.
+Magnitudes magnitudes_of(const WeightSource& source, const std::function<void(const Slab&, std::int64_t)>& use) {
+  Magnitudes all;
+  std::mutex mutex;
+  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t count) {
+    const Slab slab = source.slab(first_row, count);
+    use(slab, first_row);
+    const Magnitudes of_slab(source.scheme, slab);
+    const std::scoped_lock lock(mutex);
+    all.include(of_slab);
+  });
+  return all;
+}
+
 }  // namespace
 
-PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart)
+PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, const Device::Facts& given_facts)
     : shape(std::move(given_shape)),
       scheme(std::move(given_scheme)),
-      packing(scheme, given_device.facts.target),
+      packing(scheme, given_facts.target),
       levels(decoding_to_levels(scheme.format)),
-      device(&given_device) {
+      facts(given_facts) {
+  const auto unplaced = [&](DType dtype, const Shape& extents) {
+    return ArrayView{nullptr, dtype, extents, row_major_strides(extents), facts.memory};
+  };
   const std::int64_t row_tiles = tile_of(element_count(shape) / scheme.columns);
-  words = view_on(*device, nullptr, DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
-  scale_blocks = view_on(*device, nullptr, DType::uint8,
-                         {row_tiles, std::ssize(packing.scale_block_groups) * packing.scale_block_size});
-  global_scales = view_on(*device, nullptr, DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
-  columns = view_on(*device, nullptr, DType::int32, {packing.k_tiles * packing.tile_columns});
-  tables = view_on(*device, nullptr, DType::int32, {3, 2});
+  words = unplaced(DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
+  scale_blocks = unplaced(DType::uint8, {row_tiles, std::ssize(packing.scale_block_groups) * packing.scale_block_size});
+  global_scales = unplaced(DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
+  columns = unplaced(DType::int32, {packing.k_tiles * packing.tile_columns});
+  tables = unplaced(DType::int32, {3, 2});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
-  values = view_on(*device, nullptr, DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
+  values = unplaced(DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
   size = lay_out(arrays_of(*this), nullptr);
+}
+
+PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart)
+    : PackedWeight(std::move(given_shape), std::move(given_scheme), given_device.facts) {
+  device = &given_device;
   const std::array all = arrays_of(*this);
   const auto own = std::span(all).subspan(experts_apart ? 3 : 0);
   memory = device->allocate(lay_out(own, nullptr));
@@ -99,7 +120,13 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
   return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
 }
 
+std::array<Argument, 4> PackedWeight::fields(Expert arrays) const {
+  return {Argument(std::move(arrays.words), true), Argument(std::move(arrays.scale_blocks), true),
+          Argument(std::move(arrays.global_scales), true), Argument(values, true)};
+}
+
 PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
+  if (shape.size() == 2) return all_experts();
   return has_experts_apart() ? expert_at(expert_addresses[number]) : slices_of(*this, number);
 }
 
@@ -172,16 +199,7 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
 Magnitudes PackedWeight::fill(const WeightSource& source, std::int64_t first_expert) {
   if (!has_experts_apart()) upload_descriptions();
   device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
-  Magnitudes found;
-  std::mutex mutex;
-  for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t count) {
-    const Slab slab = source.slab(first_row, count);
-    pack(slab, first_expert * rows() + first_row);
-    const Magnitudes own(scheme, slab);
-    const std::scoped_lock lock(mutex);
-    found.include(own);
-  });
-  return found;
+  return magnitudes_of(source, [&](const Slab& slab, std::int64_t row) { pack(slab, first_expert * rows() + row); });
 }
 
 std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source) {
@@ -191,6 +209,18 @@ std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& so
 }
 
 Weight packed_on(Device& device, const WeightSource& source) { return Weight(packed_from(device, source)); }
+
+Weight described_for(const Device::Facts& facts, const WeightSource& source, const Shape& shape) {
+  const auto weight = std::make_shared<PackedWeight>(shape, source.scheme, facts);
+  weight->magnitudes = magnitudes_of(source, [](const Slab& /*slab*/, std::int64_t /*row*/) {});
+  return Weight(weight);
+}
+
+Kernels packing_kernels(const PackedWeight& weight) {
+  const int bits = weight.scheme.format.bits;
+  return {std::make_shared<LazyKernel>(packing_request("pack", bits)),
+          std::make_shared<LazyKernel>(packing_request("unpack", bits))};
+}
 
 WeightSource source_of(const Weight& weight) {
   return {weight.shape(), weight.packed().scheme, [weight](std::int64_t first_row, std::int64_t rows) {

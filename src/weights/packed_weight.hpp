@@ -8,7 +8,7 @@
 
 #include "base/types/weight_source.hpp"
 #include "bitlathe/weight.hpp"
-#include "runtime/device.hpp"
+#include "runtime/launch.hpp"
 #include "weights/cpu_decoding.hpp"
 #include "weights/magnitudes.hpp"
 #include "weights/memo.hpp"
@@ -30,6 +30,8 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t fir
 struct PackedWeight {
   // With its experts apart, `memory` has only the last three arrays, and each expert is yet to get an address.
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart = false);
+  // Only a description, with no device and no memory. Launches can be prepared for it, but not run.
+  PackedWeight(Shape given_shape, Scheme given_scheme, const Device::Facts& given_facts);
 
   void place_at(void* address);  // points the arrays there
   void upload_descriptions();    // the last three
@@ -46,17 +48,18 @@ struct PackedWeight {
 
   // The kernel that such a function requests. One that does not depend on the weight takes only the arguments.
   template <typename Function, typename... Arguments>
-  const Executable& kernel(Function* request, const Arguments&... arguments) const {
-    return *memo_.get(request, std::tuple(arguments...), [&] {
+  std::shared_ptr<const LazyKernel> kernel(Function* request, const Arguments&... arguments) const {
+    return memo_.get(request, std::tuple(arguments...), [&] {
       if constexpr (std::is_invocable_v<Function, Arguments...>) {
-        return &device->executable(request(arguments...));
+        return std::make_shared<const LazyKernel>(request(arguments...));
       } else {
-        return &device->executable(request(*this, arguments...));
+        return std::make_shared<const LazyKernel>(request(*this, arguments...));
       }
     });
   }
 
   [[nodiscard]] std::int64_t rows() const { return shape.end()[-2]; }
+  [[nodiscard]] std::int64_t matrices() const { return shape.size() == 3 ? shape[0] : 1; }
   [[nodiscard]] std::int64_t tile_of(std::int64_t row) const;
 
   // The arrays of one matrix of a stack.
@@ -65,6 +68,8 @@ struct PackedWeight {
     ArrayView scale_blocks;
     ArrayView global_scales;
   };
+  // The fields of kernels/quant/weight.py's `Packed`.
+  [[nodiscard]] std::array<Argument, 4> fields(Expert arrays) const;
   [[nodiscard]] Expert expert(std::int64_t number) const;
   [[nodiscard]] Expert all_experts() const { return {words, scale_blocks, global_scales}; }  // unless they are apart
   [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
@@ -76,7 +81,8 @@ struct PackedWeight {
   Packing packing;
   Magnitudes magnitudes;
   std::optional<CpuDecoding> levels;  // for an int8 x on the CPU
-  Device* device;
+  const Device::Facts& facts;
+  Device* device = nullptr;
   std::int64_t size = 0;
   Buffer memory;
   std::vector<std::shared_ptr<tiers::Block>>
@@ -98,7 +104,13 @@ std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& so
 Weight packed_on(Device& device, const WeightSource& source);
 WeightSource source_of(const Weight& weight);
 
+// A description of a weight of that shape, with the source's scheme and magnitudes.
+Weight described_for(const Device::Facts& facts, const WeightSource& source, const Shape& shape);
+
+// The kernels that put it on its device, and take it off.
+Kernels packing_kernels(const PackedWeight& weight);
+
 // `out` is a dense array of the weight's shape, on its device: float32, or on a GPU any float.
-void dequantize(const PackedWeight& weight, const ArrayView& out, Stream stream);
+LaunchList dequantize_launches(const Weight& w, const ArrayView& out);
 
 }  // namespace bitlathe

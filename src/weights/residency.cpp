@@ -25,10 +25,7 @@ void copy_expert(Device& device, const PackedWeight::Expert& from, const PackedW
 // The weight is shared as a constant, and the store's lock orders the changes of its addresses.
 Hold::Hold(const PackedWeight& weight, std::int64_t block, Stream stream, bool is_use)
     : block_(weight.blocks.empty() ? nullptr : weight.blocks[block].get()), stream_(stream) {
-  if (block_ == nullptr) {
-    weight.device->keep_for_capture(weight.memory, stream);
-    return;
-  }
+  if (block_ == nullptr) return;
   const auto place = [&](void* address) {
     auto& moved = const_cast<PackedWeight&>(weight);
     if (!weight.has_experts_apart()) {
@@ -50,6 +47,12 @@ Hold::~Hold() {
   if (has_slot_) --slots_held;
   if (span_) span_->end("using weights", block_->name);
   if (block_ != nullptr) block_->store->release(*block_, stream_);
+}
+
+void run_once(const Weight& w, LaunchList list, Stream stream) {
+  const PackedWeight& weight = w.packed();
+  if (weight.blocks.empty()) weight.device->keep_for_capture(weight.memory, stream);
+  bound_to(*weight.device, std::move(list))(stream);
 }
 
 void hold_each(const PackedWeight& stack, std::span<const std::int64_t> experts, Stream stream,

@@ -64,9 +64,7 @@ TEST(ScratchCopies, KeepOverlapsAndAlignment) {
       .parameters = {{.name = "a", .read = true}, {.name = "b", .written = true}, {.name = "c", .read = true}}};
   const ScratchCopies copies(std::array<Argument, 3>{read, written, apart}, std::array{&kernel}, device_named("cpu"),
                              nullptr);
-  const auto data = [&](int i) {
-    return static_cast<float*>(std::get<const ArrayView*>(copies.arguments()[i].value)->data);
-  };
+  const auto data = [&](int i) { return static_cast<float*>(copies.arguments()[i].array()->data); };
   EXPECT_EQ(data(1) - data(0), 4);
   EXPECT_EQ(data(2), apart.data);
   EXPECT_EQ(reinterpret_cast<std::uintptr_t>(data(0)) % 256, reinterpret_cast<std::uintptr_t>(read.data) % 256);

@@ -13,7 +13,7 @@ class Forwarder final : public Executable {
   explicit Forwarder(const Executable& inner) : Executable(inner.kernel(), "cpu"), inner_(&inner) {}
 
  private:
-  void start(Launch& launch, Stream stream) const override { inner_->run(launch.arguments, stream); }
+  void start(BoundLaunch& launch, Stream stream) const override { inner_->run(launch.arguments, stream); }
 
   const Executable* inner_;
 };

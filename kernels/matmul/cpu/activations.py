@@ -96,18 +96,21 @@ def prepare(
     prepared: T.Dense[T.any, 2],
     x_scales: T.Dense[T.float32, 2],
     first_token: T.int64,
+    end_token: T.int64,
     reordered: T.bool,
     centre: T.int32,
     step: T.const,
 ):
-    """`prepared` and `x_scales` have a row for each group. x's tokens go there from `first_token` on."""
+    """`prepared` and `x_scales` have a row for each group. x's last token is repeated up to `end_token`."""
     steps, group_size = len(columns) // step, prepared.shape[1] // len(columns)
-    with T.grid(T.cdiv(len(x), TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
+    tokens = end_token - first_token
+    with T.grid(T.cdiv(tokens, TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
         first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and not reordered
-        for token in range(first, min(first + TOKENS_PER_BLOCK, len(x))):
+        for token in range(first, min(first + TOKENS_PER_BLOCK, tokens)):
             group, member = (first_token + token) // group_size, (first_token + token) % group_size
+            source = min(token, len(x) - 1)
             for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
-                vectors = [read_vector(x, columns, token, i * step + at, in_order) for at in range(0, step, LANES)]
+                vectors = [read_vector(x, columns, source, i * step + at, in_order) for at in range(0, step, LANES)]
                 prepare_step(vectors, prepared[group], x_scales[group], i * group_size + member, centre)
 
 

@@ -5,7 +5,9 @@
 #include <cstring>
 #include <utility>
 
+#include <sstream>
 #include "base/support/error.hpp"
+#include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 #include "base/types/small_floats.hpp"
 
@@ -32,6 +34,17 @@ Shape row_major_strides(const Shape& shape) {
   Shape strides(shape.size(), 1);
   for (std::size_t axis = shape.size(); axis > 1; --axis) strides[axis - 2] = strides[axis - 1] * shape[axis - 1];
   return strides;
+}
+
+std::optional<Shape> parse_shape(std::string_view spelling) {
+  Shape shape;
+  std::istringstream parts(normalized(spelling) + 'x');
+  for (std::string part; std::getline(parts, part, 'x');) {
+    const std::optional<std::int64_t> extent = parse_integer(part);
+    if (!extent) return std::nullopt;
+    shape.push_back(*extent);
+  }
+  return shape;
 }
 
 std::int64_t element_count(const Shape& shape) {

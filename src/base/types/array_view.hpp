@@ -5,11 +5,13 @@
 #include <span>
 #include <string_view>
 
+#include <optional>
 #include "bitlathe/array.hpp"
 
 namespace bitlathe {
 
 Shape row_major_strides(const Shape& shape);
+std::optional<Shape> parse_shape(std::string_view spelling);  // such as "8x4096x4096"
 std::int64_t element_count(const Shape& shape);
 std::int64_t bytes_of(const ArrayView& view);  // if it were dense
 

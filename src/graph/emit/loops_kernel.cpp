@@ -155,7 +155,7 @@ std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& ax
 }
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const bool on_cpu = settings.device->facts.target.family == Family::cpu;
+  const bool on_cpu = settings.facts().target.family == Family::cpu;
   const Nest nest = nest_of(graph, group);
   return on_cpu ? loops_on_cpu(nest, *group.result) : loops_on_gpu(nest, *group.result);
 }

@@ -3,26 +3,21 @@
 
 #include "base/types/dtype.hpp"
 #include "graph/group.hpp"
-#include "runtime/device.hpp"
+#include "ops/matmul/bundled_plans.hpp"
 
 namespace bitlathe::graph {
 
 struct Settings {
-  Device* device = nullptr;
+  Device* device = nullptr;                 // null while a bundle is made: plans then only list their launches
   std::optional<std::string> weights = {};  // the format that constant matrices are rounded to
   DType floats = DType::float32;            // what float32 is multiplied as, and stored as around products
   bool fuses = true;                        // these two are turned off only to measure them
   bool propagates = true;
   const Target* bundled = nullptr;  // kernels are planned for this, with no regard to the device, as a bundle's were
+  PlanChooser choose = {};          // for the library's matmuls
 
-  [[nodiscard]] Device::Facts facts() const {
-    if (bundled == nullptr) return device->facts;
-    return {.name = {},
-            .memory = {},
-            .model = {},
-            .architecture = {},
-            .target = *bundled,
-            .processors = usual_processors(*bundled)};
+  [[nodiscard]] const Device::Facts& facts() const {
+    return bundled != nullptr ? usual_facts(*bundled) : device->facts;
   }
 };
 

@@ -5,38 +5,31 @@
 #include <vector>
 
 #include "ops/matmul/requests.hpp"
-#include "weights/packed_weight.hpp"
+#include "runtime/device.hpp"
 
 namespace bitlathe {
 
 struct PlanQuestion {
-  const PackedWeight* weight;
+  std::string problem;  // as a tuning table names it
+  std::string operands;
   std::int64_t tokens;
-  GpuOperands operands;
-  bool batch_invariant;
 
-  [[nodiscard]] Request request(const GpuPlan& plan) const;
+  // Best first, for the weight's device with another's target. `in_order` allows only those that split nothing.
+  std::function<std::vector<GpuPlan>(const Target& target, std::optional<GpuPlan> tuned, bool in_order)> plans;
+  std::function<std::vector<Request>(const GpuPlan& plan)> requests;
+
   [[nodiscard]] std::string key(const Target& target) const;  // of a bundle's choice
-
-  // Best first, for this device with another's target.
-  [[nodiscard]] std::vector<GpuPlan> plans(const Target& target, std::optional<GpuPlan> tuned = {}) const;
 
   // One that suits every shape, and every card of the target's kind.
   [[nodiscard]] GpuPlan spare_plan(const Target& target) const;
 };
 
-// A device that is also this chooses its plans itself.
-class PlanChooser {
- public:
-  PlanChooser() = default;
-  PlanChooser(const PlanChooser&) = delete;
-  PlanChooser& operator=(const PlanChooser&) = delete;
-  virtual ~PlanChooser() = default;
+using PlanChooser = std::function<GpuPlan(const PlanQuestion& question)>;
 
-  virtual GpuPlan choose(const PlanQuestion& question) = 0;
-};
+// One that always takes this plan; or none, for null.
+PlanChooser chooser_of(const GpuPlan* plan);
 
 // A bundle's stored choice; else the best, if that is in a bundle or can be compiled; else the best that a bundle has.
-GpuPlan plan_at_hand(const PlanQuestion& question);
+GpuPlan plan_at_hand(const Device& device, const PlanQuestion& question);
 
 }  // namespace bitlathe

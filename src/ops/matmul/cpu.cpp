@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "base/support/error.hpp"
@@ -16,97 +15,90 @@ namespace {
 
 constexpr std::int64_t scales_per_step = 3;
 
-// x as kernels/matmul/cpu/activations.py leaves it.
+// x as kernels/matmul/cpu/activations.py leaves it, in groups of so many tokens.
 struct Prepared {
-  Prepared(Device& device, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
+  Prepared(LaunchList& list, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
            bool has_scales)
-      : x(new_array(device, form.x, {ceil_div(tokens, group_size), group_size * columns})),
-        x_scales(new_array(device, DType::float32,
-                           {x.view.shape[0], has_scales ? x.view.shape[1] / form.step * scales_per_step : 0})) {
-    if (tokens % group_size == 0) return;
-    for (const ArrayView& view : {x.view, x_scales.view})  // the last group has room for tokens that are not there
-      std::memset(slice(view, view.shape[0] - 1, 1).data, 0, view.shape[1] * size_of(view.dtype));
-  }
+      : room(round_up(tokens, group_size)),
+        x(list.workspace(form.x, {room / group_size, group_size * columns})),
+        x_scales(
+            list.workspace(DType::float32, {x.shape[0], has_scales ? x.shape[1] / form.step * scales_per_step : 0})) {}
 
-  Array x;
-  Array x_scales;
+  std::int64_t room;  // for tokens
+  ArrayView x;
+  ArrayView x_scales;
 };
 
 // Tiles of bytes must leave their registers at each step to be scaled, so they gain little over VNNI, and late.
 CpuForm form_of(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
-  const Target& target = weight.device->facts.target;
-  if (call.options->activations && weight.levels) {
+  const Target& target = weight.facts.target;
+  if (call.activations && weight.levels) {
     const std::int64_t step = std::min<std::int64_t>(weight.packing.span, 32);
-    if (target.has("amx") && step == byte_tiles.step && call.tokens >= 128) return byte_tiles;
+    if (target.has("amx") && step == byte_tiles.step && call.tokens() >= 128) return byte_tiles;
     return {DType::int8, step, digits_of(target, weight.levels->level_bits)};
   }
   const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.ys[0].dtype == DType::bfloat16 &&
-                                 !call.options->batch_invariant && weight.magnitudes.finite;
-  const bool in_tiles = target.has("amx") && call.tokens > 16 && may_round_weights;
+                                 !call.batch_invariant && weight.magnitudes.finite;
+  const bool in_tiles = target.has("amx") && call.tokens() > 16 && may_round_weights;
   return in_tiles && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) == 1.0 ? bfloat16_tiles : CpuForm{};
 }
 
-void multiply(const MatmulCall& call, const ArrayView& y) {
+void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& y) {
   const PackedWeight& weight = *call.weight;
   const Scheme& scheme = weight.scheme;
-  Device& device = *weight.device;
   const CpuForm form = form_of(call);
   const bool rounds = form.x == DType::int8;
-  CpuDecoding decoding = rounds ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
-  const bool in_panels = call.tokens > 2 || call.options->batch_invariant || decoding.decoder == CpuDecoder::listed;
+  const CpuDecoding decoding = rounds ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
+  const bool in_panels = call.tokens() > 2 || call.batch_invariant || decoding.decoder == CpuDecoder::listed;
   const bool shifted =
       is_shifted(scheme) || (rounds && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
 
-  const Prepared prepared(device, form, call.tokens, in_panels ? form.tokens : 1, weight.columns.shape[0],
+  const Prepared prepared(list, form, call.tokens(), in_panels ? form.tokens : 1, weight.columns.shape[0],
                           rounds || (shifted && !in_panels));
-  const Executable& prepare = weight.kernel(cpu_prepare_request, call.xs[0].dtype, form.x, form.step);
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
-    prepare.run(
-        {x, weight.columns, prepared.x.view, prepared.x_scales.view, first,
-         std::int64_t{weight.packing.reordered ? 1 : 0}, std::int64_t{decoding.centre >> 4 * (form.digits - 1)}},
-        nullptr);
-    first += x.shape[0];
+    const std::int64_t end = &x == &call.xs.back() ? prepared.room : first + x.shape[0];
+    list.add(weight.kernel(cpu_prepare_request, x.dtype, form.x, form.step), x, weight.columns, prepared.x,
+             prepared.x_scales, first, end, std::int64_t{weight.packing.reordered ? 1 : 0},
+             std::int64_t{decoding.centre >> 4 * (form.digits - 1)});
+    first = end;
   }
 
-  std::vector<float> bias_values(call.bias ? weight.rows() : 0);
-  if (call.bias) read_row(*call.bias, 0, bias_values);
-  const ArrayView bias = view_on(device, bias_values.data(), DType::float32, {std::ssize(bias_values)});
-  const ArrayView byte_table = view_on(device, decoding.levels.data(), DType::uint8, {std::ssize(decoding.levels)});
-  const Executable& kernel = in_panels ? weight.kernel(cpu_gemm_request, form)
-                                       : weight.kernel(cpu_gemv_request, form, scheme.format.bits, decoding.decoder);
-  const PackedWeight::Expert own = weight.expert(call.expert);
-  const std::array<Argument, 21> arguments{
-      prepared.x.view, prepared.x_scales.view,
-      // w
-      own.words, own.scale_blocks, own.global_scales, weight.values,
-      // decoding
-      weight.tables, byte_table, weight.packing.scale_block_size, weight.packing.span,
-      std::int64_t{scheme.format.exponent_bits}, std::int64_t{shifted ? 1 : 0}, decoding.bias, decoding.unit,
-      static_cast<double>(decoding.centre),
-      // the rest
-      bias, y, std::int64_t{cpu::threads_at_hand()}, weight.columns, std::int64_t{scheme.format.bits},
-      static_cast<std::int64_t>(decoding.decoder)};
-  kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), nullptr);  // the last three are for panels
+  const ArrayView bias = list.workspace(DType::float32, {call.bias ? weight.rows() : 0});
+  if (call.bias) {
+    list.add(
+        [given = *call.bias](std::span<const ArrayView> arrays, Stream /*stream*/) {
+          read_row(given, 0, {static_cast<float*>(arrays[0].data), static_cast<std::size_t>(given.shape[0])});
+        },
+        bias);
+  }
+  const ArrayView byte_table{rounds ? const_cast<std::uint8_t*>(weight.levels->levels.data()) : nullptr,
+                             DType::uint8,
+                             {rounds ? std::ssize(decoding.levels) : 0},
+                             {1}};
+  Launch& launch =
+      list.add(in_panels ? weight.kernel(cpu_gemm_request, form)
+                         : weight.kernel(cpu_gemv_request, form, scheme.format.bits, decoding.decoder),
+               prepared.x, prepared.x_scales, weight.fields(weight.expert(call.expert)), weight.tables, byte_table,
+               weight.packing.scale_block_size, weight.packing.span, std::int64_t{scheme.format.exponent_bits},
+               std::int64_t{shifted ? 1 : 0}, decoding.bias, decoding.unit, static_cast<double>(decoding.centre), bias,
+               y, std::int64_t{cpu::threads_at_hand()});
+  if (in_panels)
+    launch.arguments.insert(launch.arguments.end(), {weight.columns, std::int64_t{scheme.format.bits},
+                                                     static_cast<std::int64_t>(decoding.decoder)});
 }
 
 }  // namespace
 
-void narrow_on_cpu(const PackedWeight& weight, const ArrayView& sums, const ArrayView& y) {
-  weight.kernel(cpu_narrow_request, y.dtype).run({sums, y}, nullptr);
-}
-
-void matmul_on_cpu(const MatmulCall& call) {
+void add_cpu_matmul(LaunchList& list, const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
   const DType dtype = call.ys[0].dtype;
-  if (call.ys.size() == 1 && dtype == DType::float32 && call.ys[0].strides[1] == 1) {
-    multiply(call, call.ys[0]);
-    return;
-  }
-  const Array sums = new_array(*weight.device, DType::float32, {call.tokens, weight.rows()});
-  multiply(call, sums.view);
+  if (call.ys.size() == 1 && dtype == DType::float32 && call.ys[0].strides[1] == 1)
+    return multiply(list, call, call.ys[0]);
+  const ArrayView results = list.workspace(DType::float32, {call.tokens(), weight.rows()});
+  multiply(list, call, results);
   for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    narrow_on_cpu(weight, slice(sums.view, first, y.shape[0]), y);
+    list.add(weight.kernel(cpu_narrow_request, dtype), slice(results, first, y.shape[0]), y);
     first += y.shape[0];
   }
 }
@@ -120,14 +112,15 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
   Device& device = device_named("cpu");
   std::vector<std::int32_t> sources(round_up(x.shape[1], 16), -1);
   std::iota(sources.begin(), sources.begin() + x.shape[1], 0);
-  const Prepared prepared(device, {}, x.shape[0], CpuForm{}.tokens, std::ssize(sources), false);
+  LaunchList list;
+  const Prepared prepared(list, {}, x.shape[0], CpuForm{}.tokens, std::ssize(sources), false);
   const ArrayView columns = view_on(device, sources.data(), DType::int32, {std::ssize(sources)});
   constexpr std::int64_t zero = 0;
-  device.executable(cpu_prepare_request(DType::float32, DType::float32, 16))
-      .run({x, columns, prepared.x.view, prepared.x_scales.view, zero, zero, zero}, nullptr);
-  const ArrayView no_bias = view_on(device, nullptr, DType::float32, {0});
-  device.executable(cpu_dense_request())
-      .run({prepared.x.view, w, no_bias, y, std::int64_t{cpu::threads_at_hand()}}, nullptr);
+  list.add(std::make_shared<LazyKernel>(cpu_prepare_request(DType::float32, DType::float32, 16)), x, columns,
+           prepared.x, prepared.x_scales, zero, prepared.room, zero, zero);
+  list.add(std::make_shared<LazyKernel>(cpu_dense_request()), prepared.x, w, list.workspace(DType::float32, {0}), y,
+           std::int64_t{cpu::threads_at_hand()});
+  bound_to(device, std::move(list))(nullptr);
 }
 
 }  // namespace bitlathe

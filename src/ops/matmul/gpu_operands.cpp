@@ -36,31 +36,31 @@ int terms_of_weights(const Format& format) {
   return format.kind == Format::Kind::table ? 3 : 1;
 }
 
-Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int terms, Stream stream) {
+ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms) {
   const std::int64_t tokens = std::ssize(xs) * xs[0].shape[0];
-  const DType given = xs[0].dtype;
-  const DType dtype = terms > 1 ? DType::bfloat16 : given;
+  const DType dtype = terms > 1 ? DType::bfloat16 : xs[0].dtype;
   const std::int64_t columns = weight.columns.shape[0];
-  Array copy = scratch_array(*weight.device, dtype, {tokens, terms, columns}, stream);
-  const Executable& gather = weight.kernel(gather_request, given, dtype);
-  std::int64_t first = 0;
-  for (const ArrayView& x : xs) {
-    gather.run({x, weight.columns, slice(copy.view, first, x.shape[0])}, stream);
+  const ArrayView copy = list.workspace(dtype, {tokens, terms, columns});
+  for (std::int64_t first = 0; const ArrayView& x : xs) {
+    list.add(weight.kernel(gather_request, x.dtype, dtype), x, weight.columns, slice(copy, first, x.shape[0]));
     first += x.shape[0];
   }
-  copy.view = view_on(*weight.device, copy.view.data, dtype, {tokens * terms, columns});
-  return copy;
+  return reshaped(copy, {tokens * terms, columns});
 }
 
-void add_terms(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias,
-               const ArrayView& y) {
-  call.weight->kernel(add_terms_request, GpuOperands{parts.dtype, dtype_of(bias), y.dtype})
-      .run({parts, bias, Argument::output(y)}, call.options->stream);
+void add_terms(LaunchList& list, const MatmulCall& call, const ArrayView& parts, const ArrayView& y) {
+  list.add(call.weight->kernel(add_terms_request, GpuOperands{parts.dtype, dtype_of(call.bias), y.dtype}), parts,
+           call.bias, Argument::output(y));
+}
+
+void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x) {
+  launch.arguments.emplace_back(weight.magnitudes.boost(weight.scheme.format, x).value_or(1));
+  launch.arguments.emplace_back(std::int64_t{weight.facts.processors});
 }
 
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant) {
   const Scheme& scheme = weight.scheme;
-  const Device::Facts& facts = weight.device->facts;
+  const Device::Facts& facts = weight.facts;
   const bool may_round = size_of(x) == 1 || (size_of(y) == 2 && weight.magnitudes.boost(scheme.format, x).has_value());
   const bool heavy = scheme.format.kind == Format::Kind::table || !weight.magnitudes.finite || is_shifted(scheme) ||
                      has_early_global_scale(scheme) ||

@@ -26,11 +26,13 @@ int terms_of_x(const Format& format, DType x);
 int terms_of_weights(const Format& format);
 
 // A copy of x's matrices: [tokens * terms, packed columns].
-Array staged(const PackedWeight& weight, std::span<const ArrayView> xs, int terms, Stream stream);
+ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms);
 
 // y = the sum of `parts` [terms of w or parts of K, M, terms of x, N], and the bias.
-void add_terms(const MatmulCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias,
-               const ArrayView& y);
+void add_terms(LaunchList& list, const MatmulCall& call, const ArrayView& parts, const ArrayView& y);
+
+// What a kernel with a ring takes after its other arguments.
+void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x);
 
 GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant);
 

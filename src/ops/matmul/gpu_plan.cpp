@@ -235,10 +235,8 @@ GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem) {
 
 std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m) {
   std::vector<std::int64_t> sizes;
-  for (std::int64_t end = 1; end < 2 * max_m && end <= 1 << last_segment; end *= 2) {
-    if (end / 4 * 3 < max_m && end >= 4 && sheds_tokens(end / 4 * 3)) sizes.push_back(end / 4 * 3);
-    sizes.push_back(std::min(end, max_m));
-  }
+  for (std::int64_t m = 1; m <= std::min<std::int64_t>(max_m, 1 << last_segment); m = sizes.back() + 1)
+    sizes.push_back(std::min(largest_with_same_plans(m), max_m));
   return sizes;
 }
 

@@ -19,17 +19,17 @@ constexpr std::array<std::string_view, 3> activation_names{"int8", "e4m3", "int4
 
 bool is_eight_bit(DType x) { return std::ranges::count(eight_bit, x) > 0; }
 
-void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device& device) {
+void check_activations(const ArrayView& x, std::optional<Activations> activations, const Device::Facts& device) {
   if (!activations) return;
   const std::string_view name = activation_names.at(static_cast<int>(*activations));
-  if (activations != Activations::int8 && !device.facts.target.has("warps"))
-    throw value_error("activations is '{}', but on {} it must be None or 'int8'", name, device.facts.name);
+  if (activations != Activations::int8 && !device.target.has("warps"))
+    throw value_error("activations is '{}', but on {} it must be None or 'int8'", name, device.name);
   if (is_eight_bit(x.dtype) && name_of(x.dtype) != name)
     throw value_error("activations is '{}', but x is already {}", name, name_of(x.dtype));
 }
 
 // As one list.
-ArrayView scales_of(const ArrayView& x, const ArrayView& given, const Device& device) {
+ArrayView scales_of(const ArrayView& x, const ArrayView& given, const Device::Facts& device) {
   ArrayView scales = operand("x_scales", given, device);
   if (!is_eight_bit(x.dtype))
     throw type_error("x_scales goes with an x that is int8 or e4m3, but x is {}", name_of(x.dtype));
@@ -65,18 +65,18 @@ Shape result_shape(const ArrayView& x, const PackedWeight& weight) {
 
 }  // namespace
 
-ArrayView operand(std::string_view name, const ArrayView& given, const Device& device, std::span<const DType> others) {
+ArrayView operand(std::string_view name, const ArrayView& given, const Device::Facts& device,
+                  std::span<const DType> others) {
   ArrayView view = checked(name, given);
-  if (view.device != device.facts.memory) {
-    const std::string takes = device.facts.memory == device.facts.name ? "" : ", which takes host arrays";
-    throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.facts.name,
-                      takes);
+  if (view.device != device.memory) {
+    const std::string takes = device.memory == device.name ? "" : ", which takes host arrays";
+    throw value_error("{} is on {} but the weight is on {}{}; move one of them", name, view.device, device.name, takes);
   }
   if (view.dtype == DType::float32 || view.dtype == DType::float16 || view.dtype == DType::bfloat16) return view;
-  if (!device.facts.target.has("warps")) others = {};
+  if (!device.target.has("warps")) others = {};
   if (std::ranges::count(others, view.dtype) > 0) return view;
   throw type_error("{} is {}, but on {} it must be {}float16, bfloat16 or float32", name, name_of(view.dtype),
-                   device.facts.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
+                   device.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
 }
 
 DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased) {
@@ -95,16 +95,17 @@ Activations activations_named(std::string_view name) {
   throw value_error("activations is '{}' but must be None, 'int8', 'e4m3' or 'int4'", name);
 }
 
-void run_matmul(const MatmulCall& call, const GpuPlan* plan) {
-  const Target& target = call.weight->device->facts.target;
-  if (target.has("warps")) return matmul_on_gpu(call, plan);
-  target.family == Family::cpu ? matmul_on_cpu(call) : matmul_portably(call);
+void add_matmul(LaunchList& list, const MatmulCall& call) {
+  const Target& target = call.weight->facts.target;
+  (target.has("warps")            ? add_gpu_matmul
+   : target.family == Family::cpu ? add_cpu_matmul
+                                  : add_portable_matmul)(list, call);
 }
 
-void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
-            const GpuPlan* plan) {
+LaunchList matmul_launches(const ArrayView& given_x, const Weight& w, const ArrayView& out,
+                           const MatmulOptions& options, const PlanChooser& choose) {
   const PackedWeight& weight = w.packed();
-  const Device& device = *weight.device;
+  const Device::Facts& device = weight.facts;
   const ArrayView x = operand("x", given_x, device, eight_bit);
   const Shape shape = result_shape(x, weight);
   const ArrayView y = operand("out", out, device, std::array{DType::int32});
@@ -130,14 +131,25 @@ void matmul(const ArrayView& given_x, const Weight& w, const ArrayView& out, con
   check_activations(x, options.activations, device);
   const std::optional<ArrayView> x_scales =
       options.x_scales ? std::optional(scales_of(x, *options.x_scales, device)) : std::nullopt;
-  const std::int64_t tokens = element_count(shape) / weight.rows();
-  if (tokens == 0) return;
-  if (queue::is_recording()) return record_matmul(x, w, y, options);
-  const Hold hold(weight, 0, options.stream);
-  const std::vector<ArrayView> xs = as_matrices(x);
-  const std::vector<ArrayView> ys = as_matrices(y);
-  const MatmulCall call{xs, ys, tokens, &weight, std::move(bias), x_scales, &options, extents_overlap(x, y)};
-  run_matmul(call, plan);
+  if (element_count(shape) == 0) return {};
+  MatmulCall call{&weight,
+                  as_matrices(x),
+                  as_matrices(y),
+                  std::move(bias),
+                  x_scales,
+                  options.activations,
+                  options.batch_invariant,
+                  extents_overlap(x, y),
+                  0,
+                  choose};
+  return while_resident(w, [call = std::move(call)](LaunchList& list) { add_matmul(list, call); });
+}
+
+void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
+            const GpuPlan* plan) {
+  LaunchList list = matmul_launches(x, w, out, options, chooser_of(plan));
+  if (list.launches.empty()) return;
+  queue::is_recording() ? record_matmul(x, w, out, options) : run_once(w, std::move(list), options.stream);
 }
 
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options) {
@@ -147,7 +159,7 @@ void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const Mat
 Array matmul(const ArrayView& x, const Weight& w, const MatmulOptions& options) {
   Device& device = *w.packed().device;
   Array y = result_array(device, result_dtype(x.dtype, w.packed().scheme, options.bias || options.x_scales),
-                         result_shape(operand("x", x, device, eight_bit), w.packed()));
+                         result_shape(operand("x", x, device.facts, eight_bit), w.packed()));
   matmul(x, w, y.view, options);
   return y;
 }

@@ -56,10 +56,10 @@ TuningTable all_entries() try {
 
 }  // namespace
 
-std::string tuning_key(const PackedWeight& weight, int segment) {
-  std::string card = normalized(weight.device->facts.model);
+std::string tuning_key(const Device::Facts& facts, const std::string& problem) {
+  std::string card = normalized(facts.model);
   std::ranges::replace(card, ' ', '-');
-  return text("{} {}", card, problem_key(weight, segment));
+  return text("{} {}", card, problem);
 }
 
 std::string problem_key(const PackedWeight& weight, int segment) {

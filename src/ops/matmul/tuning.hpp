@@ -18,7 +18,7 @@ namespace bitlathe {
 
 using TuningTable = std::map<std::string, GpuPlan>;
 
-std::string tuning_key(const PackedWeight& weight, int segment);
+std::string tuning_key(const Device::Facts& facts, const std::string& problem);
 std::string problem_key(const PackedWeight& weight, int segment);  // the same without the card
 std::string to_string(const GpuPlan& plan);
 

@@ -17,15 +17,6 @@ namespace {
 constexpr int routing_threads = 256;
 constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
 
-// What the matmul needs to find its pairs.
-struct Routes {
-  Array x;
-  std::optional<ArrayView> ids = {};
-  std::optional<ArrayView> order = {};
-  std::optional<ArrayView> expert_blocks = {};
-  Array lists = {};
-};
-
 ArrayView as_words(ArrayView matrix) {
   matrix.dtype = DType::uint32;
   matrix.shape[1] /= 2;
@@ -33,89 +24,70 @@ ArrayView as_words(ArrayView matrix) {
   return matrix;
 }
 
-Request sorting_request(const PackedWeight& weight, DType ids, std::int64_t top_k, int batch, int tokens, int terms) {
+Request sorting_request(const PackedWeight& weight, DType ids, int batch, int terms) {
   return {"moe.cuda_routing",
           "sort_pairs",
           {{"ids.dtype", ids},
-           {"form.top_k", top_k},
            {"form.threads", routing_threads},
-           {"form.own_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
+           {"form.thread_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
            {"form.batch", batch},
-           {"form.tokens", tokens},
            {"form.terms", terms}}};
 }
 
-Request grouped_request(const PackedWeight& weight, const GpuPlan& plan, const GpuOperands& operands,
-                        std::optional<DType> ids) {
-  return gpu_experts_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands, ids);
-}
-
-Request combining_request(const GpuOperands& operands, DType ids, std::optional<DType> weights, std::int64_t top_k,
-                          int terms, int width) {
+Request combining_request(const GpuOperands& operands, DType ids, std::optional<DType> weights, int terms, int width) {
   lang::Constants constants{{"parts.dtype", operands.x},
                             {"ids.dtype", ids},
                             optional_tensor("weights", weights),
-                            {"top_k", top_k},
                             {"terms", terms},
                             {"width", width}};
   constants.merge(output_constants(operands));
   return {"moe.cuda_routing", "combine", std::move(constants)};
 }
 
-Routes sorted(const ExpertsCall& call, const ArrayView& x, int terms, int tokens) {
-  const PackedWeight& weight = *call.weight;
-  Device& device = *weight.device;
-  const Stream stream = call.options->stream;
-  const std::int64_t pairs = call.pairs() * terms;
-  const std::int64_t experts = weight.shape[0] + 1;
-  const std::int64_t rows = 1 + std::min(pairs, pairs / tokens + experts);
-  const Array lists = scratch_array(device, DType::int32, {4 * rows + pairs}, stream);
-  const ArrayView expert_blocks = view_on(device, lists.view.data, DType::int32, {rows, 4});
-  const ArrayView order = slice(lists.view, 4 * rows, pairs);
-  const Array lined_up = scratch_array(device, x.dtype, {pairs, x.shape[1]}, stream);
-  const std::int64_t top_k = call.ids.shape[1];
-  const int batch = call.pairs() > routing_threads ? 8 : 1;
-  const std::int64_t blocks =
-      std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * device.facts.processors - 1);
-  weight.kernel(sorting_request, call.ids.dtype, top_k, batch, tokens, terms)
-      .run({call.ids, as_words(x), order, as_words(lined_up.view), expert_blocks, weight.shape[0], blocks}, stream);
-  return {lined_up, std::nullopt, order, expert_blocks, lists};
+GpuPlan chosen_experts_plan(const PackedWeight& weight, ExpertsLoad load, const GpuOperands& operands, DType ids) {
+  return plan_at_hand(*weight.device, experts_question(weight, load, operands, ids));
 }
 
-// What one launch multiplies, and where its results go.
+// What one launch multiplies, how it finds its pairs, and where its results go.
 struct Product {
-  PackedWeight::Expert arrays;
-  Routes routes;
+  GpuPlan plan;
+  ArrayView x;
+  ArrayView y;  // [terms of the weights, pairs, N]
   std::optional<ArrayView> bias;
-  std::span<const ArrayView> ys;  // [pairs, N] for each term of the weights
+  std::optional<ArrayView> ids = {};
+  std::optional<ArrayView> order = {};
+  std::optional<ArrayView> expert_blocks = {};
+
+  [[nodiscard]] GpuOperands operands(int term) const {
+    const bool is_in_chunks = size_of(y.dtype) == 2 && is_chunked(reshaped(y, {y.shape[1], y.shape[2]}));
+    return {x.dtype, dtype_of(bias), y.dtype, is_in_chunks, y.shape[0] > 1 ? std::optional(term) : std::nullopt};
+  }
 };
 
-void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& product, const ArrayView& y,
-              std::optional<int> term) {
+void sort_pairs(LaunchList& list, const ExpertsCall& call, Product& product, int terms) {
   const PackedWeight& weight = *call.weight;
-  const Routes& routes = product.routes;
-  const std::optional<ArrayView>& bias = product.bias;
-  const ArrayView& x = routes.x.view;
-  const GpuOperands operands{x.dtype, dtype_of(bias), y.dtype, size_of(y.dtype) == 2 && is_chunked(y), term};
-  const Executable& kernel = weight.kernel(grouped_request, plan, operands, dtype_of(routes.ids));
-  const std::array<Argument, 12> arguments{x,
-                                           {product.arrays.words, true},
-                                           {product.arrays.scale_blocks, true},
-                                           {product.arrays.global_scales, true},
-                                           {weight.values, true},
-                                           routes.ids,
-                                           routes.order,
-                                           routes.expert_blocks,
-                                           bias,
-                                           y,
-                                           weight.magnitudes.boost(weight.scheme.format, x.dtype).value_or(1),
-                                           std::int64_t{weight.device->facts.processors}};
-  kernel.run(std::span(arguments).first(kernel.kernel().parameters.size()), call.options->stream);
+  const std::int64_t pairs = call.pairs() * terms;
+  const std::int64_t tokens = product.plan.tokens;
+  product.expert_blocks = list.workspace(DType::int32, {1 + std::min(pairs, pairs / tokens + weight.shape[0] + 1), 4});
+  product.order = list.workspace(DType::int32, {pairs});
+  const ArrayView x = std::exchange(product.x, list.workspace(product.x.dtype, {pairs, product.x.shape[1]}));
+  const int batch = call.pairs() > routing_threads ? 8 : 1;
+  const std::int64_t blocks =
+      std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * weight.facts.processors - 1);
+  list.add(weight.kernel(sorting_request, call.ids.dtype, batch, terms), call.ids, as_words(x), product.order,
+           as_words(product.x), product.expert_blocks, weight.shape[0], blocks, tokens);
 }
 
-void multiply(const ExpertsCall& call, const GpuPlan& plan, const Product& product) {
-  for (int term = 0; term < std::ssize(product.ys); ++term)
-    multiply(call, plan, product, product.ys[term], product.ys.size() > 1 ? std::optional(term) : std::nullopt);
+void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::Expert& arrays,
+              const Product& product) {
+  const Shape& shape = product.y.shape;
+  for (int term = 0; term < shape[0]; ++term) {
+    const DType ids = dtype_of(product.ids).value_or(DType::int32);
+    Launch& launch = list.add(weight.kernel(experts_request, product.plan, product.operands(term), ids), product.x,
+                              weight.fields(arrays), product.ids, product.order, product.expert_blocks, product.bias,
+                              reshaped(slice(product.y, term, 1), {shape[1], shape[2]}));
+    if (product.plan.has_ring()) add_ring_arguments(launch, weight, product.x.dtype);
+  }
 }
 
 // A row of what list_expert_blocks makes.
@@ -128,10 +100,11 @@ struct alignas(16) ExpertBlock {
 
 // Each expert is a stack of one, with expert blocks that the host lists. The plan is that of the whole, and so are the
 // bits.
-void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPlan& plan, const Product& whole,
-                    std::int64_t terms) {
+void multiply_apart(const ExpertsCall& call, const Product& whole, Stream stream) {
   const PackedWeight& weight = *call.weight;
-  const Stream stream = call.options->stream;
+  const GpuPlan& plan = whole.plan;
+  const Routing routing(call, stream);
+  const std::int64_t terms = whole.y.shape[1] / call.pairs();
   std::vector<ExpertBlock> rows;
   std::vector<std::int64_t> heads(weight.shape[0]);
   for (const std::int64_t expert : routing.chosen) {
@@ -146,58 +119,71 @@ void multiply_apart(const ExpertsCall& call, const Routing& routing, const GpuPl
   weight.device->upload(table.view.data, rows.data(), bytes_of(table.view), stream);
 
   hold_each(weight, routing.chosen, stream, [&](std::int64_t expert) {
-    Product own = whole;
-    own.arrays = weight.expert(expert);
-    if (whole.bias) own.bias = slice(*whole.bias, expert, 1);
-    if (!is_direct(plan)) {
-      own.routes.expert_blocks = slice(table.view, heads[expert], 1 + rows[heads[expert]].expert_or_count);
-      return multiply(call, plan, own);
+    LaunchList list;
+    Product part = whole;
+    if (whole.bias) part.bias = slice(*whole.bias, expert, 1);
+    if (is_direct(plan)) {
+      part.ids = reshaped(slice(table.view, 1, 1), {1, 1});  // the first expert block's expert, 0
+      for (const std::int64_t pair : routing.pairs[expert]) {
+        part.x = slice(whole.x, pair * whole.x.shape[0] / call.pairs(), 1);
+        part.y = slice(reshaped(whole.y, {call.pairs(), 1, weight.rows()}), pair, 1);
+        multiply(list, weight, weight.expert(expert), part);
+      }
+    } else {
+      part.expert_blocks = slice(table.view, heads[expert], 1 + rows[heads[expert]].expert_or_count);
+      multiply(list, weight, weight.expert(expert), part);
     }
-    own.routes.ids = view_on(*weight.device, slice(table.view, 1, 1).data, DType::int32,
-                             {1, 1});  // the first expert block's expert, 0
-    for (const std::int64_t pair : routing.pairs[expert]) {
-      own.routes.x.view = slice(whole.routes.x.view, pair * whole.routes.x.view.shape[0] / call.pairs(), 1);
-      multiply(call, plan, own, slice(whole.ys[0], pair, 1), std::nullopt);
-    }
+    bound_to(*weight.device, std::move(list))(stream);
   });
 }
 
-void combine(const ExpertsCall& call, const ArrayView& parts, const std::optional<ArrayView>& bias, int terms) {
-  const std::int64_t top_k = call.pairs() / call.y.shape[0];
+void add_multiply_apart(LaunchList& list, const ExpertsCall& call, const Product& product) {
+  list.add(
+      [call, placed = product](std::span<const ArrayView> arrays, Stream stream) mutable {
+        std::tie(placed.x, placed.y) = std::pair(arrays[0], arrays[1]);
+        if (placed.order) placed.order = arrays[2];
+        multiply_apart(call, placed, stream);
+      },
+      product.x, product.y, product.order.value_or(call.ids));
+}
+
+void combine(LaunchList& list, const ExpertsCall& call, const ArrayView& parts, int terms) {
   const int width = terms == 1 && size_of(parts.dtype) == 2 && is_chunked(call.y) ? 8 : 1;
+  const std::optional<ArrayView> bias = terms > 1 ? call.bias : std::nullopt;
   const GpuOperands operands{parts.dtype, dtype_of(bias), call.y.dtype};
-  call.weight->kernel(combining_request, operands, call.ids.dtype, dtype_of(call.routing_weights), top_k, terms, width)
-      .run({parts, call.ids, bias, call.routing_weights, call.y}, call.options->stream);
+  list.add(
+      call.weight->kernel(combining_request, operands, call.ids.dtype, dtype_of(call.routing_weights), terms, width),
+      parts, call.ids, bias, call.routing_weights, call.y, call.pairs() / call.y.shape[0]);
 }
 
 }  // namespace
 
-void experts_on_gpu(const ExpertsCall& call, const GpuPlan* given) {
+void add_cuda_experts(LaunchList& list, const ExpertsCall& call) {
   const PackedWeight& weight = *call.weight;
-  const Stream stream = call.options->stream;
   if (weight.shape[0] > max_experts)
     throw value_error("the stack has {} experts, but CUDA takes up to {}", weight.shape[0], max_experts);
   const int terms = terms_of_x(weight.scheme.format, call.x.dtype);
   const std::vector<ArrayView> xs = as_matrices(call.x);
   const bool in_place = terms == 1 && xs.size() == 1 && !weight.packing.reordered && is_chunked(xs[0]);
-  const Array x = in_place ? Array{xs[0], nullptr} : staged(weight, xs, terms, stream);
-  const DType dtype = terms > 1 ? DType::float32 : call.y.dtype;
+  const bool in_parts = terms > 1 || call.routing_weights;
+  const Shape shape{terms > 1 ? terms_of_weights(weight.scheme.format) : 1, call.pairs() * terms, weight.rows()};
+  Product product{{},
+                  in_place ? xs[0] : staged(list, weight, xs, terms),
+                  in_parts ? list.workspace(terms > 1 ? DType::float32 : call.y.dtype, shape) : reshaped(call.y, shape),
+                  terms == 1 ? call.bias : std::nullopt};
 
-  const std::int64_t pairs = call.pairs() * terms;
-  const GpuPlan plan = given != nullptr ? *given : experts_plan(weight, pairs, x.view.dtype, dtype, terms > 1);
-  const Routes routes = is_direct(plan) ? Routes{x, call.ids} : sorted(call, x.view, terms, plan.tokens);
-  const auto multiply_into = [&](std::span<const ArrayView> ys) {
-    const Product whole{weight.all_experts(), routes, terms == 1 ? call.bias : std::nullopt, ys};
-    weight.has_experts_apart() ? multiply_apart(call, Routing(call), plan, whole, terms) : multiply(call, plan, whole);
-  };
-  if (terms == 1 && !call.routing_weights) return multiply_into({&call.y, 1});
-  const int passes = terms > 1 ? terms_of_weights(weight.scheme.format) : 1;
-  const Array parts = scratch_array(*weight.device, dtype, {passes, pairs, weight.rows()}, stream);
-  std::vector<ArrayView> sums(passes);
-  for (int pass = 0; pass < passes; ++pass)
-    sums[pass] = view_on(*weight.device, slice(parts.view, pass, 1).data, dtype, {pairs, weight.rows()});
-  multiply_into(sums);
-  combine(call, parts.view, terms > 1 ? call.bias : std::nullopt, terms);
+  const ExpertsLoad load(weight, shape[1], terms > 1);
+  const GpuOperands operands = product.operands(0);
+  product.plan = call.choose ? call.choose(experts_question(weight, load, operands, call.ids.dtype))
+                             : weight.cached(chosen_experts_plan, load, operands, call.ids.dtype);
+  if (is_direct(product.plan)) {
+    product.ids = call.ids;
+  } else {
+    sort_pairs(list, call, product, terms);
+  }
+  weight.has_experts_apart() ? add_multiply_apart(list, call, product)
+                             : multiply(list, weight, weight.all_experts(), product);
+  if (in_parts) combine(list, call, product.y, terms);
 }
 
 }  // namespace bitlathe

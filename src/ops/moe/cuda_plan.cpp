@@ -3,7 +3,10 @@
 #include <bit>
 #include <cmath>
 
+#include "base/support/text.hpp"
+#include "base/types/dtype.hpp"
 #include "ops/matmul/gpu_operands.hpp"
+#include "ops/matmul/tuning.hpp"
 #include "ops/moe/experts.hpp"
 
 namespace bitlathe {
@@ -11,6 +14,10 @@ namespace {
 
 // How many pairs an expert block can hold.
 constexpr std::array token_widths{1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160};
+
+std::int64_t bucket_of(std::int64_t pairs) {
+  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(std::min(pairs, most_planned_pairs)));
+}
 
 // If tokens pick their experts about evenly.
 double expected_expert_blocks(int width, double pairs, double experts) {
@@ -50,10 +57,12 @@ GpuPlan alone(GpuPlan plan, const GpuProblem& problem) {
   return plan;
 }
 
-std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::int64_t pairs, DType x, DType y) {
+std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, const Target& target, int width, std::int64_t pairs,
+                                    DType x, DType y) {
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
-  const auto bucket = static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(pairs)));  // which shares kernels
+  const auto bucket = static_cast<double>(bucket_of(pairs));
   GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
+  problem.target = &target;
   problem.rows *= std::llround(std::ceil(expected_expert_blocks(width, bucket, static_cast<double>(weight.shape[0]))));
   std::vector<GpuPlan> plans;
   for (GpuPlan plan : gpu_plans(problem)) {
@@ -77,27 +86,43 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, int width, std::
   return gpu_plans(problem);
 }
 
-GpuPlan best_of_width(const PackedWeight& weight, int width, std::int64_t pairs, DType x, DType y) {
-  return plans_of_width(weight, width, pairs, x, y).at(0);
-}
-
 }  // namespace
 
 std::vector<GpuPlan> experts_plans(const PackedWeight& weight, std::int64_t pairs, DType x, DType y) {
   const std::array ranked = ranked_widths(weight, pairs);
   std::vector<GpuPlan> plans;
   for (const int width : std::span(ranked).first(3)) {
-    for (const GpuPlan& plan : plans_of_width(weight, width, pairs, x, y)) {
+    for (const GpuPlan& plan : plans_of_width(weight, weight.facts.target, width, pairs, x, y)) {
       if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
     }
   }
   return plans;
 }
 
-GpuPlan experts_plan(const PackedWeight& weight, std::int64_t pairs, DType x, DType y, bool must_sort) {
-  const std::array ranked = ranked_widths(weight, pairs);
-  const int width = ranked[must_sort && ranked[0] == 1 ? 1 : 0];
-  return weight.cached(best_of_width, width, static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(pairs)), x, y);
+ExpertsLoad::ExpertsLoad(const PackedWeight& weight, std::int64_t given_pairs, bool must_sort)
+    : pairs(bucket_of(given_pairs)) {
+  const std::array ranked = ranked_widths(weight, std::min(given_pairs, most_planned_pairs));
+  width = ranked[must_sort && ranked[0] == 1 ? 1 : 0];
+}
+
+Request experts_request(const PackedWeight& weight, const GpuPlan& plan, const GpuOperands& operands, DType ids) {
+  return gpu_experts_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands,
+                             is_direct(plan) ? std::optional(ids) : std::nullopt);
+}
+
+// The spare plans have no ring, and expert blocks of 32.
+PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, const GpuOperands& operands, DType ids) {
+  const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> /*tuned*/, bool in_order) {
+    if (!in_order) return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.y);
+    GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.y, true);
+    problem.target = &target;
+    return gpu_plans(problem);
+  };
+  const auto requests = [=, &weight](const GpuPlan& plan) {
+    return std::vector{experts_request(weight, plan, operands, ids)};
+  };
+  return {text("{} experts {} {}", weight.shape[0], problem_key(weight, segment_of(load.width)), load.pairs),
+          text("{} {} {}", name_of(operands.x), name_of(operands.y), load.width), load.pairs, plans, requests};
 }
 
 }  // namespace bitlathe

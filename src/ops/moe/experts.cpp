@@ -16,10 +16,10 @@ namespace {
 constexpr std::int64_t max_pairs = 1 << 26;
 constexpr std::int64_t max_top_k = 4096;
 
-ArrayView checked_ids(const ArrayView& given, const Device& device) {
+ArrayView checked_ids(const ArrayView& given, const Device::Facts& device) {
   ArrayView ids = checked("expert_ids", given);
-  if (ids.device != device.facts.memory)
-    throw value_error("expert_ids is on {} but the weight is on {}; move one of them", ids.device, device.facts.name);
+  if (ids.device != device.memory)
+    throw value_error("expert_ids is on {} but the weight is on {}; move one of them", ids.device, device.name);
   if (ids.dtype != DType::int32 && ids.dtype != DType::int64)
     throw type_error("expert_ids is {} but must be int32 or int64", name_of(ids.dtype));
   if (ids.shape.size() != 2 || ids.shape[1] < 1 || ids.shape[1] > max_top_k || element_count(ids.shape) > max_pairs) {
@@ -29,8 +29,8 @@ ArrayView checked_ids(const ArrayView& given, const Device& device) {
   return ids;
 }
 
-std::optional<ArrayView> shaped(std::string_view name, const std::optional<ArrayView>& given, const Device& device,
-                                const Shape& shape) {
+std::optional<ArrayView> shaped(std::string_view name, const std::optional<ArrayView>& given,
+                                const Device::Facts& device, const Shape& shape) {
   if (!given) return std::nullopt;
   if (given->shape != shape)
     throw value_error("{} has shape {} but must have {}", name, bracketed(given->shape), bracketed(shape));
@@ -45,9 +45,9 @@ double entry_of(const ArrayView& matrix, std::int64_t number) {
                      matrix.dtype);
 }
 
-Routing::Routing(const ExpertsCall& call) : pairs(call.weight->shape[0]), places(call.pairs()) {
+Routing::Routing(const ExpertsCall& call, Stream stream) : pairs(call.weight->shape[0]), places(call.pairs()) {
   const std::int64_t experts = std::ssize(pairs);
-  const Array copy = on_host(call.ids, call.options->stream);
+  const Array copy = on_host(call.ids, stream);
   const ArrayView& ids = copy.view;
   for (std::int64_t pair = 0; pair < element_count(ids.shape); ++pair) {
     const double id = entry_of(ids, pair);
@@ -70,10 +70,25 @@ std::optional<ArrayView> ExpertsCall::bias_of(std::int64_t expert) const {
   return ArrayView{slice(*bias, expert, 1).data, bias->dtype, {bias->shape[1]}, {bias->strides[1]}, bias->device};
 }
 
-void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
-             const ExpertsOptions& options, const GpuPlan* plan) {
+void multiply_each(const ExpertsCall& call, const Routing& routing, const ArrayView& rows, const ArrayView& parts,
+                   Stream stream) {
+  hold_each(*call.weight, routing.chosen, stream, [&](std::int64_t expert) {
+    const auto [first, count] = std::pair(routing.starts[expert], std::ssize(routing.pairs[expert]));
+    LaunchList list;
+    add_matmul(list, {.weight = call.weight,
+                      .xs = {slice(rows, first, count)},
+                      .ys = {slice(parts, first, count)},
+                      .bias = call.bias_of(expert),
+                      .activations = call.activations,
+                      .expert = expert});
+    bound_to(*call.weight->device, std::move(list))(stream);
+  });
+}
+
+LaunchList experts_launches(const ArrayView& given_x, const Weight& w, const ArrayView& expert_ids,
+                            const ArrayView& out, const ExpertsOptions& options, const PlanChooser& choose) {
   const PackedWeight& weight = w.packed();
-  const Device& device = *weight.device;
+  const Device::Facts& device = weight.facts;
   if (weight.shape.size() != 3)
     throw value_error("experts takes a weight [E, N, K], but this one has shape {}", bracketed(weight.shape));
   const ArrayView x = operand("x", given_x, device);
@@ -86,7 +101,7 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
         "x has shape {}, but expert_ids of shape {} and a weight with K = {} need [{}, {}] or [{}, {}, {}]",
         bracketed(x.shape), bracketed(ids.shape), columns, tokens, columns, tokens, top_k, columns);
   }
-  const bool on_gpu = device.facts.target.family == Family::cuda;
+  const bool on_gpu = device.target.family == Family::cuda;
   if (options.activations && (on_gpu || options.activations != Activations::int8))
     throw value_error("experts take activations='int8' on any device but CUDA, and no other kind");
   const std::int64_t rows = weight.rows();
@@ -96,25 +111,31 @@ void experts(const ArrayView& given_x, const Weight& w, const ArrayView& expert_
                          ids,
                          shaped("routing_weights", options.routing_weights, device, ids.shape),
                          shaped("bias", options.bias, device, {weight.shape[0], rows}),
-                         view_on(device, out.data, out.dtype, {element_count(shape) / rows, rows}),
-                         &options};
+                         reshaped({out.data, out.dtype, {}, {}, device.memory}, {element_count(shape) / rows, rows}),
+                         options.activations,
+                         choose};
   const ArrayView y = shaped("out", out, device, shape).value_or(out);
-  if (tokens == 0) return;
+  if (tokens == 0) return {};
   if (!elements_are_distinct(y) || !std::ranges::is_sorted(y.strides, std::greater()) ||
       extent_of(y).end != bytes_of(y))
     throw value_error("out has strides {} but must be contiguous", bracketed(y.strides));
   for (const std::optional<ArrayView>& input : {{x}, {ids}, call.routing_weights, call.bias}) {
     if (input && extents_overlap(*input, y)) throw value_error("out shares its memory with another argument");
   }
-  if (queue::is_recording()) return record_experts(call, w, y);
-  std::optional<Hold> hold;
-  if (!weight.has_experts_apart()) {
-    hold.emplace(weight, 0, options.stream);
-  } else {
-    weight.blocks[0]->store->refuse_capture(*weight.blocks[0], options.stream);
-  }
-  if (on_gpu) return experts_on_gpu(call, plan);
-  device.facts.target.family == Family::cpu ? experts_on_cpu(call) : experts_portably(call);
+  const auto add = on_gpu                                ? add_cuda_experts
+                   : device.target.family == Family::cpu ? add_cpu_experts
+                                                         : add_portable_experts;
+  return while_resident(w, [add, call](LaunchList& list) { add(list, call); });
+}
+
+void experts(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
+             const ExpertsOptions& options, const GpuPlan* plan) {
+  const PackedWeight& weight = w.packed();
+  LaunchList list = experts_launches(x, w, expert_ids, out, options, chooser_of(plan));
+  if (list.launches.empty()) return;
+  if (queue::is_recording()) return record_experts(x, w, expert_ids, out, options);
+  if (weight.has_experts_apart()) weight.blocks[0]->store->refuse_capture(*weight.blocks[0], options.stream);
+  run_once(w, std::move(list), options.stream);
 }
 
 void experts(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "bitlathe/array.hpp"
+#include "runtime/engine.hpp"
 
 namespace bitlathe::queue {
 
@@ -17,8 +17,8 @@ struct Dispatch {
   std::string name;
   double seconds = 0;       // an estimate
   bool needs_host = false;  // it moves weights or reads a result, so it cannot be captured
-  std::function<void(std::span<const ArrayView> arrays, Stream stream)> run = {};
-  std::vector<ArrayView> arrays = {};  // with their strides filled in
+  std::function<Work(std::span<const ArrayView> arrays)> prepare = {};  // once for each place of its arrays
+  std::vector<ArrayView> arrays = {};                                   // with their strides filled in
   std::vector<bool> written = {};
 
   void add(const ArrayView& array, bool is_written) {

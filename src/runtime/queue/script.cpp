@@ -22,8 +22,7 @@ constexpr int branch_count = 4;
 struct Part {
   std::vector<Dispatch> dispatches;
   std::vector<std::vector<int>> needs;
-
-  void run(std::int64_t number, Stream stream) const { dispatches[number].run(dispatches[number].arrays, stream); }
+  std::vector<Work> work;
 };
 
 // A dispatch continues the branch that ends with one it needs, or else takes the next in turn.
@@ -45,7 +44,7 @@ void run_in_branches(Engine& engine, const Part& part, Stream trunk) {
     for (const int earlier : needs) {
       if (earlier != tails.at(branch)) engine.follow(stream, marks[earlier]);
     }
-    part.run(own, stream);
+    part.work[own](stream);
     marks.push_back(engine.mark(stream));
     tails.at(branch) = own;
   }
@@ -62,15 +61,16 @@ void run_in_waves(const Part& part) {
            (part.needs[end].empty() || part.needs[end].back() < first))
       ++end;
     if (end == first + 1) {
-      part.run(first, nullptr);
+      part.work[first](nullptr);
     } else {
-      cpu::parallel_for(end - first, [&](std::int64_t i) { part.run(first + i, nullptr); });
+      cpu::parallel_for(end - first, [&](std::int64_t i) { part.work[first + i](nullptr); });
     }
   }
 }
 
 Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds) {
-  const auto part = std::make_shared<Part>(Part{std::move(dispatches), {}});
+  const auto part = std::make_shared<Part>(Part{std::move(dispatches), {}, {}});
+  for (const Dispatch& dispatch : part->dispatches) part->work.push_back(dispatch.prepare(dispatch.arrays));
   if (engine.is_host() || engine.has_streams()) part->needs = dependencies(part->dispatches);
   const Dispatch& first = part->dispatches[0];
   const std::size_t others = part->dispatches.size() - 1;
@@ -84,7 +84,7 @@ Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds)
     slice.run = [&engine, part](Stream stream) {
       const Unrecorded at_once;
       if (engine.is_host()) return run_in_waves(*part);
-      for (int own = 0; own < std::ssize(part->dispatches); ++own) part->run(own, stream);
+      for (const Work& work : part->work) work(stream);
     };
   }
   return slice;

@@ -22,20 +22,23 @@ Commands list_of(Engine& engine, std::vector<Dispatch> dispatches) {
 }
 
 Commands doing(const std::function<void()>& work, int times = 1, Engine& engine = host_engine()) {
-  const auto run = [work](std::span<const ArrayView> /*none*/, Stream stream) { ThreadedEngine::post(stream, work); };
-  return list_of(engine, std::vector(times, Dispatch{"work", whole_slice, false, run}));
+  const auto prepare = [work](std::span<const ArrayView> /*none*/) -> Work {
+    return [work](Stream stream) { ThreadedEngine::post(stream, work); };
+  };
+  return list_of(engine, std::vector(times, Dispatch{"work", whole_slice, false, prepare}));
 }
 
 // Its result depends on the order in which it and its likes run.
 Dispatch mixing(Numbers& numbers, std::mt19937& random) {
-  const auto run = [](std::span<const ArrayView> arrays, Stream stream) {
-    ThreadedEngine::post(stream, [from = static_cast<const std::uint64_t*>(arrays[0].data),
-                                  to = static_cast<std::uint64_t*>(arrays[1].data)] {
+  const auto prepare = [](std::span<const ArrayView> arrays) -> Work {
+    const auto mix = [from = static_cast<const std::uint64_t*>(arrays[0].data),
+                      to = static_cast<std::uint64_t*>(arrays[1].data)] {
       to[0] = 31 * to[1] + from[0];
       to[1] = 37 * to[0] + from[1] + 1;
-    });
+    };
+    return [mix](Stream stream) { ThreadedEngine::post(stream, mix); };
   };
-  Dispatch dispatch{"mix", random() % 8 == 0 ? whole_slice : 1e-6, false, run};
+  Dispatch dispatch{"mix", random() % 8 == 0 ? whole_slice : 1e-6, false, prepare};
   for (const bool is_written : {false, true})
     dispatch.add({&numbers.at(random() % (numbers.size() - 1)), DType::uint64, {2}, {1}}, is_written);
   return dispatch;
@@ -69,7 +72,7 @@ TEST(Queue, AnyMixOfDevicesAndRanksGivesTheResultOfRunningInOrder) {
         for (auto count = random() % 6; count > 0; --count) {
           std::mt19937 same = random;
           const Dispatch twin = mixing(expected, same);
-          twin.run(twin.arrays, nullptr);
+          twin.prepare(twin.arrays)(nullptr);
           dispatches.push_back(mixing(numbers, random));
         }
         const Commands commands = list_of(random() % 3 == 0 ? host_engine() : threaded_engine(), dispatches);

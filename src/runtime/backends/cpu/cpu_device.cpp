@@ -15,6 +15,8 @@
 namespace bitlathe::cpu {
 namespace {
 
+constexpr std::int64_t kept_scratch = 256 << 20;
+
 // A level builds only the kernels that it runs better than the levels before it.
 const Precompiled* precompiled(const Request& request, const Target& target) {
   const std::string key = request.key();
@@ -52,15 +54,16 @@ class CpuExecutable final : public Executable {
   }
 
  private:
-  void start(Launch& launch, Stream /*stream*/) const override {
+  void start(BoundLaunch& launch, Stream /*stream*/) const override {
     const auto& grid = launch.grid;
     launch.values.resize(value_count());
     const ir::Bits& failed = launch.values.emplace_back();
-    interruptible_for(grid[0] * grid[1] * grid[2], [&](std::int64_t block) {
+    const auto run_block = [&](std::int64_t block) {
       check_stack(kernel().local_size + kernel().shared_size);
       entry_(reinterpret_cast<const unsigned long long*>(launch.values.data()), static_cast<int>(block % grid[0]),
              static_cast<int>(block / grid[0] % grid[1]), static_cast<int>(block / grid[0] / grid[1]));
-    });
+    };
+    interruptible_for(grid[0] * grid[1] * grid[2], std::cref(run_block));
     if (failed == 0) return;
     ir::Bits number = 0;
     walk(kernel().body, [&](const ir::Op& op) {
@@ -79,6 +82,16 @@ class CpuDevice final : public Device {
                 std::max(sysconf(_SC_LEVEL3_CACHE_SIZE), 32L << 20)}) {}
 
   [[nodiscard]] bool is_host() const override { return true; }
+
+  // A thread keeps its blocks, so that a replay allocates nothing. It has more than one only if a kernel was paused.
+  Buffer scratch(std::int64_t size, Stream /*stream*/) override {
+    if (size > kept_scratch) return allocate(size);
+    thread_local std::vector<std::pair<Buffer, std::int64_t>> blocks;
+    const auto idle = std::ranges::find_if(blocks, [](const auto& block) { return block.first.use_count() <= 1; });
+    auto& [memory, room] = idle != blocks.end() ? *idle : blocks.emplace_back();
+    if (room < size) std::tie(memory, room) = std::pair(allocate(size), size);
+    return memory;
+  }
 
  private:
   std::unique_ptr<Executable> load(const Request& request) override {

@@ -32,7 +32,7 @@ constexpr std::int64_t kept_scratch = 256 << 20;
 thread_local bool is_own_capture = false;  // whose maker keeps the weights
 
 // Every map counts columns in units of 8 bytes, which allows the widest boxes.
-void encode(const ir::TensorMap& map, const Launch& launch, EncodedMap& encoded) {
+void encode(const ir::TensorMap& map, const BoundLaunch& launch, EncodedMap& encoded) {
   constexpr int uint64_elements = 4;                      // CUtensorMapDataType
   constexpr int promote_128 = 2;                          // CUtensorMapL2promotion
   const int swizzle = std::bit_width(map.swizzle / 32U);  // CUtensorMapSwizzle: none, 32, 64, 128
@@ -78,14 +78,14 @@ class CudaExecutable final : public Executable {
 
  private:
   // It may start before its predecessor ends if all that it touches until then is read-only and already in place.
-  [[nodiscard]] bool may_overlap(const Launch& launch) const {
+  [[nodiscard]] bool may_overlap(const BoundLaunch& launch) const {
     return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments,
                                            [](const ir::Parameter& parameter, const Argument& argument) {
                                              return !parameter.used_early || (argument.settled && !parameter.written);
                                            });
   }
 
-  void start(Launch& launch, Stream stream) const override {
+  void start(BoundLaunch& launch, Stream stream) const override {
     const auto [x, y, z] = launch.grid;
     if (std::max(y, z) > max_grid_height) {
       throw value_error("{} has the grid {}, but on CUDA only its first axis may pass {}", kernel().name,

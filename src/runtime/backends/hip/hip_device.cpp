@@ -40,7 +40,7 @@ class HipExecutable final : public GuardedExecutable {
   }
 
  private:
-  void enqueue(Launch& launch, void* failure, Stream stream) const override {
+  void enqueue(BoundLaunch& launch, void* failure, Stream stream) const override {
     const auto [x, y, z] = launch.grid;
     if (x * kernel().threads > std::numeric_limits<std::uint32_t>::max()) {
       throw value_error("{} has the grid {} with {} threads in a block, but HIP allows fewer than 2^32 along an axis",

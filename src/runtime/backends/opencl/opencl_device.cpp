@@ -24,7 +24,7 @@ class OpenClExecutable final : public GuardedExecutable {
 
  private:
   // A kernel's arguments are its own state until it is queued.
-  void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
+  void enqueue(BoundLaunch& launch, void* failure, Stream /*stream*/) const override {
     const Loader& api = loader();  // before the lock, which a forked child may find taken
     const std::scoped_lock lock(mutex_);
     cl_uint position = 0;

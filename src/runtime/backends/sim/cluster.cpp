@@ -10,7 +10,7 @@
 namespace bitlathe::sim {
 using ir::OpCode;
 
-Cluster::Cluster(const Program& program, const Launch& launch)
+Cluster::Cluster(const Program& program, const BoundLaunch& launch)
     : program_(&program),
       warps_per_block_(static_cast<int>(ceil_div(program.kernel->threads, program.kernel->warp_size))) {
   const ir::Kernel& kernel = *program.kernel;

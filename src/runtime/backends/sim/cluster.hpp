@@ -18,7 +18,7 @@ class Cluster {
  public:
   using BlockIndex = std::array<std::int64_t, 3>;
 
-  Cluster(const Program& program, const Launch& launch);
+  Cluster(const Program& program, const BoundLaunch& launch);
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
   ~Cluster() = default;

@@ -13,7 +13,7 @@ class SimExecutable final : public Executable {
   explicit SimExecutable(ir::Kernel lowered) : Executable(std::move(lowered), "cpu"), program_(kernel()) {}
 
  private:
-  void start(Launch& launch, Stream /*stream*/) const override {
+  void start(BoundLaunch& launch, Stream /*stream*/) const override {
     Cluster cluster(program_, launch);
     if (logging()) cluster.banks.emplace();
     const auto [width, height, depth] = launch.grid;

@@ -58,7 +58,7 @@ class SyclExecutable final : public GuardedExecutable {
       : GuardedExecutable(std::move(lowered), device), queue_(queue), library_(SharedLibrary::from_bytes(code)) {}
 
  private:
-  void enqueue(Launch& launch, void* failure, Stream /*stream*/) const override {
+  void enqueue(BoundLaunch& launch, void* failure, Stream /*stream*/) const override {
     call<void(void*, const ir::Bits*, const std::int64_t*, void*)>(
         library_, codegen::symbol_of(kernel()) + "_packed", queue_, launch.values.data(), launch.grid.data(), failure);
   }

@@ -1,0 +1,103 @@
+#include "runtime/launch.hpp"
+
+#include <bit>
+
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
+
+namespace bitlathe {
+namespace {
+
+// An array of the workspace has this for its device, and for its address an offset past `unplaced`.
+constexpr std::string_view in_workspace = "workspace";
+constexpr std::int64_t unplaced = 256;  // and the alignment of each
+
+class BoundList {
+ public:
+  BoundList(Device& device, LaunchList list)
+      : device_(&device), workspace_size_(list.workspace_size), owners_(std::move(list.owners)) {
+    steps_.reserve(list.launches.size());
+    for (Launch& launch : list.launches) add(std::move(launch));
+  }
+
+  void operator()(Stream stream) {
+    const Buffer workspace = workspace_size_ > 0 ? device_->scratch(workspace_size_, stream) : nullptr;
+    for (Step& step : steps_) {
+      for (const auto& [argument, offset] : step.offsets) {
+        void* address = static_cast<std::byte*>(workspace.get()) + offset;
+        if (step.on_host) step.arrays[argument].data = address;
+        if (!step.on_host) step.executable->move_array(step.bound, argument, address);
+      }
+      step.on_host ? step.on_host(step.arrays, stream) : step.executable->start(step.bound, stream);
+    }
+  }
+
+ private:
+  struct Step {
+    const Executable* executable = nullptr;
+    BoundLaunch bound;
+    HostFunction on_host;
+    std::vector<ArrayView> arrays;                              // for that
+    std::vector<std::pair<std::size_t, std::int64_t>> offsets;  // of the arguments that lie in the workspace
+  };
+
+  void add(Launch launch) {
+    Step step;
+    for (std::size_t i = 0; i < launch.arguments.size(); ++i) {
+      auto* array = std::get_if<ArrayView>(&launch.arguments[i].value);
+      if (array == nullptr || array->device != in_workspace) continue;
+      array->device = device_->facts.memory;
+      step.offsets.emplace_back(i, std::bit_cast<std::int64_t>(array->data) - unplaced);
+    }
+    if (auto* function = std::get_if<HostFunction>(&launch.callee)) {
+      step.on_host = std::move(*function);
+      for (Argument& argument : launch.arguments) step.arrays.push_back(std::get<ArrayView>(std::move(argument.value)));
+    } else {
+      step.executable = &std::get<0>(launch.callee)->on(*device_);
+      std::optional<BoundLaunch> bound = step.executable->bind(std::move(launch.arguments));
+      if (!bound) return;
+      step.bound = std::move(*bound);
+    }
+    steps_.push_back(std::move(step));
+  }
+
+  Device* device_;
+  std::int64_t workspace_size_;
+  std::vector<std::shared_ptr<const void>> owners_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+const Executable& LazyKernel::on(Device& device) const {
+  if (loaded_ == nullptr) loaded_ = &device.executable(request);
+  return *loaded_;
+}
+
+ArrayView LaunchList::workspace(DType dtype, Shape shape) {
+  Shape strides = row_major_strides(shape);
+  ArrayView array{std::bit_cast<void*>(unplaced + workspace_size), dtype, std::move(shape), std::move(strides),
+                  std::string(in_workspace)};
+  workspace_size += round_up(bytes_of(array), unplaced);
+  return array;
+}
+
+Kernels LaunchList::kernels() const {
+  Kernels all;
+  for (const Launch& launch : launches) {
+    if (const auto* kernel = std::get_if<0>(&launch.callee)) all.insert(*kernel);
+  }
+  return all;
+}
+
+void load_all(Device& device, const Kernels& kernels) {
+  std::map<std::string, const LazyKernel*> by_key;
+  for (const auto& kernel : kernels) by_key.emplace(kernel->request.key(), kernel.get());
+  const std::vector<std::pair<std::string, const LazyKernel*>> distinct(by_key.begin(), by_key.end());
+  cpu::parallel_for(std::ssize(distinct), [&](std::int64_t i) { distinct[i].second->on(device); });
+}
+
+Work bound_to(Device& device, LaunchList list) { return BoundList(device, std::move(list)); }
+
+}  // namespace bitlathe

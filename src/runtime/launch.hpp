@@ -1,0 +1,76 @@
+// Launches as values. Preparing an operation gives a list of them, and needs no device. An eager call runs the list; a
+// recording or a compiled model binds it once, and keeps the result; `warmup` and bundles take its kernels.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include <set>
+#include "runtime/device.hpp"
+
+namespace bitlathe {
+
+// A kernel for one device, which is compiled when a launch of it is first bound. Threads may share one.
+class LazyKernel {
+ public:
+  explicit LazyKernel(Request wanted) : request(std::move(wanted)) {}
+
+  const Request request;
+
+  const Executable& on(Device& device) const;
+
+ private:
+  mutable std::atomic<const Executable*> loaded_ = nullptr;
+};
+
+using Kernels = std::set<std::shared_ptr<const LazyKernel>>;
+
+// Stands where no kernel can: it moves weights between tiers, or reads a result to decide what follows.
+using HostFunction = std::function<void(std::span<const ArrayView> arrays, Stream stream)>;
+
+struct Launch {
+  std::variant<std::shared_ptr<const LazyKernel>, HostFunction> callee;
+  std::vector<Argument> arguments = {};
+};
+
+struct LaunchList {
+  // An array that lasts while the list runs. It has no address until then, but is aligned as any allocation is.
+  ArrayView workspace(DType dtype, Shape shape);
+
+  // Each of `given` makes an Argument, or is an array of such, as a struct's fields are.
+  template <typename Callee, typename... Given>
+  Launch& add(Callee callee, Given&&... given) {
+    Launch& launch = launches.emplace_back();
+    launch.callee = std::move(callee);
+    launch.arguments.reserve(usual_arguments);
+    (append(launch.arguments, std::forward<Given>(given)), ...);
+    return launch;
+  }
+
+  [[nodiscard]] Kernels kernels() const;
+
+  std::vector<Launch> launches;
+  std::int64_t workspace_size = 0;
+  std::vector<std::shared_ptr<const void>> owners;  // of memory that the launches read
+
+ private:
+  static constexpr std::size_t usual_arguments = 16;
+
+  static void append(std::vector<Argument>& arguments, Argument one) { arguments.push_back(std::move(one)); }
+  template <std::size_t count>
+  static void append(std::vector<Argument>& arguments, std::array<Argument, count> fields) {
+    std::ranges::move(fields, std::back_inserter(arguments));
+  }
+};
+
+// Compiles them side by side, or takes them from bundles or the cache.
+void load_all(Device& device, const Kernels& kernels);
+
+// Loads the kernels, and checks their arguments. The result only starts them, and on the CPU allocates nothing. It is
+// for one thread at a time.
+Work bound_to(Device& device, LaunchList list);
+
+}  // namespace bitlathe
