@@ -77,7 +77,7 @@ def microseconds(calls: list[Call], x: Any, expected: Any) -> list[float]:
 
 
 def call_int4(w: bl.Weight, x: object, y: object) -> None:
-    _core.matmul(x, w._handle, y, None, None, False, 0, None, None, False)
+    _core.matmul(x, w._handle, y, None, None, False, 0, None, None, 0, None, False, None)
 
 
 def call_dense(w: object, tile: tuple[int, int], x: object, y: object) -> None:

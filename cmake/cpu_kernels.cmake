@@ -32,7 +32,7 @@ add_custom_command(
   DEPENDS ${generator} VERBATIM)
 
 add_library(cpu_kernels OBJECT ${sources})
-target_compile_options(cpu_kernels PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2> -g0 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)
+target_compile_options(cpu_kernels PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2> -g0 -fno-tree-slp-vectorize -ffp-contract=off -fwrapv -fno-strict-aliasing -w -Wno-psabi)
 if(BITLATHE_SANITIZE)
   # AddressSanitizer checks each access, by a call, which compiles several times as fast as a check in line.
   target_compile_options(cpu_kernels PRIVATE -fsanitize=${BITLATHE_SANITIZE} -fno-sanitize-recover=all

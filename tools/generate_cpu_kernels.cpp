@@ -18,9 +18,9 @@ void update(const std::filesystem::path& path, const std::string& content) {
 }
 
 // The file that holds a kernel depends on that kernel alone, so a change leaves the other files to the compiler's
-// cache. The GEMV kernels are most of the code, and are spread over all files but the first.
+// cache. The matmuls are most of the code, and are spread over all files but the first.
 std::size_t part_of(const Request& request, std::size_t parts) {
-  if (request.name != "gemv") return 0;
+  if (request.name != "gemv" && request.name != "gemm") return 0;
   return 1 + std::stoul(hash(request.key()).substr(0, 8), nullptr, 16) % (parts - 1);
 }
 

@@ -86,8 +86,9 @@ inline constexpr std::int64_t usual_group_size = std::numeric_limits<std::int64_
 Weight quantize(const ArrayView& a, std::string_view format, std::optional<std::int64_t> group_size = usual_group_size,
                 Stream stream = nullptr, bool search = false);
 
-// The weights' rows, one after another. They must have one device, format, K and group size.
-Weight concat(std::span<const Weight> weights);
+// The weights' rows, one after another, or with `interleave` a row of each in turn. They must have one device, format,
+// K and group size.
+Weight concat(std::span<const Weight> weights, bool interleave = false);
 
 // The name of the format whose code i means values[i].
 std::string codebook(std::span<const float> values);

@@ -6,8 +6,9 @@ is an array [batch, panels, K, width].
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import Index
-from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
+from bitlathe.kernels.instructions.cpu import prefetch
 from bitlathe.kernels.tiles.copy import converted
+from bitlathe.kernels.tiles.outer_products import add_outer_products
 from bitlathe.kernels.tiles.primitives import is_constant
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
@@ -17,16 +18,20 @@ HIGHEST = 6  # rows whose sums stay in registers
 
 def multiply(left, panel: T.place, accumulator, corner, shape, k_extent, ahead):
     """Accumulates at `corner`. Each step also asks for one line, from `ahead` elements past the panel's start."""
-    (row, column), vectors = corner, range(shape[1] // CPU_LANES)
-    places = [(i, j) for i in range(shape[0]) for j in vectors]
-    totals = [T.load(accumulator[row + i, column + j * CPU_LANES], Floats) for i, j in places]
-    for k in range(k_extent):
-        prefetch(T.offset(panel, ahead + k * (64 // panel.dtype.size)))
-        stored = [T.load(T.offset(panel, k * shape[1] + j * CPU_LANES), panel.dtype[CPU_LANES]) for j in vectors]
-        right = [converted(vector, T.float32) for vector in stored]
-        totals = [multiply_add(Floats(left[row + i, k]), right[j], total) for (i, j), total in zip(places, totals)]
-    for (i, j), total in zip(places, totals):
+    (row, column), vectors = corner, shape[1] // CPU_LANES
+
+    def load(i, j):
+        return T.load(accumulator[row + i, column + j * CPU_LANES], Floats)
+
+    def store(i, j, total):
         T.store(accumulator[row + i, column + j * CPU_LANES], total)
+
+    def factors(k, _):
+        prefetch(T.offset(panel, ahead + k * (64 // panel.dtype.size)))
+        stored = [T.load(T.offset(panel, k * shape[1] + j * CPU_LANES), panel.dtype[CPU_LANES]) for j in range(vectors)]
+        return [left[row + i, k] for i in range(shape[0])], [converted(vector, T.float32) for vector in stored]
+
+    add_outer_products((shape[0], vectors), load, store, k_extent, factors)
 
 
 class Product:

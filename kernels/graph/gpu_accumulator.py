@@ -6,14 +6,8 @@ result(b, i, run) does a run's loads and gives a function of a lane and its sum.
 import bitlathe.kernels.tiles.gemm as gemm
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import split, within
-from bitlathe.kernels.instructions.hopper import (
-    arrive_expecting,
-    init_barrier,
-    publish_barriers,
-    send_pair,
-    wait_for_phase,
-)
 from bitlathe.kernels.tiles.primitives import rolled, unrolled
+from bitlathe.kernels.tiles.split_k import SplitK
 from bitlathe.kernels.tiles.storage import Fragment, Spread, product
 
 REGISTERS = 255
@@ -46,23 +40,21 @@ class TileAccumulator:
             gemm.finish(self.tile)
 
 
+def box_size(rows: T.int32, columns: T.int32):
+    """Bytes of the shared memory through which a tile leaves. The host asks too."""
+    return 4 * rows * (columns + PADDING)
+
+
 class TileEpilogue:
-    """Where `ranks` blocks split K, each gets all parts of some rows, and adds them in order."""
+    """Where `ranks` blocks split K, each adds up all parts of some rows."""
 
     def __init__(self, shape, extents, width, ranks):
-        self.extents, self.width, self.ranks = extents, width, ranks
+        self.extents, self.width, self.split_k = extents, width, SplitK(ranks)
         self.rows, self.runs = shape[0] // ranks, shape[1] // width
-        self.shape = (ranks, self.rows, shape[1] + PADDING)
-        self.size = 4 * product(self.shape)
+        self.shape, self.size = (1, shape[0], shape[1] + PADDING), box_size(*shape)
         self.count = T.cdiv(self.rows * self.runs, T.block_size())
         self.together = min(self.count, TOGETHER)
-        self.landed = T.shared(1, T.uint64) if ranks > 1 else None
-        if ranks > 1:
-            if T.thread_index() == 0:
-                init_barrier(self.landed[0], T.int32(1))
-                arrive_expecting(self.landed[0], T.int32(4 * product(shape)))
-                publish_barriers()
-            T.cluster_arrive(relaxed=True)
+        self.split_k.start()
 
     def load(self, result, corner, rank, first=0):
         """For each of the next runs: whether it is there, its places in the box and the result, and its loads."""
@@ -72,42 +64,43 @@ class TileEpilogue:
             has_row, i = within(top + rank * self.rows + row, self.extents[0])
             has_run, j = within(split(left, self.width)[0] + run, self.extents[1] // self.width)
             is_idle = self.rows * self.runs < T.block_size() and row >= self.rows
-            return has_row & has_run & (not is_idle), (0 if is_idle else row, run), (b, i, j), result(b, i, j)
+            return (
+                has_row & has_run & (not is_idle),
+                (0 if is_idle else rank * self.rows + row, run),
+                (b, i, j),
+                result(b, i, j),
+            )
 
         return [one(T.thread_index() + (first + i) * T.block_size()) for i in range(self.together)]
 
-    def exchange(self, accumulator, memory, rank):
+    def leave(self, accumulator, memory):
         box, width = T.view(memory[0], self.shape, T.float32), min(accumulator.spread.run & -accumulator.spread.run, 4)
 
-        def leave(own, index):
+        def store(own, index):
             T.store(box[0, index[0], index[1]], accumulator.load(own, index, width))
 
-        def send(own, index):
-            (owner, row), pair = split(index[0], self.rows), accumulator.load(own, index, 2)
-            send_pair(T.peer(self.landed, owner)[0], T.peer(box, owner)[rank, row, index[1]], pair[0], pair[1])
-
-        if self.ranks == 1:
-            T.barrier()  # the operands were there
-            accumulator.spread.each_once(leave, width)
-            T.barrier()
-        else:
-            T.cluster_wait()
-            accumulator.spread.each_once(send, 2)
-            wait_for_phase(self.landed[0], T.int32(0))
+        T.barrier() if self.split_k.ranks == 1 else self.split_k.wait_for_cluster()  # the operands were there
+        accumulator.spread.each_once(store, width)
+        self.split_k.wait_for_parts()
         return box
 
-    def write(self, box, loaded, store):
-        for has, (row, run), at, finish in loaded:
-            parts = [T.load(box[rank, row, run * self.width], T.float32[self.width]) for rank in range(self.ranks)]
-            values = [finish(lane, total) for lane, total in enumerate(sum(parts[1:], parts[0]))]
+    def write(self, box, loaded, store, is_last):
+        totals = [
+            self.split_k.total(box, (row, run * self.width), T.float32[self.width]) for _, (row, run), _, _ in loaded
+        ]
+        if is_last:
+            self.split_k.release()
+        for (has, _, at, finish), of_run in zip(loaded, totals):
+            values = [finish(lane, total) for lane, total in enumerate(of_run)]
             if has:
                 store(*at, values)
 
     def finish(self, accumulator, memory, corner, rank, loaded, result, store):
         """`loaded` is what `load` gave, or None."""
         loaded = self.load(result, corner, rank) if loaded is None else loaded
-        box = self.exchange(accumulator.tile, memory, rank)
-        self.write(box, loaded, store)
+        box = self.leave(accumulator.tile, memory)
+        self.write(box, loaded, store, self.count == self.together)
         if self.count > self.together:
             for first in rolled(self.together, self.count, self.together):
-                self.write(box, self.load(result, corner, rank, first), store)
+                self.write(box, self.load(result, corner, rank, first), store, first + self.together >= self.count)
+        self.split_k.end()

@@ -7,8 +7,8 @@ import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import split
 from bitlathe.kernels.graph.gpu_accumulator import TileAccumulator, TileEpilogue
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
-from bitlathe.kernels.instructions.ptx import commit_copies, dependent_launch_wait, launch_dependents, wait_for_copies
-from bitlathe.kernels.tiles.pipeline import barrier
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, wait_for_copies
+from bitlathe.kernels.tiles.pipeline import CopyPipeline, barrier
 from bitlathe.kernels.tiles.primitives import is_constant, rolled, unrolled
 
 
@@ -51,8 +51,10 @@ class Product:
         top, start = row * own.block_m, column * own.block_n
         stage = Stage(own.shapes, own.dtype)
         epilogue = TileEpilogue((own.block_m, own.block_n), (own.rows, own.columns), width, self.cluster)
-        ring = shared_bytes(max(self.stages * stage.size, epilogue.size if self.cluster == 1 else 0))
-        box = ring if self.cluster == 1 else shared_bytes(epilogue.size)
+        ring, pipeline = (
+            shared_bytes(max(self.stages * stage.size, epilogue.size)),
+            CopyPipeline(self.stages, self.ahead),
+        )
 
         def fetch(turn, slot, with_left, with_right):
             if with_left:
@@ -60,24 +62,28 @@ class Product:
             if with_right:
                 own.fetch_right(stage.tile(ring, 1, slot), b, start, first + turn)
 
+        def fetch_rest(turn, slot):
+            fetch(turn, slot, True, not own.right.is_constant)
+
+        def fetch_both(turn, slot):
+            fetch(turn, slot, True, True)
+
+        def meet():
+            barrier(accumulator.is_async)
+
+        def multiply(turn, slot, refill):
+            accumulator.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
+            refill(self.refills and turn + self.ahead < self.turns)
+            accumulator.wait()
+
         for turn in rolled(self.ahead):
             fetch(turn, turn, False, own.right.is_constant)
         dependent_launch_wait()
         launch_dependents()
         # With its K known, a gather is left with little arithmetic.
-        for turn in (unrolled if own.left.is_gathered and not self.refills else rolled)(self.ahead):
-            fetch(turn, turn, True, not own.right.is_constant)
-            commit_copies()
+        pipeline.fill(fetch_rest, unrolled if own.left.is_gathered and not self.refills else rolled)
         has_room = epilogue.count <= 2 or not self.refills  # in registers, for the epilogue's loads to start now
-        loaded, accumulator, slot = epilogue.load(result, (b, top, start), rank) if has_room else None, own.zeros(), 0
-        for turn in rolled(self.turns):
-            wait_for_copies(self.ahead - 1)
-            barrier(accumulator.is_async)
-            accumulator.start(stage.tile(ring, 0, slot), stage.tile(ring, 1, slot))
-            if self.refills and turn + self.ahead < self.turns:
-                fetch(turn + self.ahead, slot - 1 if slot > 0 else self.stages - 1, True, True)
-            commit_copies()
-            accumulator.wait()
-            slot = slot + 1 if slot + 1 < self.stages else 0
+        loaded, accumulator = epilogue.load(result, (b, top, start), rank) if has_room else None, own.zeros()
+        pipeline.run(self.turns, meet, fetch_both, multiply)
         wait_for_copies(0)
-        epilogue.finish(accumulator, box, (b, top, start), rank, loaded, result, store)
+        epilogue.finish(accumulator, ring, (b, top, start), rank, loaded, result, store)

@@ -1,13 +1,14 @@
-"""For an x that the matmul kernels cannot read where it is, or whose type the tensor cores lack."""
+"""The kernels that a matmul may need before it and after it."""
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.decode import upper_term
 
 THREADS = 256
 
 
-def own_element(block, columns):
+def element_of(block, columns):
     per_row = T.cdiv(columns, THREADS)
     return block // per_row, block % per_row * THREADS + T.thread_index()
 
@@ -17,7 +18,7 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
     """Copies x into the order of the packed columns: as it is, or as bfloat16 terms that add up to it exactly."""
     m, terms, k = staged.shape
     with T.grid(m * T.cdiv(k, THREADS), threads=THREADS) as block:
-        token, column = own_element(block, k)
+        token, column = element_of(block, k)
         if column < k:
             value = T.float32(x[token, columns[column]]) if columns[column] >= 0 else 0.0
             if x.dtype == staged.dtype:
@@ -28,15 +29,30 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
 
 
 @bl.kernel
-def add_terms(parts: T.Dense[T.float32, 4], bias: T.Tensor[T.any, 1], y: T.Tensor[T.any, 2]):
-    """`parts` is [terms of w or parts of K, M, terms of x, N]. The smallest come first; an infinity needs none."""
-    m, n = y.shape
-    with T.grid(m * T.cdiv(n, THREADS), threads=THREADS) as block:
-        token, row = own_element(block, n)
-        if row < n:
-            total, first = 0.0, parts[0, token, 0, row]
-            for i in range(parts.shape[0] - 1, -1, -1):
-                for j in range(parts.shape[2] - 1, -1, -1):
-                    total += parts[i, token, j, row]
-            total = total if abs(first) < T.inf or parts.shape[2] == 1 else first
-            y[token, row] = total if bias is None else total + T.float32(bias[row])
+def add_parts(parts: T.Dense[T.float32, 4], epilogue: Epilogue):
+    """The split-K reduction through global memory. `parts` is [terms of w or parts of K, M, terms of x, N]."""
+    (layers, m, terms, n), length = parts.shape, epilogue.run_length()
+
+    def total_of(token, row):
+        """The smallest come first; an infinity needs none."""
+        total, largest = 0.0, parts[0, token, 0, row]
+        for i in range(layers - 1, -1, -1):
+            for j in range(terms - 1, -1, -1):
+                total += parts[i, token, j, row]
+        return total if abs(largest) < T.inf or terms == 1 else largest
+
+    with T.grid(m * T.cdiv(T.cdiv(n, length), THREADS), threads=THREADS) as block:
+        token, run = element_of(block, T.cdiv(n, length))
+        if run * length < n:
+            totals = [total_of(token, min(run * length + i, n - 1)) for i in range(length)]
+            epilogue.finish(run_of(epilogue, totals, token, run * length))
+
+
+@bl.kernel
+def add_squares(squares: T.Tensor[T.float32, 2], totals: T.Dense[T.float32, 2]):
+    """Once for each token, where each block's epilogue would take too long. `totals` has a sum and three zeros."""
+    with T.grid(len(squares), threads=128) as token:
+        total = T.zeros(128, T.float32)
+        for first in range(0, squares.shape[1], 128):
+            total += T.read(squares[token, first], (128,))
+        T.copy(T.where(T.indices((4,))[0] == 0, T.sum(total), 0.0), totals[token, 0])

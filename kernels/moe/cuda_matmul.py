@@ -6,16 +6,16 @@ A few pairs are not worth sorting. The kernel then gets `ids`, reads x in place,
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait
-from bitlathe.kernels.matmul.cuda.cp_async import Activations, Weights, accumulate
-from bitlathe.kernels.matmul.cuda.epilogue import Epilogue
+from bitlathe.kernels.matmul.cuda.cp_async import accumulate
+from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.tma import count_blocks, grid_of, run_block, steps_of
+from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.moe.cuda_routing import expert_of
-from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.weight import Packed
 
 
 class ExpertBlock:
-    """Rows `first` to `end` of x, for one expert. It stands in for epilogue.DenseRows."""
+    """Rows `first` to `end` of x, for one expert. It stands in for fragments.DenseRows."""
 
     def __init__(self, routes, number, is_stored):
         self.order, self.number = routes.order, number
@@ -28,23 +28,33 @@ class ExpertBlock:
         self.end, self.expert = end if is_stored else 0, min(expert, routes.experts - 1)
         self.first_tile, self.poison = self.expert * routes.expert_tiles, 0.0 if expert < routes.experts else T.nan
 
-    def holds(self, token, _):
+    def holds(self, token):
         return self.first <= token < self.end
 
-    def row_of(self, token):
+    def line_of(self, token):
         return self.number if self.order is None else self.order[min(token, T.int32(len(self.order)) - 1)]
 
-    def bias_in(self, bias):
-        return bias[self.expert]
+
+class Routing:
+    """Either `ids`, or what `sort_pairs` makes of them."""
+
+    ids: T.Tensor[T.any, 2]
+    order: T.Dense[T.int32, 1]
+    expert_blocks: T.Dense[T.int32, 2]
 
 
 class Routes:
-    def __init__(self, x, packed, ids, order, expert_blocks, y, plan):
-        self.ids, self.order, self.expert_blocks = ids, order, expert_blocks
-        self.expert_tiles, self.block_tiles = T.int32(T.cdiv(y.shape[1], 16)), plan.warps_n * plan.row_tiles
-        self.experts, self.copies = T.int32(len(packed) // self.expert_tiles), T.uint32(len(y) // len(x))
+    def __init__(self, x, w, routing, epilogue, plan):
+        self.ids, self.order, self.expert_blocks, pairs = (
+            routing.ids,
+            routing.order,
+            routing.expert_blocks,
+            len(epilogue.y),
+        )
+        self.expert_tiles, self.block_tiles = T.int32(T.cdiv(epilogue.rows(), 16)), plan.warps_n * plan.row_tiles
+        self.experts, self.copies = T.int32(len(w.words) // self.expert_tiles), T.uint32(pairs // len(x))
         self.row_blocks = T.cdiv(self.expert_tiles, self.block_tiles)
-        self.most_jobs = (len(expert_blocks) - 1 if ids is None else len(y)) * self.row_blocks
+        self.most_jobs = (len(self.expert_blocks) - 1 if self.ids is None else pairs) * self.row_blocks
 
     def count_jobs(self):
         return T.uint32(self.expert_blocks[0, 0] * self.row_blocks if self.ids is None else self.most_jobs)
@@ -78,44 +88,35 @@ class RoutedTileScheduler:
 def experts_tma(
     x: T.Dense[T.any, 2],
     w: Packed,
-    ids: T.Tensor[T.any, 2],
-    order: T.Dense[T.int32, 1],
-    expert_blocks: T.Dense[T.int32, 2],
-    bias: T.Tensor[T.any, 2],
-    y: T.Tensor[T.any, 2],
+    routing: Routing,
+    epilogue: Epilogue,
     boost: T.float32,
     processors: T.int64,
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, w.words, ids, order, expert_blocks, y, plan)
-    assert routes.most_jobs < 2**28 and (plan.split == 1 or ids is not None)
+    routes = Routes(x, w, routing, epilogue, plan)
+    assert routes.most_jobs < 2**28 and (plan.split == 1 or routing.ids is not None)
     blocks = count_blocks(routes.most_jobs, processors, plan)
     with grid_of(blocks, plan) as block:
         scheduler = RoutedTileScheduler(routes, len(x), steps_of(w.words, scheme, plan), blocks, block, plan)
-        run_block(scheduler, x, w, None, bias, y, boost, scheme, plan)
+        run_block(scheduler, x, w, epilogue, boost, scheme, plan)
 
 
 @bl.kernel
 def experts_cp_async(
     x: T.Dense[T.any, 2],
     w: Packed,
-    ids: T.Tensor[T.any, 2],
-    order: T.Dense[T.int32, 1],
-    expert_blocks: T.Dense[T.int32, 2],
-    bias: T.Tensor[T.any, 2],
-    y: T.Tensor[T.any, 2],
+    routing: Routing,
+    epilogue: Epilogue,
     scheme: T.const,
     plan: T.const,
 ):
-    routes = Routes(x, w.words, ids, order, expert_blocks, y, plan)
+    routes = Routes(x, w, routing, epilogue, plan)
     with T.grid(routes.most_jobs, threads=32 * plan.warps_n, resident=1) as block:
         dependent_launch_wait()
         if T.uint32(block) < routes.count_jobs():
             block_tile, expert_block = routes.job(T.uint32(block), True)
             first_tile = block_tile + T.thread_index() // 32 * plan.row_tiles
-            weights = Weights(w, decoder_for(scheme, x.dtype, w.values), plan, first_tile)
-            activations = Activations(x, plan, expert_block.first, 0)
-            accumulator = accumulate(weights, activations, y, plan, 0, weights.k_tiles, weights.k_tiles)
-            epilogue = Epilogue(y, bias, None, w.global_scales if scheme.late_global else None, expert_block)
-            epilogue.store(accumulator, first_tile, expert_block.first)
+            fragments = accumulate(x, w, epilogue.y, scheme, plan, first_tile, expert_block.first)
+            Output(epilogue, w, scheme, expert_block).store(fragments, first_tile, expert_block.first)

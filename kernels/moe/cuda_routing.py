@@ -7,6 +7,7 @@ expert blocks: runs that have one expert and fit a block. Ids that name no exper
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
+from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 
 THREADS = 256
 BATCH = 8  # loads that a thread has in flight
@@ -120,23 +121,23 @@ def sort_pairs(
 def combine(
     parts: T.Dense[T.any, 3],
     ids: T.Tensor[T.any, 2],
-    bias: T.Tensor[T.any, 2],
     weights: T.Tensor[T.any, 2],
-    y: T.Dense[T.any, 2],
+    epilogue: Epilogue,
     top_k: T.int32,
     terms: T.const,
     width: T.const,
 ):
     """Adds up each row of y from `top_k` pairs. `parts` is [terms of w, pairs, N]; a thread takes `width` columns."""
+    y = epilogue.y
 
     def weighted(token, choice, first):
         pair, result = token * top_k + choice, T.float32[width](0)
         for layer in range(len(parts)) if terms > 1 else (0,):
             for term in T.unroll(terms):
                 result += T.float32[width](T.load(parts[layer, terms * pair + term, first], parts.dtype[width]))
-        if bias is not None:
-            added = bias[min(expert_of(ids, pair, len(bias)), len(bias) - 1)]
-            result += T.float32[width]([T.float32(added[first + i]) for i in range(width)])
+        if epilogue.bias is not None:
+            expert = min(expert_of(ids, pair, len(epilogue.bias)), len(epilogue.bias) - 1)
+            result = epilogue.apply(run_of(epilogue, result, token, first), expert).load(0, width)
         return result if weights is None else result * T.float32(weights[token, choice])
 
     in_row = T.cdiv(y.shape[1], width * THREADS)

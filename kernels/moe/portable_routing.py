@@ -2,7 +2,7 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.matmul.staging import THREADS, own_element
+from bitlathe.kernels.matmul.staging import THREADS, element_of
 
 
 @bl.kernel
@@ -10,7 +10,7 @@ def sort_pairs(x: T.Tensor[T.any, 3], places: T.Dense[T.int32, 2], rows: T.Dense
     """`x` is [tokens, top_k, K], and `places` says where each pair goes."""
     (pairs, k), top_k = rows.shape, places.shape[1]
     with T.grid(pairs * T.cdiv(k, THREADS), threads=THREADS) as block:
-        pair, column = own_element(block, k)
+        pair, column = element_of(block, k)
         if column < k:
             rows[places[pair // top_k, pair % top_k], column] = x[pair // top_k, pair % top_k, column]
 
@@ -21,7 +21,7 @@ def combine(
 ):
     """A row of `places` names the parts that make up that row of y."""
     with T.grid(len(y) * T.cdiv(y.shape[1], THREADS), threads=THREADS) as block:
-        token, row = own_element(block, y.shape[1])
+        token, row = element_of(block, y.shape[1])
         if row < y.shape[1]:
             total = 0.0
             for i in range(places.shape[1]):

@@ -13,6 +13,7 @@ from bitlathe.kernels.instructions.ptx import (
     permute_bytes,
     round_pair,
 )
+from bitlathe.kernels.matmul.cuda.shared_memory import TABLE_SIZE
 from bitlathe.kernels.quant.decode_narrow import NarrowDecoder
 from bitlathe.kernels.quant.packing import Tile, shift_right
 from bitlathe.kernels.quant.scales import is_two_sided
@@ -37,7 +38,7 @@ class Decoder:
         self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
         self.steps, self.excess, self.byte_tables = 8, 1, None
         self.table = (
-            T.shared(256 * 128, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
+            T.shared(TABLE_SIZE, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
         )
         if scheme.decoder == "table" and scheme.bits <= 4 and self.table is None:
             own = [values[code % (1 << scheme.bits)] for code in range(16)]

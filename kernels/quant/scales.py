@@ -2,7 +2,7 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, multiply_pairs, round_pair
-from bitlathe.kernels.matmul.cuda.epilogue import own_rows
+from bitlathe.kernels.matmul.cuda.fragments import lane_rows
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
 
 
@@ -82,12 +82,14 @@ class ScaleBlocks:
     def read(self, table, first, global_scales):
         """A lane's two rows of each of a tile's scale blocks."""
         starts = [(first + part) * self.size for part in range(self.parts)]
-        return [[Row(self.scheme, table, at, row, own) for row, own in zip(own_rows(), global_scales)] for at in starts]
+        return [
+            [Row(self.scheme, table, at, row, own) for row, own in zip(lane_rows(), global_scales)] for at in starts
+        ]
 
 
 def early_global_scales(scheme, global_scales, first_tile, row_tiles):
     """Those of a lane's rows, by row tile, where they go on each scale. Late ones go on the result."""
-    rows = [[16 * (first_tile + i) + row for row in own_rows()] for i in range(row_tiles)]
+    rows = [[16 * (first_tile + i) + row for row in lane_rows()] for i in range(row_tiles)]
     return [
         [global_scales[min(row, len(global_scales) - 1)] if scheme.early_global else None for row in own]
         for own in rows

@@ -1,11 +1,11 @@
 """T.gemm: which instruction suits it, how its tiles must then lie, and a thread's part of it."""
 
-import bitlathe.kernels.instructions.cpu as cpu
 import bitlathe.kernels.instructions.ptx as ptx
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import commit_mmas, fence_mmas, pin, wait_for_mmas
 from bitlathe.kernels.instructions.swizzled import wgmma_registers, wgmma_shared
 from bitlathe.kernels.instructions.units import STEP, UNIT, digits, read_operand
+from bitlathe.kernels.tiles.outer_products import add_outer_products
 from bitlathe.kernels.tiles.primitives import unrolled
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
@@ -210,20 +210,26 @@ def add_products(a, b, accumulator, transpose_b, k):
 
 
 def by_vectors(a, b, accumulator):
-    """A few rows of a few vectors stay in registers all along K."""
-    (m, n), floats, has_many = accumulator.shape, T.float32[CPU_LANES], T.target.has("avx512") or T.target.has("neon")
-    height = max([d for d in divisors(m) if d <= 4])
-    width = max([d for d in divisors(n // CPU_LANES) if d <= (4 if has_many else 3)])
-    places = [(i, j * CPU_LANES) for i in range(height) for j in range(width)]
-    for column in range(0, n, width * CPU_LANES):
-        for row in range(0, m, height):
-            totals = [accumulator.load((row + i, column + j), None, CPU_LANES) for i, j in places]
-            for k in range(a.shape[1]):
-                left = [floats(a.cells[a.offset((row + i, k))]) for i in range(height)]
-                right = [b.load((k, column + j * CPU_LANES), None, CPU_LANES) for j in range(width)]
-                totals = [cpu.multiply_add(left[i], right[j // CPU_LANES], t) for (i, j), t in zip(places, totals)]
-            for (i, j), total in zip(places, totals):
-                accumulator.store((row + i, column + j), None, total)
+    (m, n), has_many = accumulator.shape, T.target.has("avx512") or T.target.has("neon")
+    lines = max([d for d in divisors(m) if d <= 4])
+    vectors = max([d for d in divisors(n // CPU_LANES) if d <= (4 if has_many else 3)])
+
+    def multiply_at(row, column):
+        def load(i, j):
+            return accumulator.load((row + i, column + j * CPU_LANES), None, CPU_LANES)
+
+        def store(i, j, total):
+            accumulator.store((row + i, column + j * CPU_LANES), None, total)
+
+        def factors(k, _):
+            right = [b.load((k, column + j * CPU_LANES), None, CPU_LANES) for j in range(vectors)]
+            return [a.cells[a.offset((row + i, k))] for i in range(lines)], right
+
+        add_outer_products((lines, vectors), load, store, a.shape[1], factors)
+
+    for column in range(0, n, vectors * CPU_LANES):
+        for row in range(0, m, lines):
+            multiply_at(row, column)
 
 
 def multiply(method, a, b, accumulator, transpose_b, trails, registers):

@@ -1,4 +1,4 @@
-"""The two ways to keep a loop's copies ahead of it: `cp.async` from all threads, or TMA from a producer warp."""
+"""The two ways to keep a main loop's copies ahead of it: `cp.async` from all threads, or TMA from a producer warp."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import (
@@ -22,23 +22,123 @@ def barrier(has_wgmma):
     T.barrier()
 
 
+class CopyPipeline:
+    """`cp.async` into a ring of `stages` slots, `ahead` turns early. fetch(turn, slot) starts a turn's copies."""
+
+    def __init__(self, stages, ahead=None):
+        self.stages, self.ahead = stages, stages - 1 if ahead is None else ahead
+
+    def fill(self, fetch, loop=T.unroll):
+        for turn in loop(self.ahead):
+            fetch(turn, turn)
+            commit_copies()
+
+    def run(self, turns, meet, fetch, body):
+        """When the threads `meet`, this turn's tiles have landed, and the last turn's may be overwritten.
+
+        body(turn, slot, refill) calls `refill` where the next copies are to start, and says whether there are any.
+        """
+
+        def refill_for(turn, free):
+            def refill(is_wanted=True):
+                if is_wanted:
+                    fetch(turn + self.ahead, free)
+                commit_copies()
+
+            return refill
+
+        slot, free = 0, self.stages - 1
+        for turn in rolled(turns):
+            wait_for_copies(self.ahead - 1)
+            meet()
+            body(turn, slot, refill_for(turn, free))
+            slot, free = slot + 1 if slot + 1 < self.stages else 0, slot
+
+
+class TmaPipeline:
+    """TMA into a ring of slots. `full` says that one has landed, and `empty` that all consumer warps are done with it.
+
+    Each thread counts slots and phases for itself. The slot after the last stands for none, which spares a branch.
+    """
+
+    def __init__(self, stages):
+        self.stages, self.full, self.empty = stages, T.shared(stages, T.uint64), T.shared(stages + 1, T.uint64)
+        self.now, self.phase, self.previous = [T.local(1, T.int32) for _ in range(3)]
+        self.now[0], self.phase[0], self.previous[0] = 0, 0, stages
+
+    def set_up(self, producers, warps):
+        for slot in T.unroll(self.stages):
+            init_barrier(self.full[slot], T.int32(producers))
+        for slot in T.unroll(self.stages + 1):
+            init_barrier(self.empty[slot], T.int32(warps))
+
+    def slot(self):
+        return self.now[0]
+
+    def advance(self):
+        slot, phase = self.now[0] + 1, self.phase[0]
+        self.now[0], self.phase[0] = (slot, phase) if slot < self.stages else (0, phase ^ 1)
+
+    def acquire(self, size):
+        """A producer waits for the next slot, into which it then copies `size` bytes."""
+        slot = self.now[0]
+        wait_for_phase(self.empty[slot], self.phase[0] ^ 1)
+        arrive_expecting(self.full[slot], T.int32(size))
+        self.advance()
+        return slot
+
+    def take(self):
+        wait_for_phase(self.full[self.now[0]], self.phase[0])
+        return self.now[0]
+
+    def give_back(self, was_loaded=False):
+        """TMA does not wait for ordinary loads of its own accord."""
+        if was_loaded:
+            publish_tiles()
+        arrive_once(self.empty[self.now[0]])
+        self.advance()
+
+    def give_back_previous(self):
+        """For a consumer whose `wgmma` goes on reading a slot into the next turn."""
+        arrive_once(self.empty[self.previous[0]])
+        self.previous[0] = self.now[0]
+        self.advance()
+
+    def give_back_last(self):
+        arrive_once(self.empty[self.previous[0]])
+        self.previous[0] = self.stages
+
+    def wait_until_idle(self):
+        """Until every warp has given back the slot before this one."""
+        slot, phase = self.now[0], self.phase[0]
+        wait_for_phase(self.empty[slot - 1 if slot > 0 else self.stages - 1], phase if slot > 0 else phase ^ 1)
+
+
+# What the compiler makes of T.pipelined.
+
+
 def turns(begin, end, stages, start, body, has_wgmma):
-    """The barrier says both that this turn's tiles have landed, and that the last turn's may be overwritten."""
-    slot = 0
-    if start is not None:
-        for ahead in range(stages - 1):
-            if begin + ahead < end:
-                start(begin + ahead, ahead)
-            commit_copies()
-    for turn in rolled(begin, end):
-        if start is not None:
-            wait_for_copies(stages - 2)
-            barrier(has_wgmma)
-            if end - turn >= stages:
-                start(turn + (stages - 1), slot - 1 if slot > 0 else stages - 1)
-            commit_copies()
-        body(turn, slot)
-        slot = slot + 1 if slot + 1 < stages else 0
+    def fetch_first(turn, slot):
+        if turn < end - begin:
+            start(begin + turn, slot)
+
+    def fetch(turn, slot):
+        start(begin + turn, slot)
+
+    def meet():
+        barrier(has_wgmma)
+
+    def work(turn, slot, refill):
+        refill(end - begin - turn >= stages)
+        body(begin + turn, slot)
+
+    if start is None:
+        for turn in rolled(begin, end):
+            body(turn, 0)
+    else:
+        pipeline = CopyPipeline(stages)
+        pipeline.fill(fetch_first)
+        pipeline.run(end - begin, meet, fetch, work)
 
 
 def run(begin, end, stages, start, body, finish, has_wgmma):
@@ -54,63 +154,25 @@ def box_rows(tile):
     return max([rows for rows in range(8, 257, 8) if tile.shape[0] % rows == 0])
 
 
-class Ring:
-    """The stages of one tile. `full` says that one has landed, and `empty` that all warps are done with it.
+def ring_for_tile(stages):
+    pipeline = TmaPipeline(stages)
+    if T.thread_index() == 0:
+        pipeline.set_up(1, T.block_size() // 32)
+        publish_barriers()
+    return pipeline
 
-    Each thread counts slots and phases for itself. The slot after the last stands for none, which spares a branch.
-    """
 
-    def __init__(self, stages):
-        self.stages, self.full, self.empty = stages, T.shared(stages, T.uint64), T.shared(stages + 1, T.uint64)
-        self.now, self.phase, self.previous = [T.local(1, T.int32) for _ in range(3)]
-        self.now[0], self.phase[0], self.previous[0] = 0, 0, stages
-        if T.thread_index() == 0:
-            for slot in T.unroll(stages):
-                init_barrier(self.full[slot], T.int32(1))
-            for slot in T.unroll(stages + 1):
-                init_barrier(self.empty[slot], T.int32(T.block_size() // 32))
-            publish_barriers()
-
-    def slot(self):
-        return self.now[0]
-
-    def advance(self):
-        slot, phase = self.now[0] + 1, self.phase[0]
-        self.now[0], self.phase[0] = (slot, phase) if slot < self.stages else (0, phase ^ 1)
-
-    def fill(self, window, tile, tensor_map: T.place):
-        slot, size, rows = self.now[0], tile.dtype.size, box_rows(tile)
-        axes = [window.axes[-1 - i] if i < len(window.axes) else (0, 1, 0) for i in range(4)]
-        starts, sizes, steps = [T.int64[4]([axis[i] for axis in axes]) for i in range(3)]
-        wait_for_phase(self.empty[slot], self.phase[0] ^ 1)
-        arrive_expecting(self.full[slot], T.int32(len(tile.cells) * size))
-        for column in T.unroll(0, tile.shape[1], tile.span // size):
-            for row in T.unroll(0, tile.shape[0], rows):
-                corner = ((starts[0] + column) * size // 8, starts[1] + row, starts[2], starts[3])
-                corner = T.int32[4]([min(max(at, -FARTHEST), FARTHEST) for at in corner])
-                target = T.offset(tile.cells[0], tile.unswizzled(row, column))
-                copy_block(self.full[slot], target, tensor_map, corner, window.first, sizes, steps, (rows, tile.span))
-        self.advance()
-
-    def take(self):
-        wait_for_phase(self.full[self.now[0]], self.phase[0])
-        return self.now[0]
-
-    def give_back(self, was_loaded):
-        """TMA does not wait for ordinary loads of its own accord."""
-        if was_loaded:
-            publish_tiles()
-        arrive_once(self.empty[self.now[0]])
-        self.advance()
-
-    def give_back_previous(self):
-        arrive_once(self.empty[self.previous[0]])
-        self.previous[0] = self.now[0]
-        self.advance()
-
-    def give_back_last(self):
-        arrive_once(self.empty[self.previous[0]])
-        self.previous[0] = self.stages
+def fill(pipeline, window, tile, tensor_map: T.place):
+    size, rows = tile.dtype.size, box_rows(tile)
+    axes = [window.axes[-1 - i] if i < len(window.axes) else (0, 1, 0) for i in range(4)]
+    starts, sizes, steps = [T.int64[4]([axis[i] for axis in axes]) for i in range(3)]
+    slot = pipeline.acquire(len(tile.cells) * size)
+    for column in T.unroll(0, tile.shape[1], tile.span // size):
+        for row in T.unroll(0, tile.shape[0], rows):
+            corner = ((starts[0] + column) * size // 8, starts[1] + row, starts[2], starts[3])
+            corner = T.int32[4]([min(max(at, -FARTHEST), FARTHEST) for at in corner])
+            target = T.offset(tile.cells[0], tile.unswizzled(row, column))
+            copy_block(pipeline.full[slot], target, tensor_map, corner, window.first, sizes, steps, (rows, tile.span))
 
 
 def split(produce, work, moves_registers):

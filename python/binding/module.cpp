@@ -81,7 +81,8 @@ Reference shard(Arguments in) {
 Reference concat(Arguments in) {
   std::vector<Weight> weights;
   for (PyObject* weight : items_of(in[0])) weights.push_back(weight_of(weight));
-  return capsule(without_lock([&] { return bitlathe::concat(weights); }), weight_name);
+  const bool interleave = truth_of(in[1]);
+  return capsule(without_lock([&] { return bitlathe::concat(weights, interleave); }), weight_name);
 }
 
 GpuPlan plan_of(PyObject* object) {
@@ -108,6 +109,12 @@ std::optional<Activations> activations_of(PyObject* name) {
   return name == Py_None ? std::nullopt : std::optional(activations_named(string_of("activations", name)));
 }
 
+std::string activation_of(PyObject* name) {
+  if (name == Py_None) return {};
+  std::string word = string_of("activation", name);
+  return word.empty() ? " " : word;  // which is refused
+}
+
 Reference check_activations(Arguments in) {
   activations_of(in[0]);
   return none();
@@ -118,7 +125,11 @@ Reference warmup(Arguments in) {
   const std::int64_t max_m = integer_of("max_m", in[1]);
   std::vector<DType> dtypes;
   for (PyObject* name : items_of(in[2])) dtypes.push_back(dtype_of("dtype", name));
-  WarmupOptions options{.activations = activations_of(in[3]), .batch_invariant = truth_of(in[4])};
+  WarmupOptions options{.activations = activations_of(in[3]),
+                        .batch_invariant = truth_of(in[4]),
+                        .activation = activation_of(in[6]),
+                        .gated = truth_of(in[7]),
+                        .residual = truth_of(in[8])};
   if (in[5] != Py_None) options.out_dtype = dtype_of("out_dtype", in[5]);
   without_lock([&] { bitlathe::warmup(weight, max_m, dtypes, options); });
   return none();
@@ -135,7 +146,7 @@ Reference codebook(Arguments in) {
 
 ir::Kernel lowered_plan(const PackedWeight& weight, const GpuPlan& plan, DType x, const Target& target) {
   const DType y = size_of(x) == 1 ? DType::float16 : x;
-  const GpuOperands operands{x, y, y, true, {}, x != y};
+  const GpuOperands operands{x, {.y = y, .bias = y, .has_x_scales = x != y}, true};
   const bool finite = weight.magnitudes.finite;
   const Request request = weight.shape.size() == 2
                               ? gpu_matmul_request(weight.scheme, weight.packing, finite, plan, operands)
@@ -175,10 +186,30 @@ Reference matmul(Arguments in) {
                               .activations = activations_of(in[4]),
                               .batch_invariant = truth_of(in[5]),
                               .stream = stream_of(in[6]),
-                              .x_scales = optional_view_of("x_scales", in[8])};
+                              .x_scales = optional_view_of("x_scales", in[8]),
+                              .activation = activation_of(in[10]),
+                              .gated = truth_of(in[11]),
+                              .residual = optional_view_of("residual", in[12])};
   const std::optional<GpuPlan> plan = in[7] == Py_None ? std::nullopt : std::optional(plan_of(in[7]));
   const cpu::OpenMpGuest guest(threads_of(in[9]));
   without_lock([&] { bitlathe::matmul(x, weight, out, options, plan ? &*plan : nullptr); });
+  return none();
+}
+
+// For tests: a matmul on either side of a folded RMS norm.
+Reference matmul_in_norm(Arguments in) {
+  const auto array = [&](const char* name, int position) {
+    const std::optional<ArrayView> view = optional_view_of(name, in[position]);
+    return view ? std::optional(checked(name, *view)) : std::nullopt;
+  };
+  const Weight& weight = weight_of(in[1]);
+  const FoldedNorm norm{array("weight", 4), array("normed", 5), array("squares", 6), array("x_squares", 7),
+                        PyFloat_AsDouble(in[8])};
+  const std::optional<GpuPlan> plan = in[9] == Py_None ? std::nullopt : std::optional(plan_of(in[9]));
+  run_once(weight,
+           matmul_launches(view_of("x", in[0]), weight, view_of("out", in[2]), {.residual = array("residual", 3)},
+                           chooser_of(plan ? &*plan : nullptr), norm),
+           nullptr);
   return none();
 }
 
@@ -248,16 +279,17 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::dequantize, 1>("dequantize"),
                             p::method<p::dequantize_into, 3>("dequantize_into"),
                             p::method<p::shard, 4>("shard"),
-                            p::method<p::concat, 1>("concat"),
+                            p::method<p::concat, 2>("concat"),
                             p::method<p::experts, 10>("experts"),
                             p::method<p::plans, 4>("plans"),
                             p::method<p::check_activations, 1>("check_activations"),
-                            p::method<p::warmup, 6>("warmup"),
+                            p::method<p::warmup, 9>("warmup"),
                             p::method<p::codebook, 2>("codebook"),
                             p::method<p::compile_plan, 4>("compile_plan"),
                             p::method<p::shared_sizes, 3>("shared_sizes"),
                             p::method<p::result_dtype, 3>("result_dtype"),
-                            p::method<p::matmul, 10>("matmul"),
+                            p::method<p::matmul, 13>("matmul"),
+                            p::method<p::matmul_in_norm, 10>("matmul_in_norm"),
                             p::method<p::dense_matmul, 3>("dense_matmul"),
                             p::method<p::empty, 3>("empty"),
                             p::method<p::resident, 2>("resident"),

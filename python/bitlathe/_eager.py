@@ -26,11 +26,15 @@ def run_matmul(
     out: Any,
     out_dtype: Any,
     x_scales: Any,
+    residual: Any = None,
+    activation: str | None = None,
+    gated: bool = False,
 ) -> Any:
     borrowed = borrow("x", x)
     if out is None and out_dtype is None and getattr(getattr(x, "dtype", None), "itemsize", 1) == 1:
-        out_dtype = _core.result_dtype(borrowed, w._handle, bias is not None or x_scales is not None)
-    y = result_like(x, w._shape[-2], out_dtype) if out is None else out
+        has_epilogue = gated or any(given is not None for given in (bias, x_scales, residual, activation))
+        out_dtype = _core.result_dtype(borrowed, w._handle, has_epilogue)
+    y = result_like(x, w._shape[-2] // 2 if gated else w._shape[-2], out_dtype) if out is None else out
     if out is not None and not is_writable(out):
         raise InvalidValue("out is read-only, or a view whose bytes are swapped, negated or unevenly spaced")
     if getattr(out, "requires_grad", False):
@@ -40,8 +44,23 @@ def run_matmul(
         raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)
     scales = None if x_scales is None else borrow("x_scales", x_scales)
+    rest = None if residual is None else borrow("residual", residual)
     stream, threads = stream_of(x, y), threads_of(y)
-    _core.matmul(borrowed, w._handle, written, added, activations, batch_invariant, stream, None, scales, threads)
+    _core.matmul(
+        borrowed,
+        w._handle,
+        written,
+        added,
+        activations,
+        batch_invariant,
+        stream,
+        None,
+        scales,
+        threads,
+        activation,
+        gated,
+        rest,
+    )
     return as_kind_of(x, y) if out is None and isinstance(y, DeviceArray) else y
 
 

@@ -20,8 +20,14 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     x_scales: Any = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Any = None,
 ) -> Any:
-    """x [..., K] @ w.T + bias, as an array of x's kind.
+    """activation(x [..., K] @ w.T + bias) + residual, as an array of x's kind.
+
+    If `gated`, each even row of w goes through the activation and is multiplied by the next, which halves the result.
 
     `activations` ("int8", "e4m3" or "int4") rounds x on the fly; `x_scales`, one a row, goes with an 8-bit x.
     With `batch_invariant`, a row's bits do not depend on the other rows or on their number. The result has x's dtype
@@ -29,15 +35,16 @@ def matmul(
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
-    if out is None and x_scales is None and is_torch(x) and is_traced(x, bias) and x.itemsize > 1:
+    if out is None and x_scales is None and is_torch(x) and is_traced(x, bias, residual) and x.itemsize > 1:
         from bitlathe._operators import traced_matmul
 
-        return traced_matmul(x, w, bias, activations, batch_invariant, out_dtype)
-    y = run_matmul(x, w, bias, activations, batch_invariant, out, out_dtype, x_scales)
-    if (out is not None or x_scales is not None or getattr(bias, "requires_grad", False)) and is_torch(y):
+        return traced_matmul(x, w, bias, activations, batch_invariant, out_dtype, residual, activation, gated)
+    y = run_matmul(x, w, bias, activations, batch_invariant, out, out_dtype, x_scales, residual, activation, gated)
+    wants_gradient = getattr(bias, "requires_grad", False) or getattr(residual, "requires_grad", False)
+    if (out is not None or x_scales is not None or wants_gradient) and is_torch(y):
         from bitlathe._operators import note_result
 
-        return note_result(y, x, bias, x_scales)
+        return note_result(y, x, bias, x_scales, None if residual is out else residual)
     return y
 
 
@@ -48,11 +55,17 @@ def warmup(
     activations: str | None = None,
     batch_invariant: bool = False,
     out_dtype: Any = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: bool = False,
 ) -> None:
-    """Compiles what `matmul` needs for up to `max_m` rows of x: for `dtype`, or else for float16 and bfloat16."""
+    """Compiles what `matmul`, or for a stack `experts`, needs for up to `max_m` rows of x.
+
+    That is for `dtype`, or else for float16 and bfloat16. `residual` says that there is one, of the result's type.
+    """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}")
     dtypes = ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),)
-    _core.warmup(
-        w._handle, max_m, dtypes, activations, batch_invariant, None if out_dtype is None else dtype_name(out_dtype)
-    )
+    result = None if out_dtype is None else dtype_name(out_dtype)
+    _core.warmup(w._handle, max_m, dtypes, activations, batch_invariant, result, activation, gated, residual)

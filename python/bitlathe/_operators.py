@@ -38,13 +38,17 @@ def _experts_transposed(gradient: Tensor, weight: int, k: int, expert_ids: Tenso
     return result
 
 
+def _matmul(
+    x: Tensor, weight: int, n: int, bias: Any, activations: Any, invariant: bool, dtype: Any, *rest: Any
+) -> Any:
+    return run_matmul(x, numbered(weight), bias, activations, invariant, None, dtype, None, *rest)
+
+
 _define(
     "matmul(Tensor x, SymInt weight, SymInt n, Tensor? bias, str? activations, bool batch_invariant,"
-    " ScalarType? out_dtype) -> Tensor",
-    lambda x, weight, n, bias, activations, invariant, dtype: run_matmul(
-        x, numbered(weight), bias, activations, invariant, None, dtype, None
-    ),
-    lambda x, weight, n, bias, activations, invariant, dtype: x.new_empty((*x.shape[:-1], n), dtype=dtype),
+    " ScalarType? out_dtype, Tensor? residual=None, str? activation=None, bool gated=False) -> Tensor",
+    _matmul,
+    lambda x, weight, n, bias, activations, invariant, dtype, *_: x.new_empty((*x.shape[:-1], n), dtype=dtype),
 )
 _define(
     "matmul_transposed(Tensor gradient, SymInt weight, SymInt k) -> Tensor",
@@ -72,13 +76,22 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.weight = numbered(ctx.number) if isinstance(ctx.number, int) else None  # it must live until the backward pass
 
 
+def _keep_epilogue(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _keep(ctx, inputs, output)
+    *_, activation, gated = inputs
+    ctx.is_linear = activation is None and not gated
+
+
 def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (wants_x, _, _, wants_bias, *_), of_x, of_bias = ctx.needs_input_grad, None, None
+    if (wants_x or wants_bias) and not ctx.is_linear:
+        raise InvalidValue("bl.matmul has no gradient through `activation` or `gated`; apply them in PyTorch")
     if wants_x:
         of_x = torch.ops.bitlathe.matmul_transposed(gradient, ctx.number, ctx.shape[-1]).to(ctx.dtype)
     if wants_bias:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
-    return of_x, None, None, of_bias, None, None, None
+    gradients = of_x, None, None, of_bias, None, None, None, gradient, None, None
+    return tuple(one if wanted else None for one, wanted in zip(gradients, ctx.needs_input_grad, strict=False))
 
 
 def _keep_routes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -102,7 +115,7 @@ def _experts_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return of_x, None, None, None, None, of_bias, None
 
 
-torch.library.register_autograd("bitlathe::matmul", _matmul_backward, setup_context=_keep, lib=_library)
+torch.library.register_autograd("bitlathe::matmul", _matmul_backward, setup_context=_keep_epilogue, lib=_library)
 torch.library.register_autograd("bitlathe::experts", _experts_backward, setup_context=_keep_routes, lib=_library)
 
 
@@ -122,13 +135,24 @@ def _check_tensors(**arrays: Any) -> None:
             raise InvalidValue(f"{name} has a tangent, but there are gradients only in reverse mode")
 
 
-def traced_matmul(x: Tensor, w: Weight, bias: Any, activations: str | None, invariant: bool, out_dtype: Any) -> Any:
-    _check_tensors(x=x, bias=bias)
+def traced_matmul(
+    x: Tensor,
+    w: Weight,
+    bias: Any,
+    activations: str | None,
+    invariant: bool,
+    out_dtype: Any,
+    residual: Any = None,
+    activation: str | None = None,
+    gated: bool = False,
+) -> Any:
+    _check_tensors(x=x, bias=bias, residual=residual)
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         if not isinstance(found := getattr(torch, dtype_name(out_dtype), None), torch.dtype):
             raise InvalidType(f"out_dtype is {out_dtype!r}, which PyTorch does not have")
         out_dtype = found
-    return torch.ops.bitlathe.matmul(x, _number_of(w), w._shape[-2], bias, activations, bool(invariant), out_dtype)
+    n, options = w._shape[-2] // (2 if gated else 1), (activations, bool(invariant), out_dtype)
+    return torch.ops.bitlathe.matmul(x, _number_of(w), n, bias, *options, residual, activation, bool(gated))
 
 
 def traced_experts(x: Tensor, w: Weight, ids: Any, factors: Any, bias: Any, activations: str | None) -> Any:

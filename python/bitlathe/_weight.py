@@ -175,12 +175,15 @@ def quantize(a: Any, dtype: str, group_size: int | EllipsisType | None = ..., *,
     return Weight._holding(_core.quantize(borrow("a", a), dtype, group_size, stream_of(a), search))
 
 
-def concat(weights: Iterable[Weight]) -> Weight:
-    """The weights' rows, one after another, as for a fused layer. Each keeps its values."""
+def concat(weights: Iterable[Weight], *, interleave: bool = False) -> Weight:
+    """The weights' rows, one after another, as for a fused layer. Each keeps its values.
+
+    `interleave` takes a row of each in turn, which makes of [gate, up] a weight for `matmul(..., gated=True)`.
+    """
     given = list(weights) if isinstance(weights, Iterable) else None
     if given is None or not all(isinstance(weight, Weight) for weight in given):
         raise InvalidType("concat takes a list of Weights")
-    return Weight._holding(_core.concat(tuple(weight._handle for weight in given)))
+    return Weight._holding(_core.concat(tuple(weight._handle for weight in given), interleave))
 
 
 def codebook(values: Any) -> str:

@@ -161,6 +161,9 @@ void add_creation(CLI::App& command, BundleOptions& options) {
   command.add_option("--activations", options.activations, "As in bl.matmul");
   command.add_option("--out-dtype", options.out_dtype, "As in bl.matmul");
   command.add_flag("--batch-invariant", order.calls.batch_invariant, "As in bl.matmul");
+  command.add_option("--activation", order.calls.activation, "As in bl.matmul");
+  command.add_flag("--gated", order.calls.gated, "As in bl.matmul");
+  command.add_flag("--residual", order.calls.residual, "For calls with a residual of the result's type");
   command.add_option("--tuning", order.tuning, "A table from `bitlathe tune`, whose plans are taken");
   add_ignore(command, order.ignore);
   list("-D,--define", options.constants, "A kernel's constant, such as BM=128 or x.dtype=float16");

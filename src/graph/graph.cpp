@@ -51,6 +51,9 @@ Tensor& root_of(Tensor& tensor) {
 
 std::vector<Tensor*> Tensor::sources() const {
   std::vector<Tensor*> found = parts;
+  for (Tensor* added : {epilogue.bias, epilogue.residual}) {
+    if (added != nullptr) found.push_back(added);
+  }
   for (const Expr& one : body ? find_all(body, Kind::load) : Exprs{}) {
     if (std::ranges::count(found, one->tensor) == 0) found.push_back(one->tensor);
   }

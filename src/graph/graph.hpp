@@ -17,7 +17,7 @@ struct Tensor {
     computed,  // by `body`
     joined,    // its `parts` lie one after another along `axis`
     weight,    // a Weight: what `pack` makes, or else an input
-    product,   // parts[0] times the transpose of parts[1], by the library's matmul
+    product,   // parts[0] times the transpose of parts[1], by the library's matmul, and then `epilogue`
   };
 
   Role role = Role::computed;
@@ -27,7 +27,13 @@ struct Tensor {
   Expr body = {};
   Array data = {};  // row-major and on the host; a computed constant has it once it is folded
   std::vector<Tensor*> parts = {};
-  std::function<Weight()> pack = {};
+  struct Epilogue {
+    Tensor* bias = nullptr;
+    Tensor* residual = nullptr;
+    std::string activation = {};
+    bool gated = false;
+  } epilogue = {};
+  std::function<Weight()> pack = {};  // two weights with one name have one format
   int axis = 0;
   int bits = 0;  // of an integer that is narrower than its dtype
 

@@ -10,6 +10,7 @@
 #include "graph/emit/kernels.hpp"
 #include "graph/fold.hpp"
 #include "ops/matmul/matmul.hpp"
+#include "runtime/arrays.hpp"
 #include "weights/residency.hpp"
 
 namespace bitlathe::graph {
@@ -52,6 +53,7 @@ class Planner {
     Tensor* faults = gather_faults();
     choose_library(*graph_, *settings_);
     fuse(*graph_, *settings_);
+    fuse_epilogues(*graph_, *settings_);
     place_parts(*graph_);
     std::vector<Group> groups;
     for (Tensor* tensor : graph_->tensors) {
@@ -93,17 +95,19 @@ class Planner {
     return graph_->outputs.emplace_back(&all);
   }
 
-  // The library's matmul takes any strides, so its x needs no copy if it is a matrix already.
+  // The library's matmul takes any strides, so its x and its residual need no copy if they are matrices already.
   void order_steps() {
     std::set<Tensor*> loaded;
     for (Tensor* tensor : graph_->tensors) {
       if (tensor->body && !tensor->is_constant)
         std::ranges::copy(tensor->sources(), std::inserter(loaded, loaded.end()));
       if (tensor->role != Role::product) continue;
-      Tensor* x = tensor->parts[0];
-      const Expr body = flattened(x->body);
-      const auto strides = body->kind == Kind::load ? linear_in(body->operands[0], axes_of(x->shape)) : std::nullopt;
-      if (strides) matrices_.insert({x, {body->tensor, x->shape, {(*strides)[0], (*strides)[1]}, strides->back()}});
+      for (Tensor* x : {tensor->parts[0], tensor->epilogue.residual}) {
+        if (x == nullptr || !x->body) continue;
+        const Expr body = flattened(x->body);
+        const auto strides = body->kind == Kind::load ? linear_in(body->operands[0], axes_of(x->shape)) : std::nullopt;
+        if (strides) matrices_.insert({x, {body->tensor, x->shape, {(*strides)[0], (*strides)[1]}, strides->back()}});
+      }
     }
     std::ranges::copy_if(graph_->tensors, std::back_inserter(results_), [&](Tensor* tensor) {
       return tensor->role == Role::weight
@@ -117,7 +121,11 @@ class Planner {
   }
 
   [[nodiscard]] std::vector<Tensor*> reads_of(Tensor& result) const {
-    return result.role == Role::product ? std::vector{matrix_of(*result.parts[0]).tensor} : result.sources();
+    std::vector<Tensor*> sources = result.sources();
+    if (result.role != Role::product) return sources;
+    std::erase(sources, result.parts[1]);
+    for (Tensor*& source : sources) source = matrix_of(*source).tensor;
+    return sources;
   }
 
   void plan_memory() {
@@ -203,9 +211,7 @@ class Planner {
   }
 
   void add_generated(Step& step, const KernelText& kernel) {
-    std::string outline = kernel.form + std::string(kernel.values.size(), ' ');  // whatever its tiles
-    std::erase_if(outline, [](char c) { return c >= '0' && c <= '9'; });
-    const Key form = key_of(outline);
+    const Key form = key_of(text("{} {}", kernel.values.size(), kernel.form));
     auto& [values, open] =
         shared_->forms
             .try_emplace({form, counts_[form]++}, Shared::Form{kernel.values, std::vector<bool>(kernel.values.size())})
@@ -239,11 +245,16 @@ class Planner {
     if (result.role == Role::weight) {
       step.launches = with_weight(result, [y](const Weight& w) { return dequantize_launches(w, y); });
     } else if (result.role == Role::product) {
-      std::tie(step.kind, step.sizes) =
-          std::pair("library", Shape{1, y.shape[0], y.shape[1], result.parts[0]->shape[1]});
       const ArrayView x = view_of(matrix_of(*result.parts[0]));
-      step.launches = with_weight(*result.parts[1], [x, y, choose = settings_->choose](const Weight& w) {
-        return matmul_launches(x, w, y, {}, choose);
+      std::tie(step.kind, step.sizes) =
+          std::pair("library", Shape{1, x.shape[0], result.parts[1]->shape[0], x.shape[1]});
+      const auto& [bias, residual, activation, gated] = result.epilogue;
+      MatmulOptions options{.activation = activation, .gated = gated};
+      if (bias != nullptr) options.bias = view_of({bias, bias->shape, {1}});
+      if (residual != nullptr) options.residual = view_of(matrix_of(*residual));
+      const ArrayView out = reshaped(y, {x.shape[0], step.sizes[2] / (gated ? 2 : 1)});
+      step.launches = with_weight(*result.parts[1], [=, choose = settings_->choose](const Weight& w) {
+        return matmul_launches(x, w, out, options, choose);
       });
     } else {
       const Group& group = *groups_.at(&result);

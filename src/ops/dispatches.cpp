@@ -61,7 +61,8 @@ void record_matmul(const ArrayView& x, const Weight& w, const ArrayView& y, cons
   Dispatch dispatch = product("matmul", weight, element_count(x.shape) / weight.scheme.columns);
   dispatch.add(checked("x", x), false);
   dispatch.add(checked("out", y), true);
-  const auto bound = add_optional(dispatch, options, &MatmulOptions::bias, &MatmulOptions::x_scales);
+  const auto bound =
+      add_optional(dispatch, options, &MatmulOptions::bias, &MatmulOptions::x_scales, &MatmulOptions::residual);
   dispatch.prepare = [w, bound](Arrays arrays) {
     return bound_to(*w.packed().device, matmul_launches(arrays[0], w, arrays[1], bound(arrays)));
   };

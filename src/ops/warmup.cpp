@@ -31,6 +31,10 @@ class Placeholders {
   LaunchList addresses_;
 };
 
+bool has_epilogue(const WarmupOptions& options) {
+  return options.residual || options.gated || !options.activation.empty();
+}
+
 // An x in terms has two or three rows for each of its own.
 std::set<std::int64_t> row_counts(std::int64_t max_m) {
   std::set<std::int64_t> counts{max_m};
@@ -53,15 +57,20 @@ std::set<std::int64_t> pair_counts(const PackedWeight& weight, std::int64_t most
 LaunchList matmul_of(const Weight& w, std::int64_t m, DType x, int variant, const WarmupOptions& options,
                      const PlanChooser& choose) {
   const PackedWeight& weight = w.packed();
-  const bool adds = (variant & (biased | scaled)) != 0;
+  const bool adds = (variant & (biased | scaled)) != 0 || has_epilogue(options);
   const DType y = options.out_dtype.value_or(result_dtype(x, weight.scheme, adds));
   if (((variant & scaled) != 0 && size_of(x) > 1) || (adds && y == DType::int32)) return {};
   Placeholders array(weight);
-  MatmulOptions call{.activations = options.activations, .batch_invariant = options.batch_invariant};
+  MatmulOptions call{.activations = options.activations,
+                     .batch_invariant = options.batch_invariant,
+                     .activation = options.activation,
+                     .gated = options.gated};
+  const Shape shape{m, weight.rows() / (options.gated ? 2 : 1)};
+  if (options.residual) call.residual = array(y, shape);
   if ((variant & biased) != 0) call.bias = array(y, {weight.rows()});
   if ((variant & scaled) != 0) call.x_scales = array(DType::float32, {m});
-  return matmul_launches(array(x, {m, weight.scheme.columns}, (variant & strided) != 0), w,
-                         array(y, {m, weight.rows()}), call, choose);
+  return matmul_launches(array(x, {m, weight.scheme.columns}, (variant & strided) != 0), w, array(y, shape), call,
+                         choose);
 }
 
 LaunchList experts_of(const Weight& w, std::int64_t pairs, DType x, int variant, const WarmupOptions& options,
@@ -79,8 +88,7 @@ LaunchList experts_of(const Weight& w, std::int64_t pairs, DType x, int variant,
   if (weight.facts.target.family == Family::cuda) return list;
   add_matmul(list, {.weight = &weight,  // as the host will, once it has the ids
                     .xs = {rows},
-                    .ys = {array(DType::float32, {pairs, weight.rows()})},
-                    .bias = call.bias ? std::optional(array(x, {weight.rows()})) : std::nullopt,
+                    .epilogues = {{array(DType::float32, {pairs, weight.rows()}), call.bias}},
                     .activations = options.activations,
                     .choose = choose});
   return list;
@@ -99,8 +107,8 @@ Kernels kernels_for(const Weight& w, std::int64_t max_m, DType x, const WarmupOp
     }
     return kernels;
   }
-  if (options.batch_invariant || options.out_dtype)
-    throw value_error("batch_invariant and out_dtype are options of matmul, but this weight is a stack of experts");
+  if (options.batch_invariant || options.out_dtype || has_epilogue(options))
+    throw value_error("this weight is a stack of experts, so the only option is activations");
   const std::int64_t most_pairs = std::min(max_m, most_planned_pairs) * std::min<std::int64_t>(weight.shape[0], 16);
   const bool on_cuda = weight.facts.target.family == Family::cuda;
   for (const std::int64_t pairs : on_cuda ? pair_counts(weight, most_pairs, x) : row_counts(most_pairs)) {

@@ -57,13 +57,14 @@ ArrayView reshaped(ArrayView view, Shape shape) {
   return view;
 }
 
-std::vector<ArrayView> as_matrices(const ArrayView& view) {
+std::vector<ArrayView> as_matrices(const ArrayView& view, std::int64_t most_rows) {
   std::int64_t rows = 1;
   std::int64_t stride = 0;
   std::int64_t count = 1;
   for (std::size_t axis = view.shape.size() - 1; axis-- > 0;) {
     if (rows == 1) stride = view.strides[axis];
-    (count == 1 && (view.shape[axis] == 1 || view.strides[axis] == rows * stride) ? rows : count) *= view.shape[axis];
+    const bool goes_on = view.shape[axis] == 1 || view.strides[axis] == rows * stride;
+    (count == 1 && rows < most_rows && goes_on ? rows : count) *= view.shape[axis];
   }
   std::vector<ArrayView> matrices;
   matrices.reserve(count);

@@ -21,13 +21,18 @@ Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stre
 // The array itself if it is on the host, else a copy with the same strides.
 Array on_host(const ArrayView& view, Stream stream);
 
+inline std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
+  return array ? std::optional(array->dtype) : std::nullopt;
+}
+
 // `count` entries of the first axis.
 ArrayView slice(const ArrayView& view, std::int64_t first, std::int64_t count);
 
 // The start of a dense array's memory, as a dense array of another shape.
 ArrayView reshaped(ArrayView view, Shape shape);
 
-// The rows of [..., K] in order, as few matrices as their strides allow.
-std::vector<ArrayView> as_matrices(const ArrayView& view);
+// The rows of [..., K] in order, as few matrices as their strides allow. `most_rows` is a product of its last axes but
+// K.
+std::vector<ArrayView> as_matrices(const ArrayView& view, std::int64_t most_rows = INT64_MAX);
 
 }  // namespace bitlathe

@@ -74,6 +74,10 @@ void Executable::bind_argument(const ir::Parameter& parameter, const Argument& a
     return;
   }
   const std::string& name = parameter.name;
+  if (std::holds_alternative<std::monostate>(argument.value)) {
+    values = std::fill_n(values, parameter.values.size(), 0);
+    return;
+  }
   if (argument.array() == nullptr) throw type_error("{} must be an array", name);
   const ArrayView& array = *argument.array();
   if (array.dtype != parameter.dtype)

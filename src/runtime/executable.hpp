@@ -15,7 +15,8 @@
 
 namespace bitlathe {
 
-// What one of a kernel's parameters is given. A tensor that was left out when compiling gets nothing.
+// What one of a kernel's parameters is given. A tensor gets nothing if it was left out when compiling, or on a CPU
+// to make it empty.
 struct Argument {
   Argument() = default;
   Argument(std::int64_t number) : value(number) {}    // NOLINT(*-explicit-*): launches read best as plain lists

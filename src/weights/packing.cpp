@@ -21,13 +21,15 @@ std::vector<std::int64_t> group_starts(const Scheme& scheme) {
 }  // namespace
 
 Packing::Packing(const Scheme& scheme, const Target& target)
-    : tile_columns(target.has("sm_80") || target.has("mfma") ? 128 : 32),
+    : bits(scheme.format.bits),
+      tile_columns(target.has("sm_80") || target.has("mfma") ? 128 : 32),
       tile_words(tile_rows * tile_columns * scheme.format.bits / 32) {
   const std::vector<std::int64_t> starts = group_starts(scheme);
   k_tiles = ceil_div(starts.back(), tile_columns);
   for (std::int64_t group = 1; group < scheme.groups; ++group) span = std::gcd(span, starts[group]);
   if (span % tile_columns != 0) span = std::gcd(span, tile_columns);
   if (span == 0) span = whole_row;
+  block_span = span;
 
   scale_block_groups.assign(ceil_div(k_tiles * tile_columns, span), -1);
   for (std::int32_t group = 0; group < scheme.groups; ++group) {

@@ -34,6 +34,7 @@ lang::Constants scale_block_constants(const Scheme& scheme, const Packing& packi
           {"scheme.bias", scheme.format.bias},
           {"scheme.exponent_bits", scheme.format.exponent_bits},
           {"scheme.span", packing.span},
+          {"scheme.block_span", packing.block_span},
           {"scheme.scale_block_size", packing.scale_block_size},
           {"scheme.scales", table_kind(scheme, scale_table)},
           {"scheme.zeros", table_kind(scheme, zero_table)},

@@ -73,14 +73,14 @@ Weight Weight::shard(std::int64_t axis, std::int64_t rank, std::int64_t world) c
   return packed_on(*packed_->device, shard_of(source_of(*this), axis, rank, world));
 }
 
-Weight concat(std::span<const Weight> weights) {
+Weight concat(std::span<const Weight> weights, bool interleave) {
   std::vector<WeightSource> parts;
   for (const Weight& weight : weights) {
     if (weight.device() != weights[0].device())
       throw value_error("weight {} is on {} but weight 0 is on {}", parts.size(), weight.device(), weights[0].device());
     parts.push_back(source_of(weight));
   }
-  const WeightSource whole = joined(std::move(parts));
+  const WeightSource whole = (interleave ? interleaved : joined)(std::move(parts));
   return packed_on(*weights[0].packed().device, whole);
 }
 

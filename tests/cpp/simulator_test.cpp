@@ -18,23 +18,28 @@ class Forwarder final : public Executable {
   const Executable* inner_;
 };
 
-// The simulator, with one statement taken out of a file of the library.
+// The simulator, with one statement taken out of the matmuls or out of their pipelines.
 class Without final : public Device {
  public:
-  Without(Device& inner, std::string module, std::string statement)
-      : Device(inner.facts), inner_(&inner), module_(std::move(module)), statement_(std::move(statement)) {}
+  Without(Device& inner, std::string statement)
+      : Device(inner.facts), inner_(&inner), statement_(std::move(statement)) {}
 
  private:
+  // The files run in one scope, in place of their imports.
   std::unique_ptr<Executable> load(const Request& request) override {
-    if (request.module != module_) return std::make_unique<Forwarder>(inner_->executable(request));
-    SourceFile file = *lang::library_source(module_);
-    file.text.replace(file.text.find(statement_), statement_.size(), "pass");
-    return std::make_unique<Forwarder>(
-        inner_->executable({"", request.name, request.constants, {make_source(file.name, file.text)}}));
+    if (!request.module.starts_with("matmul.cuda")) return std::make_unique<Forwarder>(inner_->executable(request));
+    const std::regex imports(R"(from bitlathe\.kernels\.(tiles\.pipeline|matmul\.cuda\.tma_ring) import.*)");
+    lang::Program program;
+    for (const std::string module : {"tiles.pipeline", "matmul.cuda.tma_ring", request.module.c_str()}) {
+      SourceFile file = *lang::library_source(module);
+      if (const std::size_t at = file.text.find(statement_); at != std::string::npos)
+        file.text.replace(at, statement_.size(), "pass");
+      program.push_back(make_source(file.name, std::regex_replace(file.text, imports, "")));
+    }
+    return std::make_unique<Forwarder>(inner_->executable({"", request.name, request.constants, program}));
   }
 
   Device* inner_;
-  std::string module_;
   std::string statement_;
 };
 
@@ -52,12 +57,12 @@ void multiply_on(Device& device) {
 
 TEST(Simulator, NamesBothLinesWhenALibraryKernelLosesABarrierOrAWait) {
   const std::regex both(R"(^kernels/\S+\.py:\d+:\d+: race[^]*\nkernels/\S+\.py:\d+:\d+: the other is here[^]*)");
-  for (const auto& [name, module, statement] : std::vector<std::array<const char*, 3>>{
-           {"sim:sm_80", "matmul.cuda.cp_async", "wait_for_copies(ahead - 1)"},
-           {"sim:sm_80", "matmul.cuda.cp_async", "T.barrier() if plan.warps_n > 1 else T.sync_warp()"},
-           {"sim:sm_90", "matmul.cuda.tma", "wait_for_phase(ring.full[slot], phase)"}}) {
+  for (const auto& [name, statement] : std::vector<std::array<const char*, 2>>{
+           {"sim:sm_80", "wait_for_copies(self.ahead - 1)"},
+           {"sim:sm_80", "meet()"},
+           {"sim:sm_90", "wait_for_phase(self.full[self.now[0]], self.phase[0])"}}) {
     multiply_on(device_named(name));
-    Without device(device_named(name), module, statement);
+    Without device(device_named(name), statement);
     try {
       multiply_on(device);
       ADD_FAILURE() << "nothing is reported without " << statement;

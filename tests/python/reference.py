@@ -201,22 +201,26 @@ def to_host(array):
     return tensor.float().numpy().astype(narrow) if narrow else tensor.numpy()
 
 
-def assert_product(y, x, values, bias=None, listed=False):
-    """Allows the output's own rounding and a float32 sum's, which is far less than one wrong code.
+def product_and_bound(dtype, x, values, bias, listed=False):
+    """In float64, and how far the accumulator for a result of this dtype may be from it: far less than one wrong code.
 
     `listed` says that the format has values that x's type lacks.
     """
-    given_x = x
-    y, x, values = to_host(y), to_host(x).astype(np.float64), values.astype(np.float64)
+    x_dtype, x, values = to_host(x).dtype, to_host(x).astype(np.float64), values.astype(np.float64)
     expected = x @ values.T + (0 if bias is None else to_host(bias).astype(np.float64))
-    limits = ml_dtypes.finfo(y.dtype)
     # Zeros and offsets are applied to sums, so a weight can cost as much as its row's largest.
-    reach = np.abs(x).sum(-1, keepdims=True) * np.abs(values).max(-1)
-    bound = float(limits.eps) * 0.51 * np.abs(expected) + 2.0**-21 * reach + float(limits.smallest_subnormal)
-    if y.dtype != np.float32 or listed:
+    bound = 2.0**-21 * np.abs(x).sum(-1, keepdims=True) * np.abs(values).max(-1)
+    if dtype != np.float32 or listed:
         # A GPU may round each weight to x's type. The errors are independent, so they add as squares.
         spread = np.sqrt(x**2 @ np.maximum(values**2, (values**2).mean(-1, keepdims=True)).T)
-        bound += 1.5 * float(ml_dtypes.finfo(to_host(given_x).dtype).eps) * spread
+        bound += 1.5 * float(ml_dtypes.finfo(x_dtype).eps) * spread
+    return expected, bound
+
+
+def assert_product(y, x, values, bias=None, listed=False):
+    y = to_host(y)
+    (expected, bound), limits = product_and_bound(y.dtype, x, values, bias, listed), ml_dtypes.finfo(y.dtype)
+    bound += float(limits.eps) * 0.51 * np.abs(expected) + float(limits.smallest_subnormal)
     assert y.shape == expected.shape
     excess = np.abs(y.astype(np.float64) - expected) / bound
     assert (excess <= 1).all(), f"{excess.max():.3g} times the bound at {np.unravel_index(excess.argmax(), y.shape)}"

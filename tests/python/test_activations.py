@@ -65,7 +65,7 @@ def test_every_narrow_plan(gpu, activations, group):
     plans = _core.plans(w._handle, 129, activations, False)
     for plan in plans:
         y = result_like(x, 40, "float32" if activations == "int8" else "float16")
-        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0)
+        _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0, None, False, None)
         if activations == "int8":
             assert_product(y, x, values)
         else:

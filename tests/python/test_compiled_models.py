@@ -307,6 +307,53 @@ def test_quantized_weights(name, device, tmp_path):
     assert kind in [kernel["kind"] for kernel in kernels_of(net.path, "--device", device)]
 
 
+def low_bit_linear(net, x, columns, rows, has_bias=True):
+    codes = net.rng.integers(-8, 8, (columns, rows)).astype(ml_dtypes.int4)
+    y = net.MatMul(x, net.DequantizeLinear(codes, net.normal(rows, scale=0.03), axis=1))
+    return net.Add(net.normal(rows), y) if has_bias else y
+
+
+ACTIVATED = {
+    "none": lambda net, u: u,
+    "relu": lambda net, u: net.Relu(u),
+    "gelu": lambda net, u: net.Gelu(u),
+    "gelu as tanh": lambda net, u: net.Gelu(u, approximate="tanh"),
+    "BERT's gelu": lambda net, u: net.Mul(net.Mul(u, net.Add(net.Erf(net.Div(u, 2**0.5)), 1.0)), 0.5),
+    "GPT-2's gelu": lambda net, u: net.Mul(
+        net.Mul(0.5, u),
+        net.Add(1.0, net.Tanh(net.Mul((2 / np.pi) ** 0.5, net.Add(u, net.Mul(0.044715, net.Pow(u, 3.0)))))),
+    ),
+    "silu": lambda net, u: net.Mul(net.Sigmoid(u), u),
+    "nearly silu": lambda net, u: net.Mul(net.Sigmoid(net.Mul(u, 1.001)), u),
+    "nearly relu": lambda net, u: net.Clip(u, 0.0, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATED)
+@pytest.mark.parametrize(("gated", "tokens"), [(False, 3), (True, 1), (True, 3)])
+def test_a_low_bit_mlp_with_its_residual_is_two_matmuls(name, gated, tokens, tmp_path):
+    net = Net(tmp_path)
+    x = net.input("x", net.normal(1, tokens, 32))
+    inner = ACTIVATED[name](net, low_bit_linear(net, x, 32, 48))
+    if gated:
+        inner = net.Mul(low_bit_linear(net, x, 32, 48, has_bias=tokens > 1), inner)
+    net.save(net.Add(x, low_bit_linear(net, inner, 48, 32)))
+    for device in ("cpu", "sim:sm_90"):
+        check(net.path, net.inputs, device)
+    kinds = [kernel["kind"] for kernel in kernels_of(net.path)]
+    assert kinds == ["library"] * (1 + gated) + ["loops", "library"] if "nearly" in name else kinds == ["library"] * 2
+
+
+def test_a_low_bit_product_with_two_users_keeps_its_value(device, tmp_path):
+    net = Net(tmp_path)
+    u = low_bit_linear(net, net.input("x", net.normal(4, 32)), 32, 32, has_bias=False)
+    turned = net.Transpose(low_bit_linear(net, net.Relu(u), 32, 4))
+    joined = net.Concat(
+        net.Relu(low_bit_linear(net, u, 32, 8)), net.Add(turned, net.input("r", net.normal(4, 4))), axis=1
+    )
+    check(net.save(joined, u), net.inputs, device)
+
+
 @pytest.mark.parametrize("name", ["bmm", "mm", "mm2"])
 def test_matmul_n_bits_with_its_weights_as_inputs(name):
     path = DATA / f"slices/onnx_matmulnbits_{name}.onnx"

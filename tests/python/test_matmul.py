@@ -76,7 +76,7 @@ def ways(device):
 
 def with_plan(x, w, plan):
     y = result_like(x, w.shape[0], None)
-    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0)
+    _core.matmul(borrow("x", x), w._handle, borrow("y", y), None, None, False, 0, plan, None, 0, None, False, None)
     return y
 
 
@@ -273,7 +273,7 @@ def test_a_split_that_leaves_parts(gpu):
     host[3, 0], host[3, -1] = np.inf, np.nan
     x, bias, y = on(gpu, host), on(gpu, random_x((24,), "float32")), on(gpu, np.zeros((11, 48), "f"))[:, ::2]
     plan, given = (1, 16, 4, 1, 2, 3, 3, 1, 1), [borrow("", array) for array in (x, y, bias)]
-    _core.matmul(given[0], w._handle, *given[1:], None, False, 0, plan, None, 0)
+    _core.matmul(given[0], w._handle, *given[1:], None, False, 0, plan, None, 0, None, False, None)
     assert np.isnan(to_host(y)[3]).all()
     assert_product(to_host(y)[4:], host[4:], values, to_host(bias))
 

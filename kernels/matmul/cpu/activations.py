@@ -1,4 +1,4 @@
-"""x in the form that the CPU's matmuls read, and y back into the caller's type.
+"""x in the form that the CPU's matmuls read, and the other arrays to and from float32.
 
 x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums. A group's tokens take turns.
 """
@@ -115,11 +115,11 @@ def prepare(
 
 
 @bl.kernel
-def narrow(accumulator: T.Dense[T.float32, 2], y: T.Tensor[T.any, 2]):
-    with T.grid(y.shape[0]) as token:
-        n = y.shape[1]
-        in_vectors = n // LANES * LANES if y.strides[1] == 1 else 0
+def convert(source: T.Tensor[T.any, 2], target: T.Tensor[T.any, 2]):
+    with T.grid(len(target)) as token:
+        n = target.shape[1]
+        in_vectors = n // LANES * LANES if source.strides[1] == 1 and target.strides[1] == 1 else 0
         for row in range(0, in_vectors, LANES):
-            T.store(y[token, row], narrowed(T.load(accumulator[token, row], FLOATS), y.dtype))
+            T.store(target[token, row], narrowed(widen(T.load(source[token, row], source.dtype[LANES])), target.dtype))
         for row in range(in_vectors, n):
-            y[token, row] = accumulator[token, row]
+            target[token, row] = source[token, row]

@@ -6,8 +6,9 @@ cache. Each sum takes the columns in order, so a row's bits depend on nothing el
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.cpu import multiply_add
-from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, store
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+from bitlathe.kernels.matmul.epilogue import SQUARED, Run
+from bitlathe.kernels.tiles.outer_products import add_outer_products
 
 TOKENS = 4  # in a group of the vector kernels
 MAX_TOKENS = 256  # in a block
@@ -20,55 +21,53 @@ def uses_tiles(tokens):
     return tokens > TOKENS
 
 
-def read_accumulator(accumulator):
-    return [[accumulator[token, v] for v in range(accumulator.shape[1])] for token in range(TOKENS)]
+def accumulate(accumulator, steps, factors, unrolled=1):
+    def load(token, v):
+        return accumulator[token, v]
 
+    def store(token, v, total):
+        accumulator[token, v] = total
 
-def write_sums(accumulator, totals):
-    for token, own in enumerate(totals):
-        for v, total in enumerate(own):
-            accumulator[token, v] = total
-
-
-def add_outer(totals, weights, numbers):
-    return [
-        [multiply_add(weight, spread, total) for weight, total in zip(weights, own)]
-        for own, number in zip(totals, numbers)
-        for spread in [FLOATS(number)]
-    ]
+    add_outer_products(accumulator.shape, load, store, steps, factors, unrolled)
 
 
 def multiply_floats(panel, accumulator, x, first_column, columns, ahead, group):
-    totals, steps = read_accumulator(accumulator), columns // 16
-    for i in range(steps):
-        ahead.fetch(group * steps + i)
-        for half in range(0, 16, 8):
-            for column in T.unroll(8):
-                weights = [panel[16 * i + half + column, v] for v in range(FLOAT_VECTORS)]
-                own = TOKENS * (first_column + 16 * i) + half + column
-                totals = add_outer(totals, weights, [x[own + 16 * token] for token in range(TOKENS)])
-    write_sums(accumulator, totals)
+    """x has 16 columns of each token in turn, and a step takes half of them."""
+
+    def factors(step, k):
+        if k == 0:
+            ahead.fetch((group * (columns // 8) + step) >> 1)
+        first = TOKENS * (first_column + 8 * (step & -2)) + 8 * (step & 1) + k
+        return [x[first + 16 * token] for token in range(TOKENS)], [
+            panel[8 * step + k, v] for v in range(FLOAT_VECTORS)
+        ]
+
+    accumulate(accumulator, columns // 8, factors, 8)
 
 
 class Blocks:
     """Cuts y so that a thread gets several blocks. Tiles use x up faster, so their blocks are taller."""
 
-    def __init__(self, y, tokens, vectors, processors):
-        self.y, self.tokens, self.vectors = y, tokens, vectors
+    def __init__(self, epilogue, tokens, vectors, processors):
+        self.epilogue, self.tokens, self.vectors = epilogue, tokens, vectors
         most_rows, for_each_thread = (256, 2) if uses_tiles(tokens) else (128, 8)
-        self.most_panels, self.most_groups = most_rows // (vectors * LANES), MAX_TOKENS // tokens
-        self.all_groups, self.all_panels = T.cdiv(y.shape[0], tokens), T.cdiv(y.shape[1], vectors * LANES)
+        together = T.cdiv(SQUARED, vectors * LANES & -(vectors * LANES))  # panels, which make whole sums of squares
+        self.most_panels, self.most_groups = most_rows // (vectors * LANES * together) * together, MAX_TOKENS // tokens
+        self.all_groups, self.all_panels = T.cdiv(len(epilogue.y), tokens), T.cdiv(epilogue.rows(), vectors * LANES)
         self.token_blocks = T.cdiv(self.all_groups, self.most_groups)
-        share = self.all_panels * self.token_blocks // (for_each_thread * processors)
-        self.panels, self.groups = min(max(share, 1), self.most_panels), T.cdiv(self.all_groups, self.token_blocks)
+        wanted = self.all_panels * self.token_blocks // (for_each_thread * processors * together) * together
+        self.panels, self.groups = (
+            min(max(wanted, together), self.most_panels),
+            T.cdiv(self.all_groups, self.token_blocks),
+        )
 
     def grid(self):
         return T.grid(self.token_blocks, T.cdiv(self.all_panels, self.panels))
 
-    def run(self, block, panel, multiplier, x, x_scales, bias, k):
+    def run(self, block, panel, multiplier, x, x_scales, k):
         first_group, first_panel = block[0] * self.groups, block[1] * self.panels
         panels, groups = min(self.panels, self.all_panels - first_panel), min(self.groups, len(x) - first_group)
-        tokens, vectors, y = self.tokens, self.vectors, self.y
+        tokens, vectors, epilogue = self.tokens, self.vectors, self.epilogue
         accumulator = T.local((self.most_panels, self.most_groups, tokens, vectors), FLOATS)
         for p in range(panels):
             for token in range(tokens * groups):
@@ -85,8 +84,11 @@ class Blocks:
                     multiplier.multiply(
                         accumulator[p, group], x[own], x_scales[own], first_column, columns, ahead, group
                     )
-        for token in range(min(tokens * groups, y.shape[0] - tokens * first_group)):
+        first_row, values = first_panel * vectors * LANES, T.local((self.most_panels * vectors + 1) * LANES, T.float32)
+        rows = min(panels * vectors * LANES, epilogue.rows() - first_row)
+        T.store(values[panels * vectors * LANES], FLOATS(0))
+        for token in range(min(tokens * groups, len(epilogue.y) - tokens * first_group)):
             for p in range(panels):
-                for v in range(vectors):
-                    total = accumulator[p, token // tokens, token % tokens, v]
-                    store(y[tokens * first_group + token], bias, total, ((first_panel + p) * vectors + v) * LANES)
+                for v in T.unroll(vectors):
+                    T.store(values[(p * vectors + v) * LANES], accumulator[p, token // tokens, token % tokens, v])
+            epilogue.finish(Run(values, tokens * first_group + token, first_row, rows))

@@ -5,6 +5,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import prefetch
 from bitlathe.kernels.matmul.cpu.blocks import FLOAT_COLUMNS, FLOAT_VECTORS, TOKENS, Blocks, multiply_floats
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+from bitlathe.kernels.matmul.epilogue import Epilogue
 
 
 class Lookahead:
@@ -40,14 +41,8 @@ class Transposed:
 
 
 @bl.kernel
-def dense(
-    x: T.Dense[T.float32, 2],
-    w: T.Dense[T.float32, 2],
-    bias: T.Dense[T.float32, 1],
-    y: T.Dense[T.float32, 2],
-    processors: T.int64,
-):
-    blocks = Blocks(y, TOKENS, FLOAT_VECTORS, processors)
+def dense(x: T.Dense[T.float32, 2], w: T.Dense[T.float32, 2], epilogue: Epilogue, processors: T.int64):
+    blocks = Blocks(epilogue, TOKENS, FLOAT_VECTORS, processors)
     with blocks.grid() as (token_block, row_block):
         panel = Transposed(w)
-        blocks.run((token_block, row_block), panel, panel, x, x, bias, T.cdiv(w.shape[1], 16) * 16)
+        blocks.run((token_block, row_block), panel, panel, x, x, T.cdiv(w.shape[1], 16) * 16)

@@ -11,11 +11,9 @@ from bitlathe.kernels.matmul.cpu.blocks import (
     HAS_FEW_REGISTERS,
     TOKENS,
     Blocks,
-    add_outer,
+    accumulate,
     multiply_floats,
-    read_accumulator,
     uses_tiles,
-    write_sums,
 )
 from bitlathe.kernels.matmul.cpu.vectors import (
     FLOATS,
@@ -29,7 +27,8 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     initial_accumulator,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import INTEGER, SHORT, WIDTHS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.weight import Packed
 
 
@@ -37,7 +36,7 @@ class Lookahead:
     """While one panel is multiplied, each step fetches a few lines of the next."""
 
     def __init__(self, panel, first_vector, first_column):
-        weight, bits = panel.weight, T.int64(panel.bits)
+        weight, bits = panel.weight, T.int64(panel.weight.bits)
         tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
         self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
         self.last = self.first + panel.columns // 2 * bits - 32
@@ -55,29 +54,26 @@ class Lookahead:
 class Levels:
     """A panel of bytes, for an int8 x. Each step's integer sums are scaled on their own."""
 
-    def __init__(self, weight, bits, decoder, form):
-        self.weight, self.bits, self.decoder, self.step, self.digits = weight, bits, decoder, form.step, form.digits
+    def __init__(self, weight, form):
+        self.weight, self.step, self.digits = weight, form.step, form.digits
         self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
         self.is_signed = uses_tiles(form.tokens)  # tiles take the centre off the levels, not off the sums
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
         self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
 
-    def unpack(self, v, rows, first_column, columns, bits, looks_up):
+    def unpack(self, v, rows, first_column, columns, bits, decoder):
         lift = (128 - T.int32(self.weight.centre)) * 0x01010101
         for k in range(columns // 32):
             codes = rows.codes(bits, first_column // 32 + k)[0]
             for unit in T.unroll(8):
-                for i, digit in enumerate(digits_of(codes.levels(unit, looks_up), self.digits)):
+                for i, digit in enumerate(digits_of(codes.levels(unit, decoder), self.digits)):
                     self.units[8 * k + unit, v, i] = (digit + lift ^ -0x7F7F7F80) if self.is_signed else digit
 
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, first_column, columns // self.step)
-            for decoder in (INTEGER, SHORT):
-                for bits in WIDTHS[decoder]:
-                    if self.decoder == decoder and self.bits == bits:
-                        self.unpack(v, rows, first_column, columns, bits, decoder == SHORT)
+            self.tables.read(v, rows, Cursor(self.weight, first_column, self.step), columns // self.step)
+            self.weight.dispatch(LEVEL_KINDS, self.unpack, v, rows, first_column, columns)
 
     def add_step(self, accumulator, x, x_scales, i, number):
         """Step `i` of the panel, and step `number` of x."""
@@ -106,12 +102,13 @@ class Levels:
             if self.step == 32 or i % 2 == 0:
                 ahead.fetch((group * steps + i) // (32 // self.step))
             self.add_step(accumulator, x, x_scales, i, first + i)
+
+        def shifts(i, _):
+            x_sums = [x_scales[SCALES_PER_STEP * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
+            return x_sums, [self.tables.shifts[v, i] for v in range(self.vectors)]
+
         if self.weight.is_shifted != 0:
-            totals = read_accumulator(accumulator)
-            for i in range(steps):
-                x_sums = [x_scales[SCALES_PER_STEP * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
-                totals = add_outer(totals, [self.tables.shifts[v, i] for v in range(self.vectors)], x_sums)
-            write_sums(accumulator, totals)
+            accumulate(accumulator, steps, shifts)
 
 
 def level_vectors(form):
@@ -121,8 +118,8 @@ def level_vectors(form):
 class Floats:
     """A panel of the weights' values, in float32, or in pairs of bfloat16."""
 
-    def __init__(self, weight, bits, decoder, sources, dtype):
-        self.weight, self.bits, self.decoder, self.sources = weight, bits, decoder, sources
+    def __init__(self, weight, sources, dtype):
+        self.weight, self.sources = weight, sources
         self.in_pairs = dtype == T.bfloat16
         self.vectors, self.columns = float_vectors(dtype), 512 if self.in_pairs else FLOAT_COLUMNS
         self.values = T.local((self.columns * dtype.size // 4, self.vectors), WORDS if self.in_pairs else FLOATS)
@@ -145,11 +142,8 @@ class Floats:
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, first_column, columns // 16)
-            for decoder, widths in enumerate(WIDTHS):
-                for bits in widths:
-                    if self.decoder == decoder and self.bits == bits:
-                        self.unpack(v, rows, first_column, columns, bits, decoder)
+            self.tables.read(v, rows, Cursor(self.weight, first_column, 16), columns // 16)
+            self.weight.dispatch(FLOAT_KINDS, self.unpack, v, rows, first_column, columns)
         if not self.in_pairs:
             self.clear_padding(first_column, columns)
 
@@ -179,20 +173,16 @@ def gemm(
     x_scales: T.Dense[T.float32, 2],
     w: Packed,
     decoding: Decoding,
-    bias: T.Dense[T.float32, 1],
-    y: T.Dense[T.float32, 2],
+    epilogue: Epilogue,
     processors: T.int64,
-    sources: T.Dense[T.int32, 1],
-    bits: T.int32,
-    decoder: T.int32,
     form: T.const,
 ):
     in_bytes = x.dtype == T.int8
-    blocks = Blocks(y, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
+    blocks = Blocks(epilogue, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
     with blocks.grid() as (token_block, row_block):
         weight = Weight(w, decoding)
-        panel = Levels(weight, bits, decoder, form) if in_bytes else Floats(weight, bits, decoder, sources, x.dtype)
+        panel = Levels(weight, form) if in_bytes else Floats(weight, decoding.columns, x.dtype)
         multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
-        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, bias, len(sources))
+        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, len(decoding.columns))
         if uses_tiles(form.tokens):
             multiplier.tiles.release()

@@ -17,78 +17,57 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     add_dot,
     digits_of,
     initial_accumulator,
-    store,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import SHORT, Cursor, Decoding, Rows, Weight
+from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.matmul.epilogue import Epilogue, Run
 from bitlathe.kernels.quant.weight import Packed
 
 MAX_STREAMS = 2 if LANES == 8 else 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
-HEIGHT = VECTORS * LANES
+STRIP = VECTORS * LANES  # rows
 PREFETCH_WORDS = 32 * LANES
+LONGEST_TURN = 8  # tiles along K
 
 
-def scale_blocks_ahead(weight, form):
-    """How many bytes to prefetch ahead: as many columns as of the words, or four cache lines."""
-    return max(2 * PREFETCH_WORDS // form.bits // weight.span * weight.scale_block_size, 256)
-
-
-def rounded_step(rows, place, codes, x, x_scales, number, first_column, form):
-    """Each vector's sum over step `number` of x, but for the weights' scales and offsets."""
+def rounded_step(codes, tables, i, x, x_scales, number, first_column, decoder, form):
+    """Each vector's sum over step `number` of x, which is step `i` of the tables, but for their scales and shifts."""
     accumulator = [initial_accumulator(x_scales, SCALES_PER_STEP * number, form.digits) for _ in codes]
     for unit in T.unroll(form.step // 4):
         quad = WORDS(T.load(x[form.step * number + 4 * unit], T.int32))
-        levels = [digits_of(own.levels(first_column // 4 + unit, form.decoder == SHORT), form.digits) for own in codes]
+        levels = [digits_of(vector.levels(first_column // 4 + unit, decoder), form.digits) for vector in codes]
         accumulator = [
-            [add_dot(total, digit, quad) for total, digit in zip(own, parts)] for own, parts in zip(accumulator, levels)
+            [add_dot(total, digit, quad) for total, digit in zip(*both)] for both in zip(accumulator, levels)
         ]
-    products = [total_of(own) * x_scales[SCALES_PER_STEP * number + SCALE] for own in accumulator]
-    if rows.weight.is_shifted != 0:
-        products = add_multiples(products, rows.rests(place), x_scales[SCALES_PER_STEP * number + SUM])
-    return products
+    return [total_of(totals) * x_scales[SCALES_PER_STEP * number + SCALE] for totals in accumulator]
 
 
-def exact_step(rows, place, codes, x, x_scales, number, first_column, form):
-    zeros, rests = rows.zeros(place)
-    accumulator = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two chains hide the latency
+def exact_step(codes, tables, i, x, x_scales, number, first_column, decoder, form):
+    zeros = [tables.zeros[v, i] for v in range(VECTORS)]
+    chains = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two hide the latency
     for column in T.unroll(form.step):
-        own_x = FLOATS(x[form.step * number + column])
-        values = [own.decoded(first_column + column, form.decoder) - zero for own, zero in zip(codes, zeros)]
-        accumulator = [[own[1], multiply_add(value, own_x, own[0])] for own, value in zip(accumulator, values)]
-    products = [own[0] + own[1] for own in accumulator]
-    if rows.weight.is_shifted != 0:
-        products = add_multiples(products, rests, x_scales[SCALES_PER_STEP * number + SUM])
-    return products
+        spread = FLOATS(x[form.step * number + column])
+        values = [vector.decoded(first_column + column, decoder) - zero for vector, zero in zip(codes, zeros)]
+        chains = [[second, multiply_add(value, spread, first)] for (first, second), value in zip(chains, values)]
+    return [first + second for first, second in chains]
 
 
-def add_multiples(totals, vectors, factor):
-    return [multiply_add(vector, FLOATS(factor), total) for total, vector in zip(totals, vectors)]
-
-
-def add_tiles(accumulator, rows, cursor, x, x_scales, tiles, ahead, form):
-    """`accumulator` has a line for the products, which lack the rows' factors, and a line for the offsets."""
-    parts, add_step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
-    totals, (place, left) = [accumulator[0, v] for v in range(VECTORS)], cursor.start
-    for k in tiles:
-        codes = rows.codes(form.bits, k)
-        for line in T.unroll(0, form.bits * HEIGHT, 16):  # each strip fetches its share of a later tile
-            prefetch(codes[0].words[codes[0].first + rows.lane * form.bits + line + PREFETCH_WORDS])
+def add_tiles(accumulator, rows, tables, x, x_scales, first, end, form, bits, decoder):
+    parts, step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
+    totals = [accumulator[v] for v in range(VECTORS)]
+    for k in range(first, end):
+        codes = rows.codes(bits, k)
+        for line in T.unroll(0, bits * STRIP, 16):  # each strip fetches its part of a later tile
+            prefetch(codes[0].words[codes[0].first + rows.lane * bits + line + PREFETCH_WORDS])
         for part in T.unroll(parts):
-            number = k * parts + part
-            prefetch(rows.scale_blocks[place + ahead])
-            if rows.weight.scale_block_size > 64:
-                prefetch(rows.scale_blocks[place + ahead + 64])
-            products = add_step(rows, place, codes, x, x_scales, number, part * form.step, form)
-            totals = [multiply_add(a, b, total) for (a, b), total in zip(zip(products, rows.scales(place)), totals)]
-            if rows.weight.has_offsets:
-                for v, offset in enumerate(rows.offsets(place)):
-                    accumulator[1, v] = multiply_add(
-                        offset, FLOATS(x_scales[SCALES_PER_STEP * number + SUM]), accumulator[1, v]
-                    )
-            place, left = cursor.after(place, left)
+            i, number = (k - first) * parts + part, k * parts + part
+            products = step(codes, tables, i, x, x_scales, number, part * form.step, decoder, form)
+            totals = [multiply_add(products[v], tables.scales[v, i], totals[v]) for v in range(VECTORS)]
+            if rows.weight.is_shifted != 0:
+                x_sum = FLOATS(x_scales[SCALES_PER_STEP * number + SUM])
+                totals = [multiply_add(tables.shifts[v, i], x_sum, totals[v]) for v in range(VECTORS)]
     for v, total in enumerate(totals):
-        accumulator[0, v] = total
+        accumulator[v] = total
 
 
 @bl.kernel
@@ -97,36 +76,38 @@ def gemv(
     x_scales: T.Dense[T.float32, 2],
     w: Packed,
     decoding: Decoding,
-    bias: T.Dense[T.float32, 1],
-    y: T.Dense[T.float32, 2],
+    epilogue: Epilogue,
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * form.bits)
-    streams, turn = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS), 8 if form.bits <= 2 else 4  # tiles
-    with T.grid(y.shape[0], T.cdiv(row_tiles, streams)) as (token, row_block):
-        weight = Weight(w, decoding)
+    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * decoding.bits)
+    streams = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS)
+    turn = LONGEST_TURN if decoding.bits <= 2 else 4
+    # Scale blocks are fetched as many columns ahead as the words, and at least four lines.
+    ahead = max(2 * PREFETCH_WORDS // decoding.bits // decoding.span * decoding.scale_block_size, 256)
+    with T.grid(len(epilogue.y), T.cdiv(row_tiles, streams)) as (token, row_block):
+        weight, in_bytes = Weight(w, decoding), x.dtype == T.int8
         first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
-        first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // HEIGHT)
-        accumulator = T.local((MAX_STREAMS * 16 // HEIGHT, 2, VECTORS), FLOATS)
-        for strip in range(strips):
-            for i in T.unroll(2 * VECTORS):
-                accumulator[strip, i % 2, i // 2] = 0
+        first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // STRIP)
+        accumulator = T.local((MAX_STREAMS * 16 // STRIP, VECTORS), FLOATS)
+        for i in range(len(accumulator) * VECTORS):
+            accumulator[i // VECTORS, i % VECTORS] = 0
         for word in range(0, PREFETCH_WORDS, 16):
             for row_tile in range(first_tile, end_tile):
                 prefetch(w.words[row_tile, word])
-        ahead = scale_blocks_ahead(weight, form)
-        for byte in range(0, ahead, 64):
-            for row_tile in range(first_tile, end_tile):
-                prefetch(w.scale_blocks[row_tile, byte])
 
+        tables, fetched = Tables(weight, LONGEST_TURN * 32 // form.step, form.step, VECTORS, in_bytes), T.int64(0)
         for k in range(T.int64(0), k_tiles, turn):
-            cursor, tiles = Cursor(weight, 32 * k, form.step), range(k, min(k + turn, k_tiles))
+            cursor, end = Cursor(weight, 32 * k, form.step), min(k + turn, k_tiles)
+            while fetched < cursor.start[0] + ahead:
+                for row_tile in range(first_tile, end_tile):
+                    prefetch(w.scale_blocks[row_tile, fetched])
+                fetched += 64
             for strip in range(strips):
                 rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
-                add_tiles(accumulator[strip], rows, cursor, x[token], x_scales[token], tiles, ahead, form)
+                tables.read(0, rows, cursor, (end - k) * (32 // form.step))
+                arguments = (accumulator[strip], rows, tables, x[token], x_scales[token], k, end, form)
+                weight.dispatch(LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_tiles, *arguments)
 
-        for strip in range(strips):
-            for v, factor in enumerate(Rows(weight, first_vector + strip * VECTORS, VECTORS).factors):
-                total = multiply_add(accumulator[strip, 0, v], factor, accumulator[strip, 1, v])
-                store(y[token], bias, total, (first_vector + strip * VECTORS + v) * LANES)
+        values, first_row = T.view(accumulator[0, 0], 16 * MAX_STREAMS, T.float32), 16 * first_tile
+        epilogue.finish(Run(values, token, first_row, min(16 * end_tile, epilogue.rows()) - first_row))

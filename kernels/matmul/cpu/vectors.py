@@ -40,13 +40,3 @@ def total_of(accumulator):
         dot_halves(own, WORDS(0x00010001 << at)) if IN_HALVES else own << at for own, at in zip(accumulator, places)
     ]
     return FLOATS(parts[0] + parts[1] if len(parts) == 2 else parts[0])
-
-
-def store(y, bias, accumulator, first_row):
-    if first_row + LANES <= y.shape[0]:
-        T.store(y[first_row], accumulator + T.load(bias[first_row], FLOATS) if len(bias) > 0 else accumulator)
-    else:
-        values = T.local(LANES, T.float32)
-        T.store(values[0], accumulator)
-        for i in range(y.shape[0] - first_row):
-            y[first_row + i] = values[i] + bias[first_row + i] if len(bias) > 0 else values[i]

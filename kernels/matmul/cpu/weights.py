@@ -6,9 +6,10 @@ from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, WORDS, fold
 from bitlathe.kernels.quant.packing import Tile, shift_right
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
 
-# The decoders, in the order of src/weights/cpu_decoding.hpp, and the widths that each can meet.
+# The decoders, in the order of src/weights/cpu_decoding.hpp, and the widths that each can meet, the usual first.
 INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16 = 0, 1, 2, 3, 4, 5
-WIDTHS = ((1, 2, 3, 4, 5, 6, 7, 8), (1, 2, 3, 4), (5, 6, 7, 8), (5, 6, 7, 8), (16,), (16,))
+LEVEL_KINDS = ((INTEGER, (4, 8, 2, 6, 5, 3, 1, 7)), (SHORT, (4, 3, 2, 1)))
+FLOAT_KINDS = LEVEL_KINDS + ((FLOATING, (8, 6, 5, 7)), (FLOAT16, (16,)), (BFLOAT16, (16,)), (LISTED, (8, 7, 6, 5)))
 
 
 def either(a, b):
@@ -19,7 +20,10 @@ class Decoding:
     """What a GPU's kernel has as constants. A CPU's are built ahead of time, for every scheme."""
 
     tables: T.Dense[T.int32, 2]  # each one's dtype, or -1, and its start in a scale block
+    columns: T.Dense[T.int32, 1]
     byte_table: T.Dense[T.uint8, 1]
+    bits: T.int32
+    decoder: T.int32
     scale_block_size: T.int32
     span: T.int32
     exponent_bits: T.int32
@@ -40,6 +44,21 @@ class Weight:
         self.scale_block_size, self.span = decoding.scale_block_size, decoding.span
         self.exponent_bits, self.bias = decoding.exponent_bits, decoding.bias
         self.unit, self.centre = decoding.unit, decoding.centre
+        self.bits, self.decoder = decoding.bits, decoding.decoder
+
+    def dispatch(self, kinds, function, *arguments):
+        """Calls the function with those, and then with the weight's width and decoder as constants."""
+
+        def among(decoder, widths):
+            if self.bits == widths[0]:
+                function(*arguments, widths[0], decoder)
+            elif len(widths) > 1:
+                among(decoder, widths[1:])
+
+        if self.decoder == kinds[0][0]:
+            among(*kinds[0])
+        elif len(kinds) > 1:
+            self.dispatch(kinds[1:], function, *arguments)
 
     def vector(self, number):
         """Its row tile and first lane. Past the last tile, that one is read again."""
@@ -65,9 +84,9 @@ class Codes:
         ]
         return T.bitcast(fold(fields, either), WORDS)
 
-    def levels(self, unit, looks_up):
+    def levels(self, unit, decoder):
         codes = self.bits(unit, 0, 0x01010101)
-        return look_up_bytes(T.load(self.weight.byte_table[0], WORDS), codes) if looks_up else codes
+        return look_up_bytes(T.load(self.weight.byte_table[0], WORDS), codes) if decoder == SHORT else codes
 
     def floating(self, codes):
         """A subnormal is read as a normal number n of the lowest exponent, and then its value is 2 n - `least`."""
@@ -168,15 +187,16 @@ class Tables:
         self.weight, self.step, self.for_levels = weight, step, for_levels
         self.scales, self.zeros, self.shifts = [T.local((vectors, steps), FLOATS) for _ in range(3)]
 
-    def read(self, v, rows, first_column, steps):
-        cursor = Cursor(self.weight, first_column, self.step)
+    def read(self, first_vector, rows, cursor, steps):
         place, left = cursor.start
         for i in range(steps):
-            scale = rows.scales(place)[0] * rows.factors[0]
-            self.scales[v, i] = scale
-            if not self.for_levels:
-                zeros, rests = rows.zeros(place)
-                self.zeros[v, i], self.shifts[v, i] = zeros[0], multiply_add(rests[0], scale, rows.offsets(place)[0])
-            elif self.weight.is_shifted != 0:
-                self.shifts[v, i] = multiply_add(rows.rests(place)[0], scale, rows.offsets(place)[0])
+            scales = [scale * factor for scale, factor in zip(rows.scales(place), rows.factors)]
+            for v, scale in enumerate(scales):
+                self.scales[first_vector + v, i] = scale
+            if not self.for_levels or self.weight.is_shifted != 0:
+                zeros, rests = (None, rows.rests(place)) if self.for_levels else rows.zeros(place)
+                for v, offset in enumerate(rows.offsets(place)):
+                    self.shifts[first_vector + v, i] = multiply_add(rests[v], scales[v], offset)
+                    if not self.for_levels:
+                        self.zeros[first_vector + v, i] = zeros[v]
             place, left = cursor.after(place, left)

@@ -10,7 +10,7 @@ from bitlathe.kernels.instructions.hopper import (
     wgmma_bytes,
 )
 from bitlathe.kernels.instructions.ptx import multiply_add
-from bitlathe.kernels.matmul.cuda.epilogue import by_row
+from bitlathe.kernels.matmul.cuda.fragments import by_row
 from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
 from bitlathe.kernels.quant.scales import ScaledRow
 
@@ -49,7 +49,7 @@ class MmaAccumulator:
             rows = [stage.rows(i, k) for i in range(self.plan.row_tiles)]
             x, column = stage.x(k, 0)
             add_tile(self.ring.decoder, words, rows, x, column, self.accumulator)
-        self.ring.release(stage.slot)
+        self.ring.pipeline.give_back()
 
     def finish(self):
         return read_accumulator(self.accumulator)
@@ -60,8 +60,7 @@ class WgmmaAccumulator:
 
     def __init__(self, ring, boost, plan):
         self.ring, self.boost, self.plan = ring, boost, plan
-        self.accumulator, self.in_use = zero_vectors(plan.row_tiles, plan.tokens), T.local(1, T.int32)
-        self.in_use[0] = plan.stages  # the slot whose x the last products may still be reading
+        self.accumulator = zero_vectors(plan.row_tiles, plan.tokens)
 
     def add(self, stage):
         decoder, row_tiles = self.ring.decoder, self.plan.row_tiles
@@ -82,12 +81,11 @@ class WgmmaAccumulator:
                 commit_mmas()
                 wait_for_mmas(1)
                 if k == 0 and first == 0:
-                    self.ring.release(self.in_use[0])
-        self.in_use[0] = stage.slot
+                    self.ring.pipeline.give_back_previous()
 
     def finish(self):
         wait_for_mmas(0)
-        self.ring.release(self.in_use[0])
+        self.ring.pipeline.give_back_last()
         return [fragments_of(pin(self.accumulator[i]) * (1 / self.boost)) for i in range(self.plan.row_tiles)]
 
 
@@ -100,8 +98,6 @@ class Int32Accumulator:
             zero_vectors(plan.row_tiles, plan.tokens, T.int32),
             zero_vectors(plan.row_tiles, 8),
         )
-        self.in_use = T.local(1, T.int32)
-        self.in_use[0] = plan.stages
 
     def add(self, stage):
         for k in T.unroll(self.plan.warp_k_tiles):
@@ -111,12 +107,11 @@ class Int32Accumulator:
                 self.accumulator[i] = start_bytes(stage, i, k, rows, self.accumulator[i])
                 wait_for_mmas(1)
                 if k + i == 0:
-                    self.ring.release(self.in_use[0])
-        self.in_use[0] = stage.slot
+                    self.ring.pipeline.give_back_previous()
 
     def finish(self):
         wait_for_mmas(0)
-        self.ring.release(self.in_use[0])
+        self.ring.pipeline.give_back_last()
         totals = [
             fragments_of(pin(self.accumulator[i]) // self.ring.decoder.excess) for i in range(len(self.accumulator))
         ]
@@ -149,7 +144,7 @@ class ScaledByteAccumulator:
                     self.add_scaled(last[0], last[1], last[2])
                 last = (i, product, rows)
         wait_for_mmas(0)  # ptxas serializes them all if one is in flight from one turn of a loop to the next
-        self.ring.release(stage.slot)
+        self.ring.pipeline.give_back()
         self.add_scaled(last[0], last[1], last[2])
 
     def finish(self):

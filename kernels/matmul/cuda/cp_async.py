@@ -6,18 +6,17 @@ tile along K. It keeps `stages` steps of its own weights in flight, and shares i
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import (
-    commit_copies,
-    copy_async,
-    dependent_launch_wait,
-    launch_dependents,
-    wait_for_copies,
-)
-from bitlathe.kernels.matmul.cuda.epilogue import ClusterSplitK, DenseRows, Epilogue
+from bitlathe.kernels.instructions.ptx import copy_async, dependent_launch_wait, launch_dependents, wait_for_copies
+from bitlathe.kernels.matmul.cuda.fragments import DenseRows, Output
 from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
+from bitlathe.kernels.matmul.cuda.shared_memory import CopyLayout, parts_shape, scale_bytes
+from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
+from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.scales import ScaleBlocks, early_global_scales
 from bitlathe.kernels.quant.weight import Packed
+from bitlathe.kernels.tiles.pipeline import CopyPipeline
+from bitlathe.kernels.tiles.split_k import SplitK
 
 
 def copy_run(target, source, start, count):
@@ -32,16 +31,15 @@ def copy_run(target, source, start, count):
 class Weights:
     """One warp's ring of weight tiles and their scale blocks."""
 
-    def __init__(self, w, decoder, plan, first_tile):
+    def __init__(self, w, decoder, layout, plan, first_tile):
         self.packed, self.tables, self.decoder, self.tile = w.words, w.scale_blocks, decoder, decoder.tile
         self.scale_blocks, self.k_tiles = ScaleBlocks(decoder.scheme), T.int32(w.words.shape[1]) // self.tile.words
         # Past the last row tile, a warp repeats that one and stores nothing.
         self.row_tiles = [min(first_tile + i, T.int32(w.words.shape[0]) - 1) for i in range(plan.row_tiles)]
         self.global_scales = early_global_scales(decoder.scheme, w.global_scales, first_tile, plan.row_tiles)
-        self.table_size = self.scale_blocks.parts * self.scale_blocks.size
-        shape = (plan.warps_n * plan.warps_k, plan.stages, plan.row_tiles)
-        self.word_ring = T.shared(shape + (self.tile.words,), T.uint32)[T.thread_index() // 32]
-        self.table_ring = T.shared(shape + (max(self.table_size, 16),), T.uint8)[T.thread_index() // 32]
+        self.table_size = scale_bytes(decoder.scheme, 1)
+        self.word_ring = T.shared(layout.words, T.uint32)[T.thread_index() // 32]
+        self.table_ring = T.shared(layout.scales, T.uint8)[T.thread_index() // 32]
 
     def fetch(self, slot, k_tile):
         first_byte = self.scale_blocks.first_of(k_tile) * self.scale_blocks.size
@@ -62,12 +60,11 @@ class Activations:
     15% faster with the swizzle. The GEMM's largest shapes are 3% faster with spare bytes, whose addresses are cheaper.
     """
 
-    def __init__(self, x, plan, first_token, warp_k):
-        threads, self.chunk, self.width = 32 * plan.warps_n, 16 // x.dtype.size, 64 if x.dtype == T.uint8 else 128
+    def __init__(self, x, layout, plan, first_token, warp_k):
+        threads, self.chunk, self.width = 32 * plan.warps_n, 16 // x.dtype.size, layout.x_columns
         in_row, thread = self.width // self.chunk, T.thread_index() % threads
-        self.swizzled = plan.kernel == "gemv_cp_async" and plan.tokens >= 8 and x.dtype.size == 2
-        shape = (plan.warps_k, plan.stages, plan.tokens, self.width + (0 if self.swizzled else self.chunk))
-        self.tiles = T.shared(shape, x.dtype, swizzled=self.swizzled)[warp_k]
+        self.swizzled = layout.is_swizzled
+        self.tiles = T.shared(layout.x, x.dtype, swizzled=self.swizzled)[warp_k]
         self.k, self.row, self.place = T.int32(x.shape[1]), thread // in_row, thread % in_row * self.chunk
         self.stride = threads // in_row  # in rows, from one of a thread's chunks to the next
         # Rows past the last token repeat it, and their results are not stored.
@@ -86,120 +83,76 @@ class Activations:
                     copy_async(target, source[first], size)
 
 
-def accumulate(weights, activations, y, plan, first, end, steps):
-    """The sums over the tiles first, first + warps_k, ... below `end`. The whole block takes `steps` steps."""
-    accumulator = zero_accumulator(plan, y)
+def accumulate(x, w, y, scheme, plan, first_tile, first_token, rank=0):
+    """A warp's fragments, over its tiles of part `rank` of K."""
+    is_swizzled = plan.kernel == "gemv_cp_async" and plan.tokens >= 8 and x.dtype.size == 2
+    layout = CopyLayout(plan, scheme, x.dtype.size, 64 if x.dtype == T.uint8 else 128, is_swizzled)
+    warp_k = T.thread_index() // 32 // plan.warps_n if plan.warps_k > 1 else 0
+    weights = Weights(w, decoder_for(scheme, x.dtype, w.values), layout, plan, first_tile)
+    activations = Activations(x, layout, plan, first_token, warp_k)
+    begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
+    first, accumulator, pipeline = begin + warp_k, zero_accumulator(plan, y), CopyPipeline(plan.stages)
 
-    def fetch(ring, slot, step):
+    def fetch(ring, step, slot):
         if plan.kernel == "gemm_cp_async":  # with no branch around them, the copies go between the products
             ring.fetch(slot, min(first + step, end - 1))
         elif first + step * plan.warps_k < end:
             ring.fetch(slot, first + step * plan.warps_k)
 
-    ahead = plan.stages - 1
-    for step in T.unroll(ahead):  # weights never change, so they need not wait for the previous kernel
+    def fetch_x(step, slot):
+        fetch(activations, step, slot)
+
+    def fetch_both(step, slot):
+        fetch(weights, step, slot)
+        fetch(activations, step, slot)
+
+    def multiply(step, slot, refill):
+        refill()
+        if plan.warps_k == 1 or first + step * plan.warps_k < end:
+            weights.multiply(slot, activations.tiles[slot], accumulator)
+
+    for step in T.unroll(pipeline.ahead):  # weights never change, so they need not wait for the previous kernel
         fetch(weights, step, step)
     launch_dependents()
     dependent_launch_wait()
-    for step in T.unroll(ahead):
-        fetch(activations, step, step)
-        commit_copies()
-
-    slot, free = 0, ahead
-    for step in range(steps):
-        wait_for_copies(ahead - 1)
-        T.barrier() if plan.warps_n > 1 else T.sync_warp()
-        fetch(weights, free, step + ahead)
-        fetch(activations, free, step + ahead)
-        commit_copies()
-        if plan.warps_k == 1 or first + step * plan.warps_k < end:
-            weights.multiply(slot, activations.tiles[slot], accumulator)
-        slot, free = slot + 1 if slot < ahead else 0, slot
+    pipeline.fill(fetch_x)
+    pipeline.run(
+        T.cdiv(end - begin, plan.warps_k), T.barrier if plan.warps_n > 1 else T.sync_warp, fetch_both, multiply
+    )
     wait_for_copies(0)
     return read_accumulator(accumulator)
 
 
 @bl.kernel
-def gemv_cp_async(
-    x: T.Dense[T.any, 2],
-    w: Packed,
-    x_scales: T.Dense[T.float32, 1],
-    bias: T.Tensor[T.any, 1],
-    y: T.Tensor[T.any, 2],
-    scheme: T.const,
-    plan: T.const,
-):
+def gemv_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T.const, plan: T.const):
     """For at most `plan.tokens` tokens. K is split over warps and over a cluster, so that every SM is reading."""
     assert x.shape[0] <= plan.tokens
     warps, block_tiles = plan.warps_n * plan.warps_k, plan.warps_n * plan.row_tiles
     with T.grid(T.cdiv(w.words.shape[0], block_tiles) * plan.split, threads=32 * warps, cluster=plan.split) as block:
-        if plan.split > 1:
-            T.cluster_arrive()  # a block's shared memory can be written once it has started
+        split_k = SplitK(plan.split)
+        split_k.start()
         warp, rank, first_tile = T.thread_index() // 32, block % plan.split, block // plan.split * block_tiles
-        warp_n, warp_k = warp % plan.warps_n, warp // plan.warps_n
-        weights = Weights(
-            w,
-            decoder_for(scheme, x.dtype, w.values),
-            plan,
-            first_tile + warp_n * plan.row_tiles,
+        fragments = accumulate(
+            x, w, epilogue.y, scheme, plan, first_tile + warp % plan.warps_n * plan.row_tiles, 0, rank
         )
-        begin, end = [weights.k_tiles * part // plan.split for part in (rank, rank + 1)]
-        activations = Activations(x, plan, 0, warp_k)
-        accumulator = accumulate(weights, activations, y, plan, begin + warp_k, end, T.cdiv(end - begin, plan.warps_k))
-
-        split_k = ClusterSplitK(plan)
-        inbox = T.shared(split_k.shape, accumulator[0][0].dtype[4])
-        if plan.split > 1:
-            T.cluster_wait()
-        split_k.send(inbox, accumulator, warp_n * plan.row_tiles, rank * plan.warps_k + warp_k)
-        T.cluster_arrive()
-        T.cluster_wait()
-        epilogue = Epilogue(y, bias, x_scales, w.global_scales if scheme.late_global else None, DenseRows())
-        split_k.finish(inbox, epilogue, first_tile, 0, rank, warp)
-
-
-class SplitKRows:
-    """The rows of y for one part of K. It stands in for epilogue.DenseRows."""
-
-    def __init__(self, number, tokens):
-        self.number, self.tokens, self.first_tile, self.poison = number, T.int32(tokens), 0, None
-
-    def holds(self, token, _):
-        return token < self.tokens
-
-    def row_of(self, token):
-        return self.number * self.tokens + token
-
-    def bias_in(self, bias):
-        return bias
+        split_k.wait_for_cluster()
+        box = T.shared(parts_shape(plan), fragments[0][0].dtype[4])
+        output = Output(epilogue, w, scheme, DenseRows(None, T.int32(len(x))))
+        reduce_fragments(split_k, box, fragments, output, (first_tile, 0), warp, rank, plan)
 
 
 @bl.kernel
-def gemm_cp_async(
-    x: T.Dense[T.any, 2],
-    w: Packed,
-    x_scales: T.Dense[T.float32, 1],
-    bias: T.Tensor[T.any, 1],
-    y: T.Tensor[T.any, 2],
-    scheme: T.const,
-    plan: T.const,
-):
+def gemm_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T.const, plan: T.const):
     """For any number of tokens. A warp sums K in order, so with no split a row's bits depend on no other row.
 
-    With one, `y` has the tokens once for each part of K.
+    With one, y has the tokens once for each part of K, and `add_parts` follows.
     """
-    assert plan.warps_k == 1 and plan.tokens >= 8 and len(y) == plan.split * len(x)
+    assert plan.warps_k == 1 and plan.tokens >= 8 and len(epilogue.y) == plan.split * len(x)
     token_blocks, block_tiles = T.cdiv(len(x), plan.tokens), plan.warps_n * plan.row_tiles
     blocks = T.cdiv(len(w.words), block_tiles) * token_blocks * plan.split
     with T.grid(blocks, threads=32 * plan.warps_n, resident=1) as block:
         part, job, across = block % plan.split, T.uint32(block // plan.split), T.uint32(token_blocks)
-        first_token = T.int32(job % across) * plan.tokens
+        first_token, tokens = T.int32(job % across) * plan.tokens, T.int32(len(x))
         first_tile = T.int32(job // across) * block_tiles + T.thread_index() // 32 * plan.row_tiles
-        weights = Weights(w, decoder_for(scheme, x.dtype, w.values), plan, first_tile)
-        activations = Activations(x, plan, first_token, 0)
-        begin, end = [weights.k_tiles * own // plan.split for own in (part, part + 1)]
-        accumulator = accumulate(weights, activations, y, plan, begin, end, end - begin)
-        epilogue = Epilogue(
-            y, bias, x_scales, w.global_scales if scheme.late_global else None, SplitKRows(part, len(x))
-        )
-        epilogue.store(accumulator, first_tile, first_token)
+        fragments = accumulate(x, w, epilogue.y, scheme, plan, first_tile, first_token, part)
+        Output(epilogue, w, scheme, DenseRows(None, tokens, part * tokens)).store(fragments, first_tile, first_token)

@@ -2,7 +2,7 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import ldmatrix, mma, mma_integers, multiply_add
-from bitlathe.kernels.matmul.cuda.epilogue import by_row
+from bitlathe.kernels.matmul.cuda.fragments import by_row
 
 
 def zero_accumulator(plan, y):

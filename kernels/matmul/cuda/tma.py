@@ -8,16 +8,19 @@ while this one works.
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.hopper import pin, publish_barriers, setmaxnreg, wait_for_phase
+from bitlathe.kernels.instructions.hopper import pin, publish_barriers, setmaxnreg
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
-from bitlathe.kernels.matmul.cuda.epilogue import Epilogue
+from bitlathe.kernels.matmul.cuda.fragments import Output
+from bitlathe.kernels.matmul.cuda.shared_memory import parts_shape, stage_shape
+from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
-from bitlathe.kernels.matmul.cuda.tma_split_k import RingSplitK
+from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scales import early_global_scales
 from bitlathe.kernels.quant.weight import Packed
+from bitlathe.kernels.tiles.split_k import SplitK
 
 SHORT_JOB = 300_000  # bytes of weights
 
@@ -41,27 +44,36 @@ def late_launch(ring, scheduler, plan):
     return pin(scheduler.end - plan.stages - 2 if is_short else -1)
 
 
-def consume(ring, scheduler, split_k, launch_step, warp, global_scales, boost, block_epilogue, plan):
+def box_for_parts(ring, split_k, dtype, job, plan):
+    if plan.split > 1:
+        ring.pipeline.wait_until_idle()
+        return T.view(ring.memory[0], parts_shape(plan), dtype[4])
+    split_k.wait_for_room(job)
+    return T.shared(parts_shape(plan), dtype[4])
+
+
+def consume(ring, scheduler, split_k, launch_step, warp, w, epilogue, boost, plan):
     warp_n, warp_k = (warp % plan.warps_n, warp // plan.warps_n) if plan.warps_k > 1 else (warp, 0)
-    own_tile, slot, phase = warp_n * plan.row_tiles, 0, 0
-    for turn in range(scheduler.count()):
-        first_tile, first_token, destination = scheduler.corner(turn)
-        factors = early_global_scales(ring.decoder.scheme, global_scales, first_tile + own_tile, plan.row_tiles)
-        accumulator = new_accumulator(ring, block_epilogue.y, boost, plan)
+    warp_tile, scheme = warp_n * plan.row_tiles, ring.decoder.scheme
+    stage = T.shared(stage_shape(plan), T.uint32[4])[warp] if plan.chunked else None
+    for job in range(scheduler.count()):
+        first_tile, first_token, destination = scheduler.corner(job)
+        factors = early_global_scales(scheme, w.global_scales, first_tile + warp_tile, plan.row_tiles)
+        accumulator = new_accumulator(ring, epilogue.y, boost, plan)
         for step in range(scheduler.begin, scheduler.end):
-            wait_for_phase(ring.full[slot], phase)
+            slot = ring.pipeline.take()
             if plan.split == 2 and step == launch_step:
                 launch_dependents()
-            accumulator.add(Stage(ring, slot, step, (own_tile, warp_k * plan.warp_k_tiles), factors))
-            slot, phase = ring.following(slot, phase)
+            accumulator.add(Stage(ring, slot, step, (warp_tile, warp_k * plan.warp_k_tiles), factors))
 
-        fragments, epilogue = accumulator.finish(), block_epilogue.of(destination)
+        fragments, output = accumulator.finish(), Output(epilogue, w, scheme, destination, stage)
         if split_k is None:
-            epilogue.store(fragments, first_tile + own_tile, first_token)
+            output.store(fragments, first_tile + warp_tile, first_token)
         else:
-            box = split_k.free_box(ring, slot, phase, fragments[0][0].dtype, turn)
-            split_k.leave(box, fragments, own_tile, warp_k)
-            split_k.collect(box, epilogue, first_tile, first_token, warp * plan.split + scheduler.rank, turn)
+            box = box_for_parts(ring, split_k, fragments[0][0].dtype, job, plan)
+            reduce_fragments(
+                split_k, box, fragments, output, (first_tile, first_token), warp, scheduler.rank, plan, job
+            )
 
 
 def uses_setmaxnreg(plan):
@@ -77,13 +89,13 @@ def steps_of(packed, scheme, plan):
     return T.cdiv(packed.shape[1], Tile(scheme.bits).words * plan.warps_k * plan.warp_k_tiles)
 
 
-def run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan):
+def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
     warps, moves_registers = plan.warps_n * plan.warps_k, uses_setmaxnreg(plan)
     keeps_few = x.dtype.size == 1 and plan.tokens > 64 and plan.warp_k_tiles == 2
     warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
     decoder = decoder_for(scheme, x.dtype, w.values, has_room=plan.kernel == "gemv_tma")
-    split_k = RingSplitK(plan) if plan.split * plan.warps_k > 1 else None
-    ring = Ring(x, w.words, w.scale_blocks, decoder, split_k.size if plan.split > 1 else 0, plan)
+    split_k = SplitK(plan.split, warps) if plan.split * plan.warps_k > 1 else None
+    ring = Ring(x, w, decoder, plan)
     launch_step = late_launch(ring, scheduler, plan)
     if launch_step < 0:
         launch_dependents()
@@ -113,9 +125,7 @@ def run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan):
         if moves_registers:
             setmaxnreg(True, warps, keeps_few)
         dependent_launch_wait()
-        stage = T.shared((warps, 2 if split_k is None else 1, 32), T.uint32[4])[warp] if plan.chunked else None
-        epilogue = Epilogue(y, bias, x_scales, w.global_scales if scheme.late_global else None, None, stage)
-        consume(ring, scheduler, split_k, launch_step, warp, w.global_scales, boost, epilogue, plan)
+        consume(ring, scheduler, split_k, launch_step, warp, w, epilogue, boost, plan)
     dependent_launch_wait()  # only a wait that every thread passes lets a kernel start early
 
 
@@ -123,9 +133,7 @@ def run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan):
 def matmul_tma(
     x: T.Dense[T.any, 2],
     w: Packed,
-    x_scales: T.Dense[T.float32, 1],
-    bias: T.Tensor[T.any, 1],
-    y: T.Tensor[T.any, 2],
+    epilogue: Epilogue,
     boost: T.float32,
     processors: T.int64,
     scheme: T.const,
@@ -139,4 +147,4 @@ def matmul_tma(
         scheduler = TileScheduler(
             x.shape[0], row_blocks, token_blocks, steps_of(w.words, scheme, plan), blocks, block, plan
         )
-        run_block(scheduler, x, w, x_scales, bias, y, boost, scheme, plan)
+        run_block(scheduler, x, w, epilogue, boost, scheme, plan)

@@ -1,16 +1,13 @@
 """The ring of stages in shared memory that TMA keeps full, and the tile scheduler."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.hopper import Boxes, arrive_expecting, arrive_once, init_barrier, wait_for_phase
-from bitlathe.kernels.matmul.cuda.epilogue import DenseRows
+from bitlathe.kernels.instructions.hopper import Boxes
+from bitlathe.kernels.matmul.cuda.fragments import DenseRows
+from bitlathe.kernels.matmul.cuda.shared_memory import RingLayout
 from bitlathe.kernels.quant.scales import ScaleBlocks
+from bitlathe.kernels.tiles.pipeline import TmaPipeline
 
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
-WIDEST_BOX = 2048  # bytes
-
-
-def round_up(size, unit):
-    return T.cdiv(size, unit) * unit
 
 
 class TileScheduler:
@@ -37,86 +34,59 @@ class TileScheduler:
             width = min(self.token_blocks - BAND * band, BAND)
             row_block, first_token = rest // width, T.int32(BAND * band + rest % width) * self.plan.tokens
         first_tile = T.int32(row_block) * self.plan.warps_n * self.plan.row_tiles
-        return first_tile, min(first_token, self.latest), DenseRows(first_token if job < self.total else self.m)
+        return first_tile, min(first_token, self.latest), DenseRows(first_token if job < self.total else self.m, self.m)
 
 
-class Strip:
-    """One matrix's share of each stage: `count` boxes side by side, of `rows` x `width` elements and some padding."""
+class Operand:
+    """A matrix, and its strip of the ring's `memory`."""
 
-    def __init__(self, matrix, start, stages, count, rows, width, padding=0, swizzled=False, once=False):
-        self.dtype, self.start, self.count, self.width = matrix.dtype, start, count, width
-        self.shape, size = (rows, width + padding), (width + padding) * matrix.dtype.size
-        self.boxes, self.pitch = Boxes(matrix, rows, size, swizzled, once), round_up(rows * size, 128)
-        self.size, self.end = count * self.boxes.size, start + stages * count * self.pitch
+    def __init__(self, matrix, strip, swizzled=False, once=False):
+        self.dtype, self.strip, self.width = matrix.dtype, strip, strip.size // matrix.dtype.size
+        self.boxes = Boxes(matrix, strip.rows, strip.size + strip.padding, swizzled, once)
+        self.size, self.octets = strip.count * self.boxes.size, strip.size // 8
 
     def box(self, memory, slot, i):
-        return T.view(memory[self.start + (slot * self.count + i) * self.pitch], self.shape, self.dtype)
+        strip = self.strip
+        shape = (strip.rows, (strip.size + strip.padding) // self.dtype.size)
+        return T.view(memory[strip.start + (slot * strip.count + i) * strip.pitch], shape, self.dtype)
 
     def fetch(self, memory, slot, row, octet, barrier: T.place):
-        for i in T.unroll(self.count):
-            self.boxes.fetch(self.box(memory, slot, i)[0, 0], row, octet + i * self.octets(), barrier)
+        for i in T.unroll(self.strip.count):
+            self.boxes.fetch(self.box(memory, slot, i)[0, 0], row, octet + i * self.octets, barrier)
 
-    def octets(self):
-        return self.width * self.dtype.size // 8
+    def fetch_step(self, memory, slot, row, step, barrier: T.place):
+        self.fetch(memory, slot, row, step * self.strip.count * self.octets, barrier)
 
 
 class Ring:
-    """A stage has `tiles` tiles along K. `full` says that it has landed, and `empty` that all are done with it."""
+    """A stage has `tiles` tiles along K: of x, of the weights' codes, and of their scale blocks."""
 
-    def __init__(self, x, packed, scale_blocks, decoder, least_size, plan):
-        self.decoder, self.scale_blocks, self.stages = decoder, ScaleBlocks(decoder.scheme), plan.stages
-        self.tiles, block_tiles, words = (
-            plan.warps_k * plan.warp_k_tiles,
-            plan.warps_n * plan.row_tiles,
-            decoder.tile.words,
-        )
-        if plan.kernel == "gemv_tma":  # a row's spare 16 bytes put the next row in other banks
-            width = 128 * min(self.tiles, 4)
-            self.x = Strip(x, 0, plan.stages, 128 * self.tiles // width, plan.tokens, width, padding=8)
-        else:
-            width = 128 // x.dtype.size
-            self.x = Strip(x, 0, plan.stages, self.tiles * x.dtype.size, plan.tokens, width, swizzled=True)
+    def __init__(self, x, w, decoder, plan):
+        layout = RingLayout(plan, decoder.scheme, x.dtype.size, plan.kernel == "gemv_tma")
+        self.decoder, self.scale_blocks, self.tiles = decoder, ScaleBlocks(decoder.scheme), layout.tiles
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
-        width = max(n * words // 2 for n in (1, 2, 4, 8, 16) if 2 * n * words <= WIDEST_BOX and n <= 2 * self.tiles)
-        self.words = Strip(packed, self.x.end, plan.stages, self.tiles * words // width, block_tiles, width, once=once)
-        width = self.scale_blocks.most_in(self.tiles) * self.scale_blocks.size
-        self.tables = (
-            Strip(scale_blocks, self.words.end, plan.stages, 1, block_tiles, width, once=once) if width else None
-        )
-        self.weights_size = self.words.size + (self.tables.size if width else 0)
-        self.memory = T.shared(round_up(max((self.tables if width else self.words).end, least_size), 1024), T.uint8)
-        self.full, self.empty = T.shared(plan.stages, T.uint64), T.shared(plan.stages + 1, T.uint64)
+        self.x = Operand(x, layout.x, swizzled=plan.kernel != "gemv_tma")
+        self.words = Operand(w.words, layout.words, once=once)
+        self.scales = Operand(w.scale_blocks, layout.scales, once=once) if layout.scales.size else None
+        self.weights_size = self.words.size + (self.scales.size if layout.scales.size else 0)
+        self.memory, self.pipeline = T.shared(layout.size, T.uint8), TmaPipeline(plan.stages)
 
     def set_up(self, warps):
-        for strip in (self.words, self.tables, self.x):
-            if strip is not None:
-                strip.boxes.prepare()
-        for slot in T.unroll(self.stages):
-            init_barrier(self.full[slot], T.int32(2))
-        for slot in T.unroll(self.stages + 1):
-            init_barrier(self.empty[slot], T.int32(warps))
+        for operand in (self.words, self.scales, self.x):
+            if operand is not None:
+                operand.boxes.prepare()
+        self.pipeline.set_up(2, warps)
 
-    def following(self, slot, phase):
-        return (slot + 1, phase) if slot + 1 < self.stages else (0, phase ^ 1)
-
-    def fetch_weights(self, slot, first_tile, step):
-        arrive_expecting(self.full[slot], T.int32(self.weights_size))
-        self.words.fetch(self.memory, slot, first_tile, step * self.words.count * self.words.octets(), self.full[slot])
-        if self.tables is not None:
+    def fetch_weights(self, first_tile, step):
+        slot = self.pipeline.acquire(self.weights_size)
+        self.words.fetch_step(self.memory, slot, first_tile, step, self.pipeline.full[slot])
+        if self.scales is not None:
             octet = self.scale_blocks.first_of(step * self.tiles) * (self.scale_blocks.size // 8)
-            self.tables.fetch(self.memory, slot, first_tile, octet, self.full[slot])
+            self.scales.fetch(self.memory, slot, first_tile, octet, self.pipeline.full[slot])
 
-    def fetch_x(self, slot, first_token, step):
-        arrive_expecting(self.full[slot], T.int32(self.x.size))
-        self.x.fetch(self.memory, slot, first_token, step * self.x.count * self.x.octets(), self.full[slot])
-
-    def wait_until_idle(self, slot, phase):
-        """Until every warp is done with the stage before this one."""
-        wait_for_phase(self.empty[slot - 1 if slot > 0 else self.stages - 1], phase if slot > 0 else phase ^ 1)
-
-    def release(self, slot):
-        """The slot after the last stands for none, which spares a branch."""
-        arrive_once(self.empty[slot])
+    def fetch_x(self, first_token, step):
+        slot = self.pipeline.acquire(self.x.size)
+        self.x.fetch_step(self.memory, slot, first_token, step, self.pipeline.full[slot])
 
 
 class Stage:
@@ -127,33 +97,31 @@ class Stage:
         self.first_k_tile, (self.row_tile, self.k_tile) = step * ring.tiles, corner
 
     def words(self, i, k):
-        strip, size = self.ring.words, self.ring.decoder.tile.words
-        piece = min(size, strip.width)  # a tile of 16-bit codes takes two boxes, one for each plane
+        operand, size = self.ring.words, self.ring.decoder.tile.words
+        piece = min(size, operand.width)  # a tile of 16-bit codes takes two boxes, one for each plane
         places = [T.uint32(self.k_tile + k) * size + first for first in range(0, size, piece)]
         boxes = [
-            (strip.box(self.ring.memory, self.slot, T.int32(at // strip.width)), at % strip.width) for at in places
+            (operand.box(self.ring.memory, self.slot, T.int32(at // operand.width)), at % operand.width)
+            for at in places
         ]
         pieces = [T.view(box[self.row_tile + i, at], piece, T.uint32) for box, at in boxes]
         return self.ring.decoder.tile.load_words(pieces, T.lane())
 
     def rows(self, i, k):
         ring, first_of = self.ring, self.ring.scale_blocks.first_of
-        table = None if ring.tables is None else ring.tables.box(ring.memory, self.slot, 0)[self.row_tile + i]
+        table = None if ring.scales is None else ring.scales.box(ring.memory, self.slot, 0)[self.row_tile + i]
         first = first_of(self.first_k_tile + self.k_tile + k) - first_of(self.first_k_tile)
         return ring.scale_blocks.read(table, first, self.global_scales[i])
 
     def x(self, k, column):
         """The box that has a tile's column, and the column's place in it."""
-        strip, place = self.ring.x, T.uint32(self.k_tile + k) * 128 + column
-        return strip.box(self.ring.memory, self.slot, T.int32(place // strip.width)), T.int32(place % strip.width)
+        operand, place = self.ring.x, T.uint32(self.k_tile + k) * 128 + column
+        return operand.box(self.ring.memory, self.slot, T.int32(place // operand.width)), T.int32(place % operand.width)
 
 
 def produce(ring, scheduler, is_x):
     """One thread fetches the weights, and another x."""
-    slot, phase = 0, 1
-    for turn in range(scheduler.count()):
-        first_tile, first_token, _ = scheduler.corner(turn)
+    for job in range(scheduler.count()):
+        first_tile, first_token, _ = scheduler.corner(job)
         for step in range(scheduler.begin, scheduler.end):
-            wait_for_phase(ring.empty[slot], phase)
-            ring.fetch_x(slot, first_token, step) if is_x else ring.fetch_weights(slot, first_tile, step)
-            slot, phase = ring.following(slot, phase)
+            ring.fetch_x(first_token, step) if is_x else ring.fetch_weights(first_tile, step)

@@ -8,13 +8,14 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.math import larger
 from bitlathe.kernels.instructions.ptx import multiply_add
-from bitlathe.kernels.matmul.portable.split_k import reduce_split_k, zeros
+from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.dequantize import decoded
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES
 from bitlathe.kernels.quant.scales import read_entry
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.primitives import rolled
+from bitlathe.kernels.tiles.split_k import SplitK
 
 LANES = min(T.target.vector_size // 4, 16)
 Floats, Words = T.float32[LANES], T.uint32[LANES]
@@ -40,6 +41,13 @@ def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense
         for first in range(part * share, (part + 1) * share, THREADS):
             values = read(first)
             T.copy(T.where(step == 0, 0.0, T.round(values / step) * step) if limit else values, staged[token, first])
+
+
+def zeros(count, vector):
+    accumulator = T.local(count, vector)
+    for i in T.unroll(count):
+        accumulator[i] = 0
+    return accumulator
 
 
 def integers(words, place, bits, bias):
@@ -104,16 +112,29 @@ class Rows:
                 accumulator[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
 
 
+def finish(accumulator, part, first, first_token, first_row, parts, epilogue):
+    """Unless each thread has whole sums and whole runs, they are collected through shared memory."""
+    length = max(LANES, epilogue.run_length())
+
+    def store(token, row, values):
+        if token < len(epilogue.y) and row < epilogue.rows():
+            epilogue.finish(run_of(epilogue, values, token, row))
+
+    if parts == 1 and length == LANES:
+        for i in rolled(len(accumulator)):
+            store(first_token + i, first_row + first, accumulator[i])
+        return
+    split_k, box = SplitK(), T.shared((parts, len(accumulator), 16), T.float32)
+    for i in T.unroll(len(accumulator)):
+        T.store(box[part, i, first], accumulator[i])
+    split_k.wait_for_parts()
+    for item in rolled(length * T.thread_index(), 16 * len(accumulator), length * T.block_size()):
+        totals = [split_k.total(box, (item // 16, item % 16 + i), Floats) for i in range(0, length, LANES)]
+        store(first_token + item // 16, first_row + item % 16, [value for total in totals for value in total])
+
+
 @bl.kernel
-def multiply(
-    x: T.Dense[T.float32, 2],
-    w: Packed,
-    y: T.Dense[T.float32, 2],
-    scheme: T.const,
-    tokens: T.const,
-    parts: T.const,
-):
-    """`y` has whole tiles of rows."""
+def multiply(x: T.Dense[T.float32, 2], w: Packed, epilogue: Epilogue, scheme: T.const, tokens: T.const, parts: T.const):
     tile = Tile(scheme.bits)
     across, token_blocks, group = (
         tile.rows // LANES,
@@ -125,13 +146,10 @@ def multiply(
         part, first = T.thread_index() // across, T.thread_index() % across * LANES
         rows = Rows(w.words[row_tile], w.scale_blocks[row_tile], w.values, first, scheme)
         xs = [x[min(first_token + i, len(x) - 1)] for i in range(tokens)]
-        first_row = row_tile * tile.rows + first
-        factor = T.load(w.global_scales[first_row], Floats) if scheme.has_global else 1
+        first_row = row_tile * tile.rows
+        factor = T.load(w.global_scales[first_row + first], Floats) if scheme.has_global else 1
         accumulator = zeros(tokens, Floats)
         for k_tile in rolled(part, T.int32(x.shape[1]) // tile.columns, parts):
             for unit in T.unroll(0, tile.units, group):
                 rows.add_group(k_tile, (unit, unit + group), xs, factor, accumulator)
-        reduce_split_k(accumulator, Floats, parts)
-        for i in T.unroll(tokens):
-            if part == 0 and first_token + i < len(y):
-                T.store(y[first_token + i, first_row], accumulator[i])
+        finish(accumulator, part, first, first_token, first_row, parts, epilogue)

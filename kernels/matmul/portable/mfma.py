@@ -7,10 +7,12 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.instructions.units import STEP, UNIT, own_place, read_operand
-from bitlathe.kernels.matmul.portable.split_k import reduce_split_k, zeros
+from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
+from bitlathe.kernels.matmul.portable.fma import zeros
 from bitlathe.kernels.quant.decode import Decoder
 from bitlathe.kernels.quant.scales import Row
 from bitlathe.kernels.quant.weight import Packed
+from bitlathe.kernels.tiles.split_k import SplitK
 
 
 class Strip:
@@ -84,39 +86,47 @@ def add_tile(strips, x, first_token, k_tile, accumulator):
                     accumulator[at] = scaled_and_added(x_sums, scale_block.shift, accumulator[at])
 
 
-def store(strip, first_token, accumulator, x_scales, bias, y):
+def finish(strip, first_token, accumulator, epilogue):
+    """Neighbouring lanes have neighbouring rows, and the first of each run collects it."""
+    length = epilogue.run_length()
     for element, total in enumerate(accumulator):
         token = first_token + own_place(UNIT.accumulator, element)[1]
-        if token < len(y) and strip.row < y.shape[1]:
-            value = total * strip.factor if strip.decoder.scheme.late_global else total
-            value = value if x_scales is None else value * x_scales[token]
-            y[token, strip.row] = value if bias is None else value + T.float32(bias[strip.row])
+        value = total * strip.factor if strip.decoder.scheme.late_global else total
+        values = [value] + [T.shuffle(value, T.lane() ^ i) for i in range(1, length)]
+        if T.lane() % length == 0 and token < len(epilogue.y) and strip.row < epilogue.rows():
+            epilogue.finish(run_of(epilogue, values, token, strip.row))
+
+
+def reduce_split_k(accumulator, part, plan):
+    """Over the warps that share K. Only the first gets the totals."""
+    if plan.warps_k == 1:
+        return
+    split_k, thread = SplitK(), T.thread_index() % (T.block_size() // plan.warps_k)
+    box = T.shared((plan.warps_k, len(accumulator), T.block_size() // plan.warps_k), accumulator.dtype)
+    for i in T.unroll(len(accumulator)):
+        box[part, i, thread] = accumulator[i]
+    split_k.wait_for_parts()
+    if part == 0:
+        for i in T.unroll(len(accumulator)):
+            accumulator[i] = split_k.total(box, (i, thread), box.dtype)
 
 
 @bl.kernel
-def multiply(
-    x: T.Dense[T.any, 2],
-    w: Packed,
-    x_scales: T.Dense[T.float32, 1],
-    bias: T.Tensor[T.any, 1],
-    y: T.Tensor[T.any, 2],
-    scheme: T.const,
-    plan: T.const,
-):
+def multiply(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T.const, plan: T.const):
     """`x` has all the packed columns."""
     rows, token_blocks, lanes = plan.row_tiles * UNIT.m, T.cdiv(len(x), plan.tokens), T.target.warp_size
-    blocks = T.cdiv(y.shape[1], plan.warps_n * rows) * token_blocks
+    blocks = T.cdiv(epilogue.rows(), plan.warps_n * rows) * token_blocks
     with T.grid(blocks, threads=plan.warps_k * plan.warps_n * lanes) as block:
         warp, first_token = T.thread_index() // lanes, block % token_blocks * plan.tokens
         part, first_row = warp // plan.warps_n, (block // token_blocks * plan.warps_n + warp % plan.warps_n) * rows
         decoder = Decoder(scheme, x.dtype, w.values, has_room=False)
         strips = [Strip(decoder, w, first_row + i) for i in range(0, rows, UNIT.m)]
-        vector = (T.int32 if y.dtype == T.int32 else T.float32)[UNIT.held]
+        vector = (T.int32 if epilogue.y.dtype == T.int32 else T.float32)[UNIT.held]
         accumulator = zeros(plan.tokens // UNIT.n * plan.row_tiles, vector)
         for k_tile in range(part, T.int32(w.words.shape[1] // decoder.tile.words), plan.warps_k):
             add_tile(strips, x, first_token, k_tile, accumulator)
-        reduce_split_k(accumulator, vector, plan.warps_k)
+        reduce_split_k(accumulator, part, plan)
         if part == 0:
             for at in T.unroll(len(accumulator)):
                 token = first_token + at // len(strips) * UNIT.n
-                store(strips[at % len(strips)], token, accumulator[at], x_scales, bias, y)
+                finish(strips[at % len(strips)], token, accumulator[at], epilogue)

@@ -59,18 +59,8 @@ class Linear(Packed):
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
         y, share = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
         added, stream = None if bias is None else share(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
-        _core.matmul(
-            share(x),
-            self.weight._handle,
-            share(y),
-            added,
-            self.activations,
-            self.batch_invariant,
-            stream,
-            None,
-            None,
-            0,
-        )
+        options = self.activations, self.batch_invariant, stream, None, None, 0, None, False, None
+        _core.matmul(share(x), self.weight._handle, share(y), added, *options)
         return y
 
     def shard(self, axis: int, group: Any = None, whole: bool = True) -> Linear:

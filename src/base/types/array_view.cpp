@@ -86,6 +86,14 @@ Extent extent_of(DType dtype, std::span<const std::int64_t> shape, std::span<con
   return extent;
 }
 
+bool are_alike(const ArrayView& a, const ArrayView& b) {
+  if (a.dtype != b.dtype || a.shape != b.shape || a.device != b.device) return false;
+  for (std::size_t axis = 0; axis < a.shape.size(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 bool extents_overlap(const ArrayView& a, const ArrayView& b) {
   const std::int64_t distance = reinterpret_cast<std::intptr_t>(b.data) - reinterpret_cast<std::intptr_t>(a.data);
   const Extent first = extent_of(a);

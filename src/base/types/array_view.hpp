@@ -31,6 +31,8 @@ struct Extent {
 Extent extent_of(DType dtype, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides);
 inline Extent extent_of(const ArrayView& view) { return extent_of(view.dtype, view.shape, view.strides); }
 
+// Whether they differ at most in their addresses.
+bool are_alike(const ArrayView& a, const ArrayView& b);
 bool extents_overlap(const ArrayView& a, const ArrayView& b);
 
 // False if two indices might name the same element, as they do in a broadcast.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/support/error.hpp"
+#include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 
 namespace bitlathe {
@@ -174,6 +175,28 @@ WeightSource joined(std::vector<WeightSource> parts) {
             }
             return slab;
           }};
+}
+
+WeightSource interleaved(std::vector<WeightSource> parts) {
+  WeightSource whole = joined(parts);
+  for (const WeightSource& part : parts) {
+    if (part.shape != parts[0].shape)
+      throw value_error("only weights of one shape can be interleaved, not {} and {}", bracketed(parts[0].shape),
+                        bracketed(part.shape));
+  }
+  whole.scheme.block_rows = 1;
+  whole.slab = [parts = std::move(parts), scheme = whole.scheme](std::int64_t first_row, std::int64_t rows) {
+    Slab slab(scheme, rows);
+    const std::int64_t count = std::ssize(parts);
+    for (std::int64_t start = 0; start < std::min(count, rows); ++start) {
+      const WeightSource& part = parts[(first_row + start) % count];
+      const Slab of_part = part.slab((first_row + start) / count, ceil_div(rows - start, count));
+      for (std::int64_t row = 0; row < of_part.rows; ++row)
+        copy_rows(part.scheme, of_part, row, scheme, slab, start + row * count, 1);
+    }
+    return slab;
+  };
+  return whole;
 }
 
 WeightSource stacked(std::vector<WeightSource> experts) {

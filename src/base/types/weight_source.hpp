@@ -30,6 +30,9 @@ WeightSource shard_of(WeightSource whole, std::int64_t axis, std::int64_t rank, 
 // The parts' rows, one after another. Each keeps its values.
 WeightSource joined(std::vector<WeightSource> parts);
 
+// The same with a row of each part in turn.
+WeightSource interleaved(std::vector<WeightSource> parts);
+
 // Matrices of one shape, as [E, N, K].
 WeightSource stacked(std::vector<WeightSource> experts);
 

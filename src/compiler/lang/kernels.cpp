@@ -152,6 +152,10 @@ Object Elaborator::launch_argument(const Declaration& declared, Constants& unuse
   ir::Parameter& parameter = kernel.parameters.emplace_back(ir::Parameter{declared.name});
   if (const auto* tensor = declared.annotation.get<Annotation>())
     return tensor_argument(*this, parameter, *tensor, unused);
+  if (std::optional<Object> fixed = take(unused, declared.name + ".fixed")) {
+    parameter.kind = ir::Parameter::Kind::absent;
+    return *fixed;
+  }
   parameter.dtype = declared.annotation.get<ir::Type>()->dtype;
   parameter.values = {builder.fresh({parameter.dtype}, declared.name)};
   return {parameter.values[0]};
@@ -182,6 +186,10 @@ std::vector<std::string> Elaborator::find_kernels(const Program& program, Scope&
 
 const Function& Elaborator::find_kernel(const Program& program, std::string_view name) {
   Scope& scope = new_scope(Scope::Kind::module, "the program");
+  if (portion == Portion::formula) {
+    run_program(program, scope);
+    return *scope.names.at(std::string(name)).get<Function>();
+  }
   const std::vector<std::string> kernels = find_kernels(program, scope);
   const std::string& file = program.back()->name;
   if (name.empty() && kernels.size() > 1)
@@ -202,8 +210,14 @@ void Elaborator::compile(const Function& function, const Constants& constants) {
       values.push_back(argument_for(function, values.size(), unused));
   });
   if (!unused.empty()) throw value_error("the kernel {} has no constant '{}'", kernel.name, unused.begin()->first);
-  builder.extend(kernel.setup, [&] { run(function, values); });
-  if (stage_ != Stage::after_grid) throw error("this kernel never reaches a `with T.grid(...)` block");
+  builder.extend(kernel.setup, [&] {
+    const Object result = run(function, values);
+    if (portion != Portion::formula) return;
+    for (const Object& extent : {result, whole(1), whole(1)})
+      kernel.setup.yields.push_back(convert(extent, {DType::int64}));
+  });
+  if (portion != Portion::formula && stage_ != Stage::after_grid)
+    throw error("this kernel never reaches a `with T.grid(...)` block");
 }
 
 ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,

@@ -22,15 +22,16 @@ namespace bitlathe::lang {
 // The value of a `T.const` parameter. The empty alternative is None.
 using Constant = std::variant<std::monostate, bool, std::int64_t, double, std::string, DType>;
 
-// Keys are parameter names. "x.dtype" gives the type of a `T.any` tensor, a tensor set to None is left out, and
-// "plan.stages" makes `plan` an object with that attribute.
+// Keys are parameter names. "x.dtype" gives the type of a `T.any` tensor, a tensor set to None is left out,
+// "n.fixed" makes a constant of the number n, and "plan.stages" makes `plan` an object with that attribute.
 using Constants = std::map<std::string, Constant>;
 
 // Files that run one after another, in one scope.
 using Program = std::vector<std::shared_ptr<const SourceFile>>;
 
-// Launching a kernel that is already compiled needs only what precedes its grid.
-enum class Portion : std::uint8_t { whole, launch };
+// Launching a kernel that is already compiled needs only what precedes its grid. A formula is no kernel, but a plain
+// function with such parameters, and its result stands for the grid.
+enum class Portion : std::uint8_t { whole, launch, formula };
 
 // The kernel called `name`; or, if that is empty, the program's only one.
 ir::Kernel elaborate(const Program& program, std::string_view name, const Constants& constants, const Target& target,

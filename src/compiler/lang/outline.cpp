@@ -30,6 +30,17 @@ std::vector<std::string> kernels_of(const Program& program, const Target& target
   return elaborator.find_kernels(program, elaborator.new_scope(Scope::Kind::module, "the program"));
 }
 
+std::vector<std::string> strings_in(std::string_view module, const std::string& name) {
+  ir::Kernel unused;
+  Elaborator elaborator(unused, target_named("cpu:scalar"));
+  Scope& scope = elaborator.new_scope(Scope::Kind::module, std::string(module));
+  elaborator.run_file(library_source(module), scope);
+  std::vector<std::string> strings;
+  for (const Object& item : elaborator.items_of(scope.names.at(name)))
+    strings.push_back(elaborator.expect<std::string>(item, "a string"));
+  return strings;
+}
+
 Layout layout_spelled(std::string_view expression) {
   ir::Kernel unused;
   Elaborator elaborator(unused, target_named("cuda:sm_90"));

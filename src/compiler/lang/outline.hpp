@@ -28,6 +28,9 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
 
 std::vector<std::string> kernels_of(const Program& program, const Target& target);
 
+// A tuple of them in a module of the library.
+std::vector<std::string> strings_in(std::string_view module, const std::string& name);
+
 // The value of an expression in which `_bitlathe` is the package.
 Layout layout_spelled(std::string_view expression);
 

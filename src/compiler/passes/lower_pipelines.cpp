@@ -38,7 +38,7 @@ void TileLowering::specialize() {
     const ir::Tile* tile = staged_by(*kernel_, op);
     if (tile == nullptr || !tile->has_producer) return;
     e_.builder.where = op.where;
-    rings_[tile_of(&op)] = e_.call_library("pipeline", "Ring", {whole(tile->stages)});
+    rings_[tile_of(&op)] = e_.call_library("pipeline", "ring_for_tile", {whole(tile->stages)});
     has_producer.merge(*uses_.slice(op, nullptr));
     has_producer.insert(&op);
   });
@@ -71,7 +71,7 @@ void TileLowering::produce(const Op& copy) {
       {handle, *uses_.parameter_of(copy.operands[ir::copy_source]),
        static_cast<int>(e_.constant_integer(e_.call_library("pipeline", "box_rows", {tile}))), span, span,
        copy_engine_axes});
-  method(ring, "fill", {side_of(copy, ir::copy_source), tile, lang::share(lang::Place{handle})});
+  e_.call_library("pipeline", "fill", {ring, side_of(copy, ir::copy_source), tile, lang::share(lang::Place{handle})});
 }
 
 void TileLowering::start_copies(const Op& loop, const Objects& turn_and_slot) {

@@ -57,9 +57,9 @@ std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const
   const std::string left = function("left", product.row, product.parts.a);
   const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.k), width))
                                                : function("right", product.column, product.parts.b);
-  return text("{}, ({}, {}, {}, {}, {}), {}, {}",
-              kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})), tile.block_m,
-              tile.block_n, width, tile.block_k, together, left, right);
+  return text("{}, ({}), {}, {}",
+              kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})),
+              kernel.tiling({tile.block_m, tile.block_n, width, tile.block_k, together}), left, right);
 }
 
 void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -100,7 +100,7 @@ KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const std::string functions = define_weights(kernel, first, *group.chain);
   const std::string before = cpu_arguments(kernel, first, first_tile, facts.target, "first_");
   const std::string after = cpu_arguments(kernel, second, tile, facts.target);
-  finish_on_cpu(kernel, second, group, text("Chain(({}), ({}), {})", before, after, span), functions);
+  finish_on_cpu(kernel, second, group, text("Chain(({}), ({}), {})", before, after, kernel.tiling({span})), functions);
   return kernel;
 }
 

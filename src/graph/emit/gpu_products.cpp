@@ -52,9 +52,9 @@ std::string gpu_arguments(KernelText& kernel, const FusedProduct& product, const
                           const std::string& prefix = {}) {
   const std::string left = left_of(product).write(kernel, prefix + "left");
   const std::string right = right_of(product).write(kernel, prefix + "right");
-  return text("({}, ({}, {}, {}), T.{}, {}, {})",
-              kernel.numbers(extents_of({product.batch, product.row, product.column, product.k})), tile.block_m,
-              tile.block_n, tile.block_k, name_of(product.dtype), left, right);
+  return text("({}, ({}), T.{}, {}, {})",
+              kernel.numbers(extents_of({product.batch, product.row, product.column, product.k})),
+              kernel.tiling({tile.block_m, tile.block_n, tile.block_k}), name_of(product.dtype), left, right);
 }
 
 void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -74,8 +74,8 @@ KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& 
   const FusedProduct product(graph, *group.product, settings);
   const GpuTiling plan = tile_product(product, left_of(product).is_copied(), settings.facts());
   KernelText kernel("gpu_product");
-  finish_on_gpu(kernel, product, group,
-                text("Product({}, {}, {})", gpu_arguments(kernel, product, plan.tile), plan.stages, plan.cluster),
+  const std::string factors = gpu_arguments(kernel, product, plan.tile);
+  finish_on_gpu(kernel, product, group, text("Product({}, {})", factors, kernel.tiling({plan.stages, plan.cluster})),
                 plan);
   return kernel;
 }
@@ -89,7 +89,8 @@ KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const std::string before =
       gpu_arguments(kernel, first, {plan.tile.block_m, plan.tile.block_k, whole_side(first.k)}, "first_");
   const std::string after = gpu_arguments(kernel, second, plan.tile);
-  finish_on_gpu(kernel, second, group, text("Chain({}, {}, {})", before, after, rounded(extent_of(first.column))), plan,
+  finish_on_gpu(kernel, second, group,
+                text("Chain({}, {}, {})", before, after, kernel.tiling({rounded(extent_of(first.column))})), plan,
                 functions);
   return kernel;
 }

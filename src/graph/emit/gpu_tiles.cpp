@@ -5,6 +5,7 @@
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 #include "graph/emit/kernels.hpp"
+#include "runtime/formula.hpp"
 
 namespace bitlathe::graph {
 namespace {
@@ -22,8 +23,10 @@ constexpr std::int64_t room_for_three = 72 << 10;
 
 constexpr std::int64_t room_for_reductions = 8 << 10;  // in which a chain's warps pass on statistics
 
-// As kernels/graph/gpu_accumulator.py lays them out.
-std::int64_t sums_size(const ProductTile& tile) { return 4 * tile.block_m * (tile.block_n + 8); }
+std::int64_t box_size(const ProductTile& tile) {
+  static const Formula formula({"graph.gpu_accumulator", "box_size"});
+  return formula({tile.block_m, tile.block_n});
+}
 
 std::int64_t largest_side(DType dtype, const Target& target) {
   return size_of(dtype) == 2 && target.has("sm_80") ? 128 : 64;
@@ -41,14 +44,12 @@ std::int64_t blocks_for(const FusedProduct& product, const ProductTile& tile) {
 
 void give_room(GpuTiling& tiling, std::int64_t k, std::int64_t size, std::int64_t room, const Target& target) {
   const auto [block_m, block_n, block_k] = tiling.tile;
-  const std::int64_t sums = sums_size(tiling.tile);
-  const std::int64_t apart = tiling.cluster > 1 ? sums : 0;
   const std::int64_t stage = (block_m + block_n) * block_k * size;
-  tiling.stages = std::clamp<std::int64_t>((std::min(room, target.shared_limit) - apart) / stage, 2, most_stages);
+  tiling.stages = std::clamp<std::int64_t>(std::min(room, target.shared_limit) / stage, 2, most_stages);
   tiling.threads = block_m * block_n > 128 * wgmma_rows ? 256 : 128;
   const std::int64_t ring = std::min(tiling.stages, ceil_div(k, block_k * tiling.cluster)) * stage;
-  tiling.resident =
-      std::clamp(static_cast<int>(target.shared_limit / std::max(ring + apart, sums)), 1, 512 / tiling.threads);
+  tiling.resident = std::clamp(static_cast<int>(target.shared_limit / std::max(ring, box_size(tiling.tile))), 1,
+                               512 / tiling.threads);
 }
 
 }  // namespace
@@ -90,7 +91,7 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
   const auto is_too_large = [&] {
     const std::int64_t operands = (tile.block_m + tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
                                   (tile.block_m + tile.block_n) * tile.block_k * size_of(second.dtype);
-    return std::max(operands, sums_size(tile)) + room_for_reductions > facts.target.shared_limit;
+    return std::max(operands, box_size(tile)) + room_for_reductions > facts.target.shared_limit;
   };
   while (is_too_large() && std::max(tile.block_m, tile.block_k) > least_side)
     (tile.block_k > tile.block_m ? tile.block_k : tile.block_m) /= 2;

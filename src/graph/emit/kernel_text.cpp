@@ -12,6 +12,7 @@ namespace bitlathe::graph {
 namespace {
 
 constexpr char hole = '\0';
+constexpr char tiling_mark = 't';
 constexpr double largest_hole = 1 << 24;
 
 std::string type_of(DType dtype) { return text("T.{}", name_of(dtype)); }
@@ -38,6 +39,11 @@ std::string KernelText::number(std::int64_t value) {
 
 std::string KernelText::numbers(const Shape& given) {
   return text("({})", join(given, ", ", [&](std::int64_t one) { return number(one); }));
+}
+
+std::string KernelText::tiling(const Shape& sizes) {
+  tilings_.push_back(join(sizes, ", ", [](std::int64_t size) { return std::to_string(size); }));
+  return text("{0}{1}{2}{0}", hole, tiling_mark, tilings_.size() - 1);
 }
 
 // A mean's divisor is a float that follows from a shape.
@@ -198,7 +204,7 @@ void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments,
   form += text(
       "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
       "        work.run(F.in_order(block, work.blocks, {2}, backwards), {4})\n",
-      work, threads, cluster, resident, arguments);
+      work, tiling({threads}), tiling({cluster}), tiling({resident}), arguments);
   has_direction_ = true;
 }
 
@@ -218,8 +224,9 @@ std::string KernelText::source(const std::vector<bool>& open) const {
     const std::size_t next = std::min(form.find(hole, start), form.size());
     result.append(form, start, next - start);
     if (next == form.size()) break;
-    const std::size_t i = std::stoul(&form[next + 1]);
-    result += open[i] ? text("n{}", i) : std::to_string(values[i]);
+    const bool is_tiling = form[next + 1] == tiling_mark;
+    const std::size_t i = std::stoul(&form[next + (is_tiling ? 2 : 1)]);
+    result += is_tiling ? tilings_[i] : open[i] ? text("n{}", i) : std::to_string(values[i]);
     start = form.find(hole, next + 1) + 1;
   }
   return result;

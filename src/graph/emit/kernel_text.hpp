@@ -8,7 +8,7 @@
 namespace bitlathe::graph {
 
 // A kernel with a hole for each number that may follow from a shape. So those of two shapes can be compared, and the
-// numbers that differ made arguments.
+// numbers that differ made arguments. The sizes of its tiles are holes too, but always stay constants.
 class KernelText {
  public:
   using Parameters = std::vector<std::pair<std::string, Expr>>;
@@ -17,6 +17,7 @@ class KernelText {
 
   std::string number(std::int64_t value);
   std::string numbers(const Shape& values);              // a tuple
+  std::string tiling(const Shape& sizes);                // separated by commas
   std::string combiner(Function function, DType dtype);  // a reduction's function, a comma, and its identity
 
   // The name of the parameter that is all of the tensor's memory.
@@ -54,6 +55,7 @@ class KernelText {
   std::string compute(const Expr& root, const Parameters& parameters);
   std::array<std::string, 2> compute_run(const Expr& root, const Parameters& parameters, const Runs& runs);
 
+  std::vector<std::string> tilings_;
   std::map<Key, std::string> names_;
   bool has_direction_ = false;
 };

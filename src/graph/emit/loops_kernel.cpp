@@ -97,8 +97,9 @@ KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
   const std::int64_t block_work = std::max(cpu_block_work / rounded(element_work), width);
   const std::int64_t span = nest.takes_whole_rows ? columns : block_work;
   const std::int64_t block_rows = ceil_div(block_work, std::min(span, columns) + row_work);
-  kernel.add_cpu_grid(text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), width),
-                      text("[{}], [{}], result, store, T.{}", lists[0], lists[1], name_of(result.storage)));
+  kernel.add_cpu_grid(
+      text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), kernel.tiling({width})),
+      text("[{}], [{}], result, store, T.{}", lists[0], lists[1], name_of(result.storage)));
   return kernel;
 }
 
@@ -124,8 +125,8 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
   kernel.define_run("result", parameters, runs, known, nest.body);
 
   const std::int64_t lanes = std::min<std::int64_t>(rounded(widest), gpu_threads);
-  kernel.add_gpu_grid(text("Loops({}, ({}, {}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
-                           gpu_threads / lanes, lanes, spelled(nest.takes_whole_rows)),
+  kernel.add_gpu_grid(text("Loops({}, ({}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
+                           kernel.tiling({gpu_threads / lanes, lanes}), spelled(nest.takes_whole_rows)),
                       text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);
   return kernel;
 }

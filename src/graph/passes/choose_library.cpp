@@ -27,15 +27,18 @@ std::int64_t period_along(const Expr& expr, const Expr& axis) {
 }
 
 // `values` is over the axes of [N, K].
-std::function<Weight()> from_codes(const Expr& values, const Shape& shape) {
+void pack_from_codes(Tensor& weight, const Expr& values) {
+  const Shape shape = weight.shape;
   const Exprs axes = axes_of(shape);
   const Expr& zero = values->operands[1];
   const Expr& scale = values->operands[2];
   const std::int64_t period = std::gcd(period_along(zero, axes[1]), period_along(scale, axes[1]));
-  if (period != 0 && period < smallest_group) return {};
-  return [=] {
-    const Expr& code = values->operands[0];
-    const std::int64_t bits = values->numbers[0];
+  if (period != 0 && period < smallest_group) return;
+  const Expr& code = values->operands[0];
+  const std::int64_t bits = values->numbers[0];
+  const std::string format = text("{}int{}", is_signed_integer(code->dtype) ? "" : "u", bits);
+  weight.name = text("{} in groups of {}", format, period);
+  weight.pack = [=] {
     const Shape groups{shape[0], period != 0 ? ceil_div(shape[1], period) : 1};
     const auto table = [&](const Expr& expr, DType dtype) {
       return fold(substitute(expr, {axes[1]}, {axes_of(groups)[1] * whole(period)}), groups, dtype);
@@ -43,7 +46,7 @@ std::function<Weight()> from_codes(const Expr& values, const Shape& shape) {
     const Array codes = fold(cast(code, DType::uint8) & number((1 << bits) - 1, DType::uint8), shape, DType::uint8);
     const Array scales = table(scale, static_cast<DType>(values->numbers[1]));
     const Array zeros = table(zero, DType::float32);
-    return Weight::from_codes(codes.view, text("{}int{}", is_signed_integer(code->dtype) ? "" : "u", bits),
+    return Weight::from_codes(codes.view, format,
                               {.scales = scales.view,
                                .zeros = known_number(zero) != 0 ? std::optional(zeros.view) : std::nullopt,
                                .group_size = period != 0 ? std::optional(period) : std::nullopt});
@@ -63,12 +66,11 @@ Tensor* weight_for(Graph& graph, const Product& product, const Settings& setting
   }
   Tensor weight{.role = Tensor::Role::weight, .shape = shape, .is_constant = true};
   if (values->kind == Kind::dequantize) {
-    weight.pack = from_codes(values, shape);
+    pack_from_codes(weight, values);
   } else if (settings.weights && shape[0] >= fewest_rows && shape[1] >= fewest_columns) {
     const bool needs_more = shape[0] > vocabulary_ratio * shape[1] && format_named(*settings.weights).bits < 8;
-    weight.pack = [=, format = needs_more ? "int8" : *settings.weights] {
-      return quantize(fold(values, shape, DType::float32).view, format);
-    };
+    weight.name = needs_more ? "int8" : *settings.weights;
+    weight.pack = [=, format = weight.name] { return quantize(fold(values, shape, DType::float32).view, format); };
   }
   weight.key = key_of(text("weight {} {} {}", bracketed(shape), values->key.first, values->key.second));
   return weight.pack ? &graph.add(weight) : nullptr;

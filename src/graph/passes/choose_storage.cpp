@@ -33,7 +33,7 @@ Roots around_products(const Graph& graph, const std::vector<Group>& groups) {
   for (Tensor* tensor : graph.tensors) {
     if (tensor->role == Tensor::Role::product) {
       operands.insert(tensor->parts[0]);
-      if (is_view(tensor->parts[0]->body)) add_loads(tensor->parts[0]->body, operands);
+      if (tensor->parts[0]->body && is_view(tensor->parts[0]->body)) add_loads(tensor->parts[0]->body, operands);
     }
     if (tensor->role == Tensor::Role::product || std::ranges::any_of(tensor->sources(), is_result))
       results.insert(&root_of(*tensor));

@@ -133,6 +133,8 @@ class Fuser {
   std::set<Tensor*> statistics_;                // which follow from other reductions alone
 };
 
+}  // namespace
+
 void remove_unused(Graph& graph) {
   std::set<Tensor*> used(graph.outputs.begin(), graph.outputs.end());
   for (auto next = graph.tensors.rbegin(); next != graph.tensors.rend(); ++next) {
@@ -141,8 +143,6 @@ void remove_unused(Graph& graph) {
   }
   std::erase_if(graph.tensors, [&](Tensor* tensor) { return !used.contains(tensor); });
 }
-
-}  // namespace
 
 void fuse(Graph& graph, const Settings& settings) {
   Fuser(graph, settings).run();

@@ -32,6 +32,12 @@ void choose_library(Graph& graph, const Settings& settings);
 // stored or are constants.
 void fuse(Graph& graph, const Settings& settings);
 
+// A tensor that is a bias, an activation, a gate and a residual on the library's products, or some of those, becomes
+// one matmul with that epilogue.
+void fuse_epilogues(Graph& graph, const Settings& settings);
+
+void remove_unused(Graph& graph);
+
 // The parts of a concatenation are written straight into it.
 void place_parts(Graph& graph);
 

@@ -113,7 +113,7 @@ void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings&
   for (Tensor* port : graph.outputs) port->order = row_major(*port);
   for (Tensor* tensor : graph.tensors) {
     const bool is_matrix = tensor->role == Tensor::Role::product;
-    if (is_matrix) tensor->parts[0]->order = row_major(*tensor);
+    for (Tensor* operand : is_matrix ? tensor->sources() : std::vector<Tensor*>{}) operand->order = row_major(*operand);
     if (is_matrix || tensor->role == Tensor::Role::input || tensor->role == Tensor::Role::weight ||
         (!settings.propagates && !tensor->is_constant))
       tensor->order = row_major(*tensor);

@@ -38,13 +38,13 @@ CpuForm form_of(const MatmulCall& call) {
     if (target.has("amx") && step == byte_tiles.step && call.tokens() >= 128) return byte_tiles;
     return {DType::int8, step, digits_of(target, weight.levels->level_bits)};
   }
-  const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.ys[0].dtype == DType::bfloat16 &&
+  const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.epilogues[0].y.dtype == DType::bfloat16 &&
                                  !call.batch_invariant && weight.magnitudes.finite;
   const bool in_tiles = target.has("amx") && call.tokens() > 16 && may_round_weights;
   return in_tiles && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) == 1.0 ? bfloat16_tiles : CpuForm{};
 }
 
-void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& y) {
+void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue) {
   const PackedWeight& weight = *call.weight;
   const Scheme& scheme = weight.scheme;
   const CpuForm form = form_of(call);
@@ -64,43 +64,78 @@ void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& y) {
     first = end;
   }
 
-  const ArrayView bias = list.workspace(DType::float32, {call.bias ? weight.rows() : 0});
-  if (call.bias) {
-    list.add(
-        [given = *call.bias](std::span<const ArrayView> arrays, Stream /*stream*/) {
-          read_row(given, 0, {static_cast<float*>(arrays[0].data), static_cast<std::size_t>(given.shape[0])});
-        },
-        bias);
-  }
   const ArrayView byte_table{rounds ? const_cast<std::uint8_t*>(weight.levels->levels.data()) : nullptr,
                              DType::uint8,
                              {rounds ? std::ssize(decoding.levels) : 0},
                              {1}};
-  Launch& launch =
-      list.add(in_panels ? weight.kernel(cpu_gemm_request, form)
-                         : weight.kernel(cpu_gemv_request, form, scheme.format.bits, decoding.decoder),
-               prepared.x, prepared.x_scales, weight.fields(weight.expert(call.expert)), weight.tables, byte_table,
-               weight.packing.scale_block_size, weight.packing.span, std::int64_t{scheme.format.exponent_bits},
-               std::int64_t{shifted ? 1 : 0}, decoding.bias, decoding.unit, static_cast<double>(decoding.centre), bias,
-               y, std::int64_t{cpu::threads_at_hand()});
-  if (in_panels)
-    launch.arguments.insert(launch.arguments.end(), {weight.columns, std::int64_t{scheme.format.bits},
-                                                     static_cast<std::int64_t>(decoding.decoder)});
+  const std::array<Argument, 12> decoding_fields{weight.tables,
+                                                 weight.columns,
+                                                 byte_table,
+                                                 std::int64_t{scheme.format.bits},
+                                                 static_cast<std::int64_t>(decoding.decoder),
+                                                 weight.packing.scale_block_size,
+                                                 weight.packing.span,
+                                                 std::int64_t{scheme.format.exponent_bits},
+                                                 std::int64_t{shifted ? 1 : 0},
+                                                 decoding.bias,
+                                                 decoding.unit,
+                                                 static_cast<double>(decoding.centre)};
+  list.add(weight.kernel(in_panels ? cpu_gemm_request : cpu_gemv_request, form), prepared.x, prepared.x_scales,
+           weight.fields(weight.expert(call.expert)), decoding_fields, epilogue.fields(scheme.columns),
+           std::int64_t{cpu::threads_at_hand()});
 }
+
+// The kernels' epilogue takes one dense matrix of float32 for each array. Any other passes through the workspace.
+class Conversions {
+ public:
+  Conversions(LaunchList& list, const PackedWeight& weight) : list_(&list), weight_(&weight) {}
+
+  ArrayView input(const std::vector<ArrayView>& parts) { return staged(parts, false); }
+  ArrayView output(const std::vector<ArrayView>& parts) { return staged(parts, true); }
+
+  void add_outputs() {
+    for (const auto& [source, target] : outputs_) convert(source, target);
+  }
+
+ private:
+  ArrayView staged(const std::vector<ArrayView>& parts, bool is_output) {
+    const ArrayView& first = parts[0];
+    if (parts.size() == 1 && first.dtype == DType::float32 && first.strides[1] == 1) return first;
+    ArrayView whole = list_->workspace(DType::float32, {std::ssize(parts) * first.shape[0], first.shape[1]});
+    for (std::int64_t i = 0; i < std::ssize(parts); ++i) {
+      const ArrayView rows = slice(whole, i * first.shape[0], first.shape[0]);
+      is_output ? static_cast<void>(outputs_.emplace_back(rows, parts[i])) : convert(parts[i], rows);
+    }
+    return whole;
+  }
+
+  void convert(const ArrayView& source, const ArrayView& target) {
+    list_->add(weight_->kernel(cpu_convert_request, source.dtype, target.dtype), source, target);
+  }
+
+  LaunchList* list_;
+  const PackedWeight* weight_;
+  std::vector<std::pair<ArrayView, ArrayView>> outputs_;
+};
 
 }  // namespace
 
 void add_cpu_matmul(LaunchList& list, const MatmulCall& call) {
-  const PackedWeight& weight = *call.weight;
-  const DType dtype = call.ys[0].dtype;
-  if (call.ys.size() == 1 && dtype == DType::float32 && call.ys[0].strides[1] == 1)
-    return multiply(list, call, call.ys[0]);
-  const ArrayView results = list.workspace(DType::float32, {call.tokens(), weight.rows()});
-  multiply(list, call, results);
-  for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    list.add(weight.kernel(cpu_narrow_request, dtype), slice(results, first, y.shape[0]), y);
-    first += y.shape[0];
+  std::vector<ArrayView> ys;
+  std::vector<ArrayView> residuals;
+  for (const Epilogue& part : call.epilogues) {
+    ys.push_back(part.y);
+    if (part.residual) residuals.push_back(*part.residual);
   }
+  Conversions floats(list, *call.weight);
+  Epilogue epilogue = call.epilogues[0];
+  epilogue.y = floats.output(ys);
+  if (epilogue.bias) epilogue.bias = floats.input({*epilogue.bias});
+  if (epilogue.residual) epilogue.residual = floats.input(residuals);
+  if (epilogue.norm.weight) epilogue.norm.weight = floats.input({*epilogue.norm.weight});
+  if (epilogue.norm.normed) epilogue.norm.normed = floats.output({*epilogue.norm.normed});
+  multiply(list, call, epilogue);
+  floats.add_outputs();
 }
 
 void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y) {
@@ -118,7 +153,7 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
   constexpr std::int64_t zero = 0;
   list.add(std::make_shared<LazyKernel>(cpu_prepare_request(DType::float32, DType::float32, 16)), x, columns,
            prepared.x, prepared.x_scales, zero, prepared.room, zero, zero);
-  list.add(std::make_shared<LazyKernel>(cpu_dense_request()), prepared.x, w, list.workspace(DType::float32, {0}), y,
+  list.add(std::make_shared<LazyKernel>(cpu_dense_request()), prepared.x, w, Epilogue{y}.fields(x.shape[1]),
            std::int64_t{cpu::threads_at_hand()});
   bound_to(device, std::move(list))(nullptr);
 }

@@ -37,8 +37,8 @@ bool multiplies_natively(const PackedWeight& weight, Activations levels) {
 // exactly. A tile's sum of e4m3 products has 14 bits, which is too few for a float32 result.
 DType dtype_for_levels(const MatmulCall& call, Activations levels) {
   const PackedWeight& weight = *call.weight;
-  const DType y = call.ys[0].dtype;
-  const bool compute_bound = std::ranges::all_of(call.ys, [](const ArrayView& rows) { return rows.shape[0] > 64; });
+  const DType y = call.epilogues[0].y.dtype;
+  const bool compute_bound = call.epilogues[0].tokens() > 64;
   if (compute_bound && !call.batch_invariant && (y != DType::int32 || weight.packing.has_short_sums())) {
     if (levels == Activations::int4 && multiplies_natively(weight, levels)) return DType::uint8;
     if (levels != Activations::e4m3 && multiplies_natively(weight, Activations::int8)) return DType::int8;
@@ -79,60 +79,66 @@ Request planned_request(const PackedWeight& weight, const GpuPlan& plan, const G
   return gpu_matmul_request(weight.scheme, weight.packing, weight.magnitudes.finite, plan, operands);
 }
 
-PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands, bool invariant) {
+PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands) {
+  const bool invariant = operands.batch_invariant;
   const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> tuned, bool in_order) {
-    GpuProblem problem = gpu_problem(weight, tokens, operands.x, operands.y, invariant || in_order);
+    GpuProblem problem = gpu_problem(weight, tokens, operands.x, operands.epilogue.y, invariant || in_order);
     problem.target = &target;
     return ranked_plans(problem, tokens, tuned);
   };
   const auto requests = [=, &weight](const GpuPlan& plan) {
     std::vector all{planned_request(weight, plan, operands)};
-    if (plan.has_split_k_pass()) all.push_back(add_terms_request(operands));
+    if (plan.has_split_k_pass()) all.push_back(add_parts_request(operands.epilogue));
     return all;
   };
   return {problem_key(weight, segment_of(tokens)),
-          text("{} {}{}", name_of(operands.x), name_of(operands.y), invariant ? " invariant" : ""), tokens, plans,
-          requests};
+          text("{} {}{}", name_of(operands.x), name_of(operands.epilogue.y), invariant ? " invariant" : ""), tokens,
+          plans, requests};
 }
 
-GpuPlan chosen_plan(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands, bool invariant) {
-  return plan_at_hand(*weight.device, question_of(weight, tokens, operands, invariant));
+GpuPlan chosen_plan(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands) {
+  return plan_at_hand(*weight.device, question_of(weight, tokens, operands));
 }
 
-void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, const std::optional<ArrayView>& x_scales,
-              const std::optional<ArrayView>& bias, const ArrayView& y, std::optional<int> term) {
+// `parts` is [terms of w or parts of K, M, terms of x, N].
+void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& parts, const Epilogue& epilogue) {
+  list.add(weight.kernel(add_parts_request, epilogue.form()), parts, epilogue.fields(weight.scheme.columns));
+}
+
+void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue,
+              std::optional<int> term = {}) {
   const PackedWeight& weight = *call.weight;
-  const GpuOperands operands{x.dtype, dtype_of(bias),      y.dtype, size_of(y.dtype) == 2 && is_chunked(y),
-                             term,    x_scales.has_value()};
-  const std::int64_t tokens = largest_with_same_plans(y.shape[0]);
-  const GpuPlan plan = call.choose ? call.choose(question_of(weight, tokens, operands, call.batch_invariant))
-                                   : weight.cached(chosen_plan, tokens, operands, call.batch_invariant);
-  const bool in_parts = plan.has_split_k_pass();
-  const ArrayView target = in_parts ? list.workspace(DType::float32, {plan.split * y.shape[0], y.shape[1]}) : y;
+  const GpuOperands operands{x.dtype, epilogue.form(), size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y), term,
+                             call.batch_invariant};
+  const std::int64_t tokens = largest_with_same_plans(x.shape[0]);
+  const GpuPlan plan =
+      call.choose ? call.choose(question_of(weight, tokens, operands)) : weight.cached(chosen_plan, tokens, operands);
+  std::optional<Epilogue> parts;
+  if (plan.has_split_k_pass()) parts = {list.workspace(DType::float32, {plan.split * x.shape[0], weight.rows()})};
   Launch& launch =
-      list.add(weight.kernel(planned_request, plan, operands), x, weight.fields(weight.expert(call.expert)), x_scales,
-               in_parts ? std::nullopt : bias, Argument::output(target));
+      list.add(weight.kernel(planned_request, plan, operands), x, weight.fields(weight.expert(call.expert)),
+               (parts ? *parts : epilogue).fields(weight.scheme.columns));
   if (plan.has_ring()) add_ring_arguments(launch, weight, x.dtype);
-  if (!in_parts) return;
-  list.add(weight.kernel(add_terms_request, operands), reshaped(target, {plan.split, y.shape[0], 1, y.shape[1]}), bias,
-           Argument::output(y));
+  if (parts) add_parts(list, weight, reshaped(parts->y, {plan.split, x.shape[0], 1, weight.rows()}), epilogue);
 }
 
 // As many tokens at a time as the workspace allows.
-void multiply_terms(LaunchList& list, const MatmulCall& call, const ArrayView& x, const ArrayView& y) {
-  const std::int64_t terms = x.shape[0] / y.shape[0];
-  const std::int64_t rows = y.shape[1];
+void multiply_terms(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue) {
+  const std::int64_t tokens = epilogue.tokens();
+  const std::int64_t terms = x.shape[0] / tokens;
+  const std::int64_t rows = call.weight->rows();
   const int passes = terms_of_weights(call.weight->scheme.format);
   const std::int64_t most = std::max<std::int64_t>(largest_parts / (4 * terms * passes * rows), 16);
-  const ArrayView room = list.workspace(DType::float32, {passes * std::min(most, y.shape[0]) * terms * rows});
-  for (std::int64_t first = 0; first < y.shape[0]; first += most) {
-    const std::int64_t count = std::min(most, y.shape[0] - first);
+  const ArrayView room = list.workspace(DType::float32, {passes * std::min(most, tokens) * terms * rows});
+  for (std::int64_t first = 0; first < tokens; first += most) {
+    const std::int64_t count = std::min(most, tokens - first);
     const ArrayView parts = reshaped(room, {passes, count, terms, rows});
     for (int pass = 0; pass < passes; ++pass) {
-      multiply(list, call, slice(x, first * terms, count * terms), std::nullopt, std::nullopt,
-               reshaped(slice(parts, pass, 1), {count * terms, rows}), passes > 1 ? std::optional(pass) : std::nullopt);
+      multiply(list, call, slice(x, first * terms, count * terms),
+               {reshaped(slice(parts, pass, 1), {count * terms, rows})},
+               passes > 1 ? std::optional(pass) : std::nullopt);
     }
-    add_terms(list, call, parts, slice(y, first, count));
+    add_parts(list, *call.weight, parts, epilogue.of_tokens(first, count));
   }
 }
 
@@ -148,13 +154,12 @@ void add_gpu_matmul(LaunchList& list, const MatmulCall& call) {
   if (call.tokens() > max_tokens)
     throw value_error("x has {} rows, but a GPU takes at most {}", call.tokens(), max_tokens);
   if (size_of(call.xs[0].dtype) == 1 || call.activations) {
-    const Activations own_kind = call.xs[0].dtype == DType::int8 ? Activations::int8 : Activations::e4m3;
-    const auto [levels, scales] = quantized(list, call, call.activations.value_or(own_kind));
-    for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-      const std::optional<ArrayView> own =
-          y.dtype == DType::int32 ? std::nullopt : std::optional(slice(scales, first, y.shape[0]));
-      multiply(list, call, slice(levels, first, y.shape[0]), own, call.bias, y, std::nullopt);
-      first += y.shape[0];
+    const Activations kind_of_x = call.xs[0].dtype == DType::int8 ? Activations::int8 : Activations::e4m3;
+    const auto [levels, scales] = quantized(list, call, call.activations.value_or(kind_of_x));
+    for (std::int64_t first = 0; Epilogue epilogue : call.epilogues) {
+      if (epilogue.y.dtype != DType::int32) epilogue.x_scales = slice(scales, first, epilogue.tokens());
+      multiply(list, call, slice(levels, first, epilogue.tokens()), epilogue);
+      first += epilogue.tokens();
     }
     return;
   }
@@ -164,11 +169,10 @@ void add_gpu_matmul(LaunchList& list, const MatmulCall& call) {
   const bool in_place = is_whole && terms == 1 && call.xs.size() == 1 && !call.overlapping &&
                         !call.weight->packing.reordered && is_chunked(call.xs[0]);
   const ArrayView x = in_place ? call.xs[0] : staged(list, *call.weight, call.xs, terms);
-  for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    const ArrayView rows = slice(x, first * terms, y.shape[0] * terms);
-    terms > 1 ? multiply_terms(list, call, rows, y)
-              : multiply(list, call, rows, std::nullopt, call.bias, y, std::nullopt);
-    first += y.shape[0];
+  for (std::int64_t first = 0; const Epilogue& epilogue : call.epilogues) {
+    const ArrayView rows = slice(x, first * terms, epilogue.tokens() * terms);
+    terms > 1 ? multiply_terms(list, call, rows, epilogue) : multiply(list, call, rows, epilogue);
+    first += epilogue.tokens();
   }
 }
 

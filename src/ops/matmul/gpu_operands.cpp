@@ -48,11 +48,6 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
   return reshaped(copy, {tokens * terms, columns});
 }
 
-void add_terms(LaunchList& list, const MatmulCall& call, const ArrayView& parts, const ArrayView& y) {
-  list.add(call.weight->kernel(add_terms_request, GpuOperands{parts.dtype, dtype_of(call.bias), y.dtype}), parts,
-           call.bias, Argument::output(y));
-}
-
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x) {
   launch.arguments.emplace_back(weight.magnitudes.boost(weight.scheme.format, x).value_or(1));
   launch.arguments.emplace_back(std::int64_t{weight.facts.processors});

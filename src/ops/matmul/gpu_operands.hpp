@@ -9,10 +9,6 @@
 
 namespace bitlathe {
 
-inline std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
-  return array ? std::optional(array->dtype) : std::nullopt;
-}
-
 // Whether a matrix has separate rows of whole, aligned 16-byte chunks.
 bool is_chunked(const ArrayView& matrix);
 
@@ -27,9 +23,6 @@ int terms_of_weights(const Format& format);
 
 // A copy of x's matrices: [tokens * terms, packed columns].
 ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms);
-
-// y = the sum of `parts` [terms of w or parts of K, M, terms of x, N], and the bias.
-void add_terms(LaunchList& list, const MatmulCall& call, const ArrayView& parts, const ArrayView& y);
 
 // What a kernel with a ring takes after its other arguments.
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x);

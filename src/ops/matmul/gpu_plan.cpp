@@ -5,16 +5,15 @@
 #include <bit>
 #include <span>
 
+#include <map>
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
+#include "runtime/formula.hpp"
 
 namespace bitlathe {
 namespace {
 
 constexpr int deepest_ring = 10;
-constexpr std::int64_t widest_box = 2048;    // bytes
-constexpr std::int64_t barriers_size = 640;  // each array of them takes a line
-constexpr std::int64_t alignment_slack = 256;
 
 struct BlockShape {
   int warps_n;
@@ -25,13 +24,6 @@ struct BlockShape {
 
 std::int64_t scale_blocks_in_tile(const Packing& packing) {
   return std::max<std::int64_t>(packing.tile_columns / packing.span, 1);
-}
-
-// Bytes of scale blocks that a row tile has in a stage of the ring.
-std::int64_t tables_in_stage(const GpuPlan& plan, const Packing& packing) {
-  const std::int64_t shared_by = std::max<std::int64_t>(packing.span / packing.tile_columns, 1);
-  return scale_blocks_in_tile(packing) * (ceil_div(plan.warps_k * plan.warp_k_tiles - 1, shared_by) + 1) *
-         packing.scale_block_size;
 }
 
 // Where scale blocks or wide codes take many registers, a warp can have only one tile of rows.
@@ -80,9 +72,12 @@ void add_gemm_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 
 int most_stages(GpuPlan plan, const GpuProblem& problem) {
   const std::int64_t room = (problem.target->shared_limit + 1024) / plan.resident - 1024;
-  plan.stages = deepest_ring;
-  while (plan.stages > 0 && shared_size(plan, problem) > room) --plan.stages;
-  return plan.stages;
+  int most = 0;
+  for (int step = 8; step > 0; step /= 2) {
+    plan.stages = most + step;
+    if (plan.stages <= deepest_ring && shared_size(plan, problem) <= room) most = plan.stages;
+  }
+  return most;
 }
 
 // A plan for each split of K that leaves no block waiting, with as many stages as there is room for.
@@ -91,7 +86,6 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
                             ceil_div(1 << problem.segment, plan.tokens);
   const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.warp_k_tiles);
   const int places = problem.processors * (plan.kernel == GpuPlan::gemm_wgmma ? plan.resident : 1);
-  if (tables_in_stage(plan, *problem.packing) > widest_box) return;
   for (const int split : {1, 2, 3, 4, 6, 8}) {
     if (split > 1 && (problem.batch_invariant || jobs * split > places || 2 * split > steps)) break;
     plan.split = split;
@@ -162,25 +156,6 @@ void add_gemm_wgmma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   }
 }
 
-// As kernels/matmul/cuda/tma_ring.py and kernels/matmul/cuda/tma_split_k.py lay it out.
-std::int64_t shared_size_with_ring(const GpuPlan& plan, const GpuProblem& problem) {
-  const Packing& packing = *problem.packing;
-  const bool is_gemv = plan.kernel == GpuPlan::gemv_tma;
-  const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
-  const std::int64_t tiles = std::int64_t{plan.warps_k} * plan.warp_k_tiles;
-  const std::int64_t in_box = std::min<std::int64_t>(tiles, 4);
-  const std::int64_t x = is_gemv ? tiles / in_box * round_up(plan.tokens * (256 * in_box + 16), 128)
-                                 : tiles * plan.tokens * 128 * size_of(problem.x);
-  const std::int64_t ring = plan.stages * (x + block_tiles * tiles * 4 * packing.tile_words +
-                                           round_up(block_tiles * tables_in_stage(plan, packing), 128));
-  const bool has_parts = plan.split * plan.warps_k > 1;
-  const std::int64_t parts = has_parts ? plan.warps_k * block_tiles * ceil_div(plan.tokens, 2) * 128 : 0;
-  const std::int64_t stores = is_gemv ? 0 : plan.warps_n * plan.warps_k * (has_parts ? 512 : 1024);
-  const std::int64_t table = is_gemv && problem.looks_up ? 32 << 10 : 0;
-  return (plan.split > 1 ? round_up(std::max(ring, parts), 1024) : round_up(ring, 1024) + parts) + stores + table +
-         barriers_size;
-}
-
 // No such card has timed these. A tile of sums is as large as the registers allow.
 GpuPlan unit_plan(const GpuProblem& problem) {
   const bool is_intel = problem.target->has("dpas");
@@ -241,16 +216,14 @@ std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m) {
 }
 
 std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
-  if (plan.has_ring()) return shared_size_with_ring(plan, problem);
+  static const auto formula_for = [](int kernel) {
+    return Formula({"matmul.cuda.shared_memory", "shared_size", {{"kernel", name_of_kernel(kernel)}}});
+  };
+  static const std::array formulas{formula_for(0), formula_for(1), formula_for(2), formula_for(3)};
   const Packing& packing = *problem.packing;
-  const std::int64_t block_tiles = std::int64_t{plan.warps_n} * plan.row_tiles;
-  const std::int64_t tables =
-      round_up(block_tiles * std::max<std::int64_t>(scale_blocks_in_tile(packing) * packing.scale_block_size, 16), 128);
-  const std::int64_t ring =
-      plan.stages * (block_tiles * 4 * packing.tile_words + tables +
-                     round_up(plan.tokens * (packing.tile_columns * size_of(problem.x) + 16), 128));
-  const std::int64_t inbox = round_up(block_tiles * ceil_div(plan.tokens, 8), plan.split) * 512;
-  return plan.warps_k * (ring + (plan.kernel == GpuPlan::gemv_cp_async ? inbox : 0)) + alignment_slack;
+  return formulas.at(plan.kernel)({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
+                                   plan.warp_k_tiles, packing.bits, packing.block_span, packing.scale_block_size,
+                                   problem.looks_up ? 1 : 0, size_of(problem.x)});
 }
 
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
@@ -282,7 +255,9 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
   drop_misfits();
   if (plans.empty() || (!has_ring && problem.segment >= 4)) add_gemm_cp_async(problem, plans);
   drop_misfits();
-  std::ranges::stable_sort(plans, {}, [&](const GpuPlan& plan) { return estimated_time(plan, problem); });
+  std::multimap<double, GpuPlan> by_time;
+  for (const GpuPlan& plan : plans) by_time.emplace(estimated_time(plan, problem), plan);
+  std::ranges::transform(by_time, plans.begin(), [](const auto& entry) { return entry.second; });
   return plans;
 }
 

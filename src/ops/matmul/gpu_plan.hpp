@@ -35,6 +35,10 @@ struct GpuPlan {
   auto operator<=>(const GpuPlan&) const = default;
 };
 
+inline std::string name_of_kernel(int kernel) {
+  return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma"}.at(kernel);
+}
+
 // M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
 inline constexpr int last_segment = 12;
 int segment_of(std::int64_t m);

@@ -5,6 +5,7 @@
 
 #include "bitlathe/matmul.hpp"
 #include "ops/matmul/bundled_plans.hpp"
+#include "ops/matmul/epilogue.hpp"
 #include "weights/packed_weight.hpp"
 
 namespace bitlathe {
@@ -12,10 +13,9 @@ namespace bitlathe {
 // A matmul whose arguments have been checked, and that has something to do.
 struct MatmulCall {
   const PackedWeight* weight;
-  std::vector<ArrayView> xs;  // the rows of x, in matrices
-  std::vector<ArrayView> ys;  // likewise
-  std::optional<ArrayView> bias = {};
-  std::optional<ArrayView> x_scales = {};  // [tokens]
+  std::vector<ArrayView> xs;               // the rows of x, in matrices
+  std::vector<Epilogue> epilogues;         // for the same rows, in as many parts as y needs
+  std::optional<ArrayView> x_scales = {};  // [tokens], of an x that has 8 bits already
   std::optional<Activations> activations = {};
   bool batch_invariant = false;
   bool overlapping = false;  // y may overwrite x
@@ -33,11 +33,11 @@ ArrayView operand(std::string_view name, const ArrayView& given, const Device::F
 // What users write for MatmulOptions::activations.
 Activations activations_named(std::string_view name);
 
-DType result_dtype(DType x, const Scheme& scheme, bool scaled_or_biased);
+DType result_dtype(DType x, const Scheme& scheme, bool has_epilogue);
 
-// Checks the arguments. `choose` is for tests and benchmarks, and for bundles.
+// Checks the arguments. `choose` is for tests and benchmarks, and for bundles. With a `norm`, x and out are matrices.
 LaunchList matmul_launches(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
-                           const PlanChooser& choose = {});
+                           const PlanChooser& choose = {}, const FoldedNorm& norm = {});
 
 // By whichever of the next three suits the weight's device.
 void add_matmul(LaunchList& list, const MatmulCall& call);

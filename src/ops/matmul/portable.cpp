@@ -23,8 +23,8 @@ Request fma_prepare_request(DType x, int limit) {
   return {"matmul.portable.fma", "prepare", {{"x.dtype", x}, {"limit", limit}, {"x.aligned", false}}};
 }
 
-Request fma_request(const PackedWeight& weight, int tokens) {
-  return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight));
+Request fma_request(const PackedWeight& weight, int tokens, const EpilogueForm& epilogue) {
+  return portable_matmul_request(weight.scheme, weight.packing, tokens, parts_for(weight), epilogue);
 }
 
 bool suits_the_kernel(std::span<const ArrayView> matrices, std::int64_t columns) {
@@ -51,16 +51,12 @@ ArrayView prepared_x(LaunchList& list, const MatmulCall& call) {
 
 void add_portable_matmul(LaunchList& list, const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
-  const std::int64_t rows = weight.tile_of(weight.rows()) * tile_rows;
-  const bool is_direct = !call.bias && suits_the_kernel(call.ys, rows);
   const ArrayView x = prepared_x(list, call);
-  const ArrayView results = is_direct ? call.ys[0] : list.workspace(DType::float32, {call.tokens(), rows});
-  list.add(weight.kernel(fma_request, call.tokens() == 1 ? 1 : tokens_together), x,
-           weight.fields(weight.expert(call.expert)), Argument::output(results));
-  if (is_direct) return;
-  for (std::int64_t first = 0; const ArrayView& y : call.ys) {
-    add_terms(list, call, reshaped(slice(results, first, 1), {1, y.shape[0], 1, rows}), y);
-    first += y.shape[0];
+  for (std::int64_t first = 0; const Epilogue& epilogue : call.epilogues) {
+    list.add(weight.kernel(fma_request, epilogue.tokens() == 1 ? 1 : tokens_together, epilogue.form()),
+             slice(x, first, epilogue.tokens()), weight.fields(weight.expert(call.expert)),
+             epilogue.fields(weight.scheme.columns));
+    first += epilogue.tokens();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/support/text.hpp"
 #include "base/types/dtype.hpp"
 
 namespace bitlathe {
@@ -16,6 +17,21 @@ bool has_short_scales(const Scheme& scheme, DType x) {
   return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
 }
 
+// A CPU's kernels are ready for every epilogue.
+lang::Constants float32_epilogue() {
+  lang::Constants constants;
+  for (const char* array : {"y", "bias", "residual", "norm_weight", "normed"})
+    constants[text("epilogue.{}.dtype", array)] = DType::float32;
+  return constants;
+}
+
+Request cpu_matmul_request(const std::string& name, const CpuForm& form) {
+  lang::Constants constants{
+      {"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}};
+  constants.merge(float32_epilogue());
+  return {"matmul.cpu." + name, name, std::move(constants)};
+}
+
 }  // namespace
 
 Request read_request(bool on_gpu) { return {"matmul.read", on_gpu ? "read_on_gpu" : "read_on_cpu"}; }
@@ -24,53 +40,37 @@ Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
   return {"matmul.cpu.activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
 }
 
-Request cpu_gemv_request(const CpuForm& form, int bits, CpuDecoder decoder) {
-  return {"matmul.cpu.gemv",
-          "gemv",
-          {{"x.dtype", form.x},
-           {"form.step", form.step},
-           {"form.digits", form.digits},
-           {"form.bits", bits},
-           {"form.decoder", static_cast<int>(decoder)}}};
+Request cpu_gemv_request(const CpuForm& form) { return cpu_matmul_request("gemv", form); }
+Request cpu_gemm_request(const CpuForm& form) { return cpu_matmul_request("gemm", form); }
+Request cpu_dense_request() { return {"matmul.cpu.dense", "dense", float32_epilogue()}; }
+
+Request cpu_convert_request(DType source, DType target) {
+  return {"matmul.cpu.activations", "convert", {{"source.dtype", source}, {"target.dtype", target}}};
 }
 
-Request cpu_gemm_request(const CpuForm& form) {
-  return {"matmul.cpu.gemm",
-          "gemm",
-          {{"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}}};
+Request add_squares_request() {
+  return {"matmul.staging", "add_squares", {{"squares.aligned", false}, {"totals.aligned", false}}};
 }
-
-Request cpu_dense_request() { return {"matmul.cpu.dense", "dense"}; }
-
-Request cpu_narrow_request(DType y) { return {"matmul.cpu.activations", "narrow", {{"y.dtype", y}}}; }
 
 std::vector<Request> cpu_requests(const Target& target) {
   if (target.has("amx")) {
     return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_gemm_request(bfloat16_tiles),
             cpu_gemm_request(byte_tiles)};
   }
-  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_gemm_request({})};
+  std::vector<Request> requests{read_request(false), cpu_dense_request(), cpu_gemv_request({}), cpu_gemm_request({})};
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
     requests.insert(requests.end(),
                     {cpu_prepare_request(dtype, DType::float32, 16), cpu_prepare_request(dtype, DType::int8, 16),
-                     cpu_prepare_request(dtype, DType::int8, 32), cpu_narrow_request(dtype)});
-  }
-  for (const CpuDecoder decoder : {CpuDecoder::float16, CpuDecoder::bfloat16})
-    requests.push_back(cpu_gemv_request({}, 16, decoder));
-  for (int bits = 1; bits <= 8; ++bits) {
-    requests.push_back(cpu_gemv_request({}, bits, CpuDecoder::integer));
-    requests.push_back(cpu_gemv_request({}, bits, bits <= 4 ? CpuDecoder::short_table : CpuDecoder::floating));
+                     cpu_prepare_request(dtype, DType::int8, 32), cpu_convert_request(DType::float32, dtype)});
+    if (dtype != DType::float32) requests.push_back(cpu_convert_request(dtype, DType::float32));
   }
   for (const std::int64_t step : {16, 32}) {
-    for (int bits = 1; bits <= 8; ++bits)
-      requests.push_back(cpu_gemv_request({DType::int8, step, digits_of(target, bits)}, bits, CpuDecoder::integer));
-    for (int digits = 1; digits <= digits_of(target, 8); ++digits) {
-      requests.push_back(cpu_gemm_request({DType::int8, step, digits}));
-      for (int bits = 1; bits <= 4; ++bits)
-        requests.push_back(cpu_gemv_request({DType::int8, step, digits}, bits, CpuDecoder::short_table));
-    }
+    for (int digits = 1; digits <= digits_of(target, 8); ++digits)
+      requests.insert(requests.end(),
+                      {cpu_gemv_request({DType::int8, step, digits}), cpu_gemm_request({DType::int8, step, digits})});
   }
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
+  requests.push_back(add_squares_request());
   for (const int bits : widths)
     requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
   return requests;
@@ -81,18 +81,27 @@ lang::Constants::value_type optional_tensor(const std::string& name, std::option
   return {name, {}};
 }
 
-lang::Constants output_constants(const GpuOperands& operands) {
-  return {{"y.dtype", operands.y}, optional_tensor("bias", operands.bias)};
+lang::Constants constants_of(const EpilogueForm& epilogue) {
+  lang::Constants constants{{"epilogue.y.dtype", epilogue.y},
+                            optional_tensor("epilogue.bias", epilogue.bias),
+                            optional_tensor("epilogue.residual", epilogue.residual),
+                            optional_tensor("epilogue.norm_weight", epilogue.norm_weight),
+                            optional_tensor("epilogue.normed", epilogue.normed),
+                            {"epilogue.activation.fixed", epilogue.activation},
+                            {"epilogue.gated.fixed", epilogue.gated}};
+  if (!epilogue.normed) constants["epilogue.squares"] = {};
+  if (!epilogue.has_x_scales) constants["epilogue.x_scales"] = {};
+  if (!epilogue.has_x_squares) constants["epilogue.x_squares"] = {};
+  return constants;
 }
 
-Request add_terms_request(const GpuOperands& operands) {
-  return {"matmul.staging", "add_terms", output_constants(operands)};
+Request add_parts_request(const EpilogueForm& epilogue) {
+  return {"matmul.staging", "add_parts", constants_of(epilogue)};
 }
 
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
-  const char* kernel =
-      std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma"}.at(plan.kernel);
+  const std::string kernel = name_of_kernel(plan.kernel);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
@@ -101,7 +110,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"scheme.short_scales", has_short_scales(scheme, operands.x)},
                             {"scheme.early_global", has_early_global_scale(scheme)},
                             {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
-                            {"plan.kernel", std::string(kernel)},
+                            {"plan.kernel", kernel},
                             {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
                             {"plan.tokens", plan.tokens},
                             {"plan.warps_n", plan.warps_n},
@@ -112,9 +121,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
   constants.merge(scale_block_constants(scheme, packing));
-  constants.merge(
-      output_constants(plan.has_split_k_pass() ? GpuOperands{operands.x, std::nullopt, DType::float32} : operands));
-  if (!operands.scaled_x) constants["x_scales"] = {};
+  constants.merge(constants_of(plan.has_split_k_pass() ? EpilogueForm{} : operands.epilogue));
   if (plan.kernel == GpuPlan::gemm_mfma) return {"matmul.portable.mfma", "multiply", std::move(constants)};
   if (plan.has_ring()) return {"matmul.cuda.tma", "matmul_tma", std::move(constants)};
   return {"matmul.cuda.cp_async", kernel, std::move(constants)};
@@ -123,16 +130,18 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
 Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                             const GpuOperands& operands, std::optional<DType> ids) {
   lang::Constants constants = gpu_matmul_request(scheme, packing, finite, plan, operands).constants;
-  constants.erase("x_scales");
-  constants.merge(ids ? lang::Constants{{"ids.dtype", *ids}, {"order", {}}, {"expert_blocks", {}}}
-                      : lang::Constants{{"ids", {}}});
+  constants.merge(
+      ids ? lang::Constants{{"routing.ids.dtype", *ids}, {"routing.order", {}}, {"routing.expert_blocks", {}}}
+          : lang::Constants{{"routing.ids", {}}});
   return {"moe.cuda_matmul", plan.has_ring() ? "experts_tma" : "experts_cp_async", std::move(constants)};
 }
 
-Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts) {
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts,
+                                const EpilogueForm& epilogue) {
   lang::Constants constants = gpu_dequantize_request(scheme, packing, DType::float32).constants;
   constants.erase("out.dtype");
   constants.merge(lang::Constants{{"tokens", tokens}, {"parts", parts}});
+  constants.merge(constants_of(epilogue));
   return {"matmul.portable.fma", "multiply", std::move(constants)};
 }
 

@@ -30,21 +30,36 @@ struct CpuForm {
 constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
 constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
 
-Request cpu_gemv_request(const CpuForm& form, int bits, CpuDecoder decoder);
+Request cpu_gemv_request(const CpuForm& form);
 Request cpu_gemm_request(const CpuForm& form);
 Request cpu_dense_request();
-Request cpu_narrow_request(DType y);
+Request cpu_convert_request(DType source, DType target);
+Request add_squares_request();
 
 // All that the CPU can be asked for, so that the build can compile it ahead of time.
 std::vector<Request> cpu_requests(const Target& target);
 
+// What a GPU's kernel knows of its epilogue when it is compiled.
+struct EpilogueForm {
+  DType y = DType::float32;
+  std::optional<DType> bias = {};
+  std::optional<DType> residual = {};
+  std::optional<DType> norm_weight = {};
+  std::optional<DType> normed = {};
+  bool has_x_scales = false;
+  bool has_x_squares = false;
+  int activation = 0;
+  bool gated = false;
+
+  auto operator<=>(const EpilogueForm&) const = default;
+};
+
 struct GpuOperands {
   DType x;
-  std::optional<DType> bias;
-  DType y;
+  EpilogueForm epilogue;
   bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
-  bool scaled_x = false;
+  bool batch_invariant = false;
 
   auto operator<=>(const GpuOperands&) const = default;
 };
@@ -52,8 +67,8 @@ struct GpuOperands {
 // The constant for a tensor that a kernel may go without.
 lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype);
 
-lang::Constants output_constants(const GpuOperands& operands);
-Request add_terms_request(const GpuOperands& operands);
+lang::Constants constants_of(const EpilogueForm& epilogue);
+Request add_parts_request(const EpilogueForm& epilogue);
 
 // `finite` says that no code is an infinity or a NaN.
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
@@ -63,6 +78,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
 Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                             const GpuOperands& operands, std::optional<DType> ids);
 
-Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts);
+Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts,
+                                const EpilogueForm& epilogue);
 
 }  // namespace bitlathe

@@ -46,7 +46,7 @@ void add_cpu_experts(LaunchList& list, const ExpertsCall& call) {
       },
       list.workspace(call.x.dtype, {call.pairs(), call.x.shape.back()}),
       list.workspace(DType::float32, {call.pairs(), call.weight->rows()}), totals);
-  list.add(call.weight->kernel(cpu_narrow_request, call.y.dtype), totals, call.y);
+  list.add(call.weight->kernel(cpu_convert_request, DType::float32, call.y.dtype), totals, call.y);
 }
 
 }  // namespace bitlathe

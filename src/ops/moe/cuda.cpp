@@ -34,13 +34,14 @@ Request sorting_request(const PackedWeight& weight, DType ids, int batch, int te
            {"form.terms", terms}}};
 }
 
-Request combining_request(const GpuOperands& operands, DType ids, std::optional<DType> weights, int terms, int width) {
-  lang::Constants constants{{"parts.dtype", operands.x},
+Request combining_request(DType parts, const EpilogueForm& epilogue, DType ids, std::optional<DType> weights, int terms,
+                          int width) {
+  lang::Constants constants{{"parts.dtype", parts},
                             {"ids.dtype", ids},
                             optional_tensor("weights", weights),
                             {"terms", terms},
                             {"width", width}};
-  constants.merge(output_constants(operands));
+  constants.merge(constants_of(epilogue));
   return {"moe.cuda_routing", "combine", std::move(constants)};
 }
 
@@ -58,9 +59,14 @@ struct Product {
   std::optional<ArrayView> order = {};
   std::optional<ArrayView> expert_blocks = {};
 
+  [[nodiscard]] Epilogue epilogue(int term) const {
+    return {reshaped(slice(y, term, 1), {y.shape[1], y.shape[2]}), bias};
+  }
+
   [[nodiscard]] GpuOperands operands(int term) const {
-    const bool is_in_chunks = size_of(y.dtype) == 2 && is_chunked(reshaped(y, {y.shape[1], y.shape[2]}));
-    return {x.dtype, dtype_of(bias), y.dtype, is_in_chunks, y.shape[0] > 1 ? std::optional(term) : std::nullopt};
+    const Epilogue of_term = epilogue(term);
+    return {x.dtype, of_term.form(), size_of(y.dtype) == 2 && is_chunked(of_term.y),
+            y.shape[0] > 1 ? std::optional(term) : std::nullopt};
   }
 };
 
@@ -80,12 +86,11 @@ void sort_pairs(LaunchList& list, const ExpertsCall& call, Product& product, int
 
 void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::Expert& arrays,
               const Product& product) {
-  const Shape& shape = product.y.shape;
-  for (int term = 0; term < shape[0]; ++term) {
+  for (int term = 0; term < product.y.shape[0]; ++term) {
     const DType ids = dtype_of(product.ids).value_or(DType::int32);
     Launch& launch = list.add(weight.kernel(experts_request, product.plan, product.operands(term), ids), product.x,
-                              weight.fields(arrays), product.ids, product.order, product.expert_blocks, product.bias,
-                              reshaped(slice(product.y, term, 1), {shape[1], shape[2]}));
+                              weight.fields(arrays), product.ids, product.order, product.expert_blocks,
+                              product.epilogue(term).fields(weight.scheme.columns));
     if (product.plan.has_ring()) add_ring_arguments(launch, weight, product.x.dtype);
   }
 }
@@ -149,11 +154,11 @@ void add_multiply_apart(LaunchList& list, const ExpertsCall& call, const Product
 
 void combine(LaunchList& list, const ExpertsCall& call, const ArrayView& parts, int terms) {
   const int width = terms == 1 && size_of(parts.dtype) == 2 && is_chunked(call.y) ? 8 : 1;
-  const std::optional<ArrayView> bias = terms > 1 ? call.bias : std::nullopt;
-  const GpuOperands operands{parts.dtype, dtype_of(bias), call.y.dtype};
-  list.add(
-      call.weight->kernel(combining_request, operands, call.ids.dtype, dtype_of(call.routing_weights), terms, width),
-      parts, call.ids, bias, call.routing_weights, call.y, call.pairs() / call.y.shape[0]);
+  const Epilogue epilogue{call.y, terms > 1 ? call.bias : std::nullopt};
+  list.add(call.weight->kernel(combining_request, parts.dtype, epilogue.form(), call.ids.dtype,
+                               dtype_of(call.routing_weights), terms, width),
+           parts, call.ids, call.routing_weights, epilogue.fields(call.weight->scheme.columns),
+           call.pairs() / call.y.shape[0]);
 }
 
 }  // namespace

@@ -113,8 +113,8 @@ Request experts_request(const PackedWeight& weight, const GpuPlan& plan, const G
 // The spare plans have no ring, and expert blocks of 32.
 PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, const GpuOperands& operands, DType ids) {
   const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> /*tuned*/, bool in_order) {
-    if (!in_order) return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.y);
-    GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.y, true);
+    if (!in_order) return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y);
+    GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.epilogue.y, true);
     problem.target = &target;
     return gpu_plans(problem);
   };
@@ -122,7 +122,7 @@ PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, cons
     return std::vector{experts_request(weight, plan, operands, ids)};
   };
   return {text("{} experts {} {}", weight.shape[0], problem_key(weight, segment_of(load.width)), load.pairs),
-          text("{} {} {}", name_of(operands.x), name_of(operands.y), load.width), load.pairs, plans, requests};
+          text("{} {} {}", name_of(operands.x), name_of(operands.epilogue.y), load.width), load.pairs, plans, requests};
 }
 
 }  // namespace bitlathe

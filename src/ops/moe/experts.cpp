@@ -65,11 +65,6 @@ Routing::Routing(const ExpertsCall& call, Stream stream) : pairs(call.weight->sh
   }
 }
 
-std::optional<ArrayView> ExpertsCall::bias_of(std::int64_t expert) const {
-  if (!bias) return std::nullopt;
-  return ArrayView{slice(*bias, expert, 1).data, bias->dtype, {bias->shape[1]}, {bias->strides[1]}, bias->device};
-}
-
 void multiply_each(const ExpertsCall& call, const Routing& routing, const ArrayView& rows, const ArrayView& parts,
                    Stream stream) {
   hold_each(*call.weight, routing.chosen, stream, [&](std::int64_t expert) {
@@ -77,8 +72,8 @@ void multiply_each(const ExpertsCall& call, const Routing& routing, const ArrayV
     LaunchList list;
     add_matmul(list, {.weight = call.weight,
                       .xs = {slice(rows, first, count)},
-                      .ys = {slice(parts, first, count)},
-                      .bias = call.bias_of(expert),
+                      .epilogues = {{slice(parts, first, count),
+                                     call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt}},
                       .activations = call.activations,
                       .expert = expert});
     bound_to(*call.weight->device, std::move(list))(stream);

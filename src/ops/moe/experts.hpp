@@ -21,7 +21,6 @@ struct ExpertsCall {
   PlanChooser choose;
 
   [[nodiscard]] std::int64_t pairs() const { return ids.shape[0] * ids.shape[1]; }
-  [[nodiscard]] std::optional<ArrayView> bias_of(std::int64_t expert) const;
 };
 
 // Of a matrix on the host, counted row by row.

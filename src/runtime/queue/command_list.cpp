@@ -16,14 +16,6 @@ std::string layout_of(const ArrayView& array) {
               bracketed(array.strides), array.device);
 }
 
-bool are_alike(const ArrayView& a, const ArrayView& b) {
-  if (a.dtype != b.dtype || a.shape != b.shape || a.device != b.device) return false;
-  for (std::size_t axis = 0; axis < a.shape.size(); ++axis) {
-    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-  }
-  return true;
-}
-
 // With gaps, another array's elements could lie inside its range without being part of it.
 bool has_gaps(const ArrayView& array) { return extent_of(array).end - extent_of(array).begin > bytes_of(array); }
 

@@ -1,0 +1,182 @@
+"""A warp's part of the accumulator on its way through the epilogue. A fragment is 16 rows x 8 tokens, in MMA_C."""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.hopper import store_transposed
+from bitlathe.kernels.instructions.ptx import MMA_C, permute_bytes, round_pair
+from bitlathe.kernels.matmul.epilogue import SQUARED, sum_of_fours
+
+HALVES = (0x5410, 0x7632)  # the lower ones of two words, and the upper
+
+
+def by_row(first, second):
+    return T.float32[4]((first, first, second, second))
+
+
+def lane_rows():
+    """The two rows of a tile that a lane has."""
+    return [MMA_C(element, T.lane())[0] for element in (0, 2)]
+
+
+def sum_over_rows(value):
+    """Over the eight lanes that have the same tokens."""
+    for distance in (4, 8, 16):
+        value += T.shuffle(value, T.lane() ^ distance)
+    return value
+
+
+class DenseRows:
+    """A block stores its tokens from `lowest` to `end`, in the lines of y that lie `shift` further on."""
+
+    def __init__(self, lowest, end, shift=0):
+        self.lowest, self.end, self.shift = lowest, end, shift
+        self.expert, self.first_tile, self.poison = 0, 0, None
+
+    def holds(self, token):
+        return token < self.end and (self.lowest is None or token >= self.lowest)
+
+    def line_of(self, token):
+        return token + self.shift
+
+
+class Fragments:
+    """The epilogue's tile. `pairs[i][j]` is 8 rows x 8 tokens, of which a lane has two tokens of one row.
+
+    Gating leaves the lanes' rows in the order 0, 4, 1, 5, 2, 6, 3, 7.
+    """
+
+    def __init__(self, output, pairs, first_row, first_token, is_gated=False):
+        self.output, self.destination, self.pairs = output, output.destination, pairs
+        self.first_row, self.first_token, self.is_gated = first_row, first_token, is_gated
+        row = T.lane() // 8 + T.lane() // 4 % 2 * 4 if is_gated else T.lane() // 4
+        self.rows = [first_row + 8 * i + row for i in range(len(pairs))]
+        self.tokens = [[first_token + 8 * j + T.lane() % 4 * 2 + e for e in (0, 1)] for j in range(len(pairs[0]))]
+
+    def holds(self, matrix, token, row):
+        return row < matrix.shape[1] and self.destination.holds(token)
+
+    def changed(self, function):
+        """By function(value, i, j, e)."""
+        pairs = [
+            [[function(value, i, j, e) for e, value in enumerate(pair)] for j, pair in enumerate(line)]
+            for i, line in enumerate(self.pairs)
+        ]
+        return Fragments(self.output, pairs, self.first_row, self.first_token, self.is_gated)
+
+    def of_rows(self, line):
+        return [T.float32(line[min(row, len(line) - 1)]) for row in self.rows]
+
+    def sum_of(self, line):
+        return sum_over_rows(sum_of_fours(line, T.lane() // 4 * 4, 32))
+
+    def scaled(self, factor_of, count):
+        factors = [[factor_of(min(token, count - 1)) for token in both] for both in self.tokens]
+
+        def scale(value, i, j, e):
+            return value * factors[j][e]
+
+        return self.changed(scale)
+
+    def plus_bias(self, line):
+        added = self.of_rows(line)
+
+        def add(value, i, j, e):
+            return value + added[i]
+
+        return self.changed(add)
+
+    def plus(self, matrix):
+        def add(value, i, j, e):
+            token, row = self.tokens[j][e], self.rows[i]
+            is_held = self.holds(matrix, token, row)
+            return value + (T.float32(matrix[self.destination.line_of(token), row]) if is_held else 0.0)
+
+        return self.changed(add)
+
+    def mapped(self, function):
+        def apply(value, i, j, e):
+            return function(value)
+
+        return self.changed(apply)
+
+    def gated(self, function):
+        """Neighbouring rows lie four lanes apart. The gate's lane takes the upper pair, and the other the lower."""
+        has_gate = T.lane() // 4 % 2 == 0
+
+        def product(upper, lower):
+            other = T.shuffle(lower if has_gate else upper, T.lane() ^ 4)
+            return function(upper if has_gate else other) * (other if has_gate else lower)
+
+        pairs = [
+            [[product(a, b) for a, b in zip(upper, lower)] for upper, lower in zip(self.pairs[i], self.pairs[i + 1])]
+            for i in range(0, len(self.pairs), 2)
+        ]
+        return Fragments(self.output, pairs, self.first_row // 2, self.first_token, True)
+
+    def store(self, matrix, factors=None):
+        if self.output.stage is not None and factors is None and len(self.pairs) * len(self.tokens) % 4 == 0:
+            self.store_chunks(matrix)
+            return
+        scales = None if factors is None else self.of_rows(factors)
+        for i, line in enumerate(self.pairs):
+            for tokens, pair in zip(self.tokens, line):
+                for token, value in zip(tokens, pair):
+                    if self.holds(matrix, token, self.rows[i]):
+                        line_of_y = self.destination.line_of(token)
+                        matrix[line_of_y, self.rows[i]] = value if scales is None else value * scales[i]
+
+    def store_chunks(self, y):
+        """Shared memory transposes four pairs at a time, so that each lane has a chunk: 8 rows of one token.
+
+        They are neighbours along the rows as far as that can be, which makes the runs in y longer.
+        """
+        stage, lane, down = self.output.stage, T.lane(), max(n for n in (1, 2, 4) if len(self.pairs) % n == 0)
+        corners = [(i, j) for j in range(0, len(self.tokens), 4 // down) for i in range(0, len(self.pairs), down)]
+        tokens = [self.first_token + 8 * (j + lane % 4 // down) + lane // 4 for j in range(len(self.tokens))]
+        lines = [self.destination.line_of(token) for token in tokens]  # all at once, as they may have to be loaded
+        for first in T.unroll(0, len(corners), len(stage)):
+            batch = corners[first : first + len(stage)]
+            T.sync_warp()
+            for slot, (i, j) in enumerate(batch):
+                words = [
+                    T.bitcast(round_pair(*self.pairs[i + n % down][j + n // down], y.dtype), T.uint32) for n in range(4)
+                ]
+                store_transposed(stage[slot, lane % 8 * 4 + (lane // 8 ^ lane % 8 // 2)], T.uint32[4](words))
+            T.sync_warp()
+            for slot, (i, j) in enumerate(batch):
+                chunk, row = stage[slot, lane ^ lane // 8], self.first_row + 8 * (i + lane % down)
+                if self.is_gated:
+                    chunk = T.uint32[4](
+                        [permute_bytes(chunk[n], chunk[n + 1], half) for half in HALVES for n in (0, 2)]
+                    )
+                if self.holds(y, tokens[j], row):
+                    T.store(y[lines[j], row], chunk)
+
+    def store_squares(self, squares):
+        y = self.output.epilogue.y
+        for row, line in zip(self.rows, self.pairs):
+            for tokens, pair in zip(self.tokens, line):
+                for token, value in zip(tokens, pair):
+                    total = sum_over_rows(value * value if row < y.shape[1] else 0.0)
+                    if T.lane() < 4 and self.holds(y, token, row):
+                        squares[self.destination.line_of(token), row // SQUARED] = total
+
+
+class Output:
+    """Takes a warp's fragments to the epilogue. With a `stage`, y has 16-bit floats in whole, aligned chunks."""
+
+    def __init__(self, epilogue, w, scheme, destination, stage=None):
+        self.epilogue, self.destination, self.stage = epilogue, destination, stage
+        self.row_scales = w.global_scales if scheme.late_global else None
+
+    def store(self, fragments, first_tile, first_token):
+        """`fragments` is by row tile and token tile."""
+        if self.row_scales is not None:
+            last = len(self.row_scales) - 1
+            rows = [[16 * (first_tile + i) + row for row in lane_rows()] for i in range(len(fragments))]
+            factors = [by_row(*[self.row_scales[min(row, last)] for row in both]) for both in rows]
+            fragments = [[fragment * factor for fragment in line] for line, factor in zip(fragments, factors)]
+        if self.destination.poison is not None:
+            fragments = [[fragment + self.destination.poison for fragment in line] for line in fragments]
+        pairs = [[(fragment[e], fragment[e + 1]) for fragment in line] for line in fragments for e in (0, 2)]
+        tile = Fragments(self, pairs, 16 * (first_tile - self.destination.first_tile), first_token)
+        self.epilogue.finish(tile, self.destination.expert)

@@ -1,0 +1,116 @@
+"""How the CUDA matmuls lay out their shared memory. The planner calls `shared_size` to see which plans fit.
+
+So all here works on constants in a kernel, and on run-time numbers on the host.
+"""
+
+import bitlathe.lang as T
+
+WIDEST_BOX = 2048  # bytes, in a row that TMA copies
+LINE = 128  # bytes; each array starts at one
+TABLE_SIZE = 256 * LINE  # of a codebook: a line for each byte of codes
+TOO_MUCH = 1 << 30
+
+
+def round_up(size, multiple):
+    return T.cdiv(size, multiple) * multiple
+
+
+def tile_words(scheme):
+    return 64 * scheme.bits
+
+
+def scale_bytes(scheme, tiles):
+    """Of the scale blocks that a row tile has for so many tiles along K, which start at a multiple of that count."""
+    columns, span = 128 * tiles, scheme.block_span
+    blocks = columns // span if columns % span == 0 else T.cdiv(columns - 128, span) + 1
+    return blocks * scheme.scale_block_size
+
+
+def parts_shape(plan):
+    """Of a split K: by warp along K, by fragment, and by lane, leaving out the lanes that have no tokens."""
+    fragments = plan.warps_n * plan.row_tiles * T.cdiv(plan.tokens, 8)
+    return plan.warps_k, fragments, 8 * min(T.cdiv(plan.tokens, 2), 4)
+
+
+def parts_size(plan):
+    groups, fragments, lanes = parts_shape(plan)
+    return 16 * groups * fragments * lanes
+
+
+def stage_shape(plan):
+    """Of 16-byte chunks, in which each warp transposes its results."""
+    return plan.warps_n * plan.warps_k, 1 if plan.split * plan.warps_k > 1 else 2, 32
+
+
+class Strip:
+    """One matrix's part of each stage: `count` boxes side by side, with `rows` of `size` bytes and some padding."""
+
+    def __init__(self, start, stages, count, rows, size, padding=0):
+        self.start, self.count, self.rows, self.size, self.padding = start, count, rows, size, padding
+        self.pitch = round_up(rows * (size + padding), LINE)
+        self.end = start + stages * count * self.pitch
+
+
+class RingLayout:
+    """Of the kernels with TMA. A stage has `tiles` tiles along K."""
+
+    def __init__(self, plan, scheme, x_size, is_gemv):
+        self.tiles, row_tiles, words = (
+            plan.warps_k * plan.warp_k_tiles,
+            plan.warps_n * plan.row_tiles,
+            tile_words(scheme),
+        )
+        if is_gemv:  # a row's spare 16 bytes put the next row in other banks
+            in_box = min(self.tiles, 4)
+            self.x = Strip(0, plan.stages, self.tiles // in_box, plan.tokens, 256 * in_box, padding=16)
+        else:
+            self.x = Strip(0, plan.stages, self.tiles * x_size, plan.tokens, LINE)
+        halves = max(n if 2 * n * words <= WIDEST_BOX and n <= 2 * self.tiles else 1 for n in (1, 2, 4, 8, 16))
+        self.words = Strip(self.x.end, plan.stages, 2 * self.tiles // halves, row_tiles, 2 * halves * words)
+        self.scales = Strip(self.words.end, plan.stages, 1, row_tiles, scale_bytes(scheme, self.tiles))
+        # A cluster has only one job, so its parts can go where the stages were.
+        self.size = round_up(max(self.scales.end, parts_size(plan) if plan.split > 1 else 0), 1024)
+
+
+class CopyLayout:
+    """Of the kernels with `cp.async`. Each warp has its weights and scales, and each `warp_k` its x."""
+
+    def __init__(self, plan, scheme, x_size, x_columns, is_swizzled):
+        rings = (plan.warps_n * plan.warps_k, plan.stages, plan.row_tiles)
+        self.words, self.scales = rings + (tile_words(scheme),), rings + (max(scale_bytes(scheme, 1), 16),)
+        self.x_columns, self.is_swizzled = x_columns, is_swizzled
+        self.x = (plan.warps_k, plan.stages, plan.tokens, x_columns + (0 if is_swizzled else 16 // x_size))
+
+
+def size_of(shape, element_size):
+    return size_of(shape[1:], shape[0] * element_size) if len(shape) > 0 else round_up(element_size, LINE)
+
+
+class Plan:
+    tokens: T.int32
+    warps_n: T.int32
+    warps_k: T.int32
+    row_tiles: T.int32
+    split: T.int32
+    stages: T.int32
+    warp_k_tiles: T.int32
+
+
+class Scheme:
+    bits: T.int32
+    block_span: T.int32
+    scale_block_size: T.int32
+    looks_up: T.bool
+
+
+def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
+    """At most; the compiler may let arrays share their bytes."""
+    if kernel in ("gemv_cp_async", "gemm_cp_async"):
+        layout = CopyLayout(plan, scheme, x_size, 128, False)
+        rings = size_of(layout.words, 4) + size_of(layout.scales, 1) + size_of(layout.x, x_size)
+        return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 2 * LINE
+    layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
+    parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
+    more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
+    barriers = 5 * LINE
+    return layout.size + parts + more + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH
