@@ -105,6 +105,13 @@ def and_or(value, mask, other):
 
 
 @T.instruction
+def funnel_shift(low, high, distance):
+    """32 bits of the two words, from bit `distance` % 32 of `low` on. If that is 0, the words must be equal."""
+    T.ptx("shf.r.wrap.b32 {result}, {low}, {high}, {distance};")
+    return low >> distance | high << 32 - distance
+
+
+@T.instruction
 def and_xor(value, mask, other):
     T.ptx("lop3.b32 {result}, {value}, {mask}, {other}, 0x6A;")
     return value & mask ^ other

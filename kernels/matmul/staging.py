@@ -4,6 +4,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.decode import upper_term
+from bitlathe.kernels.quant.packing import source_column
 
 THREADS = 256
 
@@ -20,7 +21,8 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
     with T.grid(m * T.cdiv(k, THREADS), threads=THREADS) as block:
         token, column = element_of(block, k)
         if column < k:
-            value = T.float32(x[token, columns[column]]) if columns[column] >= 0 else 0.0
+            source = source_column(columns, column, x.shape[1])
+            value = T.float32(x[token, source]) if source >= 0 else 0.0
             if x.dtype == staged.dtype:
                 staged[token, 0, column] = value
             else:

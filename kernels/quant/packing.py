@@ -36,6 +36,11 @@ def shift_right(value, distance):
     return value >> distance if distance >= 0 else value << -distance
 
 
+def source_column(columns, place, k):
+    """The one of K that a packed column holds, or -1. `columns` lists them only if they are reordered."""
+    return columns[place] if len(columns) > 0 else T.int32(place) if place < k else -1
+
+
 class Plane:
     """The `width` bits of each level that start at bit `low`."""
 
@@ -93,25 +98,28 @@ class Tile:
         return result
 
     def read_unit(self, words, k_tile, lane, unit):
-        """A unit's four levels, each on its own, from the words of a tile of rows."""
+        """A function that gives the level in each byte of a unit, from the words of a tile of rows."""
         fields = [
             (words[k_tile * self.words + plane.address(word, lane)] >> bit & plane.mask, plane.low)
             for plane in self.planes
             for word, bit in [plane.position(unit)]
         ]
-        return [sum((field >> 8 * byte & 255) << low for field, low in fields) for byte in range(4)]
+
+        def level(byte):
+            return sum((field >> 8 * byte & 255) << low for field, low in fields)
+
+        return level
 
 
-def grid_of_tiles(tile, codes, columns, packed):
-    row_tiles, k_tiles = T.cdiv(codes.shape[0], tile.rows), columns.shape[0] // tile.columns
-    assert packed.shape == (row_tiles, k_tiles * tile.words)
-    return T.grid(k_tiles, row_tiles, threads=tile.lanes)
+def grid_of_tiles(tile, codes, packed):
+    assert len(packed) == T.cdiv(len(codes), tile.rows)
+    return T.grid(packed.shape[1] // tile.words, len(packed), threads=tile.lanes)
 
 
 def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
     """Where a packed code lies among the plain ones, and whether it is one of them or padding."""
     row, column = tile.layout(byte, unit, lane)
-    row, column = row_tile * tile.rows + row, columns[k_tile * tile.columns + column]
+    row, column = row_tile * tile.rows + row, source_column(columns, k_tile * tile.columns + column, codes.shape[1])
     return row, column, row < codes.shape[0] and column >= 0
 
 
@@ -123,9 +131,8 @@ def pack(
     flip: T.uint32,
     bits: T.const,
 ):
-    """`columns` gives, for each packed column, the one of `codes` that goes there, or -1."""
     tile = Tile(bits)
-    with grid_of_tiles(tile, codes, columns, packed) as (k_tile, row_tile):
+    with grid_of_tiles(tile, codes, packed) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
             for plane in tile.planes:
                 for word in range(plane.words):
@@ -147,10 +154,11 @@ def unpack(
     bits: T.const,
 ):
     tile = Tile(bits)
-    with grid_of_tiles(tile, codes, columns, packed) as (k_tile, row_tile):
+    with grid_of_tiles(tile, codes, packed) as (k_tile, row_tile):
         for lane in range(T.thread_index(), tile.lanes, T.block_size()):
             for unit in range(tile.units):
-                for byte, level in enumerate(tile.read_unit(packed[row_tile], k_tile, lane, unit)):
+                level = tile.read_unit(packed[row_tile], k_tile, lane, unit)
+                for byte in T.unroll(4):
                     row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
                     if present:
-                        codes[row, column] = level ^ flip
+                        codes[row, column] = level(byte) ^ flip

@@ -4,7 +4,7 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, multiply_add, round_to_e4m3
 from bitlathe.kernels.instructions.units import powers_below
-from bitlathe.kernels.quant.packing import GPU_LAYOUT
+from bitlathe.kernels.quant.packing import GPU_LAYOUT, source_column
 from bitlathe.kernels.quant.scale_blocks import widen
 
 THREADS = 256
@@ -14,7 +14,8 @@ ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 
 def read_sixteen(x, columns, first, chunked):
     if not chunked:
-        return T.float32[16]([widen(x[i]) if i >= 0 else 0.0 for j in range(16) for i in [columns[first + j]]])
+        sources = [source_column(columns, first + i, len(x)) for i in range(16)]
+        return T.float32[16]([widen(x[i]) if i >= 0 else 0.0 for i in sources])
     chunk = 16 // x.dtype.size
     starts = [first + i for i in range(0, 16, chunk)]
     return T.float32[16]([widen(T.load(x[i], x.dtype[chunk])) if i < len(x) else T.float32[chunk](0) for i in starts])
@@ -23,7 +24,7 @@ def read_sixteen(x, columns, first, chunked):
 def largest_magnitude(x, columns, chunked):
     """Over the block. Magnitudes are compared as integers, where NaN is the greatest, so it reaches the scale."""
     largest = 0
-    for first in range(16 * T.thread_index(), len(columns), 16 * THREADS):
+    for first in range(16 * T.thread_index(), max(len(columns), len(x)), 16 * THREADS):
         largest = max(largest, max(T.bitcast(read_sixteen(x, columns, first, chunked), T.int32[16]) & 0x7FFFFFFF))
     for distance in powers_below(T.target.warp_size):
         largest = max(largest, T.shuffle(largest, T.lane() ^ distance))

@@ -1,14 +1,9 @@
-"""A row's scale block on a GPU, in the form value = (decoded - zero) * scale + shift."""
+"""Scales as the tensor cores' kernels use them, in the form value = (decoded - zero) * scale + shift."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, multiply_pairs, round_pair
 from bitlathe.kernels.matmul.cuda.fragments import lane_rows
-from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
-
-
-def read_entry(scale_blocks, start, kind, row, dtypes, otherwise, lanes=1):
-    found = [widen(T.load(scale_blocks[start + row * own.size], own[lanes])) for own in dtypes if own.number == kind]
-    return found[0] if len(found) > 0 else T.float32[lanes](otherwise)
+from bitlathe.kernels.quant.scale_blocks import ScaleBlock
 
 
 def is_two_sided(scheme):
@@ -19,10 +14,8 @@ def is_two_sided(scheme):
 class Row:
     """The scale and the shift go on the accumulator. Only an integer has a `zero`, which is exact."""
 
-    def __init__(self, scheme, scale_blocks, start, row, global_scale):
-        scale = read_entry(scale_blocks, start, scheme.scales, row, FLOAT_TYPES, 1)
-        zero = read_entry(scale_blocks, start + scheme.zeros_start, scheme.zeros, row, ZERO_TYPES, 0)
-        offset = read_entry(scale_blocks, start + scheme.offsets_start, scheme.offsets, row, FLOAT_TYPES, 0)
+    def __init__(self, scheme, group, global_scale):
+        scale, zero, offset = group
         self.scale = scale * global_scale if scheme.early_global else scale
         self.zero = zero + scheme.bias if scheme.decoder == "integer" else 0
         self.shift, self.shifted = offset, (scheme.float_zeros or scheme.offsets >= 0) and not scheme.term
@@ -66,25 +59,52 @@ class ScaledRow:
         return add_pairs(multiply_add_pairs(pair, high, self.shift[0]), rest)
 
 
-class ScaleBlocks:
-    """How scale blocks fall on tiles: a tile has `parts` of them, or `shared_by` tiles have one."""
+def first_scale_block(scheme, k_tile):
+    span = scheme.block_span
+    return k_tile * (128 // span) if span <= 128 else k_tile // (span // 128)
 
-    def __init__(self, scheme):
-        self.scheme, self.size = scheme, scheme.scale_block_size
-        self.parts, self.shared_by = max(128 // scheme.span, 1), max(scheme.span // 128, 1)
 
-    def first_of(self, k_tile):
-        return k_tile * self.parts // self.shared_by
+class TileScales:
+    """A lane's two rows for each of a tile's `parts`. The tile's scale blocks start at number `first` of `table`.
 
-    def most_in(self, tiles):
-        return self.parts * (T.cdiv(tiles - 1, self.shared_by) + 1)
+    The four lanes that have the same rows can each take a quarter of the tile. With two levels they always do, as
+    reading those takes longer than passing them on.
+    """
 
-    def read(self, table, first, global_scales):
-        """A lane's two rows of each of a tile's scale blocks."""
-        starts = [(first + part) * self.size for part in range(self.parts)]
-        return [
-            [Row(self.scheme, table, at, row, own) for row, own in zip(lane_rows(), global_scales)] for at in starts
-        ]
+    def __init__(self, scheme, table, first, k_tile, global_scales):
+        self.scheme, self.table, self.first, self.global_scales = scheme, table, first, global_scales
+        self.parts = max(128 // scheme.span, 1)
+        self.in_quarter, self.of_quarter = self.parts // 4, None
+        if scheme.sub_bits > 0:
+            column = k_tile % 2 * 128 + T.lane() % 4 * 32
+            self.of_quarter = [block.groups(column, self.in_quarter) for block in self.blocks(0)]
+
+    def blocks(self, number):
+        start = (self.first + number) * self.scheme.scale_block_size
+        return [ScaleBlock(self.scheme, self.table, start, row) for row in lane_rows()]
+
+    def rows_of(self, groups):
+        return [Row(self.scheme, group, factor) for group, factor in zip(groups, self.global_scales)]
+
+    def part(self, number):
+        if self.of_quarter is None:
+            return self.rows_of([block.groups(0)[0] for block in self.blocks(number)])
+        lane, groups = (
+            T.lane() & 28 | number // self.in_quarter,
+            [row[number % self.in_quarter] for row in self.of_quarter],
+        )
+        has_offsets = self.scheme.offsets >= 0
+        return self.rows_of([(T.shuffle(a, lane), b, T.shuffle(c, lane) if has_offsets else c) for a, b, c in groups])
+
+    def zeros(self, number):
+        """Rows for which only the zeros count."""
+        return self.part(number) if self.of_quarter is None else self.quarter(0)
+
+    def quarter(self, number):
+        """That part of the lane's own quarter."""
+        if self.of_quarter is None:
+            return self.part(T.lane() % 4 * self.in_quarter + number)
+        return self.rows_of([row[number] for row in self.of_quarter])
 
 
 def early_global_scales(scheme, global_scales, first_tile, row_tiles):

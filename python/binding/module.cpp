@@ -4,6 +4,7 @@
 #include "arrays.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
+#include "bitlathe/embedding.hpp"
 #include "functions.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/matmul.hpp"
@@ -12,6 +13,7 @@
 #include "runtime/arrays.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
 #include "runtime/binary.hpp"
+#include "weights/decoding.hpp"
 #include "weights/residency.hpp"
 
 namespace bitlathe::python {
@@ -226,6 +228,16 @@ Reference experts(Arguments in) {
   return none();
 }
 
+Reference embedding(Arguments in) {
+  const ArrayView ids = view_of("ids", in[0]);
+  const Weight& weight = weight_of(in[1]);
+  const ArrayView out = view_of("out", in[2]);
+  const Stream stream = stream_of(in[3]);
+  const cpu::OpenMpGuest guest(threads_of(in[4]));
+  without_lock([&] { bitlathe::embedding(ids, weight, out, stream); });
+  return none();
+}
+
 Reference dense_matmul(Arguments in) {
   const std::array views{checked("x", view_of("x", in[0])), checked("w", view_of("w", in[1])),
                          checked("y", view_of("y", in[2]))};
@@ -281,6 +293,7 @@ PyMODINIT_FUNC PyInit__core() {
                             p::method<p::shard, 4>("shard"),
                             p::method<p::concat, 2>("concat"),
                             p::method<p::experts, 10>("experts"),
+                            p::method<p::embedding, 5>("embedding"),
                             p::method<p::plans, 4>("plans"),
                             p::method<p::check_activations, 1>("check_activations"),
                             p::method<p::warmup, 9>("warmup"),

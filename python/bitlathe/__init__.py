@@ -9,6 +9,7 @@ from bitlathe._bundle import load_bundle
 from bitlathe._checkpoint import load, save
 from bitlathe._commands import Commands, Event, record, trace
 from bitlathe._core import version as __version__
+from bitlathe._embedding import embedding
 from bitlathe._experts import experts
 from bitlathe._kernel import kernel
 from bitlathe._matmul import matmul, warmup
@@ -28,6 +29,7 @@ __all__ = [
     "compile_model",
     "concat",
     "einsum",
+    "embedding",
     "experts",
     "kernel",
     "load",

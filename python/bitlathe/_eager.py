@@ -73,3 +73,10 @@ def run_experts(x: Any, w: Weight, expert_ids: Any, routing_weights: Any, bias: 
     stream = stream_of(x, expert_ids)
     _core.experts(borrowed, w._handle, ids, borrow("out", y), factors, added, activations, stream, None, threads_of(y))
     return as_kind_of(x, y) if isinstance(y, DeviceArray) else y
+
+
+def run_embedding(ids: Any, w: Weight, dtype: Any) -> Any:
+    borrowed = borrow("ids", ids)
+    y = result_like(ids, w._shape[-1], dtype, _core.describe_array(borrowed)[0])
+    _core.embedding(borrowed, w._handle, borrow("out", y), stream_of(ids), threads_of(y))
+    return as_kind_of(ids, y) if isinstance(y, DeviceArray) else y

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from bitlathe import _core
 from bitlathe._arrays import borrow, dtype_name, stream_of
-from bitlathe._eager import run_experts, run_matmul
+from bitlathe._eager import run_embedding, run_experts, run_matmul
 from bitlathe._weight import Weight, numbered
 from bitlathe.errors import InvalidType, InvalidValue
 from torch import Tensor
@@ -62,6 +62,11 @@ _define(
         x, numbered(weight), ids, factors, bias, activations
     ),
     lambda x, weight, n, ids, factors, *_: x.new_empty((*ids.shape[: 2 if factors is None else 1], n)),
+)
+_define(
+    "embedding(Tensor ids, SymInt weight, SymInt k, ScalarType dtype) -> Tensor",
+    lambda ids, weight, k, dtype: run_embedding(ids, numbered(weight), dtype),
+    lambda ids, weight, k, dtype: ids.new_empty((*ids.shape, k), dtype=dtype),
 )
 _define(
     "experts_transposed(Tensor gradient, SymInt weight, SymInt k, Tensor expert_ids) -> Tensor",
@@ -135,6 +140,17 @@ def _check_tensors(**arrays: Any) -> None:
             raise InvalidValue(f"{name} has a tangent, but there are gradients only in reverse mode")
 
 
+def _torch_dtype(dtype: Any) -> Any:
+    found = dtype if isinstance(dtype, torch.dtype) else getattr(torch, dtype_name(dtype), None)
+    if not isinstance(found, torch.dtype):
+        raise InvalidType(f"out_dtype is {dtype!r}, which PyTorch does not have")
+    return found
+
+
+def traced_embedding(ids: Tensor, w: Weight, out_dtype: Any) -> Any:
+    return torch.ops.bitlathe.embedding(ids, _number_of(w), w._shape[-1], _torch_dtype(out_dtype))
+
+
 def traced_matmul(
     x: Tensor,
     w: Weight,
@@ -147,10 +163,7 @@ def traced_matmul(
     gated: bool = False,
 ) -> Any:
     _check_tensors(x=x, bias=bias, residual=residual)
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        if not isinstance(found := getattr(torch, dtype_name(out_dtype), None), torch.dtype):
-            raise InvalidType(f"out_dtype is {out_dtype!r}, which PyTorch does not have")
-        out_dtype = found
+    out_dtype = None if out_dtype is None else _torch_dtype(out_dtype)
     n, options = w._shape[-2] // (2 if gated else 1), (activations, bool(invariant), out_dtype)
     return torch.ops.bitlathe.matmul(x, _number_of(w), n, bias, *options, residual, activation, bool(gated))
 

@@ -8,6 +8,7 @@
 #include "base/types/dtype.hpp"
 #include "checkpoints/checkpoint.hpp"
 #include "ops/warmup.hpp"
+#include "weights/decoding.hpp"
 
 namespace bitlathe::bundle {
 namespace {
@@ -16,14 +17,20 @@ std::vector<DType> dtypes_of(const Order& order) {
   return order.dtypes.empty() ? std::vector{DType::float16, DType::bfloat16} : order.dtypes;
 }
 
+// For all rows, and as an embedding.
+void add_decoding(TargetKernels& kernels, const PackedWeight& weight, DType out) {
+  for (const std::optional<DType> ids : {std::optional<DType>(), {DType::int32}, {DType::int64}})
+    kernels.add(dequantize_request_for(weight, out, ids));
+}
+
 void add_weight(TargetKernels& kernels, const Weight& w, const std::vector<DType>& dtypes, const Order& order) {
   const PackedWeight& weight = w.packed();
   if (weight.facts.target.family == Family::cpu) return;
   kernels.add(packing_kernels(weight));
-  kernels.add(gpu_dequantize_request(weight.scheme, weight.packing, DType::float32));
+  add_decoding(kernels, weight, DType::float32);
   for (const DType dtype : dtypes) {
     if (size_of(dtype) == 1 && weight.shape.size() == 3) continue;  // experts take no such x
-    if (size_of(dtype) > 1) kernels.add(gpu_dequantize_request(weight.scheme, weight.packing, dtype));
+    if (size_of(dtype) > 1) add_decoding(kernels, weight, dtype);
     WarmupOptions calls = order.calls;
     if (weight.shape.size() == 3)
       calls = {.activations = weight.facts.target.family == Family::cuda ? std::nullopt : calls.activations};
@@ -57,8 +64,10 @@ void add_checkpoint(TargetKernels& kernels, const std::filesystem::path& path, c
     if (!entry.open) continue;
     const WeightSource source = describe_weight(name, entry);
     const Packing packing(source.scheme, kernels.facts.target);
-    const std::string kind = gpu_dequantize_request(source.scheme, packing, DType::float32).key();
-    if (kinds.insert(text("{} {} {} {}", source.scheme.format.name, kind, bracketed(source.shape), packing.reordered))
+    const std::string kind = lang::to_string(scheme_constants(source.scheme, packing));
+    if (kinds
+            .insert(text("{} {} {} {} {}", source.scheme.format.name, source.scheme.has_global_scale, kind,
+                         bracketed(source.shape), packing.reordered))
             .second)
       add_weight(kernels, described_for(kernels.facts, open_weight(name, entry), source.shape), dtypes_of(order),
                  order);

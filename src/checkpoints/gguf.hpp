@@ -33,6 +33,7 @@ struct BlockType {
   DType scales;
   std::optional<DType> offsets;
   void (*unpack)(const std::uint8_t* block, Parts parts);
+  SubScales sub_scales = {};
 };
 
 const BlockType* block_type_named(std::string_view name);

@@ -1,4 +1,4 @@
-// ggml's blocks as codes, scales and offsets. A product of two levels of scales needs a float32 to be exact.
+// ggml's blocks as codes, scales and offsets.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -15,9 +15,7 @@ struct BlockType::Parts {
   Code* __restrict codes;
   std::byte* scales;
   std::byte* offsets;
-
-  void set_scale(std::size_t group, float value) const { std::memcpy(scales + 4 * group, &value, 4); }
-  void set_offset(std::size_t group, float value) const { std::memcpy(offsets + 4 * group, &value, 4); }
+  Code* __restrict sub_codes;
 };
 
 namespace {
@@ -25,15 +23,12 @@ namespace {
 using Bytes = const std::uint8_t* __restrict;
 using Parts = BlockType::Parts;
 
-float half_at(Bytes bytes) {
+// The K-quants subtract their offsets.
+void keep_half(Bytes bytes, std::byte* entry, bool is_negated = false) {
   const float value = from_float16(bytes[0] | bytes[1] << 8);
   if (!std::isfinite(value)) throw value_error("a block's scale is {} but must be finite", value);
-  return value;
-}
-
-void keep_half(Bytes bytes, std::byte* entry) {
-  half_at(bytes);
-  std::memcpy(entry, bytes, 2);
+  entry[0] = std::byte{bytes[0]};
+  entry[1] = std::byte{bytes[1]} ^ (is_negated ? std::byte{0x80} : std::byte{0});
 }
 
 // A run of bytes gives its lowest fields to as many codes, then its next fields to the next codes, and so on. They
@@ -69,21 +64,16 @@ void unpack_q8_0(Bytes block, Parts parts) {
 }
 
 void unpack_q2_k(Bytes block, Parts parts) {
-  const float scale = half_at(block + 80);
-  const float least = half_at(block + 82);
-  for (int group = 0; group < 16; ++group) {
-    parts.set_scale(group, scale * static_cast<float>(block[group] & 15));
-    parts.set_offset(group, -least * static_cast<float>(block[group] >> 4));
-  }
+  keep_half(block + 80, parts.scales);
+  keep_half(block + 82, parts.offsets, true);
+  std::copy_n(block, 16, parts.sub_codes);
   add_plane<2, 32>(block + 16, parts.codes, 256);
 }
 
 void unpack_q3_k(Bytes block, Parts parts) {
-  const float scale = half_at(block + 108);
-  std::array<Code, 16> factors{};
-  add_plane<4, 8>(block + 96, factors.data(), 16);
-  add_plane<2, 4>(block + 104, factors.data(), 16, 4);
-  for (int group = 0; group < 16; ++group) parts.set_scale(group, scale * static_cast<float>(factors[group] - 32));
+  keep_half(block + 108, parts.scales);
+  add_plane<4, 8>(block + 96, parts.sub_codes, 16);
+  add_plane<2, 4>(block + 104, parts.sub_codes, 16, 4);
   add_plane<2, 32>(block + 32, parts.codes, 256);
   add_plane<1, 32>(block, parts.codes, 256, 2);
   make_signed(parts.codes, 256, 3);
@@ -93,34 +83,29 @@ void unpack_q3_k(Bytes block, Parts parts) {
 // of the first eight bytes.
 template <int bits>
 void unpack_q4_k(Bytes block, Parts parts) {
-  const float scale = half_at(block);
-  const float least = half_at(block + 2);
+  keep_half(block, parts.scales);
+  keep_half(block + 2, parts.offsets, true);
   Bytes six = block + 4;
   for (int i = 0; i < 4; ++i) {
-    parts.set_scale(i, scale * static_cast<float>(six[i] & 63));
-    parts.set_offset(i, -least * static_cast<float>(six[i + 4] & 63));
-    parts.set_scale(i + 4, scale * static_cast<float>((six[i + 8] & 15) | six[i] >> 6 << 4));
-    parts.set_offset(i + 4, -least * static_cast<float>(six[i + 8] >> 4 | six[i + 4] >> 6 << 4));
+    parts.sub_codes[i] = (six[i] & 63) | (six[i + 4] & 63) << 6;
+    parts.sub_codes[i + 4] = (six[i + 8] & 15) | six[i] >> 6 << 4 | (six[i + 8] >> 4 | six[i + 4] >> 6 << 4) << 6;
   }
   add_plane<4, 32>(block + (bits == 5 ? 48 : 16), parts.codes, 256);
   if (bits == 5) add_plane<1, 32>(block + 16, parts.codes, 256, 4);
 }
 
 void unpack_q6_k(Bytes block, Parts parts) {
-  const float scale = half_at(block + 208);
-  for (int group = 0; group < 16; ++group)
-    parts.set_scale(group, scale * static_cast<float>(static_cast<std::int8_t>(block[192 + group])));
+  keep_half(block + 208, parts.scales);
+  for (int i = 0; i < 16; ++i) parts.sub_codes[i] = block[192 + i] ^ 0x80;
   add_plane<4, 64>(block, parts.codes, 256);
   add_plane<2, 32>(block + 128, parts.codes, 256, 4);
   make_signed(parts.codes, 256, 6);
 }
 
 void unpack_iq4_xs(Bytes block, Parts parts) {
-  const float scale = half_at(block);
-  std::array<Code, 8> factors{};
-  add_plane<4, 1>(block + 4, factors.data(), 8);
-  add_plane<2, 1>(block + 2, factors.data(), 8, 4);
-  for (int group = 0; group < 8; ++group) parts.set_scale(group, scale * static_cast<float>(factors[group] - 32));
+  keep_half(block, parts.scales);
+  add_plane<4, 1>(block + 4, parts.sub_codes, 8);
+  add_plane<2, 1>(block + 2, parts.sub_codes, 8, 4);
   add_plane<4, 16>(block + 8, parts.codes, 256);
 }
 
@@ -137,7 +122,6 @@ void unpack_mxfp4(Bytes block, Parts parts) {
 
 constexpr std::string_view nonlinear = "codebook:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113";
 constexpr DType half = DType::float16;
-constexpr DType single = DType::float32;
 
 constexpr std::array<BlockType, 14> block_types{{
     {"Q4_0", 32, 18, "int4", 32, half, {}, unpack_small<4, false>},
@@ -145,13 +129,13 @@ constexpr std::array<BlockType, 14> block_types{{
     {"Q5_0", 32, 22, "int5", 32, half, {}, unpack_small<5, false>},
     {"Q5_1", 32, 24, "uint5", 32, half, half, unpack_small<5, true>},
     {"Q8_0", 32, 34, "int8", 32, half, {}, unpack_q8_0},
-    {"Q2_K", 256, 84, "uint2", 16, single, single, unpack_q2_k},
-    {"Q3_K", 256, 110, "int3", 16, single, {}, unpack_q3_k},
-    {"Q4_K", 256, 144, "uint4", 32, single, single, unpack_q4_k<4>},
-    {"Q5_K", 256, 176, "uint5", 32, single, single, unpack_q4_k<5>},
-    {"Q6_K", 256, 210, "int6", 16, single, {}, unpack_q6_k},
+    {"Q2_K", 256, 84, "uint2", 256, half, half, unpack_q2_k, {16, 4}},
+    {"Q3_K", 256, 110, "int3", 256, half, {}, unpack_q3_k, {16, 6, 32}},
+    {"Q4_K", 256, 144, "uint4", 256, half, half, unpack_q4_k<4>, {32, 6}},
+    {"Q5_K", 256, 176, "uint5", 256, half, half, unpack_q4_k<5>, {32, 6}},
+    {"Q6_K", 256, 210, "int6", 256, half, {}, unpack_q6_k, {16, 8, 128}},
     {"IQ4_NL", 32, 18, nonlinear, 32, half, {}, unpack_small<4, false, false>},
-    {"IQ4_XS", 256, 136, nonlinear, 32, single, {}, unpack_iq4_xs},
+    {"IQ4_XS", 256, 136, nonlinear, 256, half, {}, unpack_iq4_xs, {32, 6, 32}},
     {"TQ2_0", 256, 66, "ternary", 256, half, {}, unpack_tq2_0},
     {"MXFP4", 32, 17, "mxfp4", 32, DType::e8m0, {}, unpack_mxfp4},
 }};
@@ -166,6 +150,7 @@ const BlockType* block_type_named(std::string_view name) {
 WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks) {
   Scheme scheme = make_scheme(format_named(type.format), shape, type.group_size);
   scheme.tables = {type.scales, std::nullopt, type.offsets};
+  scheme.sub_scales = type.sub_scales;
   return {shape, scheme, [&type, scheme, blocks](std::int64_t first_row, std::int64_t rows) {
             Slab slab(scheme, rows);
             const std::int64_t in_row = scheme.columns / type.weights;
@@ -174,7 +159,8 @@ WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const A
             const auto* first = static_cast<const std::uint8_t*>(blocks.view.data) + first_row * in_row * type.size;
             for (std::int64_t i = 0; i < rows * in_row; ++i) {
               type.unpack(first + i * type.size, {&slab.codes[i * type.weights], &slab.tables[scale_table][i * scales],
-                                                  slab.tables[offset_table].data() + i * offsets});
+                                                  slab.tables[offset_table].data() + i * offsets,
+                                                  slab.sub_codes.data() + i * (scheme.sub_blocks() / in_row)});
             }
             return slab;
           }};

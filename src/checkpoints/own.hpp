@@ -11,12 +11,16 @@
 
 namespace bitlathe::checkpoints {
 
+// A weight with sub-scales has version 2. Any other, and a file as a whole, has version 1.
 inline constexpr int own_version = 1;
-inline constexpr std::array<std::string_view, 7> own_parts{"bitlathe", "codes",        "scales", "zeros",
-                                                           "offsets",  "global_scale", "g_idx"};
+inline constexpr int two_level_version = 2;
+// Version 1 let users give an array any name but those of its own parts, so a later part has our name in front.
+inline constexpr std::string_view sub_scales_part = "bitlathe_sub_scales";
+inline constexpr std::array<std::string_view, 8> own_parts{"bitlathe", "codes",        "scales", "zeros",
+                                                           "offsets",  "global_scale", "g_idx",  sub_scales_part};
 
 // Throws if the setting's `version` is not one that this release reads.
-void check_version(const Settings& setting, std::int64_t version);
+void check_version(const Settings& setting, std::int64_t version, int newest);
 
 class OwnParts {
  public:

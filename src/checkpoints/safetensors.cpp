@@ -82,7 +82,7 @@ Settings read_safetensors(const std::shared_ptr<FileImage>& image, Entries& entr
   const Settings header = Settings::parse(
       std::string_view(file.head(length_size + static_cast<std::int64_t>(length))).substr(length_size), origin);
   const Settings version = header[metadata_key][version_key];
-  if (version) check_version(version, parse_integer(version.string()).value_or(0));
+  if (version) check_version(version, parse_integer(version.string()).value_or(0), own_version);
 
   const std::span data = image->bytes().subspan(length_size + length);
   std::vector<std::pair<Shape, std::string>> places;

@@ -18,7 +18,7 @@ Json describe(const std::string& name, const checkpoints::Entry& entry) {
   }
   const WeightSource source = describe_weight(name, entry);
   tensor.update(
-      {{"shape", source.shape}, {"format", source.scheme.format.name}, {"group_size", source.scheme.group_size}});
+      {{"shape", source.shape}, {"format", source.scheme.format.name}, {"group_size", source.scheme.finest_group()}});
   return tensor;
 }
 

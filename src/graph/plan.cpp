@@ -11,6 +11,7 @@
 #include "graph/fold.hpp"
 #include "ops/matmul/matmul.hpp"
 #include "runtime/arrays.hpp"
+#include "weights/decoding.hpp"
 #include "weights/residency.hpp"
 
 namespace bitlathe::graph {

@@ -13,8 +13,8 @@ namespace {
 bool is_all_zeros(const Scheme& scheme, const Slab& slab, std::int64_t row, std::int64_t group, float zero) {
   if (!scheme.g_idx.empty()) return false;
   const std::span codes =
-      std::span(slab.codes).subspan(row * scheme.columns, scheme.columns).subspan(group * scheme.group_size);
-  return std::ranges::all_of(codes.first(std::min(scheme.group_size, std::ssize(codes))),
+      std::span(slab.codes).subspan(row * scheme.columns, scheme.columns).subspan(group * scheme.finest_group());
+  return std::ranges::all_of(codes.first(std::min(scheme.finest_group(), std::ssize(codes))),
                              [&](Code code) { return scheme.format.decode(code) == zero; });
 }
 
@@ -34,7 +34,7 @@ Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
   const bool is_early = has_early_global_scale(scheme);
   for (std::int64_t row = 0; row < slab.rows; ++row) {
     const RowTables tables(scheme, slab, row);
-    for (std::int64_t group = 0; group < scheme.groups; ++group) {
+    for (std::int64_t group = 0; group < std::ssize(tables.scales); ++group) {
       const double scale = std::abs(double{tables.scales[group]} * (is_early ? tables.global_scale : 1));
       if (scale > 0 && scale < finest_scale && !is_all_zeros(scheme, slab, row, group, tables.zeros[group]))
         finest_scale = scale;

@@ -6,6 +6,7 @@
 
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
+#include "base/types/bit_stream.hpp"
 #include "base/types/dtype.hpp"
 #include "runtime/arrays.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
@@ -16,6 +17,9 @@ namespace bitlathe {
 namespace {
 
 constexpr std::int64_t array_alignment = 128;
+
+using Word = std::array<std::byte, 4>;
+using SubCodeWords = std::array<Word, 8>;  // of a row and a super-block, at most
 
 // Puts the arrays one after another, and returns the bytes that they take.
 std::int64_t lay_out(std::span<ArrayView* const> arrays, void* address) {
@@ -34,8 +38,8 @@ PackedWeight::Expert slices_of(const PackedWeight& weight, std::int64_t expert) 
           slice(weight.global_scales, expert * scales, scales)};
 }
 
-std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
-  return {&weight.words, &weight.scale_blocks, &weight.global_scales, &weight.values, &weight.columns, &weight.tables};
+std::array<ArrayView*, 5> arrays_of(PackedWeight& weight) {
+  return {&weight.words, &weight.scale_blocks, &weight.global_scales, &weight.values, &weight.columns};
 }
 
 // Calls copy(in a table of the slab, in its tiles' scale blocks, bytes) for each entry.
@@ -53,6 +57,20 @@ void each_entry(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> 
         place += packing.scale_block_size;
       }
     }
+  }
+}
+
+// Calls visit(a row's sub-codes for one super-block, the first of its words in the scale blocks).
+template <typename AnySlab, typename Visit>
+void each_super_block(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> scale_blocks,
+                      const Visit& visit) {
+  const Scheme& scheme = weight.scheme;
+  const std::int64_t count = scheme.sub_blocks() / scheme.groups;
+  for (std::int64_t i = 0; i < slab.rows * scheme.groups && count > 0; ++i) {
+    const auto [row, group] = std::div(i, scheme.groups);
+    visit(std::span(slab.sub_codes).subspan(i * count, count),
+          &scale_blocks[row / tile_rows * weight.scale_blocks.shape[1] + group * weight.packing.scale_block_size +
+                        weight.packing.sub_scales_start + row % tile_rows * sizeof(Word)]);
   }
 }
 
@@ -85,8 +103,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, const Device:
   words = unplaced(DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
   scale_blocks = unplaced(DType::uint8, {row_tiles, std::ssize(packing.scale_block_groups) * packing.scale_block_size});
   global_scales = unplaced(DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
-  columns = unplaced(DType::int32, {packing.k_tiles * packing.tile_columns});
-  tables = unplaced(DType::int32, {3, 2});
+  columns = unplaced(DType::int32, {packing.reordered ? packing.columns() : 0});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = unplaced(DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
   size = lay_out(arrays_of(*this), nullptr);
@@ -105,15 +122,11 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
 void PackedWeight::place_at(void* address) { lay_out(arrays_of(*this), address); }
 
 void PackedWeight::upload_descriptions() {
-  std::vector<std::int32_t> kinds;
-  for (const Table table : all_tables)
-    kinds.insert(kinds.end(), {table_kind(scheme, table), static_cast<std::int32_t>(packing.table_starts[table])});
   std::vector<float> listed_values = scheme.format.values;
   listed_values.resize(values.shape[0]);
   const Stream stream = device->thread_stream();
   device->upload(values.data, listed_values.data(), bytes_of(values), stream);
-  device->upload(tables.data, kinds.data(), bytes_of(tables), stream);
-  device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
+  if (packing.reordered) device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
 }
 
 std::int64_t PackedWeight::tile_of(std::int64_t row) const {
@@ -123,6 +136,11 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
 std::array<Argument, 4> PackedWeight::fields(Expert arrays) const {
   return {Argument(std::move(arrays.words), true), Argument(std::move(arrays.scale_blocks), true),
           Argument(std::move(arrays.global_scales), true), Argument(values, true)};
+}
+
+std::array<Argument, std::tuple_size_v<SchemeFields>> PackedWeight::scheme_arguments() const {
+  return std::apply([](const auto&... field) { return std::array{Argument(field.second)...}; },
+                    scheme_fields(scheme, packing));
 }
 
 PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
@@ -165,6 +183,12 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
     std::memcpy(packed, plain, length);
   });
+  each_super_block(*this, slab, bytes, [&](std::span<const Code> sub_codes, std::byte* packed) {
+    SubCodeWords in_order{};
+    write_fields(reinterpret_cast<std::byte*>(in_order.data()), scheme.sub_code_bits(), sub_codes);
+    for (std::size_t i = 0; 32 * i < sub_codes.size() * scheme.sub_code_bits(); ++i)
+      std::memcpy(packed + i * tile_rows * sizeof(Word), &in_order.at(i), sizeof(Word));
+  });
   device->upload(slice(own.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
@@ -188,6 +212,12 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
   device->download(bytes.data(), slice(own.scale_blocks, first, count).data, std::ssize(bytes), stream);
   each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
     std::memcpy(plain, packed, length);
+  });
+  each_super_block(*this, slab, bytes, [&](std::span<Code> sub_codes, const std::byte* packed) {
+    SubCodeWords in_order{};
+    for (std::size_t i = 0; 32 * i < sub_codes.size() * scheme.sub_code_bits(); ++i)
+      std::memcpy(&in_order.at(i), packed + i * tile_rows * sizeof(Word), sizeof(Word));
+    read_fields(reinterpret_cast<const std::byte*>(in_order.data()), scheme.sub_code_bits(), sub_codes);
   });
   if (!scheme.has_global_scale) return slab;
   const ArrayView scales = slice(own.global_scales, first * tile_rows, row_count);

@@ -13,6 +13,7 @@
 #include "weights/magnitudes.hpp"
 #include "weights/memo.hpp"
 #include "weights/packing.hpp"
+#include "weights/scheme_constants.hpp"
 
 namespace bitlathe {
 
@@ -28,13 +29,13 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t fir
 // A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
 // expert's are padded to whole tiles.
 struct PackedWeight {
-  // With its experts apart, `memory` has only the last three arrays, and each expert is yet to get an address.
+  // With its experts apart, `memory` has only the last two arrays, and each expert is yet to get an address.
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart = false);
   // Only a description, with no device and no memory. Launches can be prepared for it, but not run.
   PackedWeight(Shape given_shape, Scheme given_scheme, const Device::Facts& given_facts);
 
   void place_at(void* address);  // points the arrays there
-  void upload_descriptions();    // the last three
+  void upload_descriptions();    // the last two
   Magnitudes fill(const WeightSource& source, std::int64_t first_expert = 0);
   void pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
@@ -70,6 +71,7 @@ struct PackedWeight {
   };
   // The fields of kernels/quant/weight.py's `Packed`.
   [[nodiscard]] std::array<Argument, 4> fields(Expert arrays) const;
+  [[nodiscard]] std::array<Argument, std::tuple_size_v<SchemeFields>> scheme_arguments() const;
   [[nodiscard]] Expert expert(std::int64_t number) const;
   [[nodiscard]] Expert all_experts() const { return {words, scale_blocks, global_scales}; }  // unless they are apart
   [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
@@ -93,8 +95,7 @@ struct PackedWeight {
   ArrayView scale_blocks;   // uint8 [row tiles, bytes]
   ArrayView global_scales;  // float32 [16 * row tiles], or [0]
   ArrayView values;         // float32: of each code, for the formats that may be looked up
-  ArrayView columns;        // int32: Packing::source_columns
-  ArrayView tables;         // int32 [3, 2]: each table's dtype, or -1, and its start in a scale block
+  ArrayView columns;        // int32: Packing::source_columns; empty unless they are reordered
 
  private:
   mutable Memo memo_;
@@ -109,8 +110,5 @@ Weight described_for(const Device::Facts& facts, const WeightSource& source, con
 
 // The kernels that put it on its device, and take it off.
 Kernels packing_kernels(const PackedWeight& weight);
-
-// `out` is a dense array of the weight's shape, on its device: float32, or on a GPU any float.
-LaunchList dequantize_launches(const Weight& w, const ArrayView& out);
 
 }  // namespace bitlathe

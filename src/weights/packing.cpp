@@ -29,24 +29,27 @@ Packing::Packing(const Scheme& scheme, const Target& target)
   for (std::int64_t group = 1; group < scheme.groups; ++group) span = std::gcd(span, starts[group]);
   if (span % tile_columns != 0) span = std::gcd(span, tile_columns);
   if (span == 0) span = whole_row;
-  block_span = span;
+  block_span = scheme.sub_scales ? SubScales::super_block : span;
+  if (scheme.sub_scales) span = scheme.sub_scales.size;
 
-  scale_block_groups.assign(ceil_div(k_tiles * tile_columns, span), -1);
+  scale_block_groups.assign(ceil_div(columns(), block_span), -1);
   for (std::int32_t group = 0; group < scheme.groups; ++group) {
-    std::fill(scale_block_groups.begin() + starts[group] / span,
-              scale_block_groups.begin() + ceil_div(starts[group + 1], span), group);
+    std::fill(scale_block_groups.begin() + starts[group] / block_span,
+              scale_block_groups.begin() + ceil_div(starts[group + 1], block_span), group);
   }
   for (const Table table : all_tables) {
     table_starts[table] = scale_block_size;
     scale_block_size += tile_rows * scheme.entry_size(table);
   }
+  sub_scales_start = scale_block_size;
+  scale_block_size += tile_rows * round_up(block_span / span * scheme.sub_code_bits(), 32) / 8;
   const std::vector<std::int32_t> sources = source_columns(scheme);
   for (std::int64_t column = 0; column < scheme.columns; ++column) reordered |= sources[column] != column;
 }
 
 std::vector<std::int32_t> Packing::source_columns(const Scheme& scheme) const {
   std::vector<std::int64_t> next = group_starts(scheme);
-  std::vector<std::int32_t> sources(k_tiles * tile_columns, -1);
+  std::vector<std::int32_t> sources(columns(), -1);
   for (std::int32_t column = 0; column < scheme.columns; ++column) sources[next[scheme.group_of(column)]++] = column;
   return sources;
 }

@@ -24,18 +24,21 @@ struct Packing {
   // For each packed column, the one that goes there, or -1.
   [[nodiscard]] std::vector<std::int32_t> source_columns(const Scheme& scheme) const;
 
+  [[nodiscard]] std::int64_t columns() const { return k_tiles * tile_columns; }
+
   // Whether a row has one scale block, and its sum of 8-bit products fits an int32.
-  [[nodiscard]] bool has_short_sums() const { return span == whole_row && k_tiles * tile_columns <= longest_int32_sum; }
+  [[nodiscard]] bool has_short_sums() const { return span == whole_row && columns() <= longest_int32_sum; }
 
   std::int64_t bits;
   std::int64_t tile_columns;
   std::int64_t tile_words;
   std::int64_t k_tiles = 0;
-  std::int64_t span = 0;  // columns for each scale block: it divides a tile, or a tile divides it
-  std::int64_t block_span = 0;
+  std::int64_t span = 0;        // columns that have one scale: it divides a tile, or a tile divides it
+  std::int64_t block_span = 0;  // for each scale block, which is more only with two levels
   bool reordered = false;
   std::vector<std::int32_t> scale_block_groups;   // the group whose tables each scale block holds, or -1
   std::array<std::int64_t, 3> table_starts = {};  // bytes into a scale block
+  std::int64_t sub_scales_start = 0;
   std::int64_t scale_block_size = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "base/support/text.hpp"
 #include "base/types/dtype.hpp"
 
 namespace bitlathe {
@@ -24,33 +25,40 @@ std::string decoder_of(const Format& format, bool finite, DType x) {
   return finite || same_exponent ? names.at(static_cast<int>(format.kind)) : "table";
 }
 
-std::int32_t table_kind(const Scheme& scheme, Table table) {
-  const std::optional<DType> dtype = scheme.tables[table];
-  return dtype ? static_cast<std::int32_t>(*dtype) : -1;
+SchemeFields scheme_fields(const Scheme& scheme, const Packing& packing) {
+  const auto kind_of = [&](Table table) { return scheme.tables[table] ? static_cast<int>(*scheme.tables[table]) : -1; };
+  return {{{"bits", scheme.format.bits},
+           {"bias", scheme.format.bias},
+           {"exponent_bits", scheme.format.exponent_bits},
+           {"span", packing.span},
+           {"block_span", packing.block_span},
+           {"scale_block_size", packing.scale_block_size},
+           {"scales", kind_of(scale_table)},
+           {"zeros", kind_of(zero_table)},
+           {"offsets", kind_of(offset_table)},
+           {"zeros_start", packing.table_starts[zero_table]},
+           {"offsets_start", packing.table_starts[offset_table]},
+           {"sub_bits", scheme.sub_scales.bits},
+           {"sub_bias", scheme.sub_scales.bias},
+           {"sub_start", packing.sub_scales_start}}};
 }
 
-lang::Constants scale_block_constants(const Scheme& scheme, const Packing& packing) {
-  return {{"scheme.bits", scheme.format.bits},
-          {"scheme.bias", scheme.format.bias},
-          {"scheme.exponent_bits", scheme.format.exponent_bits},
-          {"scheme.span", packing.span},
-          {"scheme.block_span", packing.block_span},
-          {"scheme.scale_block_size", packing.scale_block_size},
-          {"scheme.scales", table_kind(scheme, scale_table)},
-          {"scheme.zeros", table_kind(scheme, zero_table)},
-          {"scheme.offsets", table_kind(scheme, offset_table)},
-          {"scheme.zeros_start", packing.table_starts[zero_table]},
-          {"scheme.offsets_start", packing.table_starts[offset_table]}};
+lang::Constants scheme_constants(const Scheme& scheme, const Packing& packing, std::string_view suffix) {
+  lang::Constants constants;
+  for (const auto& [name, value] : scheme_fields(scheme, packing)) constants[text("scheme.{}{}", name, suffix)] = value;
+  return constants;
 }
 
 Request packing_request(std::string name, int bits) { return {"quant.packing", std::move(name), {{"bits", bits}}}; }
 
-Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out) {
-  lang::Constants constants = scale_block_constants(scheme, packing);
-  constants.merge(lang::Constants{{"out.dtype", out},
-                                  {"scheme.decoder", decoder_of(scheme.format, true, out)},
-                                  {"scheme.has_global", scheme.has_global_scale}});
-  return {"quant.dequantize", "dequantize", std::move(constants)};
+Request dequantize_request(lang::Constants scheme, DType out, std::optional<DType> ids) {
+  scheme.insert({{"out.dtype", out}, optional_tensor("ids", ids)});
+  return {"quant.dequantize", "dequantize", std::move(scheme)};
+}
+
+lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype) {
+  if (dtype) return {name + ".dtype", *dtype};
+  return {name, {}};
 }
 
 }  // namespace bitlathe

@@ -20,12 +20,18 @@ bool has_early_global_scale(const Scheme& scheme);
 // The method of kernels/quant/decode.py for a format. `finite` says that no code is an infinity or a NaN.
 std::string decoder_of(const Format& format, bool finite, DType x);
 
-// How kernels know a table's type: its dtype's number, or -1.
-std::int32_t table_kind(const Scheme& scheme, Table table);
-
-lang::Constants scale_block_constants(const Scheme& scheme, const Packing& packing);
+// The fields of kernels/quant/scale_blocks.py's `Scheme`, in order. A GPU's kernel gets them as constants, each with
+// `suffix` after its name.
+using SchemeFields = std::array<std::pair<const char*, std::int64_t>, 14>;
+SchemeFields scheme_fields(const Scheme& scheme, const Packing& packing);
+lang::Constants scheme_constants(const Scheme& scheme, const Packing& packing, std::string_view suffix = "");
 
 Request packing_request(std::string name, int bits);
-Request gpu_dequantize_request(const Scheme& scheme, const Packing& packing, DType out);
+
+// With no `ids` it gives all rows. A CPU's is for any scheme.
+Request dequantize_request(lang::Constants scheme, DType out, std::optional<DType> ids);
+
+// The constant for a tensor that a kernel may go without.
+lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype);
 
 }  // namespace bitlathe

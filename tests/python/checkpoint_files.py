@@ -5,7 +5,7 @@ import struct
 
 import ml_dtypes
 import numpy as np
-from reference import values_of
+from reference import bit_stream, values_of
 
 TYPES = {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64", "float16": "F16", "float32": "F32"}
 TYPES |= {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
@@ -57,9 +57,8 @@ def gguf_bytes(tensors, keys=b"", key_count=0):
 
 def words(fields, bits):
     """Each row as a bit stream, in int32."""
-    stream = (fields[..., None].astype(np.int64) >> np.arange(bits) & 1).reshape(len(fields), -1).astype(np.uint8)
-    stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32)))
-    return np.packbits(stream, axis=1, bitorder="little").copy().view(np.int32)
+    stream = bit_stream(fields, bits)
+    return np.pad(stream, ((0, 0), (0, -stream.shape[1] % 4))).copy().view(np.int32)
 
 
 def whole_words(fields, bits):

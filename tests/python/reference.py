@@ -1,11 +1,14 @@
 """Weights and results worked out in NumPy alone, and arrays for each device."""
 
+import json
 import os
+import tempfile
 from dataclasses import dataclass
 
 import bitlathe as bl
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 INTEGERS = [f"uint{bits}" for bits in range(1, 9)] + [f"int{bits}" for bits in range(2, 9)]
 FLOATS = [f"e{x}m{y}" for x in range(1, 8) for y in range(8 - x)]
@@ -133,6 +136,67 @@ class Case:
         if has_matrix_units(device) and self.name.startswith(("codebook", "nf4")):
             meanings = meanings.astype(np.float16).astype(np.float32)
         return np.multiply(*rounded(x, activations), dtype=np.float32), self.values(meanings)
+
+
+@dataclass
+class TwoLevels(Case):
+    """Scales in two levels, as in GGUF's K-quants. `group` is the lower level's. It is loaded from a file of ours."""
+
+    k: int = 512
+    group: int = 32
+    bits: int = 6
+    bias: int = 0
+
+    def levels(self):
+        """The super-blocks' scales and offsets, and the whole numbers that multiply them."""
+        rng = np.random.default_rng([self.n, self.k, self.bits])
+        upper = (rng.uniform(0.02, 0.08, (2, self.n, self.k // 256)) * [[[1]], [[-4]]] / 2**self.bits).astype("f2")
+        return upper, rng.integers(0, 2**self.bits, (2, self.n, self.k // self.group))
+
+    def parts(self):
+        upper, lower = self.levels()
+        scales, offsets = np.float32(upper).repeat(256 // self.group, 2) * np.float32(lower - [[[self.bias]], [[0]]])
+        return super().parts()[0], {"scales": scales} | ({"offsets": offsets} if self.offsets else {})
+
+    def tensors(self):
+        """As the manual describes version 2."""
+        upper, lower = self.levels()
+        description = {"version": 2, "format": self.name, "shape": [self.n, self.k], "group_size": 256}
+        description |= {"groups": self.k // 256, "block_rows": 1, "scales": "float16"}
+        description["sub_scales"] = {"size": self.group, "bits": self.bits, "bias": self.bias}
+        tensors = {"codes": bit_stream(self.parts()[0], bits_of(self.name)), "scales": upper[0]}
+        if self.offsets:
+            description["offsets"], tensors["offsets"] = "float16", upper[1]
+        numbers = np.stack(lower[: 2 if self.offsets else 1], -1).reshape(self.n, -1)
+        return description, tensors | {"bitlathe_sub_scales": bit_stream(numbers, self.bits)}
+
+    def make(self, device):
+        return load_parts(*self.tensors(), device), self.values(values_of(self.name))
+
+
+IQ4 = bl.codebook([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+K_QUANTS = {
+    "Q2_K": TwoLevels("uint2", group=16, bits=4, offsets=np.float16),
+    "Q3_K": TwoLevels("int3", group=16, bias=32),
+    "Q4_K": TwoLevels("uint4", offsets=np.float16),
+    "Q5_K": TwoLevels("uint5", offsets=np.float16),
+    "Q6_K": TwoLevels("int6", group=16, bits=8, bias=128),
+    "IQ4_XS": TwoLevels(IQ4, bias=32),
+}
+
+
+def bit_stream(fields, bits):
+    """Of each row, in bytes."""
+    ones = (fields[..., None].astype(np.int64) >> np.arange(bits) & 1).reshape(len(fields), -1)
+    return np.packbits(ones.astype(np.uint8), axis=1, bitorder="little")
+
+
+def load_parts(description, tensors, device="cpu"):
+    tensors = tensors | {"bitlathe": np.frombuffer(json.dumps(description).encode(), np.uint8)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/w.safetensors"
+        safetensors.numpy.save_file({f"w.{name}": array for name, array in tensors.items()}, path)
+        return bl.load(path, device)["w"]
 
 
 def _as_bytes(name):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from bitlathe import _core
 from bitlathe._arrays import borrow, result_like
-from reference import LEVELS, Case, assert_product, on, random_x, rounded, short, to_host
+from reference import K_QUANTS, LEVELS, Case, assert_product, on, random_x, rounded, short, to_host
 
 CASES = [
     Case("int4", k=264),
@@ -19,6 +19,7 @@ CASES = [
     Case("int7", zeros="whole"),
     Case("uint8", zeros="whole"),
     Case("e2m1", k=100, group=32),
+    K_QUANTS["Q4_K"],
 ]
 
 

@@ -206,6 +206,30 @@ def test_on_an_sm_90_card_with_no_nvrtc(tmp_path, target, torch_cuda):
     assert with_no_compiler(tmp_path, script, BITLATHE_NVRTC="/nowhere") == ("1200.0 True", {origin})
 
 
+def test_experts_and_an_8_bit_x_with_no_nvrtc(tmp_path, torch_cuda):
+    words = ["--target", "cuda:sm_{}{}".format(*torch_cuda.cuda.get_device_capability()), "--max-m=4"]
+    create(tmp_path / "experts", "int4:3x64x256", *words, "--dtype=float16")
+    create(tmp_path / "bytes", "int4:64x256", *words, "--dtype=int8")
+    script = f"""
+    import bitlathe as bl, numpy as np, torch
+    bl.load_bundle({str(tmp_path / "experts")!r}), bl.load_bundle({str(tmp_path / "bytes")!r})
+    stack, w = (bl.quantize(np.ones(shape), "int4").to("cuda") for shape in [(3, 64, 256), (64, 256)])
+    x, ids = torch.ones(2, 256).half().cuda(), torch.tensor([[0, 2], [2, 1]]).cuda()
+    print(bl.experts(x, stack, ids, torch.ones(2, 2).cuda()).mean().item(), bl.matmul(x.char(), w).mean().round().item())
+    """
+    assert with_no_compiler(tmp_path, script, BITLATHE_NVRTC="/nowhere")[0] == "512.0 256.0"
+
+
+@needs_nvrtc
+def test_a_stack_s_kernels_are_bundled(tmp_path):
+    report = bundle(
+        "create", "int4:3x16x128", "--target=cuda:sm_80", "--max-m=1", "--dtype=float16", "-o", tmp_path / "b"
+    )
+    assert {"moe.cuda_matmul", "moe.cuda_routing"} <= {
+        kernel["name"].rpartition(".")[0] for kernel in report["kernels"]
+    }
+
+
 def test_a_bundle_of_version_1_opens_and_runs():
     path = ROOT / "tests/data/version-1.bundle"
     script = f"""{CALL}

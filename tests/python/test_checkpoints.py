@@ -89,6 +89,17 @@ def test_a_file_of_the_gguf_library(place, name, tmp_path):
         assert_holds(loaded[key], gguf.dequantize(blocks, kind))
 
 
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_a_gguf_tensor_keeps_its_size(place, name, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    blocks = random_blocks(gguf, kind := gguf.GGMLQuantizationType[name], (64, 2048))
+    (tmp_path / "m.gguf").write_bytes(gguf_bytes({"w.weight": (kind, (64, 2048), blocks.tobytes())}))
+    w = bl.load(tmp_path / "m.gguf", place)["w"]
+    bl.save(tmp_path / "w", {"w": w})
+    stored = sum(part.nbytes for part in read_safetensors(tmp_path / "w")[1].values())
+    assert max(w.nbytes, stored) <= 1.03 * blocks.nbytes
+
+
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize(("shape", "nested"), [((150, 256), True), ((24, 96), False)])
 def test_a_file_of_bitsandbytes(place, kind, shape, nested, tmp_path):

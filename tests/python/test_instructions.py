@@ -10,6 +10,7 @@ PARAMETERS = "x: T.Dense[T.uint32, 3], y: T.Dense[T.uint32, 2]"
 # name: (how the operands' bits are drawn, an expression over a, b and c, which are four words each)
 PTX = {
     "and_or": ("bits", "T.uint32[4]([and_or(a[i], b[i], c[i]) for i in range(4)])"),
+    "funnel_shift": ("bits", "T.uint32[4]([funnel_shift(a[i], b[i], c[i] | 1 << i) for i in range(4)])"),
     "and_xor": ("bits", "T.uint32[4]([and_xor(a[i], b[i], c[i]) for i in range(4)])"),
     "multiply_add": ("float32", "T.float32[4]([multiply_add(f(a)[i], f(b)[i], f(c)[i]) for i in range(4)])"),
     "permute_bytes": ("bits", "T.uint32[4]([permute_bytes(a[i], b[i], c[i] & 0x7777) for i in range(4)])"),

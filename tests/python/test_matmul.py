@@ -18,6 +18,7 @@ from reference import (
     DTYPES,
     FORMATS,
     INTEGERS,
+    K_QUANTS,
     Case,
     assert_product,
     has_matrix_units,
@@ -52,6 +53,7 @@ SCHEMES = [
     Case("int6", group=16, zeros="float", offsets=np.float32, global_scale=True),
     Case("uint4", k=512, zeros="whole", shuffled=True),
     Case("uint3", k=300, group=64, zeros="half", shuffled=True),
+    *K_QUANTS.values(),
 ]
 SHAPES = [
     (1, 1, 16),
@@ -236,6 +238,7 @@ def test_every_plan_of_each_segment(gpu, sizes):
         (Case("nf4", group=64, scales=np.float32), "bfloat16"),
         (Case("e2m1", group=16, scales=ml_dtypes.float8_e4m3fn, global_scale=True), "bfloat16"),
         (Case("uint3", group=32, zeros="float", offsets=np.float32), "float16"),
+        (K_QUANTS["Q4_K"], "float16"),
         (Case("int8", group=None), "int8"),
     ],
     ids=lambda value: getattr(value, "name", value),
@@ -284,7 +287,7 @@ def test_no_split_where_m_has_no_bound():
 
 
 @pytest.mark.parametrize("group", [16, 48, 256, 384, 640, None])
-def test_records_of_any_span_in_deep_stages(gpu, group):
+def test_scale_blocks_of_any_span_in_deep_stages(gpu, group):
     w, values = Case(n=20, k=2600, group=group).make(gpu)
     x = on(gpu, random_x((2, 2600), "float16"))
     plans = _core.plans(w._handle, 2, "float16", False)
@@ -452,7 +455,7 @@ def test_a_block_of_zeros_does_not_change_the_kernel(dtype):
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("name", ["uint1", "int8", "float16"])
-def test_the_largest_records_have_a_plan_at_every_m(card, name):
+def test_the_largest_scale_blocks_have_a_plan_at_every_m(card, name):
     for group in (16, 32, 64, 128):
         w, _ = Case(name, n=16, group=group, scales=np.float32, zeros="float", offsets=np.float32).make(f"sim:{card}")
         assert all(

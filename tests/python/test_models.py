@@ -263,7 +263,7 @@ def test_a_gguf_model(place, kind, causal, tmp_path):
     dense.model.rotary_emb.inv_freq /= torch.arange(1, 9)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     ours = bl.nn.from_pretrained(tmp_path / "m.gguf", place, torch.float32)
-    assert isinstance(ours.lm_head, bl.nn.Linear)
+    assert isinstance(ours.lm_head, bl.nn.Linear) and isinstance(ours.get_input_embeddings(), bl.nn.Embedding)
     assert_same(ours, dense)
     remote = bl.nn.from_pretrained(f"file://{tmp_path}/m.gguf", place, torch.float32)
     assert torch.equal(*(model(TOKENS.to(place)).logits for model in (remote, ours)))

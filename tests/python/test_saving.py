@@ -68,7 +68,7 @@ def test_the_first_version_of_the_format(tmp_path):
     assert metadata["bitlathe_format"] == "1" and written["w.bitlathe"].tobytes().rstrip() == description
     assert all(np.array_equal(written[name], parts[name]) for name in ("w.codes", "w.scales"))
     path.write_bytes(path.read_bytes().replace(b'"bitlathe_format":"1"', b'"bitlathe_format":"2"'))
-    with pytest.raises(ValueError, match="reads version 1"):
+    with pytest.raises(ValueError, match="reads up to version 1"):
         bl.load(path)
 
 

@@ -64,6 +64,23 @@ def test_nothing_is_compiled_after_warmup(device, options, tmp_path):
     assert done.returncode == 0 and "plan_memory" in before and not after
 
 
+@pytest.mark.parametrize("device", ["sim:sm_80", "sim:sm_90", "sim:gfx942"])
+def test_warmup_for_experts_and_for_an_epilogue(device):
+    source = f"""
+        import bitlathe as bl, numpy as np, sys
+        stack, w = (bl.quantize(np.ones(shape), "int4").to("{device}") for shape in [(3, 16, 128), (16, 128)])
+        bl.warmup(stack, 2, "float16")
+        bl.warmup(w, 2, "float16", activation="relu", gated=True, residual=True)
+        print("warm", file=sys.stderr, flush=True)
+        x, ids = np.ones((2, 128), "f2"), np.array([[0, 2], [2, 1]])
+        assert (bl.experts(x, stack, ids) == 128).all()
+        assert (bl.experts(x, stack, ids, np.ones((2, 2), "f")) == 256).all()
+        assert (bl.matmul(x, w, activation="relu", gated=True, residual=x[:, :8].copy()) == 128 * 128).all()
+    """
+    done = python(source, BITLATHE_LOG="ir")
+    assert done.returncode == 0 and done.stderr.endswith("\nwarm\n"), done.stderr[-500:]
+
+
 @pytest.mark.parametrize(("dtype", "out_dtype"), [("int8", None), ("float8_e4m3fn", "float16")])
 def test_warmup_for_an_8_bit_x(dtype, out_dtype):
     source = f"""

@@ -17,6 +17,7 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     WORDS,
     fold,
 )
+from bitlathe.kernels.quant.packing import source_column
 from bitlathe.kernels.quant.scale_blocks import widen
 
 TOKENS_PER_BLOCK, STEPS_PER_BLOCK = 4, 256
@@ -29,7 +30,8 @@ def read_vector(x, columns, token, first, in_order):
         T.store(values[0], widen(T.load(x[token, first], x.dtype[LANES])))
     else:
         for i in range(LANES):
-            values[i] = x[token, columns[first + i]] if columns[first + i] >= 0 else 0
+            source = source_column(columns, first + i, x.shape[1])
+            values[i] = x[token, source] if source >= 0 else 0
     return T.load(values[0], FLOATS)
 
 
@@ -97,15 +99,15 @@ def prepare(
     x_scales: T.Dense[T.float32, 2],
     first_token: T.int64,
     end_token: T.int64,
-    reordered: T.bool,
+    group_size: T.int64,
     centre: T.int32,
     step: T.const,
 ):
     """`prepared` and `x_scales` have a row for each group. x's last token is repeated up to `end_token`."""
-    steps, group_size = len(columns) // step, prepared.shape[1] // len(columns)
+    steps = prepared.shape[1] // group_size // step
     tokens = end_token - first_token
     with T.grid(T.cdiv(tokens, TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
-        first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and not reordered
+        first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and len(columns) == 0
         for token in range(first, min(first + TOKENS_PER_BLOCK, tokens)):
             group, member = (first_token + token) // group_size, (first_token + token) % group_size
             source = min(token, len(x) - 1)

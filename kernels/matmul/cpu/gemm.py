@@ -27,8 +27,10 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     initial_accumulator,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Decoding, Rows, Tables, Weight, scale_block_of
 from bitlathe.kernels.matmul.epilogue import Epilogue
+from bitlathe.kernels.quant.packing import source_column
+from bitlathe.kernels.quant.scale_blocks import Scheme
 from bitlathe.kernels.quant.weight import Packed
 
 
@@ -40,9 +42,11 @@ class Lookahead:
         tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
         self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
         self.last = self.first + panel.columns // 2 * bits - 32
-        place, _ = Cursor(weight, first_column, panel.tables.step).start
+        place, _ = scale_block_of(weight.scheme, first_column)
         for tile in tiles:
-            for byte in range(0, max(panel.columns // weight.span, 1) * weight.scale_block_size, 64):
+            for byte in range(
+                0, max(panel.columns // weight.scheme.block_span, 1) * weight.scheme.scale_block_size, 64
+            ):
                 prefetch(weight.scale_blocks[tile, place + byte])
 
     def fetch(self, turn):
@@ -72,7 +76,7 @@ class Levels:
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, Cursor(self.weight, first_column, self.step), columns // self.step)
+            self.tables.read(v, rows, scale_block_of(self.weight.scheme, first_column), columns // self.step)
             self.weight.dispatch(LEVEL_KINDS, self.unpack, v, rows, first_column, columns)
 
     def add_step(self, accumulator, x, x_scales, i, number):
@@ -118,8 +122,8 @@ def level_vectors(form):
 class Floats:
     """A panel of the weights' values, in float32, or in pairs of bfloat16."""
 
-    def __init__(self, weight, sources, dtype):
-        self.weight, self.sources = weight, sources
+    def __init__(self, weight, decoding, dtype):
+        self.weight, self.decoding = weight, decoding
         self.in_pairs = dtype == T.bfloat16
         self.vectors, self.columns = float_vectors(dtype), 512 if self.in_pairs else FLOAT_COLUMNS
         self.values = T.local((self.columns * dtype.size // 4, self.vectors), WORDS if self.in_pairs else FLOATS)
@@ -142,7 +146,7 @@ class Floats:
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, Cursor(self.weight, first_column, 16), columns // 16)
+            self.tables.read(v, rows, scale_block_of(self.weight.scheme, first_column), columns // 16)
             self.weight.dispatch(FLOAT_KINDS, self.unpack, v, rows, first_column, columns)
         if not self.in_pairs:
             self.clear_padding(first_column, columns)
@@ -151,7 +155,9 @@ class Floats:
         """It ends a step, and what it decodes to may be beyond float32. Such a weight is never put in pairs."""
         for last in range(15, columns, 16):
             column = last
-            while column > last - 16 and self.sources[first_column + column] < 0:
+            while (
+                column > last - 16 and source_column(self.decoding.columns, first_column + column, self.decoding.k) < 0
+            ):
                 for v in T.unroll(self.vectors):
                     self.values[column, v] = 0
                 column -= 1
@@ -172,6 +178,7 @@ def gemm(
     x: T.Dense[T.any, 2],
     x_scales: T.Dense[T.float32, 2],
     w: Packed,
+    scheme: Scheme,
     decoding: Decoding,
     epilogue: Epilogue,
     processors: T.int64,
@@ -180,9 +187,9 @@ def gemm(
     in_bytes = x.dtype == T.int8
     blocks = Blocks(epilogue, form.tokens, level_vectors(form) if in_bytes else float_vectors(x.dtype), processors)
     with blocks.grid() as (token_block, row_block):
-        weight = Weight(w, decoding)
-        panel = Levels(weight, form) if in_bytes else Floats(weight, decoding.columns, x.dtype)
+        weight = Weight(w, scheme, decoding)
+        panel = Levels(weight, form) if in_bytes else Floats(weight, decoding, x.dtype)
         multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
-        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, len(decoding.columns))
+        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, w.words.shape[1] // scheme.bits * 2)
         if uses_tiles(form.tokens):
             multiplier.tiles.release()

@@ -19,8 +19,9 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     initial_accumulator,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Cursor, Decoding, Rows, Tables, Weight
+from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Decoding, Rows, Tables, Weight, scale_block_of
 from bitlathe.kernels.matmul.epilogue import Epilogue, Run
+from bitlathe.kernels.quant.scale_blocks import Scheme
 from bitlathe.kernels.quant.weight import Packed
 
 MAX_STREAMS = 2 if LANES == 8 else 4
@@ -75,18 +76,19 @@ def gemv(
     x: T.Dense[T.any, 2],
     x_scales: T.Dense[T.float32, 2],
     w: Packed,
+    scheme: Scheme,
     decoding: Decoding,
     epilogue: Epilogue,
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * decoding.bits)
+    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * scheme.bits)
     streams = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS)
-    turn = LONGEST_TURN if decoding.bits <= 2 else 4
+    turn = LONGEST_TURN if scheme.bits <= 2 else 4
     # Scale blocks are fetched as many columns ahead as the words, and at least four lines.
-    ahead = max(2 * PREFETCH_WORDS // decoding.bits // decoding.span * decoding.scale_block_size, 256)
+    ahead = max(2 * PREFETCH_WORDS // scheme.bits // scheme.block_span * scheme.scale_block_size, 256)
     with T.grid(len(epilogue.y), T.cdiv(row_tiles, streams)) as (token, row_block):
-        weight, in_bytes = Weight(w, decoding), x.dtype == T.int8
+        weight, in_bytes = Weight(w, scheme, decoding), x.dtype == T.int8
         first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
         first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // STRIP)
         accumulator = T.local((MAX_STREAMS * 16 // STRIP, VECTORS), FLOATS)
@@ -98,14 +100,14 @@ def gemv(
 
         tables, fetched = Tables(weight, LONGEST_TURN * 32 // form.step, form.step, VECTORS, in_bytes), T.int64(0)
         for k in range(T.int64(0), k_tiles, turn):
-            cursor, end = Cursor(weight, 32 * k, form.step), min(k + turn, k_tiles)
-            while fetched < cursor.start[0] + ahead:
+            start, end = scale_block_of(scheme, 32 * k), min(k + turn, k_tiles)
+            while fetched < start[0] + ahead:
                 for row_tile in range(first_tile, end_tile):
                     prefetch(w.scale_blocks[row_tile, fetched])
                 fetched += 64
             for strip in range(strips):
                 rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
-                tables.read(0, rows, cursor, (end - k) * (32 // form.step))
+                tables.read(0, rows, start, (end - k) * (32 // form.step))
                 arguments = (accumulator[strip], rows, tables, x[token], x_scales[token], k, end, form)
                 weight.dispatch(LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_tiles, *arguments)
 

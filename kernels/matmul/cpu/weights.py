@@ -4,7 +4,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import look_up_bytes, multiply_add, permute_floats, pick_by_sign
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, WORDS, fold
 from bitlathe.kernels.quant.packing import Tile, shift_right
-from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES, widen
+from bitlathe.kernels.quant.scale_blocks import ScaleBlock, widen
 
 # The decoders, in the order of src/weights/cpu_decoding.hpp, and the widths that each can meet, the usual first.
 INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16 = 0, 1, 2, 3, 4, 5
@@ -17,16 +17,12 @@ def either(a, b):
 
 
 class Decoding:
-    """What a GPU's kernel has as constants. A CPU's are built ahead of time, for every scheme."""
+    """How codes become floats or bytes, as src/weights/cpu_decoding.hpp has it, and which columns they are."""
 
-    tables: T.Dense[T.int32, 2]  # each one's dtype, or -1, and its start in a scale block
     columns: T.Dense[T.int32, 1]
     byte_table: T.Dense[T.uint8, 1]
-    bits: T.int32
+    k: T.int64
     decoder: T.int32
-    scale_block_size: T.int32
-    span: T.int32
-    exponent_bits: T.int32
     is_shifted: T.int32
     bias: T.float32
     unit: T.float32
@@ -36,15 +32,11 @@ class Decoding:
 class Weight:
     """value = (decoded - bias - zero / unit) * unit * scale + offset. Integer sums come with `centre` taken off."""
 
-    def __init__(self, w, decoding):
+    def __init__(self, w, scheme, decoding):
         self.packed, self.scale_blocks, self.global_scales = w.words, w.scale_blocks, w.global_scales
-        self.values, self.byte_table = w.values, decoding.byte_table
-        self.tables = [(decoding.tables[i, 0], decoding.tables[i, 1]) for i in range(3)]
-        self.has_offsets, self.is_shifted = decoding.tables[2, 0] >= 0, decoding.is_shifted
-        self.scale_block_size, self.span = decoding.scale_block_size, decoding.span
-        self.exponent_bits, self.bias = decoding.exponent_bits, decoding.bias
-        self.unit, self.centre = decoding.unit, decoding.centre
-        self.bits, self.decoder = decoding.bits, decoding.decoder
+        self.values, self.byte_table, self.scheme = w.values, decoding.byte_table, scheme
+        self.bits, self.decoder, self.is_shifted = scheme.bits, decoding.decoder, decoding.is_shifted
+        self.bias, self.unit, self.centre = decoding.bias, decoding.unit, decoding.centre
 
     def dispatch(self, kinds, function, *arguments):
         """Calls the function with those, and then with the weight's width and decoder as constants."""
@@ -90,7 +82,7 @@ class Codes:
 
     def floating(self, codes):
         """A subnormal is read as a normal number n of the lowest exponent, and then its value is 2 n - `least`."""
-        bits, exponent_bits = self.tile.bits, self.weight.exponent_bits
+        bits, exponent_bits = self.tile.bits, self.weight.scheme.exponent_bits
         lowest = 128 - (1 << exponent_bits - 1) << 23
         normal = T.bitcast(((codes & (1 << bits - 1) - 1) << 24 + exponent_bits - bits) + lowest, FLOATS)
         least = T.bitcast(lowest + (1 << 23), T.float32)
@@ -116,34 +108,10 @@ class Codes:
         return FLOATS([self.weight.values[code] for code in codes])
 
 
-class Cursor:
-    """Where the scale block of a step lies, and how many more columns it serves."""
-
-    def __init__(self, weight, column, step):
-        self.weight, self.step = weight, step
-        span = T.uint32(weight.span)
-        self.start = (
-            T.int64(T.uint32(column) // span) * weight.scale_block_size,
-            T.int32(span - T.uint32(column) % span),
-        )
-
-    def after(self, place, left):
-        return (
-            (place + self.weight.scale_block_size, self.weight.span) if left == self.step else (place, left - self.step)
-        )
-
-
-def read_entries(scale_blocks, first, lane, kind, dtypes, vectors, otherwise):
-    """Tests for the usual types first, as this runs at each step."""
-    found = [FLOATS(otherwise) for _ in range(vectors)]
-    if len(dtypes) > 0:
-        dtype = dtypes[0]
-        if kind == dtype.number:
-            places = [first + (lane + v * LANES) * dtype.size for v in range(vectors)]
-            found = [widen(T.load(scale_blocks[place], dtype[LANES])) for place in places]
-        else:
-            found = read_entries(scale_blocks, first, lane, kind, dtypes[1:], vectors, otherwise)
-    return found
+def scale_block_of(scheme, column):
+    """The byte at which it starts, and the column's place in it."""
+    span = T.uint32(scheme.block_span)
+    return T.int64(T.uint32(column) // span) * scheme.scale_block_size, T.int32(T.uint32(column) % span)
 
 
 class Rows:
@@ -158,27 +126,6 @@ class Rows:
     def codes(self, bits, k_tile):
         return [Codes(self.weight, bits, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)]
 
-    def entries(self, table, dtypes, otherwise, place):
-        kind, start = self.weight.tables[table]
-        return read_entries(self.scale_blocks, place + start, self.lane, kind, dtypes, self.vectors, otherwise)
-
-    def scales(self, place):
-        return self.entries(0, FLOAT_TYPES, 1, place)
-
-    def zeros(self, place):
-        """For codes that are decoded to floats, and what rounding takes from them."""
-        given = self.entries(1, ZERO_TYPES, 0, place)
-        zeros = [zero + self.weight.bias for zero in given]
-        return zeros, [zero - self.weight.bias - own for zero, own in zip(zeros, given)]
-
-    def rests(self, place):
-        """What must be added to a level, once the centre is taken off."""
-        factor, rest = FLOATS(-1 / self.weight.unit), FLOATS(self.weight.centre - self.weight.bias)
-        return [multiply_add(zero, factor, rest) for zero in self.entries(1, ZERO_TYPES, 0, place)]
-
-    def offsets(self, place):
-        return self.entries(2, FLOAT_TYPES, 0, place)
-
 
 class Tables:
     """A panel's scale blocks, widened, by vector and step. Levels have no zeros: those are in the shifts."""
@@ -187,16 +134,27 @@ class Tables:
         self.weight, self.step, self.for_levels = weight, step, for_levels
         self.scales, self.zeros, self.shifts = [T.local((vectors, steps), FLOATS) for _ in range(3)]
 
-    def read(self, first_vector, rows, cursor, steps):
-        place, left = cursor.start
-        for i in range(steps):
-            scales = [scale * factor for scale, factor in zip(rows.scales(place), rows.factors)]
-            for v, scale in enumerate(scales):
-                self.scales[first_vector + v, i] = scale
-            if not self.for_levels or self.weight.is_shifted != 0:
-                zeros, rests = (None, rows.rests(place)) if self.for_levels else rows.zeros(place)
-                for v, offset in enumerate(rows.offsets(place)):
-                    self.shifts[first_vector + v, i] = multiply_add(rests[v], scales[v], offset)
-                    if not self.for_levels:
-                        self.zeros[first_vector + v, i] = zeros[v]
-            place, left = cursor.after(place, left)
+    def read(self, first_vector, rows, start, steps):
+        """`start` is what `scale_block_of` gives for the first step."""
+        scheme, (place, column), i = self.weight.scheme, start, 0
+        while i < steps:
+            blocks = [
+                ScaleBlock(scheme, rows.scale_blocks, place, rows.lane + v * LANES, LANES) for v in range(rows.vectors)
+            ]
+            end = min(i + (scheme.block_span - column) // self.step, T.int32(steps))
+            while i < end:
+                for v, block in enumerate(blocks):
+                    scale, zero, offset = block.groups(column)[0]
+                    self.put(first_vector + v, i, scale * rows.factors[v], zero, offset)
+                i, column = i + 1, column + self.step
+            place, column = place + scheme.scale_block_size, 0
+
+    def put(self, v, i, scale, zero, offset):
+        weight = self.weight
+        self.scales[v, i] = scale
+        if not self.for_levels:  # what rounding takes from the zero goes to the shift
+            self.zeros[v, i] = zero + weight.bias
+            self.shifts[v, i] = multiply_add(self.zeros[v, i] - weight.bias - zero, scale, offset)
+        elif weight.is_shifted != 0:  # what must be added to a level, once the centre is taken off
+            rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
+            self.shifts[v, i] = multiply_add(rest, scale, offset)

@@ -46,13 +46,13 @@ class MmaAccumulator:
     def add(self, stage):
         for k in T.unroll(self.plan.warp_k_tiles):
             words = [stage.words(i, k) for i in range(self.plan.row_tiles)]
-            rows = [stage.rows(i, k) for i in range(self.plan.row_tiles)]
+            scales = [stage.scales(i, k) for i in range(self.plan.row_tiles)]
             x, column = stage.x(k, 0)
-            add_tile(self.ring.decoder, words, rows, x, column, self.accumulator)
+            add_tile(self.ring.decoder, words, scales, x, column, self.accumulator, self.plan)
         self.ring.pipeline.give_back()
 
     def finish(self):
-        return read_accumulator(self.accumulator)
+        return read_accumulator(self.accumulator, self.plan)
 
 
 class WgmmaAccumulator:
@@ -68,8 +68,8 @@ class WgmmaAccumulator:
         for k in T.unroll(self.plan.warp_k_tiles):
             words = [stage.words(i, k) for i in range(row_tiles)]
             scales = [
-                [[ScaledRow(decoder, row, self.boost) for row in part] for part in stage.rows(i, k)]
-                for i in range(row_tiles)
+                [[ScaledRow(decoder, row, self.boost) for row in of_tile.part(part)] for part in range(of_tile.parts)]
+                for of_tile in [stage.scales(i, k) for i in range(row_tiles)]
             ]
             for first in T.unroll(0, 8, together):
                 batch = [(i, step) for step in range(first, first + together) for i in range(row_tiles)]
@@ -102,7 +102,7 @@ class Int32Accumulator:
     def add(self, stage):
         for k in T.unroll(self.plan.warp_k_tiles):
             for i in T.unroll(self.plan.row_tiles):
-                rows = stage.rows(i, k)[0]
+                rows = stage.scales(i, k).part(0)
                 self.scales[i] = by_row(rows[0].scale, rows[1].scale)
                 self.accumulator[i] = start_bytes(stage, i, k, rows, self.accumulator[i])
                 wait_for_mmas(1)
@@ -137,7 +137,7 @@ class ScaledByteAccumulator:
         last = None
         for k in T.unroll(self.plan.warp_k_tiles):
             for i in T.unroll(self.plan.row_tiles):
-                rows = stage.rows(i, k)[0]
+                rows = stage.scales(i, k).part(0)
                 product = start_bytes(stage, i, k, rows, None)
                 if last is not None:
                     wait_for_mmas(1)

@@ -13,7 +13,7 @@ from bitlathe.kernels.matmul.cuda.shared_memory import CopyLayout, parts_shape, 
 from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
-from bitlathe.kernels.quant.scales import ScaleBlocks, early_global_scales
+from bitlathe.kernels.quant.scales import TileScales, early_global_scales, first_scale_block
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.pipeline import CopyPipeline
 from bitlathe.kernels.tiles.split_k import SplitK
@@ -33,7 +33,7 @@ class Weights:
 
     def __init__(self, w, decoder, layout, plan, first_tile):
         self.packed, self.tables, self.decoder, self.tile = w.words, w.scale_blocks, decoder, decoder.tile
-        self.scale_blocks, self.k_tiles = ScaleBlocks(decoder.scheme), T.int32(w.words.shape[1]) // self.tile.words
+        self.scheme, self.k_tiles = decoder.scheme, T.int32(w.words.shape[1]) // self.tile.words
         # Past the last row tile, a warp repeats that one and stores nothing.
         self.row_tiles = [min(first_tile + i, T.int32(w.words.shape[0]) - 1) for i in range(plan.row_tiles)]
         self.global_scales = early_global_scales(decoder.scheme, w.global_scales, first_tile, plan.row_tiles)
@@ -42,15 +42,18 @@ class Weights:
         self.table_ring = T.shared(layout.scales, T.uint8)[T.thread_index() // 32]
 
     def fetch(self, slot, k_tile):
-        first_byte = self.scale_blocks.first_of(k_tile) * self.scale_blocks.size
+        first_byte = first_scale_block(self.scheme, k_tile) * self.scheme.scale_block_size
         for i, row_tile in enumerate(self.row_tiles):
             copy_run(self.word_ring[slot, i], self.packed[row_tile], k_tile * self.tile.words, self.tile.words)
             copy_run(self.table_ring[slot, i], self.tables[row_tile], first_byte, self.table_size)
 
-    def multiply(self, slot, x, accumulator):
+    def multiply(self, slot, k_tile, x, accumulator, plan):
         words = [self.tile.load_words([self.word_ring[slot, i]], T.lane()) for i in range(len(self.row_tiles))]
-        rows = [self.scale_blocks.read(self.table_ring[slot, i], 0, own) for i, own in enumerate(self.global_scales)]
-        add_tile(self.decoder, words, rows, x, 0, accumulator)
+        tables = self.table_ring[slot]
+        scales = [
+            TileScales(self.scheme, tables[i], 0, k_tile, factors) for i, factors in enumerate(self.global_scales)
+        ]
+        add_tile(self.decoder, words, scales, x, 0, accumulator, plan)
 
 
 class Activations:
@@ -109,7 +112,7 @@ def accumulate(x, w, y, scheme, plan, first_tile, first_token, rank=0):
     def multiply(step, slot, refill):
         refill()
         if plan.warps_k == 1 or first + step * plan.warps_k < end:
-            weights.multiply(slot, activations.tiles[slot], accumulator)
+            weights.multiply(slot, first + step * plan.warps_k, activations.tiles[slot], accumulator, plan)
 
     for step in T.unroll(pipeline.ahead):  # weights never change, so they need not wait for the previous kernel
         fetch(weights, step, step)
@@ -120,7 +123,7 @@ def accumulate(x, w, y, scheme, plan, first_tile, first_token, rank=0):
         T.cdiv(end - begin, plan.warps_k), T.barrier if plan.warps_n > 1 else T.sync_warp, fetch_both, multiply
     )
     wait_for_copies(0)
-    return read_accumulator(accumulator)
+    return read_accumulator(accumulator, plan)
 
 
 @bl.kernel

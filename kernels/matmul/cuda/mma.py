@@ -14,8 +14,16 @@ def zero_accumulator(plan, y):
     return accumulator
 
 
-def read_accumulator(accumulator):
-    return [[accumulator[i, j] for j in range(accumulator.shape[1])] for i in range(accumulator.shape[0])]
+def read_accumulator(accumulator, plan):
+    def total(fragment):
+        if plan.tokens == 1:  # the other elements are then never computed
+            fragment = fragment.dtype[4]((fragment[0], 0, fragment[2], 0))
+        for distance in (1, 2) if plan.by_quarters else ():
+            others = [T.shuffle(fragment[e], T.lane() ^ distance) if e % 2 < plan.tokens else 0 for e in range(4)]
+            fragment += fragment.dtype[4](others)
+        return fragment
+
+    return [[total(accumulator[i, j]) for j in range(accumulator.shape[1])] for i in range(accumulator.shape[0])]
 
 
 def read_x(x, token_tile, column, steps):
@@ -44,11 +52,45 @@ def scale_add(product, scales, accumulator, excess=1):
     return T.float32[4]([multiply_add(T.float32(product[i]), factors[i], accumulator[i]) for i in range(4)])
 
 
-def add_tile(decoder, words, rows, x, column, accumulator):
-    """`words` is by row tile, and `rows` by row tile and scale block. The tile starts at `column` of the shared x."""
-    row_tiles, token_tiles = accumulator.shape
-    parts = len(rows[0])
-    steps = decoder.steps // parts
+def add_part(accumulator, i, j, product, x_sums, rows, excess):
+    first, second = rows
+    accumulator[i, j] = scale_add(product, by_row(first.scale, second.scale), accumulator[i, j], excess)
+    if first.shifted:
+        accumulator[i, j] = scale_add(x_sums, by_row(first.shift, second.shift), accumulator[i, j])
+
+
+def sums_of(decoder, operands, rows):
+    return dot(decoder, [decoder.dtype[8](1) for _ in operands], operands) if rows[0].shifted else None
+
+
+def add_by_quarters(decoder, words, scales, x, column, accumulator):
+    """One or two tokens leave `mma` six spare columns, so each quarter of the tile gets two of them.
+
+    A lane then has the sums of one quarter, and needs only its scales. `read_accumulator` adds the quarters up.
+    """
+    lane, steps = T.lane(), 2 // scales[0].in_quarter
+    loaded = ldmatrix(x[lane % len(x), column + lane % 8 // 2 * 32 + lane // 8 * 8])
+    for first in T.unroll(0, 2, steps):
+        operands = [T.bitcast(loaded[2 * step : 2 * step + 2], x.dtype[4]) for step in range(first, first + steps)]
+        rows = [of_tile.quarter(first) for of_tile in scales]
+        x_sums = sums_of(decoder, operands, rows[0])
+        for i, of_tile in enumerate(scales):
+            products = [
+                dot(decoder, [decoder.fragment(words[i], start + step, zeros) for step in range(steps)], operands)
+                for start in range(first, 8, 2)
+                for zeros in [of_tile.zeros(start // steps)]
+            ]
+            even, odd = [products[n + 2] if lane & 2 != 0 else products[n] for n in (0, 1)]
+            add_part(accumulator, i, 0, odd if lane & 1 != 0 else even, x_sums, rows[i], 1)
+
+
+def add_tile(decoder, words, scales, x, column, accumulator, plan):
+    """`words` and `scales` are by row tile. The tile starts at `column` of the shared x."""
+    if plan.by_quarters:
+        add_by_quarters(decoder, words, scales, x, column, accumulator)
+        return
+    (row_tiles, token_tiles), parts = accumulator.shape, scales[0].parts
+    rows, steps = [[of_tile.part(part) for part in range(parts)] for of_tile in scales], decoder.steps // parts
     decoded = [
         [decoder.fragment(words[i], step, rows[i][step // steps]) for step in range(decoder.steps)]
         for i in range(row_tiles)
@@ -56,14 +98,8 @@ def add_tile(decoder, words, rows, x, column, accumulator):
     for j in T.unroll(token_tiles):
         fragments = read_x(x, j, column, decoder.steps)
         for part in T.unroll(parts):
-            own = fragments[part * steps : (part + 1) * steps]
-            shifted = rows[0][part][0].shifted
-            x_sums = dot(decoder, [x.dtype[8](1) for _ in own], own) if shifted else None
+            operands = fragments[part * steps : (part + 1) * steps]
+            x_sums = sums_of(decoder, operands, rows[0][part])
             for i in T.unroll(row_tiles):
-                first, second = rows[i][part]
-                product = dot(decoder, decoded[i][part * steps : (part + 1) * steps], own)
-                accumulator[i, j] = scale_add(
-                    product, by_row(first.scale, second.scale), accumulator[i, j], decoder.excess
-                )
-                if shifted:
-                    accumulator[i, j] = scale_add(x_sums, by_row(first.shift, second.shift), accumulator[i, j])
+                product = dot(decoder, decoded[i][part * steps : (part + 1) * steps], operands)
+                add_part(accumulator, i, j, product, x_sums, rows[i][part], decoder.excess)

@@ -4,7 +4,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import Boxes
 from bitlathe.kernels.matmul.cuda.fragments import DenseRows
 from bitlathe.kernels.matmul.cuda.shared_memory import RingLayout
-from bitlathe.kernels.quant.scales import ScaleBlocks
+from bitlathe.kernels.quant.scales import TileScales, first_scale_block
 from bitlathe.kernels.tiles.pipeline import TmaPipeline
 
 BAND = 8  # blocks of tokens that run at one time, so that they and their weights stay in the L2 cache
@@ -63,7 +63,7 @@ class Ring:
 
     def __init__(self, x, w, decoder, plan):
         layout = RingLayout(plan, decoder.scheme, x.dtype.size, plan.kernel == "gemv_tma")
-        self.decoder, self.scale_blocks, self.tiles = decoder, ScaleBlocks(decoder.scheme), layout.tiles
+        self.decoder, self.scheme, self.tiles = decoder, decoder.scheme, layout.tiles
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
         self.x = Operand(x, layout.x, swizzled=plan.kernel != "gemv_tma")
         self.words = Operand(w.words, layout.words, once=once)
@@ -81,7 +81,7 @@ class Ring:
         slot = self.pipeline.acquire(self.weights_size)
         self.words.fetch_step(self.memory, slot, first_tile, step, self.pipeline.full[slot])
         if self.scales is not None:
-            octet = self.scale_blocks.first_of(step * self.tiles) * (self.scale_blocks.size // 8)
+            octet = first_scale_block(self.scheme, step * self.tiles) * (self.scheme.scale_block_size // 8)
             self.scales.fetch(self.memory, slot, first_tile, octet, self.pipeline.full[slot])
 
     def fetch_x(self, first_token, step):
@@ -107,11 +107,14 @@ class Stage:
         pieces = [T.view(box[self.row_tile + i, at], piece, T.uint32) for box, at in boxes]
         return self.ring.decoder.tile.load_words(pieces, T.lane())
 
-    def rows(self, i, k):
-        ring, first_of = self.ring, self.ring.scale_blocks.first_of
+    def scales(self, i, k):
+        ring, k_tile = self.ring, self.first_k_tile + self.k_tile + k
         table = None if ring.scales is None else ring.scales.box(ring.memory, self.slot, 0)[self.row_tile + i]
-        first = first_of(self.first_k_tile + self.k_tile + k) - first_of(self.first_k_tile)
-        return ring.scale_blocks.read(table, first, self.global_scales[i])
+        if 128 * ring.tiles % ring.scheme.block_span == 0:  # each stage starts a scale block
+            k_tile = self.k_tile + k
+            return TileScales(ring.scheme, table, first_scale_block(ring.scheme, k_tile), k_tile, self.global_scales[i])
+        first = first_scale_block(ring.scheme, k_tile) - first_scale_block(ring.scheme, self.first_k_tile)
+        return TileScales(ring.scheme, table, first, k_tile, self.global_scales[i])
 
     def x(self, k, column):
         """The box that has a tile's column, and the column's place in it."""

@@ -11,8 +11,7 @@ from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.dequantize import decoded
 from bitlathe.kernels.quant.packing import Tile
-from bitlathe.kernels.quant.scale_blocks import FLOAT_TYPES, ZERO_TYPES
-from bitlathe.kernels.quant.scales import read_entry
+from bitlathe.kernels.quant.scale_blocks import field_of, group_at
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.primitives import rolled
 from bitlathe.kernels.tiles.split_k import SplitK
@@ -25,20 +24,22 @@ THREADS = 128
 @bl.kernel
 def prepare(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.float32, 2], limit: T.const):
     """Copies x into the order of the packed columns. With a `limit`, a token is rounded to so many steps each way."""
-    share = len(columns) if limit else THREADS
-    with T.grid(len(x), T.cdiv(len(columns), share), threads=THREADS) as (token, part):
+    length = staged.shape[1]
+    of_block = length if limit else THREADS
+    with T.grid(len(x), T.cdiv(length, of_block), threads=THREADS) as (token, part):
 
         def read(first):
-            places = T.read(columns[first], (THREADS,), fill=-1)
+            in_order = T.indices((THREADS,))[0] + T.int32(first)
+            places = T.where(len(columns) > 0, T.read(columns[first], (THREADS,), fill=-1), in_order)
             return T.cast(T.gather(x[token], places), T.float32)
 
         step = 0.0
         if limit:
             sizes = T.zeros(THREADS, T.float32)
-            for first in range(0, len(columns), THREADS):
+            for first in range(0, length, THREADS):
                 sizes = T.map(larger, abs(read(first)), sizes)
             step = T.max(sizes) / limit
-        for first in range(part * share, (part + 1) * share, THREADS):
+        for first in range(part * of_block, (part + 1) * of_block, THREADS):
             values = read(first)
             T.copy(T.where(step == 0, 0.0, T.round(values / step) * step) if limit else values, staged[token, first])
 
@@ -50,23 +51,12 @@ def zeros(count, vector):
     return accumulator
 
 
-def integers(words, place, bits, bias):
-    """With all bits of the exponent set, one mask leaves a level and the exponent that makes its lowest bit worth 1."""
-    mask, exponent = ((1 << bits) - 1) << place, 127 + 23 - place
-    raised = T.bitcast((words | 0xFF << 23) & (mask | exponent << 23), Floats)
-    return raised - ((1 << 23 - place) + bias)
-
-
 class Rows:
     """A thread's vector of rows, from lane `first` of a tile of rows on."""
 
     def __init__(self, words, scale_blocks, values, first, scheme):
         self.words, self.scale_blocks, self.values, self.first, self.scheme = words, scale_blocks, values, first, scheme
         self.tile = Tile(scheme.bits)
-
-    def entry(self, column, start, kind, dtypes, otherwise):
-        scale_block = column // self.scheme.span * self.scheme.scale_block_size
-        return read_entry(self.scale_blocks, scale_block + start, kind, self.first, dtypes, otherwise, LANES)
 
     def load(self, k_tile, plane, word):
         return T.load(self.words[k_tile * self.tile.words + plane.address(word, self.first)], Words)
@@ -77,23 +67,25 @@ class Rows:
         if loaded:
             word, bit = planes[0].position(unit)
             halves = loaded[word], loaded[word] >> 16
-            return [integers(half, place + bit, bits, self.scheme.bias) for half in halves for place in (0, 8)]
+            return [field_of(half, place + bit, bits, self.scheme.bias) for half in halves for place in (0, 8)]
         fields = [
             self.load(k_tile, plane, word) >> T.uint32(bit) for plane in planes for word, bit in [plane.position(unit)]
         ]
         if bits == 16:
             pairs = [(fields[0] >> 8 * byte & 255) | (fields[1] >> 8 * byte & 255) << 8 for byte in range(4)]
-            return [decoded(pair, self.values, self.scheme) for pair in pairs]
+            return [decoded(pair, self.values, self.scheme, bits, False) for pair in pairs]
         word = fields[0] if len(planes) == 1 else sum([(own & p.mask) << p.low for own, p in zip(fields, planes)])
         if self.scheme.decoder != "integer":
-            return [decoded(word >> 8 * byte & (1 << bits) - 1, self.values, self.scheme) for byte in range(4)]
-        return [integers(half, place, bits, self.scheme.bias) for half in (word, word >> 16) for place in (0, 8)]
+            return [
+                decoded(word >> 8 * byte & (1 << bits) - 1, self.values, self.scheme, bits, True) for byte in range(4)
+            ]
+        return [field_of(half, place, bits, self.scheme.bias) for half in (word, word >> 16) for place in (0, 8)]
 
     def add_group(self, k_tile, units, xs, factor, accumulator):
         """`units` are some of a tile's that have one scale block."""
         scheme, start = self.scheme, k_tile * self.tile.columns
         first, totals = start + 4 * units[0], zeros(len(xs), Floats)
-        zero = self.entry(first, scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
+        scale, zero, offset = group_at(scheme, self.scale_blocks, self.first, first, LANES)
         # Drivers take long to compile the rest, those for CPUs most of all.
         is_short = scheme.decoder in ("integer", "wide") and (len(xs) == 1 or not T.target.has("on_cpu"))
         plane, is_plain = self.tile.planes[0], is_short and len(self.tile.planes) == 1
@@ -104,10 +96,8 @@ class Rows:
                 weights = plain - zero if scheme.zeros >= 0 else plain
                 for i, four in enumerate(fours):
                     totals[i] = multiply_add(weights, Floats(four[byte]), totals[i])
-        scale = self.entry(first, 0, scheme.scales, FLOAT_TYPES, 1) * factor
-        offset = self.entry(first, scheme.offsets_start, scheme.offsets, FLOAT_TYPES, 0)
         for i, x in enumerate(xs):
-            accumulator[i] += totals[i] * scale
+            accumulator[i] += totals[i] * (scale * factor)
             if scheme.offsets >= 0:
                 accumulator[i] += offset * sum(sum([T.load(x[start + 4 * u], T.float32[4]) for u in range(*units)]))
 

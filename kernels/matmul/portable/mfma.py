@@ -10,6 +10,7 @@ from bitlathe.kernels.instructions.units import STEP, UNIT, own_place, read_oper
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.matmul.portable.fma import zeros
 from bitlathe.kernels.quant.decode import Decoder
+from bitlathe.kernels.quant.scale_blocks import group_at
 from bitlathe.kernels.quant.scales import Row
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.split_k import SplitK
@@ -32,9 +33,7 @@ class Strip:
 
     def scale_block(self, column):
         scheme = self.decoder.scheme
-        return Row(
-            scheme, self.scale_blocks, column // scheme.span * scheme.scale_block_size, self.in_tile, self.factor
-        )
+        return Row(scheme, group_at(scheme, self.scale_blocks, self.in_tile, column), self.factor)
 
     def operand(self, words, step, scale_block):
         count = UNIT.rows.inputs[0]

@@ -9,6 +9,7 @@ from bitlathe import _core
 from bitlathe._operators import dense
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidValue
+from bitlathe.nn._embedding import Embedding, looks_up_rows
 from bitlathe.nn._experts import STACKS, Experts, holds_experts
 from bitlathe.nn._linear import Linear
 from bitlathe.nn._packed import Packed
@@ -51,8 +52,32 @@ def _check_shape(name: str, given: Any, wanted: Any) -> None:
         raise InvalidValue(f"{name!r} has shape {list(given.shape)}, but the config calls for {list(wanted.shape)}")
 
 
+def _set_embeddings(model: Any, tensors: dict[str, Any]) -> None:
+    """That of the tokens, wherever it stands. Models read the others, such as of positions, as tensors."""
+    try:
+        of_tokens = model.get_input_embeddings()
+    except NotImplementedError:
+        return
+    modules = dict(model.named_modules(remove_duplicate=False))
+    weights = [tensors.get(f"{name}.weight") for name, module in modules.items() if module is of_tokens]
+    for name, module in modules.items():
+        weight = tensors.get(key := f"{name}.weight")
+        if isinstance(weight, Weight) and any(weight is one for one in weights) and looks_up_rows(module):
+            _check_shape(key, weight, module.weight)
+            scale = getattr(module, "embed_scale", None)
+            model.set_submodule(name, Embedding(tensors.pop(key), module.weight.dtype, scale))
+            for pair in [pair for pair in model.all_tied_weights_keys.items() if key in pair]:
+                _untie(model, pair[0])
+
+
+def _untie(model: Any, target: str) -> None:
+    # T5 and its like read this setting to scale their output, too.
+    if model.all_tied_weights_keys.pop(target, None) and not model.config.is_encoder_decoder:
+        model.config.get_text_config().tie_word_embeddings = False
+
+
 def _set_tensors(model: Any, tensors: dict[str, Any], device: Any) -> None:
-    """All but those of the layers that stay quantized. A quantized embedding is decoded."""
+    """All but those of the layers that stay quantized. Any other weight is decoded."""
     in_float32 = model._keep_in_fp32_modules_strict | (
         model._keep_in_fp32_modules if model.dtype == torch.float16 else set()
     )
@@ -91,9 +116,7 @@ def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -
             if module.bias is not None and module.bias.is_meta:
                 raise InvalidValue(f"'{name}.bias' is missing")
             model.set_submodule(name, Linear(tensors.pop(f"{name}.weight"), module.bias, activations))
-            # T5 and its like read this setting to scale their output, too.
-            if model.all_tied_weights_keys.pop(f"{name}.weight", None) and not model.config.is_encoder_decoder:
-                model.config.get_text_config().tie_word_embeddings = False
+            _untie(model, f"{name}.weight")
         elif holds_experts(module) and any(found := [f"{name}.{stack}" in tensors for stack in STACKS]):
             if not all(found):
                 raise InvalidValue(
@@ -167,6 +190,7 @@ def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | No
     for target, source in model.all_tied_weights_keys.items():  # an output layer gains from the embedding's codes
         if isinstance(tensors.get(source), Weight):
             tensors.setdefault(target, tensors[source])
+    _set_embeddings(model, tensors)
     _set_tensors(model, tensors, device)
     _tie(model)
     _set_weights(model, tensors, activations)

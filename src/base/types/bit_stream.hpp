@@ -8,7 +8,7 @@
 
 namespace bitlathe {
 
-// `bits` is 1 to 8, or 16. Neither touches a byte after the last field's.
+// `bits` is 1 to 8, or an even number up to 16. Neither touches a byte after the last field's.
 void read_fields(const std::byte* stream, int bits, std::span<Code> fields);
 void write_fields(std::byte* stream, int bits, std::span<const Code> fields);
 

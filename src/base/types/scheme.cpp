@@ -68,7 +68,10 @@ Scheme make_stored_scheme(const Format& format, const Shape& shape, std::int64_t
 }
 
 Slab::Slab(const Scheme& scheme, std::int64_t row_count)
-    : rows(row_count), codes(rows * scheme.columns), global_scales(scheme.has_global_scale ? rows : 0) {
+    : rows(row_count),
+      codes(rows * scheme.columns),
+      global_scales(scheme.has_global_scale ? rows : 0),
+      sub_codes(rows * scheme.sub_blocks()) {
   for (const Table table : all_tables) tables[table].resize(rows * scheme.groups * scheme.entry_size(table));
 }
 
@@ -76,12 +79,21 @@ RowTables::RowTables(const Scheme& scheme, const Slab& slab, std::int64_t row)
     : scales(table_row(scheme, slab, scale_table, row, 1)),
       zeros(table_row(scheme, slab, zero_table, row, 0)),
       offsets(table_row(scheme, slab, offset_table, row, 0)),
-      global_scale(scheme.has_global_scale ? slab.global_scales[row] : 1) {}
+      global_scale(scheme.has_global_scale ? slab.global_scales[row] : 1) {
+  const auto [size, bits, bias] = scheme.sub_scales;
+  for (std::vector<float>* table : {&scales, &zeros, &offsets})
+    table->resize(std::max(scheme.groups, scheme.sub_blocks()));
+  for (std::int64_t i = scheme.sub_blocks() - 1; i >= 0; --i) {
+    const Code code = slab.sub_codes[row * scheme.sub_blocks() + i];
+    scales[i] = scales[i * size / scheme.group_size] * static_cast<float>((code & ((1 << bits) - 1)) - bias);
+    offsets[i] = offsets[i * size / scheme.group_size] * static_cast<float>(code >> bits);
+  }
+}
 
 void decode_row(const Scheme& scheme, const Slab& slab, std::int64_t row, std::span<float> values) {
   const auto [scales, zeros, offsets, global_scale] = RowTables(scheme, slab, row);
   for (std::int64_t column = 0; column < scheme.columns; ++column) {
-    const std::int64_t group = scheme.group_of(column);
+    const std::int64_t group = scheme.sub_scales ? column / scheme.sub_scales.size : scheme.group_of(column);
     const float decoded = scheme.format.decode(slab.codes[row * scheme.columns + column]);
     values[column] = (decoded - zeros[group]) * scales[group] * global_scale + offsets[group];
   }

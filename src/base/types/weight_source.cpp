@@ -21,8 +21,40 @@ WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count)
   return whole;
 }
 
+// A product of two levels of scales needs a float32 to be exact.
+WeightSource in_one_level(const WeightSource& source) {
+  if (!source.scheme.sub_scales) return source;
+  Scheme scheme = make_scheme(source.scheme.format, source.shape, source.scheme.sub_scales.size);
+  for (const Table table : {scale_table, offset_table}) {
+    if (source.scheme.tables[table]) scheme.tables[table] = DType::float32;
+  }
+  return {source.shape, scheme, [source, scheme](std::int64_t first_row, std::int64_t rows) {
+            Slab given = source.slab(first_row, rows);
+            Slab slab(scheme, rows);
+            slab.codes = std::move(given.codes);
+            const std::int64_t size = 4 * scheme.groups;
+            for (std::int64_t row = 0; row < rows; ++row) {
+              const RowTables tables(source.scheme, given, row);
+              std::memcpy(&slab.tables[scale_table][row * size], tables.scales.data(), size);
+              if (scheme.tables[offset_table])
+                std::memcpy(&slab.tables[offset_table][row * size], tables.offsets.data(), size);
+            }
+            return slab;
+          }};
+}
+
+// They keep two levels only if all have the same.
+void match_levels(std::vector<WeightSource>& parts) {
+  const auto is_like_first = [&](const WeightSource& part) {
+    return part.scheme.sub_scales == parts[0].scheme.sub_scales && part.scheme.tables == parts[0].scheme.tables;
+  };
+  if (!std::ranges::all_of(parts, is_like_first)) std::ranges::transform(parts, parts.begin(), in_one_level);
+}
+
 // The part keeps the groups that it has columns of. Where a cut splits one, `g_idx` says so.
 WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
+  if (whole.scheme.sub_scales && count % SubScales::super_block != 0)
+    return columns_of(in_one_level(whole), first, count);
   std::vector<std::int64_t> kept(count);
   for (std::int64_t column = 0; column < count; ++column) kept[column] = whole.scheme.group_of(first + column);
   std::ranges::sort(kept);
@@ -47,6 +79,9 @@ WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int6
             for (std::int64_t row = 0; row < rows; ++row) {
               std::copy_n(&wide.codes[row * whole.scheme.columns + first], scheme.columns,
                           &slab.codes[row * scheme.columns]);
+              std::copy_n(wide.sub_codes.begin() + row * whole.scheme.sub_blocks() +
+                              first * scheme.sub_blocks() / scheme.columns,
+                          scheme.sub_blocks(), slab.sub_codes.begin() + row * scheme.sub_blocks());
               for (const Table table : all_tables) {
                 const std::int64_t size = scheme.entry_size(table);
                 for (std::int64_t group = 0; group < scheme.groups && size > 0; ++group) {
@@ -70,15 +105,17 @@ void check_alike(const WeightSource& first, const WeightSource& other, std::size
   }
   if (a.format.name != b.format.name)
     throw value_error("weight {} is {} but weight 0 is {}", number, b.format.name, a.format.name);
-  if (a.group_size != b.group_size)
-    throw value_error("weight {} has groups of {} but weight 0 has groups of {}", number, b.group_size, a.group_size);
+  if (a.finest_group() != b.finest_group())
+    throw value_error("weight {} has groups of {} but weight 0 has groups of {}", number, b.finest_group(),
+                      a.finest_group());
   if (a.g_idx != b.g_idx || a.groups != b.groups)
     throw value_error("weight {} puts its columns in other groups than weight 0 does (g_idx)", number);
 }
 
 // One that can hold the tables of each part.
-Scheme common_scheme(const std::vector<WeightSource>& parts) {
+Scheme common_scheme(std::vector<WeightSource>& parts) {
   if (parts.empty()) throw value_error("there are no weights to join");
+  match_levels(parts);
   Scheme scheme = parts[0].scheme;
   for (std::size_t i = 1; i < parts.size(); ++i) {
     check_alike(parts[0], parts[i], i);
@@ -102,6 +139,9 @@ void copy_rows(const Scheme& from_scheme, const Slab& from, std::int64_t from_ro
   const std::int64_t columns = to_scheme.columns;
   const std::int64_t groups = to_scheme.groups;
   std::copy_n(&from.codes[from_row * columns], rows * columns, &to.codes[to_row * columns]);
+  const std::int64_t sub_blocks = to_scheme.sub_blocks();
+  std::copy_n(from.sub_codes.begin() + from_row * sub_blocks, rows * sub_blocks,
+              to.sub_codes.begin() + to_row * sub_blocks);
   for (const Table table : all_tables) {
     const std::optional<DType> dtype = to_scheme.tables[table];
     const std::optional<DType> given = from_scheme.tables[table];
@@ -128,6 +168,7 @@ WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t cou
 }
 
 WeightSource in_scheme(WeightSource source, const Scheme& scheme) {
+  if (!scheme.sub_scales) source = in_one_level(source);
   if (source.scheme.tables == scheme.tables && source.scheme.has_global_scale == scheme.has_global_scale) return source;
   return {source.shape, scheme, [source, scheme](std::int64_t first_row, std::int64_t rows) {
             Slab slab(scheme, rows);
@@ -178,6 +219,7 @@ WeightSource joined(std::vector<WeightSource> parts) {
 }
 
 WeightSource interleaved(std::vector<WeightSource> parts) {
+  match_levels(parts);
   WeightSource whole = joined(parts);
   for (const WeightSource& part : parts) {
     if (part.shape != parts[0].shape)

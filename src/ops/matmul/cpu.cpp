@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "base/support/error.hpp"
 #include "base/support/integers.hpp"
@@ -17,14 +16,16 @@ constexpr std::int64_t scales_per_step = 3;
 
 // x as kernels/matmul/cpu/activations.py leaves it, in groups of so many tokens.
 struct Prepared {
-  Prepared(LaunchList& list, const CpuForm& form, std::int64_t tokens, std::int64_t group_size, std::int64_t columns,
+  Prepared(LaunchList& list, const CpuForm& form, std::int64_t tokens, std::int64_t together, std::int64_t columns,
            bool has_scales)
-      : room(round_up(tokens, group_size)),
+      : room(round_up(tokens, together)),
+        group_size(together),
         x(list.workspace(form.x, {room / group_size, group_size * columns})),
         x_scales(
             list.workspace(DType::float32, {x.shape[0], has_scales ? x.shape[1] / form.step * scales_per_step : 0})) {}
 
   std::int64_t room;  // for tokens
+  std::int64_t group_size;
   ArrayView x;
   ArrayView x_scales;
 };
@@ -54,12 +55,12 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
   const bool shifted =
       is_shifted(scheme) || (rounds && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
 
-  const Prepared prepared(list, form, call.tokens(), in_panels ? form.tokens : 1, weight.columns.shape[0],
+  const Prepared prepared(list, form, call.tokens(), in_panels ? form.tokens : 1, weight.packing.columns(),
                           rounds || (shifted && !in_panels));
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     const std::int64_t end = &x == &call.xs.back() ? prepared.room : first + x.shape[0];
     list.add(weight.kernel(cpu_prepare_request, x.dtype, form.x, form.step), x, weight.columns, prepared.x,
-             prepared.x_scales, first, end, std::int64_t{weight.packing.reordered ? 1 : 0},
+             prepared.x_scales, first, end, prepared.group_size,
              std::int64_t{decoding.centre >> 4 * (form.digits - 1)});
     first = end;
   }
@@ -68,21 +69,17 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
                              DType::uint8,
                              {rounds ? std::ssize(decoding.levels) : 0},
                              {1}};
-  const std::array<Argument, 12> decoding_fields{weight.tables,
-                                                 weight.columns,
-                                                 byte_table,
-                                                 std::int64_t{scheme.format.bits},
-                                                 static_cast<std::int64_t>(decoding.decoder),
-                                                 weight.packing.scale_block_size,
-                                                 weight.packing.span,
-                                                 std::int64_t{scheme.format.exponent_bits},
-                                                 std::int64_t{shifted ? 1 : 0},
-                                                 decoding.bias,
-                                                 decoding.unit,
-                                                 static_cast<double>(decoding.centre)};
+  const std::array<Argument, 8> decoding_fields{weight.columns,
+                                                byte_table,
+                                                scheme.columns,
+                                                static_cast<std::int64_t>(decoding.decoder),
+                                                std::int64_t{shifted ? 1 : 0},
+                                                decoding.bias,
+                                                decoding.unit,
+                                                static_cast<double>(decoding.centre)};
   list.add(weight.kernel(in_panels ? cpu_gemm_request : cpu_gemv_request, form), prepared.x, prepared.x_scales,
-           weight.fields(weight.expert(call.expert)), decoding_fields, epilogue.fields(scheme.columns),
-           std::int64_t{cpu::threads_at_hand()});
+           weight.fields(weight.expert(call.expert)), weight.scheme_arguments(), decoding_fields,
+           epilogue.fields(scheme.columns), std::int64_t{cpu::threads_at_hand()});
 }
 
 // The kernels' epilogue takes one dense matrix of float32 for each array. Any other passes through the workspace.
@@ -145,14 +142,11 @@ void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView
                       bracketed(x.shape), bracketed(w.shape), bracketed(y.shape));
   }
   Device& device = device_named("cpu");
-  std::vector<std::int32_t> sources(round_up(x.shape[1], 16), -1);
-  std::iota(sources.begin(), sources.begin() + x.shape[1], 0);
   LaunchList list;
-  const Prepared prepared(list, {}, x.shape[0], CpuForm{}.tokens, std::ssize(sources), false);
-  const ArrayView columns = view_on(device, sources.data(), DType::int32, {std::ssize(sources)});
+  const Prepared prepared(list, {}, x.shape[0], CpuForm{}.tokens, round_up(x.shape[1], 16), false);
   constexpr std::int64_t zero = 0;
-  list.add(std::make_shared<LazyKernel>(cpu_prepare_request(DType::float32, DType::float32, 16)), x, columns,
-           prepared.x, prepared.x_scales, zero, prepared.room, zero, zero);
+  list.add(std::make_shared<LazyKernel>(cpu_prepare_request(DType::float32, DType::float32, 16)), x, Argument(),
+           prepared.x, prepared.x_scales, zero, prepared.room, prepared.group_size, zero);
   list.add(std::make_shared<LazyKernel>(cpu_dense_request()), prepared.x, w, Epilogue{y}.fields(x.shape[1]),
            std::int64_t{cpu::threads_at_hand()});
   bound_to(device, std::move(list))(nullptr);

@@ -61,7 +61,7 @@ Request rounding_request(DType x, DType staged, Activations levels, bool chunked
 std::pair<ArrayView, ArrayView> quantized(LaunchList& list, const MatmulCall& call, Activations levels) {
   const PackedWeight& weight = *call.weight;
   const DType dtype = dtype_for_levels(call, levels);
-  const std::int64_t columns = weight.columns.shape[0] / (dtype == DType::uint8 ? 2 : 1);
+  const std::int64_t columns = weight.packing.columns() / (dtype == DType::uint8 ? 2 : 1);
   const ArrayView staged = list.workspace(dtype, {call.tokens(), columns});
   const ArrayView scales = list.workspace(DType::float32, {call.tokens()});
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
@@ -165,7 +165,7 @@ void add_gpu_matmul(LaunchList& list, const MatmulCall& call) {
   }
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
   const bool is_whole =
-      call.weight->facts.target.family == Family::cuda || call.xs[0].shape[1] == call.weight->columns.shape[0];
+      call.weight->facts.target.family == Family::cuda || call.xs[0].shape[1] == call.weight->packing.columns();
   const bool in_place = is_whole && terms == 1 && call.xs.size() == 1 && !call.overlapping &&
                         !call.weight->packing.reordered && is_chunked(call.xs[0]);
   const ArrayView x = in_place ? call.xs[0] : staged(list, *call.weight, call.xs, terms);

@@ -39,7 +39,7 @@ int terms_of_weights(const Format& format) {
 ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms) {
   const std::int64_t tokens = std::ssize(xs) * xs[0].shape[0];
   const DType dtype = terms > 1 ? DType::bfloat16 : xs[0].dtype;
-  const std::int64_t columns = weight.columns.shape[0];
+  const std::int64_t columns = weight.packing.columns();
   const ArrayView copy = list.workspace(dtype, {tokens, terms, columns});
   for (std::int64_t first = 0; const ArrayView& x : xs) {
     list.add(weight.kernel(gather_request, x.dtype, dtype), x, weight.columns, slice(copy, first, x.shape[0]));

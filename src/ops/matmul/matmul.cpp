@@ -128,6 +128,15 @@ ArrayView operand(std::string_view name, const ArrayView& given, const Device::F
                    device.name, join(others, "", [](DType dtype) { return text("{}, ", name_of(dtype)); }));
 }
 
+ArrayView checked_indices(std::string_view name, const ArrayView& given, const Device::Facts& device) {
+  ArrayView view = checked(name, given);
+  if (view.device != device.memory)
+    throw value_error("{} is on {} but the weight is on {}; move one of them", name, view.device, device.name);
+  if (view.dtype != DType::int32 && view.dtype != DType::int64)
+    throw type_error("{} is {} but must be int32 or int64", name, name_of(view.dtype));
+  return view;
+}
+
 DType result_dtype(DType x, const Scheme& scheme, bool has_epilogue) {
   if (!is_eight_bit(x)) return x;
   const bool whole = scheme.format.kind == Format::Kind::integer && !scheme.tables[scale_table] &&

@@ -30,6 +30,8 @@ struct MatmulCall {
 ArrayView operand(std::string_view name, const ArrayView& given, const Device::Facts& device,
                   std::span<const DType> others = {});
 
+ArrayView checked_indices(std::string_view name, const ArrayView& given, const Device::Facts& device);
+
 // What users write for MatmulOptions::activations.
 Activations activations_named(std::string_view name);
 

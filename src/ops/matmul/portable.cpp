@@ -20,7 +20,9 @@ int parts_for(const PackedWeight& weight) {
 }
 
 Request fma_prepare_request(DType x, int limit) {
-  return {"matmul.portable.fma", "prepare", {{"x.dtype", x}, {"limit", limit}, {"x.aligned", false}}};
+  return {"matmul.portable.fma",
+          "prepare",
+          {{"x.dtype", x}, {"limit", limit}, {"x.aligned", false}, {"columns.aligned", false}}};
 }
 
 Request fma_request(const PackedWeight& weight, int tokens, const EpilogueForm& epilogue) {
@@ -37,9 +39,9 @@ ArrayView prepared_x(LaunchList& list, const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
   const int limit = call.activations ? 127 : 0;
   if (limit == 0 && !weight.packing.reordered && !call.overlapping &&
-      suits_the_kernel(call.xs, weight.columns.shape[0]))
+      suits_the_kernel(call.xs, weight.packing.columns()))
     return call.xs[0];
-  ArrayView staged = list.workspace(DType::float32, {call.tokens(), weight.columns.shape[0]});
+  ArrayView staged = list.workspace(DType::float32, {call.tokens(), weight.packing.columns()});
   for (std::int64_t first = 0; const ArrayView& x : call.xs) {
     list.add(weight.kernel(fma_prepare_request, x.dtype, limit), x, weight.columns, slice(staged, first, x.shape[0]));
     first += x.shape[0];

@@ -14,7 +14,8 @@ constexpr std::array widths{1, 2, 3, 4, 5, 6, 7, 8, 16};
 // Whether every scale, times a power of two that brings it into range, is a number of type `x`.
 bool has_short_scales(const Scheme& scheme, DType x) {
   const DType scales = scheme.tables[scale_table].value_or(x);
-  return !has_early_global_scale(scheme) && scales != DType::float32 && (scales != DType::float16 || x == scales);
+  return !has_early_global_scale(scheme) && !scheme.sub_scales && scales != DType::float32 &&
+         (scales != DType::float16 || x == scales);
 }
 
 // A CPU's kernels are ready for every epilogue.
@@ -71,14 +72,11 @@ std::vector<Request> cpu_requests(const Target& target) {
   }
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
   requests.push_back(add_squares_request());
+  for (const std::optional<DType> ids : {std::optional<DType>(), {DType::int32}, {DType::int64}})
+    requests.push_back(dequantize_request({}, DType::float32, ids));
   for (const int bits : widths)
     requests.insert(requests.end(), {packing_request("pack", bits), packing_request("unpack", bits)});
   return requests;
-}
-
-lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype) {
-  if (dtype) return {name + ".dtype", *dtype};
-  return {name, {}};
 }
 
 lang::Constants constants_of(const EpilogueForm& epilogue) {
@@ -102,6 +100,7 @@ Request add_parts_request(const EpilogueForm& epilogue) {
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
   const std::string kernel = name_of_kernel(plan.kernel);
+  const bool by_quarters = plan.tokens <= 2 && packing.span <= 32 && !operands.batch_invariant;
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
@@ -112,6 +111,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
                             {"plan.kernel", kernel},
                             {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
+                            {"plan.by_quarters", by_quarters},
                             {"plan.tokens", plan.tokens},
                             {"plan.warps_n", plan.warps_n},
                             {"plan.warps_k", plan.warps_k},
@@ -120,7 +120,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                             {"plan.split", plan.split},
                             {"plan.stages", plan.stages},
                             {"plan.resident", plan.resident}};
-  constants.merge(scale_block_constants(scheme, packing));
+  constants.merge(scheme_constants(scheme, packing));
   constants.merge(constants_of(plan.has_split_k_pass() ? EpilogueForm{} : operands.epilogue));
   if (plan.kernel == GpuPlan::gemm_mfma) return {"matmul.portable.mfma", "multiply", std::move(constants)};
   if (plan.has_ring()) return {"matmul.cuda.tma", "matmul_tma", std::move(constants)};
@@ -138,9 +138,11 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
 
 Request portable_matmul_request(const Scheme& scheme, const Packing& packing, int tokens, int parts,
                                 const EpilogueForm& epilogue) {
-  lang::Constants constants = gpu_dequantize_request(scheme, packing, DType::float32).constants;
-  constants.erase("out.dtype");
-  constants.merge(lang::Constants{{"tokens", tokens}, {"parts", parts}});
+  lang::Constants constants = scheme_constants(scheme, packing);
+  constants.merge(lang::Constants{{"scheme.decoder", decoder_of(scheme.format, true, DType::float32)},
+                                  {"scheme.has_global", scheme.has_global_scale},
+                                  {"tokens", tokens},
+                                  {"parts", parts}});
   constants.merge(constants_of(epilogue));
   return {"matmul.portable.fma", "multiply", std::move(constants)};
 }

@@ -64,9 +64,6 @@ struct GpuOperands {
   auto operator<=>(const GpuOperands&) const = default;
 };
 
-// The constant for a tensor that a kernel may go without.
-lang::Constants::value_type optional_tensor(const std::string& name, std::optional<DType> dtype);
-
 lang::Constants constants_of(const EpilogueForm& epilogue);
 Request add_parts_request(const EpilogueForm& epilogue);
 

@@ -17,11 +17,7 @@ constexpr std::int64_t max_pairs = 1 << 26;
 constexpr std::int64_t max_top_k = 4096;
 
 ArrayView checked_ids(const ArrayView& given, const Device::Facts& device) {
-  ArrayView ids = checked("expert_ids", given);
-  if (ids.device != device.memory)
-    throw value_error("expert_ids is on {} but the weight is on {}; move one of them", ids.device, device.name);
-  if (ids.dtype != DType::int32 && ids.dtype != DType::int64)
-    throw type_error("expert_ids is {} but must be int32 or int64", name_of(ids.dtype));
+  ArrayView ids = checked_indices("expert_ids", given, device);
   if (ids.shape.size() != 2 || ids.shape[1] < 1 || ids.shape[1] > max_top_k || element_count(ids.shape) > max_pairs) {
     throw value_error("expert_ids has shape {}, but must be [tokens, top_k] with top_k up to {} and up to {} elements",
                       bracketed(ids.shape), max_top_k, max_pairs);

@@ -17,6 +17,7 @@ class CommandList {
 
   [[nodiscard]] std::size_t size() const { return dispatches_.size(); }
   [[nodiscard]] bool writes(const ArrayView& array) const { return as_recorded_->footprint.writes(array); }
+  [[nodiscard]] std::shared_ptr<const Script> as_recorded() const { return as_recorded_; }
   std::shared_ptr<const Script> script_for(std::span<const Binding> bindings);
 
  private:
