@@ -84,12 +84,12 @@ class TileEpilogue:
         self.split_k.wait_for_parts()
         return box
 
-    def write(self, box, loaded, store, is_last):
+    def write(self, box, loaded, store):
+        vector = T.float32[self.width]
         totals = [
-            self.split_k.total(box, (row, run * self.width), T.float32[self.width]) for _, (row, run), _, _ in loaded
+            self.split_k.total(box, (row, run * self.width), vector) if has else vector(0)
+            for has, (row, run), _, _ in loaded
         ]
-        if is_last:
-            self.split_k.release()
         for (has, _, at, finish), of_run in zip(loaded, totals):
             values = [finish(lane, total) for lane, total in enumerate(of_run)]
             if has:
@@ -99,8 +99,8 @@ class TileEpilogue:
         """`loaded` is what `load` gave, or None."""
         loaded = self.load(result, corner, rank) if loaded is None else loaded
         box = self.leave(accumulator.tile, memory)
-        self.write(box, loaded, store, self.count == self.together)
+        self.write(box, loaded, store)
         if self.count > self.together:
             for first in rolled(self.together, self.count, self.together):
-                self.write(box, self.load(result, corner, rank, first), store, first + self.together >= self.count)
+                self.write(box, self.load(result, corner, rank, first), store)
         self.split_k.end()

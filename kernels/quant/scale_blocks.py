@@ -67,11 +67,12 @@ def field_of(words, place, bits, bias):
 
 
 class ScaleBlock:
-    """The one at byte `start` of `memory`, for `lanes` neighbouring rows."""
+    """The one at byte `start` of `memory`, for `lanes` neighbouring rows. Their scales come times `factor`."""
 
-    def __init__(self, scheme, memory, start, row, lanes=1):
+    def __init__(self, scheme, memory, start, row, lanes=1, factor=None):
         self.scheme, self.memory, self.start, self.row, self.lanes = scheme, memory, start, row, lanes
-        self.scale = self.entry(0, scheme.scales, FLOAT_TYPES, 1)
+        scale = self.entry(0, scheme.scales, FLOAT_TYPES, 1)
+        self.scale = scale if factor is None else scale * factor
         self.zero = self.entry(scheme.zeros_start, scheme.zeros, ZERO_TYPES, 0)
         self.offset = self.entry(scheme.offsets_start, scheme.offsets, FLOAT_TYPES, 0)
 
@@ -91,9 +92,12 @@ class ScaleBlock:
             place = self.start + self.scheme.sub_start + 64 * (bit >> 5) + 4 * self.row
             return T.load(self.memory[place], T.uint32[self.lanes])
 
-        if T.target.is_gpu and 32 % length == 0:
-            return word_with(first) >> T.uint32(first)
-        return funnel_shift(word_with(first), word_with(first + length - 1), T.uint32(first))
+        low = word_with(first)
+        if length & length - 1 == 0:  # so it lies in one word
+            bits = low >> T.uint32(first)
+        else:
+            bits = funnel_shift(low, word_with(first + length - 1), T.uint32(first))
+        return bits
 
     def groups(self, column, count=1):
         """The scale, the zero and the offset of `count` spans, from this column of the block on."""

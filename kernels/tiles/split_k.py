@@ -74,10 +74,12 @@ class SplitK:
         return sum(parts[1:], parts[0])
 
     def release(self):
-        if self.has_barriers:
+        """Once the totals are read, a lone block's box may be filled for the next job."""
+        if self.has_barriers and self.ranks == 1:
             self.tell_all(self.drained)
 
     def end(self):
-        """A block's memory ends with it."""
+        """A block's memory ends with it. No fence here waits for a load from a peer, so store the totals first."""
         if self.ranks > 1:
+            self.tell_all(self.drained)
             wait_for_peers(self.drained[0], T.int32(0))

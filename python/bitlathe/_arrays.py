@@ -92,7 +92,7 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def _has_plain_bytes(array: Any) -> bool:
     size = array.itemsize or 1
-    return bool(array.dtype.isnative and not any(stride % size for stride in array.strides))
+    return bool(array.dtype.isnative and math.gcd(*array.strides) % size == 0)
 
 
 def is_borrowed_in_place(array: Any) -> bool:
@@ -121,6 +121,8 @@ def _from_numpy(name: str, array: Any) -> object:
             owner = owner.base
         if is_torch(owner):
             _from_torch(name, owner)  # which notes it, as PyTorch can move this array's memory
+    if array.dtype.char in "efil" and array.flags.writeable and not _core.is_recording():
+        return array.__dlpack__()  # the quickest way, which not every array can take
     borrowed = _Borrowed((array.__array_interface__["data"][0], _name_of(array.dtype), array.shape, array.strides))
     borrowed.array = array
     return borrowed

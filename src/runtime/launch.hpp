@@ -45,7 +45,7 @@ struct LaunchList {
   Launch& add(Callee callee, Given&&... given) {
     Launch& launch = launches.emplace_back();
     launch.callee = std::move(callee);
-    launch.arguments.reserve(usual_arguments);
+    launch.arguments.reserve((std::size_t{0} + ... + count_of(given)));
     (append(launch.arguments, std::forward<Given>(given)), ...);
     return launch;
   }
@@ -57,7 +57,11 @@ struct LaunchList {
   std::vector<std::shared_ptr<const void>> owners;  // of memory that the launches read
 
  private:
-  static constexpr std::size_t usual_arguments = 16;
+  static std::size_t count_of(const auto& /*one*/) { return 1; }
+  template <std::size_t count>
+  static std::size_t count_of(const std::array<Argument, count>& /*fields*/) {
+    return count;
+  }
 
   static void append(std::vector<Argument>& arguments, Argument one) { arguments.push_back(std::move(one)); }
   template <std::size_t count>

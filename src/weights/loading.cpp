@@ -42,9 +42,10 @@ tiers::Store::Budget budget_for(const LoadLimits& limits, const checkpoints::Ent
                               .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
                               .disk = limits.disk.value_or(no_limit)};
   for (const auto& [name, entry] : entries) {
-    (entry.open ? budget.total : budget.arrays) += entry.open ? entry.stored_size() : bytes_of(entry.array.view);
-    if (entry.open)
-      budget.largest = std::max(budget.largest, entry.stored_size() / std::max<std::int64_t>(entry.experts, 1));
+    // A file holds a little that a packed weight does not. If the guess is too low, the store finds that out in time.
+    const std::int64_t size = entry.open ? entry.stored_size() - entry.stored_size() / 64 : bytes_of(entry.array.view);
+    (entry.open ? budget.total : budget.arrays) += size;
+    if (entry.open) budget.largest = std::max(budget.largest, size / std::max<std::int64_t>(entry.experts, 1));
   }
   return budget;
 }

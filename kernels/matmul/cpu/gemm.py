@@ -76,7 +76,7 @@ class Levels:
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, scale_block_of(self.weight.scheme, first_column), columns // self.step)
+            self.tables.read(v, rows, first_column, columns // self.step)
             self.weight.dispatch(LEVEL_KINDS, self.unpack, v, rows, first_column, columns)
 
     def add_step(self, accumulator, x, x_scales, i, number):
@@ -146,7 +146,7 @@ class Floats:
     def fill(self, first_vector, first_column, columns):
         for v in range(self.vectors):
             rows = Rows(self.weight, first_vector + v, 1)
-            self.tables.read(v, rows, scale_block_of(self.weight.scheme, first_column), columns // 16)
+            self.tables.read(v, rows, first_column, columns // 16)
             self.weight.dispatch(FLOAT_KINDS, self.unpack, v, rows, first_column, columns)
         if not self.in_pairs:
             self.clear_padding(first_column, columns)

@@ -19,7 +19,17 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     initial_accumulator,
     total_of,
 )
-from bitlathe.kernels.matmul.cpu.weights import FLOAT_KINDS, LEVEL_KINDS, Decoding, Rows, Tables, Weight, scale_block_of
+from bitlathe.kernels.matmul.cpu.weights import (
+    FLOAT_KINDS,
+    INTEGER,
+    LEVEL_KINDS,
+    SHORT,
+    Decoding,
+    Rows,
+    Weight,
+    next_step,
+    scale_block_of,
+)
 from bitlathe.kernels.matmul.epilogue import Epilogue, Run
 from bitlathe.kernels.quant.scale_blocks import Scheme
 from bitlathe.kernels.quant.weight import Packed
@@ -28,11 +38,42 @@ MAX_STREAMS = 2 if LANES == 8 else 4
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
 STRIP = VECTORS * LANES  # rows
 PREFETCH_WORDS = 32 * LANES
-LONGEST_TURN = 8  # tiles along K
+
+# GGUF's K-quants have code of their own: the decoder, the width, the span, the bits of a sub-scale, and any offsets.
+K_QUANTS = (
+    (INTEGER, 4, 32, 6, True),
+    (INTEGER, 6, 16, 8, False),
+    (INTEGER, 5, 32, 6, True),
+    (INTEGER, 3, 16, 6, False),
+    (INTEGER, 2, 16, 4, True),
+    (SHORT, 4, 32, 6, False),
+)
 
 
-def rounded_step(codes, tables, i, x, x_scales, number, first_column, decoder, form):
-    """Each vector's sum over step `number` of x, which is step `i` of the tables, but for their scales and shifts."""
+class KQuant:
+    """A `Scheme` with two levels, and with constants for what decides its code."""
+
+    def __init__(self, scheme, span, sub_bits, has_offsets):
+        self.span, self.sub_bits, self.sub_bias, self.sub_start = span, sub_bits, scheme.sub_bias, scheme.sub_start
+        self.scales, self.zeros, self.offsets = T.float16.number, -1, T.float16.number if has_offsets else -1
+        self.zeros_start, self.offsets_start = 0, scheme.offsets_start
+
+
+def dispatch(weight, k_quants, kinds, function):
+    """Calls function(a `KQuant` or None, width, decoder)."""
+    if len(k_quants) == 0:
+        weight.dispatch(kinds, function, None)
+    else:
+        (decoder, bits, span, sub_bits, has_offsets), scheme = k_quants[0], weight.scheme
+        has_levels = scheme.span == span and scheme.sub_bits == sub_bits and (scheme.offsets >= 0) == has_offsets
+        if weight.decoder == decoder and weight.bits == bits and has_levels:
+            function(KQuant(scheme, span, sub_bits, has_offsets), bits, decoder)
+        else:
+            dispatch(weight, k_quants[1:], kinds, function)
+
+
+def rounded_step(codes, _, x, x_scales, number, first_column, decoder, form):
+    """Each vector's sum over step `number` of x, but for the weights' scales and shifts."""
     accumulator = [initial_accumulator(x_scales, SCALES_PER_STEP * number, form.digits) for _ in codes]
     for unit in T.unroll(form.step // 4):
         quad = WORDS(T.load(x[form.step * number + 4 * unit], T.int32))
@@ -43,8 +84,7 @@ def rounded_step(codes, tables, i, x, x_scales, number, first_column, decoder, f
     return [total_of(totals) * x_scales[SCALES_PER_STEP * number + SCALE] for totals in accumulator]
 
 
-def exact_step(codes, tables, i, x, x_scales, number, first_column, decoder, form):
-    zeros = [tables.zeros[v, i] for v in range(VECTORS)]
+def exact_step(codes, zeros, x, x_scales, number, first_column, decoder, form):
     chains = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two hide the latency
     for column in T.unroll(form.step):
         spread = FLOATS(x[form.step * number + column])
@@ -53,22 +93,34 @@ def exact_step(codes, tables, i, x, x_scales, number, first_column, decoder, for
     return [first + second for first, second in chains]
 
 
-def add_tiles(accumulator, rows, tables, x, x_scales, first, end, form, bits, decoder):
-    parts, step = 32 // form.step, rounded_step if x.dtype == T.int8 else exact_step
-    totals = [accumulator[v] for v in range(VECTORS)]
-    for k in range(first, end):
+def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bits, decoder):
+    """With a `k_quant`, the tiles lie in one super-block."""
+    weight, parts, in_bytes = rows.weight, 32 // form.step, x.dtype == T.int8
+    super_blocks = None if k_quant is None else rows.blocks(k_quant, place[0])
+    for k in tiles:
         codes = rows.codes(bits, k)
         for line in T.unroll(0, bits * STRIP, 16):  # each strip fetches its part of a later tile
             prefetch(codes[0].words[codes[0].first + rows.lane * bits + line + PREFETCH_WORDS])
+        if k_quant is None:
+            for line in T.unroll(0, 64 * parts, 64):
+                prefetch(rows.scale_blocks[place[0] + ahead + line])
+        else:
+            prefetch(rows.scale_blocks[k * weight.scheme.scale_block_size // 8 + ahead])
+            by_span = rows.entries(super_blocks, T.int32(k) % 8 * 32, in_bytes, 32 // k_quant.span)
         for part in T.unroll(parts):
-            i, number = (k - first) * parts + part, k * parts + part
-            products = step(codes, tables, i, x, x_scales, number, part * form.step, decoder, form)
-            totals = [multiply_add(products[v], tables.scales[v, i], totals[v]) for v in range(VECTORS)]
-            if rows.weight.is_shifted != 0:
+            if k_quant is not None:
+                entries = by_span[part * form.step // k_quant.span]
+            elif part == 0 or weight.scheme.span == form.step:
+                entries = rows.entries(rows.blocks(weight.scheme, place[0]), place[1], in_bytes)[0]
+            (scales, zeros, shifts), number = zip(*entries), k * parts + part
+            step = rounded_step if in_bytes else exact_step
+            products = step(codes, zeros, x, x_scales, number, part * form.step, decoder, form)
+            totals = [multiply_add(*operands) for operands in zip(products, scales, totals)]
+            if weight.is_shifted != 0:
                 x_sum = FLOATS(x_scales[SCALES_PER_STEP * number + SUM])
-                totals = [multiply_add(tables.shifts[v, i], x_sum, totals[v]) for v in range(VECTORS)]
-    for v, total in enumerate(totals):
-        accumulator[v] = total
+                totals = [multiply_add(shift, x_sum, total) for shift, total in zip(shifts, totals)]
+            place = next_step(weight.scheme, place, form.step)
+    return totals
 
 
 @bl.kernel
@@ -84,32 +136,34 @@ def gemv(
 ):
     row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * scheme.bits)
     streams = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS)
-    turn = LONGEST_TURN if scheme.bits <= 2 else 4
     # Scale blocks are fetched as many columns ahead as the words, and at least four lines.
     ahead = max(2 * PREFETCH_WORDS // scheme.bits // scheme.block_span * scheme.scale_block_size, 256)
     with T.grid(len(epilogue.y), T.cdiv(row_tiles, streams)) as (token, row_block):
         weight, in_bytes = Weight(w, scheme, decoding), x.dtype == T.int8
         first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
         first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // STRIP)
-        accumulator = T.local((MAX_STREAMS * 16 // STRIP, VECTORS), FLOATS)
-        for i in range(len(accumulator) * VECTORS):
-            accumulator[i // VECTORS, i % VECTORS] = 0
+        accumulator = T.local(MAX_STREAMS * 16 // LANES, FLOATS)
+        for v in range(len(accumulator)):
+            accumulator[v] = 0
         for word in range(0, PREFETCH_WORDS, 16):
             for row_tile in range(first_tile, end_tile):
                 prefetch(w.words[row_tile, word])
+        for byte in range(0, ahead, 64):
+            for row_tile in range(first_tile, end_tile):
+                prefetch(w.scale_blocks[row_tile, byte])
 
-        tables, fetched = Tables(weight, LONGEST_TURN * 32 // form.step, form.step, VECTORS, in_bytes), T.int64(0)
-        for k in range(T.int64(0), k_tiles, turn):
-            start, end = scale_block_of(scheme, 32 * k), min(k + turn, k_tiles)
-            while fetched < start[0] + ahead:
-                for row_tile in range(first_tile, end_tile):
-                    prefetch(w.scale_blocks[row_tile, fetched])
-                fetched += 64
-            for strip in range(strips):
-                rows = Rows(weight, first_vector + strip * VECTORS, VECTORS)
-                tables.read(0, rows, start, (end - k) * (32 // form.step))
-                arguments = (accumulator[strip], rows, tables, x[token], x_scales[token], k, end, form)
-                weight.dispatch(LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_tiles, *arguments)
+        def add_strips(k_quant, bits, decoder):
+            turn = 8 if bits <= 2 else 4
+            for k in range(T.int64(0), k_tiles, turn):
+                place, tiles = scale_block_of(scheme, 32 * k), range(k, min(k + turn, k_tiles))
+                for first in range(0, strips * VECTORS, VECTORS):
+                    rows = Rows(weight, first_vector + first, VECTORS)
+                    totals = [accumulator[first + v] for v in range(VECTORS)]
+                    arguments = (x[token], x_scales[token], tiles, place, ahead, form, k_quant, bits, decoder)
+                    for v, total in enumerate(add_tiles(totals, rows, *arguments)):
+                        accumulator[first + v] = total
 
-        values, first_row = T.view(accumulator[0, 0], 16 * MAX_STREAMS, T.float32), 16 * first_tile
+        k_quants = [kind for kind in K_QUANTS if kind[2] == form.step or not in_bytes]
+        dispatch(weight, k_quants, LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_strips)
+        values, first_row = T.view(accumulator[0], 16 * MAX_STREAMS, T.float32), 16 * first_tile
         epilogue.finish(Run(values, token, first_row, min(16 * end_tile, epilogue.rows()) - first_row))

@@ -12,6 +12,23 @@ LEVEL_KINDS = ((INTEGER, (4, 8, 2, 6, 5, 3, 1, 7)), (SHORT, (4, 3, 2, 1)))
 FLOAT_KINDS = LEVEL_KINDS + ((FLOATING, (8, 6, 5, 7)), (FLOAT16, (16,)), (BFLOAT16, (16,)), (LISTED, (8, 7, 6, 5)))
 
 
+# The types of zeros and of offsets, and the bits of sub-scales: symmetric, GPTQ's, Q4_K's and Q6_K's.
+USUAL_TABLES = ((-1, -1, 0), (T.uint8.number, -1, 0), (-1, T.float16.number, 6), (-1, -1, 8))
+
+
+def specialize(scheme, cases, work):
+    """Each case gets a copy of the work, from which the C++ compiler drops the questions about its tables."""
+    if (
+        len(cases) == 0
+        or scheme.zeros == cases[0][0]
+        and scheme.offsets == cases[0][1]
+        and scheme.sub_bits == cases[0][2]
+    ):
+        work()
+    else:
+        specialize(scheme, cases[1:], work)
+
+
 def either(a, b):
     return a | b
 
@@ -109,7 +126,7 @@ class Codes:
 
 
 def scale_block_of(scheme, column):
-    """The byte at which it starts, and the column's place in it."""
+    """A column's place: the byte at which its scale block starts, and which of that block's columns it is."""
     span = T.uint32(scheme.block_span)
     return T.int64(T.uint32(column) // span) * scheme.scale_block_size, T.int32(T.uint32(column) % span)
 
@@ -126,35 +143,54 @@ class Rows:
     def codes(self, bits, k_tile):
         return [Codes(self.weight, bits, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)]
 
+    def blocks(self, scheme, start):
+        return [
+            ScaleBlock(scheme, self.scale_blocks, start, self.lane + v * LANES, LANES, factor)
+            for v, factor in enumerate(self.factors)
+        ]
+
+    def entries(self, blocks, column, for_levels, spans=1):
+        """For each span, the scale, the zero and the shift of each vector. Levels have their zero in the shift."""
+        weight = self.weight
+
+        def entry(scale, zero, shift):
+            biased = FLOATS(weight.bias)
+            if for_levels and weight.is_shifted != 0:  # what must be added to a level, once the centre is taken off
+                rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
+                shift = multiply_add(rest, scale, shift)
+            elif not for_levels and blocks[0].scheme.zeros >= 0:  # the shift makes up for the rounding of this sum
+                biased += zero
+                shift = multiply_add(biased - weight.bias - zero, scale, shift)
+            return scale, biased, shift
+
+        return zip(*[[entry(*group) for group in block.groups(column, spans)] for block in blocks])
+
+
+def next_step(scheme, place, step):
+    start, column = place
+    return (start + scheme.scale_block_size, 0) if column + step == scheme.block_span else (start, column + step)
+
 
 class Tables:
-    """A panel's scale blocks, widened, by vector and step. Levels have no zeros: those are in the shifts."""
+    """What `Rows.entries` gives, for a panel: by vector and step."""
 
     def __init__(self, weight, steps, step, vectors, for_levels):
         self.weight, self.step, self.for_levels = weight, step, for_levels
         self.scales, self.zeros, self.shifts = [T.local((vectors, steps), FLOATS) for _ in range(3)]
 
-    def read(self, first_vector, rows, start, steps):
-        """`start` is what `scale_block_of` gives for the first step."""
-        scheme, (place, column), i = self.weight.scheme, start, 0
-        while i < steps:
-            blocks = [
-                ScaleBlock(scheme, rows.scale_blocks, place, rows.lane + v * LANES, LANES) for v in range(rows.vectors)
-            ]
-            end = min(i + (scheme.block_span - column) // self.step, T.int32(steps))
-            while i < end:
-                for v, block in enumerate(blocks):
-                    scale, zero, offset = block.groups(column)[0]
-                    self.put(first_vector + v, i, scale * rows.factors[v], zero, offset)
-                i, column = i + 1, column + self.step
-            place, column = place + scheme.scale_block_size, 0
+    def read(self, v, rows, first_column, steps):
+        scheme = self.weight.scheme
 
-    def put(self, v, i, scale, zero, offset):
-        weight = self.weight
-        self.scales[v, i] = scale
-        if not self.for_levels:  # what rounding takes from the zero goes to the shift
-            self.zeros[v, i] = zero + weight.bias
-            self.shifts[v, i] = multiply_add(self.zeros[v, i] - weight.bias - zero, scale, offset)
-        elif weight.is_shifted != 0:  # what must be added to a level, once the centre is taken off
-            rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
-            self.shifts[v, i] = multiply_add(rest, scale, offset)
+        def read_all():
+            place = scale_block_of(scheme, first_column)
+            for i in range(steps):
+                self.scales[v, i], zero, shift = rows.entries(rows.blocks(scheme, place[0]), place[1], self.for_levels)[
+                    0
+                ][0]
+                if not self.for_levels:
+                    self.zeros[v, i] = zero
+                if not self.for_levels or self.weight.is_shifted != 0:
+                    self.shifts[v, i] = shift
+                place = next_step(scheme, place, self.step)
+
+        specialize(scheme, USUAL_TABLES, read_all)

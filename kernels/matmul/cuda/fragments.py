@@ -6,6 +6,7 @@ from bitlathe.kernels.instructions.ptx import MMA_C, permute_bytes, round_pair
 from bitlathe.kernels.matmul.epilogue import SQUARED, sum_of_fours
 
 HALVES = (0x5410, 0x7632)  # the lower ones of two words, and the upper
+BATCH = 16  # pairs of the residual that are loaded together
 
 
 def by_row(first, second):
@@ -85,12 +86,21 @@ class Fragments:
         return self.changed(add)
 
     def plus(self, matrix):
-        def add(value, i, j, e):
-            token, row = self.tokens[j][e], self.rows[i]
-            is_held = self.holds(matrix, token, row)
-            return value + (T.float32(matrix[self.destination.line_of(token), row]) if is_held else 0.0)
+        """Loads go in batches. One at a time each would wait for the last, and all at once they would not fit."""
 
-        return self.changed(add)
+        def load(token, row):
+            return matrix[self.destination.line_of(token), row] if self.holds(matrix, token, row) else matrix.dtype(0)
+
+        def add_batch(row, pairs, tokens):
+            loaded = [[load(token, row) for token in both] for both in tokens]
+            return [[value + T.float32(other) for value, other in zip(*both)] for both in zip(pairs, loaded)]
+
+        batches = [(j, j + BATCH) for j in range(0, len(self.tokens), BATCH)]
+        pairs = [
+            [pair for first, end in batches for pair in add_batch(row, line[first:end], self.tokens[first:end])]
+            for row, line in zip(self.rows, self.pairs)
+        ]
+        return Fragments(self.output, pairs, self.first_row, self.first_token, self.is_gated)
 
     def mapped(self, function):
         def apply(value, i, j, e):

@@ -22,13 +22,14 @@ struct BlockShape {
   int warp_k_tiles;
 };
 
-std::int64_t scale_blocks_in_tile(const Packing& packing) {
+std::int64_t spans_in_tile(const Packing& packing) {
   return std::max<std::int64_t>(packing.tile_columns / packing.span, 1);
 }
 
 // Where scale blocks or wide codes take many registers, a warp can have only one tile of rows.
 bool is_bulky(const GpuProblem& problem) {
-  return problem.packing->tile_words > 512 || (problem.heavy && scale_blocks_in_tile(*problem.packing) > 2);
+  const bool many_scales = spans_in_tile(*problem.packing) > 2 && !problem.by_quarters();
+  return problem.packing->tile_words > 512 || (problem.heavy && many_scales);
 }
 
 void add_gemv_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
@@ -49,7 +50,7 @@ void add_gemv_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 }
 
 void add_gemm_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
-  const int tokens = std::clamp(1 << problem.segment, 8, scale_blocks_in_tile(*problem.packing) > 2 ? 32 : 64);
+  const int tokens = std::clamp(1 << problem.segment, 8, spans_in_tile(*problem.packing) > 2 ? 32 : 64);
   for (const int warps : {4, 8}) {
     for (int row_tiles = 1; row_tiles <= (is_bulky(problem) ? 1 : 2); ++row_tiles) {
       GpuPlan plan{
@@ -117,7 +118,7 @@ void add_gemv_tma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const int tokens = 1 << problem.segment;
   for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] :
        problem.batch_invariant ? std::span<const BlockShape>(in_order) : shapes) {
-    const bool is_one_bit = problem.packing->tile_words == 64 && scale_blocks_in_tile(*problem.packing) == 1;
+    const bool is_one_bit = problem.packing->tile_words == 64 && spans_in_tile(*problem.packing) == 1;
     const bool cramped = (row_tiles > 2 && !is_one_bit) || warps_n * warps_k > 8;  // in its registers
     if ((is_bulky(problem) && (row_tiles * warp_k_tiles > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
         (row_tiles > 2 && tokens > 8))
@@ -159,7 +160,7 @@ void add_gemm_wgmma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 // No such card has timed these. A tile of sums is as large as the registers allow.
 GpuPlan unit_plan(const GpuProblem& problem) {
   const bool is_intel = problem.target->has("dpas");
-  const bool has_room = problem.target->has("mfma") && scale_blocks_in_tile(*problem.packing) <= 2;
+  const bool has_room = problem.target->has("mfma") && spans_in_tile(*problem.packing) <= 2;
   const int most = has_room ? 64 : is_intel && (problem.heavy || problem.x == DType::bfloat16) ? 16 : 32;
   const int tokens = std::clamp(1 << problem.segment, is_intel ? 8 : 16, most);
   if (problem.segment > 4 || problem.batch_invariant)

@@ -53,6 +53,11 @@ std::int64_t largest_with_same_plans(std::int64_t m);
 // One M for each kernel that calls up to `max_m` can need, the last of them `max_m` unless that is in the last segment.
 std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m);
 
+// With one or two tokens and small groups, a lane needs the scales of only a quarter of each tile.
+inline bool sums_by_quarters(int tokens, const Packing& packing, bool batch_invariant) {
+  return tokens <= 2 && packing.span <= 32 && !batch_invariant;
+}
+
 struct GpuProblem {
   const Packing* packing;
   std::int64_t rows;
@@ -66,6 +71,8 @@ struct GpuProblem {
   bool shifted;               // so that `mma` must also sum x
   bool looks_up;              // each code is found in a table of more than eight values
   DType x;                    // as the kernel gets it; a uint8 holds two int4
+
+  [[nodiscard]] bool by_quarters() const { return sums_by_quarters(1 << segment, *packing, batch_invariant); }
 };
 
 // Best first.

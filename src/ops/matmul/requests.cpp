@@ -100,7 +100,7 @@ Request add_parts_request(const EpilogueForm& epilogue) {
 Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool finite, const GpuPlan& plan,
                            const GpuOperands& operands) {
   const std::string kernel = name_of_kernel(plan.kernel);
-  const bool by_quarters = plan.tokens <= 2 && packing.span <= 32 && !operands.batch_invariant;
+  const bool by_quarters = sums_by_quarters(plan.tokens, packing, operands.batch_invariant);
   lang::Constants constants{{"x.dtype", operands.x},
                             {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
                             {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
