@@ -1,4 +1,4 @@
-"""A tile of a product's sums in registers, and their way out: through shared memory, so that threads get whole runs.
+"""A product's accumulator in registers, and its epilogue: through shared memory, so that threads get whole runs.
 
 result(b, i, run) does a run's loads and gives a function of a lane and its sum. store(b, i, run, values) writes a run.
 """
@@ -76,8 +76,8 @@ class TileEpilogue:
     def leave(self, accumulator, memory):
         box, width = T.view(memory[0], self.shape, T.float32), min(accumulator.spread.run & -accumulator.spread.run, 4)
 
-        def store(own, index):
-            T.store(box[0, index[0], index[1]], accumulator.load(own, index, width))
+        def store(register, index):
+            T.store(box[0, index[0], index[1]], accumulator.load(register, index, width))
 
         T.barrier() if self.split_k.ranks == 1 else self.split_k.wait_for_cluster()  # the operands were there
         accumulator.spread.each_once(store, width)

@@ -41,8 +41,8 @@ class Decoder:
             T.shared(TABLE_SIZE, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
         )
         if scheme.decoder == "table" and scheme.bits <= 4 and self.table is None:
-            own = [values[code % (1 << scheme.bits)] for code in range(16)]
-            pairs = [T.bitcast(self.rounded(own[i], own[i + 1]), T.uint32) for i in range(0, 16, 2)]
+            listed = [values[code % (1 << scheme.bits)] for code in range(16)]
+            pairs = [T.bitcast(self.rounded(listed[i], listed[i + 1]), T.uint32) for i in range(0, 16, 2)]
             self.byte_tables = [
                 [permute_bytes(pairs[i], pairs[i + 1], which) for i in range(0, 8, 2)] for which in (0x6420, 0x7531)
             ]
@@ -57,11 +57,11 @@ class Decoder:
 
     def field(self, words, unit, byte, low, high, place, others):
         """`others`, with bits `low` to `high` - 1 of the pair's codes put into each half from bit `place` on."""
-        for plane, own in zip(self.tile.planes, words):
+        for plane, of_plane in zip(self.tile.planes, words):
             first, end = max(low, plane.low), min(high, plane.low + plane.width)
             if first < end:
                 word, bit = plane.position(unit)
-                moved = shift_right(own[word], bit + 8 * byte - plane.low + low - place)
+                moved = shift_right(of_plane[word], bit + 8 * byte - plane.low + low - place)
                 mask = ((1 << end - first) - 1 << place + first - low) * BOTH
                 others = moved & mask if others is None else and_or(moved, mask, others)
         return others
@@ -117,7 +117,8 @@ class Decoder:
         codes = self.nibbles(words, unit)
         in_order = permute_bytes(codes, codes, 0x3120)  # each half has (row, row + 8) of two columns
         index, choice = [
-            own >> 16 * byte for own in (in_order & 0x7777 * BOTH, and_or(in_order >> 1, 0x4444 * BOTH, 0x3210 * BOTH))
+            word >> 16 * byte
+            for word in (in_order & 0x7777 * BOTH, and_or(in_order >> 1, 0x4444 * BOTH, 0x3210 * BOTH))
         ]
         halves = []
         for table in self.byte_tables:
@@ -144,9 +145,9 @@ class Decoder:
         return self.rounded(self.values[T.int32(codes & 255)], self.values[T.int32(codes >> 16 & 255)])
 
     def wide(self, words, unit, byte):
-        own = T.float16 if self.scheme.exponent_bits == 5 else T.bfloat16
-        pair = T.bitcast(permute_bytes(words[0][unit], words[1][unit], 0x7351 if byte else 0x6240), own[2])
-        return pair if own == self.dtype else self.rounded(T.float32(pair[0]), T.float32(pair[1]))
+        stored = T.float16 if self.scheme.exponent_bits == 5 else T.bfloat16
+        pair = T.bitcast(permute_bytes(words[0][unit], words[1][unit], 0x7351 if byte else 0x6240), stored[2])
+        return pair if stored == self.dtype else self.rounded(T.float32(pair[0]), T.float32(pair[1]))
 
     def pair(self, words, unit, byte, zero):
         kind = "sign" if is_two_sided(self.scheme) else self.scheme.decoder
@@ -166,6 +167,21 @@ class Decoder:
             for i, row in enumerate(rows)
         ]
         return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), self.dtype[8])
+
+    def has_subnormals(self):
+        """4 bits with no zero, as Q4_K has."""
+        scheme = self.scheme
+        is_unsigned = scheme.decoder == "integer" and scheme.bias == 0 and scheme.zeros < 0
+        return self.dtype == T.float16 and scheme.bits == 4 and is_unsigned
+
+    def subnormal_fragment(self, words, step):
+        """A mask alone makes a code a subnormal float16, which tensor cores multiply as they do any other:
+
+        the first row    0 00000 000000 cccc    =  code * 2^-24
+        the second       0 00000 00 cccc 0000   =  code * 2^-20
+        """
+        pairs = [self.field(words, 2 * step + i, byte, 0, 4, 4 * i, None) for byte in range(2) for i in range(2)]
+        return T.bitcast(T.uint32[4](pairs), self.dtype[8])
 
 
 def decoder_for(scheme, dtype, values, has_room=False):

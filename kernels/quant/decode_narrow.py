@@ -25,9 +25,9 @@ class NarrowDecoder:
         if not self.is_centred:
             return self.tile.levels(words, unit) + T.uint32(128 - zero) * EACH ^ SIGNS
         result = SIGNS
-        for plane, own in zip(self.tile.planes, words):
+        for plane, of_plane in zip(self.tile.planes, words):
             low, (word, bit) = 8 - self.tile.bits + plane.low, plane.position(unit)
-            result = and_xor(shift_right(own[word], bit - low), plane.mask << low, result)
+            result = and_xor(shift_right(of_plane[word], bit - low), plane.mask << low, result)
         return result
 
     def e4m3(self, words, unit, zero):

@@ -91,10 +91,10 @@ class Tile:
     def levels(self, words, unit):
         """A unit's four levels, one in each byte, from the words of each plane."""
         result = 0
-        for plane, own in zip(self.planes, words):
+        for plane, of_plane in zip(self.planes, words):
             word, bit = plane.position(unit)
             mask = plane.mask << plane.low
-            result |= own[word] if plane.width == 8 else shift_right(own[word], bit - plane.low) & mask
+            result |= of_plane[word] if plane.width == 8 else shift_right(of_plane[word], bit - plane.low) & mask
         return result
 
     def read_unit(self, words, k_tile, lane, unit):

@@ -111,6 +111,6 @@ def early_global_scales(scheme, global_scales, first_tile, row_tiles):
     """Those of a lane's rows, by row tile, where they go on each scale. Late ones go on the result."""
     rows = [[16 * (first_tile + i) + row for row in lane_rows()] for i in range(row_tiles)]
     return [
-        [global_scales[min(row, len(global_scales) - 1)] if scheme.early_global else None for row in own]
-        for own in rows
+        [global_scales[min(row, len(global_scales) - 1)] if scheme.early_global else None for row in pair]
+        for pair in rows
     ]

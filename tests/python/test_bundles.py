@@ -215,7 +215,8 @@ def test_experts_and_an_8_bit_x_with_no_nvrtc(tmp_path, torch_cuda):
     bl.load_bundle({str(tmp_path / "experts")!r}), bl.load_bundle({str(tmp_path / "bytes")!r})
     stack, w = (bl.quantize(np.ones(shape), "int4").to("cuda") for shape in [(3, 64, 256), (64, 256)])
     x, ids = torch.ones(2, 256).half().cuda(), torch.tensor([[0, 2], [2, 1]]).cuda()
-    print(bl.experts(x, stack, ids, torch.ones(2, 2).cuda()).mean().item(), bl.matmul(x.char(), w).mean().round().item())
+    y = bl.experts(x, stack, ids, torch.ones(2, 2).cuda())
+    print(y.mean().item(), bl.matmul(x.char(), w).mean().round().item())
     """
     assert with_no_compiler(tmp_path, script, BITLATHE_NVRTC="/nowhere")[0] == "512.0 256.0"
 

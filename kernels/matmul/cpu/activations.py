@@ -1,6 +1,6 @@
 """x in the form that the CPU's matmuls read, and the other arrays to and from float32.
 
-x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums. A group's tokens take turns.
+x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums. A group interleaves its tokens.
 """
 
 import bitlathe as bl
@@ -64,7 +64,7 @@ def round_to_levels(vectors):
 def start_of(levels, whole, centre):
     if not IN_HALVES:
         return -centre * whole
-    lower = total([own & WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)]) for own in levels])
+    lower = total([vector & WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)]) for vector in levels])
     return -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
 
 

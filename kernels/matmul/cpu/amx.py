@@ -1,4 +1,4 @@
-"""Multiplies a decoded panel on AMX. A tile of sums is 16 tokens by one vector of rows."""
+"""Multiplies a decoded panel on AMX. An accumulator tile is 16 tokens by one vector of rows."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.amx import ROWS, Tiles
@@ -51,7 +51,9 @@ class ByteTiles:
                         ]
             for i in range(steps if levels.weight.is_shifted != 0 else 0):
                 shift = levels.tables.shifts[v, i]
-                totals = [multiply_add(shift, own, t) for own, t in zip(scales_of(x_scales, first + i, SUM), totals)]
+                totals = [
+                    multiply_add(shift, x_sum, t) for x_sum, t in zip(scales_of(x_scales, first + i, SUM), totals)
+                ]
             for token, total in enumerate(totals):
                 accumulator[token, v] = total
 
@@ -61,7 +63,7 @@ def scales_of(x_scales, step, which):
 
 
 class FloatTiles:
-    """Two by two tiles of sums stay in their registers for the whole panel."""
+    """Two by two accumulator tiles stay in their registers for the whole panel."""
 
     def __init__(self, pairs):
         self.pairs, self.tiles = pairs, Tiles(16)

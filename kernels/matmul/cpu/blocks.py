@@ -80,9 +80,9 @@ class Blocks:
                 next_p, next_column = (p + 1, first_column) if p + 1 < panels else (T.int64(0), first_column + columns)
                 ahead = panel.lookahead((first_panel + next_p) * vectors, next_column)
                 for group in range(groups):
-                    own = first_group + group
+                    line = first_group + group
                     multiplier.multiply(
-                        accumulator[p, group], x[own], x_scales[own], first_column, columns, ahead, group
+                        accumulator[p, group], x[line], x_scales[line], first_column, columns, ahead, group
                     )
         first_row, values = first_panel * vectors * LANES, T.local((self.most_panels * vectors + 1) * LANES, T.float32)
         rows = min(panels * vectors * LANES, epilogue.rows() - first_row)

@@ -15,8 +15,8 @@ class Lookahead:
     def fetch(self, turn):
         """One line of the next panel."""
         lines = FLOAT_COLUMNS // 16
-        own = T.uint32(min(turn, FLOAT_VECTORS * LANES * lines - 1))
-        prefetch(self.w[self.first_row + own // lines, self.first_column + own % lines * 16])
+        number = T.uint32(min(turn, FLOAT_VECTORS * LANES * lines - 1))
+        prefetch(self.w[self.first_row + number // lines, self.first_column + number % lines * 16])
 
 
 class Transposed:

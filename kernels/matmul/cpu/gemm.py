@@ -87,8 +87,8 @@ class Levels:
             line = self.units[i * (self.step // 4) + unit]
             levels = [[line[v, digit] for digit in range(self.digits)] for v in range(self.vectors)]
             dots = [
-                [[add_dot(total, digit, quad) for total, digit in zip(a, b)] for a, b in zip(own, levels)]
-                for token, own in enumerate(dots)
+                [[add_dot(total, digit, quad) for total, digit in zip(a, b)] for a, b in zip(of_token, levels)]
+                for token, of_token in enumerate(dots)
                 for quad in [WORDS(T.load(x[(TOKENS * number + token) * self.step + 4 * unit], T.int32))]
             ]
         for token, first in enumerate(firsts):

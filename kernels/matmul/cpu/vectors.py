@@ -37,6 +37,6 @@ def total_of(accumulator):
     """The sum over a step, from those of its digits."""
     places = [4 * (len(accumulator) - 1 - i) for i in range(len(accumulator))]
     parts = [
-        dot_halves(own, WORDS(0x00010001 << at)) if IN_HALVES else own << at for own, at in zip(accumulator, places)
+        dot_halves(part, WORDS(0x00010001 << at)) if IN_HALVES else part << at for part, at in zip(accumulator, places)
     ]
     return FLOATS(parts[0] + parts[1] if len(parts) == 2 else parts[0])

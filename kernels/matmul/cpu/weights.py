@@ -75,7 +75,7 @@ class Weight:
 
 
 class Codes:
-    """One vector's share of a tile."""
+    """One vector's rows of a tile."""
 
     def __init__(self, weight, bits, row_tile, lane, k_tile):
         self.weight, self.tile = weight, Tile(bits)

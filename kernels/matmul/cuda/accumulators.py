@@ -74,7 +74,7 @@ class WgmmaAccumulator:
             for first in T.unroll(0, 8, together):
                 batch = [(i, step) for step in range(first, first + together) for i in range(row_tiles)]
                 rows = [scales[i][step * len(scales[i]) // 8] for i, step in batch]
-                weights = [pin(decoder.fragment(words[i], step, own)) for (i, step), own in zip(batch, rows)]
+                weights = [pin(decoder.fragment(words[i], step, pair)) for (i, step), pair in zip(batch, rows)]
                 fence_mmas()
                 for (i, step), fragment in zip(batch, weights):
                     self.accumulator[i] = wgmma(fragment, stage.x(k, 16 * step)[0][0, 0], step % 4, self.accumulator[i])

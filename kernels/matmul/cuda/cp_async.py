@@ -23,9 +23,9 @@ def copy_run(target, source, start, count):
     """A warp starts to copy `count` elements of a one-dimensional tensor."""
     chunk = 16 // target.dtype.size
     for first in T.unroll(0, count, 32 * chunk):
-        own = first + T.lane() * chunk
-        if first + 32 * chunk <= count or own < count:
-            copy_async(target[own], source[start + own], 16)
+        place = first + T.lane() * chunk
+        if first + 32 * chunk <= count or place < count:
+            copy_async(target[place], source[start + place], 16)
 
 
 class Weights:

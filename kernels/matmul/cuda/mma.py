@@ -70,18 +70,25 @@ def add_by_quarters(decoder, words, scales, x, column, accumulator):
     """
     lane, steps = T.lane(), 2 // scales[0].in_quarter
     loaded = ldmatrix(x[lane % len(x), column + lane % 8 // 2 * 32 + lane // 8 * 8])
+    factors = by_row(2.0**24, 2.0**20) if decoder.has_subnormals() else None
+
+    def fragment(i, step):
+        if factors is not None:
+            return decoder.subnormal_fragment(words[i], step)
+        return decoder.fragment(words[i], step, scales[i].zeros(step // steps))
+
     for first in T.unroll(0, 2, steps):
         operands = [T.bitcast(loaded[2 * step : 2 * step + 2], x.dtype[4]) for step in range(first, first + steps)]
         rows = [of_tile.quarter(first) for of_tile in scales]
         x_sums = sums_of(decoder, operands, rows[0])
-        for i, of_tile in enumerate(scales):
+        for i in T.unroll(len(scales)):
             products = [
-                dot(decoder, [decoder.fragment(words[i], start + step, zeros) for step in range(steps)], operands)
+                dot(decoder, [fragment(i, start + step) for step in range(steps)], operands)
                 for start in range(first, 8, 2)
-                for zeros in [of_tile.zeros(start // steps)]
             ]
             even, odd = [products[n + 2] if lane & 2 != 0 else products[n] for n in (0, 1)]
-            add_part(accumulator, i, 0, odd if lane & 1 != 0 else even, x_sums, rows[i], 1)
+            product = odd if lane & 1 != 0 else even
+            add_part(accumulator, i, 0, product if factors is None else product * factors, x_sums, rows[i], 1)
 
 
 def add_tile(decoder, words, scales, x, column, accumulator, plan):

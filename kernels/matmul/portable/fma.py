@@ -74,7 +74,7 @@ class Rows:
         if bits == 16:
             pairs = [(fields[0] >> 8 * byte & 255) | (fields[1] >> 8 * byte & 255) << 8 for byte in range(4)]
             return [decoded(pair, self.values, self.scheme, bits, False) for pair in pairs]
-        word = fields[0] if len(planes) == 1 else sum([(own & p.mask) << p.low for own, p in zip(fields, planes)])
+        word = fields[0] if len(planes) == 1 else sum([(f & p.mask) << p.low for f, p in zip(fields, planes)])
         if self.scheme.decoder != "integer":
             return [
                 decoded(word >> 8 * byte & (1 << bits) - 1, self.values, self.scheme, bits, True) for byte in range(4)

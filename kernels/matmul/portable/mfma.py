@@ -72,12 +72,12 @@ def add_tile(strips, x, first_token, k_tile, accumulator):
             [s.scale_block(k_tile * columns + STEP * first) for s in strips],
         )
         rows = [
-            [s.operand(own, step, scale_block) for step in steps]
-            for s, own, scale_block in zip(strips, words, scale_blocks)
+            [s.operand(codes, step, scale_block) for step in steps]
+            for s, codes, scale_block in zip(strips, words, scale_blocks)
         ]
         for j in T.unroll(len(accumulator) // len(strips)):
             tokens = [read_tokens(x, first_token + j * UNIT.n, k_tile * columns + STEP * step) for step in steps]
-            x_sums = dot(tokens, [x.dtype[len(own)](1) for own in rows[0]]) if scale_blocks[0].shifted else None
+            x_sums = dot(tokens, [x.dtype[len(operand)](1) for operand in rows[0]]) if scale_blocks[0].shifted else None
             for i, scale_block in enumerate(scale_blocks):
                 at = j * len(strips) + i
                 accumulator[at] = scaled_and_added(dot(tokens, rows[i]), scale_block.scale, accumulator[at])

@@ -131,9 +131,9 @@ void add_gemv_tma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
 bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
   const bool one_group = plan.warps_n * plan.warps_k == 4;
   if (size_of(problem.x) == 1) {
-    const int sums = plan.row_tiles * plan.tokens;
+    const int accumulators = plan.row_tiles * plan.tokens;
     const bool stays_whole = problem.x == DType::int8 && problem.packing->has_short_sums();
-    return plan.resident == 1 && sums <= (stays_whole ? 256 : 128) &&
+    return plan.resident == 1 && accumulators <= (stays_whole ? 256 : 128) &&
            plan.row_tiles * plan.warp_k_tiles == 2;  // one tile overlaps the other
   }
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
@@ -157,8 +157,8 @@ void add_gemm_wgmma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   }
 }
 
-// No such card has timed these. A tile of sums is as large as the registers allow.
-GpuPlan unit_plan(const GpuProblem& problem) {
+// No such card has timed these. The accumulator is as large as the registers allow.
+GpuPlan mfma_plan(const GpuProblem& problem) {
   const bool is_intel = problem.target->has("dpas");
   const bool has_room = problem.target->has("mfma") && spans_in_tile(*problem.packing) <= 2;
   const int most = has_room ? 64 : is_intel && (problem.heavy || problem.x == DType::bfloat16) ? 16 : 32;
@@ -172,7 +172,7 @@ GpuPlan unit_plan(const GpuProblem& problem) {
 }  // namespace
 
 std::vector<GpuPlan> ranked_plans(const GpuProblem& problem, std::int64_t tokens, std::optional<GpuPlan> tuned) {
-  if (problem.target->family != Family::cuda) return {unit_plan(problem)};
+  if (problem.target->family != Family::cuda) return {mfma_plan(problem)};
   std::vector<GpuPlan> plans = gpu_plans(problem);
   if (tuned && size_of(problem.x) > 1) {
     std::ranges::stable_partition(plans, [&](GpuPlan plan) {

@@ -75,10 +75,10 @@ std::string to_string(const GpuPlan& plan) {
 
 TuningTable plans_for_any_card(const std::optional<std::filesystem::path>& path) {
   const auto problem_in = [](const std::string& key) { return key.substr(key.find(' ') + 1); };
-  TuningTable own;
-  if (path) read_table(*path, read_file(*path, largest_table), own);
+  TuningTable users;
+  if (path) read_table(*path, read_file(*path, largest_table), users);
   TuningTable plans;
-  for (const auto& [key, plan] : own) {
+  for (const auto& [key, plan] : users) {
     if (plans.try_emplace(problem_in(key), plan).first->second != plan) {
       throw value_error(
           "'{}' has plans of several cards for '{}'; make a bundle with each card's table, and merge them",
