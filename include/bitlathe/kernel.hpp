@@ -37,11 +37,11 @@ class Kernel {
   // constants and set of dtypes. On a GPU the work is queued on `options.stream` and the call returns at once.
   void run(const std::vector<Argument>& arguments, const KernelOptions& options = {}) const;
 
-  explicit Kernel(std::shared_ptr<const UserKernel> own) : own_(std::move(own)) {}
-  [[nodiscard]] const std::shared_ptr<const UserKernel>& own() const { return own_; }
+  explicit Kernel(std::shared_ptr<const UserKernel> impl) : impl_(std::move(impl)) {}
+  [[nodiscard]] const std::shared_ptr<const UserKernel>& impl() const { return impl_; }
 
  private:
-  std::shared_ptr<const UserKernel> own_;
+  std::shared_ptr<const UserKernel> impl_;
 };
 
 }  // namespace bitlathe

@@ -62,7 +62,7 @@ class Weight {
   // The same weight on "cpu", "cuda", "cuda:N", "hip", "opencl" or "sim:sm_90". Nothing is lost.
   [[nodiscard]] Weight to(std::string_view device) const;
 
-  // Part `rank` of `world` equal parts along an axis. It has exactly its share of the values.
+  // Part `rank` of `world` equal parts along an axis. Its values are exactly those of that slice.
   [[nodiscard]] Weight shard(std::int64_t axis, std::int64_t rank, std::int64_t world) const;
 
   [[nodiscard]] Tier tier() const;

@@ -18,7 +18,7 @@ class Chain:
 
     def run(self, block, score, statistics, weight, result, store, dtype):
         first, second = self.first, self.second
-        b, top = Index(block) // second.down, Index(block) % second.down * second.share
+        b, top = Index(block) // second.down, Index(block) % second.down * second.block_rows
         scores = T.local((second.room, self.span), T.float32)
 
         def keep(b, i, j, value):
@@ -43,7 +43,7 @@ class Chain:
             first.run_tile(b, (top, start), first.left, score, keep, T.float32)
         loops = Loops((first.rows, first.columns, 1, first.columns), min(self.span, PIECE))
         reductions = [(along_row(term), combine, identity, first.columns) for term, combine, identity in statistics]
-        for i in range(top, min(top + second.share, second.rows)):
+        for i in range(top, min(top + second.block_rows, second.rows)):
             loops.run_row(i, Index(0), reductions, [], weigh, replace, T.float32)
         for start in range(0, Index(second.columns), second.block_n):
             second.run_tile(b, (top, start), kept, result, store, dtype)

@@ -13,7 +13,7 @@ from bitlathe.kernels.tiles.primitives import is_constant
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
 Floats = T.float32[CPU_LANES]
-HIGHEST = 6  # rows whose sums stay in registers
+MICRO_M = 6  # rows of the microkernel, whose accumulators stay in registers
 
 
 def multiply(left, panel: T.place, accumulator, corner, shape, k_extent, ahead):
@@ -40,10 +40,10 @@ class Product:
         self.batches, self.rows, self.columns, self.outer, self.inner = sizes
         self.block_m, self.block_n, self.width, self.block_k, self.together = tile
         self.left, self.right = left, right
-        self.share = T.cdiv(self.rows, T.cdiv(self.rows, self.block_m) * HIGHEST) * HIGHEST  # rows for each block
-        self.down, self.across = T.cdiv(self.rows, self.share), T.cdiv(self.columns, self.block_n)
+        self.block_rows = T.cdiv(self.rows, T.cdiv(self.rows, self.block_m) * MICRO_M) * MICRO_M
+        self.down, self.across = T.cdiv(self.rows, self.block_rows), T.cdiv(self.columns, self.block_n)
         self.blocks = self.batches * self.down * self.across
-        self.room = T.cdiv(self.block_m, HIGHEST) * HIGHEST
+        self.room = T.cdiv(self.block_m, MICRO_M) * MICRO_M
         self.is_short = is_constant(self.inner) and self.inner < CPU_LANES
 
     def multiply_rows(self, left, panel: T.place, accumulator, column, rows, k_extent, ahead):
@@ -51,10 +51,10 @@ class Product:
         if self.block_m == 1:
             multiply(left, panel, accumulator, (0, column), (1, self.width), k_extent, ahead)
             return
-        whole, lines = (rows + 1) // HIGHEST * HIGHEST, k_extent * (64 // panel.dtype.size)
-        for row in range(0, whole, HIGHEST):
-            share = min(row // HIGHEST * lines, max(k_extent * self.width - lines, 0))
-            multiply(left, panel, accumulator, (row, column), (HIGHEST, self.width), k_extent, ahead + share)
+        whole, lines = (rows + 1) // MICRO_M * MICRO_M, k_extent * (64 // panel.dtype.size)
+        for row in range(0, whole, MICRO_M):
+            skip = min(row // MICRO_M * lines, max(k_extent * self.width - lines, 0))
+            multiply(left, panel, accumulator, (row, column), (MICRO_M, self.width), k_extent, ahead + skip)
         for row in range(whole, rows, 2):
             multiply(left, panel, accumulator, (row, column), (2, self.width), k_extent, ahead)
 
@@ -83,7 +83,7 @@ class Product:
 
     def run_tile(self, b, corner, read_left, result, store, dtype):
         top, start = corner
-        rows, columns = min(self.share, self.rows - top), min(self.block_n, self.columns - start)
+        rows, columns = min(self.block_rows, self.rows - top), min(self.block_n, self.columns - start)
         accumulator, values = T.local((self.room, self.block_n), T.float32), T.local(self.block_n, dtype)
         for i in range(min(rows + 1, self.room)):
             for j in range(0, self.block_n, CPU_LANES):
@@ -99,5 +99,5 @@ class Product:
 
     def run(self, block, result, store, dtype):
         block = Index(block)
-        corner = block % self.down * self.share, block // self.down % self.across * self.block_n
+        corner = block % self.down * self.block_rows, block // self.down % self.across * self.block_n
         self.run_tile(block // self.down // self.across, corner, self.left, result, store, dtype)

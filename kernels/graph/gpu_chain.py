@@ -27,11 +27,11 @@ class Scores:
     def mapped(self, function, turn, tile, known, outside):
         values = fragment(tile.shape, tile.spread.axes, outside)
 
-        def visit(own, index):
+        def visit(local, index):
             i = within(self.top + index[0], self.product.rows)[1]
             has, j = within(turn * self.product.block_n + index[1], self.product.columns)
-            value = function(self.b, i, j, tile.cells[tile.offset(own)], *[row.cells[own[0]] for row in known])
-            values.cells[tile.offset(own)] = select(has, value, outside)
+            value = function(self.b, i, j, tile.cells[tile.offset(local)], *[row.cells[local[0]] for row in known])
+            values.cells[tile.offset(local)] = select(has, value, outside)
 
         tile.spread.each(visit)
         return values

@@ -15,7 +15,7 @@ MOST_HELD = 4  # runs
 MOST_UNROLLED = 64  # terms
 
 
-class Share:
+class ThreadRuns:
     """A thread's runs of a row. If they are few, their loads start at once."""
 
     def __init__(self, load, first, end, step, turns):
@@ -44,21 +44,21 @@ class Loops:
         def load(run):
             return reduction[0](row, 0, run)
 
-        return Share(load, lane, reduction[3], self.lanes, T.cdiv(reduction[3], self.lanes))
+        return ThreadRuns(load, lane, reduction[3], self.lanes, T.cdiv(reduction[3], self.lanes))
 
     def of_row(self, reductions, terms, known):
         if not reductions:
             return known
         (_, combine, identity, _, width), down = reductions[0], [(self.block_m, self.lanes)]
-        own = fragment((self.block_m, self.lanes), (down, [(self.lanes, 1)]), identity)
+        partial = fragment((self.block_m, self.lanes), (down, [(self.lanes, 1)]), identity)
         total = fragment((self.block_m, 1), (down, []), identity)
 
         def add(has, run, term):
             for i in T.unroll(width):
-                own.cells[0] = combine(own.cells[0], select(has, term(i, *known), identity))
+                partial.cells[0] = combine(partial.cells[0], select(has, term(i, *known), identity))
 
         terms[0].each(add)
-        reduce(own, total, identity, combine)
+        reduce(partial, total, identity, combine)
         return self.of_row(reductions[1:], terms[1:], known + [total.cells[0]])
 
     def of_run(self, row, run, reductions, known):
@@ -85,7 +85,7 @@ class Loops:
         dependent_launch_wait()
         launch_dependents()
         terms = [self.terms_of(row, lane, reduction) for reduction in for_rows]
-        results = Share(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)
+        results = ThreadRuns(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)
         statistics = self.of_row(for_rows, terms, [])
 
         def finish(has, run, loaded):

@@ -13,13 +13,13 @@ SWIZZLE_PERIOD = 1024
 
 
 def each_chunk(tile, down_first, visit):
-    """Calls visit(row, chunk) for this thread's share."""
+    """Calls visit(row, chunk) for each of this thread's chunks."""
     rows, chunks, threads = tile.shape[0], tile.shape[1] // tile.widest, T.block_size()
     inner, outer = (rows, chunks) if down_first else (chunks, rows)
-    first, own = (0, T.thread_index()) if inner == threads else split(T.thread_index(), inner)
+    first, fixed = (0, T.thread_index()) if inner == threads else split(T.thread_index(), inner)
     for other in [first + i for i in range(0, outer, threads // inner)]:
         if outer * inner >= threads or other < outer:
-            visit(own, other) if down_first else visit(other, own)
+            visit(fixed, other) if down_first else visit(other, fixed)
 
 
 class Copied:

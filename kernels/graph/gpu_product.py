@@ -45,12 +45,14 @@ class Product:
         self.stages, self.ahead = (stages, stages - 1) if self.refills else (self.turns, self.turns)
 
     def run(self, block, width, result, store):
-        own, (tile, rank) = self.factors, split(block, self.cluster)
-        (line, column), first = split(tile, own.across), rank * self.turns if self.cluster > 1 else 0
-        b, row = split(line, own.down)
-        top, start = row * own.block_m, column * own.block_n
-        stage = Stage(own.shapes, own.dtype)
-        epilogue = TileEpilogue((own.block_m, own.block_n), (own.rows, own.columns), width, self.cluster)
+        factors, (tile, rank) = self.factors, split(block, self.cluster)
+        (line, column), first = split(tile, factors.across), rank * self.turns if self.cluster > 1 else 0
+        b, row = split(line, factors.down)
+        top, start = row * factors.block_m, column * factors.block_n
+        stage = Stage(factors.shapes, factors.dtype)
+        epilogue = TileEpilogue(
+            (factors.block_m, factors.block_n), (factors.rows, factors.columns), width, self.cluster
+        )
         ring, pipeline = (
             shared_bytes(max(self.stages * stage.size, epilogue.size)),
             CopyPipeline(self.stages, self.ahead),
@@ -58,12 +60,12 @@ class Product:
 
         def fetch(turn, slot, with_left, with_right):
             if with_left:
-                own.fetch_left(stage.tile(ring, 0, slot), b, top, first + turn)
+                factors.fetch_left(stage.tile(ring, 0, slot), b, top, first + turn)
             if with_right:
-                own.fetch_right(stage.tile(ring, 1, slot), b, start, first + turn)
+                factors.fetch_right(stage.tile(ring, 1, slot), b, start, first + turn)
 
         def fetch_rest(turn, slot):
-            fetch(turn, slot, True, not own.right.is_constant)
+            fetch(turn, slot, True, not factors.right.is_constant)
 
         def fetch_both(turn, slot):
             fetch(turn, slot, True, True)
@@ -77,13 +79,13 @@ class Product:
             accumulator.wait()
 
         for turn in rolled(self.ahead):
-            fetch(turn, turn, False, own.right.is_constant)
+            fetch(turn, turn, False, factors.right.is_constant)
         dependent_launch_wait()
         launch_dependents()
         # With its K known, a gather is left with little arithmetic.
-        pipeline.fill(fetch_rest, unrolled if own.left.is_gathered and not self.refills else rolled)
+        pipeline.fill(fetch_rest, unrolled if factors.left.is_gathered and not self.refills else rolled)
         has_room = epilogue.count <= 2 or not self.refills  # in registers, for the epilogue's loads to start now
-        loaded, accumulator = epilogue.load(result, (b, top, start), rank) if has_room else None, own.zeros()
+        loaded, accumulator = epilogue.load(result, (b, top, start), rank) if has_room else None, factors.zeros()
         pipeline.run(self.turns, meet, fetch_both, multiply)
         wait_for_copies(0)
         epilogue.finish(accumulator, ring, (b, top, start), rank, loaded, result, store)

@@ -1,4 +1,4 @@
-"""AMD's matrix instructions: c + a @ b.T, for 16 x 16 floats of 16 bits and sums in float32.
+"""AMD's matrix instructions: c + a @ b.T, for 16 x 16 floats of 16 bits and a float32 accumulator.
 
 They are builtins and not assembly, because only then does the compiler keep the distances that they need.
 """
@@ -8,11 +8,11 @@ import bitlathe.lang as T
 SIDES = [(1, 0), (2, 0), (4, 0), (8, 0)]
 COLUMNS = [(0, 1), (0, 2), (0, 4), (0, 8)]
 
-# A side is a row of `a` or of `b`. Sums are by the side of `b`, and then that of `a`.
+# A side is a row of `a` or of `b`. An accumulator is indexed by the side of `b`, then that of `a`.
 MFMA_OPERAND = T.layout(side=16, column=16, element=COLUMNS[:2], lane=SIDES + COLUMNS[2:])
-MFMA_SUMS = T.layout(b=16, a=16, element=COLUMNS[:2], lane=SIDES + COLUMNS[2:])
+MFMA_ACCUMULATOR = T.layout(b=16, a=16, element=COLUMNS[:2], lane=SIDES + COLUMNS[2:])
 WMMA_OPERAND = T.layout(side=16, column=16, element=COLUMNS, lane=SIDES)  # lanes 16 to 31 hold copies
-WMMA_SUMS = T.layout(b=16, a=16, element=COLUMNS[1:], lane=SIDES + COLUMNS[:1])
+WMMA_ACCUMULATOR = T.layout(b=16, a=16, element=COLUMNS[1:], lane=SIDES + COLUMNS[:1])
 
 
 @T.instruction(scope="warp")
@@ -24,8 +24,8 @@ def mfma(a, b, c):
         T.hip("__builtin_amdgcn_mfma_f32_16x16x16bf16_1k({a}, {b}, {c}, 0, 0, 0)", needs="mfma")
     a, b, lane = T.float32[4](a), T.float32[4](b), T.lane()
     for first in T.unroll(0, 64, 16):
-        own = T.shuffle(b, first + lane % 16)
-        c += T.float32[4]([sum(T.shuffle(a, first + lane // 16 * 4 + i) * own) for i in range(4)])
+        b_side = T.shuffle(b, first + lane % 16)
+        c += T.float32[4]([sum(T.shuffle(a, first + lane // 16 * 4 + i) * b_side) for i in range(4)])
     return c
 
 

@@ -53,24 +53,24 @@ def store_tile(file: T.place, tile, target: T.place, stride):
 
 
 @T.instruction
-def add_byte_products(file: T.place, c, a, b, depth):
+def add_byte_products(file: T.place, c, a, b, k_words):
     """c += a @ b in int32. A word of a or b has four signed bytes, neighbours along K."""
     T.x86("tdpbssd %tmm{b}, %tmm{a}, %tmm{c}", needs="amx")
     tiles = tiles_at(file)
     for m in range(ROWS):
-        for k in range(depth):
+        for k in range(k_words):
             for n in range(WORDS):
                 left, right = tiles[a, m, k], tiles[b, k, n]
                 tiles[c, m, n] += sum(signed_field(left, i, 8) * signed_field(right, i, 8) for i in range(4))
 
 
 @T.instruction
-def add_bfloat16_products(file: T.place, c, a, b, depth):
+def add_bfloat16_products(file: T.place, c, a, b, k_words):
     """The same in float32, with two bfloat16 a word. The hardware takes subnormal numbers for zeros."""
     T.x86("tdpbf16ps %tmm{b}, %tmm{a}, %tmm{c}", needs="amx")
     tiles = tiles_at(file)
     for m in range(ROWS):
-        for k in range(depth):
+        for k in range(k_words):
             for n in range(WORDS):
                 left, right = halves_of(tiles[a, m, k]), halves_of(tiles[b, k, n])
                 total = T.bitcast(tiles[c, m, n], T.float32) + left[0] * right[0] + left[1] * right[1]
@@ -95,11 +95,11 @@ def pair_order():
 
 
 class Tiles:
-    """Registers 0 to 3 are for sums, 4 and 5 for x, and 6 and 7 for weights. A product runs over `depth` words."""
+    """Registers 0 to 3 are accumulators, 4 and 5 hold x, and 6 and 7 weights. `k_words` is K in 32-bit words."""
 
-    def __init__(self, depth):
-        self.depth, self.file = depth, T.local(8 * ROWS * WORDS, T.int32)
-        self.shapes = [(ROWS if tile < 6 else depth, depth if tile // 2 == 2 else WORDS) for tile in range(8)]
+    def __init__(self, k_words):
+        self.k_words, self.file = k_words, T.local(8 * ROWS * WORDS, T.int32)
+        self.shapes = [(ROWS if tile < 6 else k_words, k_words if tile // 2 == 2 else WORDS) for tile in range(8)]
         description, self.found = T.local(64, T.uint8), T.local(64, T.uint8)
         read_configuration(self.found[0])
         T.store(description[0], T.int32[16]([1 if i == 0 else 0 for i in range(16)]))  # the palette
@@ -121,4 +121,4 @@ class Tiles:
         store_tile(self.file[0], tile, target, T.int64(stride))
 
     def add_products(self, c, a, b, dtype):
-        (add_byte_products if dtype == T.int8 else add_bfloat16_products)(self.file[0], c, a, b, self.depth)
+        (add_byte_products if dtype == T.int8 else add_bfloat16_products)(self.file[0], c, a, b, self.k_words)

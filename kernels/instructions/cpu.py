@@ -15,17 +15,17 @@ def signed_field(words, position, width):
 
 
 @T.instruction
-def dot_bytes(sums, unsigned, signed):
-    """sums + the four products of each lane's bytes."""
-    T.x86("vpdpbusd {signed}, {unsigned}, {sums}", needs="avx512", updates=sums)
-    T.x86("{{vex}} vpdpbusd {signed}, {unsigned}, {sums}", needs="avxvnni", updates=sums)
-    return sums + sum(unsigned_byte(unsigned, i) * signed_field(signed, i, 8) for i in range(4))
+def dot_bytes(c, unsigned, signed):
+    """c + the four products of each lane's bytes."""
+    T.x86("vpdpbusd {signed}, {unsigned}, {c}", needs="avx512", updates=c)
+    T.x86("{{vex}} vpdpbusd {signed}, {unsigned}, {c}", needs="avxvnni", updates=c)
+    return c + sum(unsigned_byte(unsigned, i) * signed_field(signed, i, 8) for i in range(4))
 
 
 @T.instruction
-def dot_signed_bytes(sums, a, b):
-    T.arm("sdot {sums}.4s, {a}.16b, {b}.16b", updates=sums)
-    return sums + sum(signed_field(a, i, 8) * signed_field(b, i, 8) for i in range(4))
+def dot_signed_bytes(c, a, b):
+    T.arm("sdot {c}.4s, {a}.16b, {b}.16b", updates=c)
+    return c + sum(signed_field(a, i, 8) * signed_field(b, i, 8) for i in range(4))
 
 
 @T.instruction

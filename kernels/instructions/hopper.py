@@ -163,7 +163,7 @@ def wgmma(a, b: T.place, step, c):
 
 @T.instruction(scope="warp", effect="async_mma")
 def wgmma_bytes(a, b: T.place, step, c, tokens):
-    """The same for int8 or e4m3 and 32 columns of a tile [tokens, 128]. If `c` is None, the sums start at 0.
+    """The same for int8 or e4m3 and 32 columns of a tile [tokens, 128]. If `c` is None, the accumulator starts at 0.
 
     A lane's words of `a` are four columns each: of its first row, of its second, and the same 16 columns on. The
     hardware keeps only 14 bits of a sum of e4m3 products, and the portable body all of a float32's.
@@ -191,8 +191,8 @@ def wgmma_bytes(a, b: T.place, step, c, tokens):
         [[columns(first + T.lane() % 4 * 2 + i, h) for h in range(2)] for i in range(2)]
         for first in range(0, tokens, 8)
     ]
-    sums = [sum(row[0] * own[0] + row[1] * own[1]) for pair in x for row in rows for own in pair]
-    return total[tokens // 2](sums) + (c if adds else 0)
+    dots = [sum(row[0] * token[0] + row[1] * token[1]) for pair in x for row in rows for token in pair]
+    return total[tokens // 2](dots) + (c if adds else 0)
 
 
 @T.instruction(scope="warp")
@@ -225,9 +225,9 @@ def set_registers(direction, count):
 
 
 def setmaxnreg(is_consumer, warps, keeps_few):
-    """The feeders' warpgroup gives the others what it can spare, and nearly all if they hold two tiles' products.
+    """The producer warpgroup gives the consumers its spare registers: nearly all if they hold two tiles' products.
 
-    A scheduler has 512 registers for each lane, which its warps were given in equal eights.
+    A scheduler has 512 registers for each lane, divided equally among its warps in multiples of 8.
     """
     kept, groups = 24 if keeps_few else 40, warps // 4
     pool = 512 // (groups + 1) // 8 * 8 * (groups + 1)

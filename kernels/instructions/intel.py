@@ -9,7 +9,7 @@ IN_LANE = len(COLUMNS) - len(SIDES)  # bits of a column of `a`: with 8 lanes, ea
 
 DPAS_A = T.layout(side=8, column=16, element=COLUMNS[:IN_LANE] + SIDES[:3], lane=COLUMNS[IN_LANE:])
 DPAS_B = T.layout(side=LANES, column=16, element=COLUMNS, lane=SIDES)
-DPAS_SUMS = T.layout(b=LANES, a=8, element=COLUMNS[:3], lane=SIDES)
+DPAS_ACCUMULATOR = T.layout(b=LANES, a=8, element=COLUMNS[:3], lane=SIDES)
 
 
 @T.instruction(scope="warp")

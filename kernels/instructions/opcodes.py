@@ -160,7 +160,7 @@ def op_dp4a(types, words, a, b, c):
     if len(types) != 2 or words:
         return None
     left, right = [
-        T.int32[4](read(own, (T.int8 if is_signed(kind) else T.uint8)[4])) for own, kind in zip((a, b), types)
+        T.int32[4](read(word, (T.int8 if is_signed(kind) else T.uint8)[4])) for word, kind in zip((a, b), types)
     ]
     return T.uint32(c) + T.uint32(sum(left * right))
 
@@ -192,8 +192,8 @@ def op_lop3(types, words, a, b, c, table):
     def choose(first, choosers):
         if not choosers:
             return -T.uint32(table >> first & 1)
-        own, half = T.uint32(choosers[0]), 1 << len(choosers) - 1
-        return own & choose(first + half, choosers[1:]) | ~own & choose(first, choosers[1:])
+        mask, half = T.uint32(choosers[0]), 1 << len(choosers) - 1
+        return mask & choose(first + half, choosers[1:]) | ~mask & choose(first, choosers[1:])
 
     return choose(0, (a, b, c)) if is_word(types, words) else None
 
@@ -226,8 +226,8 @@ def op_prmt(types, words, low, high, choices):
     """The top bit of a choice spreads its byte's sign."""
 
     def byte(choice):
-        own = T.uint32(joined(32, low, high) >> 8 * (choice & 7)) & 255
-        return own if choice & 8 == 0 else (own >> 7) * 255
+        chosen = T.uint32(joined(32, low, high) >> 8 * (choice & 7)) & 255
+        return chosen if choice & 8 == 0 else (chosen >> 7) * 255
 
     return sum([byte(T.uint64(choices) >> 4 * i) << 8 * i for i in range(4)]) if is_word(types, words) else None
 
@@ -304,7 +304,7 @@ def widen_pair(kind, a):
 
 
 def narrow_pair(high, low):
-    values = [read(own, T.float32) for own in (low, high)]
+    values = [read(value, T.float32) for value in (low, high)]
     return round_to_e4m3(*values) & ~nan_bytes(values, 255) | nan_bytes(values, 127)
 
 
@@ -330,9 +330,7 @@ def op_cvt(types, words, *sources):
 def op_setp(types, words, a, b):
     if len(types) != 1 or len(words) != 1 or types[0].lanes > 1:
         return None
-    a, b = [
-        T.float32(read(own, types[0])) if types[0] in (T.float16, T.bfloat16) else read(own, types[0]) for own in (a, b)
-    ]
+    a, b = [T.float32(read(x, types[0])) if types[0] in (T.float16, T.bfloat16) else read(x, types[0]) for x in (a, b)]
     is_nan = (a != a) | (b != b)
     tests = [("eq", a == b), ("ne", (a < b) | (a > b)), ("lt", a < b), ("le", a <= b), ("gt", a > b), ("ge", a >= b)]
     others = [(name, test[1] | is_nan) for name, test in zip(("equ", "neu", "ltu", "leu", "gtu", "geu"), tests)]

@@ -32,7 +32,7 @@ def mma(a, b, c):
 
 @T.instruction(scope="warp")
 def mma_integers(a, b, c, bits):
-    """The same for int8 or int4 and sums of int32. Each word of `a` and `b` has neighbouring columns."""
+    """The same for int8 or int4 and an int32 accumulator. Each word of `a` and `b` has neighbouring columns."""
     columns = 256 // bits
     T.ptx("mma.sync.aligned.m16n8k{columns}.row.col.s32.s{bits}.s{bits}.s32 {result}, {a}, {b}, {c};")
     need_32_lanes()
@@ -44,7 +44,7 @@ def mma_integers(a, b, c, bits):
         rows = T.shuffle(a, T.lane() // 4 * 4 + part)
         tokens = [T.shuffle(b, (T.lane() % 4 * 2 + token) * 4 + part) for token in range(2)]
         for half in T.unroll(2):
-            c += T.int32[4]([sum(numbers(rows[2 * half + i]) * numbers(own[half])) for i in range(2) for own in tokens])
+            c += T.int32[4]([sum(numbers(rows[2 * half + i]) * numbers(x[half])) for i in range(2) for x in tokens])
     return c
 
 
@@ -53,8 +53,8 @@ def ldmatrix(row: T.place):
     """Four 8 x 8 matrices of 16-bit numbers. Lane 8m + r names row r of matrix m; each lane gets a pair of each."""
     T.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {result}, [{row}];")
     need_32_lanes()
-    own = T.load(row, T.uint32[4])
-    return T.uint32[4]([T.shuffle(own, 8 * matrix + T.lane() // 4)[T.lane() % 4] for matrix in range(4)])
+    loaded = T.load(row, T.uint32[4])
+    return T.uint32[4]([T.shuffle(loaded, 8 * matrix + T.lane() // 4)[T.lane() % 4] for matrix in range(4)])
 
 
 @T.instruction(scope="warp")
@@ -62,8 +62,8 @@ def ldmatrix_transposed(row: T.place):
     """The same with each matrix transposed."""
     T.ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {result}, [{row}];")
     need_32_lanes()
-    own, lane = T.load(row, T.uint16[8]), T.lane()
-    halves = [T.shuffle(own, 8 * matrix + lane % 4 * 2 + i)[lane // 4] for matrix in range(4) for i in range(2)]
+    loaded, lane = T.load(row, T.uint16[8]), T.lane()
+    halves = [T.shuffle(loaded, 8 * matrix + lane % 4 * 2 + i)[lane // 4] for matrix in range(4) for i in range(2)]
     return T.bitcast(T.uint16[8](halves), T.uint32[4])
 
 

@@ -55,12 +55,12 @@ def operand(tile: T.place, start, shape, row, column):
 
 
 def products(a, b: T.place, b_start, b_shape, k_is_last, c):
-    sums = T.local(len(c) // 4, T.float32[4])
-    T.store(sums[0], c)
+    accumulator = T.local(len(c) // 4, T.float32[4])
+    T.store(accumulator[0], c)
     for j in range(len(c) // 4):
         places = [(8 * j + n, k) if k_is_last else (k, 8 * j + n) for i in range(4) for n, k in [MMA_B(i, T.lane())]]
-        sums[j] = mma(a, a.dtype[4]([operand(b, b_start, b_shape, *place) for place in places]), sums[j])
-    return T.load(sums[0], T.float32[len(c)])
+        accumulator[j] = mma(a, a.dtype[4]([operand(b, b_start, b_shape, *place) for place in places]), accumulator[j])
+    return T.load(accumulator[0], T.float32[len(c)])
 
 
 @T.instruction(scope="warp", effect="async_mma")

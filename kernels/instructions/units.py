@@ -1,11 +1,11 @@
-"""The matrix units of AMD and Intel in one form: sums[row, token] += rows[row] . tokens[token], 16 columns at a step.
+"""MFMA, WMMA and DPAS in one form: c[row, token] += rows[row] . tokens[token], 16 columns at a step.
 
-In each of them a lane has one row, and sums of that row alone. UNIT is the target's, or None.
+In each of them a lane has one row, and accumulates that row alone. UNIT is the target's, or None.
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.amd import MFMA_OPERAND, MFMA_SUMS, WMMA_OPERAND, WMMA_SUMS, mfma, wmma
-from bitlathe.kernels.instructions.intel import DPAS_A, DPAS_B, DPAS_SUMS, dpas
+from bitlathe.kernels.instructions.amd import MFMA_ACCUMULATOR, MFMA_OPERAND, WMMA_ACCUMULATOR, WMMA_OPERAND, mfma, wmma
+from bitlathe.kernels.instructions.intel import DPAS_A, DPAS_ACCUMULATOR, DPAS_B, dpas
 
 STEP = 16
 
@@ -40,8 +40,8 @@ class Unit:
 
 
 UNITS = [
-    ("mfma", Unit(mfma, MFMA_OPERAND, MFMA_OPERAND, MFMA_SUMS)),
-    ("wmma", Unit(wmma, WMMA_OPERAND, WMMA_OPERAND, WMMA_SUMS)),
-    ("dpas", Unit(dpas, DPAS_A, DPAS_B, DPAS_SUMS)),
+    ("mfma", Unit(mfma, MFMA_OPERAND, MFMA_OPERAND, MFMA_ACCUMULATOR)),
+    ("wmma", Unit(wmma, WMMA_OPERAND, WMMA_OPERAND, WMMA_ACCUMULATOR)),
+    ("dpas", Unit(dpas, DPAS_A, DPAS_B, DPAS_ACCUMULATOR)),
 ]
 UNIT = ([unit for feature, unit in UNITS if T.target.has(feature)] + [None])[0]

@@ -37,14 +37,14 @@ def block_prefix_sum(value, threads):
     return T.shuffle(ends, warp) - T.shuffle(running, 31) + running - value, T.shuffle(ends, 31)
 
 
-def count_pairs(counts, ids, pairs, own_first, experts, form):
-    """counts[0] gets each expert's pairs before `own_first`, and counts[1] the others."""
+def count_pairs(counts, ids, pairs, block_start, experts, form):
+    """counts[0] gets each expert's pairs before `block_start`, and counts[1] the others."""
     for first in range(T.thread_index(), pairs, form.batch * form.threads):
         batch = [first + i * form.threads for i in range(form.batch)]
         found = [expert_of(ids, min(pair, pairs - 1), experts) for pair in batch]
         for pair, expert in zip(batch, found):
             if pair < pairs:
-                T.atomic_add(counts[0 if pair < own_first else 1, expert], 1)
+                T.atomic_add(counts[0 if pair < block_start else 1, expert], 1)
 
 
 def list_expert_blocks(expert_blocks, experts, start, sizes, width, form):
@@ -91,21 +91,21 @@ def sort_pairs(
     with T.grid(blocks + 1, threads=form.threads) as block:
         launch_dependents()
         counts = T.shared((2, form.threads * form.thread_experts), T.int32)
-        own = [T.thread_index() * form.thread_experts + i for i in range(form.thread_experts)]
-        for expert in own:
+        assigned = [T.thread_index() * form.thread_experts + i for i in range(form.thread_experts)]
+        for expert in assigned:
             counts[0, expert], counts[1, expert] = 0, 0
         T.barrier()
         dependent_launch_wait()
         first = (block - 1) * run
         count_pairs(counts, ids, pairs, first, experts, form)
         T.barrier()
-        sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in own]
+        sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in assigned]
         start, _ = block_prefix_sum(sum(sizes), form.threads)
         if block == 0:
-            list_expert_blocks(expert_blocks, own, start, sizes, width, form)
+            list_expert_blocks(expert_blocks, assigned, start, sizes, width, form)
         else:
             places = counts[0]  # from here on, where each expert's next pair goes
-            for i, expert in enumerate(own):
+            for i, expert in enumerate(assigned):
                 places[expert] = start + sum(sizes[:i]) + terms * places[expert]
             T.barrier()
             for pair in range(first + T.thread_index() // 32, min(first + run, pairs), form.threads // 32):

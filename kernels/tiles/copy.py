@@ -21,11 +21,11 @@ def converted(values, dtype):
 
 
 def each_run(source, target, spread, width, move):
-    """Calls move(source, target, own, index). Most windows touch no edge, and get code of their own with no guards."""
+    """Calls move(source, target, local, index). Most windows touch no edge, and get a version with no guards."""
 
     def run(source, target, spread):
-        def visit(own, index):
-            move(source, target, own, index)
+        def visit(local, index):
+            move(source, target, local, index)
 
         (spread.each if target.kind == "fragment" else spread.each_once)(visit, width)
 
@@ -38,7 +38,7 @@ def each_run(source, target, spread, width, move):
         run(source, target, spread if "fragment" in kinds else spread.rolled())
 
 
-def start_run(source, target, own, index):
+def start_run(source, target, local, index):
     is_there = source.has(index)
     place = T.offset(source.first, source.offset(index) if is_there else 0)
     copy_async(target.cells[target.offset(index)], place, T.int32(16 if is_there else 0))
@@ -52,10 +52,10 @@ def copy(source, target, spread, fill, fills_with_zero):
     width = min(spread.run & -spread.run, source.widest, target.widest)
     is_direct = (source.kind, target.kind, source.dtype, fills_with_zero) == ("global", "shared", target.dtype, True)
 
-    def move(source, target, own, index):
-        values = converted(source.load(own, index, width), target.dtype)
+    def move(source, target, local, index):
+        values = converted(source.load(local, index, width), target.dtype)
         is_filled = fills_with_zero or source.kind != "global"
-        target.store(own, index, values if is_filled else source.filled(index, values, fill))
+        target.store(local, index, values if is_filled else source.filled(index, values, fill))
 
     if T.target.has("sm_80") and is_direct and width * source.dtype.size == 16:
         start_copy(source, target, spread)

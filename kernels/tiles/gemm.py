@@ -38,11 +38,11 @@ def plan_for_unit(m, n, k, threads, rows_first):
     return "unit", (rows, columns), (rows, digits(UNIT.rows, 1) + [(k // STEP, 0)])
 
 
-def plan(sizes, dtype, sums_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
+def plan(sizes, dtype, c_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
     """(method, the spread of the accumulator, that of `a` if it may be in registers)."""
     (m, n, k), (threads, registers), warps = sizes, block, None
-    is_half = dtype in (T.float16, T.bfloat16) and sums_dtype == T.float32
-    is_byte = dtype == T.int8 and sums_dtype == T.int32 and transpose_b
+    is_half = dtype in (T.float16, T.bfloat16) and c_dtype == T.float32
+    is_byte = dtype == T.int8 and c_dtype == T.int32 and transpose_b
     if UNIT is not None and is_half:
         return plan_for_unit(m, n, k, threads, rows_first)
     fits = not (threads % 32 or m % 16 or n % 8 or k * dtype.size % 32)
@@ -72,12 +72,12 @@ def cells_of(accumulator, i, first, count):
     return corner, [row * pitch + 2 * j + column for j in range(count) for row in (0, 1) for column in (0, 1)]
 
 
-def load_sums(accumulator, i, first, count):
+def load_cells(accumulator, i, first, count):
     corner, steps = cells_of(accumulator, i, first, count)
     return accumulator.dtype[4 * count]([accumulator.cells[corner + step] for step in steps])
 
 
-def store_sums(accumulator, i, first, values):
+def store_cells(accumulator, i, first, values):
     corner, steps = cells_of(accumulator, i, first, len(values) // 4)
     for step, value in zip(steps, values):
         accumulator.cells[corner + step] = value
@@ -118,16 +118,16 @@ def by_mma(a, b, accumulator, transpose_b):
             right = columns(pair * together, step)
             for i, half in [(i, half) for i in range(tiles_m) for half in range(together)]:
                 j = pair * together + half
-                store_sums(
+                store_cells(
                     accumulator,
                     i,
                     j,
-                    mma(left[i], right[2 * half : 2 * half + 2], load_sums(accumulator, i, j, 1), a.dtype),
+                    mma(left[i], right[2 * half : 2 * half + 2], load_cells(accumulator, i, j, 1), a.dtype),
                 )
 
 
 def by_unit(a, b, accumulator, transpose_b):
-    (tiles_m, own_columns), warp = accumulator.spread.counts, T.thread_index() & -T.target.warp_size
+    (tiles_m, local_columns), warp = accumulator.spread.counts, T.thread_index() & -T.target.warp_size
 
     def from_shared(tile, layout, side, step, is_along):
         def load(i, column, count):
@@ -143,7 +143,7 @@ def by_unit(a, b, accumulator, transpose_b):
 
     for step in unrolled(a.shape[1] // STEP):
         left = [rows(i, step) for i in range(tiles_m)]
-        for j in unrolled(0, own_columns, UNIT.held):
+        for j in unrolled(0, local_columns, UNIT.held):
             right = from_shared(b, UNIT.tokens, accumulator.spread.index((0, j), warp)[1], step, transpose_b)
             for i in T.unroll(tiles_m):
                 accumulator.store(
@@ -176,14 +176,14 @@ def by_wgmma(a, b, accumulator, transpose_b, trails, registers):
                 total = wgmma_shared(a.cells[0], a_start, a_shape, b.cells[0], start, shape, transpose_b, total)
         return total
 
-    totals = [pin(load_sums(accumulator, i, first, count)) for i, first in parts]
+    totals = [pin(load_cells(accumulator, i, first, count)) for i, first in parts]
     fence_mmas()
     totals = [started(total, i, first) for total, (i, first) in zip(totals, parts)]
     commit_mmas()
     if not trails:
         wait_for_mmas(0)
     for total, (i, first) in zip(totals, parts):
-        store_sums(accumulator, i, first, pin(total))
+        store_cells(accumulator, i, first, pin(total))
 
 
 def finish_previous():
@@ -198,11 +198,12 @@ def finish(accumulator):
 
 
 def add_products(a, b, accumulator, transpose_b, k):
-    def add(own, index):
+    def add(local, index):
         left = accumulator.dtype(a.cells[a.offset((index[0], k))])
         right = accumulator.dtype(b.cells[b.offset((index[1], k) if transpose_b else (k, index[1]))])
-        total, is_fused = accumulator.cells[accumulator.offset(own)], T.target.is_gpu and accumulator.dtype == T.float32
-        accumulator.cells[accumulator.offset(own)] = (
+        total = accumulator.cells[accumulator.offset(local)]
+        is_fused = T.target.is_gpu and accumulator.dtype == T.float32
+        accumulator.cells[accumulator.offset(local)] = (
             ptx.multiply_add(left, right, total) if is_fused else left * right + total
         )
 

@@ -142,7 +142,7 @@ def turns(begin, end, stages, start, body, has_wgmma):
 
 
 def run(begin, end, stages, start, body, finish, has_wgmma):
-    """ptxas would serialize a trailing product if its sums met those of a loop with no turns before the wait."""
+    """ptxas would serialize a trailing product if the loop's zero-trip path joined it before the wait."""
     if finish is None:
         turns(begin, end, stages, start, body, has_wgmma)
     elif begin < end:

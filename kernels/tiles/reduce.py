@@ -9,15 +9,15 @@ def each_cell(tile):
     return unrolled(len(tile.cells))
 
 
-def reduce_own(source, target, identity, combine, width):
+def reduce_in_thread(source, target, identity, combine, width):
     """Runs of `width` go side by side into the target's last axis."""
     for i in each_cell(target):
         target.cells[i] = identity
 
-    def add(own, index):
-        first = target.offset([i if kept == whole else 0 for i, kept, whole in zip(own, target.shape, source.shape)])
+    def add(local, index):
+        first = target.offset([i if kept == whole else 0 for i, kept, whole in zip(local, target.shape, source.shape)])
         for i in range(width) if width > 1 else (0,):
-            target.cells[first + i] = combine(target.cells[first + i], source.cells[source.offset(own) + i])
+            target.cells[first + i] = combine(target.cells[first + i], source.cells[source.offset(local) + i])
 
     source.spread.each(add, width)
 
@@ -39,8 +39,8 @@ def across_warps(target, spread, digits, identity, combine):
     for i in each_cell(target):
         parts[i, T.thread_index()] = target.cells[i]
     T.barrier()
-    own = T.uint32(spread.first_holder())
-    first = T.int32(own - sum([own // place % count * place for count, place in digits]))
+    holder = T.uint32(spread.first_holder())
+    first = T.int32(holder - sum([holder // place % count * place for count, place in digits]))
     counts = [count for count, _ in digits]
     for i in each_cell(target):
         total = identity
@@ -53,12 +53,12 @@ def across_warps(target, spread, digits, identity, combine):
 
 def across_threads(target, spread, digits, identity, combine):
     """Other GPUs may have many parts and little shared memory, so cells go one at a time, and a digit at a time."""
-    parts, own = T.shared(T.block_size(), target.dtype, swizzled=False), T.uint32(spread.first_holder())
+    parts, holder = T.shared(T.block_size(), target.dtype, swizzled=False), T.uint32(spread.first_holder())
     for i in each_cell(target):
         for count, place in [part for digit in digits for part in in_sixteens(*digit)]:
             parts[T.thread_index()] = target.cells[i]
             T.barrier()
-            first, total = T.int32(own - own // place % count * place), identity
+            first, total = T.int32(holder - holder // place % count * place), identity
             for other in unrolled(count):
                 total = combine(total, parts[first + other * place])
             target.cells[i] = total
@@ -78,9 +78,9 @@ def reduce(source, target, identity, combine):
     ):
         shape = target.shape[:-1] + [CPU_LANES]
         lanes = Fragment(T.local(product(shape), source.dtype), Spread(shape, [[(n, 0)] for n in shape]))
-        reduce_own(source, lanes, identity, combine, CPU_LANES)
+        reduce_in_thread(source, lanes, identity, combine, CPU_LANES)
         source = lanes
-    reduce_own(source, target, identity, combine, 1)
+    reduce_in_thread(source, target, identity, combine, 1)
     axes = [axis for axis, kept, whole in zip(source.spread.axes, target.shape, source.shape) if kept < whole]
     digits = [across_lanes(target, count, place, combine) for axis in axes for count, place in axis if place > 0]
     digits = [digit for digit in digits if digit[0] > 1]

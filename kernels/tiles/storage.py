@@ -37,35 +37,40 @@ class Spread:
     def rolled(self):
         return Spread(self.shape, self.axes, may_unroll=False)
 
-    def index(self, own, thread):
-        return [self.position(axis, i, thread) for axis, i in zip(self.axes, own)]
+    def index(self, local, thread):
+        return [self.position(axis, i, thread) for axis, i in zip(self.axes, local)]
 
-    def position(self, axis, own, thread):
+    def position(self, axis, local, thread):
         result, step = 0, 1
         for i, (count, place) in enumerate(axis):
             is_last = not [digit for digit in axis[i + 1 :] if digit[1] == 0]
-            result += step * (T.int32(T.uint32(thread) // place % count) if place else own if is_last else own % count)
-            own, step = own if place else own // count, step * count
+            result += step * (
+                T.int32(T.uint32(thread) // place % count) if place else local if is_last else local % count
+            )
+            local, step = local if place else local // count, step * count
         return result
 
     def first_holder(self):
         """Of the threads that hold what this one does."""
         return T.int32(sum([T.uint32(T.thread_index()) // place % count * place for count, place in self.threads]))
 
-    def each(self, visit, width=1, own=()):
-        """Calls visit(own, index) for each of this thread's runs of `width` elements."""
-        if len(own) == len(self.shape):
-            index = self.index(own, T.thread_index())
+    def each(self, visit, width=1, local=()):
+        """Calls visit(local, index) for each of this thread's runs of `width` elements.
+
+        `local` indexes the thread's elements, and `index` the tile's.
+        """
+        if len(local) == len(self.shape):
+            index = self.index(local, T.thread_index())
             reaches = [product([count for count, _ in axis]) for axis in self.axes]
             if every([i < extent for i, extent, reach in zip(index, self.shape, reaches) if reach > extent]):
-                visit(own, index)
+                visit(local, index)
             return
-        step = width if len(own) + 1 == len(self.shape) else 1
-        if self.counts[len(own)] == step:
-            self.each(visit, width, own + (0,))
+        step = width if len(local) + 1 == len(self.shape) else 1
+        if self.counts[len(local)] == step:
+            self.each(visit, width, local + (0,))
             return
-        for i in self.loop(self.counts[len(own)] // step):
-            self.each(visit, width, own + (i * step,))
+        for i in self.loop(self.counts[len(local)] // step):
+            self.each(visit, width, local + (i * step,))
 
     def each_once(self, visit, width=1):
         """The same, but threads that hold copies do nothing."""
@@ -79,17 +84,17 @@ class Fragment:
     def __init__(self, cells, spread):
         self.cells, self.spread, self.shape, self.dtype, self.widest = cells, spread, spread.shape, cells.dtype, 16
 
-    def offset(self, own):
-        return row_major(self.spread.counts, own)
+    def offset(self, local):
+        return row_major(self.spread.counts, local)
 
-    def load(self, own, index, width):
-        first = self.offset(own)
+    def load(self, local, index, width):
+        first = self.offset(local)
         if T.target.is_gpu:
             return self.dtype[width]([self.cells[first + i] for i in range(width)])
         return T.load(self.cells[first], self.dtype[width])
 
-    def store(self, own, index, values):
-        first = self.offset(own)
+    def store(self, local, index, values):
+        first = self.offset(local)
         if T.target.is_gpu:
             for i, value in enumerate(values):
                 self.cells[first + i] = value
@@ -117,10 +122,10 @@ class Shared:
         flips = row // (128 // self.span) % (self.span // 16) * chunk
         return column // width * (self.shape[0] * width) + row * width + (column % width ^ flips)
 
-    def load(self, own, index, width):
+    def load(self, local, index, width):
         return T.load(self.cells[self.offset(index)], self.dtype[width])
 
-    def store(self, own, index, values):
+    def store(self, local, index, values):
         T.store(self.cells[self.offset(index)], values)
 
 
@@ -179,7 +184,7 @@ class Window:
                 lanes[i] = lanes[i] if self.has(index[:-1] + [index[-1] + i]) else fill
         return T.load(lanes[0], values.dtype[len(values)])
 
-    def load(self, own, index, width):
+    def load(self, local, index, width):
         values = self.dtype[width](0)
         if self.is_whole(index, width):
             values = T.load(T.offset(self.first, self.offset(index)), self.dtype[width])
@@ -191,7 +196,7 @@ class Window:
             values = T.load(some[0], self.dtype[width])
         return values
 
-    def store(self, own, index, values):
+    def store(self, local, index, values):
         if self.is_whole(index, len(values)):
             T.store(T.offset(self.first, self.offset(index)), values)
         elif not T.target.is_gpu:

@@ -91,7 +91,7 @@ Reference to_dlpack(const Array& array) {
                         view.shape.data(), view.strides.data(), 0},
                        exported.get(),
                        [](DLManagedTensor* self) { delete static_cast<Exported*>(self->manager_ctx); }};
-  return own(PyCapsule_New(&exported.release()->managed, "dltensor", [](PyObject* self) {
+  return steal(PyCapsule_New(&exported.release()->managed, "dltensor", [](PyObject* self) {
     if (PyCapsule_IsValid(self, "dltensor") == 0) return;  // whoever renamed it owns it
     auto* managed = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(self, "dltensor"));
     managed->deleter(managed);

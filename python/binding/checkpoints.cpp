@@ -38,7 +38,7 @@ Reference chosen_modules(Arguments in) {
 }
 
 Reference matches_any(Arguments in) {
-  return own(PyBool_FromLong(checkpoints::matches_any(string_of("a name", in[0]), patterns_of(in[1])) ? 1 : 0));
+  return steal(PyBool_FromLong(checkpoints::matches_any(string_of("a name", in[0]), patterns_of(in[1])) ? 1 : 0));
 }
 
 Reference shards_of(Arguments in) {
@@ -47,7 +47,7 @@ Reference shards_of(Arguments in) {
 }
 
 Reference own_folder_settings(Arguments /*none*/) {
-  return own(PyUnicode_FromString(checkpoints::own_folder_settings().text_form().c_str()));
+  return steal(PyUnicode_FromString(checkpoints::own_folder_settings().text_form().c_str()));
 }
 
 Reference part_names(Arguments /*none*/) {
@@ -73,7 +73,7 @@ Reference from_parts(Arguments in) {
 Reference tensors_tuple(const Tensors& tensors) {
   return tuple_of(tensors, [](const Tensors::value_type& pair) {
     const auto* weight = std::get_if<Weight>(&pair.second);
-    const Reference name = own(PyUnicode_DecodeUTF8(pair.first.c_str(), std::ssize(pair.first), "backslashreplace"));
+    const Reference name = steal(PyUnicode_DecodeUTF8(pair.first.c_str(), std::ssize(pair.first), "backslashreplace"));
     const Reference held =
         weight != nullptr ? capsule(*weight, weight_name) : capsule(std::get<Array>(pair.second), array_name);
     return Py_BuildValue("OOO", name.get(), weight != nullptr ? Py_True : Py_False, held.get());

@@ -133,9 +133,9 @@ Reference compile_kernel(Arguments in) {
     return Py_BuildValue("NNN", new_string(entry.first), new_string(entry.second.spread->to_string()),
                          capsule(entry.second, tile_name).release());
   });
-  return own(Py_BuildValue("NNiLNNN", new_string(found.ir), new_string(found.source), found.threads,
-                           static_cast<long long>(found.shared_bytes), new_figure(found.registers),
-                           new_figure(found.spilled_bytes), fragments.release()));
+  return steal(Py_BuildValue("NNiLNNN", new_string(found.ir), new_string(found.source), found.threads,
+                             static_cast<long long>(found.shared_bytes), new_figure(found.registers),
+                             new_figure(found.spilled_bytes), fragments.release()));
 }
 
 Reference candidates(Arguments in) {
@@ -165,12 +165,12 @@ Reference kernel_parameters(Arguments in) {
 }
 
 Reference layout_picture(Arguments in) {
-  return own(new_string(picture(lang::layout_spelled(string_of("a layout", in[0])))));
+  return steal(new_string(picture(lang::layout_spelled(string_of("a layout", in[0])))));
 }
 
 Reference tile_picture(Arguments in) {
   const auto& tile = inside<ir::Tile>(in[0], tile_name);
-  return own(new_string(picture(*tile.spread, tile.shape)));
+  return steal(new_string(picture(*tile.spread, tile.shape)));
 }
 
 }  // namespace

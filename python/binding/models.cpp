@@ -18,8 +18,8 @@ Reference names_from(const std::vector<std::string>& names) {
 }
 
 Reference described(const Model& model) {
-  return own(Py_BuildValue("OOO", capsule(model, model_name).get(), names_from(model.inputs()).get(),
-                           names_from(model.outputs()).get()));
+  return steal(Py_BuildValue("OOO", capsule(model, model_name).get(), names_from(model.inputs()).get(),
+                             names_from(model.outputs()).get()));
 }
 
 Reference compile_model(Arguments in) {
@@ -79,10 +79,10 @@ Reference load_bundle(Arguments in) {
   const bool has_keys = in[1] != Py_None;
   const Bundle bundle = without_lock([&] { return has_keys ? Bundle::load(path, keys) : Bundle::load(path); });
   Reference kernels = tuple_of(bundle.kernels(), [&](const std::string& name) {
-    return capsule(bundle.kernel(name).own(), kernel_name).release();
+    return capsule(bundle.kernel(name).impl(), kernel_name).release();
   });
-  return own(Py_BuildValue("OOOOO", capsule(bundle, bundle_name).get(), names_from(bundle.targets()).get(),
-                           names_from(bundle.kernels()).get(), kernels.get(), names_from(bundle.models()).get()));
+  return steal(Py_BuildValue("OOOOO", capsule(bundle, bundle_name).get(), names_from(bundle.targets()).get(),
+                             names_from(bundle.kernels()).get(), kernels.get(), names_from(bundle.models()).get()));
 }
 
 Reference bundled_model(Arguments in) {

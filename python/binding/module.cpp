@@ -48,8 +48,8 @@ Reference from_codes(Arguments in) {
 
 Reference describe_weight(Arguments in) {
   const Weight& weight = weight_of(in[0]);
-  return own(Py_BuildValue("OssL", shape_tuple(weight.shape()).get(), weight.dtype().c_str(), weight.device().c_str(),
-                           static_cast<long long>(weight.nbytes())));
+  return steal(Py_BuildValue("OssL", shape_tuple(weight.shape()).get(), weight.dtype().c_str(), weight.device().c_str(),
+                             static_cast<long long>(weight.nbytes())));
 }
 
 Reference move_weight(Arguments in) {
@@ -143,7 +143,7 @@ Reference codebook(Arguments in) {
     throw value_error("a codebook is a list of numbers, but this has shape {}", bracketed(array.view.shape));
   std::vector<float> values(array.view.shape[0]);
   read_row(array.view, 0, values);
-  return own(PyUnicode_FromString(bitlathe::codebook(values).c_str()));
+  return steal(PyUnicode_FromString(bitlathe::codebook(values).c_str()));
 }
 
 ir::Kernel lowered_plan(const PackedWeight& weight, const GpuPlan& plan, DType x, const Target& target) {
@@ -161,7 +161,7 @@ Reference compile_plan(Arguments in) {
   const Target& target = target_named(string_of("the target", in[3]));
   const ir::Kernel kernel = lowered_plan(weight_of(in[0]).packed(), plan_of(in[1]), dtype_of("x", in[2]), target);
   const std::string code = without_lock([&] { return binary_of(kernel, target).code; });
-  return own(PyBytes_FromStringAndSize(code.data(), std::ssize(code)));
+  return steal(PyBytes_FromStringAndSize(code.data(), std::ssize(code)));
 }
 
 // The bytes of shared memory that the planner expects, and those that the kernel takes.
@@ -170,14 +170,14 @@ Reference shared_sizes(Arguments in) {
   const GpuPlan plan = plan_of(in[1]);
   const DType x = dtype_of("x", in[2]);
   const GpuProblem problem = gpu_problem(weight, plan.tokens, x, size_of(x) == 1 ? DType::float16 : x, false);
-  return own(
+  return steal(
       Py_BuildValue("LL", shared_size(plan, problem), lowered_plan(weight, plan, x, *problem.target).shared_size));
 }
 
 Reference result_dtype(Arguments in) {
   const DType dtype =
       bitlathe::result_dtype(view_of("x", in[0]).dtype, weight_of(in[1]).packed().scheme, truth_of(in[2]));
-  return own(PyUnicode_FromString(std::string(name_of(dtype)).c_str()));
+  return steal(PyUnicode_FromString(std::string(name_of(dtype)).c_str()));
 }
 
 Reference matmul(Arguments in) {
@@ -263,13 +263,13 @@ Reference resident(Arguments in) {
 
 Reference describe_array(Arguments in) {
   const ArrayView view = view_of("the array", in[0]);
-  return own(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(),
-                           view.device.c_str()));
+  return steal(Py_BuildValue("Oss", shape_tuple(view.shape).get(), std::string(name_of(view.dtype)).c_str(),
+                             view.device.c_str()));
 }
 
 Reference bytes_of(Arguments in) {
   const ArrayView& view = inside<Array>(in[0], array_name).view;
-  return own(Py_BuildValue("NL", PyLong_FromVoidPtr(view.data), static_cast<long long>(bitlathe::bytes_of(view))));
+  return steal(Py_BuildValue("NL", PyLong_FromVoidPtr(view.data), static_cast<long long>(bitlathe::bytes_of(view))));
 }
 
 Reference export_array(Arguments in) {

@@ -23,13 +23,13 @@ void raise(ErrorKind kind, std::string_view message) {
 
 std::string quote(PyObject* object) {
   PyErr_Clear();
-  const Reference type_name = own(PyObject_GetAttrString(own(PyObject_Type(object)).get(), "__name__"));
-  return string_of("", own(PyUnicode_FromFormat("%U %.80R", type_name.get(), object)).get());
+  const Reference type_name = steal(PyObject_GetAttrString(steal(PyObject_Type(object)).get(), "__name__"));
+  return string_of("", steal(PyUnicode_FromFormat("%U %.80R", type_name.get(), object)).get());
 }
 
 std::string string_of(std::string_view name, PyObject* object) {
   if (PyUnicode_Check(object) == 0) throw type_error("{} must be a string, not {}", name, quote(object));
-  const Reference bytes = own(PyUnicode_AsEncodedString(object, "utf-8", "backslashreplace"));
+  const Reference bytes = steal(PyUnicode_AsEncodedString(object, "utf-8", "backslashreplace"));
   return {PyBytes_AsString(bytes.get()), static_cast<std::size_t>(PyBytes_Size(bytes.get()))};
 }
 

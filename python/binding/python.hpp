@@ -22,12 +22,12 @@ struct Release {
 };
 using Reference = std::unique_ptr<PyObject, Release>;
 
-inline Reference own(PyObject* fresh) {
+inline Reference steal(PyObject* fresh) {
   if (fresh == nullptr) throw PythonError();
   return Reference(fresh);
 }
 
-inline Reference none() { return own(Py_NewRef(Py_None)); }
+inline Reference none() { return steal(Py_NewRef(Py_None)); }
 
 // The items of a tuple.
 inline std::vector<PyObject*> items_of(PyObject* tuple) {
@@ -40,9 +40,9 @@ inline std::vector<PyObject*> items_of(PyObject* tuple) {
 
 template <typename Range, typename Convert>
 Reference tuple_of(const Range& items, const Convert& convert) {
-  Reference tuple = own(PyTuple_New(std::ssize(items)));
+  Reference tuple = steal(PyTuple_New(std::ssize(items)));
   Py_ssize_t position = 0;
-  for (const auto& item : items) PyTuple_SetItem(tuple.get(), position++, own(convert(item)).release());
+  for (const auto& item : items) PyTuple_SetItem(tuple.get(), position++, steal(convert(item)).release());
   return tuple;
 }
 
@@ -55,7 +55,7 @@ std::int64_t integer_of(std::string_view name, PyObject* object);
 template <typename T>
 Reference capsule(T value, const char* name) {
   auto held = std::make_unique<T>(std::move(value));
-  Reference result = own(PyCapsule_New(held.get(), name, [](PyObject* self) {
+  Reference result = steal(PyCapsule_New(held.get(), name, [](PyObject* self) {
     delete static_cast<T*>(PyCapsule_GetPointer(self, PyCapsule_GetName(self)));
   }));
   static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value): the capsule has it now

@@ -25,20 +25,20 @@ Reference begin_recording(Arguments in) {
   Device& device = *without_lock([&] { return &device_named(name); });
   queue::begin_recording(device);
   keep_borrowed_in(in[1]);
-  return own(PyUnicode_FromString(device.facts.name.c_str()));
+  return steal(PyUnicode_FromString(device.facts.name.c_str()));
 }
 
 Reference end_recording(Arguments in) {
   keep_borrowed_in(nullptr);
   if (!truth_of(in[0])) return queue::drop_recording(), none();
   const Commands commands(without_lock(queue::end_recording));
-  return own(Py_BuildValue("On", capsule(commands, commands_name).get(), static_cast<Py_ssize_t>(commands.size())));
+  return steal(Py_BuildValue("On", capsule(commands, commands_name).get(), static_cast<Py_ssize_t>(commands.size())));
 }
 
-Reference is_recording(Arguments /*none*/) { return own(PyBool_FromLong(queue::is_recording() ? 1 : 0)); }
+Reference is_recording(Arguments /*none*/) { return steal(PyBool_FromLong(queue::is_recording() ? 1 : 0)); }
 
 Reference is_recorded_result(Arguments in) {
-  return own(PyBool_FromLong(queue::is_recorded_result(unkept_view_of("a tensor", in[0])) ? 1 : 0));
+  return steal(PyBool_FromLong(queue::is_recorded_result(unkept_view_of("a tensor", in[0])) ? 1 : 0));
 }
 
 Reference submit(Arguments in) {
@@ -58,14 +58,14 @@ Reference submit(Arguments in) {
 Reference wait_for(Arguments in) {
   const Event& event = inside<Event>(in[0], event_name);
   const double seconds = real_of("timeout", in[1]);
-  return own(PyBool_FromLong(without_lock([&] { return event.wait_for(seconds); }, signal_has_raised) ? 1 : 0));
+  return steal(PyBool_FromLong(without_lock([&] { return event.wait_for(seconds); }, signal_has_raised) ? 1 : 0));
 }
 
 Reference describe_event(Arguments in) {
   const Event& event = inside<Event>(in[0], event_name);
   const bool done = event.done();
-  return own(Py_BuildValue("OdO", done ? Py_True : Py_False, event.elapsed_ms(),
-                           event.missed_deadline() ? Py_True : Py_False));
+  return steal(Py_BuildValue("OdO", done ? Py_True : Py_False, event.elapsed_ms(),
+                             event.missed_deadline() ? Py_True : Py_False));
 }
 
 Reference start_timeline(Arguments in) { return timeline::start(path_of(in[0])), none(); }

@@ -7,11 +7,11 @@ namespace bitlathe::python {
 namespace {
 
 Reference tuple_from(const lang::Node& node) {
-  const Reference children = own(PyList_New(0));
+  const Reference children = steal(PyList_New(0));
   for (const lang::Node& child : node.children) {
     if (PyList_Append(children.get(), tuple_from(child).get()) != 0) throw PythonError();
   }
-  return own(
+  return steal(
       Py_BuildValue("iy#O", static_cast<int>(node.kind), node.text.data(), std::ssize(node.text), children.get()));
 }
 

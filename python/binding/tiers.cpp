@@ -29,7 +29,7 @@ class Callback {
 
  private:
   static void drop_later(PyObject* object) {
-    const auto drop = [](void* own) { return Py_DecRef(static_cast<PyObject*>(own)), 0; };
+    const auto drop = [](void* pending) { return Py_DecRef(static_cast<PyObject*>(pending)), 0; };
     if (Py_IsInitialized() != 0) Py_AddPendingCall(drop, object);
   }
 
@@ -48,7 +48,7 @@ std::string letters_of(PyObject* bytes) {
 
 checkpoints::Remote remote_of(PyObject* object) {
   const Callback call(object);
-  return {string_of("the URL", own(PyObject_GetAttrString(object, "url")).get()),
+  return {string_of("the URL", steal(PyObject_GetAttrString(object, "url")).get()),
           [call](const std::string& name) { return call(remote_file_of, "find", "s", name.c_str()); },
           [call](const std::string& name, long long start, long long size) {
             return call(letters_of, "read", "sLL", name.c_str(), start, size);
@@ -74,12 +74,12 @@ Reference load(Arguments in) {
         return load(request, destination);
       },
       signal_has_raised);
-  return own(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
+  return steal(Py_BuildValue("sO", config.c_str(), tensors_tuple(tensors).get()));
 }
 
 Reference tier_of(Arguments in) {
   const Weight& weight = weight_of(in[0]);
-  return own(PyUnicode_FromString(name_of(without_lock([&] { return weight.tier(); }))));
+  return steal(PyUnicode_FromString(name_of(without_lock([&] { return weight.tier(); }))));
 }
 
 Reference pin(Arguments in) {

@@ -22,8 +22,8 @@ class DeviceArray:
         self.shape, self.dtype, self.device = _core.describe_array(_core.export_array(owned, False))
 
     def __dlpack__(self, *, stream: int | None = None) -> Any:
-        own = DEFAULT_STREAMS.get(self.__dlpack_device__()[0])  # where its work is
-        return _core.export_array(self._owned, stream not in (None, own, -1))
+        work_stream = DEFAULT_STREAMS.get(self.__dlpack_device__()[0])  # where its work is
+        return _core.export_array(self._owned, stream not in (None, work_stream, -1))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, _, ordinal = self.device.partition(":")
@@ -208,14 +208,14 @@ def _empty_like(x: Any, columns: int, dtype: Any, leading: tuple[int, ...] | Non
             chosen = dtype and getattr(sys.modules["torch"], dtype_name(dtype))
             return x.new_empty((*(leading or x.shape[:-1]), columns), dtype=chosen)
         if isinstance(x, np.ndarray):
-            own = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
+            native = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
             return np.empty(
-                (*(leading or x.shape[:-1]), columns), own if dtype is None else numpy_dtype(dtype_name(dtype))
+                (*(leading or x.shape[:-1]), columns), native if dtype is None else numpy_dtype(dtype_name(dtype))
             )
     except (AttributeError, TypeError, ImportError) as error:
         raise InvalidType(f"out_dtype is {dtype!r}, which x's library does not have: {error}") from None
-    shape, own, device = _core.describe_array(borrow("x", x))
-    name = own if dtype is None else dtype_name(dtype)
+    shape, x_dtype, device = _core.describe_array(borrow("x", x))
+    name = x_dtype if dtype is None else dtype_name(dtype)
     return DeviceArray(_core.empty((*(leading or shape[:-1]), columns), name, device))
 
 

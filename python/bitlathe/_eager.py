@@ -40,8 +40,8 @@ def run_matmul(
     if getattr(out, "requires_grad", False):
         raise InvalidValue("out requires a gradient, which bl.matmul cannot give it; detach it")
     written = borrow("out", y)
-    if out is not None and out_dtype is not None and (own := _core.describe_array(written)[1]) != dtype_name(out_dtype):
-        raise InvalidType(f"out is {own} but out_dtype is {dtype_name(out_dtype)}")
+    if out is not None and out_dtype is not None and (has := _core.describe_array(written)[1]) != dtype_name(out_dtype):
+        raise InvalidType(f"out is {has} but out_dtype is {dtype_name(out_dtype)}")
     added = None if bias is None else borrow("bias", bias)
     scales = None if x_scales is None else borrow("x_scales", x_scales)
     rest = None if residual is None else borrow("residual", residual)

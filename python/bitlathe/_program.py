@@ -48,9 +48,11 @@ def _with_attributes_as_they_are(definition: type, text: str) -> str:
                 ):
                     pairs.append((given, value))
             case ast.FunctionDef(name):
-                own = f"{definition.__qualname__}.{name}"
-                if getattr(vars(definition).get(name), "__qualname__", own) != own:
-                    raise InvalidValue(f"{own} has been replaced, but a kernel takes a class's methods from its source")
+                full = f"{definition.__qualname__}.{name}"
+                if getattr(vars(definition).get(name), "__qualname__", full) != full:
+                    raise InvalidValue(
+                        f"{full} has been replaced, but a kernel takes a class's methods from its source"
+                    )
     return _with_values(text, pairs)
 
 

@@ -108,7 +108,7 @@ class Weight:
         return self._holding(_core.move_weight(self._handle, device_name(device)))
 
     def shard(self, axis: int, rank: int, world: int) -> Weight:
-        """Part `rank` of `world` equal parts along an axis. It has exactly its share of the values."""
+        """Part `rank` of `world` equal parts along an axis. Its values are exactly those of that slice."""
         return self._holding(_core.shard(self._handle, axis, rank, world))
 
     @property

@@ -22,13 +22,13 @@ std::string one_of(const bundle::File& file, std::string_view kind, std::string_
 }  // namespace
 
 Bundle Bundle::load(const std::filesystem::path& path) {
-  return Bundle(bundle::shelve(std::make_shared<bundle::File>(path, bundle::trusted_keys())));
+  return Bundle(bundle::register_file(std::make_shared<bundle::File>(path, bundle::trusted_keys())));
 }
 
 Bundle Bundle::load(const std::filesystem::path& path, const std::vector<std::filesystem::path>& trusted_keys) {
   const auto file = std::make_shared<bundle::File>(path, bundle::read_public_keys(trusted_keys));
   file->require_signer(bundle::trusted_keys());
-  return Bundle(bundle::shelve(file));
+  return Bundle(bundle::register_file(file));
 }
 
 std::vector<std::string> Bundle::targets() const {

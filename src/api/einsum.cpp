@@ -23,8 +23,8 @@ std::shared_ptr<graph::Program> program_for(std::string_view equation, std::vect
     programs.splice(programs.begin(), programs, found);
     return found->second;
   }
-  const auto build = [own = std::string(equation)](graph::Graph& graph, const std::vector<graph::Tensor*>& inputs) {
-    return std::vector{&graph::einsum(graph, own, inputs)};
+  const auto build = [spec = std::string(equation)](graph::Graph& graph, const std::vector<graph::Tensor*>& inputs) {
+    return std::vector{&graph::einsum(graph, spec, inputs)};
   };
   programs.emplace_front(key, std::make_shared<graph::Program>(graph::Settings{&device}, std::move(names), build));
   if (programs.size() > most_programs) {

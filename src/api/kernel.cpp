@@ -24,7 +24,7 @@ void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& op
     if (const auto* view = std::get_if<ArrayView>(&argument))
       next = checked(text("argument {}", call.arguments.size()), *view);
   }
-  own_->run(call, device_named(options.device.empty() ? call.place() : options.device));
+  impl_->run(call, device_named(options.device.empty() ? call.place() : options.device));
 }
 
 }  // namespace bitlathe

@@ -42,7 +42,7 @@ class Builder {
 
  private:
   lang::Constants constants_for(const lang::Signature& signature) {
-    lang::Constants own;
+    lang::Constants taken;
     for (const auto& [name, value] : order_->constants) {
       const std::string first = name.substr(0, name.find('.'));
       if (std::ranges::count(signature.constants, first) +
@@ -51,10 +51,10 @@ class Builder {
                   [](const auto& parameter) { return parameter.name.substr(0, parameter.name.find('.')); }) ==
           0)
         continue;
-      own[name] = value;
+      taken[name] = value;
       unused_.erase(name);
     }
-    return own;
+    return taken;
   }
 
   // Files are known by their own names, so that it does not matter where they lay.

@@ -32,8 +32,8 @@ lang::Program stored_program(const File& file, const std::string& name) {
   const auto found = file.contents().files.find("kernel/" + name);
   std::istringstream parts(found == file.contents().files.end() ? "" : file.blob(found->second));
   lang::Program program;
-  for (std::string own, source; std::getline(parts, own, '\0') && std::getline(parts, source, '\0');)
-    program.push_back(make_source(own, source));
+  for (std::string filename, source; std::getline(parts, filename, '\0') && std::getline(parts, source, '\0');)
+    program.push_back(make_source(filename, source));
   if (program.empty()) throw value_error("the bundle '{}' is damaged: it lacks the source of {}", file.name(), name);
   return program;
 }

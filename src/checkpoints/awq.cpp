@@ -16,9 +16,10 @@ void read_rows(const ArrayView& packed, std::int64_t first_row, std::span<Code> 
       word_columns(packed, first_row / 8, ceil_div(first_row + rows, 8) - first_row / 8);
   for (std::int64_t row = 0; row < rows; ++row) {
     const std::int64_t place = first_row % 8 + row;
-    const std::uint32_t* own = &words[place / 8 * columns];
+    const std::uint32_t* source = &words[place / 8 * columns];
     const auto shift = static_cast<int>(place % 8 / 2 * 4 + place % 2 * 16);
-    for (std::int64_t column = 0; column < columns; ++column) codes[row * columns + column] = own[column] >> shift & 15;
+    for (std::int64_t column = 0; column < columns; ++column)
+      codes[row * columns + column] = source[column] >> shift & 15;
   }
 }
 

@@ -100,7 +100,7 @@ PackedWords words_of(const std::vector<Settings>& groups, std::int64_t columns, 
   const bool is_ambiguous =
       32 % bits != 0 && columns > 32 / bits && dense.count_for(columns) == PackedWords{bits, false}.count_for(columns);
   if (is_ambiguous ||
-      std::ranges::any_of(groups, [&](const Settings& own) { return own["num_bits"].integer(8) != bits; }))
+      std::ranges::any_of(groups, [&](const Settings& group) { return group["num_bits"].integer(8) != bits; }))
     throw value_error("the rows of weight_packed are so short that they could be packed in several ways");
   return {bits, dense.count_for(columns) == width};
 }
@@ -108,15 +108,15 @@ PackedWords words_of(const std::vector<Settings>& groups, std::int64_t columns, 
 Array unpacked_zeros(const Layer& layer, PackedWords words, const Shape& shape) {
   const Array& given = layer.tensor("weight_zero_point");
   if (given.view.dtype != DType::int32) return given;
-  const std::int64_t height = words.count_for(shape[0]);
+  const std::int64_t word_rows = words.count_for(shape[0]);
   const std::vector<std::uint32_t> columns =
-      word_columns(layer.shaped("weight_zero_point", DType::int32, {height, shape[1]}).view, 0, shape[1]);
+      word_columns(layer.shaped("weight_zero_point", DType::int32, {word_rows, shape[1]}).view, 0, shape[1]);
   std::vector<Code> fields(shape[0]);
   const Array zeros = host_array(DType::int8, {shape[1], shape[0]});
   auto* next = static_cast<std::int8_t*>(zeros.view.data);
   const int sign = 1 << (words.bits - 1);
   for (std::int64_t group = 0; group < shape[1]; ++group) {
-    words.read(reinterpret_cast<const std::byte*>(&columns[group * height]), fields);
+    words.read(reinterpret_cast<const std::byte*>(&columns[group * word_rows]), fields);
     for (const Code field : fields) *next++ = static_cast<std::int8_t>((field ^ sign) - sign);
   }
   return transposed(zeros);

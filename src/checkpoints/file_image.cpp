@@ -29,7 +29,7 @@ std::shared_ptr<void> FileImage::load(std::span<const std::byte> part) {
   const std::int64_t end = round_up(position + std::ssize(part), getpagesize());
   count_holders(begin, end, 1);
   std::shared_ptr<void> holder(nullptr,
-                               [own = shared_from_this(), begin, end](void*) { own->count_holders(begin, end, -1); });
+                               [self = shared_from_this(), begin, end](void*) { self->count_holders(begin, end, -1); });
   const bool is_large = end - begin >= 2 * huge_page;
   if (is_large) madvise(&bytes_[begin], end - begin, MADV_HUGEPAGE);
   read(part, bytes_.data() + position);

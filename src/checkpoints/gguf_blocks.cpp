@@ -10,7 +10,7 @@
 
 namespace bitlathe::checkpoints {
 
-// Where a block's share of a slab starts.
+// Where a block's part of a slab starts.
 struct BlockType::Parts {
   Code* __restrict codes;
   std::byte* scales;
@@ -37,8 +37,8 @@ template <int bits, int run>
 void add_plane(Bytes bytes, Code* __restrict codes, int count, int low = 0) {
   for (int first = 0; first < count; first += run) {
     const int shift = first / run % (8 / bits) * bits;
-    Bytes own = bytes + static_cast<std::ptrdiff_t>(first / run / (8 / bits)) * run;
-    for (int i = 0; i < run; ++i) codes[first + i] |= (own[i] >> shift & ((1 << bits) - 1)) << low;
+    Bytes plane = bytes + static_cast<std::ptrdiff_t>(first / run / (8 / bits)) * run;
+    for (int i = 0; i < run; ++i) codes[first + i] |= (plane[i] >> shift & ((1 << bits) - 1)) << low;
   }
 }
 

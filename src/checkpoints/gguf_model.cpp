@@ -131,10 +131,10 @@ void translate_gguf(Checkpoint& checkpoint, const Audit& audit) {
   audit.check_keys(checkpoint.metadata, known_keys(checkpoint.metadata, architecture, config));
   Entries entries;
   for (auto& [name, entry] : checkpoint.entries) {
-    const std::string own = translated(name);
-    const bool rotates = own.find(".q_proj") != std::string::npos || own.find(".k_proj") != std::string::npos;
+    const std::string hf_name = translated(name);
+    const bool rotates = hf_name.find(".q_proj") != std::string::npos || hf_name.find(".k_proj") != std::string::npos;
     if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"]);
-    add_entry(entries, own, std::move(entry));
+    add_entry(entries, hf_name, std::move(entry));
   }
   checkpoint.entries = std::move(entries);
   checkpoint.config = {config, "the metadata"};

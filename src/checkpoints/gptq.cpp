@@ -121,8 +121,8 @@ WeightSource read_gptq(const Layer& layer) {
   const Format format = format_named(text("{}int{}", is_centred ? "" : "u", bits));
   return coded_source(shape, make_stored_scheme(format, shape, grid.columns), tables,
                       [qweight, columns = shape[1], bits, flip](std::int64_t first_row, std::span<Code> codes) {
-                        auto own = word_columns(qweight.view, first_row, std::ssize(codes) / columns);
-                        rows_of_fields({{own.data()}, {}}, 4 * qweight.view.shape[0], columns, bits, flip)(0, codes);
+                        auto words = word_columns(qweight.view, first_row, std::ssize(codes) / columns);
+                        rows_of_fields({{words.data()}, {}}, 4 * qweight.view.shape[0], columns, bits, flip)(0, codes);
                       });
 }
 

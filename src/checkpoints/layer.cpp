@@ -114,24 +114,25 @@ Array scalar(float value) { return dense_copy({&value, DType::float32}); }
 CodeReader rows_of_fields(Array packed, std::int64_t row_size, std::int64_t columns, int bits, Code flip) {
   return [=, packed = std::move(packed)](std::int64_t first_row, std::span<Code> codes) {
     for (std::int64_t row = 0; row * columns < std::ssize(codes); ++row) {
-      const std::span own = codes.subspan(row * columns, columns);
-      read_fields(static_cast<const std::byte*>(packed.view.data) + (first_row + row) * row_size, bits, own);
-      if (flip != 0) std::ranges::transform(own, own.begin(), [mask = flip](Code code) { return code ^ mask; });
+      const std::span row_codes = codes.subspan(row * columns, columns);
+      read_fields(static_cast<const std::byte*>(packed.view.data) + (first_row + row) * row_size, bits, row_codes);
+      if (flip != 0)
+        std::ranges::transform(row_codes, row_codes.begin(), [mask = flip](Code code) { return code ^ mask; });
     }
   };
 }
 
 std::vector<std::uint32_t> word_columns(const ArrayView& matrix, std::int64_t first, std::int64_t count) {
   constexpr std::int64_t band = 8;  // rows; no more than a set of the cache has ways, as they may all fall in one
-  const std::int64_t height = matrix.shape[0];
+  const std::int64_t rows = matrix.shape[0];
   const std::int64_t width = matrix.shape[1];
   const auto* start = static_cast<const std::byte*>(matrix.data) + 4 * first;
-  std::vector<std::uint32_t> words(count * height);
-  for (std::int64_t top = 0; top < height; top += band) {
-    const std::int64_t bottom = std::min(top + band, height);
+  std::vector<std::uint32_t> words(count * rows);
+  for (std::int64_t top = 0; top < rows; top += band) {
+    const std::int64_t bottom = std::min(top + band, rows);
     for (std::int64_t column = 0; column < count; ++column) {
       for (std::int64_t row = top; row < bottom; ++row)
-        std::memcpy(&words[column * height + row], start + 4 * (row * width + column), 4);
+        std::memcpy(&words[column * rows + row], start + 4 * (row * width + column), 4);
     }
   }
   return words;

@@ -134,11 +134,11 @@ Entry entry_of(const std::string& name, const std::string& file, const Reader& r
     for (const StoredBytes& part : tensor.stored) entry.stored.push_back({part.image, part.bytes, are_codes});
   }
   entry.open = [name, read = reader.read, gathered = std::move(layer)] {
-    const Layer own = gathered;  // NOLINT(performance-unnecessary-copy-initialization): reading marks what is used
-    WeightSource source = read(own);
-    for (const auto& [suffix, tensor] : own.tensors) {
-      if (!own.used.contains(suffix))
-        own.audit.refuse(suffix, text("it has the tensor {}", suffix), tensor_name(name, "." + suffix));
+    const Layer copy = gathered;  // NOLINT(performance-unnecessary-copy-initialization): reading marks what is used
+    WeightSource source = read(copy);
+    for (const auto& [suffix, tensor] : copy.tensors) {
+      if (!copy.used.contains(suffix))
+        copy.audit.refuse(suffix, text("it has the tensor {}", suffix), tensor_name(name, "." + suffix));
     }
     return source;
   };

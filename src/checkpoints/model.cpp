@@ -59,11 +59,11 @@ Entry stack_of(Named given, std::int64_t for_each) {
   Entry stack = with_bytes_of(*parts);
   stack.experts = std::ssize(*parts) / for_each;
   stack.expert = [parts, for_each](std::int64_t number) {
-    const auto own = std::span(*parts).subspan(number * for_each, for_each);
-    Entry expert = with_bytes_of(own);
-    expert.open = [parts, own] {
+    const auto pieces = std::span(*parts).subspan(number * for_each, for_each);
+    Entry expert = with_bytes_of(pieces);
+    expert.open = [parts, pieces] {
       std::vector<WeightSource> sources;
-      for (const auto& [name, entry] : own) sources.push_back(loaded_weight(name, entry));
+      for (const auto& [name, entry] : pieces) sources.push_back(loaded_weight(name, entry));
       return sources.size() > 1 ? joined(std::move(sources)) : sources[0];
     };
     return expert;

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int rounds = 15;
 
-// As a share of the root of a sum's squared products. It allows for weights that are rounded to bfloat16 or to bytes.
+// Relative to the L2 norm of a dot product's terms. It allows for weights that are rounded to bfloat16 or to bytes.
 constexpr double tolerance = 0.02;
 constexpr std::int64_t max_copies = 4096;
 
@@ -151,10 +151,10 @@ ColdWeights::Times ColdWeights::measure(std::int64_t tokens, DType dtype,
                                  : Readers{{4, 1}, {2, 8}, {4, 4}, {16, 2}, {16, 4}, {16, 8}};
   for (const auto& [blocks, streams] : readers) {
     contenders.emplace_back([&, blocks = blocks, streams = streams](Stream stream) {
-      const ArrayView own = slice(sums.view, 0, device_->facts.processors * blocks);
+      const ArrayView block_sums = slice(sums.view, 0, device_->facts.processors * blocks);
       for (const Weight& weight : copies_) {
         const ArrayView words = view_on(*device_, weight.packed().memory.get(), DType::uint32, {size() / 4});
-        reader.run({{words, true}, own, streams}, stream);
+        reader.run({{words, true}, block_sums, streams}, stream);
       }
     });
   }

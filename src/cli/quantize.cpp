@@ -145,8 +145,8 @@ void check_folder_output(const checkpoints::Checkpoint& checkpoint, const path& 
     throw value_error("'{}' holds another model in shards; choose another place", folder.string());
   const bool has_weights = exists(file) && !std::filesystem::is_empty(file);
   for (const auto& [name, bytes] : companions) {
-    const auto is_earlier = [&, &own = bytes](const InputFile& old) {
-      return has_weights || old.head(std::ssize(own) + 1) == own;
+    const auto is_earlier = [&, &wanted = bytes](const InputFile& old) {
+      return has_weights || old.head(std::ssize(wanted) + 1) == wanted;
     };
     check_output(folder / name, {"part of an earlier result", is_earlier}, force);
   }

@@ -39,12 +39,12 @@ Operand contract(Graph& graph, std::span<const Operand> operands, const Labels& 
   for (const auto& [tensor, labels] : operands) {
     for (int i = 0; i < tensor->rank(); ++i) {
       std::int64_t& extent = extents.try_emplace(labels[i], 1).first->second;
-      const std::int64_t own = tensor->shape[i];
-      if (tensor->shape[labels.find(labels[i])] != own || (extent != own && extent != 1 && own != 1)) {
+      const std::int64_t size = tensor->shape[i];
+      if (tensor->shape[labels.find(labels[i])] != size || (extent != size && extent != 1 && size != 1)) {
         throw value_error("the subscript '{}' stands for both {} and {} elements",
-                          labels[i] < 'A' ? "..." : std::string(1, labels[i]), extent, own);
+                          labels[i] < 'A' ? "..." : std::string(1, labels[i]), extent, size);
       }
-      if (own != 1) extent = own;
+      if (size != 1) extent = size;
       if (!has(kept + summed, labels[i])) summed += labels[i];
     }
   }

@@ -195,11 +195,11 @@ Tensor& Graph::join(const std::vector<Tensor*>& parts, int axis) {
   }
   return compute(whole.dtype, whole.shape, [&](const Exprs& index) {
     Expr result;
-    Exprs own = index;
+    Exprs in_part = index;
     Expr position = index[axis];
     for (Tensor* part : whole.parts) {
-      own[axis] = clamped(position, part->shape[axis]);
-      result = result ? select(inside(position, part->shape[axis]), (*part)(own), result) : (*part)(own);
+      in_part[axis] = clamped(position, part->shape[axis]);
+      result = result ? select(inside(position, part->shape[axis]), (*part)(in_part), result) : (*part)(in_part);
       position = position - graph::whole(part->shape[axis]);
     }
     return result;
@@ -246,9 +246,9 @@ Shape broadcast_shape(const Shape& a, const Shape& b) {
 }
 
 Expr broadcast_load(Tensor& tensor, const Exprs& index) {
-  Exprs own(index.end() - tensor.rank(), index.end());
-  for (int i = 0; i < tensor.rank(); ++i) own[i] = tensor.shape[i] == 1 ? whole(0) : own[i];
-  return tensor(own);
+  Exprs at(index.end() - tensor.rank(), index.end());
+  for (int i = 0; i < tensor.rank(); ++i) at[i] = tensor.shape[i] == 1 ? whole(0) : at[i];
+  return tensor(at);
 }
 
 }  // namespace bitlathe::graph

@@ -93,8 +93,8 @@ Model Model::load(const std::filesystem::path& path, std::string_view device) {
 std::shared_ptr<CompiledModel> model_from(ModelParts entries, const std::filesystem::path& path,
                                           graph::Settings place) {
   if (entries["model"].size() != 1) throw value_error("'{}' is no saved model", path.string());
-  if (const std::string& own = entries["model"].begin()->first; own != version)
-    throw value_error("'{}' is a saved model of version {}; it needs a newer bitlathe", path.string(), own);
+  if (const std::string& saved = entries["model"].begin()->first; saved != version)
+    throw value_error("'{}' is a saved model of version {}; it needs a newer bitlathe", path.string(), saved);
   const auto damage = [&](std::string_view what) {
     return value_error("'{}' is damaged: it lacks {}", path.string(), what);
   };

@@ -34,11 +34,11 @@ double product_seconds(const PackedWeight& weight, std::int64_t tokens) {
   if (weight.facts.target.has("sm_80") && matrices == 1 && weight.blocks.empty()) {
     const DType floats = fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16;
     const GpuProblem problem = gpu_problem(weight, tokens, floats, floats, false);
-    const double share = static_cast<double>(tokens) / (1 << problem.segment);
-    return 1e-6 * estimated_time(gpu_plans(problem).at(0), problem) * std::max(share, 1.0);
+    const double segments = static_cast<double>(tokens) / (1 << problem.segment);
+    return 1e-6 * estimated_time(gpu_plans(problem).at(0), problem) * std::max(segments, 1.0);
   }
-  const double share = static_cast<double>(std::min(tokens, matrices)) / static_cast<double>(matrices);
-  return rough_seconds(*weight.device, share * static_cast<double>(weight.size),
+  const double fraction = static_cast<double>(std::min(tokens, matrices)) / static_cast<double>(matrices);
+  return rough_seconds(*weight.device, fraction * static_cast<double>(weight.size),
                        static_cast<double>(tokens) * static_cast<double>(weight.rows() * weight.scheme.columns));
 }
 

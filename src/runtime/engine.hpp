@@ -23,7 +23,7 @@ using Moment = std::function<Clock::time_point()>;  // waits until it has come
 // The half of a device that knows no kernels: its memory and its streams. The defaults suit one with host memory.
 class Engine {
  public:
-  explicit Engine(std::string own) : label(std::move(own)) {}
+  explicit Engine(std::string given_label) : label(std::move(given_label)) {}
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   virtual ~Engine() = default;

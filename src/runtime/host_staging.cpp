@@ -20,7 +20,7 @@ std::byte* HostStaging::on_device(void* address) const {
 }
 
 HostStaging::HostStaging(Device& device, const ir::Kernel& kernel, BoundLaunch& launch) : device_(&device) {
-  std::vector<Span> own;
+  std::vector<Span> unmerged;
   std::vector<std::pair<ir::Bits*, void*>> pointers;
   ir::Bits* next = launch.values.data();
   for (std::size_t i = 0; i < kernel.parameters.size(); next += kernel.parameters[i++].values.size()) {
@@ -29,12 +29,12 @@ HostStaging::HostStaging(Device& device, const ir::Kernel& kernel, BoundLaunch& 
     if (element_count(array.shape) == 0 || device.reaches(array.data)) continue;
     const auto [begin, end] = extent_of(array);
     auto* origin = static_cast<std::byte*>(array.data);
-    own.push_back({origin + begin, origin + end, !launch.arguments[i].replaced});
+    unmerged.push_back({origin + begin, origin + end, !launch.arguments[i].replaced});
     pointers.emplace_back(next, origin);
     if (kernel.parameters[i].written) written_.push_back(&array);
   }
-  std::ranges::sort(own, std::less(), &Span::begin);
-  for (const Span& span : own) {
+  std::ranges::sort(unmerged, std::less(), &Span::begin);
+  for (const Span& span : unmerged) {
     if (spans_.empty() || span.begin >= spans_.back().end) spans_.push_back(span);
     spans_.back().end = std::max(spans_.back().end, span.end);
     spans_.back().is_needed |= span.is_needed;

@@ -21,12 +21,13 @@ void read_codes(const ArrayView& view, std::int64_t first_row, std::span<Code> c
   const std::int64_t stride = view.strides.back();
   for (std::int64_t row = 0; row * columns < std::ssize(codes); ++row) {
     const std::byte* given = row_address(view, first_row + row);
-    Code* own = &codes[row * columns];
+    Code* row_codes = &codes[row * columns];
     if (size_of(view.dtype) == 2) {
       for (std::int64_t column = 0; column < columns; ++column)
-        std::memcpy(own + column, given + 2 * column * stride, 2);
+        std::memcpy(row_codes + column, given + 2 * column * stride, 2);
     } else {
-      for (std::int64_t column = 0; column < columns; ++column) own[column] = static_cast<Code>(given[column * stride]);
+      for (std::int64_t column = 0; column < columns; ++column)
+        row_codes[column] = static_cast<Code>(given[column * stride]);
     }
   }
 }
@@ -49,7 +50,7 @@ Weight Weight::from_codes(const ArrayView& given, std::string_view format, const
       options.block_rows,
       numbers_on_host("global_scale", options.global_scale, stream),
       numbers_on_host("g_idx", options.g_idx, stream)};
-  const auto read = [&](std::int64_t first_row, std::span<Code> own) { read_codes(host.view, first_row, own); };
+  const auto read = [&](std::int64_t first_row, std::span<Code> target) { read_codes(host.view, first_row, target); };
   return packed_on(device_named(codes.device), coded_source(codes.shape, scheme, tables, read));
 }
 

@@ -114,12 +114,12 @@ std::shared_ptr<PackedWeight> load_weight(tiers::Store& store, Device& device, c
   std::vector<std::string> digests;
   for (std::int64_t block = 0; block < std::ssize(weight->blocks); ++block)
     digests.push_back(digest_of(entry_of(block)));
-  weight->refill = [name, shown_file, entry_of, digests, &own = *weight](std::int64_t block) {
+  weight->refill = [name, shown_file, entry_of, digests, &target = *weight](std::int64_t block) {
     const checkpoints::Entry entry = entry_of(block);
     const WeightSource again = open_weight(name, entry);
     if (digest_of(entry) != digests[block])
       throw system_error("'{}' has changed since it was opened, in '{}'; load it again", shown_file, name);
-    own.fill(in_scheme(again, own.scheme), block);
+    target.fill(in_scheme(again, target.scheme), block);
   };
   return weight;
 }

@@ -113,9 +113,9 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
     : PackedWeight(std::move(given_shape), std::move(given_scheme), given_device.facts) {
   device = &given_device;
   const std::array all = arrays_of(*this);
-  const auto own = std::span(all).subspan(experts_apart ? 3 : 0);
-  memory = device->allocate(lay_out(own, nullptr));
-  lay_out(own, memory.get());
+  const auto arrays = std::span(all).subspan(experts_apart ? 3 : 0);
+  memory = device->allocate(lay_out(arrays, nullptr));
+  lay_out(arrays, memory.get());
   if (experts_apart) expert_addresses.resize(shape[0]);
 }
 
@@ -149,35 +149,35 @@ PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
 }
 
 PackedWeight::Expert PackedWeight::expert_at(void* address) const {
-  Expert own = slices_of(*this, 0);
-  lay_out(std::array{&own.words, &own.scale_blocks, &own.global_scales}, address);
-  return own;
+  Expert views = slices_of(*this, 0);
+  lay_out(std::array{&views.words, &views.scale_blocks, &views.global_scales}, address);
+  return views;
 }
 
 std::int64_t PackedWeight::expert_size() const {
-  Expert own = slices_of(*this, 0);
-  return lay_out(std::array{&own.words, &own.scale_blocks, &own.global_scales}, nullptr);
+  Expert views = slices_of(*this, 0);
+  return lay_out(std::array{&views.words, &views.scale_blocks, &views.global_scales}, nullptr);
 }
 
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
   const std::int64_t rows = shape.end()[-2];
-  const std::int64_t height = round_up(ceil_div(slab_codes, shape.back()), tile_rows);
-  const std::int64_t per_expert = ceil_div(rows, height);
+  const std::int64_t slab_rows = round_up(ceil_div(slab_codes, shape.back()), tile_rows);
+  const std::int64_t per_expert = ceil_div(rows, slab_rows);
   cpu::parallel_for(per_expert * (shape.size() == 3 ? shape[0] : 1), [&](std::int64_t slab) {
-    const std::int64_t first = slab % per_expert * height;
-    visit(slab / per_expert * rows + first, std::min(height, rows - first));
+    const std::int64_t first = slab % per_expert * slab_rows;
+    visit(slab / per_expert * rows + first, std::min(slab_rows, rows - first));
   });
 }
 
 void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   const Stream stream = device->thread_stream();
-  const Expert own = expert(first_row / rows());
+  const Expert views = expert(first_row / rows());
   const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(slab.rows, tile_rows);
   const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
   device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
   device->executable(packing_request("pack", scheme.format.bits))
-      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
+      .run({codes.view, columns, slice(views.words, first, count), std::int64_t{scheme.format.flip}}, stream);
 
   std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
@@ -189,27 +189,27 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
     for (std::size_t i = 0; 32 * i < sub_codes.size() * scheme.sub_code_bits(); ++i)
       std::memcpy(packed + i * tile_rows * sizeof(Word), &in_order.at(i), sizeof(Word));
   });
-  device->upload(slice(own.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);
+  device->upload(slice(views.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);
   if (!scheme.has_global_scale) return;
   std::vector<float> padded = slab.global_scales;
   padded.resize(count * tile_rows);
-  const ArrayView scales = slice(own.global_scales, first * tile_rows, count * tile_rows);
+  const ArrayView scales = slice(views.global_scales, first * tile_rows, count * tile_rows);
   device->upload(scales.data, padded.data(), bytes_of(scales), stream);
 }
 
 Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
   Slab slab(scheme, row_count);
   const Stream stream = device->thread_stream();
-  const Expert own = expert(first_row / rows());
+  const Expert views = expert(first_row / rows());
   const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(row_count, tile_rows);
   const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, stream);
   device->executable(packing_request("unpack", scheme.format.bits))
-      .run({codes.view, columns, slice(own.words, first, count), std::int64_t{scheme.format.flip}}, stream);
+      .run({codes.view, columns, slice(views.words, first, count), std::int64_t{scheme.format.flip}}, stream);
   device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
 
   std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
-  device->download(bytes.data(), slice(own.scale_blocks, first, count).data, std::ssize(bytes), stream);
+  device->download(bytes.data(), slice(views.scale_blocks, first, count).data, std::ssize(bytes), stream);
   each_entry(*this, slab, bytes, [](std::byte* plain, const std::byte* packed, std::int64_t length) {
     std::memcpy(plain, packed, length);
   });
@@ -220,7 +220,7 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
     read_fields(reinterpret_cast<const std::byte*>(in_order.data()), scheme.sub_code_bits(), sub_codes);
   });
   if (!scheme.has_global_scale) return slab;
-  const ArrayView scales = slice(own.global_scales, first * tile_rows, row_count);
+  const ArrayView scales = slice(views.global_scales, first * tile_rows, row_count);
   device->download(slab.global_scales.data(), scales.data, bytes_of(scales), stream);
   return slab;
 }

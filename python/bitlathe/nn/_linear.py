@@ -57,10 +57,10 @@ class Linear(Packed):
         if not x.is_cuda or x.itemsize == 1 or x.is_neg() or _core.is_recording():
             return run_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None, None, None)
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
-        y, share = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
-        added, stream = None if bias is None else share(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
+        y, export = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
+        added, stream = None if bias is None else export(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
         options = self.activations, self.batch_invariant, stream, None, None, 0, None, False, None
-        _core.matmul(share(x), self.weight._handle, share(y), added, *options)
+        _core.matmul(export(x), self.weight._handle, export(y), added, *options)
         return y
 
     def shard(self, axis: int, group: Any = None, whole: bool = True) -> Linear:
@@ -74,8 +74,8 @@ class Linear(Packed):
         place = Place(axis, group, whole)
         weight, bias = self.weight.shard(axis, place.rank, place.world), self.bias
         if bias is not None:
-            own = bias.chunk(place.world)[place.rank] if place.by_rows else bias
-            bias = own.detach().clone().requires_grad_(bias.requires_grad)
+            part_bias = bias.chunk(place.world)[place.rank] if place.by_rows else bias
+            bias = part_bias.detach().clone().requires_grad_(bias.requires_grad)
         part = Linear(weight, bias, self.activations, self.batch_invariant)
         part.place = place
         part.train(self.training)
@@ -87,9 +87,9 @@ class Linear(Packed):
             destination[prefix + "part"] = torch.tensor(self.place.part, device="cpu")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        given, own = state.pop(prefix + "part", None), None if self.place is None else self.place.part
-        if given is not None and given.tolist() != own:
-            rest[-1].append(f"{prefix}part: the axis, rank and world are {given.tolist()}, but here {own}")
+        given, expected = state.pop(prefix + "part", None), None if self.place is None else self.place.part
+        if given is not None and given.tolist() != expected:
+            rest[-1].append(f"{prefix}part: the axis, rank and world are {given.tolist()}, but here {expected}")
         else:
             super()._load_from_state_dict(state, prefix, *rest)
 

@@ -93,8 +93,8 @@ def from_pretrained(
     name, ignore = _with_ordinal(device_name(device)), patterns(ignore)
     with opened(path, name, (memory_limit, host_limit, disk_limit), ignore, True) as (found, settings, held):
         tensors = {
-            key: Weight._holding(own) if is_weight else torch.from_dlpack(DeviceArray(own))
-            for key, is_weight, own in held
+            key: Weight._holding(handle) if is_weight else torch.from_dlpack(DeviceArray(handle))
+            for key, is_weight, handle in held
         }
         file = (found if found.is_dir() else found.parent) / "generation_config.json"
         generation = file.read_bytes() if file.is_file() and found.suffix.lower() != ".gguf" else None

@@ -91,7 +91,7 @@ def quantize_model(
             except Error as error:
                 raise type(error)(f"{name}: {error}") from None
 
-    replacements = {module: _replacement(module, own, activations) for module, own in weights.items()}
+    replacements = {module: _replacement(module, weight, activations) for module, weight in weights.items()}
     for _, parent, key in chosen:
         parent._modules[key] = replacements.get(parent._modules[key], parent._modules[key])
     return model

@@ -174,7 +174,7 @@ std::string picture(const Spread& spread, std::span<const std::int64_t> shape) {
     std::vector<std::int64_t> index(shape.size());
     for (std::size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) index[axis] = rest % shape[axis];
     const Spread::Holder holder = spread.holder_of(index);
-    return Cell{text("{},{}", holder.thread, holder.own), holder.thread};
+    return Cell{text("{},{}", holder.thread, holder.local), holder.thread};
   };
   return picture(text("cells: thread, register\nshape: {}", bracketed(shape)), ceil_div(count, columns), columns,
                  cell_at);

@@ -89,7 +89,7 @@ Spread Spread::of(const Layout& layout, std::span<const std::int64_t> shape, std
   return Spread(axes);
 }
 
-std::int64_t Spread::own_count() const { return product_of(axes_, false); }
+std::int64_t Spread::local_count() const { return product_of(axes_, false); }
 std::int64_t Spread::distinct_threads() const { return product_of(axes_, true); }
 
 Spread::Holder Spread::holder_of(std::span<const std::int64_t> index) const {
@@ -99,7 +99,7 @@ Spread::Holder Spread::holder_of(std::span<const std::int64_t> index) const {
     std::int64_t rest = index[axis];
     for (const auto& [count, place] : axes_[axis]) {
       holder.thread += rest % count * place;
-      if (place == 0) holder.own += rest % count * std::exchange(step, step * count);
+      if (place == 0) holder.local += rest % count * std::exchange(step, step * count);
       rest /= count;
     }
   }

@@ -1,7 +1,7 @@
 // How a tile lies in the registers of a block's threads.
 //
 // The index along each axis is a number with mixed digits. A digit is either part of the thread's index, or tells apart
-// the thread's own elements. The sums of `mma`, 16 x 8 over 32 lanes, from the lowest digit up:
+// the thread's own elements. The accumulator of `mma`, 16 x 8 over 32 lanes, from the lowest digit up:
 //
 //   row     8 of thread / 4, 2 own          column   2 own, 4 of thread / 1
 //
@@ -36,13 +36,13 @@ class Spread {
   static Spread of(const Layout& layout, std::span<const std::int64_t> shape, std::int64_t threads);
 
   [[nodiscard]] const std::vector<Axis>& axes() const { return axes_; }
-  [[nodiscard]] std::int64_t own_count() const;  // elements in each thread
+  [[nodiscard]] std::int64_t local_count() const;  // elements in each thread
   [[nodiscard]] std::int64_t distinct_threads() const;
 
-  // The first thread that holds an element, and which of its own that is, counted in row-major order.
+  // The first thread that holds an element, and its row-major index among that thread's elements.
   struct Holder {
     std::int64_t thread = 0;
-    std::int64_t own = 0;
+    std::int64_t local = 0;
   };
   [[nodiscard]] Holder holder_of(std::span<const std::int64_t> index) const;
 

@@ -113,9 +113,9 @@ FilesRead::FilesRead() { listener = this; }
 FilesRead::~FilesRead() { listener = nullptr; }
 
 void FilesRead::note(const std::filesystem::path& path) {
-  if (FilesRead* own = listener) {
-    const std::scoped_lock lock(own->mutex_);
-    own->paths_.push_back(path);
+  if (FilesRead* active = listener) {
+    const std::scoped_lock lock(active->mutex_);
+    active->paths_.push_back(path);
   }
 }
 

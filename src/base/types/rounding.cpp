@@ -210,11 +210,11 @@ void Rounder::round_group(std::span<const float> values, Grid grid, Code* codes)
   }
   if (format.kind != Kind::integer) {
     for (std::size_t first = 0; first < values.size(); first += batch) {
-      const std::span own = values.subspan(first, std::min(batch, values.size() - first));
+      const std::span chunk = values.subspan(first, std::min(batch, values.size() - first));
       std::array<float, batch> scaled{};
-      std::ranges::transform(own, scaled.begin(), [&](float value) { return value / divisor; });
+      std::ranges::transform(chunk, scaled.begin(), [&](float value) { return value / divisor; });
       const std::array<int, batch> places = count_below(borders_, scaled);
-      for (std::size_t i = 0; i < own.size(); ++i) *codes++ = ascending_[places[i]];
+      for (std::size_t i = 0; i < chunk.size(); ++i) *codes++ = ascending_[places[i]];
     }
     return;
   }

@@ -13,8 +13,8 @@ namespace bitlathe {
 namespace {
 
 WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count) {
-  whole.slab = [slab = whole.slab, height = whole.rows(), first, count](std::int64_t first_row, std::int64_t rows) {
-    return slab(first_row / count * height + first + first_row % count, rows);
+  whole.slab = [slab = whole.slab, all_rows = whole.rows(), first, count](std::int64_t first_row, std::int64_t rows) {
+    return slab(first_row / count * all_rows + first + first_row % count, rows);
   };
   whole.shape.end()[-2] = count;
   whole.scheme.block_rows = std::min(std::gcd(whole.scheme.block_rows, first), count);
@@ -122,9 +122,9 @@ Scheme common_scheme(std::vector<WeightSource>& parts) {
     const Scheme& other = parts[i].scheme;
     for (const Table table : all_tables) {
       std::optional<DType>& common = scheme.tables[table];
-      const std::optional<DType> own = other.tables[table];
-      const bool one_lacks_zeros = table == zero_table && (!common || !own);
-      if (common != own) common = !one_lacks_zeros ? DType::float32 : own ? own : common;
+      const std::optional<DType> dtype = other.tables[table];
+      const bool one_lacks_zeros = table == zero_table && (!common || !dtype);
+      if (common != dtype) common = !one_lacks_zeros ? DType::float32 : dtype ? dtype : common;
     }
     scheme.has_global_scale |= other.has_global_scale;
     scheme.block_rows = std::gcd(scheme.block_rows, other.block_rows);
@@ -194,23 +194,23 @@ WeightSource shard_of(WeightSource whole, std::int64_t axis, std::int64_t rank, 
 
 WeightSource joined(std::vector<WeightSource> parts) {
   Scheme scheme = common_scheme(parts);
-  std::int64_t height = 0;
+  std::int64_t all_rows = 0;
   for (const WeightSource& part : parts) {
-    scheme.block_rows = std::gcd(scheme.block_rows, height);
-    height += part.rows();
+    scheme.block_rows = std::gcd(scheme.block_rows, all_rows);
+    all_rows += part.rows();
   }
   Shape shape = parts[0].shape;
-  shape.end()[-2] = height;
+  shape.end()[-2] = all_rows;
   check_weight_shape(shape);
-  return {shape, scheme, [parts = std::move(parts), scheme, height](std::int64_t first_row, std::int64_t rows) {
+  return {shape, scheme, [parts = std::move(parts), scheme, all_rows](std::int64_t first_row, std::int64_t rows) {
             Slab slab(scheme, rows);
-            std::int64_t start = -(first_row % height);  // of a part, counted from the slab's
+            std::int64_t start = -(first_row % all_rows);  // of a part, counted from the slab's
             for (const WeightSource& part : parts) {
               const std::int64_t begin = std::max<std::int64_t>(start, 0);
               const std::int64_t count = std::min(start + part.rows(), rows) - begin;
               if (count > 0) {
-                const Slab own = part.slab(first_row / height * part.rows() + begin - start, count);
-                copy_rows(part.scheme, own, 0, scheme, slab, begin, count);
+                const Slab piece = part.slab(first_row / all_rows * part.rows() + begin - start, count);
+                copy_rows(part.scheme, piece, 0, scheme, slab, begin, count);
               }
               start += part.rows();
             }

@@ -46,7 +46,7 @@ class CPrinter {
   std::string type_name(ir::Type type);
   std::string operand(ir::Value value);                                      // safe inside any expression
   std::string whole(ir::Value value);                                        // without outer brackets
-  std::string pointee(ir::Value pointer);                                    // "sums_1[3]"
+  std::string pointee(ir::Value pointer);                                    // "total_1[3]"
   std::string declare(ir::Value value);                                      // "int lane_1"
   std::string define(const std::string& name, std::string_view definition);  // once, at the top; returns the name
   std::string helper(const std::string& name, std::string_view head, std::string_view rest);

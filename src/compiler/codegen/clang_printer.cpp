@@ -50,7 +50,7 @@ std::string ClangPrinter::narrow_cast(const ir::Op& op, DType to) {
   return text("{}({})", name, whole(op.operands[0]));
 }
 
-std::string ClangPrinter::own(const ir::Op& op) {
+std::string ClangPrinter::intrinsic(const ir::Op& op) {
   const Type type = op.result ? kernel().type(*op.result) : Type{};
   switch (op.code) {
     case OpCode::cast: return narrow_cast(op, type.dtype);

@@ -11,7 +11,7 @@ class ClangPrinter : public GroupPrinter {
  protected:
   using GroupPrinter::GroupPrinter;
 
-  std::string own(const ir::Op& op) override;
+  std::string intrinsic(const ir::Op& op) override;
   std::string assembly(const ir::Instruction& instruction) override;
   std::string bit_cast(ir::Type to, const std::string& value) final;
 

@@ -115,9 +115,9 @@ class CudaPrinter final : public CPrinter {
   }
 
   std::string peer(const ir::Op& op) {
-    helper("peer", "template <class T>", R"(T* peer(T* own, int rank) {
+    helper("peer", "template <class T>", R"(T* peer(T* local, int rank) {
   T* other;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(own), "r"(rank));
+  asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(local), "r"(rank));
   return other;
 })");
     return text("peer({}, {})", whole(op.operands[0]), whole(op.operands[1]));

@@ -55,7 +55,7 @@ std::string GroupPrinter::turn_start(const ir::Op& loop, std::string_view margin
   const std::string stops =
       text("*({})(shared + {})", type_name({DType::int32, 1, ir::Space::shared}), kernel().shared_size);
   return text("{0}  {1};\n{0}  if ({2} == 0) {3} = *failure;\n{0}  {1};\n{0}  if ({3}) return;\n", margin,
-              own({OpCode::barrier}), own({OpCode::thread_index}), stops);
+              intrinsic({OpCode::barrier}), intrinsic({OpCode::thread_index}), stops);
 }
 
 std::string GroupPrinter::guarded(const ir::Op& op, const std::string& access) {
@@ -68,11 +68,11 @@ std::string GroupPrinter::special(const ir::Op& op) {
     case OpCode::allocate: return text("({})(shared + {})", type_name(kernel().type(*op.result)), shared_offset(op));
     case OpCode::load: return guarded(op, pointee(op.operands[0]));
     case OpCode::store: return guarded(op, text("{} = {}", pointee(op.operands[0]), whole(op.operands[1])));
-    case OpCode::atomic: return guarded(op, own(op));
+    case OpCode::atomic: return guarded(op, intrinsic(op));
     case OpCode::assertion:
       return text("if (sound && !{}) sound = false, {}(failure, 0, {})", operand(op.operands[0]), compare_and_swap(),
                   ++assertion_count_);
-    default: return own(op);
+    default: return intrinsic(op);
   }
 }
 

@@ -16,7 +16,7 @@ class GroupPrinter : public CPrinter {
   GroupPrinter(const ir::Kernel& kernel, const Dialect& dialect);
 
   // As `special`, for the operations that use no memory, and for atomic ones.
-  virtual std::string own(const ir::Op& op) = 0;
+  virtual std::string intrinsic(const ir::Op& op) = 0;
   // A function of a place, what is expected there and what is wanted, which returns what it found.
   virtual std::string compare_and_swap() = 0;
 

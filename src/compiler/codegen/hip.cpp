@@ -66,7 +66,7 @@ class HipPrinter final : public ClangPrinter {
            "()";
   }
 
-  std::string own(const ir::Op& op) override {
+  std::string intrinsic(const ir::Op& op) override {
     switch (op.code) {
       case OpCode::thread_index: return "(int)__builtin_amdgcn_workitem_id_x()";
       case OpCode::block_index: return text("(int)__builtin_amdgcn_workgroup_id_{}()", "xyz"[op.number]);
@@ -75,12 +75,12 @@ class HipPrinter final : public ClangPrinter {
       case OpCode::sync_warp: return barrier("wavefront", "wave_barrier");
       case OpCode::barrier: return barrier("workgroup", "s_barrier");
       case OpCode::print: throw compile_error(op.where, "a kernel for HIP cannot print; run it on the simulator");
-      default: return ClangPrinter::own(op);
+      default: return ClangPrinter::intrinsic(op);
     }
   }
 
   // The compiler keeps the distances that the hardware needs between its own instructions, and not to or from assembly.
-  // The longest is from an MFMA to a use of its sums.
+  // The longest is from an MFMA to a use of its accumulator.
   [[nodiscard]] std::pair<std::string, std::string> waits() const {
     if (kernel().warp_size == 32) return {"s_waitcnt_depctr 0xfff\n", "\ns_waitcnt_depctr 0xfff"};
     const bool has_products = passes::has(

@@ -110,9 +110,9 @@ class OpenClPrinter final : public GroupPrinter {
     const std::string name = text("shuffle_{}", built_in(type));
     helper(name, "",
            text(R"({0} {1}({0} value, int lane) {{
-  union {{ {0} value; uint words[{2}]; }} own = {{value}};
-  for (int i = 0; i < {2}; ++i) own.words[i] = intel_sub_group_shuffle(own.words[i], (uint)lane % {3});
-  return own.value;
+  union {{ {0} value; uint words[{2}]; }} bits = {{value}};
+  for (int i = 0; i < {2}; ++i) bits.words[i] = intel_sub_group_shuffle(bits.words[i], (uint)lane % {3});
+  return bits.value;
 }})",
                 built_in(type), name, (type.size() + 3) / 4, kernel().warp_size));
     return text("{}({}, {})", name, whole(op.operands[0]), whole(op.operands[1]));
@@ -120,7 +120,7 @@ class OpenClPrinter final : public GroupPrinter {
 
   std::string compare_and_swap() override { return "atomic_cmpxchg"; }
 
-  std::string own(const ir::Op& op) override {
+  std::string intrinsic(const ir::Op& op) override {
     const Type type = op.result ? kernel().type(*op.result) : Type{};
     switch (op.code) {
       case OpCode::cast: return cast(op, type);

@@ -132,7 +132,7 @@ class SyclPrinter final : public ClangPrinter {
     return statement;
   }
 
-  std::string own(const ir::Op& op) override {
+  std::string intrinsic(const ir::Op& op) override {
     switch (op.code) {
       case OpCode::thread_index: return "(int)item.get_local_id(2)";
       case OpCode::block_index: return text("(int)item.get_group({})", 2 - op.number);
@@ -142,7 +142,7 @@ class SyclPrinter final : public ClangPrinter {
                     name_of(static_cast<OpCode>(op.number)).substr(0, 3), whole(op.operands[1]));
       case OpCode::barrier: return "sycl::group_barrier(item.get_group())";
       case OpCode::print: throw compile_error(op.where, "a kernel for SYCL cannot print; run it on the simulator");
-      default: return ClangPrinter::own(op);
+      default: return ClangPrinter::intrinsic(op);
     }
   }
 

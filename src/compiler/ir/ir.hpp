@@ -129,7 +129,7 @@ constexpr bool is_on_tiles(OpCode code) { return code >= OpCode::parallel && cod
 // how many of its elements are sure to be aligned neighbours.
 enum CopyOperand : std::uint8_t { copy_source, copy_target, copy_fill, copy_chunk, copy_window };
 // `warps_m` is how many warps lie along the rows, or 0 if that is left open.
-enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_sums, gemm_transpose_b, gemm_warps_m };
+enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_accumulator, gemm_transpose_b, gemm_warps_m };
 
 // The text of a `parallel` that only hands a tile to a name which a run-time branch or loop sets.
 inline constexpr std::string_view carrying = "carrying";

@@ -14,7 +14,7 @@ namespace {
 std::string described(const Tile& tile) {
   return text("<{}{}{}{}{}>", bracketed(tile.shape), tile.spread ? " as " + tile.spread->to_string() : "",
               tile.span > 0 ? text(" swizzle={}", tile.span) : "",
-              tile.stages > 1 ? text(" stages={}", tile.stages) : "", tile.has_producer ? " fed" : "");
+              tile.stages > 1 ? text(" stages={}", tile.stages) : "", tile.has_producer ? " producer" : "");
 }
 
 class Printer {

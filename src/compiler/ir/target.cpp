@@ -15,8 +15,8 @@ Target gpu(int version, std::int64_t shared_kib) {
   return target;
 }
 
-Target amd(std::string card, std::string unit, int warp_size) {
-  return {"hip:" + card, Family::hip, {"warps", "amd", std::move(unit), std::move(card)}, 16, 64 << 10, {}, warp_size};
+Target amd(std::string card, std::string mma, int warp_size) {
+  return {"hip:" + card, Family::hip, {"warps", "amd", std::move(mma), std::move(card)}, 16, 64 << 10, {}, warp_size};
 }
 
 // "dpas" lays data out for that instruction, and "xe" says that the hardware is really there.

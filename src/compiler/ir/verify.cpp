@@ -55,7 +55,7 @@ bool takes(const Op& op, const std::vector<Type>& in) {
     case OpCode::print: return std::ranges::count(op.text, hole) == std::ssize(in);
     case OpCode::parallel: return count == 0 && op.regions.size() == 1;
     case OpCode::copy: return count >= copy_window && (count - copy_window) % 3 == 0;
-    case OpCode::gemm: return count == gemm_warps_m + 1 && in[gemm_sums].space == Space::fragment;
+    case OpCode::gemm: return count == gemm_warps_m + 1 && in[gemm_accumulator].space == Space::fragment;
     case OpCode::reduce: return count == 3 && in[0] == in[1] && op.regions.size() == 1;
     default: return op.code >= OpCode::sync_warp && count == 0;
   }

@@ -61,19 +61,19 @@ Object zip(Elaborator& e, Arguments& arguments) {
 Object make_range(Elaborator& e, Arguments& arguments) {
   const Objects bounds = arguments.rest();
   if (bounds.empty() || bounds.size() > 3) throw e.error("a range takes 1 to 3 arguments, not {}", bounds.size());
-  if (bounds.size() == 1) return share(Range{whole(0), bounds[0]});
+  if (bounds.size() == 1) return boxed(Range{whole(0), bounds[0]});
   if (bounds.size() == 3 && bounds[2].is<ir::Value>()) {
     const Object turns = e.unary("-", e.binary("//", e.binary("-", bounds[0], bounds[1]), bounds[2]));
-    return share(Range{.begin = whole(0), .end = turns, .first_and_step = {{bounds[0], bounds[2]}}});
+    return boxed(Range{.begin = whole(0), .end = turns, .first_and_step = {{bounds[0], bounds[2]}}});
   }
   const std::int64_t step = bounds.size() == 3 ? e.constant_integer(bounds[2]) : 1;
   if (step == 0) throw e.error("a range cannot have a step of 0");
-  return share(Range{bounds[0], bounds[1], step});
+  return boxed(Range{bounds[0], bounds[1], step});
 }
 
 void add_builtin(Scope& scope, const std::string& name, std::function<Object(Elaborator&, Arguments&)> run,
                  bool takes_place) {
-  scope.names[name] = share(Builtin{name, std::move(run), takes_place});
+  scope.names[name] = boxed(Builtin{name, std::move(run), takes_place});
 }
 
 void add_python_builtins(Scope& scope) {

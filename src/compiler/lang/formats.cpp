@@ -10,14 +10,14 @@ namespace bitlathe::lang {
 namespace {
 
 Object type_or_format(Format format) {
-  return format.kind == Format::Kind::wide ? Object{ir::Type{format.wide_dtype()}} : share(std::move(format));
+  return format.kind == Format::Kind::wide ? Object{ir::Type{format.wide_dtype()}} : boxed(std::move(format));
 }
 
 Object codebook_of(Elaborator& e, Arguments& arguments) {
   std::vector<float> values;
   for (const Object& value : e.items_of(arguments.next("values")))
     values.push_back(static_cast<float>(value.is<double>() ? *value.get<double>() : e.constant_integer(value)));
-  return share(format_named(codebook(values)));
+  return boxed(format_named(codebook(values)));
 }
 
 Object unpacked(Elaborator& e, Arguments& arguments) {
@@ -37,7 +37,7 @@ Object Elaborator::unpacked(const Object& bytes, const Shared<Format>& format) {
   tensor.bytes = std::get<Shared<Tensor>>(bytes.held);
   tensor.format = format;
   tensor.shape.back() = binary("//", binary("*", tensor.shape.back(), whole(8)), whole(format->bits));
-  return share(std::move(tensor));
+  return boxed(std::move(tensor));
 }
 
 std::optional<Object> find_format(std::string_view name) {

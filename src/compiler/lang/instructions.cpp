@@ -45,7 +45,7 @@ Object Elaborator::call_instruction(const Function& function, const Objects& val
       if (!operand) continue;
       const ir::Value argument = builder.fresh(builder.type(*operand), function.parameters()[i].text);
       instruction.body.arguments.push_back(argument);
-      inner[i] = values[i].is<Place>() ? share(Place{argument}) : Object{argument};
+      inner[i] = values[i].is<Place>() ? boxed(Place{argument}) : Object{argument};
     }
     const bool waits = function.effect == ir::Effect::async_wait || function.effect == ir::Effect::mma_wait;
     if (waits && !values.empty()) instruction.pending = static_cast<int>(constant_integer(values[0]));

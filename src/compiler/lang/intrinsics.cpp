@@ -70,12 +70,12 @@ Object view(Elaborator& e, Arguments& arguments) {
   tensor.pointer = e.builder.bitcast(start, type);
   if (e.kernel.is_tile(tensor.pointer) || type.space == ir::Space::global)  // it must not pass for what it starts
     tensor.pointer = e.builder.emit({OpCode::offset, {tensor.pointer, e.value_of(whole(0))}}, type);
-  return share(std::move(tensor));
+  return boxed(std::move(tensor));
 }
 
 Object offset(Elaborator& e, Arguments& arguments) {
   const Place place = next_place(e, arguments);
-  return share(Place{e.builder.offset(place.pointer, e.coerce(arguments.next("elements"), {DType::int64}))});
+  return boxed(Place{e.builder.offset(place.pointer, e.coerce(arguments.next("elements"), {DType::int64}))});
 }
 
 Object tensor_map(Elaborator& e, Arguments& arguments) {
@@ -96,7 +96,7 @@ Object tensor_map(Elaborator& e, Arguments& arguments) {
   const ir::Value handle = e.builder.fresh({DType::uint8, 1, ir::Space::global}, tensor.name + "_map");
   e.kernel.tensor_maps.push_back({handle, static_cast<int>(found - e.kernel.parameters.begin()), static_cast<int>(rows),
                                   static_cast<int>(size), swizzled ? 128 : 0});
-  return share(Place{handle});
+  return boxed(Place{handle});
 }
 
 Object load(Elaborator& e, Arguments& arguments) {
@@ -150,7 +150,7 @@ Object peer(Elaborator& e, Arguments& arguments) {
   const ir::Type type = e.builder.type(tensor.pointer);
   if (type.space != ir::Space::shared) throw e.error("{} is not in shared memory", tensor.name);
   if (e.kernel.cluster > 1) tensor.pointer = e.builder.emit({OpCode::peer, {tensor.pointer, rank}}, type);
-  return share(std::move(tensor));
+  return boxed(std::move(tensor));
 }
 
 Object shuffle(Elaborator& e, Arguments& arguments) {
@@ -202,10 +202,10 @@ Object instruction(Elaborator& elaborator, Arguments& options) {
     function.role = Function::Role::instruction;
     function.whole_warp = whole_warp;
     function.effect = kind;
-    return share(std::move(function));
+    return boxed(std::move(function));
   };
   if (bare) return mark(elaborator, decorated[0]);
-  return share(Builtin{"instruction",
+  return boxed(Builtin{"instruction",
                        [mark](Elaborator& e, Arguments& arguments) { return mark(e, arguments.next("function")); }});
 }
 

@@ -80,7 +80,7 @@ Object tensor_argument(Elaborator& e, ir::Parameter& parameter, const Annotation
   if (dense) tensor.strides.back() = whole(1);
   const Object aligned = take(unused, name + ".aligned").value_or(Object{true});
   parameter.aligned = e.expect<bool>(aligned, "True or False") && e.target->family != Family::cpu;
-  return annotation.format ? e.unpacked(share(std::move(tensor)), annotation.format) : share(std::move(tensor));
+  return annotation.format ? e.unpacked(boxed(std::move(tensor)), annotation.format) : boxed(std::move(tensor));
 }
 
 }  // namespace

@@ -20,28 +20,28 @@ Object make_layout(Elaborator& e, Arguments& arguments) {
         steps.push_back(e.constant_integer(step));
     }
   }
-  return share(Layout(inputs, outputs));
+  return boxed(Layout(inputs, outputs));
 }
 
 Object layout_attribute(Elaborator& elaborator, const Shared<Layout>& layout, const std::string& name) {
-  const auto method = [&](const auto& run) { return share(Builtin{name, run}); };
+  const auto method = [&](const auto& run) { return boxed(Builtin{name, run}); };
   if (name == "inputs" || name == "outputs") {
     Objects sizes;
     for (const Layout::Axis& axis : name == "inputs" ? layout->inputs() : layout->outputs())
       sizes.push_back(whole(axis.size()));
     return elaborator.tuple(std::move(sizes));
   }
-  if (name == "inverse") return method([layout](Elaborator&, Arguments&) { return share(layout->inverse()); });
+  if (name == "inverse") return method([layout](Elaborator&, Arguments&) { return boxed(layout->inverse()); });
   if (name == "compose") {
     return method([layout](Elaborator& e, Arguments& arguments) {
-      return share(layout->compose(e.expect<Layout>(arguments.next("inner"), "a layout")));
+      return boxed(layout->compose(e.expect<Layout>(arguments.next("inner"), "a layout")));
     });
   }
   if (name == "repeat") {
     return method([layout](Elaborator& e, Arguments& arguments) {
       const std::string input = e.expect<std::string>(arguments.next("input"), "an input's name");
       const std::string output = e.expect<std::string>(arguments.next("output"), "an output's name");
-      return share(layout->repeat(input, output, e.constant_integer(arguments.next("count"))));
+      return boxed(layout->repeat(input, output, e.constant_integer(arguments.next("count"))));
     });
   }
   throw elaborator.error("a layout has no attribute '{}'", name);

@@ -92,7 +92,7 @@ struct Object {
 using Objects = std::vector<Object>;
 
 template <typename T>
-Object share(T thing) {
+Object boxed(T thing) {
   return {std::make_shared<const T>(std::move(thing))};
 }
 inline Object whole(std::int64_t number) { return {number}; }

@@ -58,7 +58,7 @@ std::optional<Object> member(Elaborator& e, Scope& scope, const std::string& nam
   if (!inherited || !inherited->is<Function>()) return inherited;
   Function method = *inherited->get<Function>();
   method.self = Object{&scope};
-  return share(std::move(method));
+  return boxed(std::move(method));
 }
 
 Object tensor_annotation(Elaborator& e, Annotation annotation, const Object& index) {
@@ -120,7 +120,7 @@ Object Elaborator::tuple(Objects items) const {
   if (result.leaves > Tuple::max_leaves || result.depth > max_nesting) {
     throw error("a tuple may hold {} items in all, nested {} deep", Tuple::max_leaves, max_nesting);
   }
-  return share(std::move(result));
+  return boxed(std::move(result));
 }
 
 Object Elaborator::integers(const Shape& numbers) const {

@@ -72,8 +72,8 @@ class Translation {
       source += text("%{}", value.id + 1);
       if (value != ir::NativeForm::result) set(declare(text("%{}", value.id + 1), e.builder.type(value)), {value});
     }
-    Register& own = declare("%0", result);
-    if (form.updates) set(own, {*form.updates});
+    Register& output = declare("%0", result);
+    if (form.updates) set(output, {*form.updates});
     if (source.size() > longest_ptx) throw e.error("PTX is translated up to {} characters", longest_ptx);
     words_ = words_of_ptx(source);
   }
@@ -182,8 +182,8 @@ class Translation {
   }
 
   void check_width(const std::string& opcode, const std::string& name, int size) {
-    if (const int own = named(name).type.size(); own != size)
-      throw e_->error("'{}' takes a register of {} bits where this has one of {}", opcode, 8 * size, 8 * own);
+    if (const int actual = named(name).type.size(); actual != size)
+      throw e_->error("'{}' takes a register of {} bits where this has one of {}", opcode, 8 * size, 8 * actual);
   }
 
   // A shift counts in 32 bits, a choice has a predicate, and `cvt` may take a part of a register.
@@ -239,9 +239,9 @@ class Translation {
     if (value.is_none() || (condition && function == "op_shfl")) throw refusal();
     for (std::int64_t i = 0; i < std::ssize(targets); ++i) {
       if (targets[i] == "_") continue;
-      const Object own = targets.size() > 1 ? library("part_of", {value, bits_of_each(targets), whole(i)}) : value;
-      if (function != "op_cvt") check_width(name, targets[i], e_->type_of(own).size());
-      set(named(targets[i]), own, condition);
+      const Object piece = targets.size() > 1 ? library("part_of", {value, bits_of_each(targets), whole(i)}) : value;
+      if (function != "op_cvt") check_width(name, targets[i], e_->type_of(piece).size());
+      set(named(targets[i]), piece, condition);
     }
   }
 

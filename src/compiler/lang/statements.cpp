@@ -15,7 +15,7 @@ Object mark_kernel(Elaborator& e, Arguments& arguments) {
   if (std::ranges::count(function.parameters(), Kind::rest, &Node::kind) > 0)
     throw e.error("a kernel's parameters each need a name and a type, so none can have a star");
   function.role = Function::Role::kernel;
-  return share(std::move(function));
+  return boxed(std::move(function));
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ Object Elaborator::define(const Node& node) {
     function.annotations.push_back(is_pythons ? Object{} : evaluate(parameter[0]));
     function.defaults.push_back(parameter[1].present() ? std::optional(evaluate(parameter[1])) : std::nullopt);
   }
-  Object result = share(std::move(function));
+  Object result = boxed(std::move(function));
   for (std::size_t decorator = node.children.size(); decorator-- > 2;) {
     const Visit visit(*this, node[decorator]);
     result = call(evaluate(node[decorator]), {result});
@@ -82,7 +82,7 @@ void Elaborator::name_after(const std::string& name, Object& value) {
   if (const auto* tensor = value.get<Tensor>(); tensor != nullptr && tensor->name.empty()) {
     Tensor named = *tensor;
     named.name = kernel.values[named.pointer.id].name = name;
-    value = share(std::move(named));
+    value = boxed(std::move(named));
   } else if (const auto* number_value = value.get<ir::Value>();
              number_value != nullptr && kernel.info(*number_value).name.empty()) {
     kernel.values[number_value->id].name = name;

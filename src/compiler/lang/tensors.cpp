@@ -37,7 +37,7 @@ Object Elaborator::allocate(ir::Space space, const Object& shape, ir::Type eleme
   const bool may_be_laid_out = space != ir::Space::local && !tensor.swizzle && element.lanes == 1;
   tensor.pointer = may_be_laid_out ? builder.allocate(element.in(space), std::move(tile))
                                    : builder.allocate(element.in(space), tile.count());
-  return share(std::move(tensor));
+  return boxed(std::move(tensor));
 }
 
 Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
@@ -69,15 +69,15 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
     if (is_element) element.operands.push_back(value_of(position));
     if (axis < strided && !is_element) offset = binary("+", offset, binary("*", position, tensor->strides[axis]));
   }
-  if (tensor->format) return share(Place{tensor->pointer, tensor, indices});
-  if (is_element) return share(Place{builder.emit(element, builder.type(tensor->pointer)), tensor, indices});
+  if (tensor->format) return boxed(Place{tensor->pointer, tensor, indices});
+  if (is_element) return boxed(Place{builder.emit(element, builder.type(tensor->pointer)), tensor, indices});
   if (given > strided) offset = binary("+", offset, apply(*tensor->swizzle, {indices.end() - 2, indices.end()})[0]);
   const bool is_part_of_tile = given < rank && kernel.is_tile(tensor->pointer);  // which must not pass for the whole
   const ir::Value pointer = is_part_of_tile ? builder.emit({ir::OpCode::offset, {tensor->pointer, value_of(offset)}},
                                                            builder.type(tensor->pointer))
                                             : builder.offset(tensor->pointer, value_of(offset));
-  if (given == rank) return share(Place{pointer, tensor, indices});
-  return share(Tensor{tensor->name,
+  if (given == rank) return boxed(Place{pointer, tensor, indices});
+  return boxed(Tensor{tensor->name,
                       pointer,
                       {tensor->shape.begin() + given, tensor->shape.end()},
                       {tensor->strides.begin() + given, tensor->strides.end()},
@@ -88,10 +88,10 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
 
 ir::Value Elaborator::address(const Place& place, std::optional<ir::Type> as) {
   if (!in_grid()) throw error("a tensor's elements can only be used inside `with T.grid(...)`");
-  const ir::Type own = builder.type(place.pointer);
+  const ir::Type stored = builder.type(place.pointer);
   if (place.tensor && place.tensor->format)
     throw error("elements of {} share bytes, so they can only be read, or written by T.copy", place.tensor->name);
-  if (own.space == ir::Space::fragment && !in_element_ && kernel.tile(place.tensor->pointer).count() > 1)
+  if (stored.space == ir::Space::fragment && !in_element_ && kernel.tile(place.tensor->pointer).count() > 1)
     throw error("a tile in registers is spread over the threads, so it can only be indexed inside T.parallel");
   if (target->simulated && place.tensor) {
     const auto check = [&](std::size_t axis, const Object& index) {
@@ -101,11 +101,11 @@ ir::Value Elaborator::address(const Place& place, std::optional<ir::Type> as) {
                     .text = place.tensor->name});
     };
     for (std::size_t axis = 0; axis < place.index.size(); ++axis) check(axis, place.index[axis]);
-    if (as && as->size() > own.size()) {
-      check(place.index.size() - 1, binary("+", place.index.back(), whole(as->size() / own.size() - 1)));
+    if (as && as->size() > stored.size()) {
+      check(place.index.size() - 1, binary("+", place.index.back(), whole(as->size() / stored.size() - 1)));
     }
   }
-  return as ? builder.bitcast(place.pointer, as->in(own.space)) : place.pointer;
+  return as ? builder.bitcast(place.pointer, as->in(stored.space)) : place.pointer;
 }
 
 // Layout::apply for indices that may be known only at run time. Bits that move together are moved as one field.

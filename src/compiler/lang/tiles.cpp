@@ -20,14 +20,14 @@ Shape broadcast_shape(const Elaborator& e, const Objects& operands) {
   Shape shape;
   for (const Object& operand : operands) {
     if (!operand.is<Tensor>()) continue;
-    const Shape own = shape_of(e, operand.get<Tensor>()->shape);
+    const Shape extents = shape_of(e, operand.get<Tensor>()->shape);
     const Shape before = shape;
-    shape.insert(shape.begin(), std::max(own.size(), shape.size()) - shape.size(), 1);
-    for (std::ptrdiff_t back = 0; back < std::ssize(own); ++back) {
+    shape.insert(shape.begin(), std::max(extents.size(), shape.size()) - shape.size(), 1);
+    for (std::ptrdiff_t back = 0; back < std::ssize(extents); ++back) {
       std::int64_t& extent = shape.rbegin()[back];
-      if (extent != own.rbegin()[back] && std::min(extent, own.rbegin()[back]) > 1)
-        throw e.error("tiles of the shapes {} and {} cannot be combined", bracketed(before), bracketed(own));
-      extent = std::max(extent, own.rbegin()[back]);
+      if (extent != extents.rbegin()[back] && std::min(extent, extents.rbegin()[back]) > 1)
+        throw e.error("tiles of the shapes {} and {} cannot be combined", bracketed(before), bracketed(extents));
+      extent = std::max(extent, extents.rbegin()[back]);
     }
   }
   return shape;
@@ -35,9 +35,9 @@ Shape broadcast_shape(const Elaborator& e, const Objects& operands) {
 
 ir::Value element_of(Elaborator& e, const Object& tile, const Objects& index) {
   const Objects& shape = tile.get<Tensor>()->shape;
-  Objects own(index.end() - std::ssize(shape), index.end());
-  for (std::size_t axis = 0; axis < own.size(); ++axis) own[axis] = shape[axis] == whole(1) ? whole(0) : own[axis];
-  return e.locate(std::get<Shared<Tensor>>(tile.held), e.tuple(own)).get<Place>()->pointer;
+  Objects at(index.end() - std::ssize(shape), index.end());
+  for (std::size_t axis = 0; axis < at.size(); ++axis) at[axis] = shape[axis] == whole(1) ? whole(0) : at[axis];
+  return e.locate(std::get<Shared<Tensor>>(tile.held), e.tuple(at)).get<Place>()->pointer;
 }
 
 Object fragment(Elaborator& e, Arguments& arguments) {
@@ -58,7 +58,7 @@ Object parallel(Elaborator& e, Arguments& arguments) {
   const Objects extents = arguments.rest();
   const bool is_shape = extents.size() == 1 && extents[0].is<Tuple>();
   const Shape shape = shape_of(e, e.row_major(is_shape ? extents[0] : e.tuple(extents)).shape);
-  return share(Domain{shape, !is_shape && shape.size() == 1});
+  return boxed(Domain{shape, !is_shape && shape.size() == 1});
 }
 
 Object pipelined(Elaborator& e, Arguments& arguments) {
@@ -71,7 +71,7 @@ Object pipelined(Elaborator& e, Arguments& arguments) {
   const std::int64_t stages = e.constant_integer(arguments.optional("stages").value_or(whole(2)));
   if (stages < 1 || stages > max_stages) throw e.error("a loop has 1 to {} stages, not {}", max_stages, stages);
   range.stages = static_cast<int>(stages);
-  return share(std::move(range));
+  return boxed(std::move(range));
 }
 
 Object map(Elaborator& e, Arguments& arguments) {
@@ -112,7 +112,7 @@ Object gemm(Elaborator& e, Arguments& arguments) {
   ir::Op op{OpCode::gemm};
   for (const Object& operand : arguments.rest())
     op.operands.push_back(operand.is<Tensor>() ? operand.get<Tensor>()->pointer : e.value_of(operand));
-  op.number = e.builder.domain(e.kernel.tile(op.operands[ir::gemm_sums]).shape);
+  op.number = e.builder.domain(e.kernel.tile(op.operands[ir::gemm_accumulator]).shape);
   e.builder.emit(std::move(op));
   return {};
 }
@@ -155,7 +155,7 @@ void add_range(Scope& scope, const std::string& name, ir::Unrolling unrolling) {
     const bool is_left =
         e.target->family == Family::cpu || (e.target->has("on_cpu") && unrolling == ir::Unrolling::full);
     if (!is_left) range.unrolling = unrolling;
-    return share(std::move(range));
+    return boxed(std::move(range));
   });
 }
 

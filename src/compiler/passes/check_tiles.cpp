@@ -23,9 +23,9 @@ void check_extents(const ir::Kernel& kernel, const Op& loop) {
   const ir::Region& body = loop.regions[0];
   for (const Op& op : body.ops) {
     for (std::size_t axis = 1; op.code == OpCode::element && axis < op.operands.size(); ++axis) {
-      const std::size_t own = std::ranges::find(body.arguments, op.operands[axis]) - body.arguments.begin();
+      const std::size_t loop_axis = std::ranges::find(body.arguments, op.operands[axis]) - body.arguments.begin();
       const Shape& shape = kernel.tile(op.operands[0]).shape;
-      if (own == body.arguments.size() || kernel.tiles[loop.number].shape[own] <= shape[axis - 1]) continue;
+      if (loop_axis == body.arguments.size() || kernel.tiles[loop.number].shape[loop_axis] <= shape[axis - 1]) continue;
       throw compile_error(op.where, text("T.parallel runs over {}, which reaches outside this tile of shape {}",
                                          bracketed(kernel.tiles[loop.number].shape), bracketed(shape)));
     }

@@ -19,11 +19,11 @@ using ir::Op;
 using ir::OpCode;
 using ir::Value;
 
-constexpr std::int64_t most_own = 1024;  // elements of one tile in one thread of a GPU
+constexpr std::int64_t most_per_thread = 1024;  // elements of one tile in one thread of a GPU
 
 struct Access {
   Value* tile;                           // the operand that names it
-  std::optional<std::vector<int>> axes;  // which of the operation's each of its own is; none if they are computed
+  std::optional<std::vector<int>> axes;  // the operation's axis for each of the tile's; none if they are computed
   bool writes = false;
 };
 
@@ -110,7 +110,7 @@ class Inference {
 
   void add_site(Op& op) {
     Site& site = sites_.emplace_back(Site{&op});
-    for (std::size_t i = op.code == OpCode::gemm ? ir::gemm_sums : 0; i < op.operands.size(); ++i) {
+    for (std::size_t i = op.code == OpCode::gemm ? ir::gemm_accumulator : 0; i < op.operands.size(); ++i) {
       if (!is_fragment(op.operands[i])) continue;
       std::vector<int> axes;
       for (const std::int64_t extent : tile(op.operands[i]).shape)
@@ -127,8 +127,8 @@ class Inference {
     for (const Access& access : site.accesses) sites_of_[*access.tile].push_back(static_cast<int>(sites_.size()) - 1);
   }
 
-  // The loop around a product, unless each turn makes the fragment anew from memory or from sums. The ptxas of CUDA
-  // 13.0 may give the registers of such an operand of `wgmma` to another's, so it goes through shared memory.
+  // The loop around a product, unless each turn makes the fragment anew from memory or from an accumulator. The
+  // ptxas of CUDA 13.0 may reuse the registers of such a `wgmma` operand for another, so it goes through shared memory.
   [[nodiscard]] const Op* loop_that_keeps(const Op& product, Value fragment) const {
     const Op* loop = uses_.parent(product);
     while (loop != nullptr && loop->code == OpCode::if_else) loop = uses_.parent(*loop);
@@ -159,7 +159,7 @@ class Inference {
         library_.call_library("gemm", "plan",
                               {library_.integers({domain(site).shape[0], domain(site).shape[1], tile(a).shape[1]}),
                                {kernel_->type(a).scalar()},
-                               {kernel_->type(op.operands[ir::gemm_sums]).scalar()},
+                               {kernel_->type(op.operands[ir::gemm_accumulator]).scalar()},
                                {is_fragment(a) || tile(a).span > 0},
                                lang::whole(tile(b).span),
                                number(ir::gemm_transpose_b),
@@ -170,7 +170,7 @@ class Inference {
     domain(site).spread = spread_from(library_, plan[1]);
     site.first_operand = spread_from(library_, plan[2]);
     if (op.text == "wgmma" && is_fragment(a)) site.keeper = loop_that_keeps(op, a);
-    if (domain(site).spread) give(op.operands[ir::gemm_sums], *domain(site).spread);
+    if (domain(site).spread) give(op.operands[ir::gemm_accumulator], *domain(site).spread);
   }
 
   void give(Value fragment, const Spread& spread) {
@@ -213,21 +213,21 @@ class Inference {
 
   // Short runs are better than threads that hold copies.
   Spread in_rows(const Site& site) {
-    const auto share =
+    const auto per_thread =
         std::bit_floor<std::uint64_t>(std::max<std::int64_t>(domain(site).count() / kernel_->threads, 1));
     const std::int64_t run = run_of(*site.op);
     return Spread::blocked(domain(site).shape, kernel_->threads,
-                           site.accesses.empty() ? run : std::min<std::int64_t>(run, share));
+                           site.accesses.empty() ? run : std::min<std::int64_t>(run, per_thread));
   }
 
   const Spread& spread_of(Value fragment) {
-    ir::Tile& own = tile(fragment);
-    if (!own.spread) own.spread = Spread::blocked(own.shape, kernel_->threads, 1);
-    if (own.spread->own_count() <= most_own) return *own.spread;
+    ir::Tile& held = tile(fragment);
+    if (!held.spread) held.spread = Spread::blocked(held.shape, kernel_->threads, 1);
+    if (held.spread->local_count() <= most_per_thread) return *held.spread;
     throw compile_error(uses_.definition(fragment)->where,
                         text("a tile of shape {} puts {} elements in each of {} threads, but the most is {}; use more "
                              "threads or a smaller tile",
-                             bracketed(own.shape), own.spread->own_count(), kernel_->threads, most_own));
+                             bracketed(held.shape), held.spread->local_count(), kernel_->threads, most_per_thread));
   }
 
   void copy(Value source, Value target) {
@@ -260,7 +260,7 @@ class Inference {
   [[nodiscard]] bool is_set_in(const Op& loop, Value fragment) const {
     return std::ranges::any_of(uses_.users(fragment), [&](const Op* user) {
       return user->code != OpCode::gemm ? uses_.child_of(&loop, *user) != nullptr
-                                        : user->operands[ir::gemm_sums] == fragment;
+                                        : user->operands[ir::gemm_accumulator] == fragment;
     });
   }
 
@@ -274,9 +274,9 @@ class Inference {
     std::set<Value> elsewhere;
     for (const Access& access : site.accesses) {
       writes[*access.tile] |= access.writes;
-      const Spread& own = spread_of(*access.tile);
+      const Spread& actual = spread_of(*access.tile);
       const bool all_write = op.code != OpCode::parallel || (covers(site, access) && !some_idle);
-      if (!access.axes || own != spread.picked(*access.axes) || (access.writes && !all_write))
+      if (!access.axes || actual != spread.picked(*access.axes) || (access.writes && !all_write))
         elsewhere.insert(*access.tile);
     }
     for (const Value fragment : elsewhere) {

@@ -1,5 +1,5 @@
-// Copies that run ahead of their loop. Either all threads start those of a later turn at the top of each turn; or a
-// feeder runs the kernel's loops with nothing in them but those copies.
+// Copies that run ahead of their loop. Either all threads start a later iteration's copies at the top of each
+// iteration, or a producer warp runs the kernel's loops with nothing in them but those copies.
 #include <algorithm>
 
 #include "compiler/passes/tile_lowering.hpp"
@@ -44,7 +44,7 @@ void TileLowering::specialize() {
   });
   const auto role = [&](const std::set<const Op*>& only) {
     return callback([&, only](const Objects&) {
-      for_feeders_ = only;
+      producer_ops_ = only;
       ir::Region part =
           e_.builder.region([&] { std::for_each(rest, ops.end(), [&](const Op& op) { rewriter_.emit(op); }); });
       walk(part, [&](Op& op) {
@@ -71,7 +71,7 @@ void TileLowering::produce(const Op& copy) {
       {handle, *uses_.parameter_of(copy.operands[ir::copy_source]),
        static_cast<int>(e_.constant_integer(e_.call_library("pipeline", "box_rows", {tile}))), span, span,
        copy_engine_axes});
-  e_.call_library("pipeline", "fill", {ring, side_of(copy, ir::copy_source), tile, lang::share(lang::Place{handle})});
+  e_.call_library("pipeline", "fill", {ring, side_of(copy, ir::copy_source), tile, lang::boxed(lang::Place{handle})});
 }
 
 void TileLowering::start_copies(const Op& loop, const Objects& turn_and_slot) {
@@ -111,14 +111,14 @@ TileLowering::Overlap TileLowering::overlap_in(const Op& loop) const {
     return is_left_alone(tile) && (has_producers || is_fragment(tile));
   };
   const std::vector<Value>& tiles = overlap.trailing->operands;
-  const bool outlives = uses_.child_of(&loop, *uses_.definition(tiles[ir::gemm_sums])) == nullptr;
-  return outlives && is_left_alone(tiles[ir::gemm_sums]) && suits(tiles[ir::gemm_a]) && suits(tiles[ir::gemm_b])
+  const bool outlives = uses_.child_of(&loop, *uses_.definition(tiles[ir::gemm_accumulator])) == nullptr;
+  return outlives && is_left_alone(tiles[ir::gemm_accumulator]) && suits(tiles[ir::gemm_a]) && suits(tiles[ir::gemm_b])
              ? overlap
              : Overlap{};
 }
 
 void TileLowering::finish_trailing(const Op& product) {
-  e_.call_library("gemm", "finish", {tile_object(product.operands[ir::gemm_sums])});
+  e_.call_library("gemm", "finish", {tile_object(product.operands[ir::gemm_accumulator])});
   for (const int operand : {ir::gemm_a, ir::gemm_b}) {
     if (rings_.contains(product.operands[operand])) method(rings_.at(product.operands[operand]), "give_back_last");
   }

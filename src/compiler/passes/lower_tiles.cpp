@@ -6,9 +6,9 @@ namespace bitlathe::passes {
 using ir::Op;
 using ir::OpCode;
 using ir::Value;
+using lang::boxed;
 using lang::Object;
 using lang::Objects;
-using lang::share;
 using lang::whole;
 
 TileLowering::TileLowering(ir::Kernel& kernel, const Target& target)
@@ -26,7 +26,7 @@ void TileLowering::run() {
 }
 
 Object TileLowering::callback(std::function<Object(const Objects&)> run) {
-  return share(lang::Builtin{
+  return boxed(lang::Builtin{
       "", [run = std::move(run)](lang::Elaborator&, lang::Arguments& given) { return run(given.rest()); }});
 }
 
@@ -53,8 +53,10 @@ Object TileLowering::tile_object(Value tile) {
   if (facts.stages > 1)
     pointer = e_.builder.offset(
         pointer, e_.value_of(e_.binary("*", slots_.at(tile), whole(stage_size(*kernel_, tile) / type.size()))));
-  const Object cells = share(lang::Tensor{
-      kernel_->info(tile).name, pointer, {whole(is_fragment ? facts.spread->own_count() : facts.count())}, {whole(1)}});
+  const Object cells = boxed(lang::Tensor{kernel_->info(tile).name,
+                                          pointer,
+                                          {whole(is_fragment ? facts.spread->local_count() : facts.count())},
+                                          {whole(1)}});
   return is_fragment ? e_.call_library("storage", "Fragment", {cells, spread_object(facts)})
                      : e_.call_library("storage", "Shared", {cells, e_.integers(facts.shape), whole(facts.span)});
 }
@@ -67,7 +69,7 @@ Object TileLowering::side_of(const Op& copy, ir::CopyOperand side) {
     axes.push_back(e_.tuple({number(0), number(1), number(2)}));
   }
   return e_.call_library("storage", "Window",
-                         {share(lang::Place{rewriter_.renamed(copy.operands[side])}), e_.tuple(axes),
+                         {boxed(lang::Place{rewriter_.renamed(copy.operands[side])}), e_.tuple(axes),
                           e_.integers(kernel_->tiles[copy.number].shape),
                           whole(*e_.builder.known_integer(copy.operands[ir::copy_chunk]))});
 }
@@ -77,8 +79,8 @@ Value TileLowering::element(const Op& op) {
   Objects index;
   for (const Value position : std::span(op.operands).subspan(1)) {
     const bool is_unit = kernel_->tile(op.operands[0]).shape[index.size()] == 1;
-    const bool is_own = is_fragment && own_indices_.contains(position);
-    index.push_back(is_unit ? whole(0) : is_own ? own_indices_[position] : Object{rewriter_.renamed(position)});
+    const bool is_local = is_fragment && local_indices_.contains(position);
+    index.push_back(is_unit ? whole(0) : is_local ? local_indices_[position] : Object{rewriter_.renamed(position)});
   }
   const Object tile = tile_object(op.operands[0]);
   return e_.builder.offset(e_.attribute(tile, "cells").get<lang::Tensor>()->pointer,
@@ -87,10 +89,10 @@ Value TileLowering::element(const Op& op) {
 
 void TileLowering::parallel(const Op& op) {
   const ir::Region& body = op.regions[0];
-  const Object visit = callback([&](const Objects& own_and_index) {
+  const Object visit = callback([&](const Objects& indices) {
     std::vector<Value> index;
-    for (const Object& position : e_.items_of(own_and_index[1])) {
-      own_indices_[body.arguments[index.size()]] = e_.items_of(own_and_index[0])[index.size()];
+    for (const Object& position : e_.items_of(indices[1])) {
+      local_indices_[body.arguments[index.size()]] = e_.items_of(indices[0])[index.size()];
       index.push_back(e_.value_of(position));
     }
     rewriter_.emit(body, index);
@@ -105,7 +107,7 @@ void TileLowering::gemm(const Op& op, bool trails) {
                   {{op.text},
                    tile_object(op.operands[ir::gemm_a]),
                    tile_object(op.operands[ir::gemm_b]),
-                   tile_object(op.operands[ir::gemm_sums]),
+                   tile_object(op.operands[ir::gemm_accumulator]),
                    {e_.builder.known_integer(op.operands[ir::gemm_transpose_b]) != 0},
                    {trails},
                    whole(registers_at_hand(*kernel_))});
@@ -113,8 +115,8 @@ void TileLowering::gemm(const Op& op, bool trails) {
 
 std::optional<Value> TileLowering::lower(const Op& op) {
   const Op& old = rewriter_.original();
-  if (!for_feeders_.empty()) {
-    if (!for_feeders_.contains(&old)) return std::nullopt;
+  if (!producer_ops_.empty()) {
+    if (!producer_ops_.contains(&old)) return std::nullopt;
     if (op.code != OpCode::copy) return rewriter_.keep(op);
     produce(old);
     return std::nullopt;
@@ -124,7 +126,7 @@ std::optional<Value> TileLowering::lower(const Op& op) {
     if (op.code != OpCode::allocate) return std::nullopt;
     const ir::Tile* tile = kernel_->is_tile(*op.result) ? &kernel_->tile(*op.result) : nullptr;
     return e_.builder.allocate(kernel_->type(*op.result).in(ir::Space::local),
-                               tile != nullptr && tile->spread ? tile->spread->own_count() : op.number);
+                               tile != nullptr && tile->spread ? tile->spread->local_count() : op.number);
   }
   if (op.code == OpCode::parallel) {
     parallel(old);

@@ -40,7 +40,7 @@ class Placer {
   }
 
  private:
-  // Feeders have barriers of their own.
+  // Producer warps have barriers of their own.
   void gather(const Op& op, bool on_tiles, Pending& pending) const {
     if (const ir::Tile* staged = staged_by(*kernel_, op); staged != nullptr && staged->has_producer) return;
     on_tiles |= is_on_tiles(op.code);
@@ -70,18 +70,18 @@ class Placer {
   Pending place(const ir::Region& region, Pending pending) {
     for (const Op& op : region.ops) {
       if (staged_by(*kernel_, op) != nullptr) continue;
-      Pending own;
-      gather(op, false, own);
-      const bool is_needed = conflict(pending, own);
+      Pending accesses;
+      gather(op, false, accesses);
+      const bool is_needed = conflict(pending, accesses);
       if (is_needed) insertions_.before(op, [&] { insertions_.builder.emit({OpCode::barrier}); });
       if (is_needed || op.code == OpCode::barrier) pending.clear();
       if (is_on_tiles(op.code) || std::ranges::none_of(op.regions, has_tiles)) {
-        add(pending, own);
+        add(pending, accesses);
         continue;
       }
       const Pending start = op.code == OpCode::if_else ? Pending{} : left_by_turn(op);
       for (const ir::Region& inner : op.regions)
-        add(pending, place(inner, op.code == OpCode::while_loop ? own : start));
+        add(pending, place(inner, op.code == OpCode::while_loop ? accesses : start));
     }
     return pending;
   }

@@ -40,8 +40,8 @@ std::string_view obstacle(const ir::Kernel& kernel, const Uses& uses, const Op& 
   return {};
 }
 
-// A feeding warp pays where the others keep `wgmma` busy.
-bool may_have_feeders(const ir::Kernel& kernel) {
+// A producer warp pays where the consumers keep `wgmma` busy.
+bool suits_producer_warp(const ir::Kernel& kernel) {
   const auto waits = [&](const Op& op) {
     return op.code == OpCode::call && kernel.callee(op).effect == ir::Effect::grid_dependency;
   };
@@ -54,7 +54,7 @@ bool may_have_feeders(const ir::Kernel& kernel) {
 void plan_pipelines(ir::Kernel& kernel, const Target& target) {
   if (target.family != Family::cuda) return;
   const Uses uses(kernel);
-  const bool may_have_producer = may_have_feeders(kernel);
+  const bool may_have_producer = suits_producer_warp(kernel);
   walk(kernel.body, [&](const Op& op) {
     const Op* loop = uses.parent(op);
     if (op.code != OpCode::copy || kernel.is_tile(op.operands[ir::copy_source]) || loop == nullptr || loop->stages == 1)

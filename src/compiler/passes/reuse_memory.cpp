@@ -32,8 +32,8 @@ struct Life {
   Span span;
 };
 
-// A loop that uses a tile from outside it, or fills one ahead of time, keeps it for all its turns. Feeders start at
-// once, and may be a turn of an outer loop ahead.
+// A loop that uses a tile from outside it, or fills one ahead of time, keeps it for all its turns. Producer warps
+// start at once, and may be a turn of an outer loop ahead.
 std::vector<Life> lives_of(ir::Kernel& kernel, ir::Space widest) {
   const Uses uses(kernel);
   std::unordered_map<const Op*, Span> spans;

@@ -54,10 +54,10 @@ class TileLowering {
   lang::Elaborator e_;
   Rewriter rewriter_;
   bool has_wgmma_;
-  std::map<ir::Value, Object> own_indices_;  // of the arguments of T.parallel, among the thread's own elements
-  std::map<ir::Value, Object> slots_;        // which of its stages each staged tile now means
-  std::map<ir::Value, Object> rings_;        // of the tiles with a producer warp
-  std::set<const ir::Op*> for_feeders_;      // while their part is emitted: the operations that they run
+  std::map<ir::Value, Object> local_indices_;  // of the arguments of T.parallel, among the thread's own elements
+  std::map<ir::Value, Object> slots_;          // which of its stages each staged tile now means
+  std::map<ir::Value, Object> rings_;          // of the tiles with a producer warp
+  std::set<const ir::Op*> producer_ops_;       // what the producer warp runs; empty unless its code is being emitted
 };
 
 }  // namespace bitlathe::passes

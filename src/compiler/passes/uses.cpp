@@ -65,7 +65,7 @@ std::vector<Touch> Uses::touches(const Op& op) const {
   std::vector<Touch> result;
   for (std::size_t i = 0; i < op.operands.size() && !kernel_->is_pure(op); ++i) {
     if (!kernel_->type(op.operands[i]).is_pointer()) continue;
-    const std::size_t target = op.code == OpCode::gemm ? std::size_t{ir::gemm_sums} : 1;
+    const std::size_t target = op.code == OpCode::gemm ? std::size_t{ir::gemm_accumulator} : 1;
     result.push_back({memory_of(op.operands[i]), is_on_tiles(op.code) ? i == target : may_write(*kernel_, op)});
   }
   return result;

@@ -62,7 +62,7 @@ inline bool has_tiles(const ir::Region& region) {
 
 bool has_wgmma(const ir::Kernel& kernel);
 
-// What ptxas will let one instruction of a thread have, if a warpgroup of feeders joins the block.
+// What ptxas will let one instruction of a thread have, if a producer warpgroup joins the block.
 int registers_at_hand(const ir::Kernel& kernel);
 
 // Whether doing it twice would show: it writes memory that other threads see, or prints.

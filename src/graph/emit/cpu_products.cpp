@@ -13,11 +13,11 @@ namespace {
 constexpr std::int64_t most_cpu_rows = 96;
 constexpr std::int64_t fewest_cpu_rows = 24;
 constexpr std::int64_t most_cpu_columns = 256;
-constexpr std::int64_t most_cpu_depth = 256;
+constexpr std::int64_t most_cpu_block_k = 256;
 constexpr std::int64_t most_cpu_scores = 1 << 17;  // of a block, which stay in the second-level cache
 constexpr std::int64_t panel_bytes = 32 << 10;     // of b, which stay in the first-level cache with AVX-512; else half
 
-// The columns whose sums are in registers at once.
+// The columns whose accumulators are in registers at once.
 std::int64_t panel_width(const FusedProduct& product, const Target& target) {
   const std::int64_t lanes = std::min(target.vector_size / 4, 16);
   return std::clamp(rounded(extent_of(product.column)), lanes,
@@ -28,7 +28,7 @@ ProductTile largest_cpu_tile(const FusedProduct& product, const Target& target) 
   const std::int64_t width = panel_width(product, target);
   return {std::min(rounded(extent_of(product.row)), most_cpu_rows),
           std::clamp(rounded(extent_of(product.column)), width, most_cpu_columns),
-          std::min(panel_bytes / (target.has("avx512") ? 4 : 8) / width, most_cpu_depth)};
+          std::min(panel_bytes / (target.has("avx512") ? 4 : 8) / width, most_cpu_block_k)};
 }
 
 bool leaves_few_blocks(const FusedProduct& product, const ProductTile& tile, const Device::Facts& facts) {
@@ -48,9 +48,9 @@ std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const
     if (operand->kind == Kind::argument) return "None";  // the kernel makes it
     FusedProduct in_runs = product;
     in_runs.k = outer * whole(extent_of(inner)) + inner;
-    std::string own = text("{}{}", prefix, name);
-    kernel.define(own, {{"b", product.batch}, {"side", side}, {"o", outer}, {"k", inner}}, in_runs.placed(operand));
-    return own;
+    std::string symbol = text("{}{}", prefix, name);
+    kernel.define(symbol, {{"b", product.batch}, {"side", side}, {"o", outer}, {"k", inner}}, in_runs.placed(operand));
+    return symbol;
   };
   const std::int64_t width = panel_width(product, target);
   const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / extent_of(inner), 1, extent_of(outer));

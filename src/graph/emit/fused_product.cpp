@@ -19,8 +19,8 @@ Expr at_position(const Product& p, const Expr& expr, const Exprs& position) {
 
 }  // namespace
 
-FusedProduct::FusedProduct(Graph& own_graph, Product product, const Settings& settings)
-    : graph(&own_graph), parts(std::move(product)), dtype(operand_type(parts, settings)) {
+FusedProduct::FusedProduct(Graph& given_graph, Product product, const Settings& settings)
+    : graph(&given_graph), parts(std::move(product)), dtype(operand_type(parts, settings)) {
   std::ranges::stable_sort(parts.k, std::greater(), std::bind_front(step_in_memory, flattened(parts.a)));
 }
 
@@ -40,9 +40,9 @@ Tensor& FusedProduct::packed(std::int64_t length, std::int64_t width) const {
   const std::int64_t columns = extent_of(column);
   const Shape shape{extent_of(batch), ceil_div(columns, width), length, width};
   Tensor& panels = graph->compute(dtype, shape, [&](const Exprs& index) {
-    const Expr own = index[1] * whole(width) + index[3];
-    const Exprs position{index[0], row, clamped(own, columns), clamped(index[2], extent_of(k))};
-    return select(inside(own, columns) & inside(index[2], extent_of(k)), at_position(parts, parts.b, position),
+    const Expr j = index[1] * whole(width) + index[3];
+    const Exprs position{index[0], row, clamped(j, columns), clamped(index[2], extent_of(k))};
+    return select(inside(j, columns) & inside(index[2], extent_of(k)), at_position(parts, parts.b, position),
                   number(0, DType::float32));
   });
   std::tie(panels.order, panels.strides, panels.storage) =

@@ -13,7 +13,7 @@ struct ProductTile {
 };
 
 struct FusedProduct {
-  FusedProduct(Graph& own_graph, Product product, const Settings& settings);
+  FusedProduct(Graph& given_graph, Product product, const Settings& settings);
 
   // A flattened expression in terms of the fused axes.
   [[nodiscard]] Expr placed(const Expr& expr) const;

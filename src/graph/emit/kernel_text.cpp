@@ -185,13 +185,13 @@ void KernelText::define_run(std::string_view name, const Parameters& parameters,
 }
 
 void KernelText::define_run_store(const Parameters& parameters, const Runs& runs, Tensor& tensor, const Expr& offset) {
-  const Expr own = runs.cut(offset);
-  const Expr start = runs.start(tensor, own);
-  const auto [once, each] = compute_run(start ? start : own, parameters, runs);
+  const Expr in_runs = runs.cut(offset);
+  const Expr start = runs.start(tensor, in_runs);
+  const auto [once, each] = compute_run(start ? start : in_runs, parameters, runs);
   form += text("    def store({}, values):\n{}", names_of(parameters), once);
   form += start ? text("        F.store_run({}, values)\n\n", place(tensor, start))
                 : text("        for lane, value in enumerate(values):\n{}            {} = value\n\n", each,
-                       place(tensor, own));
+                       place(tensor, in_runs));
 }
 
 void KernelText::add_cpu_grid(std::string_view work, std::string_view arguments) {

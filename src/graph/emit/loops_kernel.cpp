@@ -81,9 +81,9 @@ KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
   std::int64_t row_work = 0;
   std::int64_t element_work = 1;
   for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
-    KernelText::Parameters own = parameters;
-    own.emplace(own.begin() + 2, "k", counter);
-    kernel.define(text("term{}", i), own, term);
+    KernelText::Parameters with_k = parameters;
+    with_k.emplace(with_k.begin() + 2, "k", counter);
+    kernel.define(text("term{}", i), with_k, term);
     const std::string combiner = kernel.combiner(combine, dtype);
     lists.at(is_for_rows ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(extent_of(counter)));
     (is_for_rows ? row_work : element_work) += extent_of(counter);
@@ -112,12 +112,12 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
   std::int64_t widest = extent_of(runs.run());
   KernelText::Parameters known;
   for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
-    const Runs own = is_for_rows ? Runs(counter) : runs;
-    const Expr& k = is_for_rows ? own.run() : counter;
-    kernel.define_run(text("term{}", i), {parameters[0], parameters[1], {"k", k}}, own, known, term);
+    const Runs term_runs = is_for_rows ? Runs(counter) : runs;
+    const Expr& k = is_for_rows ? term_runs.run() : counter;
+    kernel.define_run(text("term{}", i), {parameters[0], parameters[1], {"k", k}}, term_runs, known, term);
     const std::string combiner = kernel.combiner(combine, dtype);
     lists.at(is_for_rows ? 0 : 1) +=
-        text("(term{}, {}, {}, {}), ", i, combiner, kernel.number(extent_of(k)), own.width());
+        text("(term{}, {}, {}, {}), ", i, combiner, kernel.number(extent_of(k)), term_runs.width());
     if (is_for_rows) widest = std::max(widest, extent_of(k));
     known.emplace_back(text("r{}", i), argument(i, dtype));
     ++i;

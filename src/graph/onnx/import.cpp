@@ -127,9 +127,9 @@ void check(const File& file) {
     }
   std::optional<Error> fault;
   for (const Node& node : file.nodes) try {
-      const std::vector<std::string> own = refusals_of(node, file.opset);
-      for (const std::string& refusal : own) ++refusals[refusal];
-      if (own.empty()) importer.add(node);
+      const std::vector<std::string> reasons = refusals_of(node, file.opset);
+      for (const std::string& refusal : reasons) ++refusals[refusal];
+      if (reasons.empty()) importer.add(node);
     } catch (const NeedsValues&) {
       continue;  // what follows from it is checked at the first run
     } catch (const Error& error) {

@@ -101,9 +101,9 @@ Results transpose(Operator& op) {
   Shape shape;
   for (const std::int64_t axis : order) shape.push_back(op[0].shape[axis]);
   return op.graph.compute(op[0].dtype, shape, [&](const Exprs& index) {
-    Exprs own(index.size());
-    for (std::size_t i = 0; i < index.size(); ++i) own[order[i]] = index[i];
-    return op[0](own);
+    Exprs source(index.size());
+    for (std::size_t i = 0; i < index.size(); ++i) source[order[i]] = index[i];
+    return op[0](source);
   });
 }
 

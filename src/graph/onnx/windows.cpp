@@ -121,9 +121,11 @@ Results average_pool(Operator& op) {
 
 std::vector<Rule> window_rules() {
   static const std::string shared = "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID dilations kernel_shape pads strides ";
-  static const std::array own{shared + "group", shared + "ceil_mode storage_order",
-                              shared + "ceil_mode count_include_pad"};
-  return {{"Conv", own[0], convolution}, {"MaxPool", own[1], max_pool}, {"AveragePool", own[2], average_pool}};
+  static const std::array attributes{shared + "group", shared + "ceil_mode storage_order",
+                                     shared + "ceil_mode count_include_pad"};
+  return {{"Conv", attributes[0], convolution},
+          {"MaxPool", attributes[1], max_pool},
+          {"AveragePool", attributes[2], average_pool}};
 }
 
 }  // namespace bitlathe::graph::onnx

@@ -118,18 +118,18 @@ class Fuser {
       return uses_of(tensor, {.loops = classify(*graph_, user, whole(0)).loops}, user.body) <=
              allowed * static_cast<double>(tensor.count());
     }
-    const Group own = classify(*graph_, tensor, tensor.body);
+    const Group alone = classify(*graph_, tensor, tensor.body);
     const auto sides = [](const Product& product) {
       return std::minmax({count_of(product.rows), count_of(product.columns)});
     };
-    if (own.product && !(after.product && sides(*after.product) == sides(*own.product))) return false;
-    return work_of(after) <= work_of(before) + work_of(own);
+    if (alone.product && !(after.product && sides(*after.product) == sides(*alone.product))) return false;
+    return work_of(after) <= work_of(before) + work_of(alone);
   }
 
   Graph* graph_;
   const Settings* settings_;
   std::map<Tensor*, std::set<Tensor*>> users_;  // the kernels that load each
-  std::set<Tensor*> after_products_;            // which could be computed as a product's sums are stored
+  std::set<Tensor*> after_products_;            // which could be computed in a product's epilogue
   std::set<Tensor*> statistics_;                // which follow from other reductions alone
 };
 

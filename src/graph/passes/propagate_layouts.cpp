@@ -70,9 +70,9 @@ class Propagation {
 
   void settle(Tensor& root) {
     if (std::ssize(root.order) == root.rank()) return;
-    const std::map<Order, double>& own = requests_[&root];
-    root.order = own.empty() ? row_major(root)
-                             : std::ranges::max_element(own, {}, &std::pair<const Order, double>::second)->first;
+    const std::map<Order, double>& votes = requests_[&root];
+    root.order = votes.empty() ? row_major(root)
+                               : std::ranges::max_element(votes, {}, &std::pair<const Order, double>::second)->first;
   }
 
   void pass_through(Group& group) {

@@ -139,8 +139,8 @@ std::vector<PublicKey> File::signers() const {
 }
 
 void File::require_signer(const std::vector<PublicKey>& trusted) const {
-  const std::vector<PublicKey> own = signers();
-  if (!trusted.empty() && std::ranges::find_first_of(own, trusted) == own.end())
+  const std::vector<PublicKey> keys = signers();
+  if (!trusted.empty() && std::ranges::find_first_of(keys, trusted) == keys.end())
     throw value_error("'{}' is not signed by a trusted key", name_);
 }
 

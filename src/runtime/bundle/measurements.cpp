@@ -41,7 +41,7 @@ void measure(std::string_view code, std::string_view form_and_target, std::strin
   if (!path) return;
   int file = open(anchored(*path).c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   if (file < 0 || flock(file, LOCK_EX) != 0) throw file_error("add to the measurement log", *path, errno);
-  const std::shared_ptr<int> closer(&file, [](const int* own) { flock(*own, LOCK_UN), close(*own); });
+  const std::shared_ptr<int> closer(&file, [](const int* fd) { flock(*fd, LOCK_UN), close(*fd); });
   const off_t size = lseek(file, 0, SEEK_END);
   const std::string tail = part_of(file, std::max<off_t>(size - off_t{longest_line}, 0), longest_line);
   if (size > 0 && (part_of(file, 0, log_heading.size()) != log_heading || !tail.ends_with('\n')))

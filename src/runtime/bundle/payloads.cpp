@@ -43,20 +43,20 @@ std::vector<Hardware> probed() {
 }
 
 Payload choose(const Hardware& device) {
-  const Target& own = device.target;
-  const std::string cause = forced_target(own.family) != nullptr
-                                ? text("BITLATHE_TARGET is {}", own.name)
-                                : text("the probe found {} ({})", own.name, device.model);
-  if (own.family == Family::cpu)
-    return {device.name, own.name, {}, text("the library itself has the kernels, as {}", cause)};
+  const Target& target = device.target;
+  const std::string cause = forced_target(target.family) != nullptr
+                                ? text("BITLATHE_TARGET is {}", target.name)
+                                : text("the probe found {} ({})", target.name, device.model);
+  if (target.family == Family::cpu)
+    return {device.name, target.name, {}, text("the library itself has the kernels, as {}", cause)};
   std::pair<Fit, const Target*> best{Fit::none, nullptr};
   for (const Target& built : all_targets()) {
-    const Fit fit = std::min(fit_of(built, false, own, device.architecture),
-                             has_portable_form(built) ? fit_of(built, true, own, device.architecture) : Fit::none);
+    const Fit fit = std::min(fit_of(built, false, target, device.architecture),
+                             has_portable_form(built) ? fit_of(built, true, target, device.architecture) : Fit::none);
     if (fit != Fit::none && fit <= best.first && !payload_for(built).empty()) best = {fit, &built};
   }
   if (best.second == nullptr)
-    return {device.name, own.name, {}, text("none suits, so kernels are compiled at first use; {}", cause)};
+    return {device.name, target.name, {}, text("none suits, so kernels are compiled at first use; {}", cause)};
   constexpr std::array forms{"its own binaries", "compatible binaries", "portable code"};
   return {device.name, best.second->name, payload_for(*best.second),
           text("{}, with {}, as {}", best.second->name, forms.at(static_cast<int>(best.first)), cause)};

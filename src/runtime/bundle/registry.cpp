@@ -17,11 +17,11 @@ Files& registry() {
 }
 
 // A payload only ever saves time, so one that cannot be used costs a warning.
-void shelve_payloads() {
+void register_payloads() {
   if (!has_payloads()) return;
   const std::vector<PublicKey> trusted = trusted_keys();
   for (const Payload& payload : chosen_payloads()) try {
-      if (!payload.file.empty()) shelve(std::make_shared<File>(payload.file, trusted));
+      if (!payload.file.empty()) register_file(std::make_shared<File>(payload.file, trusted));
     } catch (const Error& error) {
       warn(text("the payload is skipped: {}", error.what()));
     }
@@ -32,7 +32,7 @@ Files files_for(const Device::Facts& facts) {
   if (facts.target.simulated) return {};
   static std::once_flag probed;
   if (facts.target.family == Family::cuda || facts.target.family == Family::hip)
-    std::call_once(probed, shelve_payloads);
+    std::call_once(probed, register_payloads);
   const auto lock = lock_registries();
   return registry();
 }
@@ -57,7 +57,7 @@ std::vector<Offer> best_first(const Device::Facts& facts, const Wanted& is_wante
 
 }  // namespace
 
-std::shared_ptr<const File> shelve(const std::shared_ptr<const File>& file) {
+std::shared_ptr<const File> register_file(const std::shared_ptr<const File>& file) {
   const auto lock = lock_registries();
   const auto found = std::ranges::find(registry(), file->head(), &File::head);
   return found != registry().end() ? *found : registry().emplace_back(file);

@@ -10,8 +10,8 @@
 
 namespace bitlathe::bundle {
 
-// For good. It returns the one that is there already, if that has the same contents.
-std::shared_ptr<const File> shelve(const std::shared_ptr<const File>& file);
+// A file stays registered until the process ends. If one with the same contents is registered, that is returned.
+std::shared_ptr<const File> register_file(const std::shared_ptr<const File>& file);
 
 struct Offer {
   std::shared_ptr<const File> file;

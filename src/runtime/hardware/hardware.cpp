@@ -129,18 +129,18 @@ const Target* forced_target(Family family) {
 }
 
 // A cubin runs on the later cards of its major version. A kernel with no warps would read weights in another order.
-Fit fit_of(const Target& built, bool is_portable, const Target& own, std::string_view architecture) {
-  if (built.family != own.family || built.has("warps") != own.has("warps")) return Fit::none;
+Fit fit_of(const Target& built, bool is_portable, const Target& actual, std::string_view architecture) {
+  if (built.family != actual.family || built.has("warps") != actual.has("warps")) return Fit::none;
   if (built.has("spirv")) return Fit::portable;
-  if (!own.has_all(built.features)) return Fit::none;
+  if (!actual.has_all(built.features)) return Fit::none;
   if (built.family == Family::hip && built.architecture() != architecture) return Fit::none;
   if (built.family == Family::cuda) {
     const int version = version_of(built.architecture());
-    if (version > version_of(own.architecture())) return Fit::none;
+    if (version > version_of(actual.architecture())) return Fit::none;
     if (is_portable) return Fit::portable;
     if (version / 10 != version_of(architecture) / 10) return Fit::none;
   }
-  return built.name == own.name ? Fit::exact : Fit::compatible;
+  return built.name == actual.name ? Fit::exact : Fit::compatible;
 }
 
 }  // namespace bitlathe

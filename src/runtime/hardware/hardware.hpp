@@ -32,7 +32,7 @@ const Target* forced_target(Family family);
 
 // How well code that was built for one target suits a processor. The best comes first.
 enum class Fit : std::uint8_t { exact, compatible, portable, none };
-Fit fit_of(const Target& built, bool is_portable, const Target& own, std::string_view architecture);
+Fit fit_of(const Target& built, bool is_portable, const Target& actual, std::string_view architecture);
 
 // PTX or SPIR-V. What only sm_90 has is of no use to any other card.
 inline bool has_portable_form(const Target& target) {

@@ -40,8 +40,8 @@ std::vector<Dispatch> moved(std::vector<Dispatch> dispatches, std::span<const Bi
     const auto next = numbers.upper_bound(range_of(array).first);
     if (next == numbers.end() || !extents_overlap(array, bindings[next->second].recorded)) return;
     const auto& [recorded, replacement] = bindings[next->second];
-    const auto [own, whole] = std::pair(range_of(array), range_of(recorded));
-    if (own.first < whole.first || own.second > whole.second || (has_gaps(recorded) && own != whole))
+    const auto [part, whole] = std::pair(range_of(array), range_of(recorded));
+    if (part.first < whole.first || part.second > whole.second || (has_gaps(recorded) && part != whole))
       throw value_error("binding {} is only a part of an array that was recorded; bind all of it", next->second + 1);
     array.data = static_cast<std::byte*>(replacement.data) +
                  (static_cast<std::byte*>(array.data) - static_cast<std::byte*>(recorded.data));
@@ -57,8 +57,10 @@ std::vector<Dispatch> moved(std::vector<Dispatch> dispatches, std::span<const Bi
 
 }  // namespace
 
-CommandList::CommandList(Engine& own, std::vector<Dispatch> dispatches)
-    : engine(own), dispatches_(std::move(dispatches)), as_recorded_(std::make_shared<Script>(engine, dispatches_)) {}
+CommandList::CommandList(Engine& given_engine, std::vector<Dispatch> dispatches)
+    : engine(given_engine),
+      dispatches_(std::move(dispatches)),
+      as_recorded_(std::make_shared<Script>(engine, dispatches_)) {}
 
 std::shared_ptr<const Script> CommandList::script_for(std::span<const Binding> bindings) {
   if (bindings.empty()) return as_recorded_;

@@ -11,7 +11,7 @@ namespace bitlathe::queue {
 // What was recorded, and its scripts for the arrays that it was last bound to. Threads may share one.
 class CommandList {
  public:
-  CommandList(Engine& own, std::vector<Dispatch> dispatches);
+  CommandList(Engine& given_engine, std::vector<Dispatch> dispatches);
 
   Engine& engine;
 

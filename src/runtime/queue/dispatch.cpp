@@ -47,21 +47,21 @@ std::vector<std::vector<int>> dependencies(std::span<const Dispatch> dispatches)
     return stretches.try_emplace(address, std::prev(stretches.upper_bound(address))->second).first;
   };
   std::vector<std::vector<int>> all;
-  for (int own = 0; own < std::ssize(dispatches); ++own) {
+  for (int current = 0; current < std::ssize(dispatches); ++current) {
     std::set<int> earlier;
-    for (std::size_t i = 0; i < dispatches[own].arrays.size(); ++i) {
-      const auto [first, last] = range_of(dispatches[own].arrays[i]);
+    for (std::size_t i = 0; i < dispatches[current].arrays.size(); ++i) {
+      const auto [first, last] = range_of(dispatches[current].arrays[i]);
       const auto end = cut_at(last);
       for (auto stretch = cut_at(first); stretch != end; ++stretch) {
         Users& users = stretch->second;
         earlier.insert(users.writer.begin(), users.writer.end());
-        users.readers.push_back(own);
-        if (!dispatches[own].written[i]) continue;
+        users.readers.push_back(current);
+        if (!dispatches[current].written[i]) continue;
         earlier.insert(users.readers.begin(), users.readers.end());
-        users = {{own}, {}};
+        users = {{current}, {}};
       }
     }
-    all.emplace_back(earlier.begin(), earlier.lower_bound(own));
+    all.emplace_back(earlier.begin(), earlier.lower_bound(current));
   }
   return all;
 }

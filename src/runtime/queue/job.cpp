@@ -6,7 +6,7 @@
 namespace bitlathe::queue {
 namespace {
 
-constexpr double owed_share = 1.0 / 9;
+constexpr double owed_fraction = 1.0 / 9;
 constexpr double safety_factor = 2;  // estimates are rough
 
 constexpr std::chrono::milliseconds shortest_turn{1};
@@ -53,7 +53,7 @@ Job& Ranking::choose(std::span<Job* const> ready) const {
 
 void charge(std::span<Job* const> ready, Job& chosen, Clock::time_point now) {
   if (&chosen != ready[0]) {
-    if (!chosen.running) ready[0]->owed += owed_share * slice_due(chosen).seconds;
+    if (!chosen.running) ready[0]->owed += owed_fraction * slice_due(chosen).seconds;
   } else if (chosen.owed >= turn_of(chosen) && now >= chosen.turn_ends) {
     chosen.owed -= turn_of(chosen);
     chosen.turn_ends = now + shortest_turn;

@@ -32,8 +32,8 @@ void run_in_branches(Engine& engine, const Part& part, Stream trunk) {
   std::vector<Mark> marks;
   const Mark start = engine.mark(trunk);
   int turn = 0;
-  for (int own = 0; own < std::ssize(part.dispatches); ++own) {
-    const std::vector<int>& needs = part.needs[own];
+  for (int i = 0; i < std::ssize(part.dispatches); ++i) {
+    const std::vector<int>& needs = part.needs[i];
     auto branch = std::ranges::find_first_of(tails, needs) - tails.begin();
     if (branch == branch_count) branch = turn++ % branch_count;
     if (branch > 0 && !streams.at(branch)) {
@@ -44,9 +44,9 @@ void run_in_branches(Engine& engine, const Part& part, Stream trunk) {
     for (const int earlier : needs) {
       if (earlier != tails.at(branch)) engine.follow(stream, marks[earlier]);
     }
-    part.work[own](stream);
+    part.work[i](stream);
     marks.push_back(engine.mark(stream));
-    tails.at(branch) = own;
+    tails.at(branch) = i;
   }
   for (const int tail : std::span(tails).subspan(1)) {
     if (tail >= 0) engine.follow(trunk, marks[tail]);
@@ -55,7 +55,7 @@ void run_in_branches(Engine& engine, const Part& part, Stream trunk) {
 
 // A wave is one dispatch, or small neighbours of which none needs another.
 void run_in_waves(const Part& part) {
-  const auto is_small = [&](int own) { return part.dispatches[own].seconds < small_seconds; };
+  const auto is_small = [&](int i) { return part.dispatches[i].seconds < small_seconds; };
   for (int first = 0, end = 1; first < std::ssize(part.dispatches); first = end++) {
     while (end < std::ssize(part.dispatches) && is_small(first) && is_small(end) &&
            (part.needs[end].empty() || part.needs[end].back() < first))
@@ -95,14 +95,14 @@ Slice slice_of(Engine& engine, std::vector<Dispatch> dispatches, double seconds)
 Script::Script(Engine& engine, std::vector<Dispatch> dispatches) {
   for (const Dispatch& dispatch : dispatches) footprint.add(dispatch);
   for (auto next = dispatches.begin(); next != dispatches.end();) {
-    std::vector<Dispatch> own;
+    std::vector<Dispatch> batch;
     double sum = 0;
     do {
       sum += next->seconds;
-      own.push_back(std::move(*next++));
+      batch.push_back(std::move(*next++));
     } while (next != dispatches.end() && sum + next->seconds <= slice_seconds && !next->needs_host &&
-             !own[0].needs_host);
-    slices.push_back(slice_of(engine, std::move(own), sum));
+             !batch[0].needs_host);
+    slices.push_back(slice_of(engine, std::move(batch), sum));
     seconds += sum;
   }
 }

@@ -64,7 +64,7 @@ std::shared_ptr<Block> Store::adopt(std::string name, Buffer bytes, std::int64_t
     if (streams_ && engine_->has_streams()) block.home = copy_of(block.home, size, engine_->thread_stream());
   }
   lock.unlock();
-  return {&block, [store = shared_from_this()](Block* own) { store->forget(*own); }};
+  return {&block, [store = shared_from_this()](Block* released) { store->forget(*released); }};
 }
 
 bool Store::settle() {

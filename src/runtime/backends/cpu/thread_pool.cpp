@@ -85,10 +85,10 @@ struct Job {
     const Cancellation::Worker worker(cancellation);
     try {
       while (!failed && (yield == nullptr || !*yield)) {
-        const std::int64_t own = next++;
-        if (own >= count) break;
+        const std::int64_t index = next++;
+        if (index >= count) break;
         check_cancelled();
-        (*task)(own);
+        (*task)(index);
       }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
@@ -182,8 +182,8 @@ class OpenMp {
   // nothing.
   void run(Job& job, int threads) const {
     const auto join = [](void* shared) {
-      Job& own = *static_cast<Job*>(shared);
-      if (own.places-- > 0) own.work();
+      Job& joined = *static_cast<Job*>(shared);
+      if (joined.places-- > 0) joined.work();
     };
     job.places = threads;
     parallel_(join, &job, 0, 0);

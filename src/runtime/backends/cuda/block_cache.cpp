@@ -42,9 +42,9 @@ Buffer BlockCache::take(std::int64_t size, Stream stream) {
     lock.unlock();
     if (capture != 0) {
       const auto orphan = [](void* address) {
-        Block& own = *static_cast<Block*>(address);
-        const std::scoped_lock again(own.cache->mutex_);
-        own.is_orphan = true;
+        Block& captured = *static_cast<Block*>(address);
+        const std::scoped_lock again(captured.cache->mutex_);
+        captured.is_orphan = true;
       };
       call_when_destroyed(now.graph, orphan, &*block);
     }

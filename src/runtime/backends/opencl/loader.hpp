@@ -38,8 +38,8 @@ class Entry {
     cl_int status = 0;
     auto* object = unchecked(arguments..., &status);
     check_status(status, name_);
-    return Owned<decltype(object)>(object, [function = release.unchecked, process = Process()](auto* own) {
-      if (process.is_current()) function(own);
+    return Owned<decltype(object)>(object, [function = release.unchecked, process = Process()](auto* handle) {
+      if (process.is_current()) function(handle);
     });
   }
 

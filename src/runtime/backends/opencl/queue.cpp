@@ -28,11 +28,11 @@ Buffer Queue::allocate(std::int64_t size) {
   if (start == MAP_FAILED) throw system_error("there are no addresses left for {} bytes", size);
   const std::unique_lock lock = locked();
   ranges_[reinterpret_cast<std::uintptr_t>(start)] = {std::move(buffer), size};
-  return {start, [this, size](void* own) {
+  return {start, [this, size](void* address) {
             if (!process_.is_current()) return;
             const std::scoped_lock again(mutex_);
-            ranges_.erase(reinterpret_cast<std::uintptr_t>(own));
-            munmap(own, size);
+            ranges_.erase(reinterpret_cast<std::uintptr_t>(address));
+            munmap(address, size);
           }};
 }
 

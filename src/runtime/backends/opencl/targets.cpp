@@ -29,13 +29,13 @@ Target target_of(cl_device_id device) {
   std::vector<std::size_t> sizes;
   if (offers("intel_subgroups") && offers("intel_required_subgroup_size") && offers("khr_fp16"))
     sizes = loader().device_info.list<std::size_t>(device, sub_group_sizes);
-  // The matrix units work on the smallest sub-groups.
-  const bool has_units = !is_cpu && !sizes.empty() && offers("intel_subgroup_matrix_multiply_accumulate");
-  const std::size_t lanes = has_units ? std::ranges::min(sizes) : 0;
-  const Target& own = target_named(lanes == 8 ? "intel:dg2" : lanes == 16 ? "intel:pvc" : "opencl");
+  // DPAS works on the smallest sub-groups.
+  const bool has_dpas = !is_cpu && !sizes.empty() && offers("intel_subgroup_matrix_multiply_accumulate");
+  const std::size_t lanes = has_dpas ? std::ranges::min(sizes) : 0;
+  const Target& native = target_named(lanes == 8 ? "intel:dg2" : lanes == 16 ? "intel:pvc" : "opencl");
 
   const Target* forced = forced_target(Family::opencl);
-  Target target = forced != nullptr ? *forced : own;
+  Target target = forced != nullptr ? *forced : native;
   const std::string model = loader().device_info.words(device, CL_DEVICE_NAME);
   if (target.has("spirv") && !takes_spirv(device))
     throw system_error("BITLATHE_TARGET is spirv, but the OpenCL device {} takes no SPIR-V", model);
@@ -43,7 +43,7 @@ Target target_of(cl_device_id device) {
     throw system_error("BITLATHE_TARGET is {}, but the OpenCL device {} lacks Intel's sub-groups of {}", target.name,
                        model, target.warp_size);
   }
-  if (target.name != own.name)
+  if (target.name != native.name)
     std::erase_if(target.features,
                   [&](const std::string& one) { return one == "xe" || "intel:" + one == target.name; });
   target.shared_limit =
