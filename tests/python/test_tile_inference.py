@@ -194,7 +194,7 @@ def test_the_log_says_why_a_copy_waits_and_where_banks_conflict(monkeypatch, cap
     product(*operands(), swizzled=False, stages=4, device="sim:sm_80")
     log = capfd.readouterr().err
     assert re.search(r"does not run ahead: its tile is marked swizzled=False.*\n *T.copy\(a\[", log)
-    taken, least = re.search(r"takes (\d+) turns here, and could take (\d+)\n *T.gemm", log).groups()
+    taken, least = re.search(r"takes (\d+) wavefronts here, and could take (\d+)\n *T.gemm", log).groups()
     assert int(taken) == 8 * int(least)
 
 
@@ -203,4 +203,6 @@ def test_bank_conflicts_are_counted(step, turns, monkeypatch, capfd):
     monkeypatch.setenv("BITLATHE_LOG", "1")
     body = f"x[T.lane()] = T.shared(2048, T.int32)[T.lane() * {step}]"
     run(kernel_source(body, grid="1, threads=32"), "sim:sm_80", np.zeros(32, np.int32))
-    assert re.findall(r"takes (\d+) turns here, and could take 1", capfd.readouterr().err) == [str(turns)] * bool(turns)
+    assert re.findall(r"takes (\d+) wavefronts here, and could take 1", capfd.readouterr().err) == [str(turns)] * bool(
+        turns
+    )

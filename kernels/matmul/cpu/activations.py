@@ -1,6 +1,7 @@
 """x in the form that the CPU's matmuls read, and the other arrays to and from float32.
 
-x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums. A group interleaves its tokens.
+x is cut into steps of 16 or 32 columns, in the packed order, each with its scale and sums.
+A group interleaves its tokens.
 """
 
 import bitlathe as bl

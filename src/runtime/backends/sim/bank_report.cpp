@@ -16,7 +16,7 @@ void BankReport::write_to_log() const {
   for (const auto& [place, turns] : turns_) {
     if (turns.taken == turns.least) continue;
     log(Location{place.first, place.second}.annotate(
-        text("bank conflicts: shared memory takes {} turns here, and could take {}", turns.taken, turns.least)));
+        text("bank conflicts: shared memory takes {} wavefronts here, and could take {}", turns.taken, turns.least)));
   }
 }
 

@@ -38,8 +38,7 @@ void Warp::lend_operand(const Step& step) {
   const std::ptrdiff_t count = register_count(program_->kernel->type(step.op->operands[0]));
   LentOperand operand{{first, first + count * width_}, mma_reads_[0].committed};
   if (const auto last = lent_.find(&step); last != lent_.end() && last->second.values != operand.values)
-    throw Fault{
-        "race: this operand's registers were set while the product of the loop's last turn may still read them"};
+    throw Fault{"race: this operand's registers were set while the previous iteration's wgmma may still read them"};
   lent_.insert_or_assign(&step, std::move(operand));
 }
 

@@ -115,7 +115,7 @@ void Warp::leave() {
     count_on(owner, going);
   } else if (op.code == OpCode::while_loop) {
     where_ = &op.where;
-    if (frame.turns > max_turns) throw Fault{text("deadlock: this loop has not ended after {} turns", max_turns)};
+    if (frame.turns > max_turns) throw Fault{text("deadlock: this loop has not ended after {} iterations", max_turns)};
     const Mask going =
         frame.region == 0 ? frame.mask & where_true(program_->register_of(op.regions[0].yields[0])) : frame.mask;
     enter(owner, 1 - frame.region, going);

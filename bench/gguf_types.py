@@ -1,0 +1,60 @@
+"""GGUF's types as `bl.load` gives them, on cold weights, after checking each result: microseconds, and times Q4_0's."""
+
+import argparse
+import tempfile
+from functools import partial
+
+import bitlathe as bl
+import gguf
+import numpy as np
+import torch
+from cold_calls import copies_for, microseconds
+
+# Where a block has its float16 scales. Any bytes will do for the rest.
+HALVES = {"Q4_0": [0], "Q4_K": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_XS": [0]}
+CHECKED_ROWS = 64
+
+
+def cold_weights(name: str, n: int, k: int, device: str) -> tuple[list[bl.Weight], torch.Tensor]:
+    """Copies of a random weight, and the values of its first rows."""
+    kind = gguf.GGMLQuantizationType[name]
+    columns, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (n * k // columns, size), np.uint8)
+    for place in HALVES[name]:
+        blocks[:, place : place + 2] = np.array([2e-4], np.float16).view(np.uint8)
+    rows = blocks.reshape(n, -1)
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := f"{folder}/w.gguf", "llama")
+        writer.add_tensor("w.weight", rows, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        copies = [bl.load(path, device)["w"] for _ in range(copies_for(rows.nbytes))]
+    return copies, torch.from_numpy(gguf.dequantize(rows[:CHECKED_ROWS], kind)).to(device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--activations", choices=["int8"])
+    parser.add_argument("--types", nargs="+", default=list(HALVES)[1:], choices=HALVES)
+    parser.add_argument("--shapes", nargs="+", default=["4096x4096", "14336x4096", "4096x14336"])
+    parser.add_argument("-m", type=int, nargs="+", default=[1])
+    options = parser.parse_args()
+    names, matmul = ["Q4_0", *options.types], partial(bl.matmul, activations=options.activations)
+    print(f"| N x K | M | {' | '.join(names)} |\n|---|---|{'---|' * len(names)}")
+    for shape in options.shapes:
+        n, k = map(int, shape.split("x"))
+        weights = [cold_weights(name, n, k, options.device) for name in names]
+        for m in options.m:
+            x = torch.randn(m, k, device=options.device, dtype=torch.float16)
+            for copies, values in weights:
+                expected = x.float() @ values.T
+                assert (matmul(x, copies[0])[:, :CHECKED_ROWS] - expected).norm() < 0.02 * expected.norm()
+            times = microseconds([[partial(matmul, x, w) for w in copies] for copies, _ in weights], options.device)
+            print(f"| {n} x {k} | {m} | {' | '.join(f'{t:.1f} ({t / times[0]:.2f})' for t in times)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
