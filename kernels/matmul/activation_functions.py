@@ -14,6 +14,10 @@ def relu(x):
     return larger(x, T.float32(0))
 
 
+def relu2(x):
+    return relu(x) * relu(x)
+
+
 def silu(x):
     return x * T.sigmoid(x)
 
@@ -34,5 +38,6 @@ ACTIVATIONS = (
     ("silu", silu),
     ("gelu", gelu),
     ("gelu_tanh", gelu_tanh),
+    ("relu2", relu2),
 )
 NAMES = [name for name, _ in ACTIVATIONS]
