@@ -103,4 +103,5 @@ class TileEpilogue:
         if self.count > self.together:
             for first in rolled(self.together, self.count, self.together):
                 self.write(box, self.load(result, corner, rank, first), store)
+        self.split_k.release()
         self.split_k.end()

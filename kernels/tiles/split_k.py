@@ -44,14 +44,14 @@ class SplitK:
             T.barrier()
             T.cluster_wait()
 
-    def tell_all(self, barrier):
+    def tell_all(self, barrier, rotation=0):
         if self.ranks == 1:
             arrive_once(barrier[0])
         else:
-            release_to_peers()
             T.sync_warp()
             if T.lane() < self.ranks:
-                arrive_at_peer(T.peer(barrier, T.lane())[0], T.int32(0))
+                peer = T.int32((T.uint32(T.lane()) + rotation) % self.ranks)
+                arrive_at_peer(T.peer(barrier, peer)[0], T.int32(0))
 
     def wait_for_room(self, job):
         wait_for_phase(self.drained[0], job % 2 ^ 1)
@@ -61,6 +61,8 @@ class SplitK:
         if not self.has_barriers:
             T.barrier()
             return
+        if self.ranks > 1:
+            release_to_peers()
         self.tell_all(self.filled)
         if self.ranks == 1:
             wait_for_phase(self.filled[0], job % 2)
@@ -73,13 +75,16 @@ class SplitK:
         parts = [T.load(of_block[group][index], vector) for of_block in boxes for group in range(len(box))]
         return sum(parts[1:], parts[0])
 
-    def release(self):
-        """Once the totals are read, a lone block's box may be filled for the next job."""
-        if self.has_barriers and self.ranks == 1:
-            self.tell_all(self.drained)
+    def release(self, unstored=()):
+        """Says that the parts are read, after which a peer may end. No cheap fence waits for a load from a peer.
+
+        So the totals that are still `unstored` decide which lane tells which peer, which makes the warp wait for them.
+        """
+        bits = sum(T.bitcast(total[0], T.uint32) for total in unstored)
+        if self.has_barriers:
+            self.tell_all(self.drained, T.shuffle(bits >> 8, 0) if self.ranks > 1 and len(unstored) > 0 else 0)
 
     def end(self):
-        """A block's memory ends with it. No fence here waits for a load from a peer, so store the totals first."""
+        """A block's memory ends with it."""
         if self.ranks > 1:
-            self.tell_all(self.drained)
             wait_for_peers(self.drained[0], T.int32(0))

@@ -114,7 +114,8 @@ std::optional<Activations> activations_of(PyObject* name) {
 std::string activation_of(PyObject* name) {
   if (name == Py_None) return {};
   std::string word = string_of("activation", name);
-  return word.empty() ? " " : word;  // which is refused
+  if (word.empty()) throw value_error("activation is empty, but must be None or one of the activations' names");
+  return word;
 }
 
 Reference check_activations(Arguments in) {

@@ -35,6 +35,8 @@ def matmul(
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
+    if isinstance(gated, str):
+        raise InvalidType(f"gated is {gated!r} but must be True or False; `activation` names the function")
     if out is None and x_scales is None and is_torch(x) and is_traced(x, bias, residual) and x.itemsize > 1:
         from bitlathe._operators import traced_matmul
 
@@ -66,6 +68,8 @@ def warmup(
     """
     if not isinstance(w, Weight):
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}")
+    if not isinstance(gated, bool) or not isinstance(residual, bool):
+        raise InvalidType("for warmup, gated and residual must be True or False")
     dtypes = ("float16", "bfloat16") if dtype is None else (dtype_name(dtype),)
     result = None if out_dtype is None else dtype_name(out_dtype)
     _core.warmup(w._handle, max_m, dtypes, activations, batch_invariant, result, activation, gated, residual)

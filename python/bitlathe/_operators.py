@@ -75,6 +75,18 @@ _define(
 )
 
 
+def _refuse_gradient(gradient: Tensor, n: int) -> Tensor:
+    raise InvalidValue("bl.matmul has no gradient through `activation` or `gated`; apply them in PyTorch")
+
+
+# An operator, as a compiler traces the backward pass even where it never runs.
+_define(
+    "refuse_gradient(Tensor gradient, SymInt n) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, n: gradient.new_empty((*gradient.shape[:-1], n)),
+)
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, ctx.number, *_ = inputs
     ctx.shape, ctx.dtype = x.shape, x.dtype
@@ -83,18 +95,19 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _keep_epilogue(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _keep(ctx, inputs, output)
-    *_, activation, gated = inputs
-    ctx.is_linear = activation is None and not gated
+    *_, activation, ctx.gated = inputs
+    ctx.is_linear = activation in (None, "identity") and not ctx.gated
 
 
 def _matmul_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (wants_x, _, _, wants_bias, *_), of_x, of_bias = ctx.needs_input_grad, None, None
+    of_product = gradient
     if (wants_x or wants_bias) and not ctx.is_linear:
-        raise InvalidValue("bl.matmul has no gradient through `activation` or `gated`; apply them in PyTorch")
+        of_product = torch.ops.bitlathe.refuse_gradient(gradient, gradient.shape[-1] * (2 if ctx.gated else 1))
     if wants_x:
-        of_x = torch.ops.bitlathe.matmul_transposed(gradient, ctx.number, ctx.shape[-1]).to(ctx.dtype)
+        of_x = torch.ops.bitlathe.matmul_transposed(of_product, ctx.number, ctx.shape[-1]).to(ctx.dtype)
     if wants_bias:
-        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+        of_bias = of_product.reshape(-1, of_product.shape[-1]).sum(0)
     gradients = of_x, None, None, of_bias, None, None, None, gradient, None, None
     return tuple(one if wanted else None for one, wanted in zip(gradients, ctx.needs_input_grad, strict=False))
 

@@ -47,7 +47,7 @@ def test_refusals(device):
     w = Case().make(device)[0]
     with pytest.raises(InvalidType, match="int32 or int64"):
         bl.embedding(on(device, np.zeros(2, "f")), w)
-    with pytest.raises(InvalidType, match="out"):
+    with pytest.raises(InvalidType, match="out_dtype is int8"):
         bl.embedding(ids_on(device, np.zeros(2, int)), w, "int8")
     with pytest.raises(InvalidValue, match=r"takes a weight \[N, K\]"):
         bl.embedding(np.zeros(2, int), bl.quantize(np.ones((2, 16, 32)), "int4"))
@@ -69,3 +69,9 @@ def test_the_module_follows_its_model_and_compiles():
     expected = torch.from_numpy(values[[[3, 9]]]).bfloat16() * 2
     for run in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
         assert torch.equal(run(torch.tensor([[3, 9]])), expected)
+
+
+def test_tied_layers_stay_tied_on_another_device(torch_cuda):
+    w = Case().make("cpu")[0]
+    first, last = torch_cuda.nn.Sequential(bl.nn.Embedding(w), bl.nn.Linear(w)).cuda()
+    assert first.weight is last.weight and last.weight.device == "cuda:0"

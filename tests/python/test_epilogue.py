@@ -177,6 +177,7 @@ def test_refusals():
     for options, error, words in [
         ({"activation": "int8"}, InvalidValue, "one of identity, relu, silu.*use `activations`"),
         ({"activation": ""}, InvalidValue, "must be None or one of"),
+        ({"gated": "silu"}, InvalidType, "`activation` names the function"),
         ({"activation": np.tanh}, InvalidType, "activation must be"),
         ({"residual": out}, InvalidValue, r"residual has shape \[5, 6\] but the result has shape \[4, 6\]"),
         ({"residual": out[1:], "out": out[:4]}, InvalidValue, "not the same array"),
@@ -216,6 +217,18 @@ def test_pytorch_sees_the_epilogue():
     def gated(x, residual):
         return bl.matmul(x, w, activation="gelu", gated=True, residual=residual)
 
-    with torch.no_grad():
-        y = torch.compile(gated, fullgraph=True, backend="aot_eager")(x, residual[:, :20])
-    assert_epilogue(y, x.detach(), values, None, "gelu", True, residual.detach()[:, :20])
+    y = torch.compile(gated, fullgraph=True, backend="aot_eager")(x, residual[:, :20])
+    assert_epilogue(y.detach(), x.detach(), values, None, "gelu", True, residual.detach()[:, :20])
+    with pytest.raises(InvalidValue, match="no gradient through `activation`"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("m", [16, 40, 130])
+def test_every_kind_of_plan_adds_a_residual_in_place(gpu, m):
+    w, values = Case(n=72, k=512).make(gpu)
+    x, before = on(gpu, random_x((m, 512), "bfloat16")), random_x((m, 72), "bfloat16", 1)
+    for plan in kinds_of_plans(w, m):
+        y = on(gpu, before.copy())
+        arrays = borrow("x", x), w._handle, borrow("y", y)
+        _core.matmul(*arrays, None, None, False, 0, plan, None, 0, None, False, borrow("y", y))
+        assert_epilogue(y, x, values, residual=before)

@@ -335,3 +335,15 @@ def test_cuda_is_pytorch_s_current_card(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         bl.nn.from_pretrained(tmp_path, "cuda")
     assert asked == ["cuda:99"]
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_quantized_embedding_with_a_tied_bias_is_saved_whole(packed, tmp_path):
+    config = transformers.BertConfig(**SIZES, num_attention_heads=2)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "floats")
+    command("quantize", tmp_path / "floats", "-o", tmp_path / "codes", "--only", "bert.embeddings.word_embeddings")
+    ours = bl.nn.from_pretrained(tmp_path / "codes", packed_embeddings=packed)
+    assert isinstance(ours.get_input_embeddings(), bl.nn.Embedding if packed else torch.nn.Embedding)
+    assert ours.get_input_embeddings().padding_idx == 0
+    ours.save_pretrained(tmp_path / "saved")
+    assert torch.equal(bl.nn.from_pretrained(tmp_path / "saved")(TOKENS).logits, ours(TOKENS).logits)

@@ -2,11 +2,10 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import store_transposed
-from bitlathe.kernels.instructions.ptx import MMA_C, permute_bytes, round_pair
+from bitlathe.kernels.instructions.ptx import MMA_C, ldmatrix_transposed, permute_bytes, round_pair
 from bitlathe.kernels.matmul.epilogue import SQUARED, sum_of_fours
 
 HALVES = (0x5410, 0x7632)  # the lower ones of two words, and the upper
-BATCH = 16  # pairs of the residual that are loaded together
 
 
 def by_row(first, second):
@@ -86,21 +85,18 @@ class Fragments:
         return self.changed(add)
 
     def plus(self, matrix):
-        """Loads go in batches. One at a time each would wait for the last, and all at once they would not fit."""
-
-        def load(token, row):
+        def load(_, i, j, e):
+            token, row = self.tokens[j][e], self.rows[i]
             return matrix[self.destination.line_of(token), row] if self.holds(matrix, token, row) else matrix.dtype(0)
 
-        def add_batch(row, pairs, tokens):
-            loaded = [[load(token, row) for token in both] for both in tokens]
-            return [[value + T.float32(other) for value, other in zip(*both)] for both in zip(pairs, loaded)]
+        are_many = len(self.pairs) * len(self.tokens) > 16  # for the registers, if each is loaded alone
+        in_chunks = are_many and self.has_chunks() and matrix.dtype.size == 2 and not self.is_gated
+        loaded = self.load_chunks(matrix) if in_chunks else self.changed(load).pairs  # all before any is waited for
 
-        batches = [(j, j + BATCH) for j in range(0, len(self.tokens), BATCH)]
-        pairs = [
-            [pair for first, end in batches for pair in add_batch(row, line[first:end], self.tokens[first:end])]
-            for row, line in zip(self.rows, self.pairs)
-        ]
-        return Fragments(self.output, pairs, self.first_row, self.first_token, self.is_gated)
+        def add(value, i, j, e):
+            return value + T.float32(loaded[i][j][e])
+
+        return self.changed(add)
 
     def mapped(self, function):
         def apply(value, i, j, e):
@@ -123,7 +119,7 @@ class Fragments:
         return Fragments(self.output, pairs, self.first_row // 2, self.first_token, True)
 
     def store(self, matrix, factors=None):
-        if self.output.stage is not None and factors is None and len(self.pairs) * len(self.tokens) % 4 == 0:
+        if self.has_chunks() and factors is None:
             self.store_chunks(matrix)
             return
         scales = None if factors is None else self.of_rows(factors)
@@ -134,14 +130,44 @@ class Fragments:
                         line_of_y = self.destination.line_of(token)
                         matrix[line_of_y, self.rows[i]] = value if scales is None else value * scales[i]
 
-    def store_chunks(self, y):
+    def has_chunks(self):
+        return self.output.stage is not None and len(self.pairs) * len(self.tokens) % 4 == 0
+
+    def chunks(self):
         """Shared memory transposes four pairs at a time, so that each lane has a chunk: 8 rows of one token.
 
-        They are neighbours along the rows as far as that can be, which makes the runs in y longer.
+        This gives how many of the four lie along the rows, where each four start, and a lane's token for each j.
         """
-        stage, lane, down = self.output.stage, T.lane(), max(n for n in (1, 2, 4) if len(self.pairs) % n == 0)
+        lane, down = T.lane(), max(n for n in (1, 2, 4) if len(self.pairs) % n == 0)
         corners = [(i, j) for j in range(0, len(self.tokens), 4 // down) for i in range(0, len(self.pairs), down)]
         tokens = [self.first_token + 8 * (j + lane % 4 // down) + lane // 4 for j in range(len(self.tokens))]
+        return down, corners, tokens
+
+    def load_chunks(self, matrix):
+        stage, lane, (down, corners, tokens) = self.output.stage, T.lane(), self.chunks()
+
+        def load(i, j):
+            token, row = tokens[j], self.first_row + 8 * (i + lane % down)
+            is_held = self.holds(matrix, token, row)
+            return T.load(matrix[self.destination.line_of(token), row], T.uint32[4]) if is_held else T.uint32[4](0)
+
+        def transposed(chunk):
+            T.sync_warp()
+            stage[0, lane ^ lane // 8] = chunk
+            T.sync_warp()
+            return ldmatrix_transposed(stage[0, lane % 8 * 4 + (lane // 8 ^ lane % 8 // 2)])
+
+        batches = [corners[first : first + 8] for first in range(0, len(corners), 8)]
+        fours = [transposed(chunk) for batch in batches for chunk in [load(i, j) for i, j in batch]]
+
+        def pair(i, j):
+            four = fours[j // (4 // down) * (len(self.pairs) // down) + i // down]
+            return T.bitcast(four[j % (4 // down) * down + i % down], matrix.dtype[2])
+
+        return [[pair(i, j) for j in range(len(self.tokens))] for i in range(len(self.pairs))]
+
+    def store_chunks(self, y):
+        stage, lane, (down, corners, tokens) = self.output.stage, T.lane(), self.chunks()
         lines = [self.destination.line_of(token) for token in tokens]  # all at once, as they may have to be loaded
         for first in T.unroll(0, len(corners), len(stage)):
             batch = corners[first : first + len(stage)]
@@ -172,7 +198,7 @@ class Fragments:
 
 
 class Output:
-    """Takes a warp's fragments to the epilogue. With a `stage`, y has 16-bit floats in whole, aligned chunks."""
+    """Takes a warp's fragments to the epilogue. With a `stage`, y and any residual lie in aligned chunks."""
 
     def __init__(self, epilogue, w, scheme, destination, stage=None):
         self.epilogue, self.destination, self.stage = epilogue, destination, stage

@@ -22,7 +22,7 @@ def reduce_fragments(split_k, box, fragments, output, corner, warp, rank, plan, 
         [split_k.total(box, (number + j, place), box.dtype) if number < count else box.dtype(0) for j in range(run)]
         for number in numbers
     ]
-    split_k.release()
+    split_k.release([total for totals in runs for total in totals])
     for number, totals in zip(numbers, runs):
         if number < count:
             row_tile, token_tile = T.int32(number // token_tiles), T.int32(number % token_tiles)

@@ -1,5 +1,6 @@
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from bitlathe import _core
@@ -11,6 +12,16 @@ from bitlathe.nn._saving import mark_saved_folders
 
 def torch_device_of(device: str) -> Any:
     return torch.device(device.replace("hip", "cuda") if device.startswith(("cuda", "hip")) else "cpu")
+
+
+_copies: WeakValueDictionary[tuple[int, Any], Weight] = WeakValueDictionary()
+
+
+def _moved(weight: Weight, device: Any) -> Weight:
+    """Modules that share a weight, as tied layers do, also share its copy."""
+    if (copy := _copies.get(key := (weight._number, device))) is None:
+        copy = _copies[key] = weight.to(device)
+    return copy
 
 
 class Packed(torch.nn.Module):  # type: ignore[misc]
@@ -31,7 +42,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
         here = torch_device_of(self.weight.device)
         there = fn(torch.empty(0, dtype=torch.uint8, device=here)).device
         if there != here:
-            self.weight = self.weight.to(there)
+            self.weight = _moved(self.weight, there)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

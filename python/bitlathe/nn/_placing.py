@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors into a model of transformers whose parameters are still on the meta device."""
 
+import copy
 import re
 import warnings
 from typing import Any
@@ -65,7 +66,7 @@ def _set_embeddings(model: Any, tensors: dict[str, Any]) -> None:
         if isinstance(weight, Weight) and any(weight is one for one in weights) and looks_up_rows(module):
             _check_shape(key, weight, module.weight)
             scale = getattr(module, "embed_scale", None)
-            model.set_submodule(name, Embedding(tensors.pop(key), module.weight.dtype, scale))
+            model.set_submodule(name, Embedding(tensors.pop(key), module.weight.dtype, scale, module.padding_idx))
             for pair in [pair for pair in model.all_tied_weights_keys.items() if key in pair]:
                 _untie(model, pair[0])
 
@@ -107,6 +108,14 @@ def _tie(model: Any) -> None:
             if model.get_parameter(target).is_meta and not model.get_parameter(source).is_meta:
                 owner, _, attribute = target.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, model.get_parameter(source))
+
+
+def _separate(model: Any) -> None:
+    """What is still tied, such as a bias, would be left out of a file whose config says that nothing is."""
+    for target in list(model.all_tied_weights_keys):
+        owner, _, attribute = target.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, copy.deepcopy(model.get_parameter(target)))
+        del model.all_tied_weights_keys[target]
 
 
 def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -> None:
@@ -184,16 +193,26 @@ def _check_complete(model: Any, left: dict[str, Any], ignore: tuple[str, ...]) -
         warnings.warn(f"{type(model).__name__} does not use {names[0]!r} ({len(names)} in all)", stacklevel=4)
 
 
-def fill(model: Any, tensors: dict[str, Any], device: Any, activations: str | None, ignore: tuple[str, ...]) -> None:
+def fill(
+    model: Any,
+    tensors: dict[str, Any],
+    device: Any,
+    activations: str | None,
+    ignore: tuple[str, ...],
+    packs_embeddings: bool,
+) -> None:
     """Empties `tensors`, so that each is freed once it has been converted."""
     _rename(tensors, model)
     for target, source in model.all_tied_weights_keys.items():  # an output layer gains from the embedding's codes
         if isinstance(tensors.get(source), Weight):
             tensors.setdefault(target, tensors[source])
-    _set_embeddings(model, tensors)
+    if packs_embeddings:
+        _set_embeddings(model, tensors)
     _set_tensors(model, tensors, device)
     _tie(model)
     _set_weights(model, tensors, activations)
+    if not getattr(model.config.get_text_config(), "tie_word_embeddings", True):
+        _separate(model)
     _set_extras(model, tensors)
     _compute_tables(model)
     _check_complete(model, tensors, ignore)

@@ -81,11 +81,13 @@ def from_pretrained(
     host_limit: Size = None,
     disk_limit: Size = None,
     ignore: Patterns = (),
+    packed_embeddings: bool = True,
 ) -> Any:
     """A model of transformers, in evaluation mode, from a folder, a GGUF file or a name on the hub.
 
     Quantized layers keep their codes. `dtype` is that of the rest: by default float32 on the CPU, and on a GPU float16
-    if the config says so, else bfloat16. The limits and `ignore` are those of `bl.load`.
+    if the config says so, else bfloat16. The limits and `ignore` are those of `bl.load`. Without
+    `packed_embeddings` a quantized token embedding is decoded, for code that reads its weight as a tensor.
     """
     if (floats := "auto" if dtype is None else dtype_name(dtype)) not in (*FLOATS, "auto"):
         raise InvalidType(f"dtype is {dtype!r} but must be float32, float16, bfloat16 or None")
@@ -110,7 +112,7 @@ def from_pretrained(
             f"transformers cannot build the config of '{shown}': {type(error).__name__}: {error}"
         ) from error
     try:
-        fill(model, tensors, where, activations, ignore)
+        fill(model, tensors, where, activations, ignore, packed_embeddings)
         _set_generation(model, generation, settings)
     except InvalidValue as error:
         raise InvalidValue(f"'{shown}': {error}") from None

@@ -108,8 +108,9 @@ void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& pa
 void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue,
               std::optional<int> term = {}) {
   const PackedWeight& weight = *call.weight;
-  const GpuOperands operands{x.dtype, epilogue.form(), size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y), term,
-                             call.batch_invariant};
+  const bool chunked = size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y) &&
+                       (!epilogue.residual || is_chunked(*epilogue.residual));
+  const GpuOperands operands{x.dtype, epilogue.form(), chunked, term, call.batch_invariant};
   const std::int64_t tokens = largest_with_same_plans(x.shape[0]);
   const GpuPlan plan =
       call.choose ? call.choose(question_of(weight, tokens, operands)) : weight.cached(chosen_plan, tokens, operands);

@@ -25,7 +25,8 @@ struct Schedule {
     const std::int64_t row_tiles = ceil_div(problem.rows, tile_rows);
     const double tile_size = 4.0 * packing.tile_words;
     const double by_registers = (plan.row_tiles * token_tiles >= 4 ? 16.0 : 32.0) / (plan.warps_n * plan.warps_k);
-    by_memory = std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, problem) + 1024.0));
+    const double by_memory =
+        std::floor((problem.target->shared_limit + 1024.0) / (shared_size(plan, problem) + 1024.0));
     resident = plan.has_ring() ? plan.resident : std::max(std::min(by_memory, by_registers), 1.0);
 
     // A cluster lies within one group of multiprocessors, so large ones leave some idle, and double up where they can.
@@ -45,7 +46,6 @@ struct Schedule {
 
   double tiles;  // of rows, in a block
   double token_tiles;
-  double by_memory;  // how many blocks a multiprocessor has room for
   double resident;
   double blocks;
   double mean_blocks;  // for each multiprocessor
@@ -65,8 +65,8 @@ double for_gemv_cp_async(const GpuPlan& plan, const Schedule& s) {
   const double exchange =
       (plan.split > 1 ? 0.18 : 0) +
       s.waves * (0.459 * std::log2(plan.split) + 0.00078 * plan.warps_k * plan.row_tiles * s.token_tiles);
-  // The next kernel finds no room to start in.
-  const double no_overlap = (2 * s.most_blocks > s.resident ? 0.2 : 0) + (2 * s.most_blocks > s.by_memory ? 0.3 : 0);
+  // The next kernel finds no room to start in, or only a place for part of its grid.
+  const double no_overlap = 2 * s.most_blocks <= s.resident ? 0 : plan.stages > 3 && s.most_blocks > 2 ? 0.5 : 0.2;
   const double uneven = s.most_blocks > 1 && s.waves == 1 && plan.warps_n > 1 ? 0.265 * s.memory : 0;
   return slowest({s.memory, busiest, s.waves * (3.23 + s.steps * step)}, 3) + exchange + no_overlap + uneven;
 }
