@@ -11,7 +11,7 @@ from torch import Tensor
 SIZES = [(4096, 14336), (2048, 8192)]  # hidden and intermediate, of Llama 3's 8B and 1B
 
 
-def bare(x: Tensor, gate_up: bl.Weight, down: bl.Weight, inner: Tensor) -> None:
+def bare(x: Tensor, inner: Tensor, gate_up: bl.Weight, down: bl.Weight) -> None:
     bl.matmul(x, gate_up)
     bl.matmul(inner, down)
 
@@ -44,7 +44,7 @@ def main() -> None:
             inner = checked_inner(x, *layers[0])
             apart, together = microseconds(
                 [
-                    [partial(bare, x, *layer, inner) for layer in layers],
+                    [partial(bare, x, inner, *layer) for layer in layers],
                     [partial(fused, x, *layer) for layer in layers],
                 ],
                 options.device,

@@ -52,7 +52,7 @@ class CopyPipeline:
             wait_for_copies(self.ahead - 1)
             meet()
             body(turn, slot, refill_for(turn, free))
-            slot, free = slot + 1 if slot + 1 < self.stages else 0, slot
+            slot, free = slot + 1 if slot < self.stages - 1 else 0, slot
 
 
 class TmaPipeline:

@@ -124,7 +124,7 @@ def test_an_expert_is_read_again_alone(tmp_path, write):
 
 
 def test_a_stack_that_fits_is_an_ordinary_weight(device, tmp_path):
-    whole, fitting = loaded(tmp_path, device, stack("nvfp4")[0], 5)
+    whole, fitting = loaded(tmp_path, device, stack("nvfp4", (5, 64, 256))[0], 5)  # no expert needs padding
     assert fitting.tier_counters()["device"] == whole.tier_counters()["device"]
     np.testing.assert_array_equal(to_host(fitting.dequantize()), to_host(whole.dequantize()))
 
