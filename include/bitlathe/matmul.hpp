@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-
 #include <string>
+
 #include "bitlathe/array.hpp"
 #include "bitlathe/weight.hpp"
 

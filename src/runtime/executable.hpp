@@ -5,10 +5,10 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
-#include <utility>
 #include "bitlathe/array.hpp"
 #include "compiler/ir/arithmetic.hpp"
 #include "compiler/ir/ir.hpp"

@@ -4,11 +4,11 @@
 
 #include <atomic>
 #include <memory>
+#include <set>
 #include <span>
 #include <variant>
 #include <vector>
 
-#include <set>
 #include "runtime/device.hpp"
 
 namespace bitlathe {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
 #include <utility>
 
-#include <sstream>
 #include "base/support/error.hpp"
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"

@@ -2,10 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
-#include <optional>
 #include "bitlathe/array.hpp"
 
 namespace bitlathe {

@@ -74,7 +74,7 @@ void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group&
 }  // namespace
 
 KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const Device::Facts facts = settings.facts();
+  const Device::Facts& facts = settings.facts();
   const FusedProduct product(graph, *group.product, settings);
   ProductTile tile = largest_cpu_tile(product, facts.target);
   while (leaves_few_blocks(product, tile, facts) && tile.block_n > panel_width(product, facts.target))
@@ -86,7 +86,7 @@ KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& 
 }
 
 KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const Device::Facts facts = settings.facts();
+  const Device::Facts& facts = settings.facts();
   const FusedProduct first(graph, group.chain->first, settings);
   const FusedProduct second(graph, *group.product, settings);
   const std::int64_t span = rounded(extent_of(first.column));

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numbers>
-
 #include <set>
+
 #include "base/support/text.hpp"
 #include "graph/passes/passes.hpp"
 
@@ -33,7 +33,7 @@ Polynomial times(const Polynomial& a, const Polynomial& b) {
 Polynomial expanded(const Expr& expr, std::map<Key, Polynomial>& known) {
   if (const auto found = known.find(expr->key); found != known.end()) return found->second;
   if (const std::optional<double> value = known_number(expr)) return {{{}, *value}};
-  const Polynomial opaque{{{text("#{} {}", expr->key.first, expr->key.second)}, 1}};
+  Polynomial opaque{{{text("#{} {}", expr->key.first, expr->key.second)}, 1}};
   if (expr->kind != Kind::apply) return opaque;
   Polynomial a = expanded(expr->operands[0], known);
   const Polynomial b = expanded(expr->operands.back(), known);

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
 #include <span>
 
-#include <map>
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 #include "runtime/formula.hpp"
