@@ -3,6 +3,7 @@
 #include "arrays.hpp"
 #include "checkpoints/checkpoint.hpp"
 #include "checkpoints/choice.hpp"
+#include "checkpoints/gguf.hpp"
 #include "checkpoints/own.hpp"
 #include "checkpoints/quantization_config.hpp"
 #include "functions.hpp"
@@ -46,6 +47,12 @@ Reference shards_of(Arguments in) {
                   [](const std::filesystem::path& name) { return PyUnicode_FromString(name.c_str()); });
 }
 
+Reference gguf_vocabulary(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  const std::string json = without_lock([&] { return checkpoints::gguf_vocabulary(InputFile(path)); });
+  return steal(PyUnicode_FromStringAndSize(json.data(), std::ssize(json)));
+}
+
 Reference own_folder_settings(Arguments /*none*/) {
   return steal(PyUnicode_FromString(checkpoints::own_folder_settings().text_form().c_str()));
 }
@@ -82,6 +89,7 @@ Reference tensors_tuple(const Tensors& tensors) {
 
 std::vector<PyMethodDef> checkpoint_functions() {
   return {method<shards_of, 1>("shards_of"),
+          method<gguf_vocabulary, 1>("gguf_vocabulary"),
           method<own_folder_settings, 0>("own_folder_settings"),
           method<matches_any, 2>("matches_any"),
           method<save, 2>("save"),

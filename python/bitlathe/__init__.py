@@ -16,12 +16,14 @@ from bitlathe._matmul import matmul, warmup
 from bitlathe._model import Model, compile_model, einsum, load_model
 from bitlathe._weight import Weight, codebook, concat, quantize
 from bitlathe.errors import Error
+from bitlathe.text._tokenizer import Tokenizer
 
 __all__ = [
     "Commands",
     "Error",
     "Event",
     "Model",
+    "Tokenizer",
     "Weight",
     "__version__",
     "autotune",

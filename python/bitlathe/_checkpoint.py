@@ -23,7 +23,7 @@ def _encoded(path: AnyPath) -> bytes:
     return encoded
 
 
-def _download(name: str) -> str:
+def _download(name: str, wanted: tuple[str, ...]) -> str:
     """A third part of the name picks one file of the repository, with its other shards."""
     import huggingface_hub as hub
 
@@ -34,11 +34,10 @@ def _download(name: str) -> str:
         for shard in set(_core.shards_of(file[0])) - {file[0]}:
             hub.hf_hub_download(f"{owner}/{model}", shard, revision=revision)
         return str(first)
-    wanted = ["*.safetensors", "*.json"]
-    return str(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
+    return str(hub.snapshot_download(name, allow_patterns=list(wanted), ignore_patterns=["*/*", "consolidated*"]))
 
 
-def located(path: AnyPath) -> bytes:
+def located(path: AnyPath, wanted: tuple[str, ...] = ("*.safetensors", "*.json")) -> bytes:
     """The path itself, unless nothing is there and it has the form of a name on the Hugging Face hub."""
     encoded = _encoded(path)
     is_name = isinstance(path, str) and re.fullmatch(
@@ -47,7 +46,7 @@ def located(path: AnyPath) -> bytes:
     if not is_name or os.path.lexists(encoded):
         return encoded
     try:
-        return os.fsencode(_download(str(path)))
+        return os.fsencode(_download(str(path), wanted))
     except Exception as error:  # the hub's client has errors of many kinds
         raise SystemFailure(f"there is no file or folder {path!r}, and the hub did not give it: {error}") from error
 

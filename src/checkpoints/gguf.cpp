@@ -20,6 +20,7 @@ using Json = nlohmann::json;
 constexpr std::uint64_t max_records = 1 << 18;  // keys, and tensors
 constexpr std::uint64_t max_name = 65535;
 constexpr std::uint64_t first_read = 1 << 16;  // nothing states the size of a header
+constexpr std::uint64_t max_kept = 1 << 22;    // items, in all the lists that are kept
 constexpr int max_depth = 8;
 
 // By ggml's numbers. The plain types have the names of our dtypes.
@@ -88,7 +89,7 @@ class Cursor {
 
   Json value(std::uint32_t type, int depth = 0) {
     if (type >= value_types.size()) throw failure(text("has the unknown type {}", type));
-    if (type == string_type) return depth > 0 ? (string(), Json()) : Json(string().substr(0, max_name));
+    if (type == string_type) return depth > 0 && !keeps_lists ? (string(), Json()) : Json(string().substr(0, max_name));
     if (const std::optional<DType> dtype = value_types[type]) {
       const double number = load_number(take(size_of(*dtype)), *dtype);
       if (dtype == DType::boolean) return number != 0;
@@ -97,6 +98,7 @@ class Cursor {
     if (depth >= max_depth) throw failure(text("has lists nested more than {} deep", max_depth));
     const auto inner = read<std::uint32_t>();
     const auto count = read<std::uint64_t>();
+    if (keeps_lists) return kept_list(inner, count, depth);
     if (const std::optional<DType> dtype = inner < list_type ? value_types[inner] : std::nullopt) {
       take(count, size_of(*dtype));
     } else {
@@ -107,8 +109,18 @@ class Cursor {
 
   std::string subject = "the header";
   std::string head;  // what has been read
+  bool keeps_lists = false;
 
  private:
+  Json kept_list(std::uint32_t type, std::uint64_t count, int depth) {
+    if (count > max_kept - kept_) throw failure(text("brings the lists past {} items, which is the limit", max_kept));
+    kept_ += count;
+    Json list = Json::array();
+    for (std::uint64_t i = 0; i < count; ++i) list.push_back(value(type, depth + 1));
+    return list;
+  }
+
+  std::uint64_t kept_ = 0;
   ReadAt read_;
   std::uint64_t size_;
   std::string file_;
@@ -181,7 +193,8 @@ void add_tensor(const Record& record, std::span<const std::byte> bytes, const st
   add_entry(entries, std::string(name), std::move(entry));
 }
 
-std::pair<Json, std::vector<Record>> read_header(Cursor& cursor) {
+// With the number of tensors, whose records follow.
+std::pair<Json, std::uint64_t> read_metadata(Cursor& cursor, bool with_vocabulary) {
   if (std::memcmp(cursor.take(4), "GGUF", 4) != 0) throw cursor.failure("does not start with GGUF");
   if (const auto version = cursor.read<std::uint32_t>(); version != 2 && version != 3)
     throw cursor.failure(text("has version {}, but only the little-endian versions 2 and 3 are supported", version));
@@ -192,9 +205,14 @@ std::pair<Json, std::vector<Record>> read_header(Cursor& cursor) {
   Json values = Json::object();
   for (std::uint64_t i = 0; i < keys; ++i) {
     const std::string key = cursor.name("key", i);
+    cursor.keeps_lists = with_vocabulary && key.starts_with("tokenizer.");
     values[key] = cursor.value(cursor.read<std::uint32_t>());
   }
+  return {std::move(values), tensors};
+}
 
+std::pair<Json, std::vector<Record>> read_header(Cursor& cursor) {
+  auto [values, tensors] = read_metadata(cursor, false);
   std::vector<Record> records;
   for (std::uint64_t i = 0; i < tensors; ++i) records.push_back(read_record(cursor, i));
   return {std::move(values), std::move(records)};
@@ -212,6 +230,11 @@ std::string gguf_header(const ReadAt& read, std::int64_t size) {
     if (error.kind() == ErrorKind::system) throw;
   }
   return std::move(cursor.head);
+}
+
+std::string gguf_vocabulary(const InputFile& file) {
+  Cursor cursor(std::bind_front(&InputFile::read, &file), file.size(), file.path);
+  return read_metadata(cursor, true).first.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries) {

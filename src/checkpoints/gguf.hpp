@@ -21,6 +21,9 @@ std::string gguf_header(const ReadAt& read, std::int64_t size);
 // Adds the file's tensors, and returns its metadata, in which a list is given by its length.
 Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries);
 
+// The metadata as JSON, with the tokenizer's lists in full. The tensors may be of any type.
+std::string gguf_vocabulary(const InputFile& file);
+
 // One of ggml's quantized types. A row is a run of its blocks.
 struct BlockType {
   struct Parts;

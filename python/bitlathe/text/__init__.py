@@ -1,0 +1,1 @@
+"""Between text and tokens. The `tokenizers` library does the work."""

@@ -1,0 +1,104 @@
+"""Chat templates. They come from strangers' files, so they run in Jinja's sandbox."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from bitlathe.errors import InvalidType, InvalidValue
+from jinja2 import TemplateError
+from jinja2.ext import Extension
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+ROLES = ("bos", "eos", "unk", "pad")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks what a trainer learns from, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(8)
+def _compiled(source: str) -> Any:
+    extensions: list[Any] = ["jinja2.ext.loopcontrols", _Generation]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _tojson
+    environment.globals |= {
+        "raise_exception": _raise_exception,
+        "strftime_now": lambda form: f"{datetime.now():{form}}",
+    }
+    return environment.from_string(source)
+
+
+def settings_beside(file: Path) -> dict[str, Any]:
+    """The template and the tokens that it may name, from the files beside a tokenizer.json."""
+    texts = {
+        name: (file.parent / name).read_text("utf-8-sig")
+        for name in ("tokenizer_config.json", "chat_template.jinja")
+        if (file.parent / name).is_file()
+    }
+    config = json.loads(texts.get("tokenizer_config.json", "{}"))
+    template = texts.get("chat_template.jinja", config.get("chat_template"))
+    if isinstance(template, list):
+        template = {one["name"]: one["template"] for one in template}.get("default")
+    tokens = {f"{role}_token": token for role in ROLES if (token := config.get(f"{role}_token")) is not None}
+    tokens = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+    return tokens | {"chat_template": template}
+
+
+def _text_of(part: Any, number: int) -> str:
+    if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        raise InvalidValue(
+            f"message {number} has a part that is no {{'type': 'text', 'text': ...}}; only text is supported"
+        )
+    return str(part["text"])
+
+
+def checked(messages: Any) -> list[dict[str, Any]]:
+    """Each content becomes one string, so that no control token can be made of two parts."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidType("messages must be a list of at least one, such as [{'role': 'user', 'content': 'Hello'}]")
+    found = []
+    for number, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise InvalidType(f"message {number} must be a dictionary with a 'role' and a 'content'")
+        content = message.get("content")
+        if isinstance(content, list):
+            content = "".join(_text_of(part, number) for part in content)
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise InvalidType(f"the content of message {number} must be a string, not {type(content).__name__}")
+        found.append(message | {"content": content or ""})
+    return found
+
+
+def with_each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {with_each_string(key, change): with_each_string(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def render(settings: dict[str, Any], variables: dict[str, Any]) -> str:
+    if not isinstance(source := settings["chat_template"], str):
+        raise InvalidValue("the model has no chat template; use its instruction-tuned variant, or give it plain text")
+    try:
+        return str(_compiled(source).render(settings | variables))
+    except Exception as error:  # a template can fail as any expression can
+        raise InvalidValue(f"the model's chat template refuses these messages: {error}") from None
