@@ -86,7 +86,7 @@ class Tokenizer:
         from bitlathe.text import _chat
 
         # Such a token is broken by a random mark, which no message can hold, until the template's own have been found.
-        mark = os.urandom(16).hex()
+        mark = str(int.from_bytes(os.urandom(16), "big"))  # digits, as a template may change the case
         given = {"messages": _chat.checked(messages), "add_generation_prompt": add_generation_prompt, **variables}
         broken = _chat.with_each_string(given, lambda text: self._control_start.sub(rf"\g<0>{mark}", text))
         _check_text(text := _chat.render(self._chat, broken))
