@@ -53,10 +53,8 @@ class Product:
         epilogue = TileEpilogue(
             (factors.block_m, factors.block_n), (factors.rows, factors.columns), width, self.cluster
         )
-        ring, pipeline = (
-            shared_bytes(max(self.stages * stage.size, epilogue.size)),
-            CopyPipeline(self.stages, self.ahead),
-        )
+        ring = shared_bytes(max(self.stages * stage.size, epilogue.size))
+        pipeline = CopyPipeline(self.stages, self.ahead)
 
         def fetch(turn, slot, with_left, with_right):
             if with_left:

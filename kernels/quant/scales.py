@@ -89,10 +89,8 @@ class TileScales:
     def part(self, number):
         if self.of_quarter is None:
             return self.rows_of([block.groups(0)[0] for block in self.blocks(number)])
-        lane, groups = (
-            T.lane() & 28 | number // self.in_quarter,
-            [row[number % self.in_quarter] for row in self.of_quarter],
-        )
+        lane = T.lane() & 28 | number // self.in_quarter
+        groups = [row[number % self.in_quarter] for row in self.of_quarter]
         has_offsets = self.scheme.offsets >= 0
         return self.rows_of([(T.shuffle(a, lane), b, T.shuffle(c, lane) if has_offsets else c) for a, b, c in groups])
 

@@ -201,10 +201,7 @@ Reference matmul(Arguments in) {
 
 // For tests: a matmul on either side of a folded RMS norm.
 Reference matmul_in_norm(Arguments in) {
-  const auto array = [&](const char* name, int position) {
-    const std::optional<ArrayView> view = optional_view_of(name, in[position]);
-    return view ? std::optional(checked(name, *view)) : std::nullopt;
-  };
+  const auto array = [&](const char* name, int position) { return optional_view_of(name, in[position]); };
   const Weight& weight = weight_of(in[1]);
   const FoldedNorm norm{array("weight", 4), array("normed", 5), array("squares", 6), array("x_squares", 7),
                         PyFloat_AsDouble(in[8])};

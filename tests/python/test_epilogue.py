@@ -81,15 +81,19 @@ def kinds_of_plans(w, m):
     return {(plan[0], plan[4], plan[3] > 1, plan[5] > 1): plan for plan in reversed(plans)}.values()
 
 
-@pytest.mark.parametrize("m", [1, 16, 40])
-def test_every_kind_of_plan_gates_in_place(gpu, m):
-    w, values = Case(n=80, k=1024).make(gpu)
-    x, before = on(gpu, random_x((m, 1024), "float16")), random_x((m, 40), "float16", 1)
+@pytest.mark.parametrize(
+    ("m", "case", "dtype", "activation", "gated"),
+    [(m, Case(n=80, k=1024), "float16", "relu", True) for m in (1, 16, 40)]
+    + [(m, Case(n=72, k=512), "bfloat16", None, False) for m in (16, 40, 130)],
+)
+def test_a_residual_in_place_with_every_plan_kind(gpu, m, case, dtype, activation, gated):
+    w, values = case.make(gpu)
+    x, before = on(gpu, random_x((m, case.k), dtype)), random_x((m, case.n // 2 if gated else case.n), dtype, 1)
     for plan in kinds_of_plans(w, m):
         y = on(gpu, before.copy())
         arrays = borrow("x", x), w._handle, borrow("y", y)
-        _core.matmul(*arrays, None, None, False, 0, plan, None, 0, "relu", True, borrow("y", y))
-        assert_epilogue(y, x, values, None, "relu", True, before)
+        _core.matmul(*arrays, None, None, False, 0, plan, None, 0, activation, gated, borrow("y", y))
+        assert_epilogue(y, x, values, None, activation, gated, before)
 
 
 def in_norm(x, w, y, plan=None, residual=None, weight=None, normed=None, squares=None, x_squares=None):
@@ -221,14 +225,3 @@ def test_pytorch_sees_the_epilogue():
     assert_epilogue(y.detach(), x.detach(), values, None, "gelu", True, residual.detach()[:, :20])
     with pytest.raises(InvalidValue, match="no gradient through `activation`"):
         y.sum().backward()
-
-
-@pytest.mark.parametrize("m", [16, 40, 130])
-def test_every_kind_of_plan_adds_a_residual_in_place(gpu, m):
-    w, values = Case(n=72, k=512).make(gpu)
-    x, before = on(gpu, random_x((m, 512), "bfloat16")), random_x((m, 72), "bfloat16", 1)
-    for plan in kinds_of_plans(w, m):
-        y = on(gpu, before.copy())
-        arrays = borrow("x", x), w._handle, borrow("y", y)
-        _core.matmul(*arrays, None, None, False, 0, plan, None, 0, None, False, borrow("y", y))
-        assert_epilogue(y, x, values, residual=before)

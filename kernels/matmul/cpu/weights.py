@@ -184,9 +184,8 @@ class Tables:
         def read_all():
             place = scale_block_of(scheme, first_column)
             for i in range(steps):
-                self.scales[v, i], zero, shift = rows.entries(rows.blocks(scheme, place[0]), place[1], self.for_levels)[
-                    0
-                ][0]
+                blocks = rows.blocks(scheme, place[0])
+                self.scales[v, i], zero, shift = rows.entries(blocks, place[1], self.for_levels)[0][0]
                 if not self.for_levels:
                     self.zeros[v, i] = zero
                 if not self.for_levels or self.weight.is_shifted != 0:

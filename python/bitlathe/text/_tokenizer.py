@@ -1,5 +1,4 @@
 import copy
-import json
 import operator
 import os
 import re
@@ -39,6 +38,8 @@ def _file_for(path: Path) -> Path:
 
 
 def _read(file: Path) -> tuple[Any, dict[int, int], dict[str, Any]]:
+    import json
+
     import tokenizers
     from bitlathe.text import _chat, _gguf
 
