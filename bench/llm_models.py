@@ -1,0 +1,298 @@
+"""Writes language models of published shapes with random codes, for timing where no real model can be fetched.
+
+    python bench/llm_models.py FOLDER --shape llama-3-8b --kinds q4_k_m q4_0 int4
+
+The weights are centred on zero with a standard deviation of 0.02, so activations keep an ordinary size in float16.
+No model has a tokenizer. Needs NumPy and `gguf`.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+STD = 0.02
+NORM_EPSILON = 1e-5
+GROUP_SIZE = 128
+# A tensor repeats a pool of random blocks. Its length is a prime above any N, so no two rows of a matrix are equal.
+POOL_BLOCKS = 131_101
+POOL_NUMBERS = 4_194_301
+KINDS = ("q4_k_m", "q4_0", "int4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    context: int
+    rope_base: float
+    tied: bool
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    def matrices(self) -> list[tuple[str, str, int, int]]:
+        """A layer's matrices: GGUF's name, transformers' name, N and K."""
+        kv_width = self.kv_heads * self.head_width
+        return [
+            ("attn_q", "self_attn.q_proj", self.width, self.width),
+            ("attn_k", "self_attn.k_proj", kv_width, self.width),
+            ("attn_v", "self_attn.v_proj", kv_width, self.width),
+            ("attn_output", "self_attn.o_proj", self.width, self.width),
+            ("ffn_gate", "mlp.gate_proj", self.mlp_width, self.width),
+            ("ffn_up", "mlp.up_proj", self.mlp_width, self.width),
+            ("ffn_down", "mlp.down_proj", self.width, self.mlp_width),
+        ]
+
+
+SHAPES = {  # The Llamas have the context of Llama 3.1, without its scaling of the rotation.
+    "llama-3-8b": Shape(32, 4096, 14336, 32, 8, 128256, 131072, 500000.0, tied=False),
+    "llama-3.2-1b": Shape(16, 2048, 8192, 32, 8, 128256, 131072, 500000.0, tied=True),
+    "smollm2-135m": Shape(30, 576, 1536, 9, 3, 49152, 8192, 100000.0, tied=True),
+}
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # as the file's format names it
+    pool: NDArray[Any]  # a block or a number for each index of the first axis
+    size: int  # in bytes
+
+
+def bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def uniform_std(bits: int) -> float:
+    return 2.0**bits / math.sqrt(12)
+
+
+def pack_q4_k_sub_scales(scales: NDArray[Any], mins: NDArray[Any]) -> NDArray[np.uint8]:
+    """Bytes 0 to 7 hold the first four scales and mins under the top 2 bits of the last four; 8 to 11, the rest."""
+    whole = [values[:, :4] | values[:, 4:] >> 4 << 6 for values in (scales, mins)]
+    return np.hstack([*whole, scales[:, 4:] & 15 | (mins[:, 4:] & 15) << 4]).astype(np.uint8)
+
+
+@functools.cache
+def block_pool(dtype: str) -> NDArray[np.uint8]:
+    """Random blocks of a GGUF type. Where the codes' mean is not zero, scales have both signs, as in real files."""
+    rng = np.random.default_rng(0)
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1]
+    blocks = np.frombuffer(rng.bytes(POOL_BLOCKS * size), np.uint8).reshape(-1, size).copy()
+    scales = STD * rng.uniform(0.8, 1.2, (POOL_BLOCKS, 1))
+
+    def signs(count: int) -> NDArray[Any]:
+        return rng.choice([-1, 1], (POOL_BLOCKS, count))
+
+    def float16(values: NDArray[Any]) -> NDArray[np.uint8]:
+        return values.astype(np.float16).view(np.uint8)
+
+    if dtype == "Q4_K":
+        sub_scales = rng.integers(36, 61, (POOL_BLOCKS, 8))
+        scales /= 48 * uniform_std(4)
+        blocks[:, :4] = float16(scales * [1, 7.5])  # 7.5 is the mean code
+        blocks[:, 4:16] = pack_q4_k_sub_scales(sub_scales, sub_scales + rng.integers(-3, 4, sub_scales.shape))
+    elif dtype == "Q6_K":
+        blocks[:, -18:-2] = (rng.integers(64, 128, (POOL_BLOCKS, 16)) * signs(16)).astype(np.int8).view(np.uint8)
+        blocks[:, -2:] = float16(scales * signs(1) / (96 * uniform_std(6)))
+    else:
+        if dtype == "Q8_0":
+            blocks[blocks == 128] = 0  # ggml's Q8_0 kernels assume that no code is -128
+        blocks[:, :2] = float16(scales * signs(1) / uniform_std(int(dtype[1])))
+    return blocks
+
+
+@functools.cache
+def number_pool(role: str) -> NDArray[Any]:
+    rng = np.random.default_rng(0)
+    if role == "codes":
+        codes = rng.integers(1, 16, (2, 4 * POOL_NUMBERS), np.uint8)  # -7 to 7, biased by 8
+        return (codes[0] | codes[1] << 4).view(np.int32)
+    if role == "scales":
+        return bfloat16(STD / np.arange(-7, 8).std() * rng.uniform(0.8, 1.2, POOL_BLOCKS))
+    if role == "norms":
+        return rng.uniform(0.8, 1.2, POOL_BLOCKS).astype(np.float32)
+    return bfloat16(STD * rng.standard_normal(POOL_NUMBERS, np.float32))
+
+
+def append_tensors(path: Path, tensors: list[Tensor], alignment: int) -> None:
+    """Writes each tensor after the header, straight from its pool, from a place in it that depends on the name."""
+
+    def write(tensor: Tensor, offset: int) -> None:
+        pool = tensor.pool.reshape(-1).view(np.uint8)
+        start = zlib.crc32(tensor.name.encode()) % len(tensor.pool) * tensor.pool.strides[0]
+        end = offset + tensor.size
+        while offset < end:
+            written = os.pwrite(file.fileno(), pool[start : start + end - offset].data, offset)
+            start, offset = (start + written) % len(pool), offset + written
+
+    sizes = [path.stat().st_size, *(tensor.size for tensor in tensors)]
+    *offsets, end = np.cumsum([-(-size // alignment) * alignment for size in sizes]).tolist()
+    with path.open("r+b") as file, ThreadPoolExecutor(os.cpu_count()) as threads:
+        file.truncate(end)
+        list(threads.map(write, tensors, offsets))
+
+
+def gguf_tensors(shape: Shape, kind: str) -> Iterator[Tensor]:
+    """The types are those that `llama-quantize` chooses without an importance matrix."""
+
+    def matrix(name: str, n: int, k: int, more_bits: bool) -> Tensor:
+        if more_bits:
+            dtype = "Q8_0" if k % 256 else "Q6_K"
+        else:
+            dtype = "Q4_0" if kind == "q4_0" else "Q5_0" if k % 256 else "Q4_K"
+        columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+        return Tensor(f"{name}.weight", (n, k), dtype, block_pool(dtype), n * k // columns * size)
+
+    def norm(name: str) -> Tensor:
+        return Tensor(f"{name}.weight", (shape.width,), "F32", number_pool("norms"), 4 * shape.width)
+
+    yield matrix("token_embd", shape.vocabulary, shape.width, more_bits=shape.tied)
+    eighth = shape.layers // 8
+    for layer in range(shape.layers):
+        sensitive = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+        yield norm(f"blk.{layer}.attn_norm")
+        yield norm(f"blk.{layer}.ffn_norm")
+        for name, _, n, k in shape.matrices():
+            yield matrix(f"blk.{layer}.{name}", n, k, kind == "q4_k_m" and sensitive and name in ("attn_v", "ffn_down"))
+    yield norm("output_norm")
+    if not shape.tied:
+        yield matrix("output", shape.vocabulary, shape.width, more_bits=True)
+
+
+def write_gguf(path: Path, shape: Shape, kind: str) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.mlp_width)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(NORM_EPSILON)
+    writer.add_rope_dimension_count(shape.head_width)
+    writer.add_rope_freq_base(shape.rope_base)
+    writer.add_vocab_size(shape.vocabulary)
+    writer.add_tokenizer_model("none")
+    tensors = list(gguf_tensors(shape, kind))
+    for name, sizes, dtype, _, size in tensors:
+        writer.add_tensor_info(name, sizes, np.dtype(np.float32), size, gguf.GGMLQuantizationType[dtype])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    append_tensors(path, tensors, writer.data_alignment)
+
+
+def int4_tensors(shape: Shape) -> Iterator[Tensor]:
+    def tensor(name: str, dtype: str, pool: NDArray[Any], *sizes: int) -> Tensor:
+        return Tensor(name, sizes, dtype, pool, math.prod(sizes) * pool.itemsize)
+
+    norms = bfloat16(number_pool("norms"))
+    for name in ["model.embed_tokens"] if shape.tied else ["model.embed_tokens", "lm_head"]:
+        yield tensor(f"{name}.weight", "BF16", number_pool("weights"), shape.vocabulary, shape.width)
+    yield tensor("model.norm.weight", "BF16", norms, shape.width)
+    for layer in (f"model.layers.{index}" for index in range(shape.layers)):
+        yield tensor(f"{layer}.input_layernorm.weight", "BF16", norms, shape.width)
+        yield tensor(f"{layer}.post_attention_layernorm.weight", "BF16", norms, shape.width)
+        for _, name, n, k in shape.matrices():
+            yield tensor(f"{layer}.{name}.weight_packed", "I32", number_pool("codes"), n, k // 8)
+            yield tensor(f"{layer}.{name}.weight_scale", "BF16", number_pool("scales"), n, k // GROUP_SIZE)
+            yield Tensor(f"{layer}.{name}.weight_shape", (2,), "I64", np.array([[n, k]], np.int64), 16)
+
+
+def int4_config(shape: Shape) -> dict[str, Any]:
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_act": "silu",
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_width,
+        "max_position_embeddings": shape.context,
+        "num_attention_heads": shape.heads,
+        "num_hidden_layers": shape.layers,
+        "num_key_value_heads": shape.kv_heads,
+        "rms_norm_eps": NORM_EPSILON,
+        "rope_theta": shape.rope_base,
+        "tie_word_embeddings": shape.tied,
+        "vocab_size": shape.vocabulary,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+            "ignore": ["lm_head"],
+        },
+    }
+
+
+def write_int4(folder: Path, shape: Shape) -> None:
+    """A compressed-tensors folder, with the scales, the embedding and the head in bfloat16."""
+    if shape.width % GROUP_SIZE:
+        raise ValueError(f"a width of {shape.width} cannot be cut into groups of {GROUP_SIZE}: use a GGUF kind")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(int4_config(shape), indent=2))
+    tensors = sorted(int4_tensors(shape), key=lambda tensor: -tensor.pool.itemsize)  # as safetensors orders them
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, sizes, dtype, _, size in tensors:
+        entries[name] = {"dtype": dtype, "shape": sizes, "data_offsets": [offset, offset + size]}
+        offset += size
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    append_tensors(folder / "model.safetensors", tensors, alignment=1)
+
+
+def model_path(folder: Path, shape_name: str, kind: str, layers: int | None = None) -> Path:
+    """The model's path in `folder`. It is written unless it is there already."""
+    shape = dataclasses.replace(SHAPES[shape_name], layers=layers or SHAPES[shape_name].layers)
+    name = f"{shape_name}-{layers}-layers-{kind}" if layers else f"{shape_name}-{kind}"
+    path, unfinished = folder / (name if kind == "int4" else f"{name}.gguf"), folder / f"{name}.unfinished"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if kind == "int4":
+            write_int4(unfinished, shape)
+        else:
+            write_gguf(unfinished, shape, kind)
+        unfinished.rename(path)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--shape", choices=list(SHAPES), default="llama-3-8b")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["q4_k_m"])
+    parser.add_argument("--layers", type=int, help="in place of the published number")
+    options = parser.parse_args()
+    for kind in options.kinds:
+        try:
+            print(model_path(options.folder, options.shape, kind, options.layers))
+        except ValueError as error:
+            parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
