@@ -141,13 +141,15 @@ def append_tensors(path: Path, tensors: list[Tensor], alignment: int) -> None:
         start = zlib.crc32(tensor.name.encode()) % len(tensor.pool) * tensor.pool.strides[0]
         end = offset + tensor.size
         while offset < end:
-            written = os.pwrite(file.fileno(), pool[start : start + end - offset].data, offset)
-            start, offset = (start + written) % len(pool), offset + written
+            piece = pool[start : start + end - offset]
+            mapped[offset : offset + len(piece)] = piece
+            start, offset = 0, offset + len(piece)
 
     sizes = [path.stat().st_size, *(tensor.size for tensor in tensors)]
     *offsets, end = np.cumsum([-(-size // alignment) * alignment for size in sizes]).tolist()
     with path.open("r+b") as file, ThreadPoolExecutor(os.cpu_count()) as threads:
-        file.truncate(end)
+        os.posix_fallocate(file.fileno(), 0, end)
+        mapped = np.memmap(file, np.uint8)  # write() would hold the file's lock, and so use one thread at a time
         list(threads.map(write, tensors, offsets))
 
 
