@@ -125,7 +125,7 @@ def number_pool(role: str) -> NDArray[Any]:
     rng = np.random.default_rng(0)
     if role == "codes":
         codes = rng.integers(1, 16, (2, 4 * POOL_NUMBERS), np.uint8)  # -7 to 7, biased by 8
-        return (codes[0] | codes[1] << 4).view(np.int32)
+        return np.asarray(codes[0] | codes[1] << 4).view(np.int32)
     if role == "scales":
         return bfloat16(STD / np.arange(-7, 8).std() * rng.uniform(0.8, 1.2, POOL_BLOCKS))
     if role == "norms":
