@@ -49,7 +49,7 @@ target_link_libraries(basics PRIVATE settings)
 unite_folders(basics)
 file(GLOB compiler_sources CONFIGURE_DEPENDS
   src/base/types/*.cpp src/base/layout/*.cpp src/compiler/*/*.cpp
-  src/runtime/request.cpp src/ops/matmul/requests.cpp src/weights/cpu_decoding.cpp src/weights/scheme_constants.cpp)
+  src/runtime/request.cpp src/ops/requests.cpp src/ops/matmul/requests.cpp src/weights/cpu_decoding.cpp src/weights/scheme_constants.cpp)
 list(REMOVE_ITEM compiler_sources ${basic_sources})
 add_library(compiler OBJECT ${compiler_sources} kernel_files.cpp)
 target_link_libraries(compiler PUBLIC settings ${CMAKE_DL_LIBS})
@@ -66,10 +66,11 @@ target_link_libraries(bitlathe_probe PRIVATE hardware basics settings ${CMAKE_DL
 target_link_options(bitlathe_probe PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/probe.map -Wl,--gc-sections)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
-  src/runtime/*.cpp src/checkpoints/*.cpp src/weights/*.cpp src/ops/*.cpp src/jit/*.cpp src/graph/*.cpp src/bundling/*.cpp src/api/*.cpp)
+  src/runtime/*.cpp src/checkpoints/*.cpp src/weights/*.cpp src/ops/*.cpp src/jit/*.cpp src/graph/*.cpp src/llm/*.cpp
+  src/bundling/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources} ${hardware_sources})
 if(BITLATHE_MATMUL_ONLY)
-  list(FILTER library_sources EXCLUDE REGEX "/src/(checkpoints|graph|bundling|api|weights/(saving|loading)|jit/autotune)[/.]")
+  list(FILTER library_sources EXCLUDE REGEX "/src/(checkpoints|graph|llm|bundling|api|weights/(saving|loading)|jit/autotune)[/.]")
 endif()
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)

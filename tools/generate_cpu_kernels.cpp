@@ -7,7 +7,7 @@
 #include "base/support/hash.hpp"
 #include "base/support/text.hpp"
 #include "compiler/codegen/codegen.hpp"
-#include "ops/matmul/requests.hpp"
+#include "ops/requests.hpp"
 
 namespace bitlathe {
 namespace {

@@ -8,6 +8,7 @@
 #include "bitlathe/error.hpp"       // IWYU pragma: export
 #include "bitlathe/experts.hpp"     // IWYU pragma: export
 #include "bitlathe/kernel.hpp"      // IWYU pragma: export
+#include "bitlathe/llm.hpp"         // IWYU pragma: export
 #include "bitlathe/matmul.hpp"      // IWYU pragma: export
 #include "bitlathe/model.hpp"       // IWYU pragma: export
 #include "bitlathe/weight.hpp"      // IWYU pragma: export

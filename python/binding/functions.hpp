@@ -69,6 +69,7 @@ std::vector<PyMethodDef> tier_functions();
 std::vector<PyMethodDef> checkpoint_functions();
 std::vector<PyMethodDef> kernel_functions();
 std::vector<PyMethodDef> model_functions();
+std::vector<PyMethodDef> llm_functions();
 Reference syntax(Arguments in);
 
 }  // namespace bitlathe::python

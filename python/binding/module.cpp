@@ -208,7 +208,7 @@ Reference matmul_in_norm(Arguments in) {
   const std::optional<GpuPlan> plan = in[9] == Py_None ? std::nullopt : std::optional(plan_of(in[9]));
   run_once(weight,
            matmul_launches(view_of("x", in[0]), weight, view_of("out", in[2]), {.residual = array("residual", 3)},
-                           chooser_of(plan ? &*plan : nullptr), norm),
+                           {chooser_of(plan ? &*plan : nullptr), norm}),
            nullptr);
   return none();
 }
@@ -311,8 +311,8 @@ PyMODINIT_FUNC PyInit__core() {
   static PyModuleDef definition{
       PyModuleDef_HEAD_INIT, "bitlathe._core", nullptr, -1, methods.data(), nullptr, nullptr, nullptr, nullptr};
   PyObject* module = PyModule_Create(&definition);
-  static std::array parts{p::checkpoint_functions(), p::kernel_functions(), p::model_functions(), p::queue_functions(),
-                          p::tier_functions()};
+  static std::array parts{p::checkpoint_functions(), p::kernel_functions(), p::model_functions(),
+                          p::queue_functions(),      p::tier_functions(),   p::llm_functions()};
   for (std::vector<PyMethodDef>& part : parts) {
     if (module != nullptr) PyModule_AddFunctions(module, part.data());
   }

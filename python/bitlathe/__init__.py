@@ -12,6 +12,7 @@ from bitlathe._core import version as __version__
 from bitlathe._embedding import embedding
 from bitlathe._experts import experts
 from bitlathe._kernel import kernel
+from bitlathe._llm import LLM, Completion
 from bitlathe._matmul import matmul, warmup
 from bitlathe._model import Model, compile_model, einsum, load_model
 from bitlathe._weight import Weight, codebook, concat, quantize
@@ -19,7 +20,9 @@ from bitlathe.errors import Error
 from bitlathe.text._tokenizer import Tokenizer
 
 __all__ = [
+    "LLM",
     "Commands",
+    "Completion",
     "Error",
     "Event",
     "Model",

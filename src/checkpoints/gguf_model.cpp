@@ -4,8 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include <cmath>
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
+#include "base/types/dtype.hpp"
 #include "checkpoints/gguf.hpp"
 #include "checkpoints/model.hpp"
 
@@ -15,11 +17,13 @@ namespace {
 using Json = nlohmann::json;
 using Pair = std::pair<std::string_view, std::string_view>;
 
-constexpr std::array<Pair, 15> module_names{{{"blk", "model.layers"},
+constexpr std::array<Pair, 17> module_names{{{"blk", "model.layers"},
                                              {"token_embd", "model.embed_tokens"},
                                              {"output_norm", "model.norm"},
                                              {"output", "lm_head"},
                                              {"attn_norm", "input_layernorm"},
+                                             {"attn_qkv", "self_attn.qkv_proj"},
+                                             {"post_ffw_norm", "post_feedforward_layernorm"},
                                              {"attn_q", "self_attn.q_proj"},
                                              {"attn_k", "self_attn.k_proj"},
                                              {"attn_v", "self_attn.v_proj"},
@@ -37,21 +41,86 @@ constexpr std::array<Pair, 5> sizes{{{"embedding_length", "hidden_size"},
                                      {"context_length", "max_position_embeddings"},
                                      {"attention.head_count", "num_attention_heads"}}};
 
-std::string translated(std::string_view name) {
+// Where an architecture has other names than Llama.
+constexpr std::array<std::pair<std::string_view, Pair>, 3> special_names{
+    {{"phi3", {"ffn_up", "mlp.gate_up_proj"}},
+     {"gemma3", {"ffn_norm", "pre_feedforward_layernorm"}},
+     {"gemma3", {"post_attention_norm", "post_attention_layernorm"}}}};
+
+std::string translated(std::string_view name, std::string_view architecture) {
   const std::size_t dot = name.find('.');
   const auto* found = std::ranges::find(module_names, name.substr(0, dot), &Pair::first);
-  const std::string first(found != module_names.end() ? found->second : name.substr(0, dot));
-  return dot == std::string_view::npos || name.size() > 100 ? first : first + "." + translated(name.substr(dot + 1));
+  std::string first(found != module_names.end() ? found->second : name.substr(0, dot));
+  for (const auto& [owner, names] : special_names) {
+    if (owner == architecture && names.first == name.substr(0, dot)) first = names.second;
+  }
+  if (dot == std::string_view::npos || name.size() > 100) return first;
+  return first + "." + translated(name.substr(dot + 1), architecture);
 }
 
-Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
+std::vector<float> floats_of(const std::string& name, const Entry& entry) {
+  if (entry.open || entry.array.view.shape.size() != 1 || !is_float(entry.array.view.dtype))
+    throw value_error("'{}' in '{}' must be a vector of floats", name, entry.file);
+  std::vector<float> values(entry.array.view.shape[0]);
+  read_row(checked(name, open_array(entry).view), 0, values);
+  return values;
+}
+
+// LongRoPE's factors are tensors here, and are taken out of the checkpoint.
+Json rope_scaling_of(Checkpoint& checkpoint, const std::string& architecture) {
+  const auto setting = [&](std::string_view key) { return checkpoint.metadata[text("{}.rope.{}", architecture, key)]; };
+  const Settings original = setting("scaling.original_context_length");
+  Json scaling;
+  for (const char* kind : {"long", "short"}) {
+    if (const auto factors = checkpoint.entries.extract(text("rope_factors_{}.weight", kind)))
+      scaling[text("{}_factor", kind)] = floats_of(factors.key(), factors.mapped());
+  }
+  if (!scaling.is_null()) {
+    scaling.update({{"rope_type", "longrope"}, {"original_max_position_embeddings", original.integer()}});
+    if (setting("scaling.attn_factor")) scaling["attention_factor"] = setting("scaling.attn_factor").number();
+    return scaling;
+  }
+  if (const Settings amplitude = setting("scaling.attn_factor"); amplitude && amplitude.number() != 1)
+    throw amplitude.refusal("only LongRoPE may have one");
+  const std::string kind = setting("scaling.type").one_of({"none", "linear", "yarn"}, "linear");
+  const Settings factor = setting("scaling.factor").otherwise(setting("scale_linear"));
+  if (kind == "none" || !factor || factor.number() == 0 || factor.number() == 1) return nullptr;
+  scaling = {{"rope_type", kind}, {"factor", factor.number()}};
+  if (kind == "linear") return scaling;
+  if (original) scaling["original_max_position_embeddings"] = original.integer();
+  for (const char* key : {"beta_fast", "beta_slow"}) {
+    if (const Settings beta = setting(text("scaling.yarn_{}", key))) scaling[key] = beta.number();
+  }
+  return scaling;
+}
+
+// llama.cpp knows the rest of Gemma 3's settings by heart. Only the 27B model, with its 62 layers, scales otherwise.
+void add_gemma3_settings(Json& config, const Settings& metadata) {
+  const std::int64_t hidden = config["hidden_size"];
+  const std::int64_t heads = config["num_attention_heads"];
+  const Settings local_theta = metadata["gemma3.rope.freq_base_swa"];
+  config.update(
+      {{"model_type", "gemma3_text"},
+       {"query_pre_attn_scalar", config["num_hidden_layers"] == 62 ? Json(hidden / heads) : config["head_dim"]},
+       {"rope_local_base_freq", local_theta ? local_theta.number() : 10000},
+       {"sliding_window", metadata["gemma3.attention.sliding_window"].integer()}});
+}
+
+void add_phi3_settings(Json& config, const Settings& metadata) {
+  const std::int64_t window = metadata["phi3.attention.sliding_window"].integer(0);
+  const double width = config["head_dim"];
+  const auto rotating = static_cast<double>(metadata["phi3.rope.dimension_count"].integer(config["head_dim"]));
+  config.update({{"sliding_window", window > 0 ? Json(window) : Json()},
+                 {"partial_rotary_factor", rotating < width ? std::nextafter(rotating / width, 1.0) : rotating / width},
+                 {"original_max_position_embeddings",
+                  metadata["phi3.rope.scaling.original_context_length"].integer(config["max_position_embeddings"])},
+                 {"pad_token_id", nullptr}});
+}
+
+Json config_of(Checkpoint& checkpoint, const std::string& architecture) {
   const auto setting = [&](std::string_view key) { return checkpoint.metadata[text("{}.{}", architecture, key)]; };
   const auto has = [&](std::string_view name) { return checkpoint.entries.contains(name); };
   if (setting("expert_count").integer(0) > 0) throw setting("expert_count").refusal("only dense models are supported");
-  setting("rope.scaling.type").one_of({"none"}, "none");
-  const Settings factor = setting("rope.scaling.factor").otherwise(setting("rope.scale_linear"));
-  if (!setting("rope.scaling.type") && factor && factor.number() != 0 && factor.number() != 1)
-    throw factor.refusal("scaled positions are not supported");
   Json config{{"model_type", architecture},
               {"rms_norm_eps", setting("attention.layer_norm_rms_epsilon").number()},
               {"rope_theta", setting("rope.freq_base") ? setting("rope.freq_base").number() : 10000},
@@ -63,7 +132,7 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
   if (heads < 1) throw setting("attention.head_count").refusal("it must be positive");
   const std::int64_t width = setting("attention.key_length").integer(setting("embedding_length").integer() / heads);
   if (width < 2 || width > max_weight_extent || width % 2 != 0 ||
-      setting("rope.dimension_count").integer(width) != width)
+      (setting("rope.dimension_count").integer(width) != width && architecture != "phi3"))
     throw setting("rope.dimension_count").refusal(text("a head has {} columns, and all must rotate", width));
   config["head_dim"] = width;
   if (!setting("attention.causal").flag(true)) config["is_causal"] = false;
@@ -75,6 +144,10 @@ Json config_of(const Checkpoint& checkpoint, const std::string& architecture) {
   if (const Settings end_of_turn = checkpoint.metadata["tokenizer.ggml.eot_token_id"];
       end_of_turn && !config["eos_token_id"].is_null())
     config["eos_token_id"] = {config["eos_token_id"], end_of_turn.json()};
+  if (Json scaling = rope_scaling_of(checkpoint, architecture); !scaling.is_null())
+    config["rope_scaling"] = std::move(scaling);
+  if (architecture == "gemma3") add_gemma3_settings(config, checkpoint.metadata);
+  if (architecture == "phi3") add_phi3_settings(config, checkpoint.metadata);
   return config;
 }
 
@@ -87,11 +160,11 @@ std::string known_keys(const Settings& metadata, const std::string& architecture
       "{0}.attention.head_count_kv {0}.attention.key_length {0}.attention.value_length={1} {0}.attention.causal "
       "{0}.attention.layer_norm_rms_epsilon {0}.rope.dimension_count {0}.rope.freq_base {0}.rope.scale_linear "
       "{0}.rope.scaling.type {0}.rope.scaling.factor {0}.rope.scaling.original_context_length "
-      "{0}.rope.scaling.finetuned {0}.rope.scaling.attn_factor=1.0",
+      "{0}.rope.scaling.finetuned {0}.rope.scaling.attn_factor {0}.rope.scaling.yarn_beta_* gemma3.rope.freq_base_swa",
       architecture, config["head_dim"].dump(), descriptive_gguf_keys);
   const Settings window = metadata[architecture + ".attention.sliding_window"];
   const bool hides_nothing = window.integer(0) == 0 || window.integer() >= config["max_position_embeddings"];
-  return hides_nothing ? known + " " + window.key() : known;
+  return hides_nothing || config.contains("sliding_window") ? known + " " + window.key() : known;
 }
 
 // llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
@@ -123,17 +196,27 @@ void separate_pairs(const std::string& name, Entry& entry, std::int64_t width) {
   entry.array = std::move(moved);
 }
 
+// Gemma's norms multiply by 1 + weight, and llama.cpp has added the 1.
+void take_one_off(const std::string& name, Entry& entry) {
+  const std::vector<float> weights = floats_of(name, entry);
+  entry.stored.clear();
+  entry.array = host_array(DType::float32, {std::ssize(weights)});
+  std::ranges::transform(weights, static_cast<float*>(entry.array.view.data), [](float weight) { return weight - 1; });
+}
+
 }  // namespace
 
 void translate_gguf(Checkpoint& checkpoint, const Audit& audit) {
-  const std::string architecture = checkpoint.metadata["general.architecture"].one_of({"llama", "qwen2", "qwen3"});
+  const std::string architecture =
+      checkpoint.metadata["general.architecture"].one_of({"llama", "qwen2", "qwen3", "phi3", "gemma3"});
   const Json config = config_of(checkpoint, architecture);
   audit.check_keys(checkpoint.metadata, known_keys(checkpoint.metadata, architecture, config));
   Entries entries;
   for (auto& [name, entry] : checkpoint.entries) {
-    const std::string hf_name = translated(name);
+    const std::string hf_name = translated(name, architecture);
     const bool rotates = hf_name.find(".q_proj") != std::string::npos || hf_name.find(".k_proj") != std::string::npos;
     if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"]);
+    if (architecture == "gemma3" && name.ends_with("norm.weight")) take_one_off(name, entry);
     add_entry(entries, hf_name, std::move(entry));
   }
   checkpoint.entries = std::move(entries);

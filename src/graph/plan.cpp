@@ -255,7 +255,7 @@ class Planner {
       if (residual != nullptr) options.residual = view_of(matrix_of(*residual));
       const ArrayView out = reshaped(y, {x.shape[0], step.sizes[2] / (gated ? 2 : 1)});
       step.launches = with_weight(*result.parts[1], [=, choose = settings_->choose](const Weight& w) {
-        return matmul_launches(x, w, out, options, choose);
+        return matmul_launches(x, w, out, options, {choose});
       });
     } else {
       const Group& group = *groups_.at(&result);

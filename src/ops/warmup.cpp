@@ -70,7 +70,7 @@ LaunchList matmul_of(const Weight& w, std::int64_t m, DType x, int variant, cons
   if ((variant & biased) != 0) call.bias = array(y, {weight.rows()});
   if ((variant & scaled) != 0) call.x_scales = array(DType::float32, {m});
   return matmul_launches(array(x, {m, weight.scheme.columns}, (variant & strided) != 0), w, array(y, shape), call,
-                         choose);
+                         {choose});
 }
 
 LaunchList experts_of(const Weight& w, std::int64_t pairs, DType x, int variant, const WarmupOptions& options,

@@ -57,6 +57,19 @@ ArrayView reshaped(ArrayView view, Shape shape) {
   return view;
 }
 
+ArrayView column_slice(const ArrayView& view, std::int64_t first, std::int64_t count) {
+  ArrayView part = view;
+  part.data = static_cast<std::byte*>(view.data) + first * view.strides.back() * size_of(view.dtype);
+  part.shape.back() = count;
+  return part;
+}
+
+ArrayView with_axes_swapped(ArrayView view, int axis, int other) {
+  std::swap(view.shape.at(axis), view.shape.at(other));
+  std::swap(view.strides.at(axis), view.strides.at(other));
+  return view;
+}
+
 std::vector<ArrayView> as_matrices(const ArrayView& view, std::int64_t most_rows) {
   std::int64_t rows = 1;
   std::int64_t stride = 0;

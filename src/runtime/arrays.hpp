@@ -31,6 +31,11 @@ ArrayView slice(const ArrayView& view, std::int64_t first, std::int64_t count);
 // The start of a dense array's memory, as a dense array of another shape.
 ArrayView reshaped(ArrayView view, Shape shape);
 
+// `count` entries of the last axis.
+ArrayView column_slice(const ArrayView& view, std::int64_t first, std::int64_t count);
+
+ArrayView with_axes_swapped(ArrayView view, int axis, int other);
+
 // The rows of [..., K] in order, as few matrices as their strides allow. `most_rows` is a product of its last axes but
 // K.
 std::vector<ArrayView> as_matrices(const ArrayView& view, std::int64_t most_rows = INT64_MAX);

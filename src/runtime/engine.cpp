@@ -6,7 +6,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#include <thread>
 #include "base/support/error.hpp"
+#include "runtime/backends/cpu/cgroup.hpp"
 
 namespace bitlathe {
 
@@ -18,6 +20,12 @@ Buffer Engine::allocate(std::int64_t size) {
   }
   if (size >= huge_page) madvise(memory, size, MADV_HUGEPAGE);
   return {memory, std::free};
+}
+
+std::int64_t Engine::free_memory() { return cpu::available_memory(); }
+
+void Engine::wait_for(const Mark& mark) {
+  while (!has_passed(mark)) std::this_thread::yield();
 }
 
 void Engine::upload(void* to, const void* from, std::int64_t size, Stream /*stream*/) {

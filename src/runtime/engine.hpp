@@ -48,6 +48,14 @@ class Engine {
   // Host memory that `queue_upload` can read.
   virtual Buffer allocate_pinned(std::int64_t size) { return Engine::allocate(size); }
 
+  // Addresses for up to `size` bytes, which take no memory until `commit` is called for them. Null if the device
+  // cannot.
+  virtual Buffer reserve(std::int64_t size) { return is_host() ? allocate(size) : nullptr; }
+  virtual void commit(const Buffer& /*reserved*/, std::int64_t /*first_bytes*/) {}
+
+  // The bytes that could still be allocated. A device that cannot tell gives the host's.
+  virtual std::int64_t free_memory();
+
   // Whether kernels can use an array at this address. If not it is the host's, and visits for each launch.
   [[nodiscard]] virtual bool reaches(const void* /*address*/) const { return true; }
 
@@ -58,7 +66,7 @@ class Engine {
   }
   virtual void synchronize(Stream /*stream*/) {}
 
-  // Within the device's memory, and from pinned memory. They are only queued, so `time` can measure them.
+  // Within the device's memory, and from and to pinned memory. They are only queued, so `time` can measure them.
   virtual void queue_copy(void* to, const void* from, std::int64_t size, Stream stream) {
     upload(to, from, size, stream);
   }
@@ -66,15 +74,20 @@ class Engine {
     upload(to, from, size, stream);
   }
 
+  virtual void queue_download(void* to, const void* from, std::int64_t size, Stream stream) {
+    download(to, from, size, stream);
+  }
+
   // One on which the calling thread need not wait for the other threads.
   virtual Stream thread_stream() { return nullptr; }
 
-  // Whether it has the next five. Without them, to mark a stream or to ask if it is idle waits for it.
+  // Whether it has the next six. Without them, to mark a stream or to ask if it is idle waits for it.
   [[nodiscard]] virtual bool has_streams() const { return false; }
   virtual Buffer new_stream(bool /*urgent*/) { return {}; }
   virtual bool is_idle(Stream stream) { return synchronize(stream), true; }
   virtual Mark mark(Stream stream) { return synchronize(stream), nullptr; }
   virtual bool has_passed(const Mark& /*mark*/) { return true; }
+  virtual void wait_for(const Mark& mark);
   virtual void follow(Stream /*stream*/, const Mark& /*mark*/) {}  // its later work waits for the mark
 
   // When the device gets to this point of the stream's work.

@@ -15,7 +15,7 @@
 
 namespace bitlathe {
 
-// What one of a kernel's parameters is given. A tensor gets nothing if it was left out when compiling, or on a CPU
+// What one of a kernel's parameters is given. A tensor gets nothing if it was left out when compiling, or
 // to make it empty.
 struct Argument {
   Argument() = default;

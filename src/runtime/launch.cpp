@@ -15,14 +15,18 @@ constexpr std::int64_t unplaced = 256;  // and the alignment of each
 
 class BoundList {
  public:
-  BoundList(Device& device, LaunchList list)
-      : device_(&device), workspace_size_(list.workspace_size), owners_(std::move(list.owners)) {
+  BoundList(Device& device, LaunchList list, Buffer workspace)
+      : device_(&device),
+        workspace_size_(list.workspace_size),
+        workspace_(std::move(workspace)),
+        owners_(std::move(list.owners)) {
     steps_.reserve(list.launches.size());
     for (Launch& launch : list.launches) add(std::move(launch));
   }
 
   void operator()(Stream stream) {
-    const Buffer workspace = workspace_size_ > 0 ? device_->scratch(workspace_size_, stream) : nullptr;
+    const Buffer workspace =
+        workspace_size_ > 0 && !workspace_ ? device_->scratch(workspace_size_, stream) : workspace_;
     for (Step& step : steps_) {
       for (const auto& [argument, offset] : step.offsets) {
         void* address = static_cast<std::byte*>(workspace.get()) + offset;
@@ -64,6 +68,7 @@ class BoundList {
 
   Device* device_;
   std::int64_t workspace_size_;
+  Buffer workspace_;
   std::vector<std::shared_ptr<const void>> owners_;
   std::vector<Step> steps_;
 };
@@ -83,6 +88,12 @@ ArrayView LaunchList::workspace(DType dtype, Shape shape) {
   return array;
 }
 
+void LaunchList::append(LaunchList other) {
+  std::ranges::move(other.launches, std::back_inserter(launches));
+  std::ranges::move(other.owners, std::back_inserter(owners));
+  workspace_size = std::max(workspace_size, other.workspace_size);
+}
+
 Kernels LaunchList::kernels() const {
   Kernels all;
   for (const Launch& launch : launches) {
@@ -98,6 +109,8 @@ void load_all(Device& device, const Kernels& kernels) {
   cpu::parallel_for(std::ssize(distinct), [&](std::int64_t i) { distinct[i].second->on(device); });
 }
 
-Work bound_to(Device& device, LaunchList list) { return BoundList(device, std::move(list)); }
+Work bound_to(Device& device, LaunchList list, Buffer workspace) {
+  return BoundList(device, std::move(list), std::move(workspace));
+}
 
 }  // namespace bitlathe

@@ -26,6 +26,10 @@ class LazyKernel {
   mutable std::atomic<const Executable*> loaded_ = nullptr;
 };
 
+inline std::shared_ptr<const LazyKernel> lazy(Request request) {
+  return std::make_shared<const LazyKernel>(std::move(request));
+}
+
 using Kernels = std::set<std::shared_ptr<const LazyKernel>>;
 
 // Stands where no kernel can: it moves weights between tiers, or reads a result to decide what follows.
@@ -46,9 +50,12 @@ struct LaunchList {
     Launch& launch = launches.emplace_back();
     launch.callee = std::move(callee);
     launch.arguments.reserve((std::size_t{0} + ... + count_of(given)));
-    (append(launch.arguments, std::forward<Given>(given)), ...);
+    (put(launch.arguments, std::forward<Given>(given)), ...);
     return launch;
   }
+
+  // The other's launches follow these, and use the same workspace again.
+  void append(LaunchList other);
 
   [[nodiscard]] Kernels kernels() const;
 
@@ -63,9 +70,9 @@ struct LaunchList {
     return count;
   }
 
-  static void append(std::vector<Argument>& arguments, Argument one) { arguments.push_back(std::move(one)); }
+  static void put(std::vector<Argument>& arguments, Argument one) { arguments.push_back(std::move(one)); }
   template <std::size_t count>
-  static void append(std::vector<Argument>& arguments, std::array<Argument, count> fields) {
+  static void put(std::vector<Argument>& arguments, std::array<Argument, count> fields) {
     std::ranges::move(fields, std::back_inserter(arguments));
   }
 };
@@ -74,7 +81,7 @@ struct LaunchList {
 void load_all(Device& device, const Kernels& kernels);
 
 // Loads the kernels, and checks their arguments. The result only starts them, and on the CPU allocates nothing. It is
-// for one thread at a time.
-Work bound_to(Device& device, LaunchList list);
+// for one thread at a time. Unless it is given a workspace, each run takes one from the device.
+Work bound_to(Device& device, LaunchList list, Buffer workspace = nullptr);
 
 }  // namespace bitlathe

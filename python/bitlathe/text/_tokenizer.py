@@ -12,6 +12,7 @@ from bitlathe._checkpoint import AnyPath, located
 from bitlathe.errors import Error, InvalidType, InvalidValue, SystemFailure
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+ENDS_OF_TURNS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 
 
 def _first_shard(file: Path) -> Path:
@@ -124,6 +125,16 @@ class Tokenizer:
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        """The tokens that end an answer. A GGUF file names only one or two."""
+        ends = (*ENDS_OF_TURNS, self._chat.get("eos_token"))
+        return [number for number, token in self._controls.items() if token in ends]
+
+    def _decode_generated(self, tokens: Iterable[int]) -> str:
+        """A model's vocabulary may be padded with ids that have no text."""
+        return str(self._tokenizer.decode([self._twins.get(n, n) for n in tokens], skip_special_tokens=False))
 
     def decode(self, tokens: Iterable[SupportsIndex]) -> str:
         """Control tokens are written out. Bytes that make no character become U+FFFD."""

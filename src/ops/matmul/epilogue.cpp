@@ -39,8 +39,8 @@ std::array<Argument, 12> Epilogue::fields(std::int64_t k) const {
           norm.weight,
           norm.normed,
           norm.squares,
-          1 / static_cast<double>(k),
-          norm.epsilon,
+          norm.weight_scale * norm.weight_scale / static_cast<double>(k),
+          norm.weight_scale * norm.weight_scale * norm.epsilon,
           std::int64_t{activation},
           std::int64_t{gated ? 1 : 0}};
 }

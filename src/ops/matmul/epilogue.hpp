@@ -22,6 +22,7 @@ struct FoldedNorm {
   // The one after it has `normed` for its x, and these are that one's `squares`.
   std::optional<ArrayView> x_squares = {};
   double epsilon = 0;
+  double weight_scale = 1;  // what `weight` was multiplied by, to keep `normed` in range
 };
 
 // For some of a matmul's tokens.

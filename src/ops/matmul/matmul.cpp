@@ -161,7 +161,8 @@ void add_matmul(LaunchList& list, const MatmulCall& call) {
 }
 
 LaunchList matmul_launches(const ArrayView& given_x, const Weight& w, const ArrayView& out,
-                           const MatmulOptions& options, const PlanChooser& choose, const FoldedNorm& norm) {
+                           const MatmulOptions& options, const InnerOptions& inner) {
+  const FoldedNorm& norm = inner.norm;
   const PackedWeight& weight = w.packed();
   const Device::Facts& device = weight.facts;
   const ArrayView x = operand("x", given_x, device, eight_bit);
@@ -197,7 +198,8 @@ LaunchList matmul_launches(const ArrayView& given_x, const Weight& w, const Arra
                   options.batch_invariant,
                   extents_overlap(x, y) || (norm.normed && extents_overlap(x, *norm.normed)),
                   0,
-                  choose};
+                  inner.choose,
+                  inner.may_round_weights};
   std::vector<ArrayView> ys = as_matrices(y, residual ? as_matrices(*residual)[0].shape[0] : INT64_MAX);
   std::vector<ArrayView> residuals = residual ? as_matrices(*residual, ys[0].shape[0]) : std::vector<ArrayView>{};
   call.epilogues.assign(ys.size(), epilogue);
@@ -215,7 +217,7 @@ LaunchList matmul_launches(const ArrayView& given_x, const Weight& w, const Arra
 
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
             const GpuPlan* plan) {
-  LaunchList list = matmul_launches(x, w, out, options, chooser_of(plan));
+  LaunchList list = matmul_launches(x, w, out, options, {chooser_of(plan)});
   if (list.launches.empty()) return;
   queue::is_recording() ? record_matmul(x, w, out, options) : run_once(w, std::move(list), options.stream);
 }

@@ -21,6 +21,7 @@ struct MatmulCall {
   bool overlapping = false;  // y may overwrite x
   std::int64_t expert = 0;   // of a stack, but not on CUDA
   PlanChooser choose = {};   // in place of `plan_at_hand`
+  bool may_round_weights = false;
 
   [[nodiscard]] std::int64_t tokens() const { return std::ssize(xs) * xs[0].shape[0]; }
 };
@@ -37,9 +38,16 @@ Activations activations_named(std::string_view name);
 
 DType result_dtype(DType x, const Scheme& scheme, bool has_epilogue);
 
-// Checks the arguments. `choose` is for tests and benchmarks, and for bundles. With a `norm`, x and out are matrices.
+// What only the library itself asks of a matmul.
+struct InnerOptions {
+  PlanChooser choose = {};         // for tests and benchmarks, and for bundles
+  FoldedNorm norm = {};            // then x and out are matrices
+  bool may_round_weights = false;  // a float32 result need be no more exact than one of x's type
+};
+
+// Checks the arguments.
 LaunchList matmul_launches(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
-                           const PlanChooser& choose = {}, const FoldedNorm& norm = {});
+                           const InnerOptions& inner = {});
 
 // By whichever of the next three suits the weight's device.
 void add_matmul(LaunchList& list, const MatmulCall& call);

@@ -53,7 +53,7 @@ Request add_squares_request() {
   return {"matmul.staging", "add_squares", {{"squares.aligned", false}, {"totals.aligned", false}}};
 }
 
-std::vector<Request> cpu_requests(const Target& target) {
+std::vector<Request> cpu_matmul_requests(const Target& target) {
   if (target.has("amx")) {
     return {cpu_prepare_request(DType::bfloat16, DType::bfloat16, 32), cpu_gemm_request(bfloat16_tiles),
             cpu_gemm_request(byte_tiles)};

@@ -36,8 +36,8 @@ Request cpu_dense_request();
 Request cpu_convert_request(DType source, DType target);
 Request add_squares_request();
 
-// All that the CPU can be asked for, so that the build can compile it ahead of time.
-std::vector<Request> cpu_requests(const Target& target);
+// All that the CPU's matmuls and weights can ask for.
+std::vector<Request> cpu_matmul_requests(const Target& target);
 
 // What a GPU's kernel knows of its epilogue when it is compiled.
 struct EpilogueForm {
@@ -60,6 +60,7 @@ struct GpuOperands {
   bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
   bool batch_invariant = false;
+  bool may_round_weights = false;  // though y is float32
 
   auto operator<=>(const GpuOperands&) const = default;
 };

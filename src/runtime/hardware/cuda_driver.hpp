@@ -20,6 +20,7 @@ enum Attribute : std::uint8_t {
   major_version = 75,
   minor_version = 76,
   shared_limit = 97,
+  has_virtual_memory = 102,
   has_memory_pools = 115
 };
 
@@ -43,6 +44,23 @@ struct PoolProperties {
   int location_type = 1;  // a device
   int device = 0;
   std::array<std::uint64_t, 9> reserved = {};
+};
+
+struct Location {
+  int type = 1;  // a device
+  int device = 0;
+};
+
+struct AllocationProperties {
+  int allocation_type = 1;  // pinned
+  int handle_types = 0;
+  Location location;
+  std::array<std::uint64_t, 2> reserved = {};
+};
+
+struct Access {
+  Location location;
+  int flags = 3;  // to read and write
 };
 
 struct alignas(128) EncodedMap {
@@ -78,6 +96,15 @@ struct Driver {
   Function<Handle, int, void*> set_pool_attribute{library, "cuMemPoolSetAttribute"};
   Function<void**, std::size_t, Handle, Handle> allocate_async{library, "cuMemAllocFromPoolAsync"};
   Function<void*, Handle> free_async{library, "cuMemFreeAsync"};
+  Function<std::size_t*, std::size_t*> memory_sizes{library, "cuMemGetInfo_v2"};
+  Function<void**, std::size_t, std::size_t, void*, unsigned long long> reserve{library, "cuMemAddressReserve"};
+  Function<void*, std::size_t> free_addresses{library, "cuMemAddressFree"};
+  Function<std::size_t*, const AllocationProperties*, int> granularity{library, "cuMemGetAllocationGranularity"};
+  Function<std::uint64_t*, std::size_t, const AllocationProperties*, unsigned long long> create{library, "cuMemCreate"};
+  Function<std::uint64_t> release{library, "cuMemRelease"};
+  Function<void*, std::size_t, std::size_t, std::uint64_t, unsigned long long> map{library, "cuMemMap"};
+  Function<void*, std::size_t> unmap{library, "cuMemUnmap"};
+  Function<void*, std::size_t, const Access*, std::size_t> set_access{library, "cuMemSetAccess"};
   Function<void*, const void*, std::size_t, Handle> upload{library, "cuMemcpyHtoDAsync_v2"};
   Function<void*, const void*, std::size_t, Handle> download{library, "cuMemcpyDtoHAsync_v2"};
   Function<void*, const void*, std::size_t, Handle> copy{library, "cuMemcpyDtoDAsync_v2"};

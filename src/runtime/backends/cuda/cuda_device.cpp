@@ -10,6 +10,7 @@
 #include "runtime/backends/cuda/capture.hpp"
 #include "runtime/backends/cuda/context.hpp"
 #include "runtime/backends/cuda/cuda.hpp"
+#include "runtime/backends/cuda/reservation.hpp"
 #include "runtime/hardware/cuda_driver.hpp"
 
 namespace bitlathe::cuda {
@@ -149,6 +150,26 @@ class CudaDevice final : public Device {
             }};
   }
 
+  Buffer reserve(std::int64_t size) override {
+    int is_possible = 0;
+    driver().device_attribute.unchecked(&is_possible, has_virtual_memory, device_);
+    if (is_possible == 0) return nullptr;
+    auto reservation = std::make_shared<Reservation>(context_, device_, size);
+    return {reservation->address(), Reserved{reservation}};
+  }
+
+  void commit(const Buffer& reserved, std::int64_t first_bytes) override {
+    check_room(std::get_deleter<Reserved>(reserved)->reservation->commit(first_bytes), first_bytes);
+  }
+
+  std::int64_t free_memory() override {
+    const Entered entered(context_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    driver().memory_sizes(&free, &total);
+    return static_cast<std::int64_t>(free);
+  }
+
   [[nodiscard]] std::int64_t tight_unit() const override { return without_pools_ ? 1 : 32 << 20; }  // as measured
 
   Buffer allocate_tightly(std::int64_t size) override {
@@ -220,6 +241,11 @@ class CudaDevice final : public Device {
     driver().upload(to, from, size, stream);
   }
 
+  void queue_download(void* to, const void* from, std::int64_t size, Stream stream) override {
+    const Entered entered(context_);
+    driver().download(to, from, size, stream);
+  }
+
   [[nodiscard]] bool has_streams() const override { return true; }
 
   Buffer new_stream(bool urgent) override {
@@ -235,6 +261,11 @@ class CudaDevice final : public Device {
     Mark event = made(driver().create_event, driver().destroy_event, untimed);
     driver().record_event(event.get(), stream);
     return event;
+  }
+
+  void wait_for(const Mark& mark) override {
+    const Entered entered(context_);
+    if (mark) driver().finish_event(mark.get());
   }
 
   void follow(Stream stream, const Mark& mark) override {
@@ -284,6 +315,11 @@ class CudaDevice final : public Device {
   }
 
  private:
+  struct Reserved {
+    std::shared_ptr<Reservation> reservation;
+    void operator()(void* /*address*/) { reservation = nullptr; }
+  };
+
   struct Pool {
     std::uint64_t kept;  // bytes that it holds on to when idle
     std::once_flag made = {};

@@ -21,7 +21,8 @@ Cluster::Cluster(const Program& program, const BoundLaunch& launch)
     for (const ir::Value value : parameter.values) {
       ir::Bits bits = *given++;
       if (kernel.type(value).is_pointer()) {
-        const ArrayView& array = launch.array(i);
+        const ArrayView none{nullptr, parameter.dtype, {0}, {1}};
+        const ArrayView& array = launch.arguments[i].array() != nullptr ? launch.array(i) : none;
         bits = pointer_to(tensors_.size());
         tensors_.emplace_back(parameter.name, static_cast<std::byte*>(array.data), extent_of(array), parameter.written);
       }

@@ -1,0 +1,216 @@
+"""Attention on a CPU, for heads of any multiple of 16. Both its products are sums of outer products.
+
+So a page of keys lies transposed, as [D, PAGE], and one of values as [PAGE, D].
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.attention.operands import (
+    LOG2_E,
+    NO_SCORE,
+    PAGE,
+    Places,
+    Result,
+    Rope,
+    first_visible,
+    rotated,
+    split_range,
+)
+from bitlathe.kernels.instructions.cpu import prefetch
+from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes, narrowed
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+from bitlathe.kernels.quant.scale_blocks import widen
+from bitlathe.kernels.tiles.outer_products import add_outer_products
+
+WIDEST = 512
+LINES, VECTORS = 4, 4 if LANES == 16 else 2  # of sums in registers; a line is a query
+IN_BLOCK = 32  # queries, which all meet a page while it is in the first-level cache
+ROWS_TO_ROTATE = 8  # in a block
+
+
+def vector_at(line, first):
+    return widen(T.load(line[first], line.dtype[LANES]))
+
+
+def copy_line(source, target, width):
+    for i in range(0, width, LANES):
+        T.store(target[i], narrowed(vector_at(source, i), target.dtype))
+
+
+def rotate_head(given, head, turns, rope, norm):
+    width, pairs = T.int32(len(given)), T.int32(rope.frequencies.shape[1])
+    copy_line(given, head, width)
+    if rope.has_norm():
+        squares = FLOATS(0)
+        for i in range(0, width, LANES):
+            squares += vector_at(head, i) * vector_at(head, i)
+        factor = rope.inverse_rms(fold_lanes(squares, add), width)
+        for i in range(0, width, LANES):
+            T.store(head[i], vector_at(head, i) * factor * vector_at(rope.norm_weights[norm], i))
+    for i in range(0, pairs - LANES + 1, LANES):
+        both = rotated(*[vector_at(*at) for at in ((head, i), (head, pairs + i), (turns[0], i), (turns[1], i))])
+        T.store(head[i], both[0])
+        T.store(head[pairs + i], both[1])
+    for i in range(pairs // LANES * LANES, pairs):
+        head[i], head[pairs + i] = rotated(head[i], head[pairs + i], turns[0, i], turns[1, i])
+
+
+@bl.kernel
+def rotate(
+    heads: T.Dense[T.float32, 3], keys: T.Dense[T.any, 4], values: T.Dense[T.any, 4], places: Places, rope: Rope
+):
+    """Queries are rotated in place. Keys and values go to the cache."""
+    rows, all_heads, width = heads.shape
+    key_heads = keys.shape[1]
+    assert width <= WIDEST and width % 16 == 0
+    with T.grid(T.cdiv(rows, ROWS_TO_ROTATE)) as block:
+        turns, head = T.local((2, WIDEST // 2), T.float32), T.local(WIDEST, T.float32)
+        rounded = T.local(WIDEST, keys.dtype)
+        for row in range(block * ROWS_TO_ROTATE, min((block + 1) * ROWS_TO_ROTATE, rows)):
+            position, first_key = places.position(row), all_heads - 2 * key_heads
+            page, slot = places.page(row, position), position % PAGE
+            for pair in range(rope.frequencies.shape[1]):
+                turns[0, pair], turns[1, pair] = rope.turn(places, row, pair)
+            for i in range(first_key):
+                rotate_head(heads[row, i], head, turns, rope, 0)
+                copy_line(head, heads[row, i], width)
+            for i in range(key_heads):
+                rotate_head(heads[row, first_key + i], head, turns, rope, 1)
+                copy_line(head, rounded, width)
+                for column in range(width):
+                    keys[page, i, column, slot] = rounded[column]
+                copy_line(heads[row, first_key + key_heads + i], values[page, i, slot], width)
+
+
+def add_products(sums, first, vectors, initial, numbers, matrix, begin, end, ahead):
+    """sums[:, first:] = initial(line, place) + numbers[:, begin:end] @ matrix[begin:end, first:], so many vectors wide.
+
+    Meanwhile the same part of the matrix `ahead` is fetched.
+    """
+
+    def load(line, v):
+        return initial(line, first + v * LANES)
+
+    def store(line, v, total):
+        T.store(sums[line, first + v * LANES], total)
+
+    def factors(step, _):
+        k = begin + step
+        for v in T.unroll(0, vectors * LANES, 64 // matrix.dtype.size):
+            prefetch(T.offset(ahead[0, 0], k * matrix.strides[0] + first + v))
+        row = [vector_at(matrix[k], first + v * LANES) for v in range(vectors)]
+        return [numbers[line, k] for line in range(LINES)], row
+
+    add_outer_products((LINES, vectors), load, store, end - begin, factors)
+
+
+def weigh(scores, begin, end, seen, top, total):
+    """Turns a query's scores into weights. It sees the positions in `seen`. Gives the factor for its earlier sums."""
+    tops = FLOATS(top[0])
+    for first in range(begin, end, LANES):
+        for i in range(LANES):
+            scores[first + i] = scores[first + i] if (first + i >= seen[0]) & (first + i < seen[1]) else -T.inf
+        tops = max(tops, vector_at(scores, first))
+    new_top, totals = fold_lanes(tops, max), FLOATS(0)
+    for first in range(begin, end, LANES):
+        for i in range(LANES):
+            scores[first + i] = T.exp2(scores[first + i] - new_top)
+        totals += vector_at(scores, first)
+    shrink = T.exp2(top[0] - new_top)
+    top[0], total[0] = new_top, total[0] * shrink + totals
+    return shrink
+
+
+class Queries:
+    """A block's: each is a head of a row. They are in groups of LINES, and the last one fills up its group."""
+
+    def __init__(self, width):
+        self.width, groups = width, IN_BLOCK // LINES
+        self.scaled, self.accumulator = [T.local((groups, LINES, WIDEST), T.float32) for _ in range(2)]
+        self.positions = T.local((groups, LINES), T.int32)
+        self.top, self.total = T.local((groups, LINES, 1), T.float32), T.local((groups, LINES, 1), FLOATS)
+
+    def start(self, number, query, position, scale):
+        at = (number // LINES, number % LINES)
+        self.positions[at], self.top[at][0], self.total[at][0] = position, NO_SCORE, 0
+        for i in range(0, self.width, LANES):
+            T.store(self.scaled[at][i], vector_at(query, i) * scale)
+            T.store(self.accumulator[at][i], FLOATS(0))
+
+    def add_page(self, group, keys, values, next_keys, start, window):
+        """The page has the positions from `start` on."""
+        positions, wide = self.positions[group], VECTORS * LANES
+        begin = max(first_visible(positions[0], window) - start, 0)
+        end = min(positions[LINES - 1] + 1 - start, PAGE)
+        scores, shrinks = T.local((LINES, PAGE), T.float32), T.local(LINES, T.float32)
+
+        def zero(line, place):
+            return FLOATS(0)
+
+        def earlier(line, place):
+            return vector_at(self.accumulator[group, line], place) * shrinks[line]
+
+        if begin < end:
+            for first in range(begin // wide * wide, end, wide):
+                add_products(scores, first, VECTORS, zero, self.scaled[group], keys, 0, self.width, values)
+            for line in range(LINES):
+                seen = (first_visible(positions[line], window) - start, positions[line] + 1 - start)
+                state = (self.top[group, line], self.total[group, line])
+                shrinks[line] = weigh(scores[line], begin // LANES * LANES, end, seen, *state)
+            whole = self.width // wide * wide
+            for first in range(0, whole, wide):
+                add_products(self.accumulator[group], first, VECTORS, earlier, scores, values, begin, end, next_keys)
+            for first in range(whole, self.width, 16):
+                add_products(
+                    self.accumulator[group], first, 16 // LANES, earlier, scores, values, begin, end, next_keys
+                )
+
+    def finish(self, number, target):
+        """Gives log2 of the sum of its weights."""
+        at = (number // LINES, number % LINES)
+        total = fold_lanes(self.total[at][0], add)
+        for i in range(0, self.width, LANES):
+            T.store(target[i], vector_at(self.accumulator[at], i) * (1 / total))
+        return self.top[at][0] + T.log2(total)
+
+
+@bl.kernel
+def attend(
+    heads: T.Dense[T.float32, 3],
+    keys: T.Dense[T.any, 4],
+    values: T.Dense[T.any, 4],
+    places: Places,
+    tiles: T.Dense[T.int32, 2],
+    result: Result,
+    longest_tile: T.int32,
+    window: T.int32,
+    scale: T.float32,
+):
+    """A tile is the first row and the count of some neighbours in a sequence."""
+    key_heads, width, splits = keys.shape[1], T.int32(heads.shape[2]), result.splits()
+    G = T.int32(result.out.shape[1] // key_heads)
+    with T.grid(splits * T.cdiv(longest_tile * G, IN_BLOCK), key_heads, len(tiles)) as (block, head, tile):
+        first_row, split, first = tiles[tile, 0], block % splits, block // splits * IN_BLOCK
+        count = min(tiles[tile, 1] * G - first, IN_BLOCK)
+
+        def place_of(number):
+            return first_row + (first + number) // G, head * G + (first + number) % G
+
+        if count > 0:
+            queries, groups = Queries(width), T.cdiv(count, LINES)
+            for number in range(groups * LINES):
+                row, query = place_of(min(number, count - 1))
+                queries.start(number, heads[row, query], places.position(row), scale * LOG2_E)
+            oldest, newest = first_visible(queries.positions[0, 0], window), queries.positions[groups - 1, LINES - 1]
+            begin, end = split_range(oldest, newest + 1, split, splits, PAGE, 1)
+            for step in range(begin, end):
+                page, next_page = [places.page(first_row, at * PAGE) for at in (step, min(step + 1, end - 1))]
+                for group in range(groups):
+                    matrices = (keys[page, head], values[page, head], keys[next_page, head])
+                    queries.add_page(group, *matrices, step * PAGE, window)
+            for number in range(count):
+                row, query = place_of(number)
+                if splits == 1:
+                    queries.finish(number, result.out[row, query])
+                else:
+                    result.log_totals[row, query, split] = queries.finish(number, result.parts[row, query, split])

@@ -1,0 +1,258 @@
+"""Attention for one new token of each sequence on CUDA, with its rotation and its write to the cache.
+
+A block has the queries that share a head of keys, and a split of the positions. Its warps take steps of 16 positions in
+turn, each through its own ring of `cp.async` stages. The rings fill while the matmul before this kernel still runs, as
+earlier tokens' keys and values never change.
+"""
+
+import bitlathe as bl
+import bitlathe.lang as T
+from bitlathe.kernels.attention.operands import (
+    LOG2_E,
+    NO_SCORE,
+    PAGE,
+    Places,
+    Result,
+    Rope,
+    first_visible,
+    rotated,
+    split_range,
+)
+from bitlathe.kernels.instructions.ptx import (
+    commit_copies,
+    copy_async,
+    dependent_launch_wait,
+    launch_dependents,
+    ldmatrix,
+    ldmatrix_transposed,
+    mma,
+    round_pair,
+    wait_for_copies,
+)
+
+WARPS, STEP = 4, 16
+CHUNK = 8  # numbers in 16 bytes. One spare chunk puts each row of a tile in other banks.
+
+
+class Cache:
+    keys: T.Dense[T.any, 4]
+    values: T.Dense[T.any, 4]
+
+
+def over_lanes(value, combine, distances):
+    for distance in distances:
+        value = combine(value, T.shuffle(value, T.lane() ^ distance))
+    return value
+
+
+def add(a, b):
+    return a + b
+
+
+class Ring:
+    """A warp's stages. Each has a tile of keys and one of values, with zeros from the new token on."""
+
+    def __init__(self, past, places, row, head, plan):
+        self.past, self.places, self.row, self.head, self.width = past, places, row, head, plan.width
+        self.position = places.position(row)
+        self.memory = T.shared((WARPS, plan.stages, 2, STEP, plan.width + CHUNK), past.keys.dtype)
+        self.tiles = self.memory[T.thread_index() // 32]
+
+    def fetch(self, step, slot):
+        page, in_row = self.places.page(self.row, step * STEP), self.width // CHUNK
+        for tile, source in ((self.tiles[slot, 0], self.past.keys), (self.tiles[slot, 1], self.past.values)):
+            for first in T.unroll(0, STEP * in_row, 32):
+                token, column = (first + T.lane()) // in_row, (first + T.lane()) % in_row * CHUNK
+                size = 16 if step * STEP + token < self.position else 0
+                copy_async(tile[token, column], source[page, self.head, step * STEP % PAGE + token, column], size)
+
+    def insert(self, slot, key, value):
+        for tile, line in ((self.tiles[slot, 0], key), (self.tiles[slot, 1], value)):
+            for column in range(CHUNK * T.lane(), self.width, CHUNK * 32):
+                T.store(tile[self.position % STEP, column], T.load(line[column], T.uint32[4]))
+        T.sync_warp()
+
+
+class Pair:
+    """Two of a head's columns that a lane rotates, with all that it can know of them before the head is there."""
+
+    def __init__(self, number, rope, places, row, plan):
+        self.exists, pair = number < plan.width // 2, min(number, plan.width // 2 - 1)
+        turns = pair < plan.pairs
+        self.columns = (pair if turns else 2 * pair, pair + plan.pairs if turns else 2 * pair + 1)
+        cos, sin = rope.turn(places, row, min(pair, plan.pairs - 1))
+        self.cos, self.sin = cos if turns else 1.0, sin if turns else 0.0
+        self.weights = [[rope.norm_weights[i, at] if rope.has_norm() else 1.0 for at in self.columns] for i in (0, 1)]
+
+
+def prepare_heads(fresh, heads, sources, pairs, rope, plan):
+    """Puts the block's queries, its key and its value into `fresh`. Line i comes from heads[sources(i)]."""
+    lines = [T.thread_index() // 32 + first for first in range(0, len(fresh), WARPS)]
+    given = [
+        [[T.float32(heads[sources(line), at]) if pair.exists else 0.0 for at in pair.columns] for pair in pairs]
+        for line in [min(line, len(fresh) - 1) for line in lines]
+    ]
+    for line, head in zip(lines, given):
+        factor = 1.0
+        if rope.has_norm():
+            squares = over_lanes(sum(a * a + b * b for a, b in head), add, (1, 2, 4, 8, 16))
+            factor = rope.inverse_rms(squares, plan.width)
+        for pair, both in zip(pairs, head):
+            scaled = [x * factor * (q if line < plan.group else k) for x, q, k in zip(both, *pair.weights)]
+            for at, turned, x in zip(pair.columns, rotated(*scaled, pair.cos, pair.sin), both):
+                if line < len(fresh) and pair.exists:
+                    fresh[line, at] = turned if line <= plan.group else x
+
+
+class Softmax:
+    """A warp's running sums, in MMA_C with the queries for its rows. Up to 8 queries need only its upper half."""
+
+    def __init__(self, queries, plan):
+        self.width, self.halves, self.dtype = plan.width, T.cdiv(plan.group, 8), queries.dtype
+        row, column = min(T.lane() % 16, plan.group - 1), T.lane() // 16 * CHUNK
+        self.queries = [ldmatrix(queries[row, first + column]) for first in range(0, plan.width, 16)]
+        self.accumulator = T.local(plan.width // 8, T.float32[4])
+        self.top, self.total = T.local(self.halves, T.float32), T.local(self.halves, T.float32)
+        for j in T.unroll(len(self.accumulator)):
+            self.accumulator[j] = 0
+        for half in T.unroll(self.halves):
+            self.top[half], self.total[half] = NO_SCORE, 0
+
+    def product(self, a, b, c):
+        return mma(T.bitcast(a, self.dtype[8]), T.bitcast(b, self.dtype[4]), c)
+
+    def scores(self, keys):
+        scores, lane = [T.float32[4](0), T.float32[4](0)], T.lane()
+        for i, queries in enumerate(self.queries):
+            b = ldmatrix(keys[lane % 8 + lane // 16 * 8, 16 * i + lane // 8 % 2 * CHUNK])
+            scores = [self.product(queries, b[2 * j : 2 * j + 2], scores[j]) for j in (0, 1)]
+        return scores
+
+    def weigh(self, half, scores):
+        """One query's four weights, and the factor for its earlier sums."""
+        top = max(self.top[half], over_lanes(max(max(scores[0], scores[1]), max(scores[2], scores[3])), max, (1, 2)))
+        weights, shrink = [T.exp2(score - top) for score in scores], T.exp2(self.top[half] - top)
+        self.top[half], self.total[half] = top, self.total[half] * shrink + sum(weights)
+        return weights, shrink
+
+    def add(self, tiles, is_visible, scale):
+        scores, lane = self.scores(tiles[0]), T.lane()
+        places = [(j, e, is_visible(8 * j + lane % 4 * 2 + e)) for j in (0, 1) for e in (0, 1)]
+        halves = [
+            self.weigh(half, [scores[j][2 * half + e] * scale if is_seen else -T.inf for j, e, is_seen in places])
+            for half in range(self.halves)
+        ]
+        (upper, upper_shrink), (lower, lower_shrink) = halves[0], halves[-1]
+        pairs = [round_pair(row[2 * j], row[2 * j + 1], self.dtype) for j in (0, 1) for row in (upper, lower)]
+        weights = T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs])
+        shrink = T.float32[4]((upper_shrink, upper_shrink, lower_shrink, lower_shrink))
+        for i in T.unroll(self.width // 16):
+            b = ldmatrix_transposed(tiles[1, lane % 16, 16 * i + lane // 16 * CHUNK])
+            for j in (0, 1):
+                earlier = self.accumulator[2 * i + j] * shrink
+                self.accumulator[2 * i + j] = self.product(weights, b[2 * j : 2 * j + 2], earlier)
+
+    def leave(self, part):
+        """Each of the part's rows gets a query's sums, its top and its total."""
+        for half in T.unroll(self.halves):
+            query, total = 8 * half + T.lane() // 4, over_lanes(self.total[half], add, (1, 2))
+            if query < len(part):
+                for j in T.unroll(len(self.accumulator)):
+                    T.store(part[query, 8 * j + T.lane() % 4 * 2], self.accumulator[j][2 * half : 2 * half + 2])
+                if T.lane() % 4 == 0:
+                    T.store(part[query, self.width], T.float32[2]((self.top[half], total)))
+
+
+def join_warps(parts, result, row, first_head, split, plan):
+    in_row = plan.width // 4
+    for item in range(T.thread_index(), plan.group * in_row, 32 * WARPS):
+        query, column = item // in_row, item % in_row * 4
+        tops = [part[query, plan.width] for part in parts]
+        top = max(max(tops[0], tops[1]), max(tops[2], tops[3]))
+        shares = [T.exp2(of_warp - top) for of_warp in tops]
+        total = sum(share * part[query, plan.width + 1] for share, part in zip(shares, parts))
+        mean = sum(T.load(part[query, column], T.float32[4]) * share for share, part in zip(shares, parts)) / total
+        if result.splits() == 1:
+            T.store(result.out[row, first_head + query, column], result.out.dtype[4](mean))
+        else:
+            T.store(result.parts[row, first_head + query, split, column], mean)
+            if column == 0:
+                result.log_totals[row, first_head + query, split] = top + T.log2(total)
+
+
+def run_block(heads, past, cache, places, rope, result, job, window, scale, plan):
+    (row, group, split), G, stages = job, plan.group, plan.stages
+    query_heads, key_heads, warp = T.int32(result.out.shape[1]), T.int32(past.keys.shape[1]), T.thread_index() // 32
+    head, position = group * G // (query_heads // key_heads), places.position(row)
+    oldest = first_visible(position, window)
+    begin, end = split_range(oldest, position + 1, split, result.splits(), STEP, WARPS)
+    ring = Ring(past, places, row, head, plan)
+    for slot in T.unroll(stages):
+        if begin + warp + slot * WARPS < end:
+            ring.fetch(begin + warp + slot * WARPS, slot)
+        commit_copies()
+    pairs = [Pair(first + T.lane(), rope, places, row, plan) for first in range(0, plan.width // 2, 32)]
+    page = places.page(row, position)
+    dependent_launch_wait()
+
+    def source(line):
+        return group * G + line if line < G else query_heads + (line - G) * key_heads + head
+
+    fresh = T.shared((G + 2, plan.width + CHUNK), heads.dtype)
+    prepare_heads(fresh, heads[row], source, pairs, rope, plan)
+    T.barrier()
+    if split == 0 and group * G % (query_heads // key_heads) == 0:
+        for line, target in ((fresh[G], cache.keys), (fresh[G + 1], cache.values)):
+            for column in range(CHUNK * T.thread_index(), plan.width, CHUNK * 32 * WARPS):
+                T.store(target[page, head, position % PAGE, column], T.load(line[column], T.uint32[4]))
+
+    softmax, slot = Softmax(fresh, plan), 0
+    for step in range(begin + warp, end, WARPS):
+
+        def is_visible(token):
+            return (step * STEP + token >= oldest) & (step * STEP + token <= position)
+
+        wait_for_copies(stages - 1)
+        T.sync_warp()
+        if step == position // STEP:
+            ring.insert(slot, fresh[G], fresh[G + 1])
+        softmax.add(ring.tiles[slot], is_visible, scale * LOG2_E)
+        T.sync_warp()
+        if step + stages * WARPS < end:
+            ring.fetch(step + stages * WARPS, slot)
+        commit_copies()
+        slot = slot + 1 if slot + 1 < stages else 0
+
+    def part_of(of_warp):
+        return T.view(ring.memory[of_warp, 0, 0, 0, 0], (G, plan.width + CHUNK), T.float32)
+
+    softmax.leave(part_of(warp))
+    T.barrier()
+    join_warps([part_of(i) for i in range(WARPS)], result, row, group * G, split, plan)
+
+
+@bl.kernel
+def decode(
+    heads: T.Dense[T.any, 3],
+    past: Cache,
+    cache: Cache,
+    places: Places,
+    rope: Rope,
+    result: Result,
+    window: T.int32,
+    scale: T.float32,
+    processors: T.int32,
+    plan: T.const,
+):
+    """`past` is the cache again, for what earlier steps wrote.
+
+    Spare blocks hold a place on every multiprocessor, so that no two blocks of the next matmul come to share one.
+    """
+    groups, splits = T.int32(result.out.shape[1]) // plan.group, result.splits()
+    jobs = T.int32(len(heads)) * groups * splits
+    with T.grid(max(jobs, processors), threads=32 * WARPS) as block:
+        launch_dependents()
+        job = (block // splits // groups, block // splits % groups, block % splits)
+        if block < jobs and places.position(job[0]) >= 0:
+            run_block(heads, past, cache, places, rope, result, job, window, scale, plan)
+        dependent_launch_wait()

@@ -1,0 +1,134 @@
+// The engine: tokens in, tokens out.
+#include "arrays.hpp"
+#include "base/support/sizes.hpp"
+#include "functions.hpp"
+#include "llm/generator.hpp"
+
+namespace bitlathe::python {
+namespace {
+
+using SharedGenerator = std::shared_ptr<llm::Generator>;
+
+constexpr const char* generator_name = "bitlathe.Generator";
+constexpr const char* request_name = "bitlathe.Request";
+
+// Dropping it cancels the work.
+struct HeldRequest {
+  std::shared_ptr<llm::Sequence> sequence;
+  Generation generation;
+};
+
+const SharedGenerator& generator_of(PyObject* object) { return inside<SharedGenerator>(object, generator_name); }
+
+std::vector<Token> tokens_of(PyObject* tuple) {
+  std::vector<Token> tokens;
+  for (PyObject* item : items_of(tuple)) {
+    const std::int64_t token = integer_of("a token", item);
+    if (!std::in_range<Token>(token)) throw value_error("the id {} is in no vocabulary", token);
+    tokens.push_back(static_cast<Token>(token));
+  }
+  return tokens;
+}
+
+std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(integer_of(name, object));
+}
+
+std::optional<double> optional_number(std::string_view name, PyObject* object) {
+  if (object == Py_None) return std::nullopt;
+  const double number = PyFloat_AsDouble(object);
+  if (PyErr_Occurred() == nullptr) return number;
+  PyErr_Clear();
+  throw type_error("{} must be a number, not {}", name, quote(object));
+}
+
+Reference open_llm(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  LLMOptions options{
+      in[1] == Py_None ? "" : string_of("the device", in[1]),
+      in[2] == Py_None ? std::nullopt : std::optional(string_of("weights", in[2])),
+      optional_integer("context", in[3]),
+      string_of("activations", in[4]),
+      in[5] == Py_None ? std::nullopt : std::optional(size_named("cache_limit", string_of("cache_limit", in[5]))),
+      patterns_of(in[6])};
+  if (in[7] != Py_None) {
+    options.progress = [report = in[7]](std::int64_t done, std::int64_t total) {
+      const WithLock lock;
+      steal(PyObject_CallFunction(report, "LL", static_cast<long long>(done), static_cast<long long>(total)));
+    };
+  }
+  const SharedGenerator generator = without_lock([&] { return std::make_shared<llm::Generator>(path, options); });
+  const llm::Decoder& model = generator->model();
+  return steal(Py_BuildValue("OsLLL", capsule(generator, generator_name).get(), model.facts->name.c_str(),
+                             static_cast<long long>(model.config.vocabulary),
+                             static_cast<long long>(generator->context()),
+                             static_cast<long long>(model.bytes_read_per_token())));
+}
+
+Reference llm_logits(Arguments in) {
+  const std::vector<Token> tokens = tokens_of(in[1]);
+  return capsule(without_lock([&, generator = generator_of(in[0])] { return generator->logits(tokens); }), array_name);
+}
+
+GenerateOptions generate_options(PyObject* tuple) {
+  const std::vector<PyObject*> in = items_of(tuple);
+  const std::optional<std::int64_t> logprobs = optional_integer("logprobs", in.at(11));
+  if (logprobs && !std::in_range<int>(*logprobs)) throw value_error("logprobs is {}, which is far too many", *logprobs);
+  return {integer_of("max_tokens", in[0]),
+          optional_number("temperature", in[1]),
+          optional_integer("top_k", in[2]),
+          optional_number("top_p", in[3]),
+          optional_number("min_p", in[4]),
+          optional_number("repetition_penalty", in[5]),
+          optional_number("presence_penalty", in[6]).value_or(0),
+          optional_number("frequency_penalty", in[7]).value_or(0),
+          optional_integer("seed", in[8]),
+          tokens_of(in[9]),
+          truth_of(in[10]),
+          logprobs};
+}
+
+Reference llm_submit(Arguments in) {
+  const SharedGenerator& generator = generator_of(in[0]);
+  std::vector<std::vector<Token>> prompts;
+  std::ranges::transform(items_of(in[1]), std::back_inserter(prompts), tokens_of);
+  const GenerateOptions options = generate_options(in[2]);
+  return tuple_of(without_lock([&] { return generator->submit(prompts, options); }), [&](const auto& sequence) {
+    return capsule(HeldRequest{sequence, {generator, sequence}}, request_name).release();
+  });
+}
+
+PyObject* scores_tuple(const LogProbabilities& scores) {
+  const Reference likeliest =
+      tuple_of(scores.likeliest, [](const auto& pair) { return Py_BuildValue("if", pair.first, pair.second); });
+  return Py_BuildValue("fO", scores.chosen, likeliest.get());
+}
+
+// For each request: its new tokens, their log-probabilities, and why it has finished.
+Reference llm_take(Arguments in) {
+  llm::Sequences sequences;
+  for (PyObject* request : items_of(in[1])) sequences.push_back(inside<HeldRequest>(request, request_name).sequence);
+  const llm::Until until = truth_of(in[2]) ? llm::Until::all_finish : llm::Until::any_token;
+  const std::vector<Completion> completions = without_lock(
+      [&, generator = generator_of(in[0])] { return generator->take(sequences, until); }, signal_has_raised);
+  return tuple_of(completions, [](const Completion& completion) {
+    constexpr std::array<const char*, 3> reasons{nullptr, "stop", "length"};
+    return Py_BuildValue("OOz", tuple_of(completion.tokens, PyLong_FromLong).get(),
+                         tuple_of(completion.logprobs, scores_tuple).get(),
+                         reasons.at(static_cast<int>(completion.finish_reason)));
+  });
+}
+
+Reference llm_counters(Arguments in) {
+  const auto [pages, pauses] = generator_of(in[0])->counters();
+  return steal(Py_BuildValue("LL", static_cast<long long>(pages), static_cast<long long>(pauses)));
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> llm_functions() {
+  return {method<open_llm, 8>("open_llm"), method<llm_logits, 2>("llm_logits"),     method<llm_submit, 3>("llm_submit"),
+          method<llm_take, 3>("llm_take"), method<llm_counters, 1>("llm_counters"), {}};
+}
+
+}  // namespace bitlathe::python

@@ -1,0 +1,72 @@
+#include "llm/step.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/support/integers.hpp"
+#include "base/types/array_view.hpp"
+#include "ops/matmul/epilogue.hpp"
+#include "ops/sampling.hpp"
+
+namespace bitlathe::llm {
+namespace {
+
+template <typename Line>
+constexpr std::int64_t words_in = sizeof(Line) / sizeof(std::int32_t);
+
+// The array that comes after the first `size` bytes of a block, which it adds to.
+ArrayView next_array(void* address, std::int64_t& size, const std::string& memory, DType dtype, const Shape& shape) {
+  ArrayView array{std::bit_cast<void*>(std::bit_cast<std::intptr_t>(address) + size), dtype, shape,
+                  row_major_strides(shape), memory};
+  size += round_up(bytes_of(array), 256);
+  return array;
+}
+
+}  // namespace
+
+// A CPU's matmul takes 256 tokens at a time anyway, and more would only take memory.
+StepLimits::StepLimits(const Target& target)
+    : prompt_rows(target.has("warps") && !target.simulated ? 4096 : 256), sequences(prompt_rows > 256 ? 256 : 64) {}
+
+std::int64_t padded_count(const Target& target, std::int64_t count) {
+  if (target.family == Family::cpu || count == 0) return count;
+  if (count <= 8) return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(count));
+  return round_up(count, count <= 32 ? 8 : count <= 128 ? 16 : count <= 512 ? 32 : 128);
+}
+
+StepShape largest_step(const Target& target) {
+  const StepLimits limits(target);
+  const std::int64_t rows = padded_count(target, limits.prompt_rows + limits.sequences);
+  return {.rows = rows, .tiles = rows, .outputs = limits.sequences};
+}
+
+StepInputs::StepInputs(const StepShape& shape, std::int64_t most_pages, void* address, const std::string& memory) {
+  const auto next = [&](const Shape& extents) { return next_array(address, size, memory, DType::int32, extents); };
+  settings = next({shape.outputs, words_in<ChoiceSettings>});
+  rows = next({shape.rows, words_in<TokenRow>});
+  tiles = next({shape.tiles, words_in<QueryTile>});
+  output_rows = next({shape.outputs});
+  pages = next({most_pages});
+}
+
+StepArrays::StepArrays(const Decoder& model, const StepShape& largest, void* address) {
+  const Config& config = model.config;
+  const auto next = [&](DType dtype, const Shape& shape) {
+    return next_array(address, size, model.facts->memory, dtype, shape);
+  };
+  const std::int64_t rows = largest.rows;
+  results = next(DType::int32, {largest.outputs, words_in<Choice>});
+  tokens = next(DType::int32, {rows});
+  residual = next(DType::float32, {rows, config.hidden});
+  squares = next(DType::float32, {16, ceil_div(config.hidden, FoldedNorm::squared)});
+  normed = next(model.activations, {rows, config.hidden});
+  heads = next(model.activations, {rows, (config.query_heads + 2 * config.key_heads) * config.head_width});
+  attended = next(model.activations, {rows, config.query_heads * config.head_width});
+  const bool gates_apart =
+      std::ranges::any_of(model.layers, [](const Layer& layer) { return layer.gate_up.parts.size() > 1; });
+  gated = next(model.activations, {gates_apart ? 3 : 1, rows, config.intermediate});
+  branch = next(model.activations, {rows, config.hidden});
+  logits = next(DType::float32, {largest.outputs, config.vocabulary});
+}
+
+}  // namespace bitlathe::llm

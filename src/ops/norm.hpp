@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/launch.hpp"
+
+namespace bitlathe {
+
+// residual = residual * scale + added, and normed = residual / rms(residual) * weight. Weights are float32.
+struct RmsNorm {
+  ArrayView residual;  // float32 [rows, width]
+  ArrayView weight;
+  ArrayView normed;
+  double epsilon = 0;
+  double scale = 1;
+  std::optional<ArrayView> added = {};         // of normed's type
+  std::optional<ArrayView> added_weight = {};  // of a norm that it goes through first
+  std::optional<ArrayView> rows = {};          // int32: only these are normed, and the residual does not change
+};
+
+LaunchList norm_launches(const Device::Facts& device, const RmsNorm& norm);
+
+}  // namespace bitlathe

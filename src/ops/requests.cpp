@@ -1,0 +1,60 @@
+#include "ops/requests.hpp"
+
+#include "base/support/text.hpp"
+#include "ops/matmul/requests.hpp"
+
+namespace bitlathe {
+namespace {
+
+// The kernel is to take these arrays with rows of any length.
+Request for_any_rows(Request request, std::initializer_list<std::string_view> arrays) {
+  for (const std::string_view array : arrays) request.constants[text("{}.aligned", array)] = false;
+  return request;
+}
+
+}  // namespace
+
+Request cpu_attention_request(const std::string& name, DType cache) {
+  Request request{"attention.cpu", name, {{"keys.dtype", cache}, {"values.dtype", cache}}};
+  if (name == "attend") request.constants["result.out.dtype"] = DType::float32;
+  return request;
+}
+
+Request join_request(DType out) { return {"attention.join", "join", {{"result.out.dtype", out}}}; }
+
+Request rms_norm_request(DType activations, std::int64_t columns) {
+  const Request request{
+      "norm.rms", "rms_norm", {{"added.dtype", activations}, {"normed.dtype", activations}, {"W", columns}}};
+  return columns % 8 == 0 ? request : for_any_rows(request, {"residual", "added", "added_weight", "weight", "normed"});
+}
+
+Request gate_request(DType activations) {
+  return for_any_rows(
+      {"matmul.gating", "gate", {{"gates.dtype", activations}, {"ups.dtype", activations}, {"y.dtype", activations}}},
+      {"gates", "ups", "y"});
+}
+
+Request summarize_request() {
+  return for_any_rows({"sampling.choose", "summarize"}, {"choices.logits", "choices.histories"});
+}
+
+Request choose_request() {
+  return for_any_rows({"sampling.choose", "choose"}, {"choices.logits", "choices.histories"});
+}
+
+Request feed_back_request() { return {"sampling.choose", "feed_back"}; }
+Request log_probabilities_request() { return {"sampling.log_probabilities", "log_probabilities"}; }
+
+std::vector<Request> cpu_requests(const Target& target) {
+  std::vector<Request> requests = cpu_matmul_requests(target);
+  if (target.has("amx") || target.has("avxvnni")) return requests;  // which add nothing for floats
+  for (const DType cache : {DType::float16, DType::float32})
+    requests.insert(requests.end(), {cpu_attention_request("rotate", cache), cpu_attention_request("attend", cache)});
+  requests.insert(requests.end(),
+                  {join_request(DType::float32), rms_norm_request(DType::float32, cpu_norm_columns),
+                   gate_request(DType::float32), summarize_request(), choose_request(), log_probabilities_request()});
+  if (target.features.empty()) requests.push_back(feed_back_request());
+  return requests;
+}
+
+}  // namespace bitlathe

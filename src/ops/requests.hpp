@@ -1,0 +1,27 @@
+// The kernels of attention, norms and sampling, by what they are compiled for.
+#pragma once
+
+#include <vector>
+
+#include "runtime/request.hpp"
+
+namespace bitlathe {
+
+Request cpu_attention_request(const std::string& name, DType cache);
+Request join_request(DType out);
+
+// A tile has `columns` columns.
+Request rms_norm_request(DType activations, std::int64_t columns);
+inline constexpr std::int64_t cpu_norm_columns = 64;
+
+Request gate_request(DType activations);
+
+Request summarize_request();
+Request choose_request();
+Request feed_back_request();
+Request log_probabilities_request();
+
+// All that the CPU can be asked for, the matmuls too, so that the build can compile it ahead of time.
+std::vector<Request> cpu_requests(const Target& target);
+
+}  // namespace bitlathe
