@@ -1,31 +1,46 @@
 """`bl.LLM`. The engine is in C++, and this adds the text."""
 
+import functools
+import inspect
+import itertools
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, TypedDict, TypeVar, cast, overload
 
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, device_name, to_numpy
 from bitlathe._checkpoint import AnyPath, Patterns, Size, located, patterns
 from bitlathe.errors import Error, InvalidType, InvalidValue
-from bitlathe.text._detokenizer import Detokenizer
+from bitlathe.text._detokenizer import Detokenizer, TokenBytes
 from bitlathe.text._tokenizer import FILES, Tokenizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Prompt = str | Iterable[SupportsIndex]
 Stops = str | int | Iterable[str | int] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+MOST_AWAITED = 512  # of a batch's requests at a time. The engine runs the oldest, and fewer than this.
 
 
 class LogProbabilities(NamedTuple):
+    """By the model's own logits, before any penalty or temperature."""
+
     chosen: float
     likeliest: dict[int, float]  # by token, from the likeliest on
 
 
 @dataclass
 class Completion:
-    """New tokens, and their text if the model has a tokenizer. `finish_reason` is "stop", "length" or None."""
+    """New tokens, and their text if the model has a tokenizer.
+
+    `finish_reason` is "stop", "length" for `max_tokens` or the end of the context, or None if more pieces will come.
+    What stopped it is among the tokens, but not in the text.
+    """
 
     text: str | None = None
     tokens: list[int] = field(default_factory=list)
@@ -33,37 +48,127 @@ class Completion:
     logprobs: list[LogProbabilities] | None = None
 
 
-def _ids(tokens: Any) -> tuple[int, ...]:
-    try:
-        if isinstance(tokens, bytes | bytearray):
-            raise TypeError("it is bytes")
-        return tuple(map(operator.index, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
-    except TypeError as error:
-        raise InvalidType(f"a prompt must be text, or a flat sequence of token ids: {error}") from None
+Pieces = Generator[Completion, None, None]
 
 
-def _refuse(**given: object) -> None:
+class Options(TypedDict, total=False):
+    """What every method that generates takes after `max_tokens`. `LLM.generate` says what they mean."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: Stops
+    ignore_eos: bool
+    logprobs: int | None
+    schema: Any
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+
+
+DEFAULTS: Options = {"stop": (), "ignore_eos": False, "presence_penalty": 0, "frequency_penalty": 0}  # the rest: None
+
+
+def _with_options(method: Method) -> Method:
+    """Turns `**options` into a parameter for each, which `help` shows. The method always gets them all."""
+    own = inspect.signature(method)
+    options = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=DEFAULTS.get(name), annotation=kind)
+        for name, kind in Options.__annotations__.items()
+    ]
+    *others, _ = own.parameters.values()
+    signature = own.replace(parameters=sorted(others + options, key=lambda parameter: parameter.kind))
+
+    @functools.wraps(method)
+    def call(*arguments: Any, **named: Any) -> Any:
+        try:
+            bound = signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise InvalidType(f"{method.__name__}({', '.join(list(signature.parameters)[1:])}): {error}") from None
+        bound.apply_defaults()
+        return method(**bound.arguments)
+
+    cast(Any, call).__signature__ = signature
+    return cast(Method, call)
+
+
+def _refuse_unsupported(**given: object) -> None:
     for name, value in given.items():
         if value is not None and value is not False:
             raise InvalidValue(f"{name} is {value!r}, but the engine does not support {name} yet; leave it out")
 
 
+def _ids(tokens: Any) -> tuple[int, ...]:
+    try:
+        if isinstance(tokens, bytes | bytearray | Mapping):
+            raise TypeError(f"it is {type(tokens).__name__}")
+        return tuple(map(operator.index, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
+    except TypeError as error:
+        raise InvalidType(f"a prompt must be text, or a flat sequence of token ids: {error}") from None
+
+
+def _strings_and_tokens(stop: Any) -> tuple[list[str], list[int]]:
+    stop = stop.tolist() if hasattr(stop, "tolist") else () if stop is None else stop
+    stops: list[Any] = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
+    for item in stops:
+        if isinstance(item, bool) or not isinstance(item, str | SupportsIndex):
+            raise InvalidType(f"stop must be a string, a token id or a list of those, but has {item!r}")
+    strings = [item for item in stops if isinstance(item, str)]
+    if "" in strings:
+        raise InvalidValue("a stop string is empty, and would end every text at once")
+    return strings, [operator.index(item) for item in stops if not isinstance(item, str)]
+
+
 class _Request:
+    """The engine works on it for as long as its handle lives."""
+
     def __init__(self, handle: object, text: Detokenizer | None, has_logprobs: bool) -> None:
         self.handle, self._text, self._has_logprobs = handle, text, has_logprobs
+        self.has_stop_strings = text is not None and bool(text.stops)
+
+    def end(self) -> None:
+        self.handle = None
 
     def piece(self, tokens: Sequence[int], scores: Sequence[Any], reason: str | None) -> Completion:
+        """From what the engine has given. A stop string may cut it short."""
         text, count = None, len(tokens)
         if self._text is not None:
-            text, used = self._text.add(tokens[:-1] if reason == "stop" else tokens, reason is not None)
+            text, used = self._text.add(tokens[:-1] if reason == "stop" else tokens, is_last=reason is not None)
             if self._text.has_stopped:
                 count, reason = used, "stop"
+        if reason is not None:
+            self.end()
         logprobs = [LogProbabilities(chosen, dict(likeliest)) for chosen, likeliest in scores[:count]]
         return Completion(text, list(tokens[:count]), reason, logprobs if self._has_logprobs else None)
 
 
+def _joined(pieces: list[Completion]) -> Completion:
+    last = pieces[-1]
+    return Completion(
+        None if last.text is None else "".join(piece.text or "" for piece in pieces),
+        [token for piece in pieces for token in piece.tokens],
+        last.finish_reason,
+        None if last.logprobs is None else [scores for piece in pieces for scores in piece.logprobs or ()],
+    )
+
+
 class LLM:
-    """A language model, from a folder, a GGUF file or a name on the hub. Calls from several threads are batched."""
+    """A language model, from a folder, a GGUF file or a name on the hub. Calls from several threads are batched.
+
+    device       By default the best one present.
+    weights      A format, such as "int4", to round the layers' float matrices to.
+    context      The most tokens in a sequence. By default the model's own limit, or as many as the cache can hold.
+    activations  "auto" is int8 in blocks on a CPU, and 16 bits on a GPU. None never rounds them.
+    cache_limit  The most memory for keys and values, such as "2GB". Sequences that do not fit in it wait their turn.
+    ignore       Names or patterns of settings and tensors that are not understood, but change nothing.
+    progress     Is called while the weights load, with the bytes so far and the bytes in all.
+    """
+
+    device: str
+    vocabulary: int
+    context: int
 
     def __init__(
         self,
@@ -81,13 +186,10 @@ class LLM:
         ignore: Patterns = (),
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
-        _refuse(kv_cache=kv_cache, batch_invariant=batch_invariant, draft=draft, memory_limit=memory_limit)
+        _refuse_unsupported(kv_cache=kv_cache, batch_invariant=batch_invariant, draft=draft, memory_limit=memory_limit)
         found = located(path, ("*.safetensors", "*.json", *FILES))
-        self.device: str
-        self.vocabulary: int
-        self.context: int
-        with ThreadPoolExecutor(1) as beside:
-            tokenizer = beside.submit(Tokenizer, found)
+        with ThreadPoolExecutor(1) as background:
+            tokenizer = background.submit(Tokenizer, found)
             self._handle, self.device, self.vocabulary, self.context, self._bytes_read = _core.open_llm(
                 found,
                 None if device is None else device_name(device),
@@ -99,131 +201,158 @@ class LLM:
                 progress,
             )
         self._path = os.fsdecode(path)
-        self._tokenizer: Tokenizer | None = None
-        try:
-            self._tokenizer = tokenizer.result()
-        except Error as error:
-            self._no_tokenizer = type(error), f"text needs a tokenizer, and token ids do not: {error}"
+        # To raise the error here would tie it to this frame in a cycle, which would keep the weights in memory.
+        self._no_tokenizer = error if isinstance(error := tokenizer.exception(), Error) else None
+        self._tokenizer = None if self._no_tokenizer else tokenizer.result()
 
     def __repr__(self) -> str:
         return f"LLM({self._path!r}, device={self.device!r}, context={self.context})"
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """Raises the reason if the checkpoint has none that can be read."""
         if self._tokenizer is None:
-            kind, reason = self._no_tokenizer
-            raise kind(reason)
+            error = cast(Error, self._no_tokenizer)
+            raise type(error)(f"text needs a tokenizer, and token ids do not: {error}")
         return self._tokenizer
 
     def logits(self, tokens: Prompt) -> Any:
         """float32 [len(tokens), vocabulary]. Row i is for the token that follows tokens[i]."""
         return to_numpy(DeviceArray(_core.llm_logits(self._handle, self._encoded(tokens))))
 
-    def generate(self, prompt: Prompt, max_tokens: int = 256, *more: Any, **options: Any) -> Completion:
-        """Continues text or token ids. The options are those of `generate_batch`."""
-        return self.generate_batch([prompt], max_tokens, *more, **options)[0]
+    @_with_options
+    def generate(self, prompt: Prompt, max_tokens: int = 256, **options: "Unpack[Options]") -> Completion:
+        """Continues text or token ids. Options that are left at None follow the checkpoint's generation settings.
 
-    def generate_batch(self, prompts: Iterable[Prompt], *more: Any, **options: Any) -> list[Completion]:
-        """A completion for each prompt. Options that are left at None follow the checkpoint's own settings.
-
-        They are max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos and logprobs, and by name also
-        repetition_penalty, presence_penalty and frequency_penalty.
+        temperature          0 takes the likeliest token.
+        top_k, top_p, min_p  Applied in this order, after the temperature. To give one is to ask for sampling.
+        seed                 The same one gives the same tokens.
+        stop                 Strings and token ids that end it, beside the model's own end tokens.
+        ignore_eos           The model's own end tokens do not.
+        logprobs             Gives each token's log-probability, and those of so many of the likeliest: 0 to 20.
+        repetition_penalty   Divides the logits of all tokens so far, the prompt's too. 1 changes nothing.
+        presence_penalty     Is taken from the logits of the new tokens so far.
+        frequency_penalty    The same, for each time that one came.
         """
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        return self._completed(self._submit([self._encoded(prompt)], max_tokens, options))[0]
+
+    @_with_options
+    def generate_batch(
+        self, prompts: Iterable[Prompt], max_tokens: int = 256, **options: "Unpack[Options]"
+    ) -> list[Completion]:
+        """`generate` for each prompt, batched continuously. Prompt i gets `seed` + i, so equal prompts can differ."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidType(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        return self._completed(*self._submit([self._encoded(prompt) for prompt in prompts], True, *more, **options))
+        return self._completed(self._submit([self._encoded(prompt) for prompt in prompts], max_tokens, options))
 
-    def stream(self, prompt: Prompt, *more: Any, **options: Any) -> Iterator[Completion]:
-        """The completion in pieces, of which the last has the finish reason. Dropping the iterator cancels the rest."""
-        return self._pieces(self._submit([self._encoded(prompt)], True, *more, **options)[0][0])
+    @_with_options
+    def stream(self, prompt: Prompt, max_tokens: int = 256, **options: "Unpack[Options]") -> Pieces:
+        """`generate` in pieces, of which the last has the finish reason. Dropping the iterator cancels the rest."""
+        (request,) = self._submit([self._encoded(prompt)], max_tokens, options)
+        return self._pieces(request)
 
+    @overload
     def chat(
-        self, messages: Any, *more: Any, stream: bool = False, template_variables: Any = None, **options: Any
-    ) -> Any:
-        """The assistant's next message, through the model's own template. With `stream`, in pieces."""
+        self,
+        messages: Any,
+        max_tokens: int = ...,
+        *,
+        stream: Literal[False] = ...,
+        template_variables: Mapping[str, Any] | None = ...,
+        **options: "Unpack[Options]",
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Any,
+        max_tokens: int = ...,
+        *,
+        stream: Literal[True],
+        template_variables: Mapping[str, Any] | None = ...,
+        **options: "Unpack[Options]",
+    ) -> Pieces: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Any,
+        max_tokens: int = ...,
+        *,
+        stream: bool,
+        template_variables: Mapping[str, Any] | None = ...,
+        **options: "Unpack[Options]",
+    ) -> Completion | Pieces: ...
+
+    @_with_options
+    def chat(
+        self,
+        messages: Any,
+        max_tokens: int = 256,
+        *,
+        stream: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: "Unpack[Options]",
+    ) -> Completion | Pieces:
+        """The assistant's next message, through the model's own template. With `stream`, in pieces.
+
+        `messages` is like [{"role": "user", "content": "Hello"}]. The template also gets `template_variables`, such as
+        {"enable_thinking": False}. The options are those of `generate`.
+        """
         prompt = tuple(self.tokenizer.encode_chat(messages, **(template_variables or {})))
-        requests, has_strings = self._submit([prompt], False, *more, **options)
-        return self._pieces(requests[0]) if stream else self._completed(requests, has_strings)[0]
+        requests = self._submit([prompt], max_tokens, options, starts_a_text=True)
+        return self._pieces(requests[0]) if stream else self._completed(requests)[0]
+
+    @functools.cached_property
+    def _token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.tokenizer)
 
     def _encoded(self, prompt: Prompt) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else _ids(prompt)
 
     def _submit(
-        self,
-        prompts: list[tuple[int, ...]],
-        continues: bool,
-        /,
-        max_tokens: int = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: Stops = (),
-        ignore_eos: bool = False,
-        logprobs: int | None = None,
-        schema: Any = None,
-        *,
-        repetition_penalty: float | None = None,
-        presence_penalty: float = 0,
-        frequency_penalty: float = 0,
-    ) -> tuple[list[_Request], bool]:
-        """The requests, and whether their text decides where they stop."""
-        _refuse(schema=schema)
-        stops = (
-            list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [] if stop is None else [stop]
-        )
-        strings = [item for item in stops if isinstance(item, str)]
-        if "" in strings:
-            raise InvalidValue("a stop string is empty, and would end every text at once")
-        tokens = [item for item in stops if not isinstance(item, str)]
-        tokenizer = self.tokenizer if strings else self._tokenizer
-        if tokenizer is not None and not ignore_eos:
-            tokens += [token for token in tokenizer._ends if token < self.vocabulary]
-        sampling = (temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed)
-        options = (max_tokens, *sampling, tuple(tokens), ignore_eos, logprobs)
-        handles = _core.llm_submit(self._handle, tuple(prompts), options)
-        texts = [
-            tokenizer and Detokenizer(tokenizer._decode_generated, strings, prompt[-1:] if continues else ())
-            for prompt in prompts
+        self, prompts: list[tuple[int, ...]], max_tokens: int, options: Options, starts_a_text: bool = False
+    ) -> list[_Request]:
+        _refuse_unsupported(schema=options["schema"])
+        stop_strings, stop_tokens = _strings_and_tokens(options["stop"])
+        token_bytes = self._token_bytes if self._tokenizer is not None or stop_strings else None
+        if self._tokenizer is not None and not options["ignore_eos"]:
+            stop_tokens += [token for token in self._tokenizer._ends if token < self.vocabulary]
+        sampling = options["temperature"], options["top_k"], options["top_p"], options["min_p"]
+        penalties = options["repetition_penalty"], options["presence_penalty"], options["frequency_penalty"]
+        rest = options["seed"], tuple(stop_tokens), options["ignore_eos"], options["logprobs"]
+        return [
+            _Request(
+                handle,
+                None if token_bytes is None else Detokenizer(token_bytes, stop_strings, starts_a_text),
+                has_logprobs=options["logprobs"] is not None,
+            )
+            for handle in _core.llm_submit(self._handle, tuple(prompts), (max_tokens, *sampling, *penalties, *rest))
         ]
-        return [_Request(*both, logprobs is not None) for both in zip(handles, texts, strict=True)], bool(strings)
 
-    def _take(self, requests: Sequence[_Request], until_all_finish: bool) -> list[Completion]:
-        taken = _core.llm_take(self._handle, tuple(request.handle for request in requests), until_all_finish)
-        return [request.piece(*fresh) for request, fresh in zip(requests, taken, strict=True)]
-
-    def _completed(self, requests: list[_Request], has_strings: bool) -> list[Completion]:
-        pieces: dict[_Request, list[Completion]] = {request: [] for request in requests}
-        try:
-            while requests:
-                for request, piece in zip(requests, self._take(requests, not has_strings), strict=True):
-                    if piece.tokens or piece.finish_reason:
-                        pieces[request].append(piece)
-                    if piece.finish_reason:
-                        request.handle = None  # which cancels it, if a stop string has ended it
-                requests = [request for request in requests if request.handle is not None]
-        finally:
-            for request in requests:
-                request.handle = None
-        return [_joined(parts) for parts in pieces.values()]
-
-    def _pieces(self, request: _Request) -> Iterator[Completion]:
+    def _pieces(self, request: _Request) -> Pieces:
         try:
             while request.handle is not None:
-                (piece,) = self._take([request], False)
-                if piece.finish_reason:
-                    request.handle = None
-                yield piece
+                (fresh,) = _core.llm_take(self._handle, (request.handle,), False)
+                yield request.piece(*fresh)
         finally:
-            request.handle = None
+            request.end()  # a traceback may keep the request
 
-
-def _joined(pieces: list[Completion]) -> Completion:
-    last = pieces[-1]
-    return Completion(
-        None if last.text is None else "".join(piece.text or "" for piece in pieces),
-        [token for piece in pieces for token in piece.tokens],
-        last.finish_reason,
-        None if last.logprobs is None else [scores for piece in pieces for scores in piece.logprobs or ()],
-    )
+    def _completed(self, requests: list[_Request]) -> list[Completion]:
+        pieces: dict[_Request, list[Completion]] = {request: [] for request in requests}
+        # Only Python can find a stop string, so with one it must see each step's tokens.
+        sees_each_step = any(request.has_stop_strings for request in requests)
+        later = iter(requests)
+        awaited = list(itertools.islice(later, MOST_AWAITED if sees_each_step else None))
+        try:
+            while awaited:
+                taken = _core.llm_take(self._handle, tuple(request.handle for request in awaited), not sees_each_step)
+                for request, (tokens, scores, reason) in zip(awaited, taken, strict=True):
+                    if tokens or reason:
+                        pieces[request].append(request.piece(tokens, scores, reason))
+                awaited = [request for request in awaited if request.handle is not None]
+                awaited += itertools.islice(later, MOST_AWAITED - len(awaited))
+        finally:
+            for request in requests:
+                request.end()
+        return [_joined(parts) for parts in pieces.values()]

@@ -1,7 +1,9 @@
 """Small random language models of transformers, and their checkpoints."""
 
+import json
 import re
 
+import bitlathe as bl
 import numpy as np
 import pytest
 
@@ -108,3 +110,35 @@ def write_gguf(path, model, type_of):
             writer.add_tensor(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     return path
+
+
+SMALLEST = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+SMALLEST |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def smallest_model(folder, name="llama", **changes):
+    """For tests of what happens around the layers. It is saved in the folder."""
+    model = random_model(name, **SMALLEST | changes)
+    model.save_pretrained(folder)
+    return model
+
+
+def bytes_of_pages(count):
+    """Of the smallest model's cache, in float32."""
+    return count * 128 * 2 * SMALLEST["head_dim"] * 4
+
+
+def pages_in_use(llm):
+    return bl._core.llm_counters(llm._handle)[0]
+
+
+def pauses(llm):
+    return bl._core.llm_counters(llm._handle)[1]
+
+
+def update_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def tokens_of(stream):
+    return [token for piece in stream for token in piece.tokens]
