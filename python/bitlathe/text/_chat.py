@@ -1,7 +1,10 @@
-"""Chat templates. They come from strangers' files, so they run in Jinja's sandbox."""
+"""Chat templates. They come from strangers' files, so they run in Jinja's sandbox, with limits on time and size."""
 
+import contextlib
 import json
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -9,10 +12,73 @@ from typing import Any, NoReturn
 
 from bitlathe.errors import InvalidType, InvalidValue
 from jinja2 import TemplateError
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 ROLES = ("bos", "eos", "unk", "pad")
+MOST_SECONDS = 5
+MOST_CHARACTERS = 10_000_000  # over two million tokens
+MOST_BITS = 100_000  # of a number
+
+
+class _OverLimit(BaseException):
+    """Jinja swallows an Exception while it folds constants."""
+
+
+def _check_length(length: int) -> None:
+    if length > MOST_CHARACTERS:
+        raise _OverLimit(f"makes more than {MOST_CHARACTERS:,} characters")
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """A trace function, unlike an alarm, works in any thread."""
+    deadline, earlier = time.monotonic() + MOST_SECONDS, sys.gettrace()
+
+    def check(frame: Any, *_: object) -> Any:
+        if time.monotonic() > deadline:
+            raise _OverLimit(f"runs for more than {MOST_SECONDS} seconds")
+        return check if frame.f_code.co_filename == "<template>" else None  # its lines, and others' calls alone
+
+    sys.settrace(check)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+class _Compiler(CodeGenerator):
+    def visit_Concat(self, node: Any, frame: Any) -> None:
+        """`a ~ b` goes through the environment's `concat`, as all output does."""
+        self.write("environment.concat(map(str, (")
+        for part in node.nodes:
+            self.visit(part, frame)
+            self.write(", ")
+        self.write(")))")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """It checks the size of an operator's result beforehand, as the time limit cannot end one long operation."""
+
+    code_generator_class = _Compiler
+    intercepted_binops = frozenset(("+", "*", "**"))
+
+    def concat(self, parts: Iterable[str]) -> str:
+        kept, length = [], 0
+        for part in parts:
+            _check_length(length := length + len(part))
+            kept.append(part)
+        return "".join(kept)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        a, b = (len(side) if isinstance(side, Sized) else side for side in (left, right))
+        if isinstance(a, int) and isinstance(b, int):
+            if isinstance(left, Sized) or isinstance(right, Sized):
+                _check_length(a + b if operator == "+" else a * b)
+            elif a.bit_length() * (b if operator == "**" else 1) > MOST_BITS:
+                raise _OverLimit(f"makes a number of more than {MOST_BITS:,} bits")
+        return super().call_binop(context, operator, left, right)
 
 
 class _Generation(Extension):
@@ -37,7 +103,7 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 @lru_cache(8)
 def _compiled(source: str) -> Any:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _Generation]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _tojson
     environment.globals |= {
         "raise_exception": _raise_exception,
@@ -99,6 +165,9 @@ def render(settings: dict[str, Any], variables: dict[str, Any]) -> str:
     if not isinstance(source := settings["chat_template"], str):
         raise InvalidValue("the model has no chat template; use its instruction-tuned variant, or give it plain text")
     try:
-        return str(_compiled(source).render(settings | variables))
+        with _time_limit():
+            return str(_compiled(source).render(settings | variables))
+    except _OverLimit as error:
+        raise InvalidValue(f"the model's chat template {error}; shorten the messages, or mend the template") from None
     except Exception as error:  # a template can fail as any expression can
         raise InvalidValue(f"the model's chat template refuses these messages: {error}") from None
