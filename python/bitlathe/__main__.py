@@ -1,14 +1,18 @@
-"""Hands over to the `bitlathe` command, which is a C++ program in this package."""
+"""The `bitlathe` command. Language models need Python for their text, and the rest is a C++ program."""
 
 import os
 import sys
-from pathlib import Path
 
-from bitlathe import _core
+from bitlathe.commands import PROGRAM, needs_python
 
 
 def main() -> None:
-    os.execv(Path(_core.__file__).parent / "bin" / "bitlathe", ["bitlathe", *sys.argv[1:]])
+    words = sys.argv[1:]
+    if not needs_python(words):
+        os.execv(PROGRAM, ["bitlathe", *words])
+    from bitlathe.commands._main import run
+
+    run(words)
 
 
 if __name__ == "__main__":

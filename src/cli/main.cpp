@@ -18,6 +18,15 @@ void add_workload(CLI::App& command, WorkloadOptions& options) {
   command.add_option("--shape", options.shapes, "NxK, such as 4096x4096 [layers of common models]")->delimiter(',');
 }
 
+// The package's entry point runs these itself, and hands all other commands to this program.
+[[noreturn]] void refer_to_python(std::string_view command) {
+  throw value_error("'{0}' is in the Python package, as text needs Python; run 'python -m bitlathe {0}'", command);
+}
+
+void add_python_command(CLI::App& app, const char* name, const char* description) {
+  app.add_subcommand(name, description)->preparse_callback([name](std::size_t /*words*/) { refer_to_python(name); });
+}
+
 // CLI11 takes a leading zero for octal, and a shell leaves the tilde in --output=~/x.
 void read_as_typed(CLI::App& command) {
   for (CLI::Option* option : command.get_options()) {
@@ -42,11 +51,18 @@ int run(int argc, char** argv) {
     return added->callback([&options, action] { action(options); });
   };
 
+  add_python_command(app, "chat", "Chat with a language model");
+  add_python_command(app, "generate", "Answer a prompt with a language model");
+  add_python_command(app, "eval", "Measure a language model's perplexity, and its distance from a reference");
+
   InfoOptions for_info;
   command("info", "Show the devices that are here, and what is missing", for_info, info);
 
   BenchOptions for_bench;
-  CLI::App* added = command("bench", "Time matmuls beside a kernel that only reads the same bytes", for_bench, bench);
+  CLI::App* added = command("bench", "Time a language model, or matmuls, beside the read limit", for_bench, bench);
+  added->add_option_function<std::string>(
+      "MODEL", [](const std::string& /*model*/) { refer_to_python("bench MODEL"); },
+      "A language model to time in place of matmuls; 'bitlathe bench MODEL --help' has its options");
   add_workload(*added, for_bench.workload);
   added->add_option("--activations", for_bench.activations, "int8, e4m3, int4 or none [int8 for integers on the CPU]");
   added->add_option("-m,--tokens", for_bench.tokens, "Rows of x [1, and 16 on a GPU]")
