@@ -16,5 +16,10 @@ EXAMPLES["tutorial"] = "\n".join(EXAMPLES.pop(name) for name in list(EXAMPLES) i
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_docs_code_runs(name, tmp_path):
+    for model in re.findall(r'bl\.LLM\("([\w-]+/[\w.-]+)"', EXAMPLES[name]):
+        try:
+            pytest.importorskip("huggingface_hub").hf_hub_download(model, "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"{model} cannot be downloaded: {error}")
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     subprocess.run([sys.executable, tmp_path / "example.py"], check=True)
