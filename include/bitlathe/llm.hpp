@@ -94,7 +94,7 @@ class LLM {
 
   [[nodiscard]] Completion generate(std::span<const Token> prompt, const GenerateOptions& options = {}) const;
 
-  // With a seed, prompt i gets that seed plus i.
+  // Each prompt gets the seed as if it were alone, but for each repeat of one it grows by 1.
   [[nodiscard]] std::vector<Completion> generate_batch(std::span<const std::vector<Token>> prompts,
                                                        const GenerateOptions& options = {}) const;
 

@@ -18,6 +18,7 @@ from bitlathe.kernels.attention.operands import (
     rotated,
     split_range,
 )
+from bitlathe.kernels.instructions.math import reciprocal
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
     copy_async,
@@ -53,24 +54,34 @@ class Ring:
     """A warp's stages. Each has a tile of keys and one of values, with zeros from the new token on."""
 
     def __init__(self, past, places, row, head, plan):
-        self.past, self.places, self.row, self.head, self.width = past, places, row, head, plan.width
-        self.position = places.position(row)
+        self.past, self.head, self.width = past, head, plan.width
+        self.position, self.pages, self.first_page = places.position(row), places.pages, places.first_page(row)
         self.memory = T.shared((WARPS, plan.stages, 2, STEP, plan.width + CHUNK), past.keys.dtype)
         self.tiles = self.memory[T.thread_index() // 32]
 
     def fetch(self, step, slot):
-        page, in_row = self.places.page(self.row, step * STEP), self.width // CHUNK
+        start, in_row = T.uint32(step) * STEP, self.width // CHUNK
+        page, known = self.pages[self.first_page + T.int32(start // PAGE)], T.uint32(self.position) - start
+        corner = (page, self.head, start % PAGE, 0)
         for tile, source in ((self.tiles[slot, 0], self.past.keys), (self.tiles[slot, 1], self.past.values)):
             for first in T.unroll(0, STEP * in_row, 32):
-                token, column = (first + T.lane()) // in_row, (first + T.lane()) % in_row * CHUNK
-                size = 16 if step * STEP + token < self.position else 0
-                copy_async(tile[token, column], source[page, self.head, step * STEP % PAGE + token, column], size)
+                chunk = T.uint32(T.lane()) + first
+                token, column = chunk // in_row, chunk % in_row * CHUNK
+                copy_async(
+                    tile[token, column],
+                    T.offset(T.offset(source[corner], CHUNK * T.lane()), CHUNK * first),
+                    16 if token < known else 0,
+                )
 
     def insert(self, slot, key, value):
         for tile, line in ((self.tiles[slot, 0], key), (self.tiles[slot, 1], value)):
-            for column in range(CHUNK * T.lane(), self.width, CHUNK * 32):
-                T.store(tile[self.position % STEP, column], T.load(line[column], T.uint32[4]))
+            copy_head(line, tile[self.position % STEP], self.width)
         T.sync_warp()
+
+
+def copy_head(source, target, width):
+    if CHUNK * T.lane() < width:
+        T.store(target[CHUNK * T.lane()], T.load(source[CHUNK * T.lane()], T.uint32[4]))
 
 
 class Pair:
@@ -135,9 +146,10 @@ class Softmax:
         self.top[half], self.total[half] = top, self.total[half] * shrink + sum(weights)
         return weights, shrink
 
-    def add(self, tiles, is_visible, scale):
+    def add(self, tiles, seen, scale):
+        """`seen` is the first and the last of the tile's tokens that the queries see."""
         scores, lane = self.scores(tiles[0]), T.lane()
-        places = [(j, e, is_visible(8 * j + lane % 4 * 2 + e)) for j in (0, 1) for e in (0, 1)]
+        places = [(j, e, seen[0] <= 8 * j + lane % 4 * 2 + e <= seen[1]) for j in (0, 1) for e in (0, 1)]
         halves = [
             self.weigh(half, [scores[j][2 * half + e] * scale if is_seen else -T.inf for j, e, is_seen in places])
             for half in range(self.halves)
@@ -165,19 +177,25 @@ class Softmax:
 
 def join_warps(parts, result, row, first_head, split, plan):
     in_row = plan.width // 4
-    for item in range(T.thread_index(), plan.group * in_row, 32 * WARPS):
-        query, column = item // in_row, item % in_row * 4
+
+    def finish(query, column):
         tops = [part[query, plan.width] for part in parts]
         top = max(max(tops[0], tops[1]), max(tops[2], tops[3]))
         shares = [T.exp2(of_warp - top) for of_warp in tops]
         total = sum(share * part[query, plan.width + 1] for share, part in zip(shares, parts))
-        mean = sum(T.load(part[query, column], T.float32[4]) * share for share, part in zip(shares, parts)) / total
+        mean = sum(T.load(part[query, column], T.float32[4]) * share for share, part in zip(shares, parts))
+        mean *= reciprocal(total)
         if result.splits() == 1:
             T.store(result.out[row, first_head + query, column], result.out.dtype[4](mean))
         else:
             T.store(result.parts[row, first_head + query, split, column], mean)
             if column == 0:
                 result.log_totals[row, first_head + query, split] = top + T.log2(total)
+
+    for first in T.unroll(0, plan.group * in_row, 32 * WARPS):
+        item = T.uint32(T.thread_index()) + first
+        if item < plan.group * in_row:
+            finish(T.int32(item // in_row), T.int32(item % in_row * 4))
 
 
 def run_block(heads, past, cache, places, rope, result, job, window, scale, plan):
@@ -192,7 +210,8 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
             ring.fetch(begin + warp + slot * WARPS, slot)
         commit_copies()
     pairs = [Pair(first + T.lane(), rope, places, row, plan) for first in range(0, plan.width // 2, 32)]
-    page = places.page(row, position)
+    place = (places.page(row, position), head, position % PAGE)
+    writes = split == 0 and group * G % (query_heads // key_heads) == 0 and warp == WARPS - 1
     dependent_launch_wait()
 
     def source(line):
@@ -201,22 +220,13 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
     fresh = T.shared((G + 2, plan.width + CHUNK), heads.dtype)
     prepare_heads(fresh, heads[row], source, pairs, rope, plan)
     T.barrier()
-    if split == 0 and group * G % (query_heads // key_heads) == 0:
-        for line, target in ((fresh[G], cache.keys), (fresh[G + 1], cache.values)):
-            for column in range(CHUNK * T.thread_index(), plan.width, CHUNK * 32 * WARPS):
-                T.store(target[page, head, position % PAGE, column], T.load(line[column], T.uint32[4]))
-
     softmax, slot = Softmax(fresh, plan), 0
     for step in range(begin + warp, end, WARPS):
-
-        def is_visible(token):
-            return (step * STEP + token >= oldest) & (step * STEP + token <= position)
-
         wait_for_copies(stages - 1)
         T.sync_warp()
         if step == position // STEP:
             ring.insert(slot, fresh[G], fresh[G + 1])
-        softmax.add(ring.tiles[slot], is_visible, scale * LOG2_E)
+        softmax.add(ring.tiles[slot], (oldest - step * STEP, position - step * STEP), scale * LOG2_E)
         T.sync_warp()
         if step + stages * WARPS < end:
             ring.fetch(step + stages * WARPS, slot)
@@ -229,6 +239,9 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
     softmax.leave(part_of(warp))
     T.barrier()
     join_warps([part_of(i) for i in range(WARPS)], result, row, group * G, split, plan)
+    if writes:
+        copy_head(fresh[G], cache.keys[place], plan.width)
+        copy_head(fresh[G + 1], cache.values[place], plan.width)
 
 
 @bl.kernel
@@ -246,12 +259,14 @@ def decode(
 ):
     """`past` is the cache again, for what earlier steps wrote.
 
-    Spare blocks hold a place on every multiprocessor, so that no two blocks of the next matmul come to share one.
+    Spare blocks hold a place on every multiprocessor, for the reason that `occupy_half` gives. With more jobs than
+    that, the next matmul's blocks would crowd into the first places that fall free, so they must wait for the end.
     """
     groups, splits = T.int32(result.out.shape[1]) // plan.group, result.splits()
     jobs = T.int32(len(heads)) * groups * splits
     with T.grid(max(jobs, processors), threads=32 * WARPS) as block:
-        launch_dependents()
+        if jobs <= processors:
+            launch_dependents()
         job = (block // splits // groups, block // splits % groups, block % splits)
         if block < jobs and places.position(job[0]) >= 0:
             run_block(heads, past, cache, places, rope, result, job, window, scale, plan)

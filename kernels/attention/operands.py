@@ -20,8 +20,11 @@ class Places:
         """-1 for a row that only fills up the step."""
         return self.rows[row, 1]
 
+    def first_page(self, row):
+        return self.rows[row, 2]
+
     def page(self, row, position):
-        return self.pages[self.rows[row, 2] + position // PAGE]
+        return self.pages[self.first_page(row) + position // PAGE]
 
 
 class Rope:
@@ -66,7 +69,7 @@ def first_visible(position, window):
 
 
 def split_range(begin, end, split, splits, step, least):
-    """A block's part of the positions, in steps of `step`. Each has at least `least` steps, so the last may be empty."""
+    """A block's part of the positions, in steps of `step`. Each has `least` or more, so the last may be empty."""
     first, last = begin // step, T.cdiv(end, step)
     length = max(T.cdiv(last - first, splits), least)
     return min(first + split * length, last), min(first + (split + 1) * length, last)

@@ -57,17 +57,17 @@ def rotate(
             finish(queries, shared, 1, keys[page, slot])
             finish(0, queries, 0, heads[row])
             # Whole tiles of values are multiplied, so those past a sequence's end must be finite.
-            if row + 1 == len(heads) or places.position(row + 1) != position + 1 or ends_here(places, row):
+            if (
+                row + 1 == len(heads)
+                or places.position(row + 1) < 0
+                or places.first_page(row + 1) != places.first_page(row)
+            ):
                 for unused in range(slot + 1, PAGE):
                     T.copy(T.zeros((shared, D), values.dtype), values[page, unused, 0, 0])
 
 
-def ends_here(places, row):
-    return places.rows[row + 1, 2] != places.rows[row, 2]
-
-
 def attend(queries, keys, values, places, row, head, steps, positions, bounds, window, scale, plan):
-    """The online softmax over `steps` of plan.keys positions. `positions` are the queries', and `bounds` their extremes.
+    """The online softmax over `steps` of plan.keys positions. positions() are the queries', within `bounds`.
 
     Gives the weighted sums of the values, the sums of the weights, and log2 of the weights' unit.
     """

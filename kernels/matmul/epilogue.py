@@ -49,7 +49,7 @@ class Epilogue:
             return self.x_scales[token]
 
         def inverse_rms(token):
-            return T.rsqrt(tile.sum_of(self.x_squares[token]) * self.inverse_k + self.epsilon)
+            return T.rsqrt(tile.total_of(self.x_squares, token) * self.inverse_k + self.epsilon)
 
         if has(self.x_scales):
             tile = tile.scaled(x_scale, len(self.x_scales))
@@ -72,13 +72,6 @@ class Epilogue:
         if has(self.normed):
             tile.store(self.normed, self.norm_weight[0])
             tile.store_squares(self.squares)
-
-
-def sum_of_fours(line, first, step):
-    total = T.float32[4](0)
-    for i in range(first, T.int32(len(line)), step):
-        total += T.load(line[i], T.float32[4])
-    return sum(total)
 
 
 class Run:
@@ -107,8 +100,11 @@ class Run:
     def load(self, i, lanes):
         return T.load(self.values[i], self.values.dtype[lanes])
 
-    def sum_of(self, line):
-        return sum_of_fours(line, 0, 4)
+    def total_of(self, squares, token):
+        total = T.float32[4](0)
+        for i in range(0, T.int32(squares.shape[1]), 4):
+            total += T.load(squares[token, i], T.float32[4])
+        return sum(total)
 
     def scaled(self, factor_of, _):
         factor = factor_of(self.token)

@@ -1,55 +1,88 @@
-"""An RMS norm of the residual stream, where it is not folded into the matmuls on either side."""
+"""An RMS norm of the residual stream, where it is not folded into the matmuls on either side.
+
+    residual = residual * scale + added, and normed = norm(residual)
+
+With `added_weight`, `added` first goes through a norm of its own.
+"""
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, occupy_half
+from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+
+ROWS = 8  # in a CPU's block
+
+
+class Norm:
+    residual: T.Dense[T.float32, 2]
+    added: T.Dense[T.any, 2]
+    added_weight: T.Dense[T.float32, 1]
+    weight: T.Dense[T.float32, 1]
+    normed: T.Dense[T.any, 2]
+    scale: T.float32
+    epsilon: T.float32
+
+    def inverse_rms(self, squares):
+        return T.rsqrt(squares / T.float32(len(self.weight)) + self.epsilon)
 
 
 @bl.kernel
-def rms_norm(
-    residual: T.Dense[T.float32, 2],
-    added: T.Dense[T.any, 2],
-    added_weight: T.Dense[T.float32, 1],
-    weight: T.Dense[T.float32, 1],
-    rows: T.Dense[T.int32, 1],
-    normed: T.Dense[T.any, 2],
-    scale: T.float32,
-    epsilon: T.float32,
-    W: T.const,
-):
-    """residual = residual * scale + added; normed = norm(residual). With `added_weight`, `added` has a norm of its own.
-
-    With `rows`, only those are normed, and the residual stays. A tile of W columns is a whole row on a GPU.
-    """
-    n = residual.shape[1]
-    assert n <= W or not T.target.is_gpu
-    with T.grid(len(normed), threads=256) as line:
+def on_gpu(norm: Norm, least_blocks: T.int32, N: T.const, holds_place: T.const):
+    """Between matmuls that each take half of every multiprocessor, it must do so too."""
+    assert len(norm.weight) == N
+    with T.grid(max(len(norm.normed), least_blocks), threads=256) as row:
         launch_dependents()
+        if holds_place:
+            occupy_half()
+        weight, added_weight = T.read(norm.weight[0], (N,)), T.read(norm.added_weight[0], (N,))
         dependent_launch_wait()
-        row = rows[line] if len(rows) > 0 else line
+        if row < len(norm.normed):
+            values, added = T.read(norm.residual[row, 0], (N,)), T.read(norm.added[row, 0], (N,), T.float32)
+            if len(norm.added_weight) > 0:
+                added *= norm.inverse_rms(T.sum(added * added)) * added_weight
+            values = values * norm.scale + added
+            T.copy(values, norm.residual[row, 0])
+            T.copy(values * norm.inverse_rms(T.sum(values * values)) * weight, norm.normed[row, 0])
 
-        def tiles():
-            return (0,) if T.target.is_gpu else range(0, n, W)
 
-        def inverse_rms(read):
-            squares = T.zeros(W, T.float32)
-            for first in tiles():
-                values = read(first)
-                squares += values * values
-            return T.rsqrt(T.sum(squares) / T.float32(n) + epsilon)
+def each(count, visit):
+    """Sums visit(first, type) over whole vectors, and then over the rest."""
+    totals = FLOATS(0)
+    for i in range(0, count - LANES + 1, LANES):
+        totals += visit(i, FLOATS)
+    total = fold_lanes(totals, add)
+    for i in range(count // LANES * LANES, count):
+        total += visit(i, T.float32)
+    return total
 
-        def branch(first):
-            return T.read(added[row, first], (W,), T.float32)
 
-        added_factor = inverse_rms(branch) if len(added_weight) > 0 else 1.0
+def norm_row(norm, row):
+    def added_square(i, kind):
+        return T.load(norm.added[row, i], kind) * T.load(norm.added[row, i], kind)
 
-        def updated(first):
-            weights = T.read(added_weight[first], (W,), fill=1)
-            return T.read(residual[row, first], (W,)) * scale + branch(first) * added_factor * weights
+    count, has_added, has_norm = len(norm.weight), len(norm.added) > 0, len(norm.added_weight) > 0
+    added_factor = norm.inverse_rms(each(count, added_square)) if has_norm else 1.0
 
-        factor = inverse_rms(updated)
-        for first in tiles():
-            values = updated(first)
-            T.copy(values * factor * T.read(weight[first], (W,)), normed[line, first])
-            if len(rows) == 0:
-                T.copy(values, residual[row, first])
+    def update(i, kind):
+        added = T.load(norm.added[row, i], kind) if has_added else kind(0)
+        if has_norm:
+            added *= added_factor * T.load(norm.added_weight[i], kind)
+        value = T.load(norm.residual[row, i], kind) * norm.scale + added
+        T.store(norm.residual[row, i], value)
+        return value * value
+
+    factor = norm.inverse_rms(each(count, update))
+
+    def divide(i, kind):
+        T.store(norm.normed[row, i], T.load(norm.residual[row, i], kind) * factor * T.load(norm.weight[i], kind))
+        return kind(0)
+
+    each(count, divide)
+
+
+@bl.kernel
+def on_cpu(norm: Norm):
+    with T.grid(T.cdiv(len(norm.normed), ROWS)) as block:
+        for row in range(block * ROWS, min((block + 1) * ROWS, len(norm.normed))):
+            norm_row(norm, row)

@@ -36,7 +36,7 @@ class Decoder:
 
     def __init__(self, scheme, dtype, values, has_room):
         self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
-        self.steps, self.excess, self.byte_tables = 8, 1, None
+        self.steps, self.excess, self.byte_tables = 8, 2.0**-20 if self.scales_subnormals() else 1, None
         self.table = (
             T.shared(TABLE_SIZE, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
         )
@@ -153,6 +153,8 @@ class Decoder:
         kind = "sign" if is_two_sided(self.scheme) else self.scheme.decoder
         if self.table is not None:
             return self.from_shared(words, unit, byte)
+        if self.scales_subnormals():
+            return T.bitcast(self.field(words, unit, byte, 0, 4, unit % 2 * 4, None), self.dtype[2])
         if kind == "integer":
             return self.integer(words, unit, byte, zero)
         if kind == "table":
@@ -173,6 +175,10 @@ class Decoder:
         scheme = self.scheme
         is_unsigned = scheme.decoder == "integer" and scheme.bias == 0 and scheme.zeros < 0
         return self.dtype == T.float16 and scheme.bits == 4 and is_unsigned
+
+    def scales_subnormals(self):
+        """Whether a row's scale multiplies such numbers as `subnormal_fragment` has. That spares a subtraction."""
+        return self.scheme.rounded_scales and self.has_subnormals()
 
     def subnormal_fragment(self, words, step):
         """A mask alone makes a code a subnormal float16, which tensor cores multiply as they do any other:

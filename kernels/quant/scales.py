@@ -59,6 +59,21 @@ class ScaledRow:
         return add_pairs(multiply_add_pairs(pair, high, self.shift[0]), rest)
 
 
+class RoundedRow:
+    """The same in one part each, for an engine, whose activations have no more bits than that either."""
+
+    def __init__(self, zero, scale, shift=None):
+        self.zero, self.scale, self.shift = zero, scale, shift
+
+    def finish(self, pair):
+        scale = pair.dtype[2](self.scale)
+        return (
+            multiply_pairs(pair, scale)
+            if self.shift is None
+            else multiply_add_pairs(pair, scale, pair.dtype[2](self.shift))
+        )
+
+
 def first_scale_block(scheme, k_tile):
     span = scheme.block_span
     return k_tile * (128 // span) if span <= 128 else k_tile // (span // 128)
@@ -93,6 +108,30 @@ class TileScales:
         groups = [row[number % self.in_quarter] for row in self.of_quarter]
         has_offsets = self.scheme.offsets >= 0
         return self.rows_of([(T.shuffle(a, lane), b, T.shuffle(c, lane) if has_offsets else c) for a, b, c in groups])
+
+    def for_weights(self, decoder, boost):
+        """The rows of each part, with their scales as they go on the weights."""
+        if not self.scheme.rounded_scales:
+            return [[ScaledRow(decoder, row, boost) for row in self.part(part)] for part in range(self.parts)]
+        quarter, dtype = [self.quarter(i) for i in range(self.in_quarter)], decoder.dtype
+        zero, is_shifted = quarter[0][0].zero, quarter[0][0].shifted
+        factors = (16 * boost, boost) if decoder.scales_subnormals() else (boost, boost)
+
+        def words_of(rows):
+            """Each goes to the other lanes with one shuffle."""
+            scales = [row.scale * factor for row, factor in zip(rows, factors)]
+            shifts = [row.shift * (boost * decoder.excess) for row in rows]
+            pairs = zip(scales, shifts) if is_shifted else [scales]
+            return [T.bitcast(round_pair(*pair, dtype), T.uint32) for pair in pairs]
+
+        def rows_of(words, lane):
+            pairs = [T.bitcast(T.shuffle(word, T.lane() & 28 | lane), dtype[2]) for word in words]
+            return (
+                [RoundedRow(zero, *pair) for pair in pairs] if is_shifted else [RoundedRow(zero, s) for s in pairs[0]]
+            )
+
+        words = [words_of(rows) for rows in quarter]
+        return [rows_of(of_part, lane) for lane in range(4) for of_part in words]
 
     def zeros(self, number):
         """Rows for which only the zeros count."""

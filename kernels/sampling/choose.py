@@ -102,13 +102,13 @@ class Summary:
         return reduce_over(self.count, of_chunk, add, T.float32(0))
 
     def below_top(self, k):
-        """A score that at least k tokens reach."""
+        """A score that k of the chunks reach, or all of them."""
 
         def if_reached(chunk):
             rivals, top = 0, self.chunks[chunk, TOP]
             for other in range(self.count):
                 rivals += 1 if self.chunks[other, TOP] >= top else 0
-            return top if rivals >= k else -T.inf
+            return top if rivals >= min(k, self.count) else -T.inf
 
         return reduce_over(self.count, if_reached, max, T.float32(-T.inf))
 
@@ -126,18 +126,23 @@ def sample_any(choices, row, summary, noise):
 
 
 class Candidates:
-    """The tokens that reach `cutoff`, in any order. `listed` has room for the rank of every token."""
+    """The tokens that reach a cutoff, in any order. `listed` has room for the rank of every token."""
 
-    def __init__(self, choices, row, listed, cutoff, top):
-        self.listed, self.top, count, width = listed, top, T.shared(1, T.int32), 8 * THREADS
-        count[0] = 0
-        for first in range(0, choices.vocabulary(), width):
-            scores = scores_from(choices, row, first, width)
+    def __init__(self, choices, row, listed, top):
+        self.choices, self.row, self.listed, self.top, self.count = choices, row, listed, top, T.shared(1, T.int32)
+
+    def collect(self, cutoff):
+        width = 8 * THREADS
+        T.barrier()
+        self.count[0] = 0
+        T.barrier()
+        for first in range(0, self.choices.vocabulary(), width):
+            scores = scores_from(self.choices, self.row, first, width)
             for i in T.parallel(width):
                 if scores[i] >= cutoff and scores[i] > -T.inf:
-                    listed[T.atomic_add(count[0], 1)] = ranked(scores[i], first + i)
+                    self.listed[T.atomic_add(self.count[0], 1)] = ranked(scores[i], first + i)
         T.barrier()
-        self.count = count[0]
+        return self.count[0]
 
     def mass_of(self, score):
         return T.uint64(T.exp(score - self.top) * MASS_UNIT)
@@ -147,7 +152,7 @@ class Candidates:
             score = value_of(self.listed[i])
             return weight_of(score) if score >= least else T.uint64(0)
 
-        return reduce_over(self.count, counted, add, T.uint64(0))
+        return reduce_over(self.count[0], counted, add, T.uint64(0))
 
     def least_for(self, wanted, weight_of, lowest):
         """The highest score, from `lowest` up, such that the tokens that reach it weigh `wanted`. By bisection."""
@@ -170,7 +175,11 @@ def sample_likely(choices, row, summary, noise, listed):
     # All that lie below this together have less than 1 - top_p of the mass.
     by_top_p = summary.top + T.log((1 - top_p) * mass / T.float32(2 * choices.vocabulary()))
     least = summary.below_top(top_k) if top_k > 0 else min(max(by_min_p, by_top_p), summary.top)
-    candidates, total = Candidates(choices, row, listed, least, summary.top), mass * MASS_UNIT
+    candidates, total = Candidates(choices, row, listed, summary.top), mass * MASS_UNIT
+    count, step = candidates.collect(least), 1.0
+    while count < top_k and least > -T.inf:
+        least, step = least - step, step * step + 1
+        count = candidates.collect(least)
     if top_k > 0:
         least = candidates.least_for(T.uint64(top_k), one, least)
         total = T.float32(candidates.weight_from(least, candidates.mass_of))
@@ -182,7 +191,7 @@ def sample_likely(choices, row, summary, noise, listed):
         score = value_of(listed[i])
         return noise.added(score, index_of(listed[i])) if score >= least else T.uint64(0)
 
-    return index_of(greatest(candidates.count, rank_of))
+    return index_of(greatest(candidates.count[0], rank_of))
 
 
 @bl.kernel

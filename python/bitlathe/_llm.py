@@ -240,7 +240,7 @@ class LLM:
     def generate_batch(
         self, prompts: Iterable[Prompt], max_tokens: int = 256, **options: "Unpack[Options]"
     ) -> list[Completion]:
-        """`generate` for each prompt, batched continuously. Prompt i gets `seed` + i, so equal prompts can differ."""
+        """`generate` for each prompt, batched continuously. For each repeat of a prompt, `seed` grows by 1."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidType(f"prompts must be a list of prompts, not {type(prompts).__name__}")
         return self._completed(self._submit([self._encoded(prompt) for prompt in prompts], max_tokens, options))

@@ -22,13 +22,22 @@ constexpr std::string_view applied_keys =
 // They tell of a model's origin, its training, or how transformers is to run it and decode with it.
 constexpr std::string_view harmless_keys =
     "_* architectures auto_map *_version transformers.js_config transformers_weights unsloth_* quantization "
-    "name_or_path "
-    "is_llama_config *_token_id *_token_index *dropout *_pdrop initializer_range pretraining_tp use_cache "
-    "cache_implementation attn_implementation gradient_checkpointing use_flash_attn* use_fast output_* return_dict "
-    "torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward id2label label2id problem_type is_decoder "
-    "tokenizer_class tokenizer_* finetuning_task task_specific_params max_sequence_length model_max_length seq_length "
-    "max_length min_length do_sample temperature top_k top_p min_p typical_p repetition_penalty length_penalty "
-    "diversity_penalty num_beams num_beam_groups num_return_sequences *no_repeat_ngram_size interleave_factor=1";
+    "name_or_path model_name is_llama_config *_token_id *_token_index *dropout *_pdrop initializer_range loss_type "
+    "pretraining_tp use_cache cache_implementation attn_implementation gradient_checkpointing use_flash_attn* use_fast "
+    "output_attentions output_hidden_states output_scores output_past return_dict num_logits_to_keep torchscript "
+    "use_bfloat16 chunk_size_feed_forward id2label label2id problem_type is_decoder tokenizer_* finetuning_task "
+    "task_specific_params max_sequence_length model_max_length seq_length max_window_layers max_length min_length "
+    "do_sample temperature top_k top_p min_p typical_p repetition_penalty length_penalty diversity_penalty num_beams "
+    "num_beam_groups num_return_sequences *no_repeat_ngram_size partial_rotary_factor=1|1.0";
+
+// Those that an architecture with no windows may have, as they hide nothing.
+std::string idle_window_keys(const Settings& settings) {
+  const std::vector<Settings> types = settings["layer_types"].items();
+  const bool are_full =
+      std::ranges::all_of(types, [](const Settings& type) { return type.json() == "full_attention"; });
+  const bool is_wide = settings["sliding_window"].integer(0) >= settings["max_position_embeddings"].integer(no_window);
+  return text("{} {}", are_full ? "layer_types" : "", is_wide ? "sliding_window" : "");
+}
 
 const Architecture& architecture_of(const Settings& type) {
   const std::string name = type.word();
@@ -63,6 +72,8 @@ Config common_config(const Settings& settings) {
   config.activation = activation_of(settings["hidden_activation"].otherwise(settings["hidden_act"]));
   config.epsilon = positive(settings["rms_norm_eps"]);
   config.ties_embedding = settings["tie_word_embeddings"].flag(false);
+  config.has_qkv_bias = config.has_output_bias = settings["attention_bias"].flag(false);
+  config.has_mlp_bias = settings["mlp_bias"].flag(false);
   if (!settings["is_causal"].flag(true)) throw settings["is_causal"].refusal("the engine runs only causal models");
   return config;
 }
@@ -82,7 +93,8 @@ std::int64_t count_in(const Settings& setting, std::int64_t most) {
 
 void use_one_rope(Config& config, const Settings& settings, const checkpoints::Audit& audit) {
   config.ropes = {rope_table(settings["rope_scaling"].otherwise(settings["rope_parameters"]), settings,
-                             positive(settings["rope_theta"], 10'000), config.head_width, audit)};
+                             positive(settings["rope_theta"], 10'000), config.head_width, audit,
+                             config.may_rotate_part)};
 }
 
 void set_windows(Config& config, const Settings& settings, const std::function<bool(std::int64_t)>& slides) {
@@ -100,7 +112,10 @@ Config read_config(const Settings& whole, const checkpoints::Audit& audit) {
   const bool is_nested = whole["model_type"].word() == "gemma3";
   const Architecture& architecture = is_nested ? gemma3 : architecture_of(whole["model_type"]);
   const Settings given = is_nested ? whole["text_config"] : whole;
-  audit.check_keys(given, text("{} {} is_causal {}", applied_keys, architecture.keys, harmless_keys));
+  audit.check_keys(
+      given, text("{} {} is_causal {} {}", applied_keys, architecture.keys, idle_window_keys(given), harmless_keys));
+  if (is_nested)
+    audit.check_keys(whole, text("{} text_config vision_config mm_tokens_per_image {}", applied_keys, harmless_keys));
   nlohmann::json merged = nlohmann::json::parse(architecture.defaults);
   if (given) merged.update(given.json());
   const Settings settings = given.with_value(std::move(merged));

@@ -42,9 +42,13 @@ struct Config {
   double epsilon = 0;
   double attention_scale = 1;
   double embedding_scale = 1;
-  float norm_offset = 0;  // added to each norm's weights
+  float norm_offset = 0;         // added to each norm's weights
+  bool may_rotate_part = false;  // of each head
   bool ties_embedding = false;
   bool overflows_float16 = false;
+  bool has_qkv_bias = false;
+  bool has_output_bias = false;
+  bool has_mlp_bias = false;
   TensorNames names;
 };
 

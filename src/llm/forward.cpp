@@ -14,7 +14,12 @@ namespace {
 class ForwardPass {
  public:
   ForwardPass(const Decoder& model, const StepShape& shape, const StepMemory& memory)
-      : model_(model), config_(model.config), shape_(shape), memory_(memory), arrays_(memory.arrays) {}
+      : model_(model),
+        config_(model.config),
+        shape_(shape),
+        memory_(memory),
+        arrays_(memory.arrays),
+        rows_(shape.rows) {}
 
   LaunchList launches() && {
     embed(model_.layers[0].attention_norm);
@@ -24,17 +29,26 @@ class ForwardPass {
       project(layer.qkv, rows_of(arrays_.heads));
       attend(layer, i);
       if (is_last && shape_.outputs == 0) return std::move(list_);
+      if (is_last && shape_.gathers) keep_outputs();
       add_branch(layer.output, rows_of(arrays_.attended), layer.after_attention_norm, layer.mlp_norm);
       add_branch(layer.down, gate(layer.gate_up), layer.after_mlp_norm,
-                 is_last ? model_.final_norm : model_.layers[i + 1].attention_norm, is_last && shape_.gathers);
+                 is_last ? model_.final_norm : model_.layers[i + 1].attention_norm);
     }
-    project(model_.head, slice(arrays_.logits, 0, shape_.outputs));
+    project(model_.head, rows_of(arrays_.logits));
     sample();
     return std::move(list_);
   }
 
  private:
-  [[nodiscard]] ArrayView rows_of(const ArrayView& array) const { return slice(array, 0, shape_.rows); }
+  [[nodiscard]] ArrayView rows_of(const ArrayView& array) const { return slice(array, 0, rows_); }
+
+  // Past the last attention, no other row matters.
+  void keep_outputs() {
+    rows_ = shape_.outputs;
+    for (const auto& [all, kept] :
+         {std::tie(arrays_.residual, arrays_.output_residual), std::tie(arrays_.attended, arrays_.output_attended)})
+      list_.append(gather_launches(std::exchange(all, kept), memory_.inputs.output_rows, rows_of(kept)));
+  }
 
   void embed(const Norm& norm) {
     const ArrayView tokens = rows_of(arrays_.tokens);
@@ -51,15 +65,14 @@ class ForwardPass {
                 const FoldedNorm& norm = {}) {
     if (part.bias) options.bias = part.bias->view;
     options.activations = model_.rounding;
-    const bool may_round_weights = size_of(x.dtype) == 2 && size_of(y.dtype) > 2;
-    list_.append(matmul_launches(x, part.weight, y, options, {model_.choose, norm, may_round_weights}));
+    list_.append(matmul_launches(x, part.weight, y, options, {model_.choose, norm, size_of(x.dtype) == 2}));
   }
 
   // Of the normed residual.
   void project(const Linear& linear, const ArrayView& y) {
     for (std::int64_t first = 0; const Linear::Part& part : linear.parts) {
       const std::int64_t count = part.weight.shape()[0];
-      multiply(slice(arrays_.normed, 0, y.shape[0]), part, column_slice(y, first, count), {}, undivided_);
+      multiply(rows_of(arrays_.normed), part, column_slice(y, first, count), {}, undivided_);
       first += count;
     }
   }
@@ -86,9 +99,7 @@ class ForwardPass {
   }
 
   ArrayView gate(const Linear& gate_up) {
-    const auto matrix = [&](int i) {
-      return reshaped(slice(arrays_.gated, i, 1), {shape_.rows, config_.intermediate});
-    };
+    const auto matrix = [&](int i) { return reshaped(slice(arrays_.gated, i, 1), {rows_, config_.intermediate}); };
     const ArrayView x = rows_of(arrays_.normed);
     if (gate_up.parts.size() == 1) {
       multiply(x, gate_up.parts[0], matrix(0), {.activation = config_.activation, .gated = true}, undivided_);
@@ -102,30 +113,27 @@ class ForwardPass {
 
   // residual += after(linear(x)), and normed = next(residual). With few rows on CUDA, a kernel for that would cost as
   // much as a small matmul, so the norm is folded into the matmuls on either side.
-  void add_branch(const Linear& linear, const ArrayView& x, const std::optional<Array>& after, const Norm& next,
-                  bool gathers = false) {
+  void add_branch(const Linear& linear, const ArrayView& x, const std::optional<Array>& after, const Norm& next) {
     const ArrayView residual = rows_of(arrays_.residual);
-    if (model_.facts->target.has("sm_80") && shape_.rows <= arrays_.squares.shape[0] && !after && !gathers) {
-      const ArrayView squares = rows_of(arrays_.squares);
-      multiply(x, linear.parts[0], residual, {.residual = residual},
-               {next.scaled.view, rows_of(arrays_.normed), squares});
-      undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = next.scale};
-      return;
+    if (model_.facts->target.has("sm_80") && rows_ <= arrays_.squares.shape[0] && !after) {
+        const ArrayView squares = rows_of(arrays_.squares);
+        multiply(x, linear.parts[0], residual, {.residual = residual},
+                 {next.scaled.view, rows_of(arrays_.normed), squares});
+        undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = next.scale};
+        return;
     }
     multiply(x, linear.parts[0], rows_of(arrays_.branch));
-    list_.append(
-        norm_launches(*model_.facts, {.residual = residual,
-                                      .weight = next.weight.view,
-                                      .normed = slice(arrays_.normed, 0, gathers ? shape_.outputs : shape_.rows),
-                                      .epsilon = config_.epsilon,
-                                      .added = rows_of(arrays_.branch),
-                                      .added_weight = view_of(after),
-                                      .rows = gathers ? std::optional(memory_.inputs.output_rows) : std::nullopt}));
+    list_.append(norm_launches(*model_.facts, {.residual = residual,
+                                               .weight = next.weight.view,
+                                               .normed = rows_of(arrays_.normed),
+                                               .epsilon = config_.epsilon,
+                                               .added = rows_of(arrays_.branch),
+                                               .added_weight = view_of(after)}));
     undivided_ = {};
   }
 
   void sample() {
-    list_.append(sampling_launches({slice(arrays_.logits, 0, shape_.outputs), memory_.inputs.settings, arrays_.results,
+    list_.append(sampling_launches({rows_of(arrays_.logits), memory_.inputs.settings, arrays_.results,
                                     shape_.has_histories ? memory_.histories : std::nullopt, shape_.filters,
                                     shape_.has_log_probabilities}));
   }
@@ -139,8 +147,9 @@ class ForwardPass {
   const Config& config_;
   const StepShape& shape_;
   const StepMemory& memory_;
-  const StepArrays& arrays_;
   // NOLINTEND(*-avoid-const-or-ref-data-members)
+  StepArrays arrays_;
+  std::int64_t rows_;
   FoldedNorm undivided_;  // what is left to do of the last norm, if it was folded
   LaunchList list_;
 };

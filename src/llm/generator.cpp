@@ -32,8 +32,9 @@ std::int64_t most_pages(const Decoder& model, Device& device, const LLMOptions& 
   const std::int64_t needed = ceil_div(options.context.value_or(1), page_tokens) * page_size(model);
   if (needed > room) {
     throw system_error(
-        "a context of {} tokens needs {} MB of cache, but {} MB are {}; choose a shorter context, or {}",
-        options.context.value_or(page_tokens), ceil_div(needed, 1'000'000), std::max<std::int64_t>(room, 0) / 1'000'000,
+        "a context of {} tokens needs {:.3f} GB of cache, but {:.3f} GB are {}; choose a shorter context, or {}",
+        options.context.value_or(page_tokens), static_cast<double>(needed) / 1e9,
+        std::max(static_cast<double>(room), 0.0) / 1e9,
         room == options.cache_limit ? "allowed" : text("left on {} beside the weights", device.facts.name),
         room == options.cache_limit ? "a higher cache_limit" : "a smaller model");
   }
@@ -54,7 +55,7 @@ Generator::Generator(const std::filesystem::path& path, const LLMOptions& option
 
 Generator::Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options)
     : device_(options.device.empty() ? &best_device() : &device_named(options.device)),
-      defaults_(checkpoint),
+      defaults_(checkpoint, checkpoints::Audit(options.ignore)),
       model_(load_decoder(checkpoint, options, device_->facts, device_)),
       stream_(device_->new_stream(false)),
       cache_(*device_, stream_.get(), page_size(model_), most_pages(model_, *device_, options)),
@@ -81,9 +82,10 @@ GeneratorCounters Generator::counters() {
 
 Sequences Generator::submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options) {
   Sequences sequences;
+  std::map<std::vector<Token>, std::uint64_t> repeats;
   for (const std::vector<Token>& prompt : prompts) try {
       Sequence sequence = new_sequence(prompt, options, defaults_, model_.config.vocabulary, context_);
-      sequence.settings.seed += sequences.size();
+      if (options.seed) sequence.settings.seed += repeats[prompt]++;
       sequences.push_back(std::make_shared<Sequence>(std::move(sequence)));
     } catch (const Error& error) {
       if (prompts.size() == 1) throw;

@@ -58,7 +58,7 @@ bool KvCache::extend(std::vector<std::int32_t>& pages, std::int64_t count) {
 
 void KvCache::release(std::vector<std::int32_t>& pages) {
   free_.insert(free_.end(), pages.rbegin(), pages.rend());
-  pages = {};
+  pages.clear();
 }
 
 // Another process may have taken the memory.

@@ -36,7 +36,7 @@ class DecoderLoader {
     for (const RopeTable& rope : config_->ropes) add_frequencies(rope);
   }
 
-  [[nodiscard]] std::int64_t stored_size() const {
+  [[nodiscard]] std::int64_t total_size() const {
     std::int64_t size = 0;
     for (const Job& job : jobs_) size += job.size;
     return size;
@@ -46,7 +46,7 @@ class DecoderLoader {
   // matrices, except for those so large that one thread would hold up the rest.
   void load_matrices() {
     std::ranges::stable_sort(jobs_, std::greater(), &Job::size);
-    const std::int64_t total = stored_size();
+    const std::int64_t total = total_size();
     const auto large =
         std::ranges::count_if(jobs_, [&](const Job& job) { return job.size > total / cpu::thread_count() / 4; });
     std::atomic<std::int64_t> done = 0;
@@ -78,15 +78,16 @@ class DecoderLoader {
 
   void add(Linear& target, std::vector<Projection> projections, std::int64_t columns, Kind kind = Kind::plain) {
     Job& job = jobs_.emplace_back(Job{&target, std::move(projections), columns, kind});
-    for (const Projection& projection : job.projections) job.size += tensors_->stored_size(projection.name);
+    const int bits = options_->weights && kind != Kind::table ? format_named(*options_->weights).bits : 16;
+    for (const Projection& projection : job.projections) job.size += tensors_->packed_size(projection.name, bits);
   }
 
   // There is a name for each, or one for all.
   static std::vector<Projection> named(const std::string& layer, const std::vector<std::string>& names,
-                                       const Shape& rows) {
+                                       const Shape& rows, bool needs_bias) {
     std::vector<Projection> projections;
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      if (i < names.size()) projections.push_back({layer + names[i]});
+      if (i < names.size()) projections.push_back({layer + names[i], 0, needs_bias});
       projections.back().rows += rows[i];
     }
     return projections;
@@ -97,11 +98,11 @@ class DecoderLoader {
     const TensorNames& names = config.names;
     const std::int64_t queries = config.query_heads * config.head_width;
     const std::int64_t keys = config.key_heads * config.head_width;
-    add(layer.qkv, named(at, names.qkv, {queries, keys, keys}), config.hidden);
-    add(layer.output, {{at + names.output, config.hidden}}, queries);
-    add(layer.gate_up, named(at, names.gate_up, {config.intermediate, config.intermediate}), config.hidden,
-        Kind::gated);
-    add(layer.down, {{at + names.down, config.hidden}}, config.intermediate);
+    add(layer.qkv, named(at, names.qkv, {queries, keys, keys}, config.has_qkv_bias), config.hidden);
+    add(layer.output, {{at + names.output, config.hidden, config.has_output_bias}}, queries);
+    add(layer.gate_up, named(at, names.gate_up, {config.intermediate, config.intermediate}, config.has_mlp_bias),
+        config.hidden, Kind::gated);
+    add(layer.down, {{at + names.down, config.hidden, config.has_mlp_bias}}, config.intermediate);
     layer.attention_norm = norm(at + names.attention_norm);
     layer.mlp_norm = norm(at + names.mlp_norm);
     if (!names.after_attention_norm.empty()) layer.after_attention_norm = norm(at + names.after_attention_norm).weight;
@@ -201,18 +202,16 @@ Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions
   model.facts = &facts;
   model.config = read_config(checkpoint.config, audit);
   choose_types(model, checkpoint, options.activations);
-  const int bits = options.weights ? format_named(*options.weights).bits : 16;
   TensorReader tensors(checkpoint.entries, facts, device);
   DecoderLoader loader(model, tensors, options);
-  const bool is_float32 = std::ranges::count(checkpoint.entries, "float32", [](const auto& named) {
-                            return named.second.array.view.shape.size() == 2 ? named.second.kind : "";
-                          }) > 0;
-  if (device != nullptr) check_fits(loader.stored_size() * bits / (is_float32 ? 32 : 16), *device);
+  if (device != nullptr) check_fits(loader.total_size(), *device);
   loader.load_matrices();
-  // Images are not read, and the cache stays in floats, so it needs no scales.
-  tensors.check_all_read({"*vision_tower.*", "*multi_modal_projector.*", "*rotary_emb.inv_freq", "*_scale",
-                          "*_zero_point", "*_scale_ub", "*_quantizer._amax", "*.[kv]_bias"},
-                         audit);
+  // Images are not read, and neither the cache nor the activations are rounded by the checkpoint's scales.
+  tensors.check_all_read(
+      {"*vision_tower.*", "*multi_modal_projector.*", "*rotary_emb.inv_freq", "[qkv]_scale", "kv_scale", "prob_scale",
+       "[qkv]_zero_point", "[kv]_bias", "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point",
+       "output_scale", "output_zero_point", "activation_scale", "*_quantizer._amax"},
+      audit);
   return model;
 }
 

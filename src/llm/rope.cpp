@@ -80,12 +80,15 @@ void scale_as_longrope(RopeTable& table, const Scaling& scaling) {
 }  // namespace
 
 RopeTable rope_table(const Settings& parameters, const Settings& config, double theta, std::int64_t head_width,
-                     const checkpoints::Audit& audit) {
-  audit.check_keys(parameters,
-                   "rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings finetuned "
-                   "low_freq_factor high_freq_factor beta_fast beta_slow truncate attention_factor mscale "
-                   "mscale_all_dim short_factor long_factor");
-  const Settings share = parameters["partial_rotary_factor"].otherwise(config["partial_rotary_factor"]);
+                     const checkpoints::Audit& audit, bool may_be_partial) {
+  audit.check_keys(
+      parameters,
+      text("rope_type type rope_theta factor original_max_position_embeddings finetuned low_freq_factor "
+           "high_freq_factor beta_fast beta_slow truncate attention_factor mscale mscale_all_dim short_factor "
+           "long_factor partial_rotary_factor{}",
+           may_be_partial ? "" : "=1|1.0"));
+  const Settings share =
+      may_be_partial ? parameters["partial_rotary_factor"].otherwise(config["partial_rotary_factor"]) : Settings();
   RopeTable table;
   table.pairs = static_cast<std::int64_t>(static_cast<double>(head_width) * std::min(positive(share, 1), 2.0)) / 2;
   if (table.pairs < 1 || 2 * table.pairs > head_width) throw share.refusal("it must be a share of a head's columns");

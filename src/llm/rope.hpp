@@ -18,6 +18,6 @@ struct RopeTable {
 
 // `parameters` is transformers' rope_parameters, or its older rope_scaling. What it lacks comes from `config`.
 RopeTable rope_table(const checkpoints::Settings& parameters, const checkpoints::Settings& config, double theta,
-                     std::int64_t head_width, const checkpoints::Audit& audit);
+                     std::int64_t head_width, const checkpoints::Audit& audit, bool may_be_partial = false);
 
 }  // namespace bitlathe::llm

@@ -52,7 +52,7 @@ void BatchScheduler::release(Sequence& sequence) {
 void BatchScheduler::end(Sequence& sequence, FinishReason reason) {
   if (std::exchange(sequence.has_ended, true)) return;
   sequence.untaken.finish_reason = reason;
-  sequence.tokens = {};
+  sequence.tokens = std::vector<Token>();
   release(sequence);
   while (!waiting_.empty() && waiting_.front()->has_ended) waiting_.pop_front();
 }

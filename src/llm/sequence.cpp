@@ -27,8 +27,10 @@ void check_tokens(std::string_view what, std::span<const Token> tokens, std::int
 Sequence sequence_of(std::span<const Token> prompt, std::int64_t vocabulary, std::int64_t context, std::int64_t room) {
   if (prompt.empty()) throw value_error("the prompt is empty, but must have at least one token");
   if (std::ssize(prompt) + room > context) {
-    throw value_error("the prompt has {} tokens, but the context is {}{}; shorten it, or load with a longer context",
-                      prompt.size(), context, room > 0 ? " and must hold a new token too" : "");
+    throw value_error(
+        "the prompt has {} tokens, but the context is {}{}; shorten it, or if `context` or `cache_limit` has lowered "
+        "that, raise them",
+        prompt.size(), context, room > 0 ? " and must hold a new token too" : "");
   }
   check_tokens("the prompt", prompt, vocabulary);
   Sequence sequence;
@@ -64,10 +66,17 @@ ChoiceSettings choice_settings(const GenerateOptions& given, const GenerationDef
 }  // namespace
 
 // Older models keep these settings in config.json.
-GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint) {
+GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint, const checkpoints::Audit& audit) {
   using checkpoints::Settings;
   const Settings file =
       checkpoint.metadata ? Settings() : Settings::read_if_there(checkpoint.folder / "generation_config.json");
+  audit.check_keys(
+      file,
+      "do_sample temperature top_k top_p min_p repetition_penalty *_token_id _* *_version max_length "
+      "max_new_tokens max_window_size use_cache cache_* compile_config disable_compile chat_format "
+      "attn_implementation trust_remote_code output_* return_dict_in_generate *assistant* target_lookbehind "
+      "length_penalty early_stopping num_beams=1 num_beam_groups=1 num_return_sequences=1 min_length=0 "
+      "typical_p=1.0 encoder_repetition_penalty=1.0 *no_repeat_ngram_size=0 *_penalty=0|0.0 *_cutoff=0.0");
   const auto number = [&](std::string_view key, std::string_view in_gguf) -> std::optional<double> {
     const Settings setting =
         file.otherwise(checkpoint.config)[key].otherwise(checkpoint.metadata[text("general.sampling.{}", in_gguf)]);

@@ -37,7 +37,7 @@ using Sequences = std::vector<std::shared_ptr<Sequence>>;
 
 // What a checkpoint asks for. Its temperature is the one for when it samples.
 struct GenerationDefaults {
-  explicit GenerationDefaults(const checkpoints::Checkpoint& checkpoint);
+  GenerationDefaults(const checkpoints::Checkpoint& checkpoint, const checkpoints::Audit& audit);
 
   GenerateOptions options;
   bool samples = false;

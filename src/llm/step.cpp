@@ -58,7 +58,7 @@ StepArrays::StepArrays(const Decoder& model, const StepShape& largest, void* add
   results = next(DType::int32, {largest.outputs, words_in<Choice>});
   tokens = next(DType::int32, {rows});
   residual = next(DType::float32, {rows, config.hidden});
-  squares = next(DType::float32, {16, ceil_div(config.hidden, FoldedNorm::squared)});
+  squares = next(DType::float32, {FoldedNorm::few_tokens, ceil_div(config.hidden, FoldedNorm::squared)});
   normed = next(model.activations, {rows, config.hidden});
   heads = next(model.activations, {rows, (config.query_heads + 2 * config.key_heads) * config.head_width});
   attended = next(model.activations, {rows, config.query_heads * config.head_width});
@@ -66,6 +66,8 @@ StepArrays::StepArrays(const Decoder& model, const StepShape& largest, void* add
       std::ranges::any_of(model.layers, [](const Layer& layer) { return layer.gate_up.parts.size() > 1; });
   gated = next(model.activations, {gates_apart ? 3 : 1, rows, config.intermediate});
   branch = next(model.activations, {rows, config.hidden});
+  output_residual = next(DType::float32, {largest.outputs, config.hidden});
+  output_attended = next(model.activations, {largest.outputs, attended.shape[1]});
   logits = next(DType::float32, {largest.outputs, config.vocabulary});
 }
 

@@ -54,7 +54,9 @@ struct StepArrays {
   ArrayView heads;
   ArrayView attended;
   ArrayView gated;
-  ArrayView branch;  // what attention or the MLP adds to the residual
+  ArrayView branch;           // what attention or the MLP adds to the residual
+  ArrayView output_residual;  // the rows that give logits, of `residual` and of `attended`
+  ArrayView output_attended;
   ArrayView logits;
   ArrayView results;  // a Choice for each output. They last into the next step.
   std::int64_t size = 0;

@@ -45,8 +45,10 @@ bool TensorReader::has(const std::string& module) const {
   return entries_->contains(module) || entries_->contains(module + ".weight");
 }
 
-std::int64_t TensorReader::stored_size(const std::string& module) const {
-  return has(module) ? entries_->at(entries_->contains(module) ? module : module + ".weight").stored_size() : 0;
+std::int64_t TensorReader::packed_size(const std::string& module, int float_bits) const {
+  if (!has(module)) return 0;
+  const checkpoints::Entry& entry = entries_->at(entries_->contains(module) ? module : module + ".weight");
+  return entry.open ? entry.stored_size() : element_count(entry.array.view.shape) * float_bits / 8;
 }
 
 const checkpoints::Entries::value_type& TensorReader::take(const std::string& name) {
@@ -82,7 +84,7 @@ std::vector<TensorReader::Source> TensorReader::sources_of(std::span<const Proje
                                                            std::int64_t columns,
                                                            const std::optional<std::string>& format) {
   std::vector<Source> sources;
-  for (const auto& [module, rows] : projections) {
+  for (const auto& [module, rows, needs_bias] : projections) {
     const auto& [name, entry] = take(entries_->contains(module) ? module : module + ".weight");
     Source& source =
         sources.emplace_back(Source{entry.open ? open_weight(name, entry) : float_source(name, entry, format), {}});
@@ -90,7 +92,7 @@ std::vector<TensorReader::Source> TensorReader::sources_of(std::span<const Proje
       throw value_error("'{}' in '{}' has shape {}, but the config calls for [{}, {}]", name, entry.file,
                         bracketed(source.weight.shape), rows, columns);
     }
-    if (entries_->contains(module + ".bias")) source.bias = floats(module + ".bias", rows);
+    if (needs_bias || entries_->contains(module + ".bias")) source.bias = floats(module + ".bias", rows);
   }
   if (std::ranges::any_of(sources, [](const Source& source) { return !source.bias.empty(); })) {
     for (Source& source : sources) source.bias.resize(source.weight.rows());

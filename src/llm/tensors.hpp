@@ -23,6 +23,7 @@ struct Linear {
 struct Projection {
   std::string name;
   std::int64_t rows = 0;
+  bool needs_bias = false;  // one that is there is used anyway
 };
 
 // Threads may use one at once. With no device, its weights and arrays are only descriptions.
@@ -31,7 +32,7 @@ class TensorReader {
   TensorReader(const checkpoints::Entries& entries, const Device::Facts& facts, Device* device);
 
   [[nodiscard]] bool has(const std::string& module) const;
-  [[nodiscard]] std::int64_t stored_size(const std::string& module) const;
+  [[nodiscard]] std::int64_t packed_size(const std::string& module, int float_bits) const;  // about
 
   // The projections' outputs, one after another. Those that hold floats are rounded to `format`, if there is one.
   Linear joined(std::span<const Projection> projections, std::int64_t columns,

@@ -90,8 +90,7 @@ class AttentionLaunches {
 
   [[nodiscard]] std::array<Argument, 4> rope() const {
     const Rope& rope = call_->rope;
-    return {Argument(rope.frequencies, true), rope.norm_weights ? Argument(*rope.norm_weights, true) : Argument(),
-            rope.amplitude, rope.epsilon};
+    return {Argument(rope.frequencies, true), Argument(rope.norm_weights, true), rope.amplitude, rope.epsilon};
   }
 
   std::array<Argument, 3> result(std::int64_t rows, std::int64_t splits) {
@@ -102,7 +101,7 @@ class AttentionLaunches {
   }
 
   void add_join(const std::array<Argument, 3>& result) {
-    if (result[1].array() != nullptr) list_.add(lazy(join_request(dtype_)), result);
+    if (result[1].array() != nullptr) list_.add(lazy(join_request(dtype_)), result, std::int64_t{device_->processors});
   }
 
   void add_on_cpu() {
@@ -153,7 +152,9 @@ class AttentionLaunches {
     const Target& target = device_->target;
     if (!target.has("sm_80") || size_of(dtype_) != 2 || width_ > 256) return 0;
     const std::int64_t rows = std::min(target.shared_limit, half_a_multiprocessor) / (2 * (width_ + 8));
-    return std::min<std::int64_t>((rows - queries_together(*call_) - 2) / 128, 4);
+    const bool is_crowded =
+        call_->singles * call_->splits * call_->keys.shape[1] > 2 * std::int64_t{device_->processors};
+    return std::min<std::int64_t>((rows - queries_together(*call_) - 2) / 128, is_crowded ? 2 : 4);
   }
 
   void add_fused_decode() {

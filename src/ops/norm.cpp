@@ -5,10 +5,23 @@
 namespace bitlathe {
 
 LaunchList norm_launches(const Device::Facts& device, const RmsNorm& norm) {
-  const std::int64_t columns = device.target.family == Family::cpu ? cpu_norm_columns : norm.residual.shape[1];
+  const std::array<Argument, 7> fields{
+      norm.residual, norm.added,  Argument(norm.added_weight, true), Argument(norm.weight, true), norm.normed,
+      norm.scale,    norm.epsilon};
   LaunchList list;
-  list.add(lazy(rms_norm_request(norm.normed.dtype, columns)), norm.residual, norm.added, norm.added_weight,
-           norm.weight, norm.rows, norm.normed, norm.scale, norm.epsilon);
+  if (device.target.family == Family::cpu) {
+    list.add(lazy(cpu_norm_request()), fields);
+  } else {
+    const bool holds_place = device.target.has("sm_90a") && norm.normed.shape[0] <= 8;  // where the matmuls are GEMVs
+    list.add(lazy(gpu_norm_request(norm.normed.dtype, norm.normed.shape[1], holds_place)), fields,
+             std::int64_t{holds_place ? device.processors : 0});
+  }
+  return list;
+}
+
+LaunchList gather_launches(const ArrayView& source, const ArrayView& rows, const ArrayView& target) {
+  LaunchList list;
+  list.add(lazy(gather_rows_request(source.dtype)), source, rows, target);
   return list;
 }
 

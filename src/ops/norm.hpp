@@ -15,9 +15,11 @@ struct RmsNorm {
   double scale = 1;
   std::optional<ArrayView> added = {};         // of normed's type
   std::optional<ArrayView> added_weight = {};  // of a norm that it goes through first
-  std::optional<ArrayView> rows = {};          // int32: only these are normed, and the residual does not change
 };
 
 LaunchList norm_launches(const Device::Facts& device, const RmsNorm& norm);
+
+// target[i] = source[rows[i]]
+LaunchList gather_launches(const ArrayView& source, const ArrayView& rows, const ArrayView& target);
 
 }  // namespace bitlathe

@@ -22,10 +22,24 @@ Request cpu_attention_request(const std::string& name, DType cache) {
 
 Request join_request(DType out) { return {"attention.join", "join", {{"result.out.dtype", out}}}; }
 
-Request rms_norm_request(DType activations, std::int64_t columns) {
-  const Request request{
-      "norm.rms", "rms_norm", {{"added.dtype", activations}, {"normed.dtype", activations}, {"W", columns}}};
-  return columns % 8 == 0 ? request : for_any_rows(request, {"residual", "added", "added_weight", "weight", "normed"});
+Request cpu_norm_request() {
+  return {"norm.rms", "on_cpu", {{"norm.added.dtype", DType::float32}, {"norm.normed.dtype", DType::float32}}};
+}
+
+Request gpu_norm_request(DType activations, std::int64_t columns, bool holds_place) {
+  const Request request{"norm.rms",
+                        "on_gpu",
+                        {{"norm.added.dtype", activations},
+                         {"norm.normed.dtype", activations},
+                         {"N", columns},
+                         {"holds_place", holds_place}}};
+  if (columns % 8 == 0) return request;
+  return for_any_rows(request, {"norm.residual", "norm.added", "norm.added_weight", "norm.weight", "norm.normed"});
+}
+
+Request gather_rows_request(DType dtype) {
+  return for_any_rows({"norm.gather", "gather_rows", {{"source.dtype", dtype}, {"target.dtype", dtype}}},
+                      {"source", "target"});
 }
 
 Request gate_request(DType activations) {
@@ -51,7 +65,7 @@ std::vector<Request> cpu_requests(const Target& target) {
   for (const DType cache : {DType::float16, DType::float32})
     requests.insert(requests.end(), {cpu_attention_request("rotate", cache), cpu_attention_request("attend", cache)});
   requests.insert(requests.end(),
-                  {join_request(DType::float32), rms_norm_request(DType::float32, cpu_norm_columns),
+                  {join_request(DType::float32), cpu_norm_request(), gather_rows_request(DType::float32),
                    gate_request(DType::float32), summarize_request(), choose_request(), log_probabilities_request()});
   if (target.features.empty()) requests.push_back(feed_back_request());
   return requests;

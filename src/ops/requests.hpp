@@ -10,10 +10,9 @@ namespace bitlathe {
 Request cpu_attention_request(const std::string& name, DType cache);
 Request join_request(DType out);
 
-// A tile has `columns` columns.
-Request rms_norm_request(DType activations, std::int64_t columns);
-inline constexpr std::int64_t cpu_norm_columns = 64;
-
+Request cpu_norm_request();
+Request gpu_norm_request(DType activations, std::int64_t columns, bool holds_place);
+Request gather_rows_request(DType dtype);
 Request gate_request(DType activations);
 
 Request summarize_request();

@@ -23,7 +23,7 @@ struct Argument {
   Argument(double number) : value(number) {}          // NOLINT(*-explicit-*)
   Argument(ArrayView array, bool is_settled = false)  // NOLINT(*-explicit-*)
       : value(std::move(array)), settled(is_settled) {}
-  Argument(std::optional<ArrayView> array) {  // NOLINT(*-explicit-*)
+  Argument(std::optional<ArrayView> array, bool is_settled = false) : settled(is_settled) {  // NOLINT(*-explicit-*)
     if (array) value = std::move(*array);
   }
 

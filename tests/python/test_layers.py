@@ -7,7 +7,20 @@ import re
 import pytest
 from conftest import ROOT
 
-FOLDERS = ["base", "compiler", "runtime", "checkpoints", "weights", "ops", "jit", "graph", "bundling", "api", "cli"]
+FOLDERS = [
+    "base",
+    "compiler",
+    "runtime",
+    "checkpoints",
+    "weights",
+    "ops",
+    "jit",
+    "graph",
+    "llm",
+    "bundling",
+    "api",
+    "cli",
+]
 
 
 def test_the_list_has_every_folder():

@@ -55,7 +55,7 @@ def check_batch(llm, reference, lengths, count):
     outs = llm.generate_batch(prompts, count, seed=0, **SAMPLED)
     assert pages_in_use(llm) == 0
     for i, (prompt, out) in enumerate(zip(prompts, outs, strict=True)):
-        assert_as_alone(reference, prompt, i, [out], count)
+        assert_as_alone(reference, prompt, prompts[:i].count(prompt), [out], count)
 
 
 def rows_of_a_step(llm):

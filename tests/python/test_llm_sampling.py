@@ -96,7 +96,9 @@ def test_the_limits_take_the_likeliest_token(llm, options):
 def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(llm):
     prompts, options = [PROMPT, PROMPT, random_tokens(40), [5]], {"max_tokens": 10, "top_p": 0.95}
     outs = llm.generate_batch(prompts, seed=2**40, **options)
-    assert outs == [llm.generate(prompt, seed=2**40 + i, **options) for i, prompt in enumerate(prompts)]
+    assert outs == [
+        llm.generate(prompt, seed=2**40 + prompts[:i].count(prompt), **options) for i, prompt in enumerate(prompts)
+    ]
     others = [llm.generate(PROMPT, seed=seed, **options) for seed in (0, -1, None, None)]
     assert len({tuple(out.tokens) for out in outs + others}) == 8
 

@@ -12,7 +12,6 @@ from bitlathe.kernels.instructions.hopper import (
 from bitlathe.kernels.instructions.ptx import multiply_add
 from bitlathe.kernels.matmul.cuda.fragments import by_row
 from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
-from bitlathe.kernels.quant.scales import ScaledRow
 
 
 def zero_vectors(count, tokens, dtype=T.float32):
@@ -67,10 +66,7 @@ class WgmmaAccumulator:
         together = max(4 // row_tiles, 1)  # steps
         for k in T.unroll(self.plan.warp_k_tiles):
             words = [stage.words(i, k) for i in range(row_tiles)]
-            scales = [
-                [[ScaledRow(decoder, row, self.boost) for row in of_tile.part(part)] for part in range(of_tile.parts)]
-                for of_tile in [stage.scales(i, k) for i in range(row_tiles)]
-            ]
+            scales = [stage.scales(i, k).for_weights(decoder, self.boost) for i in range(row_tiles)]
             for first in T.unroll(0, 8, together):
                 batch = [(i, step) for step in range(first, first + together) for i in range(row_tiles)]
                 rows = [scales[i][step * len(scales[i]) // 8] for i, step in batch]
@@ -86,7 +82,8 @@ class WgmmaAccumulator:
     def finish(self):
         wait_for_mmas(0)
         self.ring.pipeline.give_back_last()
-        return [fragments_of(pin(self.accumulator[i]) * (1 / self.boost)) for i in range(self.plan.row_tiles)]
+        factor = 1 / (self.boost * self.ring.decoder.excess)
+        return [fragments_of(pin(self.accumulator[i]) * factor) for i in range(self.plan.row_tiles)]
 
 
 class Int32Accumulator:

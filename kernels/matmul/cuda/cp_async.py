@@ -11,6 +11,7 @@ from bitlathe.kernels.matmul.cuda.fragments import DenseRows, Output
 from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
 from bitlathe.kernels.matmul.cuda.shared_memory import CopyLayout, parts_shape, scale_bytes
 from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
+from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.scales import TileScales, early_global_scales, first_scale_block
@@ -126,6 +127,14 @@ def accumulate(x, w, y, scheme, plan, first_tile, first_token, rank=0):
     return read_accumulator(accumulator, plan)
 
 
+def output_of(epilogue, w, scheme, destination, plan):
+    totals = square_totals(epilogue, plan.warps_n * plan.warps_k)
+    if totals is not None:
+        totals.add_up(T.thread_index() // 32, plan)
+        T.barrier()
+    return Output(epilogue, w, scheme, destination, None, totals)
+
+
 @bl.kernel
 def gemv_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T.const, plan: T.const):
     """For at most `plan.tokens` tokens. K is split over warps and over a cluster, so that every SM is reading."""
@@ -140,7 +149,7 @@ def gemv_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T
         )
         split_k.wait_for_cluster()
         box = T.shared(parts_shape(plan), fragments[0][0].dtype[4])
-        output = Output(epilogue, w, scheme, DenseRows(None, T.int32(len(x))))
+        output = output_of(epilogue, w, scheme, DenseRows(None, T.int32(len(x))), plan)
         reduce_fragments(split_k, box, fragments, output, (first_tile, 0), warp, rank, plan)
 
 
@@ -158,4 +167,5 @@ def gemm_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T
         first_token, tokens = T.int32(job % across) * plan.tokens, T.int32(len(x))
         first_tile = T.int32(job // across) * block_tiles + T.thread_index() // 32 * plan.row_tiles
         fragments = accumulate(x, w, epilogue.y, scheme, plan, first_tile, first_token, part)
-        Output(epilogue, w, scheme, DenseRows(None, tokens, part * tokens)).store(fragments, first_tile, first_token)
+        output = output_of(epilogue, w, scheme, DenseRows(None, tokens, part * tokens), plan)
+        output.store(fragments, first_tile, first_token)

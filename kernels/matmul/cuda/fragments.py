@@ -3,7 +3,7 @@
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import store_transposed
 from bitlathe.kernels.instructions.ptx import MMA_C, ldmatrix_transposed, permute_bytes, round_pair
-from bitlathe.kernels.matmul.epilogue import SQUARED, sum_of_fours
+from bitlathe.kernels.matmul.epilogue import SQUARED
 
 HALVES = (0x5410, 0x7632)  # the lower ones of two words, and the upper
 
@@ -65,8 +65,8 @@ class Fragments:
     def of_rows(self, line):
         return [T.float32(line[min(row, len(line) - 1)]) for row in self.rows]
 
-    def sum_of(self, line):
-        return sum_over_rows(sum_of_fours(line, T.lane() // 4 * 4, 32))
+    def total_of(self, squares, token):
+        return self.output.square_totals.of(token)
 
     def scaled(self, factor_of, count):
         factors = [[factor_of(min(token, count - 1)) for token in both] for both in self.tokens]
@@ -200,8 +200,8 @@ class Fragments:
 class Output:
     """Takes a warp's fragments to the epilogue. With a `stage`, y and any residual lie in aligned chunks."""
 
-    def __init__(self, epilogue, w, scheme, destination, stage=None):
-        self.epilogue, self.destination, self.stage = epilogue, destination, stage
+    def __init__(self, epilogue, w, scheme, destination, stage=None, square_totals=None):
+        self.epilogue, self.destination, self.stage, self.square_totals = epilogue, destination, stage, square_totals
         self.row_scales = w.global_scales if scheme.late_global else None
 
     def store(self, fragments, first_tile, first_token):

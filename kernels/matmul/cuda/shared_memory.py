@@ -108,9 +108,9 @@ def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
     if kernel in ("gemv_cp_async", "gemm_cp_async"):
         layout = CopyLayout(plan, scheme, x_size, 128, False)
         rings = size_of(layout.words, 4) + size_of(layout.scales, 1) + size_of(layout.x, x_size)
-        return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 2 * LINE
+        return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 4 * LINE
     layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
     parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
     more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
-    barriers = 5 * LINE
+    barriers = 8 * LINE  # and the totals of squares
     return layout.size + parts + more + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH

@@ -8,12 +8,20 @@ while this one works.
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.hopper import pin, publish_barriers, setmaxnreg
+from bitlathe.kernels.instructions.hopper import (
+    arrive_once,
+    init_barrier,
+    pin,
+    publish_barriers,
+    setmaxnreg,
+    wait_for_phase,
+)
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
 from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.shared_memory import parts_shape, stage_shape
 from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
+from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
@@ -52,10 +60,14 @@ def box_for_parts(ring, split_k, dtype, job, plan):
     return T.shared(parts_shape(plan), dtype[4])
 
 
-def consume(ring, scheduler, split_k, launch_step, warp, w, epilogue, boost, plan):
+def consume(ring, scheduler, split_k, norm, launch_step, warp, w, epilogue, boost, plan):
     warp_n, warp_k = (warp % plan.warps_n, warp // plan.warps_n) if plan.warps_k > 1 else (warp, 0)
     warp_tile, scheme = warp_n * plan.row_tiles, ring.decoder.scheme
     stage = T.shared(stage_shape(plan), T.uint32[4])[warp] if plan.chunked else None
+    totals, totals_ready = norm
+    if totals is not None:
+        totals.add_up(warp, plan)
+        arrive_once(totals_ready[0])
     for job in range(scheduler.count()):
         first_tile, first_token, destination = scheduler.corner(job)
         factors = early_global_scales(scheme, w.global_scales, first_tile + warp_tile, plan.row_tiles)
@@ -66,7 +78,9 @@ def consume(ring, scheduler, split_k, launch_step, warp, w, epilogue, boost, pla
                 launch_dependents()
             accumulator.add(Stage(ring, slot, step, (warp_tile, warp_k * plan.warp_k_tiles), factors))
 
-        fragments, output = accumulator.finish(), Output(epilogue, w, scheme, destination, stage)
+        fragments, output = accumulator.finish(), Output(epilogue, w, scheme, destination, stage, totals)
+        if totals is not None:
+            wait_for_phase(totals_ready[0], T.int32(0))
         if split_k is None:
             output.store(fragments, first_tile + warp_tile, first_token)
         else:
@@ -96,6 +110,8 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
     decoder = decoder_for(scheme, x.dtype, w.values, has_room=plan.kernel == "gemv_tma")
     split_k = SplitK(plan.split, warps) if plan.split * plan.warps_k > 1 else None
     ring = Ring(x, w, decoder, plan)
+    totals = square_totals(epilogue, warps)
+    totals_ready = None if totals is None else T.shared(1, T.uint64)
     launch_step = late_launch(ring, scheduler, plan)
     if launch_step < 0:
         launch_dependents()
@@ -103,6 +119,8 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
         ring.set_up(warps)
         if split_k is not None:
             split_k.set_up()
+        if totals is not None:
+            init_barrier(totals_ready[0], T.int32(warps))
         publish_barriers()
     if decoder.table is not None:
         decoder.fill_table()
@@ -125,7 +143,7 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
         if moves_registers:
             setmaxnreg(True, warps, keeps_few)
         dependent_launch_wait()
-        consume(ring, scheduler, split_k, launch_step, warp, w, epilogue, boost, plan)
+        consume(ring, scheduler, split_k, (totals, totals_ready), launch_step, warp, w, epilogue, boost, plan)
     dependent_launch_wait()  # only a wait that every thread passes lets a kernel start early
 
 

@@ -32,7 +32,7 @@ const Architecture llama{"llama", R"({"hidden_act": "silu", "max_position_embedd
 const Architecture mistral{"mistral",
                            R"({"hidden_act": "silu", "max_position_embeddings": 131072, "rms_norm_eps": 1e-6,
                                "num_key_value_heads": 8, "sliding_window": 4096})",
-                           "sliding_window", configure_mistral};
+                           "sliding_window layer_types", configure_mistral};
 
 const Architecture smollm3{"smollm3",
                            R"({"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,

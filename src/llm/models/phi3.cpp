@@ -5,6 +5,7 @@ namespace bitlathe::llm {
 namespace {
 
 void configure_phi3(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
+  config.may_rotate_part = true;
   use_one_rope(config, settings, audit);
   set_windows(config, settings, [&](std::int64_t /*layer*/) { return static_cast<bool>(settings["sliding_window"]); });
   config.names.qkv = {"self_attn.qkv_proj"};

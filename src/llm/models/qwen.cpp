@@ -6,15 +6,21 @@ namespace {
 
 constexpr std::string_view qwen_keys = "use_sliding_window sliding_window max_window_layers layer_types";
 
-void configure_qwen2(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
+void configure_qwen(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
   use_one_rope(config, settings, audit);
   const bool has_window = settings["use_sliding_window"].flag(false) && settings["sliding_window"];
   set_windows(config, settings,
               [&](std::int64_t layer) { return has_window && layer >= settings["max_window_layers"].integer(); });
 }
 
+void configure_qwen2(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
+  configure_qwen(config, settings, audit);
+  config.has_qkv_bias = true;
+  config.has_output_bias = false;
+}
+
 void configure_qwen3(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
-  configure_qwen2(config, settings, audit);
+  configure_qwen(config, settings, audit);
   config.names.qk_norms = {"self_attn.q_norm", "self_attn.k_norm"};
 }
 

@@ -13,6 +13,9 @@ namespace bitlathe {
 struct FoldedNorm {
   static constexpr std::int64_t squared = 8;  // neighbours in y whose squares make one sum
 
+  // Up to so many, the matmul after the norm adds up the squares itself. Otherwise a kernel does that first.
+  static constexpr std::int64_t few_tokens = 16;
+
   // The matmul before the norm reads the first, [1, N], and writes the others: [tokens, N], and float32 [tokens, N /
   // 8].
   std::optional<ArrayView> weight = {};

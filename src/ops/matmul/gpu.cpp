@@ -81,10 +81,12 @@ Request planned_request(const PackedWeight& weight, const GpuPlan& plan, const G
 
 PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands) {
   const bool invariant = operands.batch_invariant;
-  const DType precision = operands.may_round_weights ? operands.x : operands.epilogue.y;
+  const DType precision = operands.in_precision_of_x ? operands.x : operands.epilogue.y;
   const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> tuned, bool in_order) {
     GpuProblem problem = gpu_problem(weight, tokens, operands.x, precision, invariant || in_order);
     problem.target = &target;
+    problem.follows_others = operands.in_precision_of_x;
+    problem.rounds_scales = rounds_scales(weight.scheme, operands);
     return ranked_plans(problem, tokens, tuned);
   };
   const auto requests = [=, &weight](const GpuPlan& plan) {
@@ -93,8 +95,11 @@ PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const 
     return all;
   };
   return {problem_key(weight, segment_of(tokens)),
-          text("{} {}{}", name_of(operands.x), name_of(precision), invariant ? " invariant" : ""), tokens, plans,
-          requests};
+          text("{} {}{}", name_of(operands.x), name_of(precision),
+               invariant                                ? " invariant"
+               : rounds_scales(weight.scheme, operands) ? " rounded"
+                                                        : ""),
+          tokens, plans, requests};
 }
 
 GpuPlan chosen_plan(const PackedWeight& weight, std::int64_t tokens, const GpuOperands& operands) {
@@ -111,7 +116,7 @@ void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, cons
   const PackedWeight& weight = *call.weight;
   const bool chunked = size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y) &&
                        (!epilogue.residual || is_chunked(*epilogue.residual));
-  const GpuOperands operands{x.dtype, epilogue.form(), chunked, term, call.batch_invariant, call.may_round_weights};
+  const GpuOperands operands{x.dtype, epilogue.form(), chunked, term, call.batch_invariant, call.in_precision_of_x};
   const std::int64_t tokens = largest_with_same_plans(x.shape[0]);
   const GpuPlan plan =
       call.choose ? call.choose(question_of(weight, tokens, operands)) : weight.cached(chosen_plan, tokens, operands);

@@ -35,7 +35,9 @@ struct Schedule {
                                     ? 0.97 * problem.processors
                                     : std::max(std::floor(0.89 * problem.processors / plan.split), 1.0) * plan.split;
     blocks = std::ceil(row_tiles / tiles) * plan.split * ceil_div(1 << problem.segment, plan.tokens);
-    const bool doubled = plan.has_ring() && large && resident > 1 && 4 * blocks > problem.processors;
+    // So do blocks that start as an uneven kernel's end.
+    const bool may_crowd = large || (problem.follows_others && plan.kernel == GpuPlan::gemm_wgmma);
+    const bool doubled = plan.has_ring() && may_crowd && resident > 1 && 4 * blocks > problem.processors;
     mean_blocks = blocks / (large ? for_clusters : problem.processors);
     most_blocks = std::max(std::ceil(mean_blocks), doubled ? 2.0 : 1.0);
     waves = std::ceil(most_blocks / (plan.kernel == GpuPlan::gemv_tma && !large ? 1 : resident));

@@ -143,7 +143,8 @@ bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
          (plan.row_tiles * plan.warp_k_tiles == 1 || !is_bulky(problem));
 }
 
-void add_gemm_wgmma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+void add_gemm_wgmma(GpuProblem problem, std::vector<GpuPlan>& plans) {
+  problem.heavy &= !problem.rounds_scales || problem.looks_up;
   constexpr std::array<BlockShape, 8> shapes{
       {{4, 1, 1, 1}, {4, 1, 1, 2}, {4, 1, 2, 1}, {4, 2, 1, 1}, {4, 2, 2, 1}, {8, 1, 1, 1}, {8, 1, 1, 2}, {8, 1, 2, 1}}};
   const int m = 1 << problem.segment;

@@ -64,13 +64,15 @@ struct GpuProblem {
   int segment;
   const Target* target;
   int processors;
-  bool batch_invariant;       // then every plan sums in the same order
-  bool may_add_split_k_pass;  // of float32, for another kernel to add up
-  bool may_round_weights;     // to the type of x, once they are scaled
-  bool heavy;                 // decoding or scaling takes more registers than for a plain integer
-  bool shifted;               // so that `mma` must also sum x
-  bool looks_up;              // each code is found in a table of more than eight values
-  DType x;                    // as the kernel gets it; a uint8 holds two int4
+  bool batch_invariant;         // then every plan sums in the same order
+  bool may_add_split_k_pass;    // of float32, for another kernel to add up
+  bool may_round_weights;       // to the type of x, once they are scaled
+  bool heavy;                   // decoding or scaling takes more registers than for a plain integer
+  bool shifted;                 // so that `mma` must also sum x
+  bool looks_up;                // each code is found in a table of more than eight values
+  DType x;                      // as the kernel gets it; a uint8 holds two int4
+  bool rounds_scales = false;   // which `wgmma` then applies as cheaply as a plain integer's
+  bool follows_others = false;  // kernels of other shapes, whose blocks end at different times
 
   [[nodiscard]] bool by_quarters() const { return sums_by_quarters(1 << segment, *packing, batch_invariant); }
 };

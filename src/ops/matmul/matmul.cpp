@@ -106,7 +106,7 @@ void check_norm(const FoldedNorm& norm, const ArrayView& y, const MatmulOptions&
 void add_squares_first(LaunchList& list, MatmulCall& call) {
   std::optional<ArrayView>& squares = call.epilogues[0].norm.x_squares;
   const Family family = call.weight->facts.target.family;
-  const bool are_few = call.tokens() <= 16 && (family == Family::cuda || family == Family::cpu);
+  const bool are_few = call.tokens() <= FoldedNorm::few_tokens && (family == Family::cuda || family == Family::cpu);
   if (!squares || (are_few && !call.batch_invariant && is_chunked(*squares))) return;
   const ArrayView totals = list.workspace(DType::float32, {call.tokens(), 4});
   list.add(call.weight->kernel(add_squares_request), *std::exchange(squares, totals), totals);
@@ -199,7 +199,7 @@ LaunchList matmul_launches(const ArrayView& given_x, const Weight& w, const Arra
                   extents_overlap(x, y) || (norm.normed && extents_overlap(x, *norm.normed)),
                   0,
                   inner.choose,
-                  inner.may_round_weights};
+                  inner.in_precision_of_x};
   std::vector<ArrayView> ys = as_matrices(y, residual ? as_matrices(*residual)[0].shape[0] : INT64_MAX);
   std::vector<ArrayView> residuals = residual ? as_matrices(*residual, ys[0].shape[0]) : std::vector<ArrayView>{};
   call.epilogues.assign(ys.size(), epilogue);

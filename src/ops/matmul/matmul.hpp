@@ -21,7 +21,7 @@ struct MatmulCall {
   bool overlapping = false;  // y may overwrite x
   std::int64_t expert = 0;   // of a stack, but not on CUDA
   PlanChooser choose = {};   // in place of `plan_at_hand`
-  bool may_round_weights = false;
+  bool in_precision_of_x = false;
 
   [[nodiscard]] std::int64_t tokens() const { return std::ssize(xs) * xs[0].shape[0]; }
 };
@@ -42,7 +42,7 @@ DType result_dtype(DType x, const Scheme& scheme, bool has_epilogue);
 struct InnerOptions {
   PlanChooser choose = {};         // for tests and benchmarks, and for bundles
   FoldedNorm norm = {};            // then x and out are matrices
-  bool may_round_weights = false;  // a float32 result need be no more exact than one of x's type
+  bool in_precision_of_x = false;  // weights and scales may be rounded to x's type, whatever the result's is
 };
 
 // Checks the arguments.

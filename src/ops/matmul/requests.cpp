@@ -93,6 +93,10 @@ lang::Constants constants_of(const EpilogueForm& epilogue) {
   return constants;
 }
 
+bool rounds_scales(const Scheme& scheme, const GpuOperands& operands) {
+  return operands.in_precision_of_x && scheme.sub_scales && operands.x == DType::float16;
+}
+
 Request add_parts_request(const EpilogueForm& epilogue) {
   return {"matmul.staging", "add_parts", constants_of(epilogue)};
 }
@@ -101,25 +105,27 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
                            const GpuOperands& operands) {
   const std::string kernel = name_of_kernel(plan.kernel);
   const bool by_quarters = sums_by_quarters(plan.tokens, packing, operands.batch_invariant);
-  lang::Constants constants{{"x.dtype", operands.x},
-                            {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
-                            {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
-                            {"scheme.short_sums", packing.has_short_sums()},
-                            {"scheme.float_zeros", has_float_zeros(scheme)},
-                            {"scheme.short_scales", has_short_scales(scheme, operands.x)},
-                            {"scheme.early_global", has_early_global_scale(scheme)},
-                            {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
-                            {"plan.kernel", kernel},
-                            {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
-                            {"plan.by_quarters", by_quarters},
-                            {"plan.tokens", plan.tokens},
-                            {"plan.warps_n", plan.warps_n},
-                            {"plan.warps_k", plan.warps_k},
-                            {"plan.row_tiles", plan.row_tiles},
-                            {"plan.warp_k_tiles", plan.warp_k_tiles},
-                            {"plan.split", plan.split},
-                            {"plan.stages", plan.stages},
-                            {"plan.resident", plan.resident}};
+  lang::Constants constants{
+      {"x.dtype", operands.x},
+      {"scheme.decoder", decoder_of(scheme.format, finite, operands.x)},
+      {"scheme.term", operands.term ? lang::Constant(*operands.term) : lang::Constant()},
+      {"scheme.short_sums", packing.has_short_sums()},
+      {"scheme.float_zeros", has_float_zeros(scheme)},
+      {"scheme.short_scales", has_short_scales(scheme, operands.x)},
+      {"scheme.rounded_scales", plan.kernel == GpuPlan::gemm_wgmma && rounds_scales(scheme, operands)},
+      {"scheme.early_global", has_early_global_scale(scheme)},
+      {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
+      {"plan.kernel", kernel},
+      {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
+      {"plan.by_quarters", by_quarters},
+      {"plan.tokens", plan.tokens},
+      {"plan.warps_n", plan.warps_n},
+      {"plan.warps_k", plan.warps_k},
+      {"plan.row_tiles", plan.row_tiles},
+      {"plan.warp_k_tiles", plan.warp_k_tiles},
+      {"plan.split", plan.split},
+      {"plan.stages", plan.stages},
+      {"plan.resident", plan.resident}};
   constants.merge(scheme_constants(scheme, packing));
   constants.merge(constants_of(plan.has_split_k_pass() ? EpilogueForm{} : operands.epilogue));
   if (plan.kernel == GpuPlan::gemm_mfma) return {"matmul.portable.mfma", "multiply", std::move(constants)};

@@ -60,10 +60,13 @@ struct GpuOperands {
   bool chunked_y = false;        // 16-bit floats, in rows of whole, aligned 16-byte chunks
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
   bool batch_invariant = false;
-  bool may_round_weights = false;  // though y is float32
+  bool in_precision_of_x = false;  // as in InnerOptions
 
   auto operator<=>(const GpuOperands&) const = default;
 };
+
+// Whether `wgmma` takes the product of two levels of scales as one float16.
+bool rounds_scales(const Scheme& scheme, const GpuOperands& operands);
 
 lang::Constants constants_of(const EpilogueForm& epilogue);
 Request add_parts_request(const EpilogueForm& epilogue);

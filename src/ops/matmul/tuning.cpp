@@ -91,7 +91,10 @@ TuningTable plans_for_any_card(const std::optional<std::filesystem::path>& path)
 
 std::optional<GpuPlan> tuned_plan(const std::string& key) {
   static const TuningTable table = all_entries();
-  const auto found = table.find(key);
+  auto found = table.find(key);
+  // An H200 is an H100 with faster memory.
+  if (constexpr std::string_view h200 = "nvidia-h200 "; found == table.end() && key.starts_with(h200))
+    found = table.find("nvidia-h100-80gb-hbm3 " + key.substr(h200.size()));
   return found != table.end() ? std::optional(found->second) : std::nullopt;
 }
 
