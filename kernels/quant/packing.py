@@ -19,6 +19,7 @@ GPU_LAYOUT = MMA_A.compose(MMA_WORD).repeat("unit", "column", 8)
 
 # A vector's lanes are rows, so one broadcast of x feeds them all and nothing is summed across lanes.
 CPU_LAYOUT = T.layout(row=1, column=4, byte=[(0, 1), (0, 2)]).repeat("unit", "column", 8).repeat("lane", "row", 16)
+SPREAD = 0x0001000100010001  # a 1 in each of four codes
 
 
 def layout_for(unit):
@@ -113,7 +114,12 @@ class Tile:
 
 def grid_of_tiles(tile, codes, packed):
     assert len(packed) == T.cdiv(len(codes), tile.rows)
-    return T.grid(packed.shape[1] // tile.words, len(packed), threads=tile.lanes)
+    return T.grid(packed.shape[1] // tile.words if T.target.is_gpu else 1, len(packed), threads=tile.lanes)
+
+
+def k_tiles_of(block, tile, packed):
+    """A CPU's block has a whole tile of rows."""
+    return (block,) if T.target.is_gpu else range(T.int32(packed.shape[1] // tile.words))
 
 
 def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
@@ -121,6 +127,30 @@ def walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte):
     row, column = tile.layout(byte, unit, lane)
     row, column = row_tile * tile.rows + row, source_column(columns, k_tile * tile.columns + column, codes.shape[1])
     return row, column, row < codes.shape[0] and column >= 0
+
+
+def pack_row(tile, row, words, lane, flip):
+    """On a CPU, where a lane is a row and its columns are all there in order, a unit's four codes are one load."""
+    for plane in tile.planes:
+        for word in T.unroll(plane.words):
+            merged = T.uint32(0)
+            for unit in T.unroll(word * plane.fields, (word + 1) * plane.fields):
+                four = (T.load(row[4 * unit], T.uint64) ^ T.uint64(flip) * SPREAD) >> plane.low & 255 * SPREAD
+                pairs = four | four >> 8
+                merged |= (T.uint32(pairs & 0xFFFF | pairs >> 32 << 16) & plane.mask) << plane.position(unit)[1]
+            words[plane.address(word, lane)] = merged
+
+
+def pack_lane(tile, codes, columns, packed, row_tile, k_tile, lane, flip):
+    for plane in tile.planes:
+        for word in range(plane.words):
+            merged = T.uint32(0)
+            for unit in range(word * plane.fields, (word + 1) * plane.fields):
+                for byte in T.unroll(4):
+                    row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
+                    level = codes[row, column] ^ flip if present else T.uint32(0)
+                    merged |= (level >> plane.low & plane.mask & 255) << 8 * byte + plane.position(unit)[1]
+            packed[row_tile, k_tile * tile.words + plane.address(word, lane)] = merged
 
 
 @bl.kernel
@@ -132,17 +162,16 @@ def pack(
     bits: T.const,
 ):
     tile = Tile(bits)
-    with grid_of_tiles(tile, codes, packed) as (k_tile, row_tile):
-        for lane in range(T.thread_index(), tile.lanes, T.block_size()):
-            for plane in tile.planes:
-                for word in range(plane.words):
-                    merged = T.uint32(0)
-                    for unit in range(word * plane.fields, (word + 1) * plane.fields):
-                        for byte in T.unroll(4):
-                            row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
-                            level = codes[row, column] ^ flip if present else T.uint32(0)
-                            merged |= (level >> plane.low & plane.mask & 255) << 8 * byte + plane.position(unit)[1]
-                    packed[row_tile, k_tile * tile.words + plane.address(word, lane)] = merged
+    with grid_of_tiles(tile, codes, packed) as (block, row_tile):
+        for k_tile in k_tiles_of(block, tile, packed):
+            for lane in range(T.thread_index(), tile.lanes, T.block_size()):
+                row, first = row_tile * tile.rows + lane, k_tile * tile.columns
+                is_whole = len(columns) == 0 and row < len(codes) and first + tile.columns <= codes.shape[1]
+                if not T.target.is_gpu and is_whole:
+                    words = T.view(packed[row_tile, k_tile * tile.words], tile.words, T.uint32)
+                    pack_row(tile, T.view(codes[row, first], tile.columns, T.uint16), words, lane, flip)
+                else:
+                    pack_lane(tile, codes, columns, packed, row_tile, k_tile, lane, flip)
 
 
 @bl.kernel
@@ -154,11 +183,12 @@ def unpack(
     bits: T.const,
 ):
     tile = Tile(bits)
-    with grid_of_tiles(tile, codes, packed) as (k_tile, row_tile):
-        for lane in range(T.thread_index(), tile.lanes, T.block_size()):
-            for unit in range(tile.units):
-                level = tile.read_unit(packed[row_tile], k_tile, lane, unit)
-                for byte in T.unroll(4):
-                    row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
-                    if present:
-                        codes[row, column] = level(byte) ^ flip
+    with grid_of_tiles(tile, codes, packed) as (block, row_tile):
+        for k_tile in k_tiles_of(block, tile, packed):
+            for lane in range(T.thread_index(), tile.lanes, T.block_size()):
+                for unit in range(tile.units):
+                    level = tile.read_unit(packed[row_tile], k_tile, lane, unit)
+                    for byte in T.unroll(4):
+                        row, column, present = walk_tile(tile, codes, columns, row_tile, k_tile, lane, unit, byte)
+                        if present:
+                            codes[row, column] = level(byte) ^ flip

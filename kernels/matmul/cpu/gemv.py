@@ -1,7 +1,7 @@
 """y = x @ w.T on a CPU, one token at a time and straight from the packed words.
 
-A core is then short of loads in flight, not of arithmetic. So a block interleaves several tiles of rows, a run of
-each at a time, and prefetches ahead in each.
+A core is then short of loads in flight, not of arithmetic. So a block reads two streams of memory, a little of each
+at a time, and prefetches ahead in both.
 """
 
 import bitlathe as bl
@@ -20,6 +20,8 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     total_of,
 )
 from bitlathe.kernels.matmul.cpu.weights import (
+    BFLOAT16,
+    FLOAT16,
     FLOAT_KINDS,
     INTEGER,
     LEVEL_KINDS,
@@ -34,10 +36,11 @@ from bitlathe.kernels.matmul.epilogue import Epilogue, Run
 from bitlathe.kernels.quant.scale_blocks import Scheme
 from bitlathe.kernels.quant.weight import Packed
 
-MAX_STREAMS = 2 if LANES == 8 else 4
+MAX_TILES = 32  # of rows, in a block
+STREAMS = 2
 VECTORS = 2 if LANES == 8 else 1  # that share each broadcast of x
 STRIP = VECTORS * LANES  # rows
-PREFETCH_WORDS = 32 * LANES
+PREFETCH_WORDS = 48 * LANES
 
 # GGUF's K-quants have code of their own: the decoder, the width, the span, the bits of a sub-scale, and any offsets.
 K_QUANTS = (
@@ -88,16 +91,20 @@ def exact_step(codes, zeros, x, x_scales, number, first_column, decoder, form):
     chains = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two hide the latency
     for column in T.unroll(form.step):
         spread = FLOATS(x[form.step * number + column])
-        values = [vector.decoded(first_column + column, decoder) - zero for vector, zero in zip(codes, zeros)]
+        values = [vector.decoded(first_column + column, decoder) for vector in codes]
+        if decoder not in (FLOAT16, BFLOAT16):
+            values = [value - zero for value, zero in zip(values, zeros)]
         chains = [[second, multiply_add(value, spread, first)] for (first, second), value in zip(chains, values)]
     return [first + second for first, second in chains]
 
 
 def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bits, decoder):
-    """With a `k_quant`, the tiles lie in one super-block."""
+    """`tiles` is the first and their count. With a `k_quant`, they are one super-block."""
     weight, parts, in_bytes = rows.weight, 32 // form.step, x.dtype == T.int8
+    start = place[0]
     super_blocks = None if k_quant is None else rows.blocks(k_quant, place[0])
-    for k in tiles:
+    for i in range(tiles[1]):
+        k = tiles[0] + i
         codes = rows.codes(bits, k)
         for line in T.unroll(0, bits * STRIP, 16):  # each strip fetches its part of a later tile
             prefetch(codes[0].words[codes[0].first + rows.lane * bits + line + PREFETCH_WORDS])
@@ -105,8 +112,8 @@ def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bit
             for line in T.unroll(0, 64 * parts, 64):
                 prefetch(rows.scale_blocks[place[0] + ahead + line])
         else:
-            prefetch(rows.scale_blocks[k * weight.scheme.scale_block_size // 8 + ahead])
-            by_span = rows.entries(super_blocks, T.int32(k) % 8 * 32, in_bytes, 32 // k_quant.span)
+            prefetch(rows.scale_blocks[start + ahead + i * (weight.scheme.scale_block_size // 8)])
+            by_span = rows.entries(super_blocks, T.int32(i) * 32, in_bytes, 32 // k_quant.span)
         for part in T.unroll(parts):
             if k_quant is not None:
                 entries = by_span[part * form.step // k_quant.span]
@@ -119,7 +126,8 @@ def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bit
             if weight.is_shifted != 0:
                 x_sum = FLOATS(x_scales[SCALES_PER_STEP * number + SUM])
                 totals = [multiply_add(shift, x_sum, total) for shift, total in zip(shifts, totals)]
-            place = next_step(weight.scheme, place, form.step)
+            if k_quant is None:
+                place = next_step(weight.scheme, place, form.step)
     return totals
 
 
@@ -135,35 +143,40 @@ def gemv(
     form: T.const,
 ):
     row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * scheme.bits)
-    streams = min(max(row_tiles // 2 // processors, 1), MAX_STREAMS)
+    in_block = min(max(row_tiles // 6 // processors, 1), MAX_TILES)
     # Scale blocks are fetched as many columns ahead as the words, and at least four lines.
     ahead = max(2 * PREFETCH_WORDS // scheme.bits // scheme.block_span * scheme.scale_block_size, 256)
-    with T.grid(len(epilogue.y), T.cdiv(row_tiles, streams)) as (token, row_block):
+    with T.grid(len(epilogue.y), T.cdiv(row_tiles, in_block)) as (token, row_block):
         weight, in_bytes = Weight(w, scheme, decoding), x.dtype == T.int8
-        first_tile, end_tile = streams * row_block, min(streams * (row_block + 1), row_tiles)
-        first_vector, strips = first_tile * (16 // LANES), (end_tile - first_tile) * (16 // STRIP)
-        accumulator = T.local(MAX_STREAMS * 16 // LANES, FLOATS)
-        for v in range(len(accumulator)):
+        first_tile, end_tile = in_block * row_block, min(in_block * (row_block + 1), row_tiles)
+        accumulator = T.local(MAX_TILES * 16 // LANES, FLOATS)
+        for v in range((end_tile - first_tile) * (16 // LANES)):
             accumulator[v] = 0
+
+        # Each stream has a run of neighbouring tiles, so that it goes on through memory from one to the next.
+        run = T.cdiv(end_tile - first_tile, STREAMS)
         for word in range(0, PREFETCH_WORDS, 16):
-            for row_tile in range(first_tile, end_tile):
+            for row_tile in range(first_tile, end_tile, run):
                 prefetch(w.words[row_tile, word])
         for byte in range(0, ahead, 64):
-            for row_tile in range(first_tile, end_tile):
+            for row_tile in range(first_tile, end_tile, run):
                 prefetch(w.scale_blocks[row_tile, byte])
 
         def add_strips(k_quant, bits, decoder):
-            turn = 8 if bits <= 2 else 4
-            for k in range(T.int64(0), k_tiles, turn):
-                place, tiles = scale_block_of(scheme, 32 * k), range(k, min(k + turn, k_tiles))
-                for first in range(0, strips * VECTORS, VECTORS):
-                    rows = Rows(weight, first_vector + first, VECTORS)
-                    totals = [accumulator[first + v] for v in range(VECTORS)]
-                    arguments = (x[token], x_scales[token], tiles, place, ahead, form, k_quant, bits, decoder)
-                    for v, total in enumerate(add_tiles(totals, rows, *arguments)):
-                        accumulator[first + v] = total
+            turn = 8 if bits <= 8 else 4
+            for start in range(first_tile, first_tile + run):
+                for k in range(T.int64(0), k_tiles, turn):
+                    place = scale_block_of(scheme, 32 * k)
+                    for row_tile in range(start, end_tile, run):
+                        for vector in range(row_tile * (16 // LANES), (row_tile + 1) * (16 // LANES), VECTORS):
+                            rows, first = Rows(weight, vector, VECTORS), vector - first_tile * (16 // LANES)
+                            totals = [accumulator[first + v] for v in range(VECTORS)]
+                            tiles = (k, min(turn, k_tiles - k))
+                            arguments = (x[token], x_scales[token], tiles, place, ahead, form, k_quant, bits, decoder)
+                            for v, total in enumerate(add_tiles(totals, rows, *arguments)):
+                                accumulator[first + v] = total
 
         k_quants = [kind for kind in K_QUANTS if kind[2] == form.step or not in_bytes]
         dispatch(weight, k_quants, LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_strips)
-        values, first_row = T.view(accumulator[0], 16 * MAX_STREAMS, T.float32), 16 * first_tile
+        values, first_row = T.view(accumulator[0], 16 * MAX_TILES, T.float32), 16 * first_tile
         epilogue.finish(Run(values, token, first_row, min(16 * end_tile, epilogue.rows()) - first_row))

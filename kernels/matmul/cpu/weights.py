@@ -106,7 +106,18 @@ class Codes:
         magnitude = T.bitcast(min(normal, multiply_add(normal, FLOATS(2), FLOATS(-least))), WORDS)
         return T.bitcast(magnitude | codes >> bits - 1 << 31, FLOATS)
 
+    def wide(self, column, decoder):
+        """A unit's low bytes and its high ones make two words, each with two of its columns."""
+        low, high = [self.word(plane, column // 4) for plane in self.tile.planes]
+        low, high = (low, high << 8) if column % 2 == 0 else (low >> 8, high)
+        both, is_upper = low & 0x00FF00FF | high & 0xFF00FF00, column % 4 >= 2
+        if decoder == BFLOAT16:
+            return T.bitcast(both & 0xFFFF0000 if is_upper else both << 16, FLOATS)
+        return widen(T.bitcast(T.uint16[LANES](both >> 16 if is_upper else both), T.float16[LANES]))
+
     def decoded(self, column, decoder):
+        if decoder in (FLOAT16, BFLOAT16):
+            return self.wide(column, decoder)
         codes = self.bits(column // 4, column % 4 * 8, 1)
         if decoder == INTEGER:
             return FLOATS(codes)
@@ -118,10 +129,6 @@ class Codes:
             return found[0] if len(found) == 1 else pick_by_sign(codes << 28, found[0], found[1])
         if decoder == FLOATING:
             return self.floating(codes)
-        if decoder == BFLOAT16:
-            return T.bitcast(codes << 16, FLOATS)
-        if decoder == FLOAT16:
-            return widen(T.bitcast(T.uint16[LANES](codes), T.float16[LANES]))
         return FLOATS([self.weight.values[code] for code in codes])
 
 
