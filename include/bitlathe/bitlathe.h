@@ -40,6 +40,43 @@ int bl_matmul(const bl_array* x, const bl_weight* weight, const bl_array* bias, 
  * NULL. */
 int bl_load_bundle(const char* path, const char* trusted_key);
 
+typedef struct bl_llm bl_llm;
+typedef struct bl_generation bl_generation;
+
+/* `device` may be NULL for the best one present, and `context` 0 for the model's own. */
+int bl_llm_load(const char* path, const char* device, int64_t context, bl_llm** llm);
+void bl_llm_free(bl_llm* llm);
+int64_t bl_llm_vocabulary(const bl_llm* llm);
+
+/* `logits` gets count * vocabulary floats. */
+int bl_llm_logits(const bl_llm* llm, const int32_t* tokens, int64_t count, float* logits);
+
+/* A negative number leaves that setting to the checkpoint, or for the seed to chance. */
+typedef struct {
+  int64_t max_tokens;
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  double min_p;
+  double repetition_penalty;
+  int64_t seed;
+  int32_t ignore_eos;
+} bl_generate_options;
+
+#define BL_GENERATE_DEFAULTS {256, -1, -1, -1, -1, -1, -1, 0}
+
+typedef enum { BL_NOT_FINISHED = 0, BL_FINISHED_BY_STOP = 1, BL_FINISHED_BY_LENGTH = 2 } bl_finish_reason;
+
+/* Starts to continue the prompt. Generations that are under way at once are batched. `options` may be NULL. */
+int bl_llm_generate(const bl_llm* llm, const int32_t* prompt, int64_t count, const bl_generate_options* options,
+                    bl_generation** generation);
+
+/* Waits for the next token. Once there is none, `token` becomes -1, and `reason`, which may be NULL, says why. */
+int bl_generation_next(bl_generation* generation, int32_t* token, bl_finish_reason* reason);
+
+/* Cancels it, if it has not finished. */
+void bl_generation_free(bl_generation* generation);
+
 /* The message of this thread's last failure. */
 const char* bl_last_error(void);
 

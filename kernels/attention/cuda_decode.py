@@ -259,8 +259,8 @@ def decode(
 ):
     """`past` is the cache again, for what earlier steps wrote.
 
-    Spare blocks hold a place on every multiprocessor, for the reason that `occupy_half` gives. With more jobs than
-    that, the next matmul's blocks would crowd into the first places that fall free, so they must wait for the end.
+    Spare blocks hold a place on every multiprocessor, as `LaunchList::alternate_occupancy` needs. With more jobs
+    than that, the next matmul's blocks would crowd into the first places that fall free, so they must wait for the end.
     """
     groups, splits = T.int32(result.out.shape[1]) // plan.group, result.splits()
     jobs = T.int32(len(heads)) * groups * splits

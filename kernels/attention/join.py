@@ -3,7 +3,7 @@
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.attention.operands import MOST_SPLITS, NO_SCORE, Result
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, occupy_half
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 
 
 def join_head(result, row, head):
@@ -41,12 +41,11 @@ def join_head(result, row, head):
 
 @bl.kernel
 def join(result: Result, processors: T.int32):
+    """On sm_90 it has a block for each multiprocessor, as the kernels on either side do."""
     rows, heads, splits, _ = result.parts.shape
     assert splits <= MOST_SPLITS
     blocks = min(rows, processors) if not T.target.is_gpu else processors if T.target.has("sm_90a") else rows * heads
     with T.grid(blocks, threads=128) as block:
-        if T.target.has("sm_90a"):
-            occupy_half()
         launch_dependents()
         dependent_launch_wait()
         for job in range(block, T.int32(rows * heads), T.int32(blocks)):

@@ -86,22 +86,6 @@ def wait_for_copies(pending):
 
 
 @T.instruction(effect="hint")
-def occupy(tile: T.place):
-    """Keeps a shared tile that nothing else uses."""
-    T.ptx("// {tile}")
-
-
-def occupy_half():
-    """Takes half of an sm_90's multiprocessor, by its shared memory.
-
-    With few tokens each kernel has one block on every multiprocessor, and takes half of it. So the next but one starts
-    exactly where this one ends. Once a smaller kernel has broken that chain, two blocks of each matmul come to share a
-    multiprocessor, and it takes twice as long.
-    """
-    occupy(T.shared(88 << 10, T.uint8)[0])
-
-
-@T.instruction(effect="hint")
 def launch_dependents():
     """Lets the stream's next kernel start, if it waits for this one itself."""
     T.ptx("griddepcontrol.launch_dependents;", needs="sm_90")

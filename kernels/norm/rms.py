@@ -7,7 +7,7 @@ With `added_weight`, `added` first goes through a norm of its own.
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, occupy_half
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
 
@@ -28,13 +28,11 @@ class Norm:
 
 
 @bl.kernel
-def on_gpu(norm: Norm, least_blocks: T.int32, N: T.const, holds_place: T.const):
-    """Between matmuls that each take half of every multiprocessor, it must do so too."""
+def on_gpu(norm: Norm, least_blocks: T.int32, N: T.const):
+    """Spare blocks hold a place on every multiprocessor, as `LaunchList::alternate_occupancy` needs."""
     assert len(norm.weight) == N
     with T.grid(max(len(norm.normed), least_blocks), threads=256) as row:
         launch_dependents()
-        if holds_place:
-            occupy_half()
         weight, added_weight = T.read(norm.weight[0], (N,)), T.read(norm.added_weight[0], (N,))
         dependent_launch_wait()
         if row < len(norm.normed):

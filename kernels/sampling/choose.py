@@ -2,7 +2,6 @@
 
 A score is a logit after the penalties, over the temperature. Sampling takes the token whose score plus Gumbel noise is
 greatest. The noise follows from the seed, the position and the token alone, so no other row can change the choice.
-Top-k, top-p and min-p each come down to a least score.
 """
 
 import bitlathe as bl
@@ -132,7 +131,7 @@ class Candidates:
         self.choices, self.row, self.listed, self.top, self.count = choices, row, listed, top, T.shared(1, T.int32)
 
     def collect(self, cutoff):
-        width = 8 * THREADS
+        width = 16 * THREADS
         T.barrier()
         self.count[0] = 0
         T.barrier()
@@ -144,54 +143,76 @@ class Candidates:
         T.barrier()
         return self.count[0]
 
-    def mass_of(self, score):
-        return T.uint64(T.exp(score - self.top) * MASS_UNIT)
-
-    def weight_from(self, least, weight_of):
+    def total_from(self, least, weight_of):
         def counted(i):
             score = value_of(self.listed[i])
             return weight_of(score) if score >= least else T.uint64(0)
 
         return reduce_over(self.count[0], counted, add, T.uint64(0))
 
-    def least_for(self, wanted, weight_of, lowest):
-        """The highest score, from `lowest` up, such that the tokens that reach it weigh `wanted`. By bisection."""
+    def mass_from(self, least):
+        def mass_of(score):
+            return T.uint64(T.exp(score - self.top) * MASS_UNIT)
+
+        return T.float32(self.total_from(least, mass_of)) / MASS_UNIT
+
+    def least_of_top(self, k, lowest):
+        """A score, from `lowest` up, that k tokens reach, and no more but their equals. By bisection."""
+
+        def one(score):
+            return T.uint64(1)
+
         low, high = ordered(lowest), ordered(self.top)
         while low < high:
             middle = high - (high - low) // 2
-            is_enough = self.weight_from(unordered(middle), weight_of) >= wanted
-            low, high = (middle, high) if is_enough else (low, middle - 1)
+            count = T.int32(self.total_from(unordered(middle), one))
+            low, high = (middle, middle if count == k else high) if count >= k else (low, middle - 1)
         return unordered(low)
 
+    def sample_from(self, least, noise):
+        """Gives its rank."""
 
-def one(score):
-    return T.uint64(1)
+        def noisy(i):
+            score = value_of(self.listed[i])
+            return T.uint64(0) if score < least else noise.added(score, index_of(self.listed[i]))
+
+        token = index_of(greatest(self.count[0], noisy))
+
+        def if_chosen(i):
+            return self.listed[i] if index_of(self.listed[i]) == token else T.uint64(0)
+
+        return greatest(self.count[0], if_chosen)
+
+
+def just_above(score):
+    return unordered(ordered(score) + 1)
 
 
 def sample_likely(choices, row, summary, noise, listed):
-    """Top-p is a share of what top-k has left, as in transformers."""
+    """Top-p is a share of what top-k has left, as in transformers.
+
+    Its least score is never worked out. If the tokens above the chosen one have that share already, the choice is made
+    again among those. With the same noise, that ends at the token that the exact set would have given.
+    """
     top_k, top_p = choices.settings[row, TOP_K], choices.number(row, TOP_P)
-    by_min_p, mass = summary.top + T.log(choices.number(row, MIN_P)), summary.mass()
+    by_min_p, mass = min(summary.top + T.log(choices.number(row, MIN_P)), summary.top), summary.mass()
     # All that lie below this together have less than 1 - top_p of the mass.
     by_top_p = summary.top + T.log((1 - top_p) * mass / T.float32(2 * choices.vocabulary()))
     least = summary.below_top(top_k) if top_k > 0 else min(max(by_min_p, by_top_p), summary.top)
-    candidates, total = Candidates(choices, row, listed, summary.top), mass * MASS_UNIT
+    candidates = Candidates(choices, row, listed, summary.top)
     count, step = candidates.collect(least), 1.0
     while count < top_k and least > -T.inf:
         least, step = least - step, step * step + 1
         count = candidates.collect(least)
     if top_k > 0:
-        least = candidates.least_for(T.uint64(top_k), one, least)
-        total = T.float32(candidates.weight_from(least, candidates.mass_of))
-    if top_p < 1:
-        least = candidates.least_for(T.uint64(total * top_p), candidates.mass_of, least)
-    least = min(max(least, by_min_p), summary.top)
-
-    def rank_of(i):
-        score = value_of(listed[i])
-        return noise.added(score, index_of(listed[i])) if score >= least else T.uint64(0)
-
-    return index_of(greatest(candidates.count[0], rank_of))
+        least = candidates.least_of_top(top_k, least)
+        mass = candidates.mass_from(least)
+    least, chosen, is_rejected = max(least, by_min_p), T.uint64(0), True
+    while is_rejected:
+        chosen = candidates.sample_from(least, noise)
+        least = just_above(value_of(chosen))
+        is_rejected = top_p < 1 and least <= summary.top and candidates.mass_from(least) >= top_p * mass
+    return index_of(chosen)
 
 
 @bl.kernel

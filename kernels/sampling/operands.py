@@ -28,7 +28,7 @@ def reduce_over(count, function, combine, identity):
     partial = T.full(THREADS, identity, identity.dtype)
     for first in range(0, count, THREADS):
         for i in T.parallel(THREADS):
-            partial[i] = combine(partial[i], function(min(first + i, count - 1)) if first + i < count else identity)
+            partial[i] = combine(partial[i], function(first + i) if first + i < count else identity)
     return T.reduce(partial, combine, identity)
 
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bitlathe/checkpoint.hpp"
+#include "checkpoints/remote.hpp"
 #include "python.hpp"
 
 namespace bitlathe::python {
@@ -63,6 +64,8 @@ inline int priority_of(PyObject* object) {
 
 // Tensors cross as a tuple of (name, whether it is a weight, the weight or the array).
 Reference tensors_tuple(const Tensors& tensors);
+
+checkpoints::Remote remote_of(PyObject* object);
 
 std::vector<PyMethodDef> queue_functions();
 std::vector<PyMethodDef> tier_functions();

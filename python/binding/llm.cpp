@@ -42,6 +42,25 @@ std::optional<double> optional_number(std::string_view name, PyObject* object) {
   throw type_error("{} must be a number, not {}", name, quote(object));
 }
 
+// The path is as for `load`. Its folder then has the tokenizer's files too.
+SharedGenerator open_remote(const checkpoints::Remote& remote, const std::filesystem::path& path,
+                            const LLMOptions& options) {
+  return without_lock([&] {
+    const auto mirror = std::make_shared<checkpoints::Mirror>(remote, path.filename(), path.parent_path());
+    try {
+      const checkpoints::Checkpoint checkpoint = llm::open_model(path, options.ignore, mirror);
+      for (const char* file : {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}) {
+        if (!checkpoint.metadata) mirror->add(file);
+      }
+      auto generator = std::make_shared<llm::Generator>(checkpoint, options);
+      mirror->check_unchanged();
+      return generator;
+    } catch (const Error& error) {
+      throw Error(error.kind(), mirror->translated(error.what()));
+    }
+  });
+}
+
 Reference open_llm(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
   LLMOptions options{
@@ -57,12 +76,16 @@ Reference open_llm(Arguments in) {
       steal(PyObject_CallFunction(report, "LL", static_cast<long long>(done), static_cast<long long>(total)));
     };
   }
-  const SharedGenerator generator = without_lock([&] { return std::make_shared<llm::Generator>(path, options); });
+  const SharedGenerator generator = in[8] == Py_None ? without_lock([&] {
+    return std::make_shared<llm::Generator>(llm::open_model(path, options.ignore), options);
+  })
+                                                     : open_remote(remote_of(in[8]), path, options);
   const llm::Decoder& model = generator->model();
+  std::int64_t bytes_read = 0;
+  for (const Weight& weight : model.multiplied_weights()) bytes_read += weight.nbytes();
   return steal(Py_BuildValue("OsLLL", capsule(generator, generator_name).get(), model.facts->name.c_str(),
                              static_cast<long long>(model.config.vocabulary),
-                             static_cast<long long>(generator->context()),
-                             static_cast<long long>(model.bytes_read_per_token())));
+                             static_cast<long long>(generator->context()), static_cast<long long>(bytes_read)));
 }
 
 Reference llm_logits(Arguments in) {
@@ -110,7 +133,7 @@ Reference llm_take(Arguments in) {
   for (PyObject* request : items_of(in[1])) sequences.push_back(inside<HeldRequest>(request, request_name).sequence);
   const llm::Until until = truth_of(in[2]) ? llm::Until::all_finish : llm::Until::any_token;
   const std::vector<Completion> completions = without_lock(
-      [&, generator = generator_of(in[0])] { return generator->take(sequences, until); }, signal_has_raised);
+      [&, generator = generator_of(in[0])] { return generator->loop().take(sequences, until); }, signal_has_raised);
   return tuple_of(completions, [](const Completion& completion) {
     constexpr std::array<const char*, 3> reasons{nullptr, "stop", "length"};
     return Py_BuildValue("OOz", tuple_of(completion.tokens, PyLong_FromLong).get(),
@@ -120,14 +143,14 @@ Reference llm_take(Arguments in) {
 }
 
 Reference llm_counters(Arguments in) {
-  const auto [pages, pauses] = generator_of(in[0])->counters();
+  const auto [pages, pauses] = generator_of(in[0])->loop().counters();
   return steal(Py_BuildValue("LL", static_cast<long long>(pages), static_cast<long long>(pauses)));
 }
 
 }  // namespace
 
 std::vector<PyMethodDef> llm_functions() {
-  return {method<open_llm, 8>("open_llm"), method<llm_logits, 2>("llm_logits"),     method<llm_submit, 3>("llm_submit"),
+  return {method<open_llm, 9>("open_llm"), method<llm_logits, 2>("llm_logits"),     method<llm_submit, 3>("llm_submit"),
           method<llm_take, 3>("llm_take"), method<llm_counters, 1>("llm_counters"), {}};
 }
 

@@ -46,15 +46,6 @@ std::string letters_of(PyObject* bytes) {
   return {PyBytes_AsString(bytes), static_cast<std::size_t>(PyBytes_Size(bytes))};
 }
 
-checkpoints::Remote remote_of(PyObject* object) {
-  const Callback call(object);
-  return {string_of("the URL", steal(PyObject_GetAttrString(object, "url")).get()),
-          [call](const std::string& name) { return call(remote_file_of, "find", "s", name.c_str()); },
-          [call](const std::string& name, long long start, long long size) {
-            return call(letters_of, "read", "sLL", name.c_str(), start, size);
-          }};
-}
-
 // With a remote, the path is an empty folder, followed by the name of a file there or by nothing.
 Reference load(Arguments in) {
   std::string config;
@@ -108,6 +99,15 @@ Reference tier_counters(Arguments in) {
 }
 
 }  // namespace
+
+checkpoints::Remote remote_of(PyObject* object) {
+  const Callback call(object);
+  return {string_of("the URL", steal(PyObject_GetAttrString(object, "url")).get()),
+          [call](const std::string& name) { return call(remote_file_of, "find", "s", name.c_str()); },
+          [call](const std::string& name, long long start, long long size) {
+            return call(letters_of, "read", "sLL", name.c_str(), start, size);
+          }};
+}
 
 std::vector<PyMethodDef> tier_functions() {
   return {method<load, 8>("load"),

@@ -14,6 +14,8 @@ AnyPath = str | bytes | os.PathLike[str]
 Size = int | str | None
 Patterns = str | Iterable[str] | None
 
+WEIGHT_FILES = ("*.safetensors", "*.json")
+
 
 def _encoded(path: AnyPath) -> bytes:
     if not isinstance(path, str | bytes | os.PathLike):
@@ -37,7 +39,7 @@ def _download(name: str, wanted: tuple[str, ...]) -> str:
     return str(hub.snapshot_download(name, allow_patterns=list(wanted), ignore_patterns=["*/*", "consolidated*"]))
 
 
-def located(path: AnyPath, wanted: tuple[str, ...] = ("*.safetensors", "*.json")) -> bytes:
+def located(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES) -> bytes:
     """The path itself, unless nothing is there and it has the form of a name on the Hugging Face hub."""
     encoded = _encoded(path)
     is_name = isinstance(path, str) and re.fullmatch(
@@ -47,6 +49,10 @@ def located(path: AnyPath, wanted: tuple[str, ...] = ("*.safetensors", "*.json")
         return encoded
     try:
         return os.fsencode(_download(str(path), wanted))
+    except ImportError:
+        raise SystemFailure(
+            f"there is no file or folder {path!r}; for names on the hub, install huggingface_hub or our extra 'text'"
+        ) from None
     except Exception as error:  # the hub's client has errors of many kinds
         raise SystemFailure(f"there is no file or folder {path!r}, and the hub did not give it: {error}") from error
 
@@ -58,11 +64,8 @@ def patterns(given: Patterns) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def opened(
-    path: AnyPath, device: Any, limits: tuple[Size, Size, Size], ignore: Patterns, as_model: bool
-) -> Iterator[tuple[Path, str, Any]]:
-    """A local path with the checkpoint's settings, the config if `as_model`, and the tensors as the core gives them."""
-    memory, host, disk = (None if size is None else str(size) for size in limits)
+def reached(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES) -> Iterator[tuple[bytes, object]]:
+    """A local path and None; or for a URL, a path in an empty folder, and what reads the remote files."""
     if isinstance(path, str) and re.match(r"[\w+:]+://", path):
         import tempfile
 
@@ -70,11 +73,20 @@ def opened(
 
         remote = Remote(path)
         with tempfile.TemporaryDirectory() as folder:
-            found = os.fsencode(os.path.join(folder, remote.name))
-            yield Path(folder), *_core.load(found, device, memory, host, disk, remote, as_model, patterns(ignore))
+            yield os.fsencode(os.path.join(folder, remote.name)), remote
     else:
-        found = located(path)
-        yield Path(os.fsdecode(found)), *_core.load(found, device, memory, host, disk, None, as_model, patterns(ignore))
+        yield located(path, wanted), None
+
+
+@contextlib.contextmanager
+def opened(
+    path: AnyPath, device: Any, limits: tuple[Size, Size, Size], ignore: Patterns, as_model: bool
+) -> Iterator[tuple[Path, str, Any]]:
+    """A local path with the checkpoint's settings, the config if `as_model`, and the tensors as the core gives them."""
+    memory, host, disk = (None if size is None else str(size) for size in limits)
+    with reached(path) as (found, remote):
+        local = Path(os.fsdecode(os.path.dirname(found) if remote else found))
+        yield local, *_core.load(found, device, memory, host, disk, remote, as_model, patterns(ignore))
 
 
 def load(

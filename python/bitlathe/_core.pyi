@@ -190,6 +190,7 @@ def open_llm(
     cache_limit: str | None,
     ignore: tuple[str, ...],
     progress: object,
+    remote: object,
     /,
 ) -> tuple[object, str, int, int, int]: ...
 def llm_logits(llm: object, tokens: tuple[int, ...], /) -> object: ...

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, Typed
 
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, device_name, to_numpy
-from bitlathe._checkpoint import AnyPath, Patterns, Size, located, patterns
+from bitlathe._checkpoint import WEIGHT_FILES, AnyPath, Patterns, Size, patterns, reached
 from bitlathe.errors import Error, InvalidType, InvalidValue
 from bitlathe.text._detokenizer import Detokenizer, TokenBytes
 from bitlathe.text._tokenizer import FILES, Tokenizer
@@ -155,7 +155,7 @@ def _joined(pieces: list[Completion]) -> Completion:
 
 
 class LLM:
-    """A language model, from a folder, a GGUF file or a name on the hub. Calls from several threads are batched.
+    """A language model, from a folder, a GGUF file, a name on the hub or a URL. Calls from threads are batched.
 
     device       By default the best one present.
     weights      A format, such as "int4", to round the layers' float matrices to.
@@ -187,9 +187,8 @@ class LLM:
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
         _refuse_unsupported(kv_cache=kv_cache, batch_invariant=batch_invariant, draft=draft, memory_limit=memory_limit)
-        found = located(path, ("*.safetensors", "*.json", *FILES))
-        with ThreadPoolExecutor(1) as background:
-            tokenizer = background.submit(Tokenizer, found)
+        with reached(path, (*WEIGHT_FILES, *FILES)) as (found, remote), ThreadPoolExecutor(1) as background:
+            early = None if remote else background.submit(Tokenizer, found)  # a remote's files come with the weights
             self._handle, self.device, self.vocabulary, self.context, self._bytes_read = _core.open_llm(
                 found,
                 None if device is None else device_name(device),
@@ -199,11 +198,17 @@ class LLM:
                 None if cache_limit is None else str(cache_limit),
                 patterns(ignore),
                 progress,
+                remote,
             )
+            tokenizer = early or background.submit(Tokenizer, found)
         self._path = os.fsdecode(path)
+        self._tokenizer: Tokenizer | None = None
         # To raise the error here would tie it to this frame in a cycle, which would keep the weights in memory.
-        self._no_tokenizer = error if isinstance(error := tokenizer.exception(), Error) else None
-        self._tokenizer = None if self._no_tokenizer else tokenizer.result()
+        if isinstance(error := tokenizer.exception(), Error):
+            reason = str(error).replace(os.fsdecode(found).rstrip("/"), self._path) if remote else str(error)
+            self._no_tokenizer = type(error), reason
+        else:
+            self._tokenizer = tokenizer.result()
 
     def __repr__(self) -> str:
         return f"LLM({self._path!r}, device={self.device!r}, context={self.context})"
@@ -212,8 +217,8 @@ class LLM:
     def tokenizer(self) -> Tokenizer:
         """Raises the reason if the checkpoint has none that can be read."""
         if self._tokenizer is None:
-            error = cast(Error, self._no_tokenizer)
-            raise type(error)(f"text needs a tokenizer, and token ids do not: {error}")
+            kind, reason = self._no_tokenizer
+            raise kind(f"text needs a tokenizer, and token ids do not: {reason}")
         return self._tokenizer
 
     def logits(self, tokens: Prompt) -> Any:

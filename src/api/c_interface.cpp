@@ -1,11 +1,24 @@
+#include <cstring>
 #include "base/support/error.hpp"
+#include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
 #include "bitlathe/bitlathe.h"
 #include "bitlathe/bundle.hpp"
+#include "bitlathe/llm.hpp"
 #include "ops/matmul/matmul.hpp"
 
 struct bl_weight {
   bitlathe::Weight held;
+};
+
+struct bl_llm {
+  bitlathe::LLM held;
+};
+
+struct bl_generation {
+  bitlathe::Generation held;
+  bitlathe::Completion latest = {};
+  std::size_t given = 0;  // of its tokens
 };
 
 namespace {
@@ -63,6 +76,23 @@ int make_weight(bl_weight** result, const Make& make) {
   });
 }
 
+std::span<const bitlathe::Token> tokens_at(const int32_t* tokens, int64_t count) {
+  if (count < 0) throw bitlathe::value_error("count is {} but cannot be negative", count);
+  return {count > 0 ? given("the tokens", tokens) : tokens, static_cast<std::size_t>(count)};
+}
+
+bitlathe::GenerateOptions options_of(const bl_generate_options& options) {
+  const auto if_set = [](auto number) { return number < 0 ? std::nullopt : std::optional(number); };
+  return {.max_tokens = options.max_tokens,
+          .temperature = if_set(options.temperature),
+          .top_k = if_set(options.top_k),
+          .top_p = if_set(options.top_p),
+          .min_p = if_set(options.min_p),
+          .repetition_penalty = if_set(options.repetition_penalty),
+          .seed = if_set(options.seed),
+          .ignore_eos = options.ignore_eos != 0};
+}
+
 }  // namespace
 
 int bl_quantize(const bl_array* a, const char* format, int64_t group_size, bl_weight** weight) {
@@ -101,5 +131,48 @@ int bl_load_bundle(const char* path, const char* trusted_key) {
                            : bitlathe::Bundle::load(given("path", path), {trusted_key});
   });
 }
+
+int bl_llm_load(const char* path, const char* device, int64_t context, bl_llm** llm) {
+  return guarded([&] {
+    *given("the place for the model", llm) = nullptr;
+    *llm = new bl_llm{bitlathe::LLM(
+        given("path", path),
+        {.device = device != nullptr ? device : "", .context = context != 0 ? std::optional(context) : std::nullopt})};
+  });
+}
+
+void bl_llm_free(bl_llm* llm) { delete llm; }
+
+int64_t bl_llm_vocabulary(const bl_llm* llm) { return llm != nullptr ? llm->held.vocabulary() : 0; }
+
+int bl_llm_logits(const bl_llm* llm, const int32_t* tokens, int64_t count, float* logits) {
+  return guarded([&] {
+    const bitlathe::Array result = given("llm", llm)->held.logits(tokens_at(tokens, count));
+    std::memcpy(given("logits", logits), result.view.data, bytes_of(result.view));
+  });
+}
+
+int bl_llm_generate(const bl_llm* llm, const int32_t* prompt, int64_t count, const bl_generate_options* options,
+                    bl_generation** generation) {
+  return guarded([&] {
+    *given("the place for the generation", generation) = nullptr;
+    *generation =
+        new bl_generation{given("llm", llm)
+                              ->held.stream(tokens_at(prompt, count),
+                                            options != nullptr ? options_of(*options) : bitlathe::GenerateOptions{})};
+  });
+}
+
+int bl_generation_next(bl_generation* generation, int32_t* token, bl_finish_reason* reason) {
+  return guarded([&] {
+    auto& [held, latest, taken] = *given("generation", generation);
+    *given("the place for the token", token) = -1;
+    if (taken == latest.tokens.size()) std::tie(latest, taken) = std::pair(held.next(), 0);
+    if (taken < latest.tokens.size()) *token = latest.tokens[taken++];
+    if (reason != nullptr) *reason = *token < 0 ? static_cast<bl_finish_reason>(latest.finish_reason) : BL_NOT_FINISHED;
+  });
+}
+
+void bl_generation_free(bl_generation* generation) { delete generation; }
 
 const char* bl_last_error() { return last_error.c_str(); }

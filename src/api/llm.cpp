@@ -19,13 +19,13 @@ Generation& Generation::operator=(Generation&& other) noexcept {
 }
 
 Generation::~Generation() {
-  if (sequence_) generator_->cancel(*sequence_);
+  if (sequence_) generator_->loop().cancel(*sequence_);
 }
 
-Completion Generation::next() { return generator_->take({&sequence_, 1}, llm::Until::any_token)[0]; }
+Completion Generation::next() { return generator_->loop().take({&sequence_, 1}, llm::Until::any_token)[0]; }
 
 LLM::LLM(const std::filesystem::path& path, const LLMOptions& options)
-    : generator_(std::make_shared<llm::Generator>(path, options)) {}
+    : generator_(std::make_shared<llm::Generator>(llm::open_model(path, options.ignore), options)) {}
 
 const std::string& LLM::device() const { return generator_->model().facts->name; }
 std::int64_t LLM::vocabulary() const { return generator_->model().config.vocabulary; }
@@ -42,7 +42,7 @@ std::vector<Completion> LLM::generate_batch(std::span<const std::vector<Token>> 
   const llm::Sequences sequences = generator_->submit(prompts, options);
   std::vector<Generation> cancelled_if_interrupted;
   for (const auto& sequence : sequences) cancelled_if_interrupted.emplace_back(generator_, sequence);
-  return generator_->take(sequences, llm::Until::all_finish);
+  return generator_->loop().take(sequences, llm::Until::all_finish);
 }
 
 Generation LLM::stream(std::span<const Token> prompt, const GenerateOptions& options) const {

@@ -4,6 +4,7 @@
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
+#include "bundling/llm.hpp"
 #include "bundling/matmuls.hpp"
 #include "bundling/stored.hpp"
 #include "compiler/lang/imports.hpp"
@@ -29,13 +30,21 @@ class Builder {
       throw value_error("'{}' is no file or folder, and no format with a shape, such as int4:4096x4096", source);
     }
     if (extension == ".py") return add_kernels(kernels, source);
-    extension == ".onnx" ? add_model(kernels, source) : add_checkpoint(kernels, source, *order_);
+    if (extension == ".onnx") return add_model(kernels, source);
+    const bool has_layers = add_checkpoint(kernels, source, *order_);
+    const std::optional<std::string> objection = add_language_model(kernels, source, *order_);
+    has_language_model_ |= !objection;
+    if (objection && !has_layers) {
+      throw value_error(
+          "'{}' has no quantized layers, which `bitlathe quantize` makes, and the engine does not run it: {}", source,
+          *objection);
+    }
   }
 
   void check_all_used() const {
     if (!unused_.empty()) throw value_error("no kernel has the constant '{}'", unused_.begin()->first);
-    if (!has_model_ && (order_->weights || !order_->extents.empty()))
-      throw value_error("--weights and --dim go with an ONNX file");
+    if (!has_model_ && ((order_->weights && !has_language_model_) || !order_->extents.empty()))
+      throw value_error("--weights and --dim go with an ONNX file, and --weights also with a language model");
   }
 
   Draft draft;
@@ -100,6 +109,7 @@ class Builder {
   const Order* order_;
   lang::Constants unused_;
   bool has_model_ = false;
+  bool has_language_model_ = false;
 };
 
 }  // namespace

@@ -58,7 +58,7 @@ void add_format(TargetKernels& kernels, const std::string& format, const Shape& 
     add_weight(kernels, stand_in(kernels.facts, format, shape, DType::bfloat16, order), {DType::bfloat16}, order);
 }
 
-void add_checkpoint(TargetKernels& kernels, const std::filesystem::path& path, const Order& order) {
+bool add_checkpoint(TargetKernels& kernels, const std::filesystem::path& path, const Order& order) {
   std::set<std::string> kinds;
   for (const auto& [name, entry] : checkpoints::open_checkpoint(path, checkpoints::Audit(order.ignore)).entries) {
     if (!entry.open) continue;
@@ -72,7 +72,7 @@ void add_checkpoint(TargetKernels& kernels, const std::filesystem::path& path, c
       add_weight(kernels, described_for(kernels.facts, open_weight(name, entry), source.shape), dtypes_of(order),
                  order);
   }
-  if (kinds.empty()) throw value_error("'{}' has no quantized layers; `bitlathe quantize` makes them", path.string());
+  return !kinds.empty();
 }
 
 }  // namespace bitlathe::bundle

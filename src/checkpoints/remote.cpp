@@ -81,7 +81,7 @@ std::string Mirror::head_of(const std::string& name, std::int64_t size) {
     read(name, start, std::as_writable_bytes(std::span(head)).subspan(start));
   };
   std::uint64_t length = 0;
-  if (name.ends_with(".json") || std::cmp_less(size, sizeof length)) {
+  if (name.ends_with(".json") || name.ends_with(".jinja") || std::cmp_less(size, sizeof length)) {
     extend_to(size);
   } else {
     extend_to(sizeof length);
@@ -118,6 +118,7 @@ void Mirror::read(const std::filesystem::path& local, std::int64_t start, std::s
     std::memcpy(&to[done], bytes.data(), bytes.size());
     if (!is_loading_ || !files_.at(name).version.empty()) continue;
     const std::int64_t size = name.ends_with(".json") ? std::ssize(bytes) : std::min(std::ssize(bytes), sample_size);
+    const std::scoped_lock lock(samples_mutex_);
     samples_.push_back({name, start + done, size, hash(std::string_view(bytes).substr(0, size))});
   }
 }

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,10 +32,12 @@ class Mirror {
   // Of the file `name` there, or if that is empty of the model.
   Mirror(Remote remote, const std::string& name, std::filesystem::path folder);
 
+  bool add(const std::string& name);  // if the remote has that file
+
   // Retries what fails or comes back short.
   void read(const std::filesystem::path& local, std::int64_t start, std::span<std::byte> to);
 
-  // At the end of the load, which is one thread's work. From then on any may read.
+  // At the end of the load.
   void check_unchanged();
 
   // With the remote's name for the folder's.
@@ -51,12 +54,12 @@ class Mirror {
   [[nodiscard]] std::string fetch(const std::string& name, std::int64_t start, std::int64_t size) const;
   [[nodiscard]] std::optional<RemoteFile> find(const std::string& name) const;
   [[nodiscard]] std::string head_of(const std::string& name, std::int64_t size);
-  bool add(const std::string& name);
   void add_shard(const std::string& name);
 
   Remote remote_;
   std::filesystem::path folder_;
   std::map<std::string, RemoteFile> files_;
+  std::mutex samples_mutex_;
   std::vector<Sample> samples_;
   bool is_loading_ = true;
 };

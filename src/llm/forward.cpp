@@ -11,6 +11,8 @@
 namespace bitlathe::llm {
 namespace {
 
+constexpr std::int64_t most_gemv_rows = 8;
+
 class ForwardPass {
  public:
   ForwardPass(const Decoder& model, const StepShape& shape, const StepMemory& memory)
@@ -35,6 +37,7 @@ class ForwardPass {
                  is_last ? model_.final_norm : model_.layers[i + 1].attention_norm);
     }
     project(model_.head, rows_of(arrays_.logits));
+    if (shape_.rows <= most_gemv_rows) list_.alternate_occupancy();
     sample();
     return std::move(list_);
   }
@@ -116,11 +119,11 @@ class ForwardPass {
   void add_branch(const Linear& linear, const ArrayView& x, const std::optional<Array>& after, const Norm& next) {
     const ArrayView residual = rows_of(arrays_.residual);
     if (model_.facts->target.has("sm_80") && rows_ <= arrays_.squares.shape[0] && !after) {
-        const ArrayView squares = rows_of(arrays_.squares);
-        multiply(x, linear.parts[0], residual, {.residual = residual},
-                 {next.scaled.view, rows_of(arrays_.normed), squares});
-        undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = next.scale};
-        return;
+      const ArrayView squares = rows_of(arrays_.squares);
+      multiply(x, linear.parts[0], residual, {.residual = residual},
+               {next.scaled.view, rows_of(arrays_.normed), squares});
+      undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = next.scale};
+      return;
     }
     multiply(x, linear.parts[0], rows_of(arrays_.branch));
     list_.append(norm_launches(*model_.facts, {.residual = residual,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/support/cancellation.hpp"
 #include "base/support/environment.hpp"
 #include "base/support/error.hpp"
 #include "base/support/integers.hpp"
@@ -38,20 +37,18 @@ std::int64_t most_pages(const Decoder& model, Device& device, const LLMOptions& 
         room == options.cache_limit ? "allowed" : text("left on {} beside the weights", device.facts.name),
         room == options.cache_limit ? "a higher cache_limit" : "a smaller model");
   }
-  return std::min(room / page_size(model), (ceil_div(context, page_tokens) + 1) * StepLimits(target).sequences);
+  return std::min(room / page_size(model), (ceil_div(context, page_tokens) + 1) * step_limits(target).sequences);
 }
 
 }  // namespace
 
-checkpoints::Checkpoint open_model(const std::filesystem::path& path, const LLMOptions& options) {
-  const checkpoints::Audit audit(options.ignore);
-  checkpoints::Checkpoint checkpoint = checkpoints::open_checkpoint(path, audit);
+checkpoints::Checkpoint open_model(const std::filesystem::path& path, const std::vector<std::string>& ignore,
+                                   const std::shared_ptr<checkpoints::Mirror>& mirror) {
+  const checkpoints::Audit audit(ignore);
+  checkpoints::Checkpoint checkpoint = checkpoints::open_checkpoint(path, audit, mirror);
   checkpoints::as_model(checkpoint, audit);
   return checkpoint;
 }
-
-Generator::Generator(const std::filesystem::path& path, const LLMOptions& options)
-    : Generator(open_model(path, options), options) {}
 
 Generator::Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options)
     : device_(options.device.empty() ? &best_device() : &device_named(options.device)),
@@ -61,23 +58,17 @@ Generator::Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions
       cache_(*device_, stream_.get(), page_size(model_), most_pages(model_, *device_, options)),
       context_(std::min(options.context.value_or(model_.config.context), cache_.most_pages() * page_tokens)),
       runner_(model_, *device_, stream_.get(), cache_.most_pages()),
-      scheduler_(model_.config, StepLimits(device_->facts.target), cache_) {}
+      loop_({model_.config.vocabulary, model_.config.ropes[0].short_length, step_limits(device_->facts.target), cache_},
+            {std::bind_front(&StepRunner::start, &runner_), std::bind_front(&StepRunner::finish, &runner_),
+             device_->has_streams()}) {}
 
-Generator::~Generator() try {
-  if (process_.is_current()) device_->synchronize(stream_.get());
-} catch (const Error& error) {
-  log(error.what());
-  return;
-}
-
-std::unique_lock<std::mutex> Generator::locked() {
-  if (!process_.is_current()) throw system_error("this LLM was loaded before the process forked; load it in the child");
-  return std::unique_lock(mutex_);
-}
-
-GeneratorCounters Generator::counters() {
-  const std::unique_lock lock = locked();
-  return {cache_.pages_in_use(), scheduler_.pauses()};
+// A step may still be running for a sequence that has ended.
+Generator::~Generator() {
+  try {
+    if (loop_.is_in_its_process()) device_->synchronize(stream_.get());
+  } catch (const Error& error) {
+    log(error.what());
+  }
 }
 
 Sequences Generator::submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options) {
@@ -91,78 +82,17 @@ Sequences Generator::submit(std::span<const std::vector<Token>> prompts, const G
       if (prompts.size() == 1) throw;
       throw Error(error.kind(), text("request {}: {}", sequences.size(), error.what()));
     }
-  const std::unique_lock lock = locked();
-  for (const auto& sequence : sequences) scheduler_.add(sequence);
+  loop_.add(sequences);
   return sequences;
-}
-
-void Generator::cancel(Sequence& sequence) {
-  if (!process_.is_current()) return;
-  const std::scoped_lock lock(mutex_);
-  scheduler_.end(sequence);
-  stepped_.notify_all();
-}
-
-// On a device with streams, the host stays a step ahead: it queues this batch, and then waits for the one before.
-void Generator::step(std::unique_lock<std::mutex>& lock) {
-  const Cancellation::Worker uninterrupted(nullptr);  // as the step is other callers' too
-  const int slot = turn_;
-  if (device_->has_streams()) turn_ = 1 - turn_;
-  Batch& fresh = batches_.at(slot);
-  Batch& awaited = batches_.at(turn_);
-  try {
-    scheduler_.schedule(fresh);
-    lock.unlock();
-    if (!fresh.chunks.empty()) runner_.start(fresh, slot);
-    const std::span results = awaited.chunks.empty() ? std::span<const Choice>() : runner_.finish(turn_);
-    lock.lock();
-    scheduler_.retire(awaited, results);
-  } catch (...) {
-    if (!lock) lock.lock();
-    for (const Batch& batch : batches_) {
-      for (const Batch::Chunk& chunk : batch.chunks) scheduler_.fail(*chunk.sequence, std::current_exception());
-    }
-    fresh.clear();
-  }
-  awaited.clear();
-}
-
-std::vector<Completion> Generator::take(std::span<const std::shared_ptr<Sequence>> sequences, Until until) {
-  const auto is_ready = [&] {
-    if (until == Until::all_finish) return std::ranges::all_of(sequences, &Sequence::has_ended);
-    return sequences.empty() || std::ranges::any_of(sequences, [](const auto& held) {
-             return held->has_ended || !held->untaken.tokens.empty();
-           });
-  };
-  std::unique_lock lock = locked();
-  while (!is_ready()) {
-    if (std::exchange(is_stepping_, true)) {
-      stepped_.wait_for(lock, Cancellation::interval);
-    } else {
-      step(lock);
-      is_stepping_ = false;
-      stepped_.notify_all();
-    }
-    lock.unlock();
-    check_cancelled();
-    lock.lock();
-  }
-  for (const auto& sequence : sequences) {
-    if (sequence->failure) std::rethrow_exception(sequence->failure);
-  }
-  std::vector<Completion> completions;
-  for (const auto& sequence : sequences)
-    completions.push_back(std::exchange(sequence->untaken, {{}, {}, sequence->untaken.finish_reason}));
-  return completions;
 }
 
 Array Generator::logits(std::span<const Token> tokens) {
   const auto sequence = std::make_shared<Sequence>(sequence_for_logits(tokens, model_.config.vocabulary, context_));
-  if (const std::unique_lock lock = locked()) scheduler_.add(sequence);
+  loop_.add({&sequence, 1});
   try {
-    take({&sequence, 1}, Until::all_finish);
+    loop_.take({&sequence, 1}, Until::all_finish);
   } catch (...) {
-    cancel(*sequence);
+    loop_.cancel(*sequence);
     throw;
   }
   return sequence->logits;

@@ -1,48 +1,32 @@
-// The engine. It has no thread of its own: of the callers that wait for tokens, one at a time runs the steps for all.
+// The engine: a model, its cache, and the loop that runs its steps.
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
-
-#include "base/support/fork.hpp"
 #include "llm/runner.hpp"
+#include "llm/step_loop.hpp"
 
 namespace bitlathe::llm {
 
-enum class Until : std::uint8_t { any_token, all_finish };
-
-struct GeneratorCounters {
-  std::int64_t pages_in_use;
-  std::int64_t pauses;
-};
+// A model's checkpoint, in transformers' form.
+checkpoints::Checkpoint open_model(const std::filesystem::path& path, const std::vector<std::string>& ignore,
+                                   const std::shared_ptr<checkpoints::Mirror>& mirror = nullptr);
 
 class Generator {
  public:
-  Generator(const std::filesystem::path& path, const LLMOptions& options);
+  Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options);
   Generator(const Generator&) = delete;
   Generator& operator=(const Generator&) = delete;
   ~Generator();
 
   [[nodiscard]] const Decoder& model() const { return model_; }
   [[nodiscard]] std::int64_t context() const { return context_; }
-  GeneratorCounters counters();
+  [[nodiscard]] StepLoop& loop() { return loop_; }
 
   // All are checked before any is queued.
   Sequences submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options);
 
-  // Waits, and gives what has come of each since the last call. Throws if one has failed.
-  std::vector<Completion> take(std::span<const std::shared_ptr<Sequence>> sequences, Until until);
-
-  void cancel(Sequence& sequence);
-
   Array logits(std::span<const Token> tokens);
 
  private:
-  Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options);
-
-  std::unique_lock<std::mutex> locked();
-  void step(std::unique_lock<std::mutex>& lock);
-
   Device* device_;
   GenerationDefaults defaults_;
   Decoder model_;
@@ -50,18 +34,7 @@ class Generator {
   KvCache cache_;
   std::int64_t context_;
   StepRunner runner_;
-  Process process_;
-
-  std::mutex mutex_;  // guards the scheduler, the cache's pages and the sequences
-  std::condition_variable stepped_;
-  BatchScheduler scheduler_;
-  bool is_stepping_ = false;  // the thread that set it has the runner and the rest
-
-  std::array<Batch, 2> batches_;  // one may be on the device while the next is made
-  int turn_ = 0;
+  StepLoop loop_;
 };
-
-// Reads a model's checkpoint, and puts it in transformers' form.
-checkpoints::Checkpoint open_model(const std::filesystem::path& path, const LLMOptions& options);
 
 }  // namespace bitlathe::llm

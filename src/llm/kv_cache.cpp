@@ -38,7 +38,7 @@ std::int64_t page_size(const Decoder& model) {
   return 2 * std::ssize(config.layers) * config.key_heads * page_tokens * config.head_width * size_of(model.cache);
 }
 
-KvCache::KvCache(Device& device, Stream stream, std::int64_t page_size, std::int64_t most_pages)
+KvCache::KvCache(Engine& device, Stream stream, std::int64_t page_size, std::int64_t most_pages)
     : device_(&device),
       stream_(stream),
       page_size_(page_size),

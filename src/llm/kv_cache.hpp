@@ -23,7 +23,7 @@ std::int64_t page_size(const Decoder& model);  // in bytes
 // It takes memory only as pages are asked for, and keeps it. Where the device can reserve addresses, it never moves.
 class KvCache {
  public:
-  KvCache(Device& device, Stream stream, std::int64_t page_size, std::int64_t most_pages);
+  KvCache(Engine& device, Stream stream, std::int64_t page_size, std::int64_t most_pages);
 
   // Lengthens a sequence's list to `count` pages. If there are too few, it returns false and changes nothing.
   [[nodiscard]] bool extend(std::vector<std::int32_t>& pages, std::int64_t count);
@@ -36,7 +36,7 @@ class KvCache {
  private:
   bool grow_to(std::int64_t pages);
 
-  Device* device_;
+  Engine* device_;
   Stream stream_;
   std::int64_t page_size_;
   std::int64_t most_pages_;

@@ -185,14 +185,13 @@ void check_fits(std::int64_t size, Device& device) {
 
 }  // namespace
 
-std::int64_t Decoder::bytes_read_per_token() const {
+std::vector<Weight> Decoder::multiplied_weights() const {
   std::vector<const Linear*> all{&head};
   for (const Layer& layer : layers) all.insert(all.end(), {&layer.qkv, &layer.output, &layer.gate_up, &layer.down});
-  std::int64_t size = 0;
-  for (const Linear* linear : all) {
-    for (const Linear::Part& part : linear->parts) size += part.weight.nbytes();
-  }
-  return size;
+  std::vector<Weight> weights;
+  for (const Linear* linear : all)
+    std::ranges::transform(linear->parts, std::back_inserter(weights), &Linear::Part::weight);
+  return weights;
 }
 
 Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, const Device::Facts& facts,

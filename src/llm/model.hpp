@@ -44,7 +44,7 @@ struct Decoder {
   Norm final_norm;
   Linear head;
 
-  [[nodiscard]] std::int64_t bytes_read_per_token() const;
+  [[nodiscard]] std::vector<Weight> multiplied_weights() const;  // so each step reads them whole
 };
 
 // The checkpoint is as `checkpoints::as_model` leaves it. With no device, the result is only a description.

@@ -28,9 +28,9 @@ void Batch::clear() {
   histories.clear();
 }
 
-BatchScheduler::BatchScheduler(const Config& config, StepLimits limits, KvCache& cache)
-    : vocabulary_(config.vocabulary),
-      short_length_(config.ropes[0].short_length),
+BatchScheduler::BatchScheduler(std::int64_t vocabulary, std::int64_t short_length, StepLimits limits, KvCache& cache)
+    : vocabulary_(vocabulary),
+      short_length_(short_length),
       limits_(limits),
       cache_(&cache),
       free_histories_(limits.sequences) {
@@ -135,7 +135,7 @@ void BatchScheduler::add_chunk(Batch& batch, const std::shared_ptr<Sequence>& he
 
 void BatchScheduler::schedule(Batch& batch) {
   batch.clear();
-  for (const auto& sequence : running_) {  // past LongRoPE's threshold, all of a sequence turns otherwise
+  for (const auto& sequence : running_) {
     if (!sequence->is_long && sequence->length() > short_length_ && rows_wanted(*sequence) > 0) sequence->cached = 0;
   }
   make_room();

@@ -39,7 +39,8 @@ struct Batch {
 
 class BatchScheduler {
  public:
-  BatchScheduler(const Config& config, StepLimits limits, KvCache& cache);
+  // A sequence that grows past `short_length` is computed again, with LongRoPE's second rotation.
+  BatchScheduler(std::int64_t vocabulary, std::int64_t short_length, StepLimits limits, KvCache& cache);
 
   void add(std::shared_ptr<Sequence> sequence);
 
@@ -52,6 +53,7 @@ class BatchScheduler {
   void end(Sequence& sequence, FinishReason reason = FinishReason::none);
   void fail(Sequence& sequence, std::exception_ptr failure);
 
+  [[nodiscard]] std::int64_t pages_in_use() const { return cache_->pages_in_use(); }
   [[nodiscard]] std::int64_t pauses() const { return pauses_; }
 
  private:

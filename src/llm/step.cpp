@@ -25,8 +25,9 @@ ArrayView next_array(void* address, std::int64_t& size, const std::string& memor
 }  // namespace
 
 // A CPU's matmul takes 256 tokens at a time anyway, and more would only take memory.
-StepLimits::StepLimits(const Target& target)
-    : prompt_rows(target.has("warps") && !target.simulated ? 4096 : 256), sequences(prompt_rows > 256 ? 256 : 64) {}
+StepLimits step_limits(const Target& target) {
+  return target.has("warps") && !target.simulated ? StepLimits{4096, 256} : StepLimits{256, 64};
+}
 
 std::int64_t padded_count(const Target& target, std::int64_t count) {
   if (target.family == Family::cpu || count == 0) return count;
@@ -35,7 +36,7 @@ std::int64_t padded_count(const Target& target, std::int64_t count) {
 }
 
 StepShape largest_step(const Target& target) {
-  const StepLimits limits(target);
+  const StepLimits limits = step_limits(target);
   const std::int64_t rows = padded_count(target, limits.prompt_rows + limits.sequences);
   return {.rows = rows, .tiles = rows, .outputs = limits.sequences};
 }

@@ -8,11 +8,11 @@
 namespace bitlathe::llm {
 
 struct StepLimits {
-  explicit StepLimits(const Target& target);
-
   std::int64_t prompt_rows;  // beside a row for each sequence
   std::int64_t sequences;    // and rows that give logits
 };
+
+StepLimits step_limits(const Target& target);
 
 // A GPU's counts are rounded up, so that a few shapes serve all steps.
 struct StepShape {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include <bit>
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/coded_source.hpp"
@@ -77,7 +78,8 @@ Array TensorReader::placed(std::span<const float> values, Shape shape) const {
   const Buffer memory = device_ != nullptr ? device_->allocate(std::ssize(values) * 4) : nullptr;
   if (memory) device_->upload(memory.get(), values.data(), std::ssize(values) * 4, device_->thread_stream());
   Shape strides = row_major_strides(shape);
-  return {{memory.get(), DType::float32, std::move(shape), std::move(strides), facts_->memory}, memory};
+  void* const address = memory ? memory.get() : std::bit_cast<void*>(std::intptr_t{256});  // which nothing reads
+  return {{address, DType::float32, std::move(shape), std::move(strides), facts_->memory}, memory};
 }
 
 std::vector<TensorReader::Source> TensorReader::sources_of(std::span<const Projection> projections,

@@ -12,7 +12,6 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t most_splits = 32;
 constexpr std::int64_t cpu_tile_rows = 32;
 constexpr std::int64_t half_a_multiprocessor = 112 << 10;  // of shared memory; a matmul has the other half
 
@@ -193,7 +192,8 @@ std::int64_t attention_splits(const Device::Facts& device, std::int64_t key_head
   const bool on_cpu = device.target.family == Family::cpu;
   if (longest <= (on_cpu ? page_tokens : 384)) return 1;
   const std::int64_t wanted = longest * device.processors * (on_cpu ? 4 : 1) / (total * key_heads);
-  return static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most_splits)));
+  return static_cast<std::int64_t>(
+      std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most_attention_splits)));
 }
 
 LaunchList attention_launches(const Device::Facts& device, const Attention& call) {

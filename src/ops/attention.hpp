@@ -10,6 +10,7 @@ namespace bitlathe {
 
 inline constexpr std::int64_t page_tokens = 128;
 inline constexpr std::int64_t widest_head = 512;
+inline constexpr std::int64_t most_attention_splits = 32;
 inline constexpr std::int64_t no_window = 1 << 30;
 
 // A line of `Attention::rows`.

@@ -12,9 +12,8 @@ LaunchList norm_launches(const Device::Facts& device, const RmsNorm& norm) {
   if (device.target.family == Family::cpu) {
     list.add(lazy(cpu_norm_request()), fields);
   } else {
-    const bool holds_place = device.target.has("sm_90a") && norm.normed.shape[0] <= 8;  // where the matmuls are GEMVs
-    list.add(lazy(gpu_norm_request(norm.normed.dtype, norm.normed.shape[1], holds_place)), fields,
-             std::int64_t{holds_place ? device.processors : 0});
+    list.add(lazy(gpu_norm_request(norm.normed.dtype, norm.normed.shape[1])), fields,
+             std::int64_t{device.target.has("sm_90a") ? device.processors : 0});
   }
   return list;
 }

@@ -26,13 +26,9 @@ Request cpu_norm_request() {
   return {"norm.rms", "on_cpu", {{"norm.added.dtype", DType::float32}, {"norm.normed.dtype", DType::float32}}};
 }
 
-Request gpu_norm_request(DType activations, std::int64_t columns, bool holds_place) {
-  const Request request{"norm.rms",
-                        "on_gpu",
-                        {{"norm.added.dtype", activations},
-                         {"norm.normed.dtype", activations},
-                         {"N", columns},
-                         {"holds_place", holds_place}}};
+Request gpu_norm_request(DType activations, std::int64_t columns) {
+  const Request request{
+      "norm.rms", "on_gpu", {{"norm.added.dtype", activations}, {"norm.normed.dtype", activations}, {"N", columns}}};
   if (columns % 8 == 0) return request;
   return for_any_rows(request, {"norm.residual", "norm.added", "norm.added_weight", "norm.weight", "norm.normed"});
 }

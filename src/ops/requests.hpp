@@ -11,7 +11,7 @@ Request cpu_attention_request(const std::string& name, DType cache);
 Request join_request(DType out);
 
 Request cpu_norm_request();
-Request gpu_norm_request(DType activations, std::int64_t columns, bool holds_place);
+Request gpu_norm_request(DType activations, std::int64_t columns);
 Request gather_rows_request(DType dtype);
 Request gate_request(DType activations);
 

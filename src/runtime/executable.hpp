@@ -41,11 +41,16 @@ struct Argument {
   bool replaced = false;
 };
 
+// How much of a CUDA multiprocessor a block takes at least, if its kernel has no more blocks than there are of those.
+// The two that are not `any` fit side by side.
+enum class Occupancy : std::uint8_t { any, under_half, over_half };
+
 // Arguments that a kernel has accepted, and the grid that follows from them.
 struct BoundLaunch {
   std::vector<Argument> arguments;
   std::vector<ir::Bits> values;  // of the parameters, in order; what follows them is the setup's
   std::array<std::int64_t, 3> grid = {};
+  Occupancy occupancy = Occupancy::any;
 
   [[nodiscard]] const ArrayView& array(std::size_t parameter) const {
     return std::get<ArrayView>(arguments[parameter].value);

@@ -62,6 +62,7 @@ class BoundList {
       std::optional<BoundLaunch> bound = step.executable->bind(std::move(launch.arguments));
       if (!bound) return;
       step.bound = std::move(*bound);
+      step.bound.occupancy = launch.occupancy;
     }
     steps_.push_back(std::move(step));
   }
@@ -92,6 +93,12 @@ void LaunchList::append(LaunchList other) {
   std::ranges::move(other.launches, std::back_inserter(launches));
   std::ranges::move(other.owners, std::back_inserter(owners));
   workspace_size = std::max(workspace_size, other.workspace_size);
+}
+
+// The last is over half.
+void LaunchList::alternate_occupancy() {
+  for (std::size_t i = 0; i < launches.size(); ++i)
+    launches[i].occupancy = (launches.size() - i) % 2 == 1 ? Occupancy::over_half : Occupancy::under_half;
 }
 
 Kernels LaunchList::kernels() const {

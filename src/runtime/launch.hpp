@@ -38,6 +38,7 @@ using HostFunction = std::function<void(std::span<const ArrayView> arrays, Strea
 struct Launch {
   std::variant<std::shared_ptr<const LazyKernel>, HostFunction> callee;
   std::vector<Argument> arguments = {};
+  Occupancy occupancy = Occupancy::any;
 };
 
 struct LaunchList {
@@ -56,6 +57,12 @@ struct LaunchList {
 
   // The other's launches follow these, and use the same workspace again.
   void append(LaunchList other);
+
+  // For a chain of short kernels with a block for each multiprocessor, where each starts while the one before still
+  // runs. Two blocks of one kernel must not share a multiprocessor: it would take twice as long, and so would all that
+  // follow, as each takes the places of the last but one. So every other kernel gets more than half of the shared
+  // memory.
+  void alternate_occupancy();
 
   [[nodiscard]] Kernels kernels() const;
 

@@ -27,6 +27,7 @@ set_tests_properties(cpp_tests PROPERTIES COST 10 ENVIRONMENT "RC_PARAMS=seed=1;
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB sources CONFIGURE_DEPENDS threads/*.cpp ${root}/runtime/queue/*.cpp ${root}/runtime/tiers/*.cpp)
 foreach(name runtime/backends/cpu/cgroup runtime/backends/cpu/thread_pool runtime/engine runtime/numa runtime/timeline
+    llm/kv_cache llm/scheduler llm/step_loop
     base/support/cancellation base/support/environment base/support/files base/support/fork base/support/input_file
     base/support/text base/types/array_view base/types/dtype)
   list(APPEND sources ${root}/${name}.cpp)

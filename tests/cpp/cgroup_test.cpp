@@ -1,7 +1,6 @@
 #include "runtime/backends/cpu/cgroup.hpp"
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <map>
 
@@ -10,15 +9,27 @@
 namespace bitlathe::cpu {
 namespace {
 
-std::optional<int> limit_with(const std::map<std::string, std::string>& files) {
-  const std::filesystem::path root = testing::TempDir() + "bitlathe-cgroup-" + std::to_string(getpid());
+using Files = std::map<std::string, std::string>;
+
+auto read_from(const Files& files, auto read) {
+  const TemporaryFolder root;
   for (const auto& [name, content] : files) {
-    create_directories((root / name).parent_path());
-    write_file_atomically(root / name, content);
+    create_directories((root.path() / name).parent_path());
+    write_file_atomically(root.path() / name, content);
   }
-  const std::optional<int> limit = cgroup_limit(root);
-  remove_all(root);
-  return limit;
+  return read(root.path());
+}
+
+std::optional<int> limit_with(const Files& files) { return read_from(files, cgroup_limit); }
+
+TEST(Cgroup, MemoryIsWhatTheHostOrAGroupHasLeft) {
+  Files files{{"proc/meminfo", "MemFree: 1 kB\nMemAvailable: 8 kB\n"},
+              {"proc/self/cgroup", "0::/a/b\n"},
+              {"sys/fs/cgroup/a/b/memory.max", "max\n"}};
+  EXPECT_EQ(read_from(files, available_memory), 8192);
+  files["sys/fs/cgroup/a/memory.max"] = "5000\n";
+  files["sys/fs/cgroup/a/memory.stat"] = "anon 1000\nfile 3000\n";
+  EXPECT_EQ(read_from(files, available_memory), 4000);
 }
 
 TEST(Cgroup, TheLeastOfTheProcessAndItsAncestorsCounts) {

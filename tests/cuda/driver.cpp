@@ -35,13 +35,16 @@ int cuGetErrorString(int /*status*/, const char** words) { return give(words, "o
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
   if (attribute == 75 || attribute == 76)
     return give(value, attribute == 75 ? setting("CARD") / 10 : setting("CARD") % 10);
+  if (attribute == 102) return give(value, 0);  // it cannot reserve addresses
   return give(value, attribute == 115 ? setting("POOLS") : attribute == 16 ? 100 : 1 << 20);
 }
 
 int cuMemAlloc_v2(void** memory, std::size_t size) {
   std::cout << "allocate" << std::endl;  // NOLINT(performance-avoid-endl)
-  return give(memory, std::aligned_alloc(256, (size + 255) / 256 * 256));
+  return give(memory, std::memset(std::aligned_alloc(256, (size + 255) / 256 * 256), 0, size));
 }
+
+int cuMemGetInfo_v2(std::size_t* free, std::size_t* total) { return give(free, *total = std::size_t{1} << 30); }
 
 int cuMemAllocHost_v2(void** memory, std::size_t size) { return give(memory, std::malloc(size)); }
 int cuMemPoolCreate() { return setting("POOLS") != 0 ? 0 : not_supported; }

@@ -221,6 +221,25 @@ def test_experts_and_an_8_bit_x_with_no_nvrtc(tmp_path, torch_cuda):
     assert with_no_compiler(tmp_path, script, BITLATHE_NVRTC="/nowhere")[0] == "512.0 256.0"
 
 
+def bundled_language_model(folder, target, most_rows):
+    """A script that takes steps of every kind."""
+    pytest.importorskip("llm_files").smallest_model(folder)
+    path = create(folder / "bundle", folder, "--target", target, "--weights=int4", f"--max-m={most_rows}")
+    return f"""
+    import bitlathe as bl
+    bl.load_bundle({str(path)!r})
+    llm = bl.LLM({str(folder)!r}, "cuda", weights="int4")
+    llm.logits([3, 4])
+    llm.generate_batch([[3]] * {most_rows}, 2, top_p=0.9, repetition_penalty=1.1, logprobs=2)
+    print(len(llm.generate([3] * {most_rows}, 400, ignore_eos=True).tokens))
+    """
+
+
+def test_a_language_model_with_no_nvrtc(tmp_path, torch_cuda):
+    script = bundled_language_model(tmp_path, "cuda:sm_{}{}".format(*torch_cuda.cuda.get_device_capability()), 40)
+    assert with_no_compiler(tmp_path, script, BITLATHE_NVRTC="/nowhere")[0] == "400"
+
+
 @needs_nvrtc
 def test_a_stack_s_kernels_are_bundled(tmp_path):
     report = bundle(

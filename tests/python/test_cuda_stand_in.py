@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from conftest import ROOT, python
+from test_bundles import bundled_language_model, needs_nvrtc
 from test_tiers import save_layers
 
 MATMUL = """
@@ -37,10 +38,10 @@ def run(tmp_path_factory):
     for release in ("12.6", "12.8", "13.0"):
         build(nvrtc / f"libnvrtc-builtins.so.{release}", [], [])
 
-    def run(script, card=90, release=130, pools=1, driver_version=13000):
+    def run(script, card=90, release=130, pools=1, driver_version=13000, **others):
         settings = {"CARD": card, "RELEASE": release, "POOLS": pools, "DRIVER": driver_version}
         settings |= {"LD_LIBRARY_PATH": driver, "BITLATHE_NVRTC": nvrtc / "libnvrtc.so"}
-        settings |= {"BITLATHE_CACHE_DIR": tmp_path_factory.mktemp("cache")}
+        settings |= {"BITLATHE_CACHE_DIR": tmp_path_factory.mktemp("cache")} | others
         return python(script, **{name: str(value) for name, value in settings.items()})
 
     return run
@@ -87,3 +88,9 @@ def test_freeing_a_tiered_weight_does_not_synchronize_the_context(run, pools, tm
     """
     done = run(script, pools=pools)
     assert done.returncode == 0 and "pinned" in done.stdout and "capture" not in done.stdout, done.stderr
+
+
+@needs_nvrtc
+def test_a_bundle_has_every_kernel_of_a_language_model(run, tmp_path):
+    done = run(bundled_language_model(tmp_path, "cuda:sm_90", 2), BITLATHE_NVRTC="/nowhere")
+    assert done.returncode == 0, done.stderr

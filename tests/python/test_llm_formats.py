@@ -189,11 +189,22 @@ MIXES = {
 }
 
 
-@pytest.mark.parametrize(("name", "mix"), [("llama", "Q4_K_M"), ("llama", "Q2_K"), ("phi3", "Q4_K_M")])
-def test_gguf_with_k_quants(place, name, mix, tmp_path, monkeypatch):
+def k_quant_model(path, name, mix, monkeypatch):
     def type_of(tensor):
         return next(kind for pattern, kind in MIXES[mix].items() if re.search(pattern, tensor))
 
     monkeypatch.setattr(pytest.importorskip("gguf"), "quantize", random_k_quant)
     model = random_model(name, **SIZES | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8})
-    assert_same(write_gguf(tmp_path / "m.gguf", model, type_of), place, model)
+    return write_gguf(path, model, type_of), model
+
+
+@pytest.mark.parametrize(("name", "mix"), [("llama", "Q4_K_M"), ("llama", "Q2_K"), ("phi3", "Q4_K_M")])
+def test_gguf_with_k_quants(place, name, mix, tmp_path, monkeypatch):
+    path, model = k_quant_model(tmp_path / "m.gguf", name, mix, monkeypatch)
+    assert_same(path, place, model)
+
+
+@pytest.mark.parametrize("card", ["sim:sm_90", "cuda"])
+def test_k_quants_whose_scales_wgmma_rounds(card, tmp_path, monkeypatch):
+    path, model = k_quant_model(tmp_path / "m.gguf", "llama", "Q4_K_M", monkeypatch)
+    assert error_of(bl.LLM(path, need(card)).logits(TOKENS), logits_of(model, TOKENS)) < 0.03

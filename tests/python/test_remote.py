@@ -128,6 +128,21 @@ def test_a_model_of_transformers(server):
         assert torch.equal(limited(tokens).logits, expected)
 
 
+def test_a_language_model(server):
+    from test_llm_commands import write_model
+
+    folder, url = write_model(server.folder / "m"), f"{server.url}/m"
+    local, remote = bl.LLM(folder, "cpu"), bl.LLM(url, "cpu")
+    np.testing.assert_array_equal(remote.logits([3, 4]), local.logits([3, 4]))
+    assert remote.chat(messages := [{"role": "user", "content": "a"}], 4) == local.chat(messages, 4)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match=f"needs a tokenizer.*{url}"):
+        bl.LLM(url, "cpu").generate("a")
+    (folder / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(ValueError, match=f"{url}/config.json.*bert"):
+        bl.LLM(url, "cpu")
+
+
 def test_a_file_that_changes_while_it_loads_with_no_validator(server):
     path, newer = save_layers(server.folder / "m.safetensors", 8), server.folder / "newer"
     bl.save(newer, {f"layers.{i}": bl.quantize(random_x((SIDE, SIDE), "float32", 99 + i), "int4") for i in range(8)})

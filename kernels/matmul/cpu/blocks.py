@@ -50,7 +50,7 @@ class Blocks:
 
     def __init__(self, epilogue, tokens, vectors, processors):
         self.epilogue, self.tokens, self.vectors = epilogue, tokens, vectors
-        most_rows, for_each_thread = (256, 2) if uses_tiles(tokens) else (128, 8)
+        most_rows, for_each_thread = (256, 2) if uses_tiles(tokens) else (192, 6)
         together = T.cdiv(SQUARED, vectors * LANES & -(vectors * LANES))  # panels, which make whole sums of squares
         self.most_panels, self.most_groups = most_rows // (vectors * LANES * together) * together, MAX_TOKENS // tokens
         self.all_groups, self.all_panels = T.cdiv(len(epilogue.y), tokens), T.cdiv(epilogue.rows(), vectors * LANES)

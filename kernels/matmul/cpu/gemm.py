@@ -60,7 +60,7 @@ class Levels:
 
     def __init__(self, weight, form):
         self.weight, self.step, self.digits = weight, form.step, form.digits
-        self.vectors, self.columns = level_vectors(form), 256 if LANES == 16 else 512
+        self.vectors, self.columns = level_vectors(form), 256 if uses_tiles(form.tokens) else 512
         self.is_signed = uses_tiles(form.tokens)  # tiles take the centre off the levels, not off the sums
         self.units = T.local((self.columns // 4, self.vectors, form.digits), WORDS)
         self.tables = Tables(weight, self.columns // form.step, form.step, self.vectors, True)
@@ -79,8 +79,8 @@ class Levels:
             self.tables.read(v, rows, first_column, columns // self.step)
             self.weight.dispatch(LEVEL_KINDS, self.unpack, v, rows, first_column, columns)
 
-    def add_step(self, accumulator, x, x_scales, i, number):
-        """Step `i` of the panel, and step `number` of x."""
+    def add_step(self, totals, x, x_scales, i, number):
+        """The totals after step `i` of the panel, and step `number` of x."""
         firsts = [SCALES_PER_STEP * (TOKENS * number + token) for token in range(TOKENS)]
         dots = [[initial_accumulator(x_scales, first, self.digits) for _ in range(self.vectors)] for first in firsts]
         for unit in T.unroll(self.step // 4):
@@ -91,21 +91,25 @@ class Levels:
                 for token, of_token in enumerate(dots)
                 for quad in [WORDS(T.load(x[(TOKENS * number + token) * self.step + 4 * unit], T.int32))]
             ]
-        for token, first in enumerate(firsts):
-            factor = FLOATS(x_scales[first + SCALE])
-            for v in T.unroll(self.vectors):
-                scale = self.tables.scales[v, i] * factor
-                accumulator[token, v] = multiply_add(total_of(dots[token][v]), scale, accumulator[token, v])
+        return [
+            [multiply_add(total_of(dot), self.tables.scales[v, i] * factor, line[v]) for v, dot in enumerate(of_token)]
+            for line, of_token, first in zip(totals, dots, firsts)
+            for factor in [FLOATS(x_scales[first + SCALE])]
+        ]
 
     def lookahead(self, first_vector, first_column):
         return Lookahead(self, first_vector, first_column)
 
     def multiply(self, accumulator, x, x_scales, first_column, columns, ahead, group):
         first, steps = first_column // self.step, columns // self.step
+        totals = [[accumulator[token, v] for v in range(self.vectors)] for token in range(TOKENS)]
         for i in range(steps):
             if self.step == 32 or i % 2 == 0:
                 ahead.fetch((group * steps + i) // (32 // self.step))
-            self.add_step(accumulator, x, x_scales, i, first + i)
+            totals = self.add_step(totals, x, x_scales, i, first + i)
+        for token, line in enumerate(totals):
+            for v, total in enumerate(line):
+                accumulator[token, v] = total
 
         def shifts(i, _):
             x_sums = [x_scales[SCALES_PER_STEP * (TOKENS * (first + i) + token) + SUM] for token in range(TOKENS)]
@@ -116,7 +120,8 @@ class Levels:
 
 
 def level_vectors(form):
-    return (2 if HAS_FEW_REGISTERS else 4) // form.digits
+    """With three, the integer sums and the totals both stay in 32 registers."""
+    return (2 if HAS_FEW_REGISTERS else 4 if uses_tiles(form.tokens) else 3) // form.digits
 
 
 class Floats:

@@ -65,6 +65,7 @@ class CudaExecutable final : public Executable {
   CudaExecutable(ir::Kernel lowered, const std::string& code, const Device& device, Handle context)
       : Executable(std::move(lowered), device.facts.memory),
         context_(context),
+        facts_(&device.facts),
         overlaps_(device.facts.target.has("sm_90") && kernel().has_dependent_launch_wait) {
     const Entered entered(context_);
     Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
@@ -72,12 +73,20 @@ class CudaExecutable final : public Executable {
       check(status, text("loading {} into a driver for CUDA {}", origin_of(code), driver_version()));
     }
     driver().module_function(&function_, module, codegen::symbol_of(kernel()).c_str());
-    driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(kernel().shared_size));
+    driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(shared_size(Occupancy::over_half)));
     if (overlaps_)
       driver().set_function_attribute(function_, shared_carveout, 100);  // kernels that share an SM must agree on it
   }
 
  private:
+  // A multiprocessor has a KiB more than a block may take, and each block needs one for itself. A large cluster must be
+  // able to double up, as it lies within one group of multiprocessors.
+  [[nodiscard]] std::int64_t shared_size(Occupancy occupancy) const {
+    const std::int64_t half = (facts_->target.shared_limit + 1024) / 2 - 1024;
+    if (occupancy == Occupancy::any || !overlaps_ || kernel().cluster > 2) return kernel().shared_size;
+    return std::max<std::int64_t>(kernel().shared_size, occupancy == Occupancy::over_half ? half + 128 : half / 4 * 3);
+  }
+
   // It may start before its predecessor ends if all that it touches until then is read-only and already in place.
   [[nodiscard]] bool may_overlap(const BoundLaunch& launch) const {
     return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments,
@@ -93,12 +102,13 @@ class CudaExecutable final : public Executable {
                         bracketed(launch.grid), max_grid_height);
     }
     LaunchAttribute overlap{programmatic_serialization, {1}};
-    const LaunchConfig config{{static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)},
-                              {static_cast<unsigned>(kernel().threads), 1, 1},
-                              static_cast<unsigned>(kernel().shared_size),
-                              stream,
-                              &overlap,
-                              may_overlap(launch) ? 1U : 0U};
+    const LaunchConfig config{
+        {static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)},
+        {static_cast<unsigned>(kernel().threads), 1, 1},
+        static_cast<unsigned>(shared_size(x * y * z <= facts_->processors ? launch.occupancy : Occupancy::any)),
+        stream,
+        &overlap,
+        may_overlap(launch) ? 1U : 0U};
     std::vector<void*> addresses(value_count());
     for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.values[i];
     const Entered entered(context_);
@@ -111,6 +121,7 @@ class CudaExecutable final : public Executable {
   }
 
   Handle context_;
+  const Device::Facts* facts_;
   bool overlaps_;
   Handle function_ = nullptr;
 };

@@ -1,0 +1,111 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "base/support/files.hpp"
+#include "base/support/text.hpp"
+#include "base/types/array_view.hpp"
+#include "bitlathe/bitlathe.h"
+#include "bitlathe/bitlathe.hpp"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::int64_t toy_vocabulary = 1100;
+
+// Its sizes are no multiples of a vector's, so the sanitizers see each kernel's edges.
+void write_qwen3(const std::filesystem::path& folder) {
+  write_file_atomically(folder / "config.json", R"({"model_type": "qwen3", "vocab_size": 1100, "hidden_size": 40,
+      "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1,
+      "head_dim": 48, "tie_word_embeddings": true, "max_position_embeddings": 300})");
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c, cert-msc51-cpp): it is to repeat
+  Tensors tensors;
+  const auto add = [&](std::string_view name, const Shape& shape) {
+    const Array array = host_array(DType::float32, shape);
+    std::normal_distribution<float> normal(shape.size() == 1 ? 1 : 0, 0.2F);
+    std::generate_n(static_cast<float*>(array.view.data), element_count(shape), [&] { return normal(random); });
+    tensors.emplace(text("model.{}.weight", name), array);
+  };
+  add("embed_tokens", {toy_vocabulary, 40});
+  add("norm", {40});
+  for (const auto& [name, shape] : std::map<std::string, Shape>{{"input_layernorm", {40}},
+                                                                {"self_attn.q_proj", {144, 40}},
+                                                                {"self_attn.k_proj", {48, 40}},
+                                                                {"self_attn.v_proj", {48, 40}},
+                                                                {"self_attn.q_norm", {48}},
+                                                                {"self_attn.k_norm", {48}},
+                                                                {"self_attn.o_proj", {40, 144}},
+                                                                {"post_attention_layernorm", {40}},
+                                                                {"mlp.gate_proj", {24, 40}},
+                                                                {"mlp.up_proj", {24, 40}},
+                                                                {"mlp.down_proj", {40, 24}}})
+    add("layers.0." + name, shape);
+  save(folder / "model.safetensors", tensors);
+}
+
+Token likeliest_in(const float* logits) {
+  return static_cast<Token>(std::max_element(logits, logits + toy_vocabulary) - logits);
+}
+
+TEST(Llm, DecodingAgreesWithPrefill) {
+  const TemporaryFolder folder;
+  write_qwen3(folder.path());
+  for (const char* activations : {"auto", "float32"}) {
+    const LLM llm(folder.path(), {.device = "cpu", .activations = activations});
+    std::vector<Token> tokens(126);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    const Completion completion = llm.generate(tokens, {.max_tokens = 5});
+    ASSERT_EQ(completion.tokens.size(), 5);
+    EXPECT_EQ(completion.finish_reason, FinishReason::length);
+    tokens.insert(tokens.end(), completion.tokens.begin(), completion.tokens.end());
+    const Array logits = llm.logits(tokens);
+    for (std::int64_t i = 126; i < 131; ++i)
+      EXPECT_EQ(tokens[i], likeliest_in(static_cast<const float*>(logits.view.data) + (i - 1) * toy_vocabulary));
+  }
+}
+
+TEST(Llm, AStreamGivesWhatABatchDoes) {
+  const TemporaryFolder folder;
+  write_qwen3(folder.path());
+  const LLM llm(folder.path(), {.device = "cpu", .weights = "int4"});
+  const GenerateOptions options{
+      .max_tokens = 4, .top_k = 30, .top_p = 0.9, .repetition_penalty = 1.2, .seed = 1, .logprobs = 2};
+  const std::vector<std::vector<Token>> prompts{{1, 2, 3}, {4}};
+  const Completion wanted = llm.generate_batch(prompts, options).at(0);
+  EXPECT_EQ(wanted.logprobs.at(3).likeliest.size(), 2);
+  Generation generation = llm.stream(prompts[0], options);
+  for (const Token token : wanted.tokens) EXPECT_EQ(generation.next().tokens, std::vector{token});
+  EXPECT_EQ(generation.next().finish_reason, FinishReason::length);
+}
+
+TEST(Llm, FromC) {
+  const TemporaryFolder folder;
+  write_qwen3(folder.path());
+  bl_llm* llm = nullptr;
+  ASSERT_NE(bl_llm_load(folder.path().c_str(), "cpu", 301, &llm), 0);
+  ASSERT_EQ(bl_llm_load(folder.path().c_str(), "cpu", 0, &llm), 0) << bl_last_error();
+  const std::array<Token, 2> prompt{7, toy_vocabulary};
+  std::vector<float> logits(bl_llm_vocabulary(llm));
+  ASSERT_EQ(bl_llm_logits(llm, prompt.data(), 1, logits.data()), 0);
+
+  bl_generate_options options = BL_GENERATE_DEFAULTS;
+  options.max_tokens = 1;
+  bl_generation* generation = nullptr;
+  ASSERT_NE(bl_llm_generate(llm, prompt.data(), 2, &options, &generation), 0);
+  EXPECT_NE(std::string(bl_last_error()).find("the id 1100"), std::string::npos);
+  ASSERT_EQ(bl_llm_generate(llm, prompt.data(), 1, &options, &generation), 0);
+  bl_llm_free(llm);  // the generation keeps what it needs
+  Token token = 0;
+  bl_finish_reason reason = BL_NOT_FINISHED;
+  for (const Token wanted : {likeliest_in(logits.data()), -1, -1}) {
+    ASSERT_EQ(bl_generation_next(generation, &token, &reason), 0);
+    EXPECT_EQ(token, wanted);
+    EXPECT_EQ(reason, wanted < 0 ? BL_FINISHED_BY_LENGTH : BL_NOT_FINISHED);
+  }
+  bl_generation_free(generation);
+}
+
+}  // namespace
+}  // namespace bitlathe
