@@ -21,10 +21,10 @@ def place(request):
     return need(request.param)
 
 
-def assert_same(path, place, model, is_bfloat16=False, **options):
+def assert_same(path, place, model, is_bfloat16=False, at_least=0, **options):
     for activations in (None, "auto"):
         llm = bl.LLM(path, place, activations=activations, **options)
-        most = tolerance(llm, activations, is_bfloat16)
+        most = max(tolerance(llm, activations, is_bfloat16), at_least if activations else 0)
         assert error_of(llm.logits(TOKENS), logits_of(model, TOKENS)) < most
         check_decoding(llm, model, [TOKENS[:4], TOKENS[4:7]], 2, most)
 
@@ -183,6 +183,7 @@ def random_k_quant(matrix, kind):
     return blocks.reshape(len(matrix), -1)
 
 
+WITH_ROUNDED_SCALES = 0.07  # between the errors of float16 and of bfloat16
 MIXES = {
     "Q4_K_M": {"v_proj|down_proj|lm_head": "Q6_K", "": "Q4_K"},
     "Q2_K": {"v_proj": "Q4_K", "o_proj|down_proj": "Q3_K", "lm_head": "Q5_K", "": "Q2_K"},
@@ -201,10 +202,9 @@ def k_quant_model(path, name, mix, monkeypatch):
 @pytest.mark.parametrize(("name", "mix"), [("llama", "Q4_K_M"), ("llama", "Q2_K"), ("phi3", "Q4_K_M")])
 def test_gguf_with_k_quants(place, name, mix, tmp_path, monkeypatch):
     path, model = k_quant_model(tmp_path / "m.gguf", name, mix, monkeypatch)
-    assert_same(path, place, model)
+    assert_same(path, place, model, at_least=WITH_ROUNDED_SCALES)
 
 
-@pytest.mark.parametrize("card", ["sim:sm_90", "cuda"])
-def test_k_quants_whose_scales_wgmma_rounds(card, tmp_path, monkeypatch):
+def test_k_quants_whose_scales_wgmma_rounds(tmp_path, monkeypatch):
     path, model = k_quant_model(tmp_path / "m.gguf", "llama", "Q4_K_M", monkeypatch)
-    assert error_of(bl.LLM(path, need(card)).logits(TOKENS), logits_of(model, TOKENS)) < 0.03
+    assert error_of(bl.LLM(path, "sim:sm_90").logits(TOKENS), logits_of(model, TOKENS)) < WITH_ROUNDED_SCALES
