@@ -20,8 +20,6 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     total_of,
 )
 from bitlathe.kernels.matmul.cpu.weights import (
-    BFLOAT16,
-    FLOAT16,
     FLOAT_KINDS,
     INTEGER,
     LEVEL_KINDS,
@@ -91,9 +89,7 @@ def exact_step(codes, zeros, x, x_scales, number, first_column, decoder, form):
     chains = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two hide the latency
     for column in T.unroll(form.step):
         spread = FLOATS(x[form.step * number + column])
-        values = [vector.decoded(first_column + column, decoder) for vector in codes]
-        if decoder not in (FLOAT16, BFLOAT16):
-            values = [value - zero for value, zero in zip(values, zeros)]
+        values = [vector.decoded(first_column + column, decoder) - zero for vector, zero in zip(codes, zeros)]
         chains = [[second, multiply_add(value, spread, first)] for (first, second), value in zip(chains, values)]
     return [first + second for first, second in chains]
 
