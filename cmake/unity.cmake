@@ -6,7 +6,7 @@ function(unite_folders target)
   # These set up a library with macros, or have their own meanings for common names.
   list(FILTER sources EXCLUDE REGEX "support/(text|hash)\\.cpp|lang/(lexer|parser)\\.cpp")
   foreach(source IN LISTS sources)
-    if(source MATCHES "/src/(ops|graph|llm)/(matmul|moe|passes|emit|models)/" OR source MATCHES "/([a-z_]+)/[^/]+$")
+    if(source MATCHES "/src/(ops|graph|llm)/(matmul|moe|passes|emit|models|speculation)/" OR source MATCHES "/([a-z_]+)/[^/]+$")
       set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
     endif()
   endforeach()

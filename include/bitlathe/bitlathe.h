@@ -43,15 +43,26 @@ int bl_load_bundle(const char* path, const char* trusted_key);
 typedef struct bl_llm bl_llm;
 typedef struct bl_generation bl_generation;
 
-/* `device` may be NULL for the best one present, and `context` 0 for the model's own. */
-int bl_llm_load(const char* path, const char* device, int64_t context, bl_llm** llm);
+/* As in llm.hpp. Each may be 0 or NULL. */
+typedef struct {
+  const char* device;
+  const char* weights;
+  int64_t context;
+  int64_t cache_limit;
+  const char* const* ignore; /* ends with NULL */
+  const char* draft;
+  int32_t batch_invariant;
+} bl_llm_options;
+
+/* `options` may be NULL. */
+int bl_llm_load(const char* path, const bl_llm_options* options, bl_llm** llm);
 void bl_llm_free(bl_llm* llm);
 int64_t bl_llm_vocabulary(const bl_llm* llm);
 
 /* `logits` gets count * vocabulary floats. */
 int bl_llm_logits(const bl_llm* llm, const int32_t* tokens, int64_t count, float* logits);
 
-/* A negative number leaves that setting to the checkpoint, or for the seed to chance. */
+/* From `temperature` on, a negative number leaves that setting to the checkpoint, or the seed to chance. */
 typedef struct {
   int64_t max_tokens;
   double temperature;
@@ -61,9 +72,11 @@ typedef struct {
   double repetition_penalty;
   int64_t seed;
   int32_t ignore_eos;
+  const int32_t* stop_tokens; /* beside the model's own */
+  int64_t stop_count;
 } bl_generate_options;
 
-#define BL_GENERATE_DEFAULTS {256, -1, -1, -1, -1, -1, -1, 0}
+#define BL_GENERATE_DEFAULTS {256, -1, -1, -1, -1, -1, -1, 0, 0, 0}
 
 typedef enum { BL_NOT_FINISHED = 0, BL_FINISHED_BY_STOP = 1, BL_FINISHED_BY_LENGTH = 2 } bl_finish_reason;
 

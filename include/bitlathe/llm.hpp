@@ -28,6 +28,8 @@ struct LLMOptions {
   std::optional<std::int64_t> cache_limit = {};  // in bytes; by default most of the free memory. It is taken as needed.
   std::vector<std::string> ignore = {};          // settings and tensors that are not understood, but change nothing
   std::function<void(std::int64_t bytes, std::int64_t of)> progress = {};  // called while it loads
+  bool batch_invariant = false;           // a sequence's logits do not depend on the batch, to the last bit
+  std::optional<std::string> draft = {};  // for speculative decoding: "ngram", or a smaller model's path
 };
 
 // What is left empty follows the checkpoint's generation settings.
@@ -38,12 +40,13 @@ struct GenerateOptions {
   std::optional<double> top_p = {};
   std::optional<double> min_p = {};
   std::optional<double> repetition_penalty = {};  // divides the logits of all tokens so far; 1 for none
-  double presence_penalty = 0;                    // is taken from the logits of the new tokens so far
-  double frequency_penalty = 0;                   // the same, for each time that one came
+  std::optional<double> presence_penalty = {};    // is taken from the logits of the new tokens so far
+  std::optional<double> frequency_penalty = {};   // the same, for each time that one came
   std::optional<std::uint64_t> seed = {};
   std::vector<Token> stop_tokens = {};  // beside the model's own
   bool ignore_eos = false;              // the model's own do not stop it
   std::optional<int> logprobs = {};     // each token's log-probability, and so many of the likeliest: up to 20
+  int priority = 0;                     // higher ones go first
 };
 
 enum class FinishReason : std::uint8_t {
@@ -62,6 +65,7 @@ struct Completion {
   std::vector<Token> tokens;  // the new ones
   std::vector<LogProbabilities> logprobs;
   FinishReason finish_reason = FinishReason::none;
+  std::int64_t cached_tokens = 0;  // of the prompt, whose keys and values an earlier request had left
 };
 
 // A request that is under way. Destroying it cancels the rest.
@@ -94,7 +98,7 @@ class LLM {
 
   [[nodiscard]] Completion generate(std::span<const Token> prompt, const GenerateOptions& options = {}) const;
 
-  // Each prompt gets the seed as if it were alone, but for each repeat of one it grows by 1.
+  // Each prompt gets the seed as if it were alone, but each repeat of one gets another that follows from it.
   [[nodiscard]] std::vector<Completion> generate_batch(std::span<const std::vector<Token>> prompts,
                                                        const GenerateOptions& options = {}) const;
 

@@ -41,7 +41,7 @@ def scores_from(choices, row, first, count):
         seen, repetition = T.read(choices.histories[history, first], (count,)), choices.number(row, REPETITION)
         scores = T.where(seen == 0, scores, T.where(scores > 0, scores / repetition, scores * repetition))
         penalty = choices.number(row, PRESENCE) + choices.number(row, FREQUENCY) * T.cast(seen >> 1, T.float32)
-        scores -= T.where(seen > 1, penalty, 0.0)
+        scores = T.where(seen < 0, -T.inf, scores - T.where(seen > 1, penalty, 0.0))
     return scores * (1 / temperature if temperature > 0 else 1.0)
 
 

@@ -13,7 +13,7 @@ class Choices:
 
     logits: T.Dense[T.float32, 2]
     settings: T.Dense[T.int32, 2]
-    histories: T.Dense[T.int32, 2]  # for each token: twice how often it was chosen, plus 1 if it is in the prompt
+    histories: T.Dense[T.int32, 2]  # for each token: 2 for each time chosen, plus 1 if in the prompt; -1 forbids it
     results: T.Dense[T.int32, 2]  # the token and its log-probability, then the same for each alternative
 
     def number(self, row, setting):

@@ -1,4 +1,6 @@
 // The engine: tokens in, tokens out.
+#include <bit>
+
 #include "arrays.hpp"
 #include "base/support/sizes.hpp"
 #include "functions.hpp"
@@ -34,6 +36,13 @@ std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* ob
   return object == Py_None ? std::nullopt : std::optional(integer_of(name, object));
 }
 
+// Modulo 2^64.
+std::optional<std::uint64_t> optional_seed(PyObject* object) {
+  if (object == Py_None) return std::nullopt;
+  if (PyIndex_Check(object) == 0) throw type_error("seed must be a whole number, not {}", quote(object));
+  return PyLong_AsUnsignedLongLongMask(steal(PyNumber_Index(object)).get());
+}
+
 std::optional<double> optional_number(std::string_view name, PyObject* object) {
   if (object == Py_None) return std::nullopt;
   const double number = PyFloat_AsDouble(object);
@@ -52,7 +61,7 @@ SharedGenerator open_remote(const checkpoints::Remote& remote, const std::filesy
       for (const char* file : {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}) {
         if (!checkpoint.metadata) mirror->add(file);
       }
-      auto generator = std::make_shared<llm::Generator>(checkpoint, options);
+      auto generator = llm::new_generator(checkpoint, options);
       mirror->check_unchanged();
       return generator;
     } catch (const Error& error) {
@@ -70,27 +79,29 @@ Reference open_llm(Arguments in) {
       string_of("activations", in[4]),
       in[5] == Py_None ? std::nullopt : std::optional(size_named("cache_limit", string_of("cache_limit", in[5]))),
       patterns_of(in[6])};
+  options.batch_invariant = truth_of(in[9]);
+  if (in[10] != Py_None) options.draft = path_of(in[10]).string();
   if (in[7] != Py_None) {
     options.progress = [report = in[7]](std::int64_t done, std::int64_t total) {
       const WithLock lock;
       steal(PyObject_CallFunction(report, "LL", static_cast<long long>(done), static_cast<long long>(total)));
     };
   }
-  const SharedGenerator generator = in[8] == Py_None ? without_lock([&] {
-    return std::make_shared<llm::Generator>(llm::open_model(path, options.ignore), options);
-  })
-                                                     : open_remote(remote_of(in[8]), path, options);
+  const auto open_local = [&] { return llm::new_generator(llm::open_model(path, options.ignore), options); };
+  const SharedGenerator generator =
+      in[8] == Py_None ? without_lock(open_local) : open_remote(remote_of(in[8]), path, options);
   const llm::Decoder& model = generator->model();
-  std::int64_t bytes_read = 0;
-  for (const Weight& weight : model.multiplied_weights()) bytes_read += weight.nbytes();
-  return steal(Py_BuildValue("OsLLL", capsule(generator, generator_name).get(), model.facts->name.c_str(),
-                             static_cast<long long>(model.config.vocabulary),
-                             static_cast<long long>(generator->context()), static_cast<long long>(bytes_read)));
+  return steal(Py_BuildValue(
+      "OsLLLO", capsule(generator, generator_name).get(), model.facts->name.c_str(),
+      static_cast<long long>(model.config.vocabulary), static_cast<long long>(generator->context()),
+      static_cast<long long>(model.bytes_read_per_token()), tuple_of(generator->end_tokens(), PyLong_FromLong).get()));
 }
 
 Reference llm_logits(Arguments in) {
   const std::vector<Token> tokens = tokens_of(in[1]);
-  return capsule(without_lock([&, generator = generator_of(in[0])] { return generator->logits(tokens); }), array_name);
+  return capsule(
+      without_lock([&, generator = generator_of(in[0])] { return generator->logits(tokens); }, signal_has_raised),
+      array_name);
 }
 
 GenerateOptions generate_options(PyObject* tuple) {
@@ -103,12 +114,13 @@ GenerateOptions generate_options(PyObject* tuple) {
           optional_number("top_p", in[3]),
           optional_number("min_p", in[4]),
           optional_number("repetition_penalty", in[5]),
-          optional_number("presence_penalty", in[6]).value_or(0),
-          optional_number("frequency_penalty", in[7]).value_or(0),
-          optional_integer("seed", in[8]),
+          optional_number("presence_penalty", in[6]),
+          optional_number("frequency_penalty", in[7]),
+          optional_seed(in[8]),
           tokens_of(in[9]),
           truth_of(in[10]),
-          logprobs};
+          logprobs,
+          priority_of(in.at(12))};
 }
 
 Reference llm_submit(Arguments in) {
@@ -116,7 +128,10 @@ Reference llm_submit(Arguments in) {
   std::vector<std::vector<Token>> prompts;
   std::ranges::transform(items_of(in[1]), std::back_inserter(prompts), tokens_of);
   const GenerateOptions options = generate_options(in[2]);
-  return tuple_of(without_lock([&] { return generator->submit(prompts, options); }), [&](const auto& sequence) {
+  const auto submit = [&, are_constrained = truth_of(in[3])] {
+    return generator->submit(prompts, options, are_constrained);
+  };
+  return tuple_of(without_lock(submit), [&](const auto& sequence) {
     return capsule(HeldRequest{sequence, {generator, sequence}}, request_name).release();
   });
 }
@@ -127,31 +142,47 @@ PyObject* scores_tuple(const LogProbabilities& scores) {
   return Py_BuildValue("fO", scores.chosen, likeliest.get());
 }
 
-// For each request: its new tokens, their log-probabilities, and why it has finished.
+// For each request: its new tokens, their log-probabilities, why it has finished, and how much of its prompt was
+// cached.
 Reference llm_take(Arguments in) {
   llm::Sequences sequences;
   for (PyObject* request : items_of(in[1])) sequences.push_back(inside<HeldRequest>(request, request_name).sequence);
-  const llm::Until until = truth_of(in[2]) ? llm::Until::all_finish : llm::Until::any_token;
+  const auto until = static_cast<llm::Until>(integer_of("until", in[2]));
   const std::vector<Completion> completions = without_lock(
       [&, generator = generator_of(in[0])] { return generator->loop().take(sequences, until); }, signal_has_raised);
   return tuple_of(completions, [](const Completion& completion) {
     constexpr std::array<const char*, 3> reasons{nullptr, "stop", "length"};
-    return Py_BuildValue("OOz", tuple_of(completion.tokens, PyLong_FromLong).get(),
-                         tuple_of(completion.logprobs, scores_tuple).get(),
-                         reasons.at(static_cast<int>(completion.finish_reason)));
+    return Py_BuildValue(
+        "OOzL", tuple_of(completion.tokens, PyLong_FromLong).get(), tuple_of(completion.logprobs, scores_tuple).get(),
+        reasons.at(static_cast<int>(completion.finish_reason)), static_cast<long long>(completion.cached_tokens));
   });
 }
 
+// The tokens that a constrained request may have next, as a bit for each.
+Reference llm_allow(Arguments in) {
+  char* bits = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(in[2], &bits, &size) != 0) return steal(nullptr);
+  generator_of(in[0])->loop().allow(inside<HeldRequest>(in[1], request_name).sequence,
+                                    {std::bit_cast<const std::uint8_t*>(bits), static_cast<std::size_t>(size)});
+  return none();
+}
+
 Reference llm_counters(Arguments in) {
-  const auto [pages, pauses] = generator_of(in[0])->loop().counters();
-  return steal(Py_BuildValue("LL", static_cast<long long>(pages), static_cast<long long>(pauses)));
+  const auto [pages, pauses, drafted, accepted] = generator_of(in[0])->loop().counters();
+  return tuple_of(std::array{pages, pauses, drafted, accepted}, PyLong_FromLongLong);
 }
 
 }  // namespace
 
 std::vector<PyMethodDef> llm_functions() {
-  return {method<open_llm, 9>("open_llm"), method<llm_logits, 2>("llm_logits"),     method<llm_submit, 3>("llm_submit"),
-          method<llm_take, 3>("llm_take"), method<llm_counters, 1>("llm_counters"), {}};
+  return {method<open_llm, 11>("open_llm"),
+          method<llm_logits, 2>("llm_logits"),
+          method<llm_submit, 4>("llm_submit"),
+          method<llm_take, 3>("llm_take"),
+          method<llm_allow, 3>("llm_allow"),
+          method<llm_counters, 1>("llm_counters"),
+          {}};
 }
 
 }  // namespace bitlathe::python

@@ -1,5 +1,6 @@
 """`bl.LLM`. The engine is in C++, and this adds the text."""
 
+import enum
 import functools
 import inspect
 import itertools
@@ -12,12 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, SupportsIndex, Typed
 
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, device_name, to_numpy
-from bitlathe._checkpoint import WEIGHT_FILES, AnyPath, Patterns, Size, patterns, reached
+from bitlathe._checkpoint import WEIGHT_FILES, AnyPath, Patterns, Size, located, patterns, reached
 from bitlathe.errors import Error, InvalidType, InvalidValue
 from bitlathe.text._detokenizer import Detokenizer, TokenBytes
 from bitlathe.text._tokenizer import FILES, Tokenizer
 
 if TYPE_CHECKING:
+    from bitlathe.text._schema import Constraint, Schemas
     from typing_extensions import Unpack
 
 Prompt = str | Iterable[SupportsIndex]
@@ -25,6 +27,19 @@ Stops = str | int | Iterable[str | int] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 MOST_AWAITED = 512  # of a batch's requests at a time. The engine runs the oldest, and fewer than this.
+
+
+class Until(enum.IntEnum):
+    """As in src/llm/step_loop.hpp."""
+
+    ANY_TOKEN, ALL_FINISH, ONE_STEP, NOW = range(4)
+
+
+class Counters(NamedTuple):
+    pages_in_use: int
+    pauses: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class LogProbabilities(NamedTuple):
@@ -46,6 +61,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     logprobs: list[LogProbabilities] | None = None
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which an earlier request had computed
 
 
 Pieces = Generator[Completion, None, None]
@@ -64,11 +80,12 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     schema: Any
     repetition_penalty: float | None
-    presence_penalty: float
-    frequency_penalty: float
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    priority: int
 
 
-DEFAULTS: Options = {"stop": (), "ignore_eos": False, "presence_penalty": 0, "frequency_penalty": 0}  # the rest: None
+DEFAULTS = cast(Options, dict.fromkeys(Options.__annotations__) | {"stop": (), "ignore_eos": False, "priority": 0})
 
 
 def _with_options(method: Method) -> Method:
@@ -106,7 +123,10 @@ def _ids(tokens: Any) -> tuple[int, ...]:
             raise TypeError(f"it is {type(tokens).__name__}")
         return tuple(map(operator.index, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
     except TypeError as error:
-        raise InvalidType(f"a prompt must be text, or a flat sequence of token ids: {error}") from None
+        raise InvalidType(
+            f"a prompt must be text, or a flat sequence of token ids: {error}. `chat` takes messages, and "
+            "`generate_batch` several prompts"
+        ) from None
 
 
 def _strings_and_tokens(stop: Any) -> tuple[list[str], list[int]]:
@@ -124,14 +144,27 @@ def _strings_and_tokens(stop: Any) -> tuple[list[str], list[int]]:
 class _Request:
     """The engine works on it for as long as its handle lives."""
 
-    def __init__(self, handle: object, text: Detokenizer | None, has_logprobs: bool) -> None:
-        self.handle, self._text, self._has_logprobs = handle, text, has_logprobs
-        self.has_stop_strings = text is not None and bool(text.stops)
+    def __init__(
+        self,
+        engine: object,
+        handle: object,
+        text: Detokenizer | None,
+        constraint: "Constraint | None",
+        has_logprobs: bool,
+    ) -> None:
+        self._engine, self.handle, self._text, self._constraint = engine, handle, text, constraint
+        self._has_logprobs = has_logprobs
+        self.sees_each_step = constraint is not None or (text is not None and bool(text.stops))
+        self._allow_after(())
+
+    def _allow_after(self, tokens: Sequence[int]) -> None:
+        if self._constraint is not None:
+            _core.llm_allow(self._engine, self.handle, self._constraint.allowed_after(tokens))
 
     def end(self) -> None:
-        self.handle = None
+        self._engine = self.handle = None
 
-    def piece(self, tokens: Sequence[int], scores: Sequence[Any], reason: str | None) -> Completion:
+    def piece(self, tokens: Sequence[int], scores: Sequence[Any], reason: str | None, cached: int) -> Completion:
         """From what the engine has given. A stop string may cut it short."""
         text, count = None, len(tokens)
         if self._text is not None:
@@ -140,8 +173,10 @@ class _Request:
                 count, reason = used, "stop"
         if reason is not None:
             self.end()
+        elif tokens:
+            self._allow_after(tokens)
         logprobs = [LogProbabilities(chosen, dict(likeliest)) for chosen, likeliest in scores[:count]]
-        return Completion(text, list(tokens[:count]), reason, logprobs if self._has_logprobs else None)
+        return Completion(text, list(tokens[:count]), reason, logprobs if self._has_logprobs else None, cached)
 
 
 def _joined(pieces: list[Completion]) -> Completion:
@@ -151,6 +186,7 @@ def _joined(pieces: list[Completion]) -> Completion:
         [token for piece in pieces for token in piece.tokens],
         last.finish_reason,
         None if last.logprobs is None else [scores for piece in pieces for scores in piece.logprobs or ()],
+        last.cached_tokens,
     )
 
 
@@ -161,6 +197,8 @@ class LLM:
     weights      A format, such as "int4", to round the layers' float matrices to.
     context      The most tokens in a sequence. By default the model's own limit, or as many as the cache can hold.
     activations  "auto" is int8 in blocks on a CPU, and 16 bits on a GPU. None never rounds them.
+    batch_invariant  A sequence's logits then do not depend on the batch, to the last bit. It is slower.
+    draft        For speculative decoding: "ngram", or a smaller model with the same tokenizer.
     cache_limit  The most memory for keys and values, such as "2GB". Sequences that do not fit in it wait their turn.
     ignore       Names or patterns of settings and tensors that are not understood, but change nothing.
     progress     Is called while the weights load, with the bytes so far and the bytes in all.
@@ -186,10 +224,10 @@ class LLM:
         ignore: Patterns = (),
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
-        _refuse_unsupported(kv_cache=kv_cache, batch_invariant=batch_invariant, draft=draft, memory_limit=memory_limit)
+        _refuse_unsupported(kv_cache=kv_cache, memory_limit=memory_limit)
         with reached(path, (*WEIGHT_FILES, *FILES)) as (found, remote), ThreadPoolExecutor(1) as background:
             early = None if remote else background.submit(Tokenizer, found)  # a remote's files come with the weights
-            self._handle, self.device, self.vocabulary, self.context, self._bytes_read = _core.open_llm(
+            self._handle, self.device, self.vocabulary, self.context, self._bytes_read, self._ends = _core.open_llm(
                 found,
                 None if device is None else device_name(device),
                 weights,
@@ -199,6 +237,8 @@ class LLM:
                 patterns(ignore),
                 progress,
                 remote,
+                batch_invariant,
+                None if draft is None else located(draft),
             )
             tokenizer = early or background.submit(Tokenizer, found)
         self._path = os.fsdecode(path)
@@ -230,7 +270,7 @@ class LLM:
         """Continues text or token ids. Options that are left at None follow the checkpoint's generation settings.
 
         temperature          0 takes the likeliest token.
-        top_k, top_p, min_p  Applied in this order, after the temperature. To give one is to ask for sampling.
+        top_k, top_p, min_p  Applied in this order, after the temperature. To turn one on is to ask for sampling.
         seed                 The same one gives the same tokens.
         stop                 Strings and token ids that end it, beside the model's own end tokens.
         ignore_eos           The model's own end tokens do not.
@@ -238,6 +278,8 @@ class LLM:
         repetition_penalty   Divides the logits of all tokens so far, the prompt's too. 1 changes nothing.
         presence_penalty     Is taken from the logits of the new tokens so far.
         frequency_penalty    The same, for each time that one came.
+        schema               A JSON schema. The text is JSON that fits it, unless something cuts it short.
+        priority             Higher ones go first.
         """
         return self._completed(self._submit([self._encoded(prompt)], max_tokens, options))[0]
 
@@ -245,7 +287,7 @@ class LLM:
     def generate_batch(
         self, prompts: Iterable[Prompt], max_tokens: int = 256, **options: "Unpack[Options]"
     ) -> list[Completion]:
-        """`generate` for each prompt, batched continuously. For each repeat of a prompt, `seed` grows by 1."""
+        """`generate` for each prompt, batched continuously. Each repeat of a prompt gets another seed."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidType(f"prompts must be a list of prompts, not {type(prompts).__name__}")
         return self._completed(self._submit([self._encoded(prompt) for prompt in prompts], max_tokens, options))
@@ -312,49 +354,90 @@ class LLM:
     def _token_bytes(self) -> TokenBytes:
         return TokenBytes(self.tokenizer)
 
+    @functools.cached_property
+    def _all_ends(self) -> list[int]:
+        ends = {*self._ends, *(self._tokenizer._ends if self._tokenizer else ())}
+        return sorted(token for token in ends if 0 <= token < self.vocabulary)
+
+    @functools.cached_property
+    def _schemas(self) -> "Schemas":
+        from bitlathe.text._schema import Schemas
+
+        return Schemas(self.tokenizer, self.vocabulary, self._all_ends)
+
+    def _counters(self) -> Counters:
+        return Counters(*_core.llm_counters(self._handle))
+
     def _encoded(self, prompt: Prompt) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else _ids(prompt)
 
     def _submit(
         self, prompts: list[tuple[int, ...]], max_tokens: int, options: Options, starts_a_text: bool = False
     ) -> list[_Request]:
-        _refuse_unsupported(schema=options["schema"])
+        options = DEFAULTS | options
         stop_strings, stop_tokens = _strings_and_tokens(options["stop"])
         token_bytes = self._token_bytes if self._tokenizer is not None or stop_strings else None
-        if self._tokenizer is not None and not options["ignore_eos"]:
-            stop_tokens += [token for token in self._tokenizer._ends if token < self.vocabulary]
+        has_schema = options["schema"] is not None
+        if has_schema and options["ignore_eos"]:
+            raise InvalidValue("a schema ends its text with an end token, so it cannot go with ignore_eos")
+        constraints = (
+            self._schemas.constraints(options["schema"], len(prompts)) if has_schema else [None] * len(prompts)
+        )
+        stop_tokens += [] if options["ignore_eos"] else self._all_ends
         sampling = options["temperature"], options["top_k"], options["top_p"], options["min_p"]
         penalties = options["repetition_penalty"], options["presence_penalty"], options["frequency_penalty"]
-        rest = options["seed"], tuple(stop_tokens), options["ignore_eos"], options["logprobs"]
+        rest = options["seed"], tuple(stop_tokens), options["ignore_eos"], options["logprobs"], options["priority"]
+        handles = _core.llm_submit(self._handle, tuple(prompts), (max_tokens, *sampling, *penalties, *rest), has_schema)
         return [
             _Request(
+                self._handle,
                 handle,
                 None if token_bytes is None else Detokenizer(token_bytes, stop_strings, starts_a_text),
+                constraint,
                 has_logprobs=options["logprobs"] is not None,
             )
-            for handle in _core.llm_submit(self._handle, tuple(prompts), (max_tokens, *sampling, *penalties, *rest))
+            for handle, constraint in zip(handles, constraints, strict=True)
         ]
+
+    def _take(self, requests: Sequence[_Request], until: Until) -> tuple[Any, ...]:
+        return _core.llm_take(self._handle, tuple(request.handle for request in requests), until)
+
+    def _advance(self, requests: Sequence[_Request]) -> list[Completion | Error | None]:
+        """Runs a step, for a server. Gives each request's new piece or its failure, if it has either."""
+
+        def outcome(request: _Request, taken: Any) -> Completion | Error | None:
+            try:
+                tokens, scores, reason, cached = taken or self._take([request], Until.NOW)[0]
+                return request.piece(tokens, scores, reason, cached) if tokens or reason else None
+            except Error as error:
+                request.end()
+                return error
+
+        try:
+            everything = self._take(requests, Until.ONE_STEP)
+        except Error:  # nothing was taken
+            everything = (None,) * len(requests)
+        return list(map(outcome, requests, everything))
 
     def _pieces(self, request: _Request) -> Pieces:
         try:
             while request.handle is not None:
-                (fresh,) = _core.llm_take(self._handle, (request.handle,), False)
-                yield request.piece(*fresh)
+                yield request.piece(*self._take([request], Until.ANY_TOKEN)[0])
         finally:
             request.end()  # a traceback may keep the request
 
     def _completed(self, requests: list[_Request]) -> list[Completion]:
         pieces: dict[_Request, list[Completion]] = {request: [] for request in requests}
-        # Only Python can find a stop string, so with one it must see each step's tokens.
-        sees_each_step = any(request.has_stop_strings for request in requests)
+        # Only Python can find a stop string or follow a schema.
+        sees_each_step = any(request.sees_each_step for request in requests)
         later = iter(requests)
         awaited = list(itertools.islice(later, MOST_AWAITED if sees_each_step else None))
         try:
             while awaited:
-                taken = _core.llm_take(self._handle, tuple(request.handle for request in awaited), not sees_each_step)
-                for request, (tokens, scores, reason) in zip(awaited, taken, strict=True):
+                taken = self._take(awaited, Until.ANY_TOKEN if sees_each_step else Until.ALL_FINISH)
+                for request, (tokens, scores, reason, cached) in zip(awaited, taken, strict=True):
                     if tokens or reason:
-                        pieces[request].append(request.piece(tokens, scores, reason))
+                        pieces[request].append(request.piece(tokens, scores, reason, cached))
                 awaited = [request for request in awaited if request.handle is not None]
                 awaited += itertools.islice(later, MOST_AWAITED - len(awaited))
         finally:

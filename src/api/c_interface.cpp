@@ -81,8 +81,21 @@ std::span<const bitlathe::Token> tokens_at(const int32_t* tokens, int64_t count)
   return {count > 0 ? given("the tokens", tokens) : tokens, static_cast<std::size_t>(count)};
 }
 
+bitlathe::LLMOptions options_of(const bl_llm_options& chosen) {
+  bitlathe::LLMOptions options{.batch_invariant = chosen.batch_invariant != 0};
+  if (chosen.device != nullptr) options.device = chosen.device;
+  if (chosen.weights != nullptr) options.weights = chosen.weights;
+  if (chosen.context != 0) options.context = chosen.context;
+  if (chosen.cache_limit != 0) options.cache_limit = chosen.cache_limit;
+  if (chosen.draft != nullptr) options.draft = chosen.draft;
+  for (const char* const* name = chosen.ignore; name != nullptr && *name != nullptr; ++name)
+    options.ignore.emplace_back(*name);
+  return options;
+}
+
 bitlathe::GenerateOptions options_of(const bl_generate_options& options) {
   const auto if_set = [](auto number) { return number < 0 ? std::nullopt : std::optional(number); };
+  const std::span stops = tokens_at(options.stop_tokens, options.stop_count);
   return {.max_tokens = options.max_tokens,
           .temperature = if_set(options.temperature),
           .top_k = if_set(options.top_k),
@@ -90,6 +103,7 @@ bitlathe::GenerateOptions options_of(const bl_generate_options& options) {
           .min_p = if_set(options.min_p),
           .repetition_penalty = if_set(options.repetition_penalty),
           .seed = if_set(options.seed),
+          .stop_tokens = {stops.begin(), stops.end()},
           .ignore_eos = options.ignore_eos != 0};
 }
 
@@ -132,12 +146,10 @@ int bl_load_bundle(const char* path, const char* trusted_key) {
   });
 }
 
-int bl_llm_load(const char* path, const char* device, int64_t context, bl_llm** llm) {
+int bl_llm_load(const char* path, const bl_llm_options* options, bl_llm** llm) {
   return guarded([&] {
     *given("the place for the model", llm) = nullptr;
-    *llm = new bl_llm{bitlathe::LLM(
-        given("path", path),
-        {.device = device != nullptr ? device : "", .context = context != 0 ? std::optional(context) : std::nullopt})};
+    *llm = new bl_llm{bitlathe::LLM(given("path", path), options_of(options != nullptr ? *options : bl_llm_options{}))};
   });
 }
 

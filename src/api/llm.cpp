@@ -13,8 +13,9 @@ Generation::Generation(std::shared_ptr<llm::Generator> generator, std::shared_pt
     : generator_(std::move(generator)), sequence_(std::move(sequence)) {}
 
 Generation& Generation::operator=(Generation&& other) noexcept {
-  std::swap(generator_, other.generator_);
-  std::swap(sequence_, other.sequence_);
+  Generation replaced(std::move(other));
+  std::swap(generator_, replaced.generator_);
+  std::swap(sequence_, replaced.sequence_);
   return *this;
 }
 
@@ -25,7 +26,7 @@ Generation::~Generation() {
 Completion Generation::next() { return generator_->loop().take({&sequence_, 1}, llm::Until::any_token)[0]; }
 
 LLM::LLM(const std::filesystem::path& path, const LLMOptions& options)
-    : generator_(std::make_shared<llm::Generator>(llm::open_model(path, options.ignore), options)) {}
+    : generator_(llm::new_generator(llm::open_model(path, options.ignore), options)) {}
 
 const std::string& LLM::device() const { return generator_->model().facts->name; }
 std::int64_t LLM::vocabulary() const { return generator_->model().config.vocabulary; }

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "llm/generator.hpp"
+#include "llm/loaded_model.hpp"
 
 namespace bitlathe::bundle {
 namespace {

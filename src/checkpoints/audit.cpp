@@ -33,12 +33,14 @@ bool is_blank(const nlohmann::json& value) {
   return value.empty() || value == false || value == "";  // NOLINT(readability-container-size-empty)
 }
 
-// "name=a|b" allows two values, and "name" any.
+// "name=a|b" allows two values, and "name" any. 1 stands for 1.0 too.
 bool allows(const std::string& rule, const Settings& setting) {
   const std::size_t sign = rule.find('=');
   if (sign == std::string::npos) return true;
   if (setting.json().is_structured()) return false;
-  const std::string value = setting.is_string() ? setting.word() : setting.json().dump();
+  const std::string value = setting.is_string()                ? setting.word()
+                            : setting.json().is_number_float() ? text("{}", setting.number())
+                                                               : setting.json().dump();
   return text("|{}|", rule.substr(sign + 1)).find(text("|{}|", value)) != std::string::npos;
 }
 

@@ -27,8 +27,8 @@ constexpr std::string_view harmless_keys =
     "output_attentions output_hidden_states output_scores output_past return_dict num_logits_to_keep torchscript "
     "use_bfloat16 chunk_size_feed_forward id2label label2id problem_type is_decoder tokenizer_* finetuning_task "
     "task_specific_params max_sequence_length model_max_length seq_length max_window_layers max_length min_length "
-    "do_sample temperature top_k top_p min_p typical_p repetition_penalty length_penalty diversity_penalty num_beams "
-    "num_beam_groups num_return_sequences *no_repeat_ngram_size partial_rotary_factor=1|1.0";
+    "do_sample temperature top_k top_p min_p typical_p *_penalty num_beams "
+    "num_beam_groups num_return_sequences *no_repeat_ngram_size partial_rotary_factor=1";
 
 // Those that an architecture with no windows may have, as they hide nothing.
 std::string idle_window_keys(const Settings& settings) {

@@ -68,6 +68,7 @@ class ForwardPass {
                 const FoldedNorm& norm = {}) {
     if (part.bias) options.bias = part.bias->view;
     options.activations = model_.rounding;
+    options.batch_invariant = model_.batch_invariant;
     list_.append(matmul_launches(x, part.weight, y, options, {model_.choose, norm, size_of(x.dtype) == 2}));
   }
 
@@ -118,7 +119,7 @@ class ForwardPass {
   // much as a small matmul, so the norm is folded into the matmuls on either side.
   void add_branch(const Linear& linear, const ArrayView& x, const std::optional<Array>& after, const Norm& next) {
     const ArrayView residual = rows_of(arrays_.residual);
-    if (model_.facts->target.has("sm_80") && rows_ <= arrays_.squares.shape[0] && !after) {
+    if (model_.facts->target.has("sm_80") && rows_ <= arrays_.squares.shape[0] && !after && !model_.batch_invariant) {
       const ArrayView squares = rows_of(arrays_.squares);
       multiply(x, linear.parts[0], residual, {.residual = residual},
                {next.scaled.view, rows_of(arrays_.normed), squares});

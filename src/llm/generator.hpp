@@ -1,14 +1,10 @@
 // The engine: a model, its cache, and the loop that runs its steps.
 #pragma once
 
-#include "llm/runner.hpp"
+#include "llm/loaded_model.hpp"
 #include "llm/step_loop.hpp"
 
 namespace bitlathe::llm {
-
-// A model's checkpoint, in transformers' form.
-checkpoints::Checkpoint open_model(const std::filesystem::path& path, const std::vector<std::string>& ignore,
-                                   const std::shared_ptr<checkpoints::Mirror>& mirror = nullptr);
 
 class Generator {
  public:
@@ -17,24 +13,26 @@ class Generator {
   Generator& operator=(const Generator&) = delete;
   ~Generator();
 
-  [[nodiscard]] const Decoder& model() const { return model_; }
-  [[nodiscard]] std::int64_t context() const { return context_; }
+  [[nodiscard]] const Decoder& model() const { return model_.decoder; }
+  [[nodiscard]] std::int64_t context() const { return model_.context; }
+  [[nodiscard]] const std::vector<Token>& end_tokens() const { return defaults_.options.stop_tokens; }
   [[nodiscard]] StepLoop& loop() { return loop_; }
 
   // All are checked before any is queued.
-  Sequences submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options);
+  Sequences submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options,
+                   bool are_constrained = false);
 
   Array logits(std::span<const Token> tokens);
 
  private:
   Device* device_;
   GenerationDefaults defaults_;
-  Decoder model_;
   Buffer stream_;
-  KvCache cache_;
-  std::int64_t context_;
-  StepRunner runner_;
+  LoadedModel model_;
   StepLoop loop_;
 };
+
+// The child of a fork never destroys its parent's, as it must not call a GPU's driver.
+std::shared_ptr<Generator> new_generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options);
 
 }  // namespace bitlathe::llm

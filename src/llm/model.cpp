@@ -194,11 +194,18 @@ std::vector<Weight> Decoder::multiplied_weights() const {
   return weights;
 }
 
+std::int64_t Decoder::bytes_read_per_token() const {
+  std::int64_t size = 0;
+  for (const Weight& weight : multiplied_weights()) size += weight.nbytes();
+  return size;
+}
+
 Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, const Device::Facts& facts,
                      Device* device) {
   const checkpoints::Audit audit(options.ignore);
   Decoder model;
   model.facts = &facts;
+  model.batch_invariant = options.batch_invariant;
   model.config = read_config(checkpoint.config, audit);
   choose_types(model, checkpoint, options.activations);
   TensorReader tensors(checkpoint.entries, facts, device);

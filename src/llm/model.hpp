@@ -36,7 +36,8 @@ struct Decoder {
   DType activations = DType::float32;  // between the matmuls. The residual stream is always float32.
   DType cache = DType::float16;
   std::optional<Activations> rounding;  // of each matmul's x
-  PlanChooser choose;                   // for a bundle
+  bool batch_invariant = false;
+  PlanChooser choose;  // for a bundle
 
   Linear embedding;
   std::vector<Array> frequencies;  // for each of the config's ropes
@@ -44,7 +45,8 @@ struct Decoder {
   Norm final_norm;
   Linear head;
 
-  [[nodiscard]] std::vector<Weight> multiplied_weights() const;  // so each step reads them whole
+  [[nodiscard]] std::vector<Weight> multiplied_weights() const;
+  [[nodiscard]] std::int64_t bytes_read_per_token() const;
 };
 
 // The checkpoint is as `checkpoints::as_model` leaves it. With no device, the result is only a description.

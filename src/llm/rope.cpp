@@ -86,7 +86,7 @@ RopeTable rope_table(const Settings& parameters, const Settings& config, double 
       text("rope_type type rope_theta factor original_max_position_embeddings finetuned low_freq_factor "
            "high_freq_factor beta_fast beta_slow truncate attention_factor mscale mscale_all_dim short_factor "
            "long_factor partial_rotary_factor{}",
-           may_be_partial ? "" : "=1|1.0"));
+           may_be_partial ? "" : "=1"));
   const Settings share =
       may_be_partial ? parameters["partial_rotary_factor"].otherwise(config["partial_rotary_factor"]) : Settings();
   RopeTable table;

@@ -17,7 +17,9 @@ std::span<Line> lines_of(const ArrayView& array) {
   return {static_cast<Line*>(array.data), static_cast<std::size_t>(array.shape[0])};
 }
 
-std::int64_t singles_in(const Batch& batch) {
+// A GPU has kernels of their own for them, which sum in another order.
+std::int64_t singles_in(const Batch& batch, const Decoder& model) {
+  if (model.batch_invariant) return 0;
   return std::ranges::find_if(batch.chunks, [](const Batch::Chunk& chunk) { return chunk.rows > 1; }) -
          batch.chunks.begin();
 }
@@ -42,7 +44,7 @@ StepRunner::StepRunner(const Decoder& model, Device& device, Stream stream, std:
 StepShape StepRunner::shape_of(const Batch& batch) {
   const Target& target = device_->facts.target;
   const bool on_cpu = target.family == Family::cpu;
-  const std::int64_t singles = singles_in(batch);
+  const std::int64_t singles = singles_in(batch, *model_);
   const auto most = static_cast<std::int32_t>(query_tile_rows(target, model_->config.head_width, model_->activations));
   tiles_.clear();
   for (const Batch::Chunk& chunk : std::span(batch.chunks).subspan(on_cpu ? 0 : singles)) {
@@ -73,7 +75,7 @@ StepShape StepRunner::shape_of(const Batch& batch) {
 // Gives how many bytes the device needs. The rows that fill up the singles lie between those and the rest.
 std::int64_t StepRunner::write_inputs(const Batch& batch, const StepShape& shape, void* address) const {
   const StepInputs inputs(shape, std::ssize(batch.pages), address, "cpu");
-  const std::int64_t singles = singles_in(batch);
+  const std::int64_t singles = singles_in(batch, *model_);
   const auto moved = [&](std::int64_t row) {
     return static_cast<std::int32_t>(row < singles ? row : row - singles + shape.singles);
   };
@@ -109,6 +111,17 @@ LaunchList StepRunner::launches_for(const StepShape& shape) const {
                         view_on(*device_, histories_.get(), DType::int32, arrays_.logits.shape)});
 }
 
+// All that was bound to the old one goes with it. Small ones double, so that this is rare.
+void StepRunner::grow_workspace(std::int64_t size) {
+  device_->synchronize(stream_);
+  prepared_.clear();
+  workspace_size_ = 0;
+  workspace_.reset();
+  const std::int64_t ample = size + std::clamp<std::int64_t>(size, 1 << 20, 32 << 20);
+  workspace_ = device_->allocate(ample);
+  workspace_size_ = ample;
+}
+
 // To record a graph takes longer than to start its launches once, so a shape gets one at its second use.
 const Work& StepRunner::work_for(const StepShape& shape) {
   if (!prepared_.contains(shape)) {
@@ -116,15 +129,12 @@ const Work& StepRunner::work_for(const StepShape& shape) {
     Kernels kernels = list.kernels();
     if (steps_ == 0) kernels.merge(launches_for({.rows = 1, .singles = 1, .outputs = 1}).kernels());  // it comes next
     load_all(*device_, kernels);
-    if (list.workspace_size > workspace_size_) {
-      workspace_ = device_->allocate(list.workspace_size * 2);
-      workspace_size_ = list.workspace_size * 2;
-    }
+    if (list.workspace_size > workspace_size_) grow_workspace(list.workspace_size);
     if (prepared_.size() == most_prepared) {
       device_->synchronize(stream_);
       prepared_.erase(std::ranges::min_element(prepared_, {}, [](const auto& pair) { return pair.second.last_use; }));
     }
-    prepared_.emplace(shape, Prepared{bound_to(*device_, std::move(list), workspace_), workspace_});
+    prepared_.emplace(shape, Prepared{bound_to(*device_, std::move(list), workspace_)});
   }
   Prepared& prepared = prepared_.at(shape);
   if (++prepared.uses == 2) prepared.work = device_->record(prepared.work);

@@ -20,7 +20,6 @@ class StepRunner {
  private:
   struct Prepared {
     Work work;
-    Buffer workspace;  // which a graph would not keep
     std::int64_t uses = 0;
     std::int64_t last_use = 0;  // the step's number
   };
@@ -36,6 +35,7 @@ class StepRunner {
   std::int64_t write_inputs(const Batch& batch, const StepShape& shape, void* address) const;
   void upload_histories(const Batch& batch);
   [[nodiscard]] LaunchList launches_for(const StepShape& shape) const;
+  void grow_workspace(std::int64_t size);
   const Work& work_for(const StepShape& shape);
   void download_logits(const Batch& batch);
 

@@ -18,6 +18,14 @@ std::int64_t pages_wanted(const Sequence& sequence) {
   return ceil_div(sequence.cached + rows_wanted(sequence), page_tokens);
 }
 
+std::int32_t count_of(const auto& items) { return static_cast<std::int32_t>(items.size()); }
+
+std::exception_ptr logits_are_not_finite() {
+  return std::make_exception_ptr(
+      value_error("the model's logits are not finite: its weights are damaged, or its numbers overflow float16. "
+                  "In that case load it with activations=\"bfloat16\" on a GPU, or with activations=None"));
+}
+
 }  // namespace
 
 void Batch::clear() {
@@ -37,24 +45,59 @@ BatchScheduler::BatchScheduler(std::int64_t vocabulary, std::int64_t short_lengt
   std::iota(free_histories_.rbegin(), free_histories_.rend(), 0);
 }
 
-void BatchScheduler::add(std::shared_ptr<Sequence> sequence) {
-  if (rows_wanted(*sequence) == 0) return end(*sequence, FinishReason::length);
-  waiting_.push_back(std::move(sequence));
+SchedulerCounters BatchScheduler::counters() const {
+  SchedulerCounters counters = counters_;
+  counters.pages_in_use = cache_->pages_in_use();
+  return counters;
 }
 
-void BatchScheduler::release(Sequence& sequence) {
+void BatchScheduler::add(const std::shared_ptr<Sequence>& sequence) {
+  sequence->arrival = arrivals_++;
+  if (rows_wanted(*sequence) == 0) return end(*sequence, FinishReason::length);
+  unfinished_[sequence->arrival] = sequence;
+  if (!sequence->awaits_caller()) waiting_[rank_of(*sequence)] = sequence;
+}
+
+void BatchScheduler::allow(const std::shared_ptr<Sequence>& sequence, std::span<const std::uint8_t> tokens) {
+  if (std::ssize(tokens) * 8 < vocabulary_)
+    throw value_error("a mask has {} bits, but there are {} tokens", tokens.size() * 8, vocabulary_);
+  sequence->allowed.assign(tokens.begin(), tokens.end());
+  if (!sequence->is_running && !sequence->has_ended) waiting_[rank_of(*sequence)] = sequence;
+}
+
+void BatchScheduler::index(Sequence& sequence) {
+  const std::int64_t certain = sequence.is_draft ? sequence.prompt_length - 1 : std::ssize(sequence.tokens);
+  if (!sequence.logits.memory)
+    cache_->index(sequence.pages, std::span(sequence.tokens).first(std::min(sequence.cached, certain)));
+}
+
+void BatchScheduler::drop_pages(Sequence& sequence) {
+  index(sequence);
   cache_->release(sequence.pages);
   sequence.cached = 0;
+}
+
+// The last token is always computed, for its logits.
+void BatchScheduler::reuse_prefix(Sequence& sequence) {
+  sequence.is_long = sequence.length() > short_length_;
+  const std::int64_t most = sequence.is_draft ? sequence.prompt_length - 1 : std::ssize(sequence.tokens) - 1;
+  if (!sequence.logits.memory)
+    sequence.cached = cache_->reuse(sequence.pages, std::span(sequence.tokens).first(most), sequence.is_long);
+}
+
+void BatchScheduler::stop_running(Sequence& sequence) {
+  drop_pages(sequence);
   if (sequence.settings.history >= 0) free_histories_.push_back(std::exchange(sequence.settings.history, -1));
-  std::erase_if(running_, [&](const auto& held) { return held.get() == &sequence; });
+  if (std::exchange(sequence.is_running, false))
+    std::erase_if(running_, [&](const auto& held) { return held.get() == &sequence; });
 }
 
 void BatchScheduler::end(Sequence& sequence, FinishReason reason) {
   if (std::exchange(sequence.has_ended, true)) return;
   sequence.untaken.finish_reason = reason;
-  sequence.tokens = std::vector<Token>();
-  release(sequence);
-  while (!waiting_.empty() && waiting_.front()->has_ended) waiting_.pop_front();
+  stop_running(sequence);
+  waiting_.erase(rank_of(sequence));
+  unfinished_.erase(sequence.arrival);
 }
 
 void BatchScheduler::fail(Sequence& sequence, std::exception_ptr failure) {
@@ -62,90 +105,141 @@ void BatchScheduler::fail(Sequence& sequence, std::exception_ptr failure) {
   end(sequence);
 }
 
-// It loses its pages, and computes them again when it resumes.
-void BatchScheduler::pause_newest() {
-  waiting_.push_front(running_.back());
-  release(*waiting_.front());
-  ++pauses_;
+void BatchScheduler::recompute_all() {
+  for (const auto& sequence : Sequences(running_)) pause(sequence);
+  cache_->forget_prefixes();
+}
+
+bool BatchScheduler::is_oldest(const Sequence& sequence) const {
+  return unfinished_.begin()->first == sequence.arrival;
+}
+
+std::shared_ptr<Sequence> BatchScheduler::next_to_pause() const {
+  return running_.rbegin()[running_.size() > 1 && is_oldest(*running_.back()) ? 1 : 0];
+}
+
+// When it resumes, it computes again whatever the cache has not kept.
+void BatchScheduler::pause(const std::shared_ptr<Sequence>& sequence) {
+  stop_running(*sequence);
+  if (!sequence->awaits_caller()) waiting_[rank_of(*sequence)] = sequence;
+  ++counters_.pauses;
 }
 
 void BatchScheduler::make_room() {
-  for (std::size_t i = 0; i < running_.size(); ++i) {
-    Sequence& sequence = *running_[i];
-    while (i < running_.size() && !cache_->extend(sequence.pages, pages_wanted(sequence))) pause_newest();
+  for (const auto& sequence : Sequences(running_)) {
+    if (sequence->is_running && !sequence->is_long && sequence->length() > short_length_ &&
+        rows_wanted(*sequence) > 0) {
+      drop_pages(*sequence);
+      reuse_prefix(*sequence);
+    }
+    while (sequence->is_running && !cache_->extend(sequence->pages, pages_wanted(*sequence))) pause(next_to_pause());
   }
 }
 
-// In the order of arrival. A page is kept free for each that runs, so that none is paused as soon as it has begun.
-void BatchScheduler::admit(Batch& batch) {
-  std::int64_t backlog = 0;
-  for (const auto& sequence : running_) backlog += rows_wanted(*sequence) - 1;
-  while (!waiting_.empty() && std::ssize(running_) < limits_.sequences && backlog < limits_.prompt_rows) {
-    const std::shared_ptr<Sequence> held = waiting_.front();
-    Sequence& sequence = *held;
-    if (sequence.has_ended) {
-      waiting_.pop_front();
-      continue;
+// A page is kept free for each that runs, so that none is paused as soon as it has begun.
+bool BatchScheduler::try_to_start(const std::shared_ptr<Sequence>& held) {
+  if (running() == limits_.sequences) return false;
+  Sequence& sequence = *held;
+  reuse_prefix(sequence);
+  const std::int64_t spare = cache_->most_pages() - cache_->pages_in_use() - running();
+  if (pages_wanted(sequence) - sequence.pages.indexed > spare ||
+      !cache_->extend(sequence.pages, pages_wanted(sequence))) {
+    drop_pages(sequence);
+    return false;
+  }
+  if (sequence.length() == sequence.prompt_length) sequence.untaken.cached_tokens = sequence.cached;
+  sequence.is_running = true;
+  const auto rank = [](const auto& other) { return rank_of(*other); };
+  running_.insert(std::ranges::upper_bound(running_, rank_of(sequence), {}, rank), held);
+  waiting_.erase(rank_of(sequence));
+  return true;
+}
+
+// The rows of prompts that would go first.
+std::int64_t BatchScheduler::backlog_before(const Sequence& sequence) const {
+  std::int64_t rows = 0;
+  for (const auto& other : running_) {
+    if (rank_of(*other) < rank_of(sequence) && rows_wanted(*other) > 1) rows += rows_wanted(*other);
+  }
+  return rows;
+}
+
+void BatchScheduler::admit() {
+  while (!waiting_.empty()) {
+    const auto oldest = waiting_.find(rank_of(*unfinished_.begin()->second));
+    const std::shared_ptr<Sequence> next = (oldest != waiting_.end() ? oldest : waiting_.begin())->second;
+    if (next->unseen > 0 || (!is_oldest(*next) && backlog_before(*next) >= limits_.prompt_rows)) return;
+    if (try_to_start(next)) continue;
+    if (running_.empty()) {
+      fail(*next, std::make_exception_ptr(system_error("the device has no memory left for the keys and values of {} "
+                                                       "tokens; free some, or shorten the prompt",
+                                                       next->length())));
+    } else if (const auto last = next_to_pause(); last->priority < next->priority && !is_oldest(*last)) {
+      pause(last);
+    } else {
+      return;
     }
-    const std::int64_t spare = cache_->most_pages() - cache_->pages_in_use() - std::ssize(running_);
-    if (sequence.unseen > 0 || pages_wanted(sequence) > spare) return;
-    if (!cache_->extend(sequence.pages, pages_wanted(sequence))) {
-      if (!running_.empty()) return;
-      fail(sequence,
-           std::make_exception_ptr(system_error(
-               "the device has no memory left for the keys and values of {} tokens; free some, or shorten the "
-               "prompt",
-               sequence.length())));
-      continue;
-    }
-    if (sequence.has_penalties()) {
-      sequence.settings.history = free_histories_.back();
-      free_histories_.pop_back();
-      std::vector<std::int32_t> counts(vocabulary_);
-      for (std::int64_t i = 0; const Token token : sequence.tokens)
-        counts[token] = i++ < sequence.prompt_length ? in_prompt : counts[token] + chosen_once;
-      batch.histories.push_back({sequence.settings.history, std::move(counts)});
-    }
-    backlog += rows_wanted(sequence);
-    running_.push_back(held);
-    waiting_.pop_front();
   }
 }
 
+void BatchScheduler::add_history(Batch& batch, Sequence& sequence) {
+  if (!sequence.is_constrained && (!sequence.has_penalties() || sequence.settings.history >= 0)) return;
+  if (sequence.settings.history < 0) {
+    sequence.settings.history = free_histories_.back();
+    free_histories_.pop_back();
+  }
+  std::vector<std::int32_t> counts(vocabulary_);
+  for (std::int64_t i = 0; const Token token : sequence.tokens)
+    counts[token] = i++ < sequence.prompt_length ? in_prompt : counts[token] + chosen_once;
+  for (std::size_t token = 0; token < counts.size() && sequence.is_constrained; ++token) {
+    if ((sequence.allowed[token / 8] >> token % 8 & 1) == 0) counts[token] = forbidden;
+  }
+  sequence.allowed.clear();
+  batch.histories.push_back({sequence.settings.history, std::move(counts)});
+}
+
+// A token that the host has not seen is named by its place among the last step's outputs. Drafted ones follow it.
 void BatchScheduler::add_chunk(Batch& batch, const std::shared_ptr<Sequence>& held, std::int64_t rows) {
   Sequence& sequence = *held;
-  const auto count_of = [](const auto& items) { return static_cast<std::int32_t>(items.size()); };
   Batch::Chunk chunk{held, count_of(batch.rows), static_cast<std::int32_t>(rows), count_of(batch.settings), 0};
   for (std::int32_t i = 0; i < chunk.rows; ++i) {
     const auto position = static_cast<std::int32_t>(sequence.cached++);
-    const Token token =
-        position < std::ssize(sequence.tokens) ? sequence.tokens[position] : -1 - sequence.latest_output;
+    const Token token = position < std::ssize(sequence.tokens) ? sequence.tokens[position]
+                        : position < sequence.length()         ? -1 - sequence.latest_output
+                                                               : sequence.draft[position - sequence.length()];
     batch.rows.push_back({token, position, count_of(batch.pages), sequence.is_long ? 1 : 0});
   }
-  std::copy_n(sequence.pages.begin(), ceil_div(sequence.cached, page_tokens), std::back_inserter(batch.pages));
-  chunk.outputs = sequence.logits.memory ? chunk.rows : sequence.cached == sequence.length() ? 1 : 0;
-  sequence.settings.position = static_cast<std::int32_t>(sequence.cached);
-  batch.settings.insert(batch.settings.end(), chunk.outputs, sequence.settings);
+  std::copy_n(sequence.pages.numbers.begin(), ceil_div(sequence.cached, page_tokens), std::back_inserter(batch.pages));
+  const std::int64_t new_tokens = std::max<std::int64_t>(sequence.cached + 1 - sequence.length(), 0);
+  chunk.outputs = sequence.logits.memory ? chunk.rows : static_cast<std::int32_t>(new_tokens);
   if (chunk.outputs > 0 && !sequence.logits.memory) {
+    add_history(batch, sequence);
     ++sequence.unseen;
     sequence.latest_output = chunk.first_output;
   }
+  for (std::int32_t left = chunk.outputs; left > 0; --left)
+    batch.settings.emplace_back(sequence.settings).position = static_cast<std::int32_t>(sequence.cached + 1 - left);
   batch.chunks.push_back(std::move(chunk));
 }
 
-void BatchScheduler::schedule(Batch& batch) {
-  batch.clear();
-  for (const auto& sequence : running_) {
-    if (!sequence->is_long && sequence->length() > short_length_ && rows_wanted(*sequence) > 0) sequence->cached = 0;
-  }
-  make_room();
-  admit(batch);
+// Drafts take only outputs and pages that nothing else needs.
+void BatchScheduler::add_chunks(Batch& batch) {
+  Sequences drafted;
   Sequences prompts;
-  for (const auto& sequence : running_) {
-    sequence->is_long = sequence->length() > short_length_;
-    if (rows_wanted(*sequence) == 1) add_chunk(batch, sequence, 1);
-    if (rows_wanted(*sequence) > 1) prompts.push_back(sequence);
+  for (std::int64_t spare_outputs = limits_.sequences - running(); const auto& sequence : running_) {
+    const std::int64_t rows = sequence->awaits_caller() ? 0 : rows_wanted(*sequence);
+    std::vector<Token>& draft = sequence->draft;
+    draft.resize(rows == 1 ? std::min(std::ssize(draft), spare_outputs) : 0);
+    if (!draft.empty() &&
+        !cache_->extend(sequence->pages, ceil_div(sequence->length() + std::ssize(draft), page_tokens)))
+      draft.clear();
+    spare_outputs -= std::ssize(draft);
+    if (!draft.empty()) drafted.push_back(sequence);
+    if (rows == 1 && draft.empty()) add_chunk(batch, sequence, 1);
+    if (rows > 1) prompts.push_back(sequence);
   }
+  for (const auto& sequence : drafted) add_chunk(batch, sequence, 1 + std::ssize(sequence->draft));
+  if (++steps_ % 10 == 0) std::ranges::stable_partition(prompts, [&](const auto& held) { return is_oldest(*held); });
   for (std::int64_t budget = limits_.prompt_rows; const auto& sequence : prompts) {
     const std::int64_t outputs_left = limits_.sequences - std::ssize(batch.settings);
     const std::int64_t rows =
@@ -154,12 +248,35 @@ void BatchScheduler::schedule(Batch& batch) {
     add_chunk(batch, sequence, rows);
     budget -= rows;
   }
+}
+
+void BatchScheduler::schedule(Batch& batch) {
+  batch.clear();
+  for (const auto& sequence : running_) index(*sequence);
+  make_room();
+  admit();
+  add_chunks(batch);
   batch.cache = cache_->layout();
+  if (!batch.chunks.empty() || waiting_.empty()) return;
+  for (const auto& sequence : Sequences(running_)) {  // their callers may never come back
+    if (sequence->awaits_caller() && sequence->unseen == 0) pause(sequence);
+  }
+}
+
+// Penalties and constraints follow from each token in turn, so the rows of one step cannot have them.
+std::vector<DraftRequest> BatchScheduler::draft_requests() const {
+  std::vector<DraftRequest> requests;
+  for (const auto& sequence : running_) {
+    if (rows_wanted(*sequence) != 1 || sequence->has_penalties() || sequence->is_constrained) continue;
+    const std::int64_t longest = std::min(sequence->final_length - 1, sequence->is_long ? INT64_MAX : short_length_);
+    if (longest > sequence->length()) requests.push_back({sequence, sequence->settings, longest - sequence->length()});
+  }
+  return requests;
 }
 
 void BatchScheduler::take_token(Sequence& sequence, const Choice& choice) {
   const Token token = choice.chosen.token;
-  --sequence.unseen;
+  if (token < 0) return fail(sequence, logits_are_not_finite());
   sequence.tokens.push_back(token);
   sequence.untaken.tokens.push_back(token);
   if (sequence.settings.alternatives >= 0) {
@@ -168,7 +285,21 @@ void BatchScheduler::take_token(Sequence& sequence, const Choice& choice) {
       scores.likeliest.emplace_back(other, score);
   }
   if (std::ranges::count(sequence.stop_tokens, token) > 0) return end(sequence, FinishReason::stop);
-  if (std::ssize(sequence.tokens) == sequence.final_length) end(sequence, FinishReason::length);
+  if (std::ssize(sequence.tokens) == sequence.final_length && !sequence.is_draft) end(sequence, FinishReason::length);
+}
+
+// A drafted token counts only if the model chose it too. So the tokens are those that it would have chosen one by one.
+void BatchScheduler::take_tokens(Sequence& sequence, std::span<const Choice> choices) {
+  const std::vector<Token> draft = std::exchange(sequence.draft, {});
+  --sequence.unseen;
+  sequence.cached -= std::ssize(choices) - 1;
+  counters_.drafted_tokens += std::ssize(choices) - 1;
+  take_token(sequence, choices[0]);
+  for (std::size_t i = 1; i < choices.size() && !sequence.has_ended && sequence.tokens.back() == draft[i - 1]; ++i) {
+    ++sequence.cached;
+    ++counters_.accepted_tokens;
+    take_token(sequence, choices[i]);
+  }
 }
 
 void BatchScheduler::retire(const Batch& batch, std::span<const Choice> results) {
@@ -176,12 +307,10 @@ void BatchScheduler::retire(const Batch& batch, std::span<const Choice> results)
     Sequence& sequence = *chunk.sequence;
     if (sequence.has_ended || chunk.outputs == 0) continue;
     const std::span choices = results.subspan(chunk.first_output, chunk.outputs);
-    if (std::ranges::any_of(choices, [](const Choice& choice) { return choice.chosen.token < 0; })) {
-      fail(sequence, std::make_exception_ptr(value_error(
-                         "the model's logits are not finite: its weights are damaged, or its numbers overflow float16. "
-                         "In that case load it with activations=\"bfloat16\" on a GPU, or with activations=None")));
-    } else if (!sequence.logits.memory) {
-      take_token(sequence, choices[0]);
+    if (!sequence.logits.memory) {
+      take_tokens(sequence, choices);
+    } else if (std::ranges::any_of(choices, [](const Choice& choice) { return choice.chosen.token < 0; })) {
+      fail(sequence, logits_are_not_finite());
     } else if (batch.rows[chunk.first_row].position + chunk.rows == sequence.prompt_length) {
       end(sequence, FinishReason::length);
     }

@@ -2,7 +2,7 @@
 // time.
 #pragma once
 
-#include <deque>
+#include <map>
 
 #include "llm/kv_cache.hpp"
 #include "llm/sequence.hpp"
@@ -21,7 +21,7 @@ struct Batch {
     std::int32_t outputs;
   };
 
-  // What penalties need to know of a sequence that starts or resumes.
+  // For a sequence with penalties that starts or resumes, and for a constrained one.
   struct History {
     std::int32_t line;
     std::vector<std::int32_t> counts;
@@ -37,41 +37,80 @@ struct Batch {
   void clear();
 };
 
+struct SchedulerCounters {
+  std::int64_t pages_in_use = 0;
+  std::int64_t pauses = 0;
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
+};
+
+// A sequence that is about to decode. Its other fields may change while the drafter works.
+struct DraftRequest {
+  std::shared_ptr<Sequence> sequence;  // for its tokens, its arrival and its draft
+  ChoiceSettings settings;
+  std::int64_t most_tokens;
+};
+
+// A higher priority goes first, and then the older. So that none starves, the oldest of all is started first and paused
+// last, and its prompt goes first in every tenth step.
 class BatchScheduler {
  public:
   // A sequence that grows past `short_length` is computed again, with LongRoPE's second rotation.
   BatchScheduler(std::int64_t vocabulary, std::int64_t short_length, StepLimits limits, KvCache& cache);
 
-  void add(std::shared_ptr<Sequence> sequence);
+  void add(const std::shared_ptr<Sequence>& sequence);
+  void allow(const std::shared_ptr<Sequence>& sequence, std::span<const std::uint8_t> tokens);
 
-  // Fills the batch, which stays empty if there is nothing to do. It may be called before the last one's results are
-  // in.
+  // Fills the batch, which stays empty if there is nothing to do. Without drafts, it may be called before the last
+  // one's results are in.
   void schedule(Batch& batch);
   void retire(const Batch& batch, std::span<const Choice> results);
+
+  [[nodiscard]] std::vector<DraftRequest> draft_requests() const;
+  [[nodiscard]] std::int64_t running() const { return std::ssize(running_); }
 
   // Each frees its pages at once. Queued steps may still write to them, but so do they before any later one.
   void end(Sequence& sequence, FinishReason reason = FinishReason::none);
   void fail(Sequence& sequence, std::exception_ptr failure);
 
-  [[nodiscard]] std::int64_t pages_in_use() const { return cache_->pages_in_use(); }
-  [[nodiscard]] std::int64_t pauses() const { return pauses_; }
+  // After a step has failed, no page can be trusted.
+  void recompute_all();
+
+  [[nodiscard]] SchedulerCounters counters() const;
 
  private:
+  using Rank = std::pair<std::int64_t, std::int64_t>;  // the least goes first
+  static Rank rank_of(const Sequence& sequence) { return {-std::int64_t{sequence.priority}, sequence.arrival}; }
+
+  [[nodiscard]] bool is_oldest(const Sequence& sequence) const;
+  [[nodiscard]] std::shared_ptr<Sequence> next_to_pause() const;
+  [[nodiscard]] std::int64_t backlog_before(const Sequence& sequence) const;
+
+  void index(Sequence& sequence);
+  void drop_pages(Sequence& sequence);
+  void reuse_prefix(Sequence& sequence);
+  void stop_running(Sequence& sequence);
+  void pause(const std::shared_ptr<Sequence>& sequence);
   void make_room();
-  void pause_newest();
-  void admit(Batch& batch);
+  bool try_to_start(const std::shared_ptr<Sequence>& held);
+  void admit();
+  void add_history(Batch& batch, Sequence& sequence);
   void add_chunk(Batch& batch, const std::shared_ptr<Sequence>& held, std::int64_t rows);
-  void release(Sequence& sequence);
+  void add_chunks(Batch& batch);
   void take_token(Sequence& sequence, const Choice& choice);
+  void take_tokens(Sequence& sequence, std::span<const Choice> choices);
 
   std::int64_t vocabulary_;
   std::int64_t short_length_;
   StepLimits limits_;
   KvCache* cache_;
-  std::deque<std::shared_ptr<Sequence>> waiting_;  // may hold some that have ended
-  Sequences running_;                              // from the oldest; each has pages for all its tokens
+  std::map<std::int64_t, std::shared_ptr<Sequence>> unfinished_;  // by arrival
+  std::map<Rank, std::shared_ptr<Sequence>> waiting_;             // but not for their callers
+  Sequences running_;                                             // by rank; each has pages for all its tokens
   std::vector<std::int32_t> free_histories_;
-  std::int64_t pauses_ = 0;
+  std::int64_t arrivals_ = 0;
+  std::int64_t steps_ = 0;
+  SchedulerCounters counters_;
 };
 
 }  // namespace bitlathe::llm

@@ -39,11 +39,11 @@ Sequence sequence_of(std::span<const Token> prompt, std::int64_t vocabulary, std
   return sequence;
 }
 
-// To ask for top-k, top-p or min-p is to ask for sampling.
+// To turn on top-k, top-p or min-p is to ask for sampling.
 ChoiceSettings choice_settings(const GenerateOptions& given, const GenerationDefaults& defaults,
                                std::int64_t vocabulary) {
   const GenerateOptions& usual = defaults.options;
-  const bool samples = defaults.samples || given.top_k || given.top_p || given.min_p;
+  const bool samples = defaults.samples || given.top_k > 0 || given.top_p.value_or(1) < 1 || given.min_p > 0;
   const float temperature =
       within("temperature", given.temperature.value_or(samples ? usual.temperature.value_or(1) : 0), 0, 1e6);
   const std::int64_t top_k = given.top_k.value_or(usual.top_k.value_or(0));
@@ -56,8 +56,10 @@ ChoiceSettings choice_settings(const GenerateOptions& given, const GenerationDef
       .min_p = within("min_p", given.min_p.value_or(usual.min_p.value_or(0)), 0, 1),
       .repetition_penalty = within(
           "repetition_penalty", given.repetition_penalty.value_or(usual.repetition_penalty.value_or(1)), 0.001, 1000),
-      .presence_penalty = within("presence_penalty", given.presence_penalty, -1e6, 1e6),
-      .frequency_penalty = within("frequency_penalty", given.frequency_penalty, -1e6, 1e6),
+      .presence_penalty =
+          within("presence_penalty", given.presence_penalty.value_or(usual.presence_penalty.value_or(0)), -1e6, 1e6),
+      .frequency_penalty =
+          within("frequency_penalty", given.frequency_penalty.value_or(usual.frequency_penalty.value_or(0)), -1e6, 1e6),
       .top_k = static_cast<std::int32_t>(top_k < vocabulary ? top_k : 0),
       .alternatives = given.logprobs ? static_cast<int>(std::min<std::int64_t>(*given.logprobs, vocabulary)) : -1,
       .seed = given.seed ? *given.seed : std::uniform_int_distribution<std::uint64_t>()(entropy)};
@@ -70,13 +72,15 @@ GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint
   using checkpoints::Settings;
   const Settings file =
       checkpoint.metadata ? Settings() : Settings::read_if_there(checkpoint.folder / "generation_config.json");
-  audit.check_keys(
-      file,
-      "do_sample temperature top_k top_p min_p repetition_penalty *_token_id _* *_version max_length "
-      "max_new_tokens max_window_size use_cache cache_* compile_config disable_compile chat_format "
-      "attn_implementation trust_remote_code output_* return_dict_in_generate *assistant* target_lookbehind "
-      "length_penalty early_stopping num_beams=1 num_beam_groups=1 num_return_sequences=1 min_length=0 "
-      "typical_p=1.0 encoder_repetition_penalty=1.0 *no_repeat_ngram_size=0 *_penalty=0|0.0 *_cutoff=0.0");
+  const std::string_view decoding =
+      "repetition_penalty presence_penalty frequency_penalty length_penalty num_beams=1 num_beam_groups=1 "
+      "num_return_sequences=1 min_length=0 typical_p=1 encoder_repetition_penalty=1 *no_repeat_ngram_size=0 "
+      "*_penalty=0 *_cutoff=0";
+  const std::string_view others =
+      "do_sample temperature top_k top_p min_p *_token_id _* *_version max_length max_new_tokens max_window_size "
+      "use_cache cache_* compile_config disable_compile chat_format attn_implementation trust_remote_code output_* "
+      "return_dict_in_generate *assistant* target_lookbehind early_stopping";
+  audit.check_keys(file.otherwise(checkpoint.config), text("{} {}", decoding, file ? others : "*"));
   const auto number = [&](std::string_view key, std::string_view in_gguf) -> std::optional<double> {
     const Settings setting =
         file.otherwise(checkpoint.config)[key].otherwise(checkpoint.metadata[text("general.sampling.{}", in_gguf)]);
@@ -86,8 +90,15 @@ GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint
   options.top_p = number("top_p", "top_p");
   options.min_p = number("min_p", "min_p");
   options.repetition_penalty = number("repetition_penalty", "penalty_repeat");
+  options.presence_penalty = number("presence_penalty", "penalty_present");
+  options.frequency_penalty = number("frequency_penalty", "penalty_freq");
   options.top_k = static_cast<std::int64_t>(std::clamp(number("top_k", "top_k").value_or(0), 0.0, 1e9));
   samples = file.otherwise(checkpoint.config)["do_sample"].flag(checkpoint.metadata && options.temperature);
+  try {
+    choice_settings({}, *this, 1);
+  } catch (const Error& error) {
+    throw value_error("in {}, {}", file ? "generation_config.json" : "the checkpoint's settings", error.what());
+  }
 
   const Settings ends = file["eos_token_id"]
                             .otherwise(checkpoint.config["eos_token_id"])
@@ -104,6 +115,7 @@ Sequence new_sequence(std::span<const Token> prompt, const GenerateOptions& opti
   sequence.final_length = sequence.prompt_length + std::min(options.max_tokens, context - sequence.prompt_length);
   sequence.settings = choice_settings(options, defaults, vocabulary);
   check_tokens("stop", options.stop_tokens, vocabulary);
+  sequence.priority = options.priority;
   sequence.stop_tokens = options.stop_tokens;
   if (!options.ignore_eos) std::ranges::copy(defaults.options.stop_tokens, std::back_inserter(sequence.stop_tokens));
   return sequence;

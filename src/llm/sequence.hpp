@@ -5,6 +5,7 @@
 
 #include "bitlathe/llm.hpp"
 #include "checkpoints/checkpoint.hpp"
+#include "llm/kv_cache.hpp"
 #include "ops/sampling.hpp"
 
 namespace bitlathe::llm {
@@ -16,8 +17,18 @@ struct Sequence {
   ChoiceSettings settings;
   std::vector<Token> stop_tokens;
   Array logits;  // if it has memory, the request is for the prompt's logits, and for no new token
+  int priority = 0;
+  std::int64_t arrival = 0;  // its number
 
-  std::vector<std::int32_t> pages;
+  // Each new token of a constrained sequence waits for its caller to say which are allowed: a bit for each.
+  bool is_constrained = false;
+  std::vector<std::uint8_t> allowed;
+
+  std::vector<Token> draft;  // guesses of its next tokens, which its next step checks
+  bool is_draft = false;     // a draft model's. It idles at its final length, and may be cut back to its prompt.
+
+  bool is_running = false;
+  PageList pages;
   std::int64_t cached = 0;         // tokens that are in those pages, or will be once the queued steps have run
   std::int64_t unseen = 0;         // new tokens that are still on the device
   std::int32_t latest_output = 0;  // where the last of those is among its step's outputs
@@ -28,6 +39,7 @@ struct Sequence {
   bool has_ended = false;
 
   [[nodiscard]] std::int64_t length() const { return std::ssize(tokens) + unseen; }
+  [[nodiscard]] bool awaits_caller() const { return is_constrained && allowed.empty(); }
   [[nodiscard]] bool has_penalties() const {
     return settings.repetition_penalty != 1 || settings.presence_penalty != 0 || settings.frequency_penalty != 0;
   }

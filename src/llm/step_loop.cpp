@@ -12,9 +12,14 @@ std::unique_lock<std::mutex> StepLoop::locked() {
   return std::unique_lock(mutex_);
 }
 
-StepLoop::Counters StepLoop::counters() {
+SchedulerCounters StepLoop::counters() {
   const std::unique_lock lock = locked();
-  return {scheduler_.pages_in_use(), scheduler_.pauses()};
+  return scheduler_.counters();
+}
+
+void StepLoop::allow(const std::shared_ptr<Sequence>& sequence, std::span<const std::uint8_t> tokens) {
+  const std::unique_lock lock = locked();
+  scheduler_.allow(sequence, tokens);
 }
 
 void StepLoop::add(std::span<const std::shared_ptr<Sequence>> sequences) {
@@ -37,6 +42,12 @@ void StepLoop::step(std::unique_lock<std::mutex>& lock) {
   Batch& fresh = batches_.at(slot);
   Batch& awaited = batches_.at(turn_);
   try {
+    if (queue_.draft) {
+      const auto [requests, running] = std::pair(scheduler_.draft_requests(), scheduler_.running());
+      lock.unlock();
+      queue_.draft(requests, running);
+      lock.lock();
+    }
     scheduler_.schedule(fresh);
     lock.unlock();
     if (!fresh.chunks.empty()) queue_.start(fresh, slot);
@@ -48,24 +59,27 @@ void StepLoop::step(std::unique_lock<std::mutex>& lock) {
     for (const Batch& batch : batches_) {
       for (const Batch::Chunk& chunk : batch.chunks) scheduler_.fail(*chunk.sequence, std::current_exception());
     }
+    scheduler_.recompute_all();
     fresh.clear();
   }
   awaited.clear();
 }
 
 std::vector<Completion> StepLoop::take(std::span<const std::shared_ptr<Sequence>> sequences, Until until) {
-  const auto is_ready = [&] {
+  std::unique_lock lock = locked();
+  const auto is_ready = [&, first_step = steps_] {
+    if (until == Until::now || (until == Until::one_step && steps_ > first_step)) return true;
     if (until == Until::all_finish) return std::ranges::all_of(sequences, &Sequence::has_ended);
     return sequences.empty() || std::ranges::any_of(sequences, [](const auto& held) {
              return held->has_ended || !held->untaken.tokens.empty();
            });
   };
-  std::unique_lock lock = locked();
   while (!is_ready()) {
     if (std::exchange(is_stepping_, true)) {
       stepped_.wait_for(lock, Cancellation::interval);
     } else {
       step(lock);
+      ++steps_;
       is_stepping_ = false;
       stepped_.notify_all();
     }
@@ -77,8 +91,10 @@ std::vector<Completion> StepLoop::take(std::span<const std::shared_ptr<Sequence>
     if (sequence->failure) std::rethrow_exception(sequence->failure);
   }
   std::vector<Completion> completions;
-  for (const auto& sequence : sequences)
-    completions.push_back(std::exchange(sequence->untaken, {{}, {}, sequence->untaken.finish_reason}));
+  for (const auto& sequence : sequences) {
+    Completion& untaken = sequence->untaken;
+    completions.push_back(std::exchange(untaken, {{}, {}, untaken.finish_reason, untaken.cached_tokens}));
+  }
   return completions;
 }
 

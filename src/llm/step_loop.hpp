@@ -15,18 +15,16 @@ struct StepQueue {
   std::function<void(const Batch& batch, int slot)> start;
   std::function<std::span<const Choice>(int slot)> finish;  // waits for it
   bool is_asynchronous;                                     // then two steps may be under way, one in each slot
+
+  // Gives sequences their drafts, beside so many that run. It needs their latest tokens, so steps must not overlap.
+  std::function<void(std::span<const DraftRequest> requests, std::int64_t running)> draft = {};
 };
 
-enum class Until : std::uint8_t { any_token, all_finish };
+enum class Until : std::uint8_t { any_token, all_finish, one_step, now };
 
 // Any thread may call it.
 class StepLoop {
  public:
-  struct Counters {
-    std::int64_t pages_in_use;
-    std::int64_t pauses;
-  };
-
   StepLoop(BatchScheduler scheduler, StepQueue queue) : scheduler_(std::move(scheduler)), queue_(std::move(queue)) {}
 
   void add(std::span<const std::shared_ptr<Sequence>> sequences);
@@ -35,9 +33,8 @@ class StepLoop {
   std::vector<Completion> take(std::span<const std::shared_ptr<Sequence>> sequences, Until until);
 
   void cancel(Sequence& sequence);
-  Counters counters();
-
-  [[nodiscard]] bool is_in_its_process() const { return process_.is_current(); }
+  void allow(const std::shared_ptr<Sequence>& sequence, std::span<const std::uint8_t> tokens);
+  SchedulerCounters counters();
 
  private:
   std::unique_lock<std::mutex> locked();
@@ -47,6 +44,7 @@ class StepLoop {
   std::mutex mutex_;  // guards the scheduler, the cache's pages and the sequences
   std::condition_variable stepped_;
   BatchScheduler scheduler_;
+  std::int64_t steps_ = 0;
   bool is_stepping_ = false;  // the thread that set it has all that follows
 
   StepQueue queue_;

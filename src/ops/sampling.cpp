@@ -6,11 +6,12 @@
 namespace bitlathe {
 
 LaunchList sampling_launches(const Sampling& call) {
-  constexpr std::int64_t chunk = 1024;
+  constexpr std::int64_t chunk = 1024;  // CHUNK in kernels/sampling/choose.py
   const Shape& shape = call.logits.shape;
   const std::array<Argument, 4> choices{call.logits, call.settings, call.histories, call.results};
   LaunchList list;
-  const ArrayView summaries = list.workspace(DType::float32, {shape[0], ceil_div(shape[1], chunk), 4});
+  const ArrayView summaries =
+      list.workspace(DType::float32, {shape[0], ceil_div(shape[1], chunk), 4});  // three, and padding
   list.add(lazy(summarize_request()), choices, summaries);
   list.add(lazy(choose_request()), choices, summaries,
            call.filters ? list.workspace(DType::uint64, shape) : Argument());

@@ -41,6 +41,10 @@ struct Choice {
 // For each token of the vocabulary, a history has 1 if it is in the prompt, plus 2 for each time that it was chosen.
 inline constexpr std::int32_t in_prompt = 1;
 inline constexpr std::int32_t chosen_once = 2;
+inline constexpr std::int32_t forbidden = -1;  // in place of those
+
+inline constexpr std::int64_t sampling_bytes_per_logit =
+    12;  // at most: for a history, and a candidate in the workspace
 
 struct Sampling {
   ArrayView logits;  // float32 [rows, vocabulary]; the rest are int32

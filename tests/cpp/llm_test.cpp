@@ -84,8 +84,12 @@ TEST(Llm, FromC) {
   const TemporaryFolder folder;
   write_qwen3(folder.path());
   bl_llm* llm = nullptr;
-  ASSERT_NE(bl_llm_load(folder.path().c_str(), "cpu", 301, &llm), 0);
-  ASSERT_EQ(bl_llm_load(folder.path().c_str(), "cpu", 0, &llm), 0) << bl_last_error();
+  bl_llm_options loading{};
+  loading.device = "cpu";
+  loading.context = 301;
+  ASSERT_NE(bl_llm_load(folder.path().c_str(), &loading, &llm), 0);
+  loading.context = 0;
+  ASSERT_EQ(bl_llm_load(folder.path().c_str(), &loading, &llm), 0) << bl_last_error();
   const std::array<Token, 2> prompt{7, toy_vocabulary};
   std::vector<float> logits(bl_llm_vocabulary(llm));
   ASSERT_EQ(bl_llm_logits(llm, prompt.data(), 1, logits.data()), 0);

@@ -10,6 +10,7 @@ import pytest
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 VOCABULARY = 203
+SEED_STRIDE = 0x9E3779B97F4A7C15 >> 1  # between the repeats of a prompt in a batch
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024}
 SIZES |= {"eos_token_id": 1, "bos_token_id": 2, "pad_token_id": None}

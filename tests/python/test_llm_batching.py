@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llm_files import (
     LONGROPE,
+    SEED_STRIDE,
     bytes_of_pages,
     logits_of,
     pages_in_use,
@@ -55,7 +56,7 @@ def check_batch(llm, reference, lengths, count):
     outs = llm.generate_batch(prompts, count, seed=0, **SAMPLED)
     assert pages_in_use(llm) == 0
     for i, (prompt, out) in enumerate(zip(prompts, outs, strict=True)):
-        assert_as_alone(reference, prompt, prompts[:i].count(prompt), [out], count)
+        assert_as_alone(reference, prompt, prompts[:i].count(prompt) * SEED_STRIDE, [out], count)
 
 
 def rows_of_a_step(llm):

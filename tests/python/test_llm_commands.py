@@ -314,7 +314,7 @@ def test_a_text_as_people_save_it(run, monkeypatch, tmp_path, encoding, newline)
         ("generate chat Hi --logprobs=1", "needs --json"),
         ("generate chat Hi --max-tokens=-1", "not '-1'"),
         ("generate chat Hi --weights=int44", "'int44'"),
-        ("generate chat Hi --batch-invariant", "does not support batch_invariant"),
+        ("generate chat Hi --kv-cache int8", "does not support kv_cache"),
         ("generate chat Hi --kv-cache=int8", "does not support kv_cache"),
         ("chat base", "no chat template"),
         ("chat chat --top-p=2", "top_p is 2"),

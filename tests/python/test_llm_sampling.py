@@ -7,7 +7,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from conftest import need
-from llm_files import bytes_of_pages, pauses, random_tokens, smallest_model, tokens_of, torch, update_json
+from llm_files import SEED_STRIDE, bytes_of_pages, pauses, random_tokens, smallest_model, tokens_of, torch, update_json
 
 VOCABULARY = 4500  # the kernels take it in five chunks, of which the last is short
 PROMPT = [17, 4400]
@@ -97,7 +97,8 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(llm):
     prompts, options = [PROMPT, PROMPT, random_tokens(40), [5]], {"max_tokens": 10, "top_p": 0.95}
     outs = llm.generate_batch(prompts, seed=2**40, **options)
     assert outs == [
-        llm.generate(prompt, seed=2**40 + prompts[:i].count(prompt), **options) for i, prompt in enumerate(prompts)
+        llm.generate(prompt, seed=2**40 + prompts[:i].count(prompt) * SEED_STRIDE, **options)
+        for i, prompt in enumerate(prompts)
     ]
     others = [llm.generate(PROMPT, seed=seed, **options) for seed in (0, -1, None, None)]
     assert len({tuple(out.tokens) for out in outs + others}) == 8
