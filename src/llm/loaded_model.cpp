@@ -9,6 +9,11 @@
 namespace bitlathe::llm {
 namespace {
 
+// In the lists of a step's sequences, where a page that they share counts for each.
+std::int64_t most_listed(std::int64_t context, const Target& target) {
+  return (ceil_div(context, page_tokens) + 1) * step_limits(target).sequences;
+}
+
 // A card keeps a tenth free for graphs, workspaces and other programs. A host keeps over half, and so does a
 // card that must copy the cache to grow it.
 std::int64_t most_pages(const Decoder& model, Device& device, const LLMOptions& options) {
@@ -31,7 +36,7 @@ std::int64_t most_pages(const Decoder& model, Device& device, const LLMOptions& 
         needed > page_size(model) ? "a shorter context, or " : "",
         room == options.cache_limit ? "a higher cache_limit" : "a smaller model");
   }
-  return std::min(room / page_size(model), (ceil_div(context, page_tokens) + 1) * step_limits(target).sequences);
+  return std::min(room / page_size(model), most_listed(context, target));
 }
 
 }  // namespace
@@ -49,7 +54,7 @@ LoadedModel::LoadedModel(const checkpoints::Checkpoint& checkpoint, const LLMOpt
     : decoder(load_decoder(checkpoint, options, device.facts, &device)),
       cache(device, stream, page_size(decoder), most_pages(decoder, device, options), options.cache_limit.has_value()),
       context(std::min(options.context.value_or(decoder.config.context), cache.most_pages() * page_tokens)),
-      runner(decoder, device, stream, cache.most_pages()) {}
+      runner(decoder, device, stream, most_listed(context, device.facts.target)) {}
 
 BatchScheduler LoadedModel::new_scheduler() {
   return {decoder.config.vocabulary, decoder.config.ropes[0].short_length, step_limits(decoder.facts->target), cache};

@@ -26,15 +26,15 @@ std::int64_t singles_in(const Batch& batch, const Decoder& model) {
 
 }  // namespace
 
-StepRunner::StepRunner(const Decoder& model, Device& device, Stream stream, std::int64_t most_pages)
+StepRunner::StepRunner(const Decoder& model, Device& device, Stream stream, std::int64_t most_listed)
     : model_(&model),
       device_(&device),
       stream_(stream),
-      most_pages_(most_pages),
+      most_listed_(most_listed),
       largest_(largest_step(device.facts.target)),
       memory_(device.allocate(StepArrays(model, largest_, nullptr).size)),
       arrays_(model, largest_, memory_.get()) {
-  const std::int64_t size = StepInputs(largest_, most_pages, nullptr, "").size;
+  const std::int64_t size = StepInputs(largest_, most_listed, nullptr, "").size;
   inputs_ = device.allocate(size);
   for (Slot& slot : slots_)
     slot = {device.allocate_pinned(size), device.allocate_pinned(bytes_of(arrays_.results)), 0, {}};
@@ -107,7 +107,7 @@ void StepRunner::upload_histories(const Batch& batch) {
 
 LaunchList StepRunner::launches_for(const StepShape& shape) const {
   return step_launches(*model_, shape,
-                       {StepInputs(shape, most_pages_, inputs_.get(), device_->facts.memory), arrays_, cache_,
+                       {StepInputs(shape, most_listed_, inputs_.get(), device_->facts.memory), arrays_, cache_,
                         view_on(*device_, histories_.get(), DType::int32, arrays_.logits.shape)});
 }
 

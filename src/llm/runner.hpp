@@ -11,7 +11,7 @@ namespace bitlathe::llm {
 
 class StepRunner {
  public:
-  StepRunner(const Decoder& model, Device& device, Stream stream, std::int64_t most_pages);
+  StepRunner(const Decoder& model, Device& device, Stream stream, std::int64_t most_listed);
 
   // Queues the step. Two may be under way, one in each slot.
   void start(const Batch& batch, int slot);
@@ -42,7 +42,7 @@ class StepRunner {
   const Decoder* model_;
   Device* device_;
   Stream stream_;
-  std::int64_t most_pages_;
+  std::int64_t most_listed_;
   StepShape largest_;
   Buffer inputs_;
   Buffer memory_;

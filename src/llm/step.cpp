@@ -41,13 +41,13 @@ StepShape largest_step(const Target& target) {
   return {.rows = rows, .tiles = rows, .outputs = limits.sequences};
 }
 
-StepInputs::StepInputs(const StepShape& shape, std::int64_t most_pages, void* address, const std::string& memory) {
+StepInputs::StepInputs(const StepShape& shape, std::int64_t most_listed, void* address, const std::string& memory) {
   const auto next = [&](const Shape& extents) { return next_array(address, size, memory, DType::int32, extents); };
   settings = next({shape.outputs, words_in<ChoiceSettings>});
   rows = next({shape.rows, words_in<TokenRow>});
   tiles = next({shape.tiles, words_in<QueryTile>});
   output_rows = next({shape.outputs});
-  pages = next({most_pages});
+  pages = next({most_listed});
 }
 
 StepArrays::StepArrays(const Decoder& model, const StepShape& largest, void* address) {

@@ -33,7 +33,7 @@ std::int64_t padded_count(const Target& target, std::int64_t count);
 
 // What the host says of a step. It lies in one block, so that one copy brings it to the device. All are int32.
 struct StepInputs {
-  StepInputs(const StepShape& shape, std::int64_t most_pages, void* address, const std::string& memory);
+  StepInputs(const StepShape& shape, std::int64_t most_listed, void* address, const std::string& memory);
 
   ArrayView settings;  // a ChoiceSettings for each output
   ArrayView rows;      // a TokenRow for each

@@ -67,6 +67,13 @@ def test_sequences_that_fit_only_by_sharing(load, saved):
     assert [next(stream).cached_tokens for stream in streams] == [384] * 4 and pages_in_use(llm) == 7
 
 
+def test_shared_pages_are_listed_more_often_than_the_cache_has_pages(load, saved):
+    llm, document = load(pages=150), random_tokens(128 * 100)
+    llm.generate([*document, 3], 1)
+    outs = llm.generate_batch([[*document, 3]] * 24, 2, **GREEDY)
+    assert {(out.cached_tokens, *out.tokens) for out in outs} == {(len(document), *outs[0].tokens)}
+
+
 @pytest.mark.parametrize(("pages", "cached"), [(None, [0, 0, 0, 0, 0]), (20, [0, 0, 0, 384, 384])])
 def test_idle_pages_are_bounded_unless_the_cache_has_a_limit(load, pages, cached):
     llm = load(pages)
