@@ -3,7 +3,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from bitlathe import _core
 from bitlathe._arrays import DeviceArray, borrow, device_name, for_user, is_torch
@@ -39,6 +39,10 @@ def _download(name: str, wanted: tuple[str, ...]) -> str:
     return str(hub.snapshot_download(name, allow_patterns=list(wanted), ignore_patterns=["*/*", "consolidated*"]))
 
 
+def is_url(path: AnyPath) -> TypeGuard[str]:
+    return isinstance(path, str) and re.match(r"[\w+:]+://", path) is not None
+
+
 def located(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES) -> bytes:
     """The path itself, unless nothing is there and it has the form of a name on the Hugging Face hub."""
     encoded = _encoded(path)
@@ -66,7 +70,7 @@ def patterns(given: Patterns) -> tuple[str, ...]:
 @contextlib.contextmanager
 def reached(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES) -> Iterator[tuple[bytes, object]]:
     """A local path and None; or for a URL, a path in an empty folder, and what reads the remote files."""
-    if isinstance(path, str) and re.match(r"[\w+:]+://", path):
+    if is_url(path):
         import tempfile
 
         from bitlathe._remote import Remote

@@ -212,6 +212,20 @@ def test_a_config_that_cannot_run(folder, changes, words):
         bl.LLM(folder, "cpu", ignore="*")
 
 
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_settings_for_generating(folder, file):
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    update_json(folder / file, typical_p=1, num_beams=1)
+    assert bl.LLM(folder, "cpu").generate([3], 1).tokens
+    update_json(folder / file, num_beams=4)
+    with pytest.raises(InvalidValue, match='does not apply it.* ignore="num_beams"'):
+        bl.LLM(folder, "cpu")
+    update_json(folder / file, top_p=95)
+    with pytest.raises(InvalidValue, match="top_p is 95 but must be from 0 to 1"):
+        bl.LLM(folder, "cpu", ignore="num_beams")
+
+
 def assert_refused_unless_ignored(folder, llm, name):
     with pytest.raises(InvalidValue, match=f'does not apply it.* ignore="{name}"'):
         bl.LLM(folder, "cpu")

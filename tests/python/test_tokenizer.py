@@ -128,6 +128,8 @@ def test_mistakes(tmp_path):
         bl.Tokenizer(tmp_path)
     with pytest.raises(SystemFailure, match="no file or folder"):
         bl.Tokenizer(tmp_path / "absent")
+    with pytest.raises(InvalidValue, match="does not read URLs"):
+        bl.Tokenizer("memory://model")
     paths = [write_vocabulary(tmp_path / name, **SMALL) for name in ("a.gguf", "b.gguf")]
     with pytest.raises(InvalidValue, match="both 'a.gguf' and 'b.gguf'"):
         bl.Tokenizer(paths[0].parent)
@@ -195,6 +197,20 @@ def with_template(folder, template):
     return bl.Tokenizer(folder)
 
 
+def test_the_files_beside_a_tokenizer(tmp_path):
+    def chat():
+        return (tokenizer := bl.Tokenizer(tmp_path)).decode(tokenizer.encode_chat([{"role": "user", "content": ""}]))
+
+    with_template(tmp_path, "")
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ eos_token }}", "utf-16")
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"bos_token": "old", "eos_token": "$"}), "utf-16")
+    assert chat() == "^$"
+    for text, words in (('{"a": 1,}', "is not JSON: .* line 1"), ("[]", "must hold a JSON object")):
+        (tmp_path / "tokenizer_config.json").write_text(text)
+        with pytest.raises(InvalidValue, match=f"^'[^']*/tokenizer_config.json' {words}"):
+            chat()
+
+
 def test_what_templates_use(tmp_path):
     template = "{{ bos_token }}{% generation %}\n{{ tools | tojson }}\n{% endgeneration %}{{ strftime_now('%%') }}"
     tokenizer = with_template(tmp_path, template)
@@ -207,6 +223,8 @@ def test_what_templates_use(tmp_path):
         ("{{ raise_exception('take turns') }}", {"role": "user", "content": ""}, "refuses these messages: take turns"),
         ("{{ messages.__class__.__name__ }}", {"role": "user", "content": ""}, "unsafe"),
         ("{{ messages.append(1) }}", {"role": "user", "content": ""}, "unsafe"),
+        ("a\n{% if %}", {"role": "user", "content": ""}, "template has an error in line 2: Expected an expression"),
+        ("", {"role": "user", "content": ""}, "template gives no text"),
         ("", "Hello", "message 0 must be a dictionary"),
         ("", {"role": "user"}, "content of message 0"),
         ("", {"role": "user", "content": [{"type": "image"}]}, "only text"),

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bitlathe._llm import LLM
-from bitlathe.commands import _options, _text_files
+from bitlathe.commands import _options
 from bitlathe.commands._answer import Answer, Messages, has_template, system_messages
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import note, write_json
 from bitlathe.errors import InvalidValue
+from bitlathe.text._files import opened
 
 PROMPT = "> "
 
@@ -94,7 +95,7 @@ def run(options: argparse.Namespace) -> None:
     llm.generate([0], 0, **_options.sampling(options))  # refuses a bad option at once
     conversation = Conversation(llm, system_messages(options.system), settings, options.json)
     if not os.isatty(0):
-        with _text_files.opened("-") as lines:
+        with opened("-") as lines:
             for message in _messages_in(lines):
                 conversation.answer(message)
         return

@@ -9,11 +9,12 @@ from typing import Any, TextIO
 
 import numpy as np
 from bitlathe._llm import LLM
-from bitlathe.commands import _options, _text_files
+from bitlathe.commands import _options
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import show_status, write, write_json
 from bitlathe.errors import InvalidValue
 from bitlathe.text._tokenizer import Tokenizer
+from bitlathe.text._files import opened
 
 WINDOW = 512
 PIECE = 1 << 18  # characters to encode at once; the tokenizer takes over 100 bytes for each
@@ -111,7 +112,7 @@ def _window_size(given: int | None, context: int) -> int:
 def run(options: argparse.Namespace) -> None:
     check_text_libraries()
     totals, reference = Totals(), None
-    with _text_files.opened(options.text) as file:
+    with opened(options.text) as file:
         llm = load(options.model, **_options.loading(options))
         tokenizer = llm.tokenizer
         if options.reference is not None:

@@ -2,11 +2,12 @@
 
 import argparse
 
-from bitlathe.commands import _options, _text_files
+from bitlathe.commands import _options
 from bitlathe.commands._answer import Answer, has_template, system_messages
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import write_json
 from bitlathe.errors import InvalidValue
+from bitlathe.text._files import opened
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     check_text_libraries()
     settings, prompt = _options.answering(options), options.prompt
     if prompt == "-":
-        with _text_files.opened("-") as file:
+        with opened("-") as file:
             prompt = file.read()
     llm = load(options.model, **_options.loading(options))
     if has_template(llm) and not options.raw:

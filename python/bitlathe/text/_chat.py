@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from bitlathe.errors import InvalidType, InvalidValue
-from jinja2 import TemplateError
+from bitlathe.text._files import read_object, read_text
+from jinja2 import TemplateError, TemplateSyntaxError, meta
 from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -100,8 +101,7 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(8)
-def _compiled(source: str) -> Any:
+def _environment() -> _Sandbox:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _Generation]
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _tojson
@@ -109,23 +109,26 @@ def _compiled(source: str) -> Any:
         "raise_exception": _raise_exception,
         "strftime_now": lambda form: f"{datetime.now():{form}}",
     }
-    return environment.from_string(source)
+    return environment
+
+
+@lru_cache(8)
+def _compiled(source: str) -> Any:
+    return _environment().from_string(source)
 
 
 def settings_beside(file: Path) -> dict[str, Any]:
     """The template and the tokens that it may name, from the files beside a tokenizer.json."""
-    texts = {
-        name: (file.parent / name).read_text("utf-8-sig")
-        for name in ("tokenizer_config.json", "chat_template.jinja")
-        if (file.parent / name).is_file()
-    }
-    config = json.loads(texts.get("tokenizer_config.json", "{}"))
-    template = texts.get("chat_template.jinja", config.get("chat_template"))
-    if isinstance(template, list):
-        template = {one["name"]: one["template"] for one in template}.get("default")
+    config: dict[str, Any] = {}
+    for beside in (file.with_name("special_tokens_map.json"), file.with_name("tokenizer_config.json")):
+        if beside.is_file():
+            config |= {key: value for key, value in read_object(beside).items() if value is not None}
+    jinja = file.with_name("chat_template.jinja")
+    template = read_text(jinja) if jinja.is_file() else config.get("chat_template")
+    named = {one["name"]: one["template"] for one in template} if isinstance(template, list) else {"default": template}
     tokens = {f"{role}_token": token for role in ROLES if (token := config.get(f"{role}_token")) is not None}
     tokens = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
-    return tokens | {"chat_template": template}
+    return tokens | {"chat_template": named.get("default"), "tool_use_template": named.get("tool_use")}
 
 
 def _text_of(part: Any, number: int) -> str:
@@ -161,13 +164,38 @@ def with_each_string(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def render(settings: dict[str, Any], variables: dict[str, Any]) -> str:
-    if not isinstance(source := settings["chat_template"], str):
+def template_of(settings: dict[str, Any], has_tools: bool) -> str:
+    """Some models have a second one for conversations with tools."""
+    source = (has_tools and settings.get("tool_use_template")) or settings["chat_template"]
+    if not isinstance(source, str):
         raise InvalidValue("the model has no chat template; use its instruction-tuned variant, or give it plain text")
+    return source
+
+
+@contextlib.contextmanager
+def _running_template() -> Iterator[None]:
     try:
         with _time_limit():
-            return str(_compiled(source).render(settings | variables))
+            yield
     except _OverLimit as error:
         raise InvalidValue(f"the model's chat template {error}; shorten the messages, or mend the template") from None
+    except TemplateSyntaxError as error:
+        raise InvalidValue(f"the model's chat template has an error in line {error.lineno}: {error.message}") from None
     except Exception as error:  # a template can fail as any expression can
         raise InvalidValue(f"the model's chat template refuses these messages: {error}") from None
+
+
+@lru_cache(8)
+def variables_of(source: str) -> frozenset[str]:
+    """Those that a template reads. Jinja folds constants to find them, so the limits apply."""
+    with _running_template():
+        return frozenset(meta.find_undeclared_variables(_environment().parse(source)))
+
+
+def render(settings: dict[str, Any], variables: dict[str, Any]) -> str:
+    source = template_of(settings, bool(variables.get("tools")))
+    with _running_template():
+        text = str(_compiled(source).render(settings | variables))
+    if not text:
+        raise InvalidValue("the model's chat template gives no text for these messages; mend the template")
+    return text

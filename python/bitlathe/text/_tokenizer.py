@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from bitlathe import _core
-from bitlathe._checkpoint import AnyPath, located
+from bitlathe._checkpoint import AnyPath, is_url, located
 from bitlathe.errors import Error, InvalidType, InvalidValue, SystemFailure
+from bitlathe.text._files import read_text
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 ENDS_OF_TURNS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 
 
@@ -45,7 +46,7 @@ def _read(file: Path) -> tuple[Any, dict[int, int], dict[str, Any]]:
     from bitlathe.text import _chat, _gguf
 
     if file.suffix.lower() == ".json":
-        return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")), {}, _chat.settings_beside(file)
+        return tokenizers.Tokenizer.from_str(read_text(file)), {}, _chat.settings_beside(file)
     metadata = json.loads(_core.gguf_vocabulary(os.fsencode(_first_shard(file))))
     return *_gguf.tokenizer_of(metadata), _gguf.chat_settings(metadata)
 
@@ -63,7 +64,9 @@ class Tokenizer:
     """A model's tokenizer, from its folder, its tokenizer.json, a GGUF file or a name on the hub."""
 
     def __init__(self, path: AnyPath) -> None:
-        file = _file_for(Path(os.fsdecode(located(path, FILES))))
+        if is_url(path):
+            raise InvalidValue("a Tokenizer does not read URLs; take `bl.LLM(url).tokenizer`, or copy its files here")
+        file = _file_for(Path(os.fsdecode(located(path, FILES)))).absolute()
         try:
             self._tokenizer, self._twins, self._chat = _read(file)
         except ImportError:
@@ -71,7 +74,7 @@ class Tokenizer:
                 "a Tokenizer needs the libraries tokenizers and Jinja; install bitlathe with its extra 'text'"
             ) from None
         except Exception as error:  # the library raises plain ones
-            if isinstance(error, Error) and str(file) in str(error):
+            if isinstance(error, Error) and str(file.parent) in str(error):  # it names the file at fault
                 raise
             kind = SystemFailure if isinstance(error, OSError) else InvalidValue
             raise kind(f"the tokenizer of '{file}' cannot be read: {error}") from None

@@ -3,10 +3,12 @@
 import codecs
 import contextlib
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from pathlib import Path
+from typing import Any, TextIO
 
 from bitlathe.errors import InvalidValue, SystemFailure
 
@@ -30,3 +32,19 @@ def opened(path: str) -> Iterator[TextIO]:
             yield text
         except UnicodeDecodeError as error:
             raise InvalidValue(f"{_name_of(path)} is not text in {error.encoding.upper()}: {error.reason}") from None
+
+
+def read_text(file: Path) -> str:
+    with opened(str(file.absolute())) as text:
+        return text.read()
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    """Of a JSON file."""
+    try:
+        value = json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise InvalidValue(f"'{file}' is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidValue(f"'{file}' must hold a JSON object")
+    return value
