@@ -58,7 +58,8 @@ SharedGenerator open_remote(const checkpoints::Remote& remote, const std::filesy
     const auto mirror = std::make_shared<checkpoints::Mirror>(remote, path.filename(), path.parent_path());
     try {
       const checkpoints::Checkpoint checkpoint = llm::open_model(path, options.ignore, mirror);
-      for (const char* file : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+      for (const char* file :
+           {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
         if (!checkpoint.metadata) mirror->add(file);
       }
       auto generator = llm::new_generator(checkpoint, options);

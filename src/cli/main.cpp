@@ -53,6 +53,7 @@ int run(int argc, char** argv) {
 
   add_python_command(app, "chat", "Chat with a language model");
   add_python_command(app, "generate", "Answer a prompt with a language model");
+  add_python_command(app, "serve", "Serve a language model through OpenAI's API, with a chat page");
   add_python_command(app, "eval", "Measure a language model's perplexity, and its distance from a reference");
 
   InfoOptions for_info;

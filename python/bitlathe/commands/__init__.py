@@ -23,4 +23,4 @@ def _has_operand(words: list[str]) -> bool:
 def needs_python(words: list[str]) -> bool:
     """`bench` with no model times matmuls."""
     name = words[0] if words else None
-    return name in ("chat", "generate", "eval") or (name == "bench" and _has_operand(words[1:]))
+    return name in ("chat", "generate", "serve", "eval") or (name == "bench" and _has_operand(words[1:]))

@@ -13,8 +13,8 @@ from bitlathe.commands import _options
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import show_status, write, write_json
 from bitlathe.errors import InvalidValue
-from bitlathe.text._tokenizer import Tokenizer
 from bitlathe.text._files import opened
+from bitlathe.text._tokenizer import Tokenizer
 
 WINDOW = 512
 PIECE = 1 << 18  # characters to encode at once; the tokenizer takes over 100 bytes for each

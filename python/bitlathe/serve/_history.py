@@ -1,0 +1,61 @@
+"""OpenAI's messages in the form that chat templates expect, which is transformers'."""
+
+import hashlib
+import json
+import re
+
+import pydantic_core
+from bitlathe.serve._bodies import Message, Object, ToolCall
+from bitlathe.serve._call_syntax import HERMES, MISTRAL, syntax_of
+from bitlathe.serve._errors import ApiError
+from bitlathe.text._chat import checked
+
+
+def _id_for(template: str, given: str) -> str:
+    """Mistral's templates take nine letters and digits, and no other id."""
+    if syntax_of(template) is MISTRAL and not re.fullmatch("[a-zA-Z0-9]{9}", given):
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+    return given
+
+
+def _function_of(call: ToolCall, param: str) -> Object:
+    """OpenAI's arguments are a string of JSON, which a template would quote again."""
+    try:
+        arguments = pydantic_core.from_json(call.function.arguments or "{}")
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ApiError(f"{param}: the arguments of {call.function.name!r} must be a JSON object, in a string", param)
+    return {"name": call.function.name, "arguments": arguments}
+
+
+def _with_calls(turn: Object, calls: list[ToolCall], template: str, param: str) -> Object:
+    listed = [
+        {"id": _id_for(template, call.id), "type": "function", "function": _function_of(call, param)} for call in calls
+    ]
+    if "tool_calls" in template:
+        return turn | {"tool_calls": listed}
+    if syntax_of(template) is not HERMES:
+        raise ApiError(f"{param}: the model's chat template has no place for tool calls", param)
+    # SmolLM3's template expects them in the text, as the model wrote them.
+    (said,) = checked([turn | {"tool_calls": listed}])
+    written = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in listed]
+    return turn | {"content": "\n".join([said["content"], *written]).removeprefix("\n")}
+
+
+def for_template(messages: list[Message], template: str) -> list[Object]:
+    turns = []
+    names: dict[str, str] = {}  # of functions, by their calls' ids
+    for number, message in enumerate(messages):
+        turn = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
+        if message.role == "developer":
+            turn["role"] = "system"
+        if message.tool_calls:
+            turn = _with_calls(turn, message.tool_calls, template, f"messages[{number}].tool_calls")
+            names |= {call.id: call.function.name for call in message.tool_calls}
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = _id_for(template, message.tool_call_id)
+            if message.tool_call_id in names:
+                turn.setdefault("name", names[message.tool_call_id])
+        turns.append(turn)
+    return turns
