@@ -1,5 +1,4 @@
 // The engine: tokens in, tokens out.
-#include <bit>
 
 #include "arrays.hpp"
 #include "base/support/sizes.hpp"
@@ -165,7 +164,7 @@ Reference llm_allow(Arguments in) {
   Py_ssize_t size = 0;
   if (PyBytes_AsStringAndSize(in[2], &bits, &size) != 0) return steal(nullptr);
   generator_of(in[0])->loop().allow(inside<HeldRequest>(in[1], request_name).sequence,
-                                    {std::bit_cast<const std::uint8_t*>(bits), static_cast<std::size_t>(size)});
+                                    {reinterpret_cast<const std::uint8_t*>(bits), static_cast<std::size_t>(size)});
   return none();
 }
 

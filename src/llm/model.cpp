@@ -152,12 +152,10 @@ void choose_types(Decoder& model, const checkpoints::Checkpoint& checkpoint, std
   const std::string name = normalized(given);
   const Target& target = model.facts->target;
   const bool on_cpu = target.family == Family::cpu;
-  if (name == "float32") {
+  if (name == "float32" || (name == "auto" && !on_cpu && !target.has("warps"))) {
     model.cache = DType::float32;
   } else if (on_cpu && (name == "auto" || name == "int8")) {
     model.rounding = Activations::int8;
-  } else if (name == "auto" && !target.has("warps")) {
-    model.cache = DType::float32;
   } else if (target.has("warps") && (name == "auto" || name == "float16" || name == "bfloat16")) {
     const std::string stated = checkpoint.config["dtype"].otherwise(checkpoint.config["torch_dtype"]).word();
     const bool has_bfloat16 = stated == "bfloat16" || std::ranges::any_of(checkpoint.entries, [](const auto& named) {

@@ -27,7 +27,7 @@ Request cpu_norm_request() {
 }
 
 Request gpu_norm_request(DType activations, std::int64_t columns) {
-  const Request request{
+  Request request{
       "norm.rms", "on_gpu", {{"norm.added.dtype", activations}, {"norm.normed.dtype", activations}, {"N", columns}}};
   if (columns % 8 == 0) return request;
   return for_any_rows(request, {"norm.residual", "norm.added", "norm.added_weight", "norm.weight", "norm.normed"});

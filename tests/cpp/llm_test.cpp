@@ -20,7 +20,7 @@ void write_qwen3(const std::filesystem::path& folder) {
   write_file_atomically(folder / "config.json", R"({"model_type": "qwen3", "vocab_size": 1100, "hidden_size": 40,
       "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1,
       "head_dim": 48, "tie_word_embeddings": true, "max_position_embeddings": 300})");
-  std::mt19937 random(0);  // NOLINT(cert-msc32-c, cert-msc51-cpp): it is to repeat
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed, cert-msc32-c, cert-msc51-cpp): to repeat
   Tensors tensors;
   const auto add = [&](std::string_view name, const Shape& shape) {
     const Array array = host_array(DType::float32, shape);
