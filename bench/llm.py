@@ -25,7 +25,7 @@ from llm_contenders import Result, Setup
 from llm_timing import Work
 
 OURS, LLAMA_CPP = "bitlathe", "llama.cpp"
-KIND_NAMES = {"q4_k_m": "Q4_K_M", "q4_0": "Q4_0", "int4": "int4/128"}
+KIND_NAMES = {"q4_k_m": "Q4_K_M", "q4_0": "Q4_0", "mxfp4": "MXFP4", "int4": "int4/128"}
 START = "start"
 
 Results = dict[str, dict[Work, Result]]  # by contender
@@ -48,13 +48,22 @@ GPU_ROWS = {
     "int4-32": Row("int4", "32 sequences", Work(32, 128, 64)),
     "int4-128": Row("int4", "128 sequences", Work(128, 128, 64)),
     "int4-prefill": Row("int4", "prefill of 4,096", Work(1, 4096, 0)),
+    "mxfp4-1": Row("mxfp4", "one sequence", Work(1, 16, 128)),
+    "mxfp4-prefill": Row("mxfp4", "prefill of 4,096", Work(1, 4096, 0)),
 }
 CPU_ROWS = {
     "q4_k_m-1": Row("q4_k_m", "one sequence", Work(1, 16, 64)),
     "q4_k_m-prefill": Row("q4_k_m", "prefill of 512", Work(1, 512, 0)),
     "q4_0-1": Row("q4_0", "one sequence", Work(1, 16, 64)),
     "q4_0-prefill": Row("q4_0", "prefill of 512", Work(1, 512, 0)),
+    "mxfp4-1": Row("mxfp4", "one sequence", Work(1, 16, 64)),
+    "mxfp4-prefill": Row("mxfp4", "prefill of 512", Work(1, 512, 0)),
 }
+
+
+def is_published(shape: str, kind: str) -> bool:
+    architecture = llm_models.SHAPES[shape].architecture
+    return (kind == "mxfp4") == (architecture == "gpt-oss") and (kind != "int4" or architecture == "llama")
 
 
 def prepare(shape: str, kind: str, threads: int, options: argparse.Namespace) -> Setup:
@@ -90,8 +99,9 @@ def print_speeds(row: Row, results: Results) -> None:
 
 
 def print_cpu_limits(shape: llm_models.Shape, setup: Setup, results: Results, bandwidth: float) -> None:
-    """Decoding reads every tensor once for each token, except an embedding that is not also the head."""
-    sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(setup.model).tensors}
+    """Decoding reads every tensor once for each token, except the other experts and an embedding that is no head."""
+    tensors = gguf.GGUFReader(setup.model).tensors
+    sizes = {each.name: each.n_bytes * (shape.top_k / shape.experts if "_exps" in each.name else 1) for each in tensors}
     read_bytes = sum(sizes.values()) - (0 if shape.tied else sizes["token_embd.weight"])
     file_bytes = setup.model.stat().st_size
     title = f"{setup.model.name}: {file_bytes / 1e6:,.0f} MB. Reading ran at {bandwidth / 1e9:.1f} GB/s."
@@ -121,7 +131,7 @@ def print_start(setup: Setup, llama_cpp: Path | None) -> None:
 def run_rows(shape: str, rows: list[Row], threads: int, options: argparse.Namespace) -> None:
     measured = []
     print_head(f"{shape}, in tokens a second", "Work", OURS, "Peer", "Ratio")
-    for kind in dict.fromkeys(row.kind for row in rows):
+    for kind in dict.fromkeys(row.kind for row in rows if is_published(shape, row.kind)):
         setup, kind_rows = prepare(shape, kind, threads, options), [row for row in rows if row.kind == kind]
         results = measure(setup, [row.work for row in kind_rows], options)
         for row in kind_rows:

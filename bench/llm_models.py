@@ -29,7 +29,7 @@ GROUP_SIZE = 128
 # A tensor repeats a pool of random blocks. Its length is a prime above any N, so no two rows of a matrix are equal.
 POOL_BLOCKS = 131_101
 POOL_NUMBERS = 4_194_301
-KINDS = ("q4_k_m", "q4_0", "int4")
+KINDS = ("q4_k_m", "q4_0", "mxfp4", "int4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,29 +43,70 @@ class Shape:
     context: int
     rope_base: float
     tied: bool
+    head_width: int
+    architecture: str = "llama"  # as GGUF names it
+    experts: int = 0  # each of `mlp_width`
+    top_k: int = 0
+    keys: tuple[tuple[str, Any], ...] = ()  # more of GGUF's
 
-    @property
-    def head_width(self) -> int:
-        return self.width // self.heads
+    def is_recurrent(self, layer: int) -> bool:
+        return self.architecture == "qwen35" and layer % 4 != 3
 
-    def matrices(self) -> list[tuple[str, str, int, int]]:
-        """A layer's matrices: GGUF's name, transformers' name, N and K."""
-        kv_width = self.kv_heads * self.head_width
+    def matrices(self, layer: int = 0) -> list[tuple[str, str, int, int]]:
+        """GGUF's name, transformers' name, N and K."""
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        attention = [
+            ("attn_q", "self_attn.q_proj", queries * (2 if self.architecture == "qwen35" else 1), self.width),
+            ("attn_k", "self_attn.k_proj", keys, self.width),
+            ("attn_v", "self_attn.v_proj", keys, self.width),
+            ("attn_output", "self_attn.o_proj", self.width, queries),
+        ]
+        recurrence = [
+            ("attn_qkv", "linear_attn.in_proj_qkv", 3 * DELTA_WIDTH, self.width),
+            ("attn_gate", "linear_attn.in_proj_z", DELTA_WIDTH, self.width),
+            ("ssm_beta", "linear_attn.in_proj_b", DELTA_HEADS, self.width),
+            ("ssm_alpha", "linear_attn.in_proj_a", DELTA_HEADS, self.width),
+            ("ssm_out", "linear_attn.out_proj", self.width, DELTA_WIDTH),
+        ]
         return [
-            ("attn_q", "self_attn.q_proj", self.width, self.width),
-            ("attn_k", "self_attn.k_proj", kv_width, self.width),
-            ("attn_v", "self_attn.v_proj", kv_width, self.width),
-            ("attn_output", "self_attn.o_proj", self.width, self.width),
+            *(recurrence if self.is_recurrent(layer) else attention),
             ("ffn_gate", "mlp.gate_proj", self.mlp_width, self.width),
             ("ffn_up", "mlp.up_proj", self.mlp_width, self.width),
             ("ffn_down", "mlp.down_proj", self.width, self.mlp_width),
         ]
 
+    def vectors(self, layer: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """What GGUF keeps in float32, with its role and its shape."""
+        mlp_norm = "post_attention_norm" if self.architecture in ("gpt-oss", "qwen35") else "ffn_norm"
+        found: dict[str, tuple[str, tuple[int, ...]]] = {}
+        found |= {f"{name}.weight": ("norms", (self.width,)) for name in ("attn_norm", mlp_norm)}
+        if self.is_recurrent(layer):
+            found |= {"ssm_conv1d.weight": ("taps", (3 * DELTA_WIDTH, 4)), "ssm_a": ("rates", (DELTA_HEADS,))}
+            found |= {"ssm_dt.bias": ("floats", (DELTA_HEADS,)), "ssm_norm.weight": ("norms", (128,))}
+        elif self.architecture.startswith("qwen"):
+            found |= {f"attn_{each}_norm.weight": ("norms", (self.head_width,)) for each in "qk"}
+        if self.experts:
+            found["ffn_gate_inp.weight"] = ("floats", (self.experts, self.width))
+        if self.architecture == "gpt-oss":
+            found |= {"attn_sinks.weight": ("floats", (self.heads,)), "ffn_gate_inp.bias": ("floats", (self.experts,))}
+            for name, _, n, _ in self.matrices():
+                is_stack = name.startswith("ffn")
+                found[name + "_exps" * is_stack + ".bias"] = ("floats", (self.experts, n) if is_stack else (n,))
+        return found
 
+
+DELTA_HEADS, DELTA_WIDTH = 16, 16 * 128
+QWEN_3_5_KEYS = {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.inner_size": DELTA_WIDTH}
+QWEN_3_5_KEYS |= {"ssm.group_count": DELTA_HEADS, "ssm.time_step_rank": DELTA_HEADS, "rope.dimension_count": 64}
+GPT_OSS_KEYS = {"attention.sliding_window": 128, "rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
+GPT_OSS_KEYS |= {"rope.scaling.original_context_length": 4096}
 SHAPES = {  # The Llamas have the context of Llama 3.1, without its scaling of the rotation.
-    "llama-3-8b": Shape(32, 4096, 14336, 32, 8, 128256, 131072, 500000.0, tied=False),
-    "llama-3.2-1b": Shape(16, 2048, 8192, 32, 8, 128256, 131072, 500000.0, tied=True),
-    "smollm2-135m": Shape(30, 576, 1536, 9, 3, 49152, 8192, 100000.0, tied=True),
+    "llama-3-8b": Shape(32, 4096, 14336, 32, 8, 128256, 131072, 500000.0, False, 128),
+    "llama-3.2-1b": Shape(16, 2048, 8192, 32, 8, 128256, 131072, 500000.0, True, 64),
+    "smollm2-135m": Shape(30, 576, 1536, 9, 3, 49152, 8192, 100000.0, True, 64),
+    "qwen3-30b-a3b": Shape(48, 2048, 768, 32, 4, 151936, 40960, 1e6, False, 128, "qwen3moe", 128, 8),
+    "gpt-oss-20b": Shape(24, 2880, 2880, 64, 8, 201088, 131072, 150000.0, False, 64, "gpt-oss", 32, 4, (*GPT_OSS_KEYS.items(),)),
+    "qwen3.5-0.8b": Shape(24, 1024, 3584, 8, 2, 248320, 262144, 1e7, True, 256, "qwen35", keys=(*QWEN_3_5_KEYS.items(), ("rope.dimension_sections", [11, 11, 10, 0]))),
 }
 
 
@@ -110,6 +151,8 @@ def block_pool(dtype: str) -> NDArray[np.uint8]:
         scales /= 48 * uniform_std(4)
         blocks[:, :4] = float16(scales * [1, 7.5])  # 7.5 is the mean code
         blocks[:, 4:16] = pack_q4_k_sub_scales(sub_scales, sub_scales + rng.integers(-3, 4, sub_scales.shape))
+    elif dtype == "MXFP4":
+        blocks[:, 0] = 120  # 2^-7, and E2M1's values have a deviation of 2.9
     elif dtype == "Q6_K":
         blocks[:, -18:-2] = (rng.integers(64, 128, (POOL_BLOCKS, 16)) * signs(16)).astype(np.int8).view(np.uint8)
         blocks[:, -2:] = float16(scales * signs(1) / (96 * uniform_std(6)))
@@ -130,6 +173,10 @@ def number_pool(role: str) -> NDArray[Any]:
         return bfloat16(STD / np.arange(-7, 8).std() * rng.uniform(0.8, 1.2, POOL_BLOCKS))
     if role == "norms":
         return rng.uniform(0.8, 1.2, POOL_BLOCKS).astype(np.float32)
+    if role == "rates":
+        return -rng.uniform(0.01, 1, POOL_BLOCKS).astype(np.float32)
+    if role in ("floats", "taps"):
+        return (STD if role == "floats" else 0.5) * rng.standard_normal(POOL_NUMBERS, np.float32)
     return bfloat16(STD * rng.standard_normal(POOL_NUMBERS, np.float32))
 
 
@@ -154,46 +201,62 @@ def append_tensors(path: Path, tensors: list[Tensor], alignment: int) -> None:
 
 
 def gguf_tensors(shape: Shape, kind: str) -> Iterator[Tensor]:
-    """The types are those that `llama-quantize` chooses without an importance matrix."""
+    """The types are those that `llama-quantize` chooses without an importance matrix. `mxfp4` is for experts alone."""
 
-    def matrix(name: str, n: int, k: int, more_bits: bool) -> Tensor:
-        if more_bits:
-            dtype = "Q8_0" if k % 256 else "Q6_K"
+    def matrix(name: str, sizes: tuple[int, ...], more_bits: bool) -> Tensor:
+        if kind == "mxfp4":
+            dtype = "MXFP4" if len(sizes) == 3 else "Q8_0"
+        elif more_bits:
+            dtype = "Q8_0" if sizes[-1] % 256 else "Q6_K"
         else:
-            dtype = "Q4_0" if kind == "q4_0" else "Q5_0" if k % 256 else "Q4_K"
+            dtype = "Q4_0" if kind == "q4_0" else "Q5_0" if sizes[-1] % 256 else "Q4_K"
         columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-        return Tensor(f"{name}.weight", (n, k), dtype, block_pool(dtype), n * k // columns * size)
+        return Tensor(f"{name}.weight", sizes, dtype, block_pool(dtype), math.prod(sizes) // columns * size)
 
-    def norm(name: str) -> Tensor:
-        return Tensor(f"{name}.weight", (shape.width,), "F32", number_pool("norms"), 4 * shape.width)
+    def floats(name: str, role: str, sizes: tuple[int, ...]) -> Tensor:
+        return Tensor(name, sizes, "F32", number_pool(role), 4 * math.prod(sizes))
 
-    yield matrix("token_embd", shape.vocabulary, shape.width, more_bits=shape.tied)
+    yield matrix("token_embd", (shape.vocabulary, shape.width), more_bits=shape.tied)
     eighth = shape.layers // 8
     for layer in range(shape.layers):
         sensitive = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
-        yield norm(f"blk.{layer}.attn_norm")
-        yield norm(f"blk.{layer}.ffn_norm")
-        for name, _, n, k in shape.matrices():
-            yield matrix(f"blk.{layer}.{name}", n, k, kind == "q4_k_m" and sensitive and name in ("attn_v", "ffn_down"))
-    yield norm("output_norm")
+        for name, (role, sizes) in shape.vectors(layer).items():
+            yield floats(f"blk.{layer}.{name}", role, sizes)
+        for name, _, n, k in shape.matrices(layer):
+            more_bits = kind == "q4_k_m" and sensitive and name in ("attn_v", "ffn_down")
+            if shape.experts and name.startswith("ffn"):
+                yield matrix(f"blk.{layer}.{name}_exps", (shape.experts, n, k), more_bits)
+            else:
+                yield matrix(f"blk.{layer}.{name}", (n, k), more_bits)
+    yield floats("output_norm.weight", "norms", (shape.width,))
     if not shape.tied:
-        yield matrix("output", shape.vocabulary, shape.width, more_bits=True)
+        yield matrix("output", (shape.vocabulary, shape.width), more_bits=True)
 
 
 def write_gguf(path: Path, shape: Shape, kind: str) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if kind == "mxfp4" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.mlp_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(NORM_EPSILON)
-    writer.add_rope_dimension_count(shape.head_width)
-    writer.add_rope_freq_base(shape.rope_base)
-    writer.add_vocab_size(shape.vocabulary)
+    keys: dict[str, Any] = {
+        "block_count": shape.layers,
+        "context_length": shape.context,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.mlp_width,
+        "vocab_size": shape.vocabulary,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_width,
+        "attention.value_length": shape.head_width,
+        "attention.layer_norm_rms_epsilon": NORM_EPSILON,
+        "rope.dimension_count": shape.head_width,
+        "rope.freq_base": shape.rope_base,
+    }
+    if shape.experts:
+        keys |= {"expert_count": shape.experts, "expert_used_count": shape.top_k}
+        keys["expert_feed_forward_length"] = shape.mlp_width
+    for key, value in (keys | dict(shape.keys)).items():
+        value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{shape.architecture}.{key}", value, value_type)
     writer.add_tokenizer_model("none")
     tensors = list(gguf_tensors(shape, kind))
     for name, sizes, dtype, _, size in tensors:
@@ -251,6 +314,8 @@ def int4_config(shape: Shape) -> dict[str, Any]:
 
 def write_int4(folder: Path, shape: Shape) -> None:
     """A compressed-tensors folder, with the scales, the embedding and the head in bfloat16."""
+    if shape.architecture != "llama":
+        raise ValueError(f"{shape.architecture} is written only as GGUF")
     if shape.width % GROUP_SIZE:
         raise ValueError(f"a width of {shape.width} cannot be cut into groups of {GROUP_SIZE}: use a GGUF kind")
     folder.mkdir(exist_ok=True)

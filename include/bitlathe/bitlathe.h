@@ -51,6 +51,8 @@ typedef struct {
   int64_t cache_limit;
   const char* const* ignore; /* ends with NULL */
   const char* draft;
+  const char* kv_cache;
+  int64_t memory_limit;
   int32_t batch_invariant;
 } bl_llm_options;
 

@@ -6,15 +6,20 @@ So a page of keys lies transposed, as [D, PAGE], and one of values as [PAGE, D].
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.attention.operands import (
+    KEY,
     LOG2_E,
     NO_SCORE,
     PAGE,
+    QUERY,
+    VALUE,
     Places,
     Result,
     Rope,
     first_visible,
+    int8_scale,
     rotated,
     split_range,
+    with_sink,
 )
 from bitlathe.kernels.instructions.cpu import prefetch
 from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes, narrowed
@@ -37,16 +42,32 @@ def copy_line(source, target, width):
         T.store(target[i], narrowed(vector_at(source, i), target.dtype))
 
 
-def rotate_head(given, head, turns, rope, norm):
-    width, pairs = T.int32(len(given)), T.int32(rope.frequencies.shape[1])
+def round_for_cache(head, target, width, scales, place):
+    if target.dtype == T.int8:
+        largest, probe = FLOATS(0), FLOATS(0)
+        for i in range(0, width, LANES):
+            largest, probe = max(largest, abs(vector_at(head, i))), probe + vector_at(head, i) * 0
+        scale = int8_scale(fold_lanes(largest, max) + fold_lanes(probe, add))  # `max` may drop a NaN
+        scales[place] = scale
+        for i in range(width):
+            target[i] = T.round(head[i] * (1 / scale))
+    else:
+        copy_line(head, target, width)
+
+
+def load_head(given, head, rope, kind):
+    width = T.int32(len(given))
     copy_line(given, head, width)
-    if rope.has_norm():
+    if rope.has_norm(kind):
         squares = FLOATS(0)
         for i in range(0, width, LANES):
             squares += vector_at(head, i) * vector_at(head, i)
         factor = rope.inverse_rms(fold_lanes(squares, add), width)
         for i in range(0, width, LANES):
-            T.store(head[i], vector_at(head, i) * factor * vector_at(rope.norm_weights[norm], i))
+            T.store(head[i], vector_at(head, i) * factor * vector_at(rope.norm_weights[kind], i))
+
+
+def rotate_head(head, turns, pairs):
     for i in range(0, pairs - LANES + 1, LANES):
         both = rotated(*[vector_at(*at) for at in ((head, i), (head, pairs + i), (turns[0], i), (turns[1], i))])
         T.store(head[i], both[0])
@@ -57,11 +78,16 @@ def rotate_head(given, head, turns, rope, norm):
 
 @bl.kernel
 def rotate(
-    heads: T.Dense[T.float32, 3], keys: T.Dense[T.any, 4], values: T.Dense[T.any, 4], places: Places, rope: Rope
+    heads: T.Dense[T.float32, 3],
+    keys: T.Dense[T.any, 4],
+    values: T.Dense[T.any, 4],
+    scales: T.Dense[T.float32, 4],
+    places: Places,
+    rope: Rope,
 ):
     """Queries are rotated in place. Keys and values go to the cache."""
     rows, all_heads, width = heads.shape
-    key_heads = keys.shape[1]
+    key_heads, pairs = keys.shape[1], T.int32(rope.frequencies.shape[1])
     assert width <= WIDEST and width % 16 == 0
     with T.grid(T.cdiv(rows, ROWS_TO_ROTATE)) as block:
         turns, head = T.local((2, WIDEST // 2), T.float32), T.local(WIDEST, T.float32)
@@ -69,17 +95,20 @@ def rotate(
         for row in range(block * ROWS_TO_ROTATE, min((block + 1) * ROWS_TO_ROTATE, rows)):
             position, first_key = places.position(row), all_heads - 2 * key_heads
             page, slot = places.page(row, position), position % PAGE
-            for pair in range(rope.frequencies.shape[1]):
+            for pair in range(pairs):
                 turns[0, pair], turns[1, pair] = rope.turn(places, row, pair)
             for i in range(first_key):
-                rotate_head(heads[row, i], head, turns, rope, 0)
+                load_head(heads[row, i], head, rope, QUERY)
+                rotate_head(head, turns, pairs)
                 copy_line(head, heads[row, i], width)
             for i in range(key_heads):
-                rotate_head(heads[row, first_key + i], head, turns, rope, 1)
-                copy_line(head, rounded, width)
+                load_head(heads[row, first_key + i], head, rope, KEY)
+                rotate_head(head, turns, pairs)
+                round_for_cache(head, rounded, width, scales, (page, i, 0, slot))
                 for column in range(width):
                     keys[page, i, column, slot] = rounded[column]
-                copy_line(heads[row, first_key + key_heads + i], values[page, i, slot], width)
+                load_head(heads[row, first_key + key_heads + i], head, rope, VALUE)
+                round_for_cache(head, values[page, i, slot], width, scales, (page, i, 1, slot))
 
 
 def add_products(sums, first, vectors, initial, numbers, matrix, begin, end, ahead):
@@ -137,7 +166,7 @@ class Queries:
             T.store(self.scaled[at][i], vector_at(query, i) * scale)
             T.store(self.accumulator[at][i], FLOATS(0))
 
-    def add_page(self, group, keys, values, next_keys, start, window):
+    def add_page(self, group, keys, values, next_keys, scales, start, window):
         """The page has the positions from `start` on."""
         positions, wide = self.positions[group], VECTORS * LANES
         begin = max(first_visible(positions[0], window) - start, 0)
@@ -150,13 +179,20 @@ class Queries:
         def earlier(line, place):
             return vector_at(self.accumulator[group, line], place) * shrinks[line]
 
+        def rescale(line, half):
+            if keys.dtype == T.int8:
+                for i in range(begin // LANES * LANES, end, LANES):
+                    T.store(scores[line, i], vector_at(scores[line], i) * vector_at(scales[half], i))
+
         if begin < end:
             for first in range(begin // wide * wide, end, wide):
                 add_products(scores, first, VECTORS, zero, self.scaled[group], keys, 0, self.width, values)
             for line in range(LINES):
                 seen = (first_visible(positions[line], window) - start, positions[line] + 1 - start)
                 state = (self.top[group, line], self.total[group, line])
+                rescale(line, 0)
                 shrinks[line] = weigh(scores[line], begin // LANES * LANES, end, seen, *state)
+                rescale(line, 1)
             whole = self.width // wide * wide
             for first in range(0, whole, wide):
                 add_products(self.accumulator[group], first, VECTORS, earlier, scores, values, begin, end, next_keys)
@@ -165,13 +201,13 @@ class Queries:
                     self.accumulator[group], first, 16 // LANES, earlier, scores, values, begin, end, next_keys
                 )
 
-    def finish(self, number, target):
+    def finish(self, number, target, sink):
         """Gives log2 of the sum of its weights."""
         at = (number // LINES, number % LINES)
-        total = fold_lanes(self.total[at][0], add)
+        factor, log_total = with_sink(self.top[at][0], fold_lanes(self.total[at][0], add), sink)
         for i in range(0, self.width, LANES):
-            T.store(target[i], vector_at(self.accumulator[at], i) * (1 / total))
-        return self.top[at][0] + T.log2(total)
+            T.store(target[i], vector_at(self.accumulator[at], i) * factor)
+        return log_total
 
 
 @bl.kernel
@@ -179,6 +215,7 @@ def attend(
     heads: T.Dense[T.float32, 3],
     keys: T.Dense[T.any, 4],
     values: T.Dense[T.any, 4],
+    scales: T.Dense[T.float32, 4],
     places: Places,
     tiles: T.Dense[T.int32, 2],
     result: Result,
@@ -206,11 +243,13 @@ def attend(
             for step in range(begin, end):
                 page, next_page = [places.page(first_row, at * PAGE) for at in (step, min(step + 1, end - 1))]
                 for group in range(groups):
-                    matrices = (keys[page, head], values[page, head], keys[next_page, head])
+                    matrices = (keys[page, head], values[page, head], keys[next_page, head], scales[page, head])
                     queries.add_page(group, *matrices, step * PAGE, window)
             for number in range(count):
                 row, query = place_of(number)
+                sink = result.sink(query, split)
                 if splits == 1:
-                    queries.finish(number, result.out[row, query])
+                    queries.finish(number, result.out[row, query], sink)
                 else:
-                    result.log_totals[row, query, split] = queries.finish(number, result.parts[row, query, split])
+                    log_total = queries.finish(number, result.parts[row, query, split], sink)
+                    result.log_totals[row, query, split] = log_total

@@ -11,14 +11,15 @@ from bitlathe.kernels.attention.operands import (
     LOG2_E,
     NO_SCORE,
     PAGE,
+    VALUE,
     Places,
     Result,
     Rope,
     first_visible,
     rotated,
     split_range,
+    with_sink,
 )
-from bitlathe.kernels.instructions.math import reciprocal
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
     copy_async,
@@ -93,7 +94,7 @@ class Pair:
         self.columns = (pair if turns else 2 * pair, pair + plan.pairs if turns else 2 * pair + 1)
         cos, sin = rope.turn(places, row, min(pair, plan.pairs - 1))
         self.cos, self.sin = cos if turns else 1.0, sin if turns else 0.0
-        self.weights = [[rope.norm_weights[i, at] if rope.has_norm() else 1.0 for at in self.columns] for i in (0, 1)]
+        self.weights = [[rope.norm_weights[i, at] if rope.has_norm(i) else 1.0 for at in self.columns] for i in range(3)]
 
 
 def prepare_heads(fresh, heads, sources, pairs, rope, plan):
@@ -105,12 +106,13 @@ def prepare_heads(fresh, heads, sources, pairs, rope, plan):
     ]
     for line, head in zip(lines, given):
         factor = 1.0
-        if rope.has_norm():
+        if rope.has_norm() and (line <= plan.group or rope.has_norm(VALUE)):
             squares = over_lanes(sum(a * a + b * b for a, b in head), add, (1, 2, 4, 8, 16))
             factor = rope.inverse_rms(squares, plan.width)
         for pair, both in zip(pairs, head):
-            scaled = [x * factor * (q if line < plan.group else k) for x, q, k in zip(both, *pair.weights)]
-            for at, turned, x in zip(pair.columns, rotated(*scaled, pair.cos, pair.sin), both):
+            weights = [q if line < plan.group else k if line == plan.group else v for q, k, v in zip(*pair.weights)]
+            scaled = [x * factor * weight for x, weight in zip(both, weights)]
+            for at, turned, x in zip(pair.columns, rotated(*scaled, pair.cos, pair.sin), scaled):
                 if line < len(fresh) and pair.exists:
                     fresh[line, at] = turned if line <= plan.group else x
 
@@ -184,13 +186,14 @@ def join_warps(parts, result, row, first_head, split, plan):
         shares = [T.exp2(of_warp - top) for of_warp in tops]
         total = sum(share * part[query, plan.width + 1] for share, part in zip(shares, parts))
         mean = sum(T.load(part[query, column], T.float32[4]) * share for share, part in zip(shares, parts))
-        mean *= reciprocal(total)
+        factor, log_total = with_sink(top, total, result.sink(first_head + query, split))
+        mean *= factor
         if result.splits() == 1:
             T.store(result.out[row, first_head + query, column], result.out.dtype[4](mean))
         else:
             T.store(result.parts[row, first_head + query, split, column], mean)
             if column == 0:
-                result.log_totals[row, first_head + query, split] = top + T.log2(total)
+                result.log_totals[row, first_head + query, split] = log_total
 
     for first in T.unroll(0, plan.group * in_row, 32 * WARPS):
         item = T.uint32(T.thread_index()) + first

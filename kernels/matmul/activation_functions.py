@@ -1,9 +1,10 @@
 """The activation functions that a matmul's epilogue can apply. Each takes a float32, and gives NaN for NaN."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.math import larger
+from bitlathe.kernels.instructions.math import larger, smaller
 
 PI = 3.141592653589793
+SWIGLU_LIMIT = 7.0
 
 
 def identity(x):
@@ -31,13 +32,28 @@ def gelu_tanh(x):
     return x * T.sigmoid((x + 0.044715 * x * x * x) * (8 / PI) ** 0.5)
 
 
-# By the names that users give. The host reads them here.
+def sigmoid(x):
+    return T.sigmoid(x)
+
+
+def swiglu_oai(x):
+    limited = smaller(x, T.float32(SWIGLU_LIMIT))
+    return limited * T.sigmoid(1.702 * limited)
+
+
+def clamped_plus_one(x):
+    return smaller(larger(x, T.float32(-SWIGLU_LIMIT)), T.float32(SWIGLU_LIMIT)) + 1
+
+
+# By the names that users give, which the host reads here. The second function is for what a gate multiplies.
 ACTIVATIONS = (
-    ("identity", identity),
-    ("relu", relu),
-    ("silu", silu),
-    ("gelu", gelu),
-    ("gelu_tanh", gelu_tanh),
-    ("relu2", relu2),
+    ("identity", identity, identity),
+    ("relu", relu, identity),
+    ("silu", silu, identity),
+    ("gelu", gelu, identity),
+    ("gelu_tanh", gelu_tanh, identity),
+    ("relu2", relu2, identity),
+    ("sigmoid", sigmoid, identity),
+    ("swiglu_oai", swiglu_oai, clamped_plus_one),
 )
-NAMES = [name for name, _ in ACTIVATIONS]
+NAMES = [name for name, _, _ in ACTIVATIONS]

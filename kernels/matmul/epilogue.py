@@ -57,9 +57,9 @@ class Epilogue:
             tile = tile.scaled(inverse_rms, len(self.x_squares))
         if has(self.bias):
             tile = tile.plus_bias(self.bias[expert])
-        for number, (_, function) in enumerate(ACTIVATIONS):
+        for number, (_, function, of_up) in enumerate(ACTIVATIONS):
             if self.activation == number and self.gated:
-                tile = tile.gated(function)
+                tile = tile.gated(function, of_up)
             elif self.activation == number and number > 0:
                 tile = tile.mapped(function)
         if has(self.residual):
@@ -128,14 +128,14 @@ class Run:
                 self.values[first + i] = function(self.values[first + i])
         return self
 
-    def gated(self, function):
+    def gated(self, function, of_up):
         self.bounds[0], self.bounds[1] = self.bounds[0] // 2, self.bounds[1] // 2
         for first in T.unroll(len(self.values) // 2) if T.target.is_gpu else self.vectors():
             pairs = T.local(2 * LANES, T.float32)
             T.store(pairs[0], self.load(2 * first, LANES))
             T.store(pairs[LANES], self.load(2 * first + LANES, LANES))
             for i in range(LANES):
-                self.values[first + i] = function(pairs[2 * i]) * pairs[2 * i + 1]
+                self.values[first + i] = function(pairs[2 * i]) * of_up(pairs[2 * i + 1])
         return self
 
     def store(self, matrix, factors=None):

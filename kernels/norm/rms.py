@@ -1,8 +1,8 @@
 """An RMS norm of the residual stream, where it is not folded into the matmuls on either side.
 
-    residual = residual * scale + added, and normed = norm(residual)
+    residual = (residual + added) * scale, and normed = norm(residual)
 
-With `added_weight`, `added` first goes through a norm of its own.
+With `added_weight`, `added` first goes through a norm of its own. Without `weight`, `normed` is a copy of the residual.
 """
 
 import bitlathe as bl
@@ -24,13 +24,13 @@ class Norm:
     epsilon: T.float32
 
     def inverse_rms(self, squares):
-        return T.rsqrt(squares / T.float32(len(self.weight)) + self.epsilon)
+        return T.rsqrt(squares / T.float32(self.residual.shape[1]) + self.epsilon)
 
 
 @bl.kernel
 def on_gpu(norm: Norm, least_blocks: T.int32, N: T.const):
     """Spare blocks hold a place on every multiprocessor, as `LaunchList::alternate_occupancy` needs."""
-    assert len(norm.weight) == N
+    assert norm.residual.shape[1] == N
     with T.grid(max(len(norm.normed), least_blocks), threads=256) as row:
         launch_dependents()
         weight, added_weight = T.read(norm.weight[0], (N,)), T.read(norm.added_weight[0], (N,))
@@ -39,9 +39,11 @@ def on_gpu(norm: Norm, least_blocks: T.int32, N: T.const):
             values, added = T.read(norm.residual[row, 0], (N,)), T.read(norm.added[row, 0], (N,), T.float32)
             if len(norm.added_weight) > 0:
                 added *= norm.inverse_rms(T.sum(added * added)) * added_weight
-            values = values * norm.scale + added
+            values = (values + added) * norm.scale
             T.copy(values, norm.residual[row, 0])
-            T.copy(values * norm.inverse_rms(T.sum(values * values)) * weight, norm.normed[row, 0])
+            if len(norm.weight) > 0:
+                values *= norm.inverse_rms(T.sum(values * values)) * weight
+            T.copy(values, norm.normed[row, 0])
 
 
 def each(count, visit):
@@ -59,21 +61,22 @@ def norm_row(norm, row):
     def added_square(i, kind):
         return T.load(norm.added[row, i], kind) * T.load(norm.added[row, i], kind)
 
-    count, has_added, has_norm = len(norm.weight), len(norm.added) > 0, len(norm.added_weight) > 0
+    count, has_added, has_norm = norm.residual.shape[1], len(norm.added) > 0, len(norm.added_weight) > 0
     added_factor = norm.inverse_rms(each(count, added_square)) if has_norm else 1.0
 
     def update(i, kind):
         added = T.load(norm.added[row, i], kind) if has_added else kind(0)
         if has_norm:
             added *= added_factor * T.load(norm.added_weight[i], kind)
-        value = T.load(norm.residual[row, i], kind) * norm.scale + added
+        value = (T.load(norm.residual[row, i], kind) + added) * norm.scale
         T.store(norm.residual[row, i], value)
         return value * value
 
     factor = norm.inverse_rms(each(count, update))
 
     def divide(i, kind):
-        T.store(norm.normed[row, i], T.load(norm.residual[row, i], kind) * factor * T.load(norm.weight[i], kind))
+        value = T.load(norm.residual[row, i], kind)
+        T.store(norm.normed[row, i], value * factor * T.load(norm.weight[i], kind) if len(norm.weight) > 0 else value)
         return kind(0)
 
     each(count, divide)

@@ -35,6 +35,14 @@ std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* ob
   return object == Py_None ? std::nullopt : std::optional(integer_of(name, object));
 }
 
+std::optional<std::string> optional_string(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(string_of(name, object));
+}
+
+std::optional<std::int64_t> optional_size(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(size_named(name, string_of(name, object)));
+}
+
 // Modulo 2^64.
 std::optional<std::uint64_t> optional_seed(PyObject* object) {
   if (object == Py_None) return std::nullopt;
@@ -73,14 +81,16 @@ SharedGenerator open_remote(const checkpoints::Remote& remote, const std::filesy
 Reference open_llm(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
   LLMOptions options{
-      in[1] == Py_None ? "" : string_of("the device", in[1]),
-      in[2] == Py_None ? std::nullopt : std::optional(string_of("weights", in[2])),
+      optional_string("the device", in[1]).value_or(""),
+      optional_string("weights", in[2]),
       optional_integer("context", in[3]),
       string_of("activations", in[4]),
-      in[5] == Py_None ? std::nullopt : std::optional(size_named("cache_limit", string_of("cache_limit", in[5]))),
+      optional_size("cache_limit", in[5]),
       patterns_of(in[6])};
   options.batch_invariant = truth_of(in[9]);
   if (in[10] != Py_None) options.draft = path_of(in[10]).string();
+  options.kv_cache = optional_string("kv_cache", in[11]);
+  options.memory_limit = optional_size("memory_limit", in[12]);
   if (in[7] != Py_None) {
     options.progress = [report = in[7]](std::int64_t done, std::int64_t total) {
       const WithLock lock;
@@ -176,7 +186,7 @@ Reference llm_counters(Arguments in) {
 }  // namespace
 
 std::vector<PyMethodDef> llm_functions() {
-  return {method<open_llm, 11>("open_llm"),
+  return {method<open_llm, 13>("open_llm"),
           method<llm_logits, 2>("llm_logits"),
           method<llm_submit, 4>("llm_submit"),
           method<llm_take, 3>("llm_take"),

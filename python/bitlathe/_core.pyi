@@ -195,6 +195,8 @@ def open_llm(
     remote: object,
     batch_invariant: bool,
     draft: bytes | None,
+    kv_cache: str | None,
+    memory_limit: str | None,
     /,
 ) -> tuple[object, str, int, int, int, tuple[int, ...]]: ...
 def llm_logits(llm: object, tokens: tuple[int, ...], /) -> object: ...

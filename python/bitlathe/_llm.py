@@ -111,12 +111,6 @@ def _with_options(method: Method) -> Method:
     return cast(Method, call)
 
 
-def _refuse_unsupported(**given: object) -> None:
-    for name, value in given.items():
-        if value is not None and value is not False:
-            raise InvalidValue(f"{name} is {value!r}, but the engine does not support {name} yet; leave it out")
-
-
 def _ids(tokens: Any) -> tuple[int, ...]:
     try:
         if isinstance(tokens, bytes | bytearray | Mapping):
@@ -197,6 +191,8 @@ class LLM:
     weights      A format, such as "int4", to round the layers' float matrices to.
     context      The most tokens in a sequence. By default the model's own limit, or as many as the cache can hold.
     activations  "auto" is int8 in blocks on a CPU, and 16 bits on a GPU. None never rounds them.
+    kv_cache     "int8" halves the cache.
+    memory_limit The most memory for the weights, such as "10GB". Those that do not fit are offloaded.
     batch_invariant  A sequence's logits then do not depend on the batch, to the last bit. It is slower.
     draft        For speculative decoding: "ngram", or a smaller model with the same tokenizer.
     cache_limit  The most memory for keys and values, such as "2GB". Sequences that do not fit in it wait their turn.
@@ -224,7 +220,6 @@ class LLM:
         ignore: Patterns = (),
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
-        _refuse_unsupported(kv_cache=kv_cache, memory_limit=memory_limit)
         with reached(path, (*WEIGHT_FILES, *FILES)) as (found, remote), ThreadPoolExecutor(1) as background:
             early = None if remote else background.submit(Tokenizer, found)  # a remote's files come with the weights
             self._handle, self.device, self.vocabulary, self.context, self._bytes_read, self._ends = _core.open_llm(
@@ -239,6 +234,8 @@ class LLM:
                 remote,
                 batch_invariant,
                 None if draft is None else located(draft),
+                kv_cache,
+                None if memory_limit is None else str(memory_limit),
             )
             tokenizer = early or background.submit(Tokenizer, found)
         self._path = os.fsdecode(path)

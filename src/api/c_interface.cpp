@@ -88,6 +88,8 @@ bitlathe::LLMOptions options_of(const bl_llm_options& chosen) {
   if (chosen.context != 0) options.context = chosen.context;
   if (chosen.cache_limit != 0) options.cache_limit = chosen.cache_limit;
   if (chosen.draft != nullptr) options.draft = chosen.draft;
+  if (chosen.kv_cache != nullptr) options.kv_cache = chosen.kv_cache;
+  if (chosen.memory_limit != 0) options.memory_limit = chosen.memory_limit;
   for (const char* const* name = chosen.ignore; name != nullptr && *name != nullptr; ++name)
     options.ignore.emplace_back(*name);
   return options;

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "llm/loaded_model.hpp"
+#include "llm/loader.hpp"
 
 namespace bitlathe::bundle {
 namespace {
@@ -35,7 +36,9 @@ std::optional<std::string> add_language_model(TargetKernels& kernels, const std:
   }
   if (target.family == Family::cpu) return std::nullopt;
   model.choose = kernels.chooser();
-  kernels.add(packing_kernels(model.embedding.parts[0].weight.packed()));
+  for (const llm::Linear* table : {&model.embedding, &model.layer_embeddings.table}) {
+    for (const llm::Linear::Part& part : table->parts) kernels.add(packing_kernels(part.weight.packed()));
+  }
   for (const Weight& weight : model.multiplied_weights()) kernels.add(packing_kernels(weight.packed()));
   void* const unread = std::bit_cast<void*>(std::intptr_t{1} << 40);
   const llm::StepArrays arrays(model, llm::largest_step(target), unread);

@@ -139,7 +139,9 @@ class Opener {
     // An architecture's keys tell how the tensors are used, which matters only once a model is built of them.
     audit_->check_keys(metadata, text("{} {}.* adapter.* clip.* diffusion.* xielu.*", descriptive_gguf_keys,
                                       architecture ? architecture.string() : ""));
-    check_side_tensors(checkpoint_.entries, *audit_);
+    // Gemma 4's router has a scale for each expert, which is named after the stack.
+    check_side_tensors(checkpoint_.entries, *audit_,
+                       architecture.word() == "gemma4" ? std::optional(".ffn_down_exps.scale") : std::nullopt);
   }
 
   void find_layers(bool has_read_config) {

@@ -39,6 +39,8 @@ constexpr std::array<std::optional<DType>, 13> value_types{
     DType::boolean, std::nullopt, std::nullopt,  DType::uint64, DType::int64,  DType::float64};
 
 // Reads a header as far as it goes.
+constexpr std::uint64_t longest_short_list = 1024;  // which has room for a number for each layer
+
 class Cursor {
  public:
   Cursor(ReadAt read, std::uint64_t size, std::string file)
@@ -98,8 +100,9 @@ class Cursor {
     if (depth >= max_depth) throw failure(text("has lists nested more than {} deep", max_depth));
     const auto inner = read<std::uint32_t>();
     const auto count = read<std::uint64_t>();
-    if (keeps_lists) return kept_list(inner, count, depth);
-    if (const std::optional<DType> dtype = inner < list_type ? value_types[inner] : std::nullopt) {
+    const std::optional<DType> dtype = inner < list_type ? value_types[inner] : std::nullopt;
+    if (keeps_lists || (dtype && depth == 0 && count <= longest_short_list)) return kept_list(inner, count, depth);
+    if (dtype) {
       take(count, size_of(*dtype));
     } else {
       for (std::uint64_t i = 0; i < count; ++i) value(inner, depth + 1);

@@ -1,226 +1,232 @@
-// llama.cpp's names and settings as transformers has them, for the models of Llama's build.
+#include "checkpoints/gguf_model.hpp"
+
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include <cmath>
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
-#include "base/types/dtype.hpp"
-#include "checkpoints/gguf.hpp"
-#include "checkpoints/model.hpp"
+#include "checkpoints/gguf_config.hpp"
+#include "checkpoints/rearranged.hpp"
 
 namespace bitlathe::checkpoints {
 namespace {
 
-using Json = nlohmann::json;
-using Pair = std::pair<std::string_view, std::string_view>;
+struct Renaming {
+  std::string_view in_gguf;  // a whole name, or a module's
+  std::string_view name;
+  std::string_view architecture = {};  // or its start
+};
 
-constexpr std::array<Pair, 17> module_names{{{"blk", "model.layers"},
-                                             {"token_embd", "model.embed_tokens"},
-                                             {"output_norm", "model.norm"},
-                                             {"output", "lm_head"},
-                                             {"attn_norm", "input_layernorm"},
-                                             {"attn_qkv", "self_attn.qkv_proj"},
-                                             {"post_ffw_norm", "post_feedforward_layernorm"},
-                                             {"attn_q", "self_attn.q_proj"},
-                                             {"attn_k", "self_attn.k_proj"},
-                                             {"attn_v", "self_attn.v_proj"},
-                                             {"attn_output", "self_attn.o_proj"},
-                                             {"attn_q_norm", "self_attn.q_norm"},
-                                             {"attn_k_norm", "self_attn.k_norm"},
-                                             {"ffn_norm", "post_attention_layernorm"},
-                                             {"ffn_gate", "mlp.gate_proj"},
-                                             {"ffn_up", "mlp.up_proj"},
-                                             {"ffn_down", "mlp.down_proj"}}};
+// The first that fits counts.
+constexpr std::array renamings = std::to_array<Renaming>({
+    {"token_embd", "model.embed_tokens"},
+    {"output_norm", "model.norm"},
+    {"output", "lm_head"},
 
-constexpr std::array<Pair, 5> sizes{{{"embedding_length", "hidden_size"},
-                                     {"feed_forward_length", "intermediate_size"},
-                                     {"block_count", "num_hidden_layers"},
-                                     {"context_length", "max_position_embeddings"},
-                                     {"attention.head_count", "num_attention_heads"}}};
+    {"attn_qkv", "linear_attn.in_proj_qkv", "qwen35"},
+    {"attn_gate", "linear_attn.in_proj_z", "qwen35"},
+    {"ssm_beta", "linear_attn.in_proj_b"},
+    {"ssm_alpha", "linear_attn.in_proj_a"},
+    {"ssm_conv1d", "linear_attn.conv1d"},
+    {"ssm_a", "linear_attn.A_log"},
+    {"ssm_dt.bias", "linear_attn.dt_bias"},
+    {"ssm_norm", "linear_attn.norm"},
+    {"ssm_out", "linear_attn.out_proj"},
 
-// Where an architecture has other names than Llama.
-constexpr std::array<std::pair<std::string_view, Pair>, 3> special_names{
-    {{"phi3", {"ffn_up", "mlp.gate_up_proj"}},
-     {"gemma3", {"ffn_norm", "pre_feedforward_layernorm"}},
-     {"gemma3", {"post_attention_norm", "post_attention_layernorm"}}}};
+    {"attn_norm", "input_layernorm"},
+    {"attn_qkv", "self_attn.qkv_proj"},
+    {"attn_q", "self_attn.q_proj"},
+    {"attn_k", "self_attn.k_proj"},
+    {"attn_v", "self_attn.v_proj"},
+    {"attn_q_norm", "self_attn.q_norm"},
+    {"attn_k_norm", "self_attn.k_norm"},
+    {"attn_sinks.weight", "self_attn.sinks"},
+    {"attn_output", "self_attn.o_proj"},
+    {"post_attention_norm", "post_attention_layernorm"},
 
-std::string translated(std::string_view name, std::string_view architecture) {
-  const std::size_t dot = name.find('.');
-  const auto* found = std::ranges::find(module_names, name.substr(0, dot), &Pair::first);
-  std::string first(found != module_names.end() ? found->second : name.substr(0, dot));
-  for (const auto& [owner, names] : special_names) {
-    if (owner == architecture && names.first == name.substr(0, dot)) first = names.second;
+    {"ffn_norm", "pre_feedforward_layernorm", "gemma"},
+    {"ffn_norm", "post_attention_layernorm"},
+    {"ffn_gate", "mlp.gate_proj"},
+    {"ffn_up", "mlp.gate_up_proj", "phi3"},
+    {"ffn_up", "mlp.up_proj"},
+    {"ffn_down", "mlp.down_proj"},
+    {"post_ffw_norm", "post_feedforward_layernorm"},
+
+    {"ffn_gate_inp.scale", "router.scale", "gemma4"},
+    {"ffn_gate_inp", "router.proj", "gemma4"},
+    {"ffn_down_exps.scale", "router.per_expert_scale", "gemma4"},
+    {"ffn_gate_exps", "experts.gate_proj", "gemma4"},
+    {"ffn_up_exps", "experts.up_proj", "gemma4"},
+    {"ffn_gate_up_exps", "experts.gate_up_proj", "gemma4"},
+    {"ffn_down_exps", "experts.down_proj", "gemma4"},
+    {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
+    {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
+    {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
+    {"per_layer_token_embd", "model.embed_tokens_per_layer"},
+    {"per_layer_model_proj", "model.per_layer_model_projection"},
+    {"per_layer_proj_norm", "model.per_layer_projection_norm"},
+    {"inp_gate", "per_layer_input_gate"},
+    {"proj", "per_layer_projection"},
+    {"post_norm", "post_per_layer_input_norm"},
+    {"layer_output_scale.weight", "layer_scalar"},
+
+    {"ffn_gate_inp", "mlp.router", "gpt-oss"},
+    {"ffn_gate_inp", "mlp.gate"},
+    {"ffn_gate_exps", "mlp.experts.gate_proj"},
+    {"ffn_up_exps", "mlp.experts.up_proj"},
+    {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
+    {"ffn_down_exps", "mlp.experts.down_proj"},
+    {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
+    {"ffn_gate_shexp", "mlp.shared_expert.gate_proj"},
+    {"ffn_up_shexp", "mlp.shared_expert.up_proj"},
+    {"ffn_down_shexp", "mlp.shared_expert.down_proj"},
+});
+
+// "blk.3.attn_q.weight" has the layer 3, the module "attn_q" and the ending ".weight".
+struct GgufName {
+  explicit GgufName(std::string_view name) {
+    if (std::int64_t number = 0; name.starts_with("blk.")) {
+      const auto [end, error] = std::from_chars(name.data() + 4, name.data() + name.size(), number);
+      const std::string_view rest = name.substr(end - name.data());
+      if (error == std::errc() && rest.starts_with('.')) std::tie(layer, name) = std::pair(number, rest.substr(1));
+    }
+    module = name.substr(0, name.find('.'));
+    ending = name.substr(module.size());
   }
-  if (dot == std::string_view::npos || name.size() > 100) return first;
-  return first + "." + translated(name.substr(dot + 1), architecture);
-}
 
-std::vector<float> floats_of(const std::string& name, const Entry& entry) {
-  if (entry.open || entry.array.view.shape.size() != 1 || !is_float(entry.array.view.dtype))
-    throw value_error("'{}' in '{}' must be a vector of floats", name, entry.file);
-  std::vector<float> values(entry.array.view.shape[0]);
-  read_row(checked(name, open_array(entry).view), 0, values);
-  return values;
-}
-
-// LongRoPE's factors are tensors here, and are taken out of the checkpoint.
-Json rope_scaling_of(Checkpoint& checkpoint, const std::string& architecture) {
-  const auto setting = [&](std::string_view key) { return checkpoint.metadata[text("{}.rope.{}", architecture, key)]; };
-  const Settings original = setting("scaling.original_context_length");
-  Json scaling;
-  for (const char* kind : {"long", "short"}) {
-    if (const auto factors = checkpoint.entries.extract(text("rope_factors_{}.weight", kind)))
-      scaling[text("{}_factor", kind)] = floats_of(factors.key(), factors.mapped());
+  [[nodiscard]] std::string translated(std::string_view architecture) const {
+    const std::string at = layer ? text("model.layers.{}.", *layer) : "";
+    for (const Renaming& renaming : renamings) {
+      if (!architecture.starts_with(renaming.architecture)) continue;
+      if (renaming.in_gguf == module) return text("{}{}{}", at, renaming.name, ending);
+      if (renaming.in_gguf == module + ending) return text("{}{}", at, renaming.name);
+    }
+    return at + module + ending;
   }
-  if (!scaling.is_null()) {
-    scaling.update({{"rope_type", "longrope"}, {"original_max_position_embeddings", original.integer()}});
-    if (setting("scaling.attn_factor")) scaling["attention_factor"] = setting("scaling.attn_factor").number();
-    return scaling;
+
+  std::optional<std::int64_t> layer;
+  std::string module;
+  std::string ending;
+};
+
+struct DeltaSizes {
+  explicit DeltaSizes(const Settings& config)
+      : key_heads(config["linear_num_key_heads"].integer()),
+        value_heads(config["linear_num_value_heads"].integer()),
+        value_width(config["linear_value_head_dim"].integer()),
+        keys(2 * key_heads * config["linear_key_head_dim"].integer()),
+        values(value_heads * value_width) {}
+
+  std::int64_t key_heads;
+  std::int64_t value_heads;
+  std::int64_t value_width;
+  std::int64_t keys;  // rows, with the queries'
+  std::int64_t values;
+};
+
+class TensorTranslator {
+ public:
+  explicit TensorTranslator(const Checkpoint& checkpoint)
+      : config_(checkpoint.config), architecture_(checkpoint.metadata["general.architecture"].word()) {}
+
+  void add(const std::string& stored_name, Entry entry) {
+    const GgufName name(stored_name);
+    if (architecture_ == "llama" && (name.module == "attn_q" || name.module == "attn_k"))
+      separate_pairs(stored_name, entry, config_[name.module == "attn_q" ? "num_attention_heads" : "num_key_value_heads"]);
+    if (architecture_ == "gemma3") take_one_off_norm(stored_name, entry);
+    if (architecture_.starts_with("qwen35")) return add_of_qwen3_5(stored_name, name, std::move(entry));
+    add_entry(entries, name.translated(architecture_), std::move(entry));
   }
-  if (const Settings amplitude = setting("scaling.attn_factor"); amplitude && amplitude.number() != 1)
-    throw amplitude.refusal("only LongRoPE may have one");
-  const std::string kind = setting("scaling.type").one_of({"none", "linear", "yarn"}, "linear");
-  const Settings factor = setting("scaling.factor").otherwise(setting("scale_linear"));
-  if (kind == "none" || !factor || factor.number() == 0 || factor.number() == 1) return nullptr;
-  scaling = {{"rope_type", kind}, {"factor", factor.number()}};
-  if (kind == "linear") return scaling;
-  if (original) scaling["original_max_position_embeddings"] = original.integer();
-  for (const char* key : {"beta_fast", "beta_slow"}) {
-    if (const Settings beta = setting(text("scaling.yarn_{}", key))) scaling[key] = beta.number();
+
+  Entries entries;
+
+ private:
+  // llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
+  void separate_pairs(const std::string& name, Entry& entry, const Settings& heads) const {
+    const std::int64_t width = config_["head_dim"].integer();
+    move_rows(name, entry, std::clamp<std::int64_t>(heads.integer(), 0, max_weight_extent) * width,
+              [width](std::int64_t row) { return row / width * width + row % (width / 2) * 2 + row % width / (width / 2); });
   }
-  return scaling;
-}
 
-// llama.cpp knows the rest of Gemma 3's settings by heart. Only the 27B model, with its 62 layers, scales otherwise.
-void add_gemma3_settings(Json& config, const Settings& metadata) {
-  const std::int64_t hidden = config["hidden_size"];
-  const std::int64_t heads = config["num_attention_heads"];
-  const Settings local_theta = metadata["gemma3.rope.freq_base_swa"];
-  config.update(
-      {{"model_type", "gemma3_text"},
-       {"query_pre_attn_scalar", config["num_hidden_layers"] == 62 ? Json(hidden / heads) : config["head_dim"]},
-       {"rope_local_base_freq", local_theta ? local_theta.number() : 10000},
-       {"sliding_window", metadata["gemma3.attention.sliding_window"].integer()}});
-}
-
-void add_phi3_settings(Json& config, const Settings& metadata) {
-  const std::int64_t window = metadata["phi3.attention.sliding_window"].integer(0);
-  const double width = config["head_dim"];
-  const auto rotating = static_cast<double>(metadata["phi3.rope.dimension_count"].integer(config["head_dim"]));
-  config.update({{"sliding_window", window > 0 ? Json(window) : Json()},
-                 {"partial_rotary_factor", rotating < width ? std::nextafter(rotating / width, 1.0) : rotating / width},
-                 {"original_max_position_embeddings",
-                  metadata["phi3.rope.scaling.original_context_length"].integer(config["max_position_embeddings"])},
-                 {"pad_token_id", nullptr}});
-}
-
-Json config_of(Checkpoint& checkpoint, const std::string& architecture) {
-  const auto setting = [&](std::string_view key) { return checkpoint.metadata[text("{}.{}", architecture, key)]; };
-  const auto has = [&](std::string_view name) { return checkpoint.entries.contains(name); };
-  if (setting("expert_count").integer(0) > 0) throw setting("expert_count").refusal("only dense models are supported");
-  Json config{{"model_type", architecture},
-              {"rms_norm_eps", setting("attention.layer_norm_rms_epsilon").number()},
-              {"rope_theta", setting("rope.freq_base") ? setting("rope.freq_base").number() : 10000},
-              {"tie_word_embeddings", !has("output") && !has("output.weight")},
-              {"attention_bias", has("blk.0.attn_output.bias")},
-              {"mlp_bias", has("blk.0.ffn_up.bias")}};
-  for (const auto& [key, name] : sizes) config[std::string(name)] = setting(key).integer();
-  const std::int64_t heads = setting("attention.head_count").integer();
-  if (heads < 1) throw setting("attention.head_count").refusal("it must be positive");
-  const std::int64_t width = setting("attention.key_length").integer(setting("embedding_length").integer() / heads);
-  if (width < 2 || width > max_weight_extent || width % 2 != 0 ||
-      (setting("rope.dimension_count").integer(width) != width && architecture != "phi3"))
-    throw setting("rope.dimension_count").refusal(text("a head has {} columns, and all must rotate", width));
-  config["head_dim"] = width;
-  if (!setting("attention.causal").flag(true)) config["is_causal"] = false;
-  config["num_key_value_heads"] = setting("attention.head_count_kv").integer(heads);
-  config["vocab_size"] =
-      setting("vocab_size").otherwise(checkpoint.metadata["tokenizer.ggml.tokens"]["length"]).integer();
-  for (const char* token : {"bos_token_id", "eos_token_id"})
-    config[token] = checkpoint.metadata[text("tokenizer.ggml.{}", token)].json();
-  if (const Settings end_of_turn = checkpoint.metadata["tokenizer.ggml.eot_token_id"];
-      end_of_turn && !config["eos_token_id"].is_null())
-    config["eos_token_id"] = {config["eos_token_id"], end_of_turn.json()};
-  if (Json scaling = rope_scaling_of(checkpoint, architecture); !scaling.is_null())
-    config["rope_scaling"] = std::move(scaling);
-  if (architecture == "gemma3") add_gemma3_settings(config, checkpoint.metadata);
-  if (architecture == "phi3") add_phi3_settings(config, checkpoint.metadata);
-  return config;
-}
-
-// What `config_of` reads, and what cannot change the logits.
-std::string known_keys(const Settings& metadata, const std::string& architecture, const Json& config) {
-  std::string known = text(
-      "general.type=model {2} "
-      "{0}.vocab_size {0}.context_length {0}.embedding_length {0}.feed_forward_length {0}.block_count {0}.pooling_type "
-      "{0}.expert_count {0}.expert_used_count {0}.tensor_data_layout {0}.attention.head_count "
-      "{0}.attention.head_count_kv {0}.attention.key_length {0}.attention.value_length={1} {0}.attention.causal "
-      "{0}.attention.layer_norm_rms_epsilon {0}.rope.dimension_count {0}.rope.freq_base {0}.rope.scale_linear "
-      "{0}.rope.scaling.type {0}.rope.scaling.factor {0}.rope.scaling.original_context_length "
-      "{0}.rope.scaling.finetuned {0}.rope.scaling.attn_factor {0}.rope.scaling.yarn_beta_* gemma3.rope.freq_base_swa",
-      architecture, config["head_dim"].dump(), descriptive_gguf_keys);
-  const Settings window = metadata[architecture + ".attention.sliding_window"];
-  const bool hides_nothing = window.integer(0) == 0 || window.integer() >= config["max_position_embeddings"];
-  return hides_nothing || config.contains("sliding_window") ? known + " " + window.key() : known;
-}
-
-// llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
-void separate_pairs(const std::string& name, Entry& entry, std::int64_t width) {
-  const auto row_of = [width](std::int64_t row) {
-    return row / width * width + row % (width / 2) * 2 + row % width / (width / 2);
-  };
-  const auto check = [width, name, file = entry.file](const Shape& shape) {
-    if (shape.empty() || shape.size() > 2 || shape[0] % width != 0)
-      throw value_error("'{}' in '{}' has shape {}, but a head has {} rows", name, file, bracketed(shape), width);
-  };
-  if (entry.open) {
-    entry.open = [open = entry.open, row_of, check] {
-      WeightSource source = open();
-      check(source.shape);
-      return with_rows_moved(std::move(source), row_of);
-    };
-    return;
+  // These norms multiply by 1 + weight, and llama.cpp has added the 1.
+  static void take_one_off_norm(const std::string& name, Entry& entry) {
+    if (name.ends_with("norm.weight")) map_floats(name, entry, [](float weight) { return weight - 1; });
   }
-  const auto [given, holder] = open_array(entry);
-  check(given.shape);
-  Array moved = host_array(given.dtype, given.shape);
-  for (std::int64_t row = 0; row < given.shape[0] && bytes_of(given) > 0; ++row) {
-    const std::int64_t size = bytes_of(given) / given.shape[0];
-    std::copy_n(static_cast<const std::byte*>(given.data) + row_of(row) * size, size,
-                static_cast<std::byte*>(moved.view.data) + row * size);
-  }
-  entry.stored.clear();
-  entry.array = std::move(moved);
-}
 
-// Gemma's norms multiply by 1 + weight, and llama.cpp has added the 1.
-void take_one_off(const std::string& name, Entry& entry) {
-  const std::vector<float> weights = floats_of(name, entry);
-  entry.stored.clear();
-  entry.array = host_array(DType::float32, {std::ssize(weights)});
-  std::ranges::transform(weights, static_cast<float*>(entry.array.view.data), [](float weight) { return weight - 1; });
-}
+  static void add_axis(Entry& entry, std::size_t rank, std::size_t place) {
+    ArrayView& view = entry.array.view;
+    if (entry.open || view.shape.size() != rank) return;
+    view.shape.insert(view.shape.begin() + static_cast<std::ptrdiff_t>(place), 1);
+    view.strides = row_major_strides(view.shape);
+  }
+
+  void add_halves(GgufName name, std::array<Entry, 2> halves, const std::array<const char*, 2>& modules) {
+    for (std::size_t i = 0; i < 2; ++i) {
+      name.module = modules.at(i);
+      add_entry(entries, name.translated(architecture_), std::move(halves.at(i)));
+    }
+  }
+
+  // Newer files join the projections that have one input. Layers past the config's only guess further tokens.
+  void add_of_qwen3_5(const std::string& stored_name, const GgufName& name, Entry entry) {
+    if (name.layer >= config_["num_hidden_layers"].integer()) return;
+    const DeltaSizes sizes(config_);
+    if (name.module == "attn_qkv_gate") {
+      return add_halves(name, split_rows(stored_name, entry, sizes.keys + 2 * sizes.values, sizes.keys + sizes.values),
+                        {"attn_qkv", "attn_gate"});
+    }
+    if (name.module == "ssm_beta_alpha") {
+      return add_halves(name, split_rows(stored_name, entry, 2 * sizes.value_heads, sizes.value_heads),
+                        {"ssm_beta", "ssm_alpha"});
+    }
+    if (name.module != "ssm_norm") take_one_off_norm(stored_name, entry);
+    if (name.module == "ssm_a") map_floats(stored_name, entry, [](float rate) { return std::log(-rate); });
+    if (name.module == "ssm_conv1d") add_axis(entry, 2, 1);
+    if (name.module == "ffn_gate_inp_shexp") add_axis(entry, 1, 0);
+    add_entry(entries, name.translated(architecture_), std::move(entry));
+  }
+
+  Settings config_;
+  std::string architecture_;
+};
 
 }  // namespace
 
 void translate_gguf(Checkpoint& checkpoint, const Audit& audit) {
-  const std::string architecture =
-      checkpoint.metadata["general.architecture"].one_of({"llama", "qwen2", "qwen3", "phi3", "gemma3"});
-  const Json config = config_of(checkpoint, architecture);
-  audit.check_keys(checkpoint.metadata, known_keys(checkpoint.metadata, architecture, config));
-  Entries entries;
+  checkpoint.config = gguf_config(checkpoint, audit);
+  TensorTranslator translator(checkpoint);
+  for (auto& [name, entry] : checkpoint.entries) translator.add(name, std::move(entry));
+  checkpoint.entries = std::move(translator.entries);
+}
+
+void untile_value_heads(Checkpoint& checkpoint) {
+  nlohmann::json config = checkpoint.config.json();
+  if (config.erase("linear_value_heads_are_tiled") == 0) return;
+  checkpoint.config = checkpoint.config.with_value(std::move(config));
+  const DeltaSizes sizes(checkpoint.config);
+  const std::int64_t sharing = sizes.value_heads / sizes.key_heads;
+  const auto order = [&](std::int64_t first, std::int64_t width) {
+    return [=, key_heads = sizes.key_heads](std::int64_t place) {
+      const std::int64_t head = (place - first) / width;
+      return place < first ? place : place + (head % sharing * key_heads + head / sharing - head) * width;
+    };
+  };
   for (auto& [name, entry] : checkpoint.entries) {
-    const std::string hf_name = translated(name, architecture);
-    const bool rotates = hf_name.find(".q_proj") != std::string::npos || hf_name.find(".k_proj") != std::string::npos;
-    if (rotates && architecture == "llama") separate_pairs(name, entry, config["head_dim"]);
-    if (architecture == "gemma3" && name.ends_with("norm.weight")) take_one_off(name, entry);
-    add_entry(entries, hf_name, std::move(entry));
+    const auto is = [&, &full = name](std::string_view module) {
+      return sharing > 1 && full.find(text(".linear_attn.{}", module)) != std::string::npos;
+    };
+    if (is("in_proj_qkv") || is("conv1d"))
+      move_rows(name, entry, sizes.keys + sizes.values, order(sizes.keys, sizes.value_width));
+    if (is("in_proj_z")) move_rows(name, entry, sizes.values, order(0, sizes.value_width));
+    if (is("in_proj_a") || is("in_proj_b") || is("A_log") || is("dt_bias"))
+      move_rows(name, entry, sizes.value_heads, order(0, 1));
+    if (is("out_proj.weight") || (entry.open && is("out_proj")))
+      move_columns(name, entry, sizes.values, order(0, sizes.value_width));
   }
-  checkpoint.entries = std::move(entries);
-  checkpoint.config = {config, "the metadata"};
 }
 
 }  // namespace bitlathe::checkpoints

@@ -194,13 +194,13 @@ void gather_layers(Entries& entries, const Quantization& quantization, const Aud
 
 bool is_foreign_layer(const Entry& entry) { return entry.open && entry.kind != own_method; }
 
-void check_side_tensors(Entries& entries, const Audit& audit) {
+void check_side_tensors(Entries& entries, const Audit& audit, std::optional<std::string_view> spared) {
   for (const auto& [layer, entry] : entries) {
     if (!is_foreign_layer(entry)) continue;
     const std::string prefix = tensor_name(layer, ".");
     for (auto side = entries.lower_bound(prefix); side != entries.end() && side->first.starts_with(prefix);) {
       const auto& [name, tensor] = *side;
-      const bool stays = name == layer || audit.keeps_side_tensor(name, name.substr(prefix.size()), tensor);
+      const bool stays = name == layer || (spared && name.ends_with(*spared)) || audit.keeps_side_tensor(name, name.substr(prefix.size()), tensor);
       side = stays ? std::next(side) : entries.erase(side);
     }
   }

@@ -11,7 +11,7 @@ void gather_layers(Entries& entries, const Quantization& quantization, const Aud
 // Whether it is quantized in another library's format. Beside our own weights, users may keep any array.
 bool is_foreign_layer(const Entry& entry);
 
-// Has the audit judge each tensor whose name lies under such a layer's.
-void check_side_tensors(Entries& entries, const Audit& audit);
+// Has the audit judge each tensor whose name lies under such a layer's, but for those whose names end in `spared`.
+void check_side_tensors(Entries& entries, const Audit& audit, std::optional<std::string_view> spared = {});
 
 }  // namespace bitlathe::checkpoints

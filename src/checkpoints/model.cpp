@@ -6,11 +6,18 @@
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
+#include "checkpoints/gguf_model.hpp"
 
 namespace bitlathe::checkpoints {
 namespace {
 
 using Named = std::vector<std::pair<std::string, Entry>>;
+
+std::vector<std::string> names_in(const Entries& entries) {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : entries) names.push_back(name);
+  return names;
+}
 
 // Takes "<experts>0.gate_proj", "<experts>0.up_proj", "<experts>1.gate_proj" and so on, for as long as they go.
 Named take_experts(Entries& entries, const std::string& experts, std::span<const std::string_view> projections) {
@@ -96,13 +103,87 @@ void stack_experts(Entries& entries) {
   }
 }
 
+// Of two stacks, or of their biases: each expert's gate and then its up, or a row of each in turn.
+Entry joined_stacks(const Named& parts, bool interleaves) {
+  const auto& [name, gate] = parts[0];
+  const auto& [other, up] = parts[1];
+  const ArrayView& view = gate.array.view;
+  if (gate.open && up.open && gate.experts > 0 && gate.experts == up.experts) {
+    Entry entry = with_bytes_of(parts);
+    entry.experts = gate.experts;
+    const auto opener = [interleaves](const Named& pair) {
+      return [=] {
+        return (interleaves ? interleaved : joined)(
+            {loaded_weight(pair[0].first, pair[0].second), loaded_weight(pair[1].first, pair[1].second)});
+      };
+    };
+    entry.open = opener(parts);
+    entry.expert = [parts, opener](std::int64_t number) {
+      Named pair = parts;
+      for (auto& [_, part] : pair) part = part.expert(number);
+      Entry expert = with_bytes_of(pair);
+      expert.open = opener(pair);
+      return expert;
+    };
+    return entry;
+  }
+  if (gate.open || up.open || view.shape.size() < 2 || bytes_of(view) == 0 || view.shape != up.array.view.shape ||
+      view.dtype != up.array.view.dtype)
+    throw value_error("'{}' and '{}' in '{}' must be stacks of one shape and type", name, other, gate.file);
+  Shape shape = view.shape;
+  shape[1] *= 2;
+  const Array whole = host_array(view.dtype, shape);
+  const std::array halves{open_array(gate), open_array(up)};
+  const std::int64_t size = bytes_of(view) / view.shape[0] / (interleaves ? view.shape[1] : 1);
+  for (std::int64_t run = 0; run < bytes_of(whole.view) / size; ++run) {
+    std::copy_n(static_cast<const std::byte*>(halves.at(run % 2).view.data) + run / 2 * size, size,
+                static_cast<std::byte*>(whole.view.data) + run * size);
+  }
+  return {gate.file, gate.kind, {}, whole};
+}
+
+// GGUF's stacks are named as modules are, and may have gate and up apart. gpt-oss has its floats transposed.
+void shape_gguf_stacks(Entries& entries, bool is_gpt_oss) {
+  const auto ends_in = [](const std::string& name, std::string_view stack) {
+    return name.find(text(".experts.{}", stack)) != std::string::npos;
+  };
+  for (const std::string& name : names_in(entries)) {
+    if (!ends_in(name, "gate_proj")) continue;
+    const auto renamed = [&](std::string_view to) { return std::string(name).replace(name.rfind("gate_proj"), 4, to); };
+    auto up = entries.extract(renamed("up"));
+    if (!up) throw value_error("'{}' is missing beside '{}' in '{}'", renamed("up"), name, entries.at(name).file);
+    const Named parts{{name, std::move(entries.extract(name).mapped())}, {up.key(), std::move(up.mapped())}};
+    add_entry(entries, renamed("gate_up"), joined_stacks(parts, is_gpt_oss));
+  }
+  for (const std::string& name : names_in(entries)) {
+    if (!ends_in(name, "gate_up_proj.") && !ends_in(name, "down_proj.")) continue;
+    Entry entry = std::move(entries.extract(name).mapped());
+    if (is_gpt_oss && entry.array.view.shape.size() == 3) {
+      Array stack = open_array(entry);
+      std::swap(stack.view.shape[1], stack.view.shape[2]);
+      std::swap(stack.view.strides[1], stack.view.strides[2]);
+      entry = {entry.file, entry.kind, {}, dense_copy(stack.view)};
+    }
+    const std::size_t dot = name.rfind('.');
+    add_entry(entries, name.substr(0, dot) + (name.ends_with(".weight") ? "" : "_" + name.substr(dot + 1)), entry);
+  }
+}
+
 }  // namespace
 
-std::string as_model(Checkpoint& checkpoint, const Audit& audit) {
+void name_as_model(Checkpoint& checkpoint, const Audit& audit) {
   if (checkpoint.metadata) translate_gguf(checkpoint, audit);
   if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
   if (!checkpoint.metadata && is_there(checkpoint.folder / "adapter_config.json"))
     audit.refuse("adapter_config.json", text("'{}' has an adapter of PEFT's", checkpoint.folder.string()));
+}
+
+std::string as_model(Checkpoint& checkpoint, const Audit& audit) {
+  name_as_model(checkpoint, audit);
+  if (checkpoint.metadata) {
+    untile_value_heads(checkpoint);
+    shape_gguf_stacks(checkpoint.entries, checkpoint.config["model_type"].word() == "gpt_oss");
+  }
   stack_experts(checkpoint.entries);
   return checkpoint.config.text_form();
 }

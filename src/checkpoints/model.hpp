@@ -6,11 +6,11 @@
 
 namespace bitlathe::checkpoints {
 
-// Puts a checkpoint in the form that transformers' models have: GGUF's tensors get their names and their order of
-// rows, and each layer's experts become the two stacks gate_up_proj and down_proj. Returns the config, as JSON.
-std::string as_model(Checkpoint& checkpoint, const Audit& audit);
+// Makes sure that the checkpoint is a model's, and gives a GGUF file transformers' config and names.
+void name_as_model(Checkpoint& checkpoint, const Audit& audit);
 
-// The part of that which concerns GGUF.
-void translate_gguf(Checkpoint& checkpoint, const Audit& audit);
+// Beyond that, puts the tensors in the very form that transformers' models have. Each layer's experts become the two
+// stacks gate_up_proj and down_proj. Returns the config, as JSON.
+std::string as_model(Checkpoint& checkpoint, const Audit& audit);
 
 }  // namespace bitlathe::checkpoints

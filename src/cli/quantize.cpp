@@ -171,7 +171,7 @@ void quantize(const QuantizeOptions& options) {
   const path file = is_file ? output : output / "model.safetensors";
   const checkpoints::Audit audit(options.ignore);
   checkpoints::Checkpoint checkpoint = checkpoints::open_checkpoint(options.source, audit);
-  if (!is_file && checkpoint.metadata) translate_gguf(checkpoint, audit);
+  if (!is_file && checkpoint.metadata) as_model(checkpoint, audit);
   const std::set<std::string> wanted = wanted_in(checkpoint.entries, options);
   const Files companions = is_file ? Files() : companions_of(checkpoint);
   check_model_output(checkpoint, file, options.force);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "llm/kv_cache.hpp"
+#include "llm/cache_layout.hpp"
 #include "llm/step.hpp"
 
 namespace bitlathe::llm {
@@ -12,6 +12,9 @@ struct StepMemory {
   CacheLayout cache;
   std::optional<ArrayView> histories;
 };
+
+// The most rows in a QueryTile.
+std::int64_t tile_rows(const Decoder& model);
 
 // From the step's tokens to the next ones.
 LaunchList step_launches(const Decoder& model, const StepShape& shape, const StepMemory& memory);

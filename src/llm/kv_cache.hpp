@@ -1,5 +1,8 @@
 // The keys and values of all sequences, in pages. A page has some tokens of one sequence, for every layer.
 // Sequences that start alike share their full pages, and those outlive them for a while.
+//
+// Recurrent layers keep a state instead, which lies in pages too. It cannot be cut back to an earlier token, so a prefix
+// serves only as far as there is a snapshot of the state at its end.
 #pragma once
 
 #include <array>
@@ -7,28 +10,28 @@
 #include <map>
 #include <vector>
 
-#include "llm/model.hpp"
+#include "llm/cache_layout.hpp"
 
 namespace bitlathe::llm {
 
-// Where the pages lie.
-struct CacheLayout {
-  void* address = nullptr;
-  std::int64_t pages = 1;
-
-  bool operator==(const CacheLayout&) const = default;
-
-  [[nodiscard]] ArrayView keys(const Decoder& model, std::size_t layer) const;
-  [[nodiscard]] ArrayView values(const Decoder& model, std::size_t layer) const;
-};
-
-std::int64_t page_size(const Decoder& model);  // in bytes
-
 // A sequence's.
 struct PageList {
-  std::vector<std::int32_t> numbers;
+  std::vector<std::int32_t> numbers = {};
   std::int64_t indexed = 0;  // so many of the first have been offered for reuse
   std::uint64_t prefix = 0;  // stands for all the tokens in those
+
+  std::vector<std::int32_t> state = {};
+  std::vector<std::int32_t> snapshot = {};  // if there is one, the next step reads the state from it
+  std::int64_t snapshot_length = 0;    // in tokens
+  std::vector<std::int64_t> stops = {};     // the lengths at which it is to leave one, from the last
+
+  [[nodiscard]] std::int64_t next_stop() const { return stops.empty() ? INT64_MAX : stops.back(); }
+};
+
+struct CacheSizes {
+  std::int64_t page_size;  // in bytes
+  std::int64_t most_pages;
+  std::int64_t pages_in_state = 0;
 };
 
 // It takes memory only as pages are asked for, and keeps it. Where the device can reserve addresses, it never moves.
@@ -36,7 +39,7 @@ class KvCache {
  public:
   // Idle pages have a prefix but no sequence. It keeps as many as were ever in use at once, or with `keeps_all` any
   // number.
-  KvCache(Engine& device, Stream stream, std::int64_t page_size, std::int64_t most_pages, bool keeps_all = false);
+  KvCache(Engine& device, Stream stream, CacheSizes sizes, bool keeps_all = false);
 
   // Fills an empty list with the pages that hold a start of the tokens, and gives its length. They must not be written.
   std::int64_t reuse(PageList& list, std::span<const Token> tokens, bool has_long_rope);
@@ -45,8 +48,14 @@ class KvCache {
   void index(PageList& list, std::span<const Token> tokens);
   void forget_prefixes();
 
-  // Lengthens the list to `count` pages. If there are too few, it returns false and leaves the list as it is.
+  // Between steps, for an indexed list whose state will have seen so many tokens. It leaves a snapshot if this is one of
+  // its stops, and there is room.
+  void advance_state(PageList& list, std::int64_t length);
+
+  // Lengthens the list to `count` pages, and gives it a state. If there are too few, it returns false and leaves the
+  // list as it is.
   [[nodiscard]] bool extend(PageList& list, std::int64_t count);
+  [[nodiscard]] std::int64_t pages_missing(const PageList& list, std::int64_t count) const;
   void release(PageList& list);
 
   [[nodiscard]] CacheLayout layout() const { return {memory_.get(), is_reserved_ ? most_pages_ : std::ssize(pages_)}; }
@@ -65,6 +74,12 @@ class KvCache {
   };
 
   static Key next_key(const PageList& list, std::span<const Token> tokens);
+  static Key snapshot_key(std::uint64_t prefix, std::int64_t part) { return {prefix, {-1, static_cast<Token>(part)}}; }
+  [[nodiscard]] std::vector<std::int32_t> snapshot_after(std::uint64_t prefix) const;  // empty unless it is whole
+  void use(std::int32_t number);
+  void drop(std::vector<std::int32_t>& numbers);
+  bool make_free(std::int64_t count);
+  void take_free(std::vector<std::int32_t>& numbers, std::int64_t count);
   void evict_oldest();
   bool grow_to(std::int64_t count);
 
@@ -72,6 +87,7 @@ class KvCache {
   Stream stream_;
   std::int64_t page_size_;
   std::int64_t most_pages_;
+  std::int64_t pages_in_state_;
   std::int64_t most_idle_;
   Buffer memory_;
   bool is_reserved_;

@@ -1,4 +1,4 @@
-// A dense decoder's weights, on its device.
+// A decoder's weights, on its device. Its vectors are float32.
 #pragma once
 
 #include "bitlathe/llm.hpp"
@@ -10,7 +10,7 @@
 namespace bitlathe::llm {
 
 struct Norm {
-  Array weight;  // float32 [hidden]
+  Array weight;
 
   // For a norm that is folded into the matmuls around it, where the residual meets the weight before it is divided. So
   // small a weight leaves float16 room for residuals up to 262,000.
@@ -18,16 +18,61 @@ struct Norm {
   double scale = 1;
 };
 
-struct Layer {
-  Norm attention_norm;
-  Linear qkv;
-  std::optional<Array> qk_norms;  // [2, head width]
-  Linear output;
-  std::optional<Array> after_attention_norm;
-  Norm mlp_norm;
+struct Mlp {
   Linear gate_up;  // one part with their rows interleaved, or two
   Linear down;
+};
+
+struct Experts {
+  Linear router;
+  Mlp stacks;
+
+  // For ExpertsConfig::Beside::normed.
+  std::optional<Array> scales;  // of each expert's output
+  Array router_norm;
+  Array norm;
+  Array after_norm;
+  Array after_dense_norm;
+};
+
+// As in GatedDelta.
+struct DeltaWeights {
+  Array taps;
+  Array decays;
+  Array norm;  // of each head's output
+};
+
+// The branch that mixes in a layer's own embedding.
+struct LayerInput {
+  Linear gate;
+  Linear projection;
+  std::optional<Array> after_norm;
+};
+
+// It has only the parts that its config calls for.
+struct Layer {
+  Norm attention_norm;
+  Linear projection;                // of the gates, if there are any; then of q, k and v
+  std::optional<Array> head_norms;  // as Rope::norm_weights
+  std::optional<Array> sinks;
+  DeltaWeights delta;
+  Linear output;
+  std::optional<Array> after_attention_norm;
+
+  Norm mlp_norm;
+  Mlp mlp;
+  Experts experts;
   std::optional<Array> after_mlp_norm;
+
+  LayerInput input;
+  double scale = 1;  // of the residual, at its end
+};
+
+// The layers' own embeddings are the sum of a row of the table and a projection of the token's embedding.
+struct LayerEmbeddings {
+  Linear table;
+  Linear projection;
+  Array norm;
 };
 
 struct Decoder {
@@ -40,6 +85,7 @@ struct Decoder {
   PlanChooser choose;  // for a bundle
 
   Linear embedding;
+  LayerEmbeddings layer_embeddings;
   std::vector<Array> frequencies;  // for each of the config's ropes
   std::vector<Layer> layers;
   Norm final_norm;
@@ -48,9 +94,5 @@ struct Decoder {
   [[nodiscard]] std::vector<Weight> multiplied_weights() const;
   [[nodiscard]] std::int64_t bytes_read_per_token() const;
 };
-
-// The checkpoint is as `checkpoints::as_model` leaves it. With no device, the result is only a description.
-Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, const Device::Facts& facts,
-                     Device* device);
 
 }  // namespace bitlathe::llm

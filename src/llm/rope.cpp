@@ -77,16 +77,27 @@ void scale_as_longrope(RopeTable& table, const Scaling& scaling) {
   table.short_length = std::llround(scaling.original);
 }
 
+// The other pairs do not turn.
+void keep_fastest(RopeTable& table, const Scaling& scaling) {
+  const double kept = std::floor(scaling.number("partial_rotary_factor", 1) * static_cast<double>(table.pairs));
+  for (double pair = 0; float& frequency : table.frequencies)
+    frequency = pair++ < kept ? static_cast<float>(frequency / scaling.number("factor", 1)) : 0;
+}
+
 }  // namespace
 
 RopeTable rope_table(const Settings& parameters, const Settings& config, double theta, std::int64_t head_width,
                      const checkpoints::Audit& audit, bool may_be_partial) {
+  const std::string kind = parameters["rope_type"]
+                               .otherwise(parameters["type"])
+                               .one_of({"default", "linear", "llama3", "yarn", "longrope", "su", "proportional"}, "default");
+  // For text, the axes of a multimodal rotation all have one position, so their sections do not matter.
   audit.check_keys(
       parameters,
       text("rope_type type rope_theta factor original_max_position_embeddings finetuned low_freq_factor "
            "high_freq_factor beta_fast beta_slow truncate attention_factor mscale mscale_all_dim short_factor "
-           "long_factor partial_rotary_factor{}",
-           may_be_partial ? "" : "=1"));
+           "long_factor mrope_section mrope_interleaved partial_rotary_factor{}",
+           may_be_partial || kind == "proportional" ? "" : "=1"));
   const Settings share =
       may_be_partial ? parameters["partial_rotary_factor"].otherwise(config["partial_rotary_factor"]) : Settings();
   RopeTable table;
@@ -103,9 +114,6 @@ RopeTable rope_table(const Settings& parameters, const Settings& config, double 
                                        .otherwise(parameters["original_max_position_embeddings"])
                                        .otherwise(context));
   const Scaling scaling{parameters, theta, original, positive(context) / original};
-  const std::string kind = parameters["rope_type"]
-                               .otherwise(parameters["type"])
-                               .one_of({"default", "linear", "llama3", "yarn", "longrope", "su"}, "default");
   if (kind == "longrope" || kind == "su" ||
       (kind == "yarn" && parameters["long_factor"])) {  // Phi-3 had all three names
     scale_as_longrope(table, scaling);
@@ -113,6 +121,8 @@ RopeTable rope_table(const Settings& parameters, const Settings& config, double 
     scale_as_yarn(table, scaling);
   } else if (kind == "llama3") {
     scale_as_llama3(table, scaling);
+  } else if (kind == "proportional") {
+    keep_fastest(table, scaling);
   } else if (kind == "linear") {
     for (float& frequency : table.frequencies) blend(frequency, scaling.factor(), 1);
   }

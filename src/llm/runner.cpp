@@ -45,7 +45,7 @@ StepShape StepRunner::shape_of(const Batch& batch) {
   const Target& target = device_->facts.target;
   const bool on_cpu = target.family == Family::cpu;
   const std::int64_t singles = singles_in(batch, *model_);
-  const auto most = static_cast<std::int32_t>(query_tile_rows(target, model_->config.head_width, model_->activations));
+  const auto most = static_cast<std::int32_t>(tile_rows(*model_));
   tiles_.clear();
   for (const Batch::Chunk& chunk : std::span(batch.chunks).subspan(on_cpu ? 0 : singles)) {
     for (std::int32_t first = 0; first < chunk.rows; first += most)
@@ -64,8 +64,9 @@ StepShape StepRunner::shape_of(const Batch& batch) {
   return {.rows = padded_count(target, padded_count(target, singles) + rest),
           .singles = padded_count(target, singles),
           .tiles = padded_count(target, std::ssize(tiles_)),
+          .chunks = model_->config.recurrent_layers() > 0 ? padded_count(target, std::ssize(batch.chunks)) : 0,
           .outputs = padded_count(target, std::ssize(batch.settings)),
-          .splits = attention_splits(device_->facts, model_->config.key_heads, longest, total),
+          .splits = attention_splits(device_->facts, model_->config.layers.back().key_heads, longest, total),
           .gathers = rest > 0 || std::ssize(batch.settings) < singles,
           .filters = any([](const ChoiceSettings& settings) { return settings.filters(); }),
           .has_histories = any([](const ChoiceSettings& settings) { return settings.history >= 0; }),
@@ -85,6 +86,9 @@ std::int64_t StepRunner::write_inputs(const Batch& batch, const StepShape& shape
   const std::span tiles = lines_of<QueryTile>(inputs.tiles);
   std::ranges::fill(tiles, QueryTile{});
   for (std::size_t i = 0; i < tiles_.size(); ++i) tiles[i] = {moved(tiles_[i].first_row), tiles_[i].count};
+  const std::span chunks = lines_of<QueryTile>(inputs.chunks);
+  for (std::size_t i = 0; i < chunks.size(); ++i)
+    chunks[i] = i < batch.chunks.size() ? QueryTile{moved(batch.chunks[i].first_row), batch.chunks[i].rows} : QueryTile{};
   const std::span settings = lines_of<ChoiceSettings>(inputs.settings);
   std::fill(std::ranges::copy(batch.settings, settings.begin()).out, settings.end(), ChoiceSettings{});
   const std::span output_rows = lines_of<std::int32_t>(inputs.output_rows);
@@ -134,10 +138,11 @@ const Work& StepRunner::work_for(const StepShape& shape) {
       device_->synchronize(stream_);
       prepared_.erase(std::ranges::min_element(prepared_, {}, [](const auto& pair) { return pair.second.last_use; }));
     }
-    prepared_.emplace(shape, Prepared{bound_to(*device_, std::move(list), workspace_)});
+    const bool may_record = !list.needs_host();
+    prepared_.emplace(shape, Prepared{bound_to(*device_, std::move(list), workspace_), may_record});
   }
   Prepared& prepared = prepared_.at(shape);
-  if (++prepared.uses == 2) prepared.work = device_->record(prepared.work);
+  if (++prepared.uses == 2 && prepared.may_record) prepared.work = device_->record(prepared.work);
   prepared.last_use = steps_++;
   return prepared.work;
 }

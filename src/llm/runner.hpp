@@ -20,6 +20,7 @@ class StepRunner {
  private:
   struct Prepared {
     Work work;
+    bool may_record;
     std::int64_t uses = 0;
     std::int64_t last_use = 0;  // the step's number
   };

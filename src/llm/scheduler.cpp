@@ -142,7 +142,7 @@ bool BatchScheduler::try_to_start(const std::shared_ptr<Sequence>& held) {
   Sequence& sequence = *held;
   reuse_prefix(sequence);
   const std::int64_t spare = cache_->most_pages() - cache_->pages_in_use() - running();
-  if (pages_wanted(sequence) - sequence.pages.indexed > spare ||
+  if (cache_->pages_missing(sequence.pages, pages_wanted(sequence)) > spare ||
       !cache_->extend(sequence.pages, pages_wanted(sequence))) {
     drop_pages(sequence);
     return false;
@@ -183,7 +183,7 @@ void BatchScheduler::admit() {
 }
 
 void BatchScheduler::add_history(Batch& batch, Sequence& sequence) {
-  if (!sequence.is_constrained && (!sequence.has_penalties() || sequence.settings.history >= 0)) return;
+  if (!sequence.is_constrained && (!sequence.needs_history() || sequence.settings.history >= 0)) return;
   if (sequence.settings.history < 0) {
     sequence.settings.history = free_histories_.back();
     free_histories_.pop_back();
@@ -194,6 +194,7 @@ void BatchScheduler::add_history(Batch& batch, Sequence& sequence) {
   for (std::size_t token = 0; token < counts.size() && sequence.is_constrained; ++token) {
     if ((sequence.allowed[token / 8] >> token % 8 & 1) == 0) counts[token] = forbidden;
   }
+  for (const Token token : sequence.suppressed) counts[token] = forbidden;
   sequence.allowed.clear();
   batch.histories.push_back({sequence.settings.history, std::move(counts)});
 }
@@ -201,6 +202,9 @@ void BatchScheduler::add_history(Batch& batch, Sequence& sequence) {
 // A token that the host has not seen is named by its place among the last step's outputs. Drafted ones follow it.
 void BatchScheduler::add_chunk(Batch& batch, const std::shared_ptr<Sequence>& held, std::int64_t rows) {
   Sequence& sequence = *held;
+  const PageList& pages = sequence.pages;
+  for (const auto* state : {pages.snapshot.empty() ? &pages.state : &pages.snapshot, &pages.state})
+    batch.pages.insert(batch.pages.end(), state->begin(), state->end());
   Batch::Chunk chunk{held, count_of(batch.rows), static_cast<std::int32_t>(rows), count_of(batch.settings), 0};
   for (std::int32_t i = 0; i < chunk.rows; ++i) {
     const auto position = static_cast<std::int32_t>(sequence.cached++);
@@ -209,7 +213,7 @@ void BatchScheduler::add_chunk(Batch& batch, const std::shared_ptr<Sequence>& he
                                                                : sequence.draft[position - sequence.length()];
     batch.rows.push_back({token, position, count_of(batch.pages), sequence.is_long ? 1 : 0});
   }
-  std::copy_n(sequence.pages.numbers.begin(), ceil_div(sequence.cached, page_tokens), std::back_inserter(batch.pages));
+  std::copy_n(pages.numbers.begin(), ceil_div(sequence.cached, page_tokens), std::back_inserter(batch.pages));
   const std::int64_t new_tokens = std::max<std::int64_t>(sequence.cached + 1 - sequence.length(), 0);
   chunk.outputs = sequence.logits.memory ? chunk.rows : static_cast<std::int32_t>(new_tokens);
   if (chunk.outputs > 0 && !sequence.logits.memory) {
@@ -243,7 +247,7 @@ void BatchScheduler::add_chunks(Batch& batch) {
   for (std::int64_t budget = limits_.prompt_rows; const auto& sequence : prompts) {
     const std::int64_t outputs_left = limits_.sequences - std::ssize(batch.settings);
     const std::int64_t rows =
-        std::min({rows_wanted(*sequence), budget, sequence->logits.memory ? outputs_left : budget});
+        std::min({rows_wanted(*sequence), sequence->pages.next_stop() - sequence->cached, budget, sequence->logits.memory ? outputs_left : budget});
     if (rows == 0 || outputs_left == 0) break;
     add_chunk(batch, sequence, rows);
     budget -= rows;
@@ -252,7 +256,10 @@ void BatchScheduler::add_chunks(Batch& batch) {
 
 void BatchScheduler::schedule(Batch& batch) {
   batch.clear();
-  for (const auto& sequence : running_) index(*sequence);
+  for (const auto& sequence : running_) {
+    index(*sequence);
+    cache_->advance_state(sequence->pages, sequence->cached);
+  }
   make_room();
   admit();
   add_chunks(batch);
@@ -267,7 +274,7 @@ void BatchScheduler::schedule(Batch& batch) {
 std::vector<DraftRequest> BatchScheduler::draft_requests() const {
   std::vector<DraftRequest> requests;
   for (const auto& sequence : running_) {
-    if (rows_wanted(*sequence) != 1 || sequence->has_penalties() || sequence->is_constrained) continue;
+    if (rows_wanted(*sequence) != 1 || sequence->needs_history() || sequence->is_constrained) continue;
     const std::int64_t longest = std::min(sequence->final_length - 1, sequence->is_long ? INT64_MAX : short_length_);
     if (longest > sequence->length()) requests.push_back({sequence, sequence->settings, longest - sequence->length()});
   }

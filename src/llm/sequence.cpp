@@ -77,7 +77,7 @@ GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint
       "num_return_sequences=1 min_length=0 typical_p=1 encoder_repetition_penalty=1 *no_repeat_ngram_size=0 "
       "*_penalty=0 *_cutoff=0";
   const std::string_view others =
-      "do_sample temperature top_k top_p min_p *_token_id _* *_version max_length max_new_tokens max_window_size "
+      "suppress_tokens do_sample temperature top_k top_p min_p *_token_id _* *_version max_length max_new_tokens max_window_size "
       "use_cache cache_* compile_config disable_compile chat_format attn_implementation trust_remote_code output_* "
       "return_dict_in_generate *assistant* target_lookbehind early_stopping";
   audit.check_keys(file.otherwise(checkpoint.config), text("{} {}", decoding, file ? others : "*"));
@@ -100,6 +100,10 @@ GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint
     throw value_error("in {}, {}", file ? "generation_config.json" : "the checkpoint's settings", error.what());
   }
 
+  for (const Settings& token : file.otherwise(checkpoint.config)["suppress_tokens"].items()) {
+    if (std::in_range<Token>(token.integer())) suppressed.push_back(static_cast<Token>(token.integer()));
+  }
+
   const Settings ends = file["eos_token_id"]
                             .otherwise(checkpoint.config["eos_token_id"])
                             .otherwise(checkpoint.config["text_config"]["eos_token_id"]);
@@ -115,6 +119,8 @@ Sequence new_sequence(std::span<const Token> prompt, const GenerateOptions& opti
   sequence.final_length = sequence.prompt_length + std::min(options.max_tokens, context - sequence.prompt_length);
   sequence.settings = choice_settings(options, defaults, vocabulary);
   check_tokens("stop", options.stop_tokens, vocabulary);
+  std::ranges::copy_if(defaults.suppressed, std::back_inserter(sequence.suppressed),
+                       [&](Token token) { return token >= 0 && token < vocabulary; });
   sequence.priority = options.priority;
   sequence.stop_tokens = options.stop_tokens;
   if (!options.ignore_eos) std::ranges::copy(defaults.options.stop_tokens, std::back_inserter(sequence.stop_tokens));

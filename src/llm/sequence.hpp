@@ -16,6 +16,7 @@ struct Sequence {
   std::int64_t final_length = 0;  // at most
   ChoiceSettings settings;
   std::vector<Token> stop_tokens;
+  std::vector<Token> suppressed;  // are never chosen
   Array logits;  // if it has memory, the request is for the prompt's logits, and for no new token
   int priority = 0;
   std::int64_t arrival = 0;  // its number
@@ -40,8 +41,8 @@ struct Sequence {
 
   [[nodiscard]] std::int64_t length() const { return std::ssize(tokens) + unseen; }
   [[nodiscard]] bool awaits_caller() const { return is_constrained && allowed.empty(); }
-  [[nodiscard]] bool has_penalties() const {
-    return settings.repetition_penalty != 1 || settings.presence_penalty != 0 || settings.frequency_penalty != 0;
+  [[nodiscard]] bool needs_history() const {
+    return !suppressed.empty() || settings.repetition_penalty != 1 || settings.presence_penalty != 0 || settings.frequency_penalty != 0;
   }
 };
 
@@ -53,6 +54,7 @@ struct GenerationDefaults {
 
   GenerateOptions options;
   bool samples = false;
+  std::vector<Token> suppressed;
 };
 
 // Checks the options and the prompt.

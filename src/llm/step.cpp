@@ -22,6 +22,33 @@ ArrayView next_array(void* address, std::int64_t& size, const std::string& memor
   return array;
 }
 
+// The most that any layer needs for a row.
+struct Widths {
+  explicit Widths(const Decoder& model) {
+    const Config& config = model.config;
+    layer_inputs = std::ssize(config.layers) * config.layer_input_width;
+    norms_experts = config.experts.beside == ExpertsConfig::Beside::normed;
+    floats = std::max({config.delta_heads.channels(), layer_inputs, norms_experts ? config.hidden : 0});
+    gated = std::max(config.experts.top_k * config.experts.intermediate, layer_inputs);
+    for (const LayerConfig& layer : config.layers) {
+      heads = std::max(heads, config.projected_width(layer));
+      attended = std::max(attended, config.mixed_width(layer));
+      gated = std::max(gated, layer.intermediate);
+    }
+    gates_apart = layer_inputs > 0 || std::ranges::any_of(model.layers, [](const Layer& layer) {
+                    return layer.mlp.gate_up.parts.size() > 1 || layer.experts.stacks.gate_up.parts.size() > 1;
+                  });
+  }
+
+  std::int64_t heads = 0;
+  std::int64_t attended = 0;
+  std::int64_t gated = 0;
+  std::int64_t floats = 0;
+  std::int64_t layer_inputs = 0;
+  bool gates_apart = false;
+  bool norms_experts = false;
+};
+
 }  // namespace
 
 // A CPU's matmul takes 256 tokens at a time anyway, and more would only take memory.
@@ -38,7 +65,7 @@ std::int64_t padded_count(const Target& target, std::int64_t count) {
 StepShape largest_step(const Target& target) {
   const StepLimits limits = step_limits(target);
   const std::int64_t rows = padded_count(target, limits.prompt_rows + limits.sequences);
-  return {.rows = rows, .tiles = rows, .outputs = limits.sequences};
+  return {.rows = rows, .tiles = rows, .chunks = limits.sequences, .outputs = limits.sequences};
 }
 
 StepInputs::StepInputs(const StepShape& shape, std::int64_t most_listed, void* address, const std::string& memory) {
@@ -46,6 +73,7 @@ StepInputs::StepInputs(const StepShape& shape, std::int64_t most_listed, void* a
   settings = next({shape.outputs, words_in<ChoiceSettings>});
   rows = next({shape.rows, words_in<TokenRow>});
   tiles = next({shape.tiles, words_in<QueryTile>});
+  chunks = next({shape.chunks, words_in<QueryTile>});
   output_rows = next({shape.outputs});
   pages = next({most_listed});
 }
@@ -58,17 +86,21 @@ StepArrays::StepArrays(const Decoder& model, const StepShape& largest, void* add
   const std::int64_t rows = largest.rows;
   results = next(DType::int32, {largest.outputs, words_in<Choice>});
   tokens = next(DType::int32, {rows});
-  residual = next(DType::float32, {rows, config.hidden});
+  const Widths widths(model);
+  for (const auto& [carried, count] : {std::pair(&all, rows), std::pair(&kept, largest.outputs)}) {
+    *carried = {next(DType::float32, {count, config.hidden}), next(model.activations, {count, widths.attended}),
+                next(model.activations, {count, widths.layer_inputs})};
+  }
   squares = next(DType::float32, {FoldedNorm::few_tokens, ceil_div(config.hidden, FoldedNorm::squared)});
   normed = next(model.activations, {rows, config.hidden});
-  heads = next(model.activations, {rows, (config.query_heads + 2 * config.key_heads) * config.head_width});
-  attended = next(model.activations, {rows, config.query_heads * config.head_width});
-  const bool gates_apart =
-      std::ranges::any_of(model.layers, [](const Layer& layer) { return layer.gate_up.parts.size() > 1; });
-  gated = next(model.activations, {gates_apart ? 3 : 1, rows, config.intermediate});
+  heads = next(model.activations, {rows, round_up(widths.heads, 16)});
+  gated = next(model.activations, {widths.gates_apart ? 3 : 1, rows, widths.gated});
   branch = next(model.activations, {rows, config.hidden});
-  output_residual = next(DType::float32, {largest.outputs, config.hidden});
-  output_attended = next(model.activations, {largest.outputs, attended.shape[1]});
+  spare = next(model.activations, {widths.norms_experts ? rows : 0, config.hidden});
+  floats = next(DType::float32, {2, rows, widths.floats});
+  router_logits = next(DType::float32, {rows, round_up(config.experts.logits(), 16)});
+  expert_ids = next(DType::int32, {rows, config.experts.top_k});
+  expert_weights = next(DType::float32, {rows, config.experts.top_k});
   logits = next(DType::float32, {largest.outputs, config.vocabulary});
 }
 

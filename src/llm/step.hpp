@@ -19,6 +19,7 @@ struct StepShape {
   std::int64_t rows = 0;
   std::int64_t singles = 0;  // the first rows, each the only one of its sequence
   std::int64_t tiles = 0;
+  std::int64_t chunks = 0;   // sequences, if the model has recurrent layers
   std::int64_t outputs = 0;  // rows that give logits
   std::int64_t splits = 1;
   bool gathers = false;  // the outputs are not simply all rows
@@ -38,25 +39,36 @@ struct StepInputs {
   ArrayView settings;  // a ChoiceSettings for each output
   ArrayView rows;      // a TokenRow for each
   ArrayView tiles;     // a QueryTile for each
+  ArrayView chunks;    // likewise
   ArrayView output_rows;
   ArrayView pages;  // last, as only its start is used
   std::int64_t size = 0;
 };
 
-// What the kernels hand on. It lies in one block too, with room for the largest step.
+// What the kernels hand on. It lies in one block too, with room for the largest step and the widest layer.
 struct StepArrays {
   StepArrays(const Decoder& model, const StepShape& largest, void* address);
 
+  // What a row still needs after the last attention. Only the rows that give logits go on from there.
+  struct Carried {
+    ArrayView residual;
+    ArrayView attended;
+    ArrayView layer_inputs;
+  };
+
   ArrayView tokens;
-  ArrayView residual;
+  Carried all;
+  Carried kept;
   ArrayView squares;  // of a folded norm
   ArrayView normed;
   ArrayView heads;
-  ArrayView attended;
-  ArrayView gated;
-  ArrayView branch;           // what attention or the MLP adds to the residual
-  ArrayView output_residual;  // the rows that give logits, of `residual` and of `attended`
-  ArrayView output_attended;
+  ArrayView gated;   // the product, and where they are multiplied apart the gates and the ups
+  ArrayView branch;  // what attention or the MLP adds to the residual
+  ArrayView spare;   // like it
+  ArrayView floats;  // two matrices, for scratch
+  ArrayView router_logits;
+  ArrayView expert_ids;
+  ArrayView expert_weights;
   ArrayView logits;
   ArrayView results;  // a Choice for each output. They last into the next step.
   std::int64_t size = 0;

@@ -1,24 +1,26 @@
 #include "llm/tensors.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
-#include <bit>
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/coded_source.hpp"
 #include "base/types/dtype.hpp"
 #include "checkpoints/choice.hpp"
 #include "runtime/arrays.hpp"
+#include "weights/residency.hpp"
 
 namespace bitlathe::llm {
 namespace {
 
 // No format is wider than 16 bits, so float32 is rounded to float16.
 WeightSource float_source(const std::string& name, const checkpoints::Entry& entry,
-                          const std::optional<std::string>& format) try {
-  const Array array = open_array(entry);
+                          const std::optional<std::string>& format, bool is_transposed) try {
+  Array array = open_array(entry);
+  if (is_transposed && array.view.shape.size() == 3) array = dense_copy(with_axes_swapped(array.view, 1, 2));
   const ArrayView& view = array.view;
   if (!is_float(view.dtype) || size_of(view.dtype) < 2)
     throw value_error("it is {}, with no scales", name_of(view.dtype));
@@ -37,6 +39,10 @@ bool share_a_scheme(const Scheme& a, const Scheme& b) {
          a.sub_scales == b.sub_scales && a.g_idx == b.g_idx && a.groups == b.groups;
 }
 
+std::string of_expert(const Projection& projection, std::int64_t number) {
+  return std::string(projection.name).replace(projection.name.find("{}"), 2, std::to_string(number));
+}
+
 }  // namespace
 
 TensorReader::TensorReader(const checkpoints::Entries& entries, const Device::Facts& facts, Device* device)
@@ -46,10 +52,18 @@ bool TensorReader::has(const std::string& module) const {
   return entries_->contains(module) || entries_->contains(module + ".weight");
 }
 
-std::int64_t TensorReader::packed_size(const std::string& module, int float_bits) const {
-  if (!has(module)) return 0;
-  const checkpoints::Entry& entry = entries_->at(entries_->contains(module) ? module : module + ".weight");
-  return entry.open ? entry.stored_size() : element_count(entry.array.view.shape) * float_bits / 8;
+std::int64_t TensorReader::packed_size(const LinearSource& source) const {
+  const int float_bits = source.format ? format_named(*source.format).bits : 16;
+  std::int64_t size = 0;
+  for (const Projection& projection : source.projections) {
+    const bool is_apart = projection.has_experts_apart();
+    const std::string module = is_apart ? of_expert(projection, 0) : projection.name;
+    if (!has(module)) continue;
+    const checkpoints::Entry& entry = entries_->at(entries_->contains(module) ? module : module + ".weight");
+    size += (entry.open ? entry.stored_size() : element_count(entry.array.view.shape) * float_bits / 8) *
+            (is_apart ? source.experts : 1);
+  }
+  return size;
 }
 
 const checkpoints::Entries::value_type& TensorReader::take(const std::string& name) {
@@ -61,14 +75,14 @@ const checkpoints::Entries::value_type& TensorReader::take(const std::string& na
   return *found;
 }
 
-std::vector<float> TensorReader::floats(const std::string& name, std::int64_t count) {
+std::vector<float> TensorReader::floats(const std::string& name, const Shape& shape) {
   const checkpoints::Entry& entry = take(name).second;
-  if (entry.open || entry.array.view.shape != Shape{count} || !is_float(entry.array.view.dtype)) {
+  if (entry.open || entry.array.view.shape != shape || !is_float(entry.array.view.dtype)) {
     throw value_error("'{}' in '{}' is {} {}, but the config calls for {} floats", name, entry.file, entry.kind,
-                      bracketed(entry.array.view.shape), count);
+                      bracketed(entry.array.view.shape), shape.size() > 1 ? bracketed(shape) : text("{}", shape[0]));
   }
-  std::vector<float> values(count);
-  read_row(checked(name, open_array(entry).view), 0, values);
+  std::vector<float> values(element_count(shape));
+  read_row(checked(name, reshaped(open_array(entry).view, {std::ssize(values)})), 0, values);
   if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); }))
     throw value_error("'{}' in '{}' holds a number that is not finite", name, entry.file);
   return values;
@@ -82,62 +96,96 @@ Array TensorReader::placed(std::span<const float> values, Shape shape) const {
   return {{address, DType::float32, std::move(shape), std::move(strides), facts_->memory}, memory};
 }
 
-std::vector<TensorReader::Source> TensorReader::sources_of(std::span<const Projection> projections,
-                                                           std::int64_t columns,
-                                                           const std::optional<std::string>& format) {
-  std::vector<Source> sources;
-  for (const auto& [module, rows, needs_bias] : projections) {
-    const auto& [name, entry] = take(entries_->contains(module) ? module : module + ".weight");
-    Source& source =
-        sources.emplace_back(Source{entry.open ? open_weight(name, entry) : float_source(name, entry, format), {}});
-    if (source.weight.shape != Shape{rows, columns}) {
-      throw value_error("'{}' in '{}' has shape {}, but the config calls for [{}, {}]", name, entry.file,
-                        bracketed(source.weight.shape), rows, columns);
+// A bare parameter has its bias beside it, and not within.
+TensorReader::Piece TensorReader::stored_piece(const std::string& module, const Shape& shape, bool needs_bias,
+                                               const LinearSource& source) {
+  const auto& [name, entry] = take(entries_->contains(module) ? module : module + ".weight");
+  Piece piece{entry.open ? open_weight(name, entry)
+                         : float_source(name, entry, source.format, source.has_floats_transposed && name == module),
+              {}};
+  if (piece.weight.shape != shape) {
+    throw value_error("'{}' in '{}' has shape {}, but the config calls for {}", name, entry.file,
+                      bracketed(piece.weight.shape), bracketed(shape));
+  }
+  const std::string bias = module + (entries_->contains(module + "_bias") ? "_bias" : ".bias");
+  if (needs_bias || entries_->contains(bias)) piece.bias = floats(bias, {shape.begin(), shape.end() - 1});
+  return piece;
+}
+
+TensorReader::Piece TensorReader::piece_of(const Projection& projection, const LinearSource& source) {
+  Shape shape{projection.rows, source.columns};
+  if (projection.has_experts_apart()) {
+    std::vector<WeightSource> experts;
+    std::vector<float> bias;
+    for (std::int64_t number = 0; number < source.experts; ++number) {
+      Piece expert = stored_piece(of_expert(projection, number), shape, projection.needs_bias || !bias.empty(), source);
+      experts.push_back(std::move(expert.weight));
+      if (!expert.bias.empty()) bias.resize(number * projection.rows);
+      bias.insert(bias.end(), expert.bias.begin(), expert.bias.end());
     }
-    if (needs_bias || entries_->contains(module + ".bias")) source.bias = floats(module + ".bias", rows);
+    try {
+      return {stacked(std::move(experts)), bias};
+    } catch (const Error& error) {
+      throw value_error("'{}' and the experts after it cannot be one stack: {}", of_expert(projection, 0), error.what());
+    }
   }
-  if (std::ranges::any_of(sources, [](const Source& source) { return !source.bias.empty(); })) {
-    for (Source& source : sources) source.bias.resize(source.weight.rows());
-  }
-  return sources;
+  if (source.experts > 0) shape.insert(shape.begin(), source.experts);
+  Piece piece = stored_piece(projection.name, shape, projection.needs_bias, source);
+  if (!projection.order) return piece;
+  Piece moved{with_rows_moved(piece.weight, projection.order), piece.bias};
+  for (std::int64_t row = 0; row < std::ssize(piece.bias); ++row) moved.bias[row] = piece.bias[projection.order(row)];
+  return moved;
 }
 
-Linear::Part TensorReader::part_of(const Source& source) const {
-  return {device_ != nullptr ? packed_on(*device_, source.weight)
-                             : described_for(*facts_, source.weight, source.weight.shape),
-          source.bias.empty() ? std::nullopt : std::optional(placed(source.bias, {std::ssize(source.bias)}))};
-}
-
-Linear TensorReader::joined(std::span<const Projection> projections, std::int64_t columns,
-                            const std::optional<std::string>& format) {
-  const std::vector<Source> sources = sources_of(projections, columns, format);
-  Linear linear;
-  for (auto next = sources.begin(); next != sources.end();) {
+std::vector<TensorReader::Piece> TensorReader::joined(const std::vector<Piece>& pieces) {
+  std::vector<Piece> results;
+  for (auto next = pieces.begin(); next != pieces.end();) {
     std::vector<WeightSource> run;
     std::vector<float> bias;
-    for (; next != sources.end() && (run.empty() || share_a_scheme(run[0].scheme, next->weight.scheme)); ++next) {
+    for (; next != pieces.end() && (run.empty() || share_a_scheme(run[0].scheme, next->weight.scheme)); ++next) {
       run.push_back(next->weight);
       bias.insert(bias.end(), next->bias.begin(), next->bias.end());
     }
-    linear.parts.push_back(part_of({run.size() > 1 ? bitlathe::joined(run) : run[0], bias}));
+    results.push_back({run.size() > 1 ? bitlathe::joined(run) : run[0], bias});
   }
-  return linear;
+  return results;
 }
 
-Linear TensorReader::gated(std::span<const Projection> projections, std::int64_t columns,
-                           const std::optional<std::string>& format) {
-  std::vector<Source> sources = sources_of(projections, columns, format);
-  if (sources.size() == 1) {
-    const auto [weight, bias] = sources[0];
-    const auto middle = bias.begin() + std::ssize(bias) / 2;
-    sources = {{shard_of(weight, 0, 0, 2), {bias.begin(), middle}}, {shard_of(weight, 0, 1, 2), {middle, bias.end()}}};
+std::vector<TensorReader::Piece> TensorReader::gated(std::vector<Piece> pieces) {
+  if (pieces.size() == 1) {
+    const auto [weight, bias] = pieces[0];
+    pieces = {{shard_of(weight, -2, 0, 2), {}}, {shard_of(weight, -2, 1, 2), {}}};
+    for (std::int64_t i = 0; i < std::ssize(bias); ++i) pieces[i / (weight.rows() / 2) % 2].bias.push_back(bias[i]);
   }
-  const Source& gate = sources[0];
-  const Source& up = sources[1];
-  if (!share_a_scheme(gate.weight.scheme, up.weight.scheme)) return {{part_of(gate), part_of(up)}};
+  const Piece& gate = pieces[0];
+  const Piece& up = pieces[1];
+  if (!share_a_scheme(gate.weight.scheme, up.weight.scheme)) return pieces;
   std::vector<float> bias;
   for (std::size_t i = 0; i < gate.bias.size(); ++i) bias.insert(bias.end(), {gate.bias[i], up.bias[i]});
-  return {{part_of({interleaved({gate.weight, up.weight}), bias})}};
+  return {{interleaved({gate.weight, up.weight}), bias}};
+}
+
+Weight TensorReader::weight_of(const WeightSource& source, const std::string& name, tiers::Store* store) {
+  if (device_ == nullptr) return described_for(*facts_, source, source.shape);
+  if (store == nullptr) return packed_on(*device_, source);
+  const auto weight = (source.shape.size() == 3 ? stored_apart : stored_whole)(*store, name, *device_, source);
+  const std::scoped_lock lock(mutex_);
+  return Weight(stored_.emplace_back(weight));
+}
+
+Linear TensorReader::linear(const LinearSource& source, tiers::Store* store) {
+  std::vector<Piece> pieces;
+  for (const Projection& projection : source.projections) pieces.push_back(piece_of(projection, source));
+  if (std::ranges::any_of(pieces, [](const Piece& piece) { return !piece.bias.empty(); })) {
+    for (Piece& piece : pieces) piece.bias.resize(element_count(piece.weight.shape) / source.columns);
+  }
+  Linear linear;
+  for (const auto& [weight, bias] : source.interleaves ? gated(pieces) : joined(pieces)) {
+    linear.parts.push_back(
+        {weight_of(weight, source.projections[0].name, store),
+         bias.empty() ? std::nullopt : std::optional(placed(bias, {weight.shape.begin(), weight.shape.end() - 1}))});
+  }
+  return linear;
 }
 
 void TensorReader::check_all_read(const std::vector<std::string>& unused, const checkpoints::Audit& audit) const {

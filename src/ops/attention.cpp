@@ -23,7 +23,7 @@ struct TilePlan {
 };
 
 // The largest tiles that fit in shared memory, and whose accumulators fit in registers.
-TilePlan tile_plan(const Target& target, std::int64_t width, DType dtype, bool is_decode) {
+TilePlan tile_plan(const Target& target, std::int64_t width, DType dtype, bool is_decode, bool is_int8 = false) {
   const bool has_mma = target.has("warps") && size_of(dtype) == 2;
   const bool is_large = has_mma && target.has("sm_90a") && width <= 256;
   const std::int64_t queries = is_decode || !has_mma || width > 256 ? 16 : is_large ? 128 : 64;
@@ -34,7 +34,8 @@ TilePlan tile_plan(const Target& target, std::int64_t width, DType dtype, bool i
                 2, queries == 128 ? 256 : 128};
   const auto fits = [&] {
     const std::int64_t converted = queries == 16 || !target.has("sm_80") ? queries * std::max(plan.keys, width) * 4 : 0;
-    return (queries + 2 * plan.stages * plan.keys) * width * size_of(dtype) + converted + 2048 <= target.shared_limit;
+    const std::int64_t for_key = is_int8 ? plan.stages + size_of(dtype) : plan.stages * size_of(dtype);
+    return (queries * size_of(dtype) + 2 * plan.keys * for_key) * width + converted + 2048 <= target.shared_limit;
   };
   while (!fits() && plan.keys > 16) plan.keys /= 2;
   if (!fits()) plan.stages = 1;
@@ -47,12 +48,6 @@ std::int64_t queries_together(const Attention& call) {
   std::int64_t group = std::min<std::int64_t>(sharing, 16);
   while (sharing % group != 0) --group;
   return group;
-}
-
-Request attention_request(std::string module, std::string name, DType dtype,
-                          std::initializer_list<std::string_view> arrays, lang::Constants constants) {
-  for (const std::string_view array : arrays) constants[text("{}.dtype", array)] = dtype;
-  return {std::move(module), std::move(name), std::move(constants)};
 }
 
 lang::Constants constants_of(const TilePlan& plan, std::int64_t width) {
@@ -82,6 +77,21 @@ class AttentionLaunches {
   }
 
  private:
+  using Names = std::initializer_list<std::string_view>;
+
+  [[nodiscard]] auto kernel(std::string module, std::string name, Names activations, Names cached,
+                            lang::Constants constants) const {
+    for (const std::string_view array : activations) constants[text("{}.dtype", array)] = dtype_;
+    for (const std::string_view array : cached) constants[text("{}.dtype", array)] = call_->keys.dtype;
+    return lazy({std::move(module), std::move(name), std::move(constants)});
+  }
+
+  [[nodiscard]] std::int64_t new_key_heads() const { return (call_->heads.shape[1] - call_->out.shape[1]) / 2; }
+
+  [[nodiscard]] lang::Constants plan_for(bool is_decode) const {
+    return constants_of(tile_plan(device_->target, width_, dtype_, is_decode, call_->scales.has_value()), width_);
+  }
+
   [[nodiscard]] std::array<Argument, 2> places(std::int64_t first_row = 0) const {
     return {Argument(slice(call_->rows, first_row, call_->rows.shape[0] - first_row), true),
             Argument(call_->pages, true)};
@@ -92,14 +102,15 @@ class AttentionLaunches {
     return {Argument(rope.frequencies, true), Argument(rope.norm_weights, true), rope.amplitude, rope.epsilon};
   }
 
-  std::array<Argument, 3> result(std::int64_t rows, std::int64_t splits) {
+  std::array<Argument, 4> result(std::int64_t rows, std::int64_t splits) {
     const ArrayView out = slice(call_->out, 0, rows);
-    if (splits == 1) return {out, Argument(), Argument()};
+    const Argument sinks(call_->sinks, true);
+    if (splits == 1) return {out, Argument(), Argument(), sinks};
     return {out, list_.workspace(DType::float32, {rows, out.shape[1], splits, width_}),
-            list_.workspace(DType::float32, {rows, out.shape[1], splits})};
+            list_.workspace(DType::float32, {rows, out.shape[1], splits}), sinks};
   }
 
-  void add_join(const std::array<Argument, 3>& result) {
+  void add_join(const std::array<Argument, 4>& result) {
     if (result[1].array() != nullptr) list_.add(lazy(join_request(dtype_)), result, std::int64_t{device_->processors});
   }
 
@@ -109,9 +120,11 @@ class AttentionLaunches {
     ArrayView keys = with_axes_swapped(call.keys, 2, 3);
     std::tie(keys.strides[2], keys.strides[3]) = std::pair(page_tokens, 1);
     const std::array fields = result(rows, call.singles == rows ? call.splits : 1);
-    list_.add(lazy(cpu_attention_request("rotate", keys.dtype)), call.heads, keys, call.values, places(), rope());
-    list_.add(lazy(cpu_attention_request("attend", keys.dtype)), call.heads, keys, call.values, places(), call.tiles,
-              fields, call.singles == rows ? 1 : cpu_tile_rows, call.window, call.scale);
+    ArrayView written = keys;
+    written.shape[1] = new_key_heads();
+    list_.add(lazy(cpu_attention_request("rotate", keys.dtype)), call.heads, written, call.values, call.scales, places(), rope());
+    list_.add(lazy(cpu_attention_request("attend", keys.dtype)), call.heads, keys, call.values, call.scales, places(), call.tiles,
+              fields, call.singles == rows ? 1 : call.tile_rows, call.window, call.scale);
     add_join(fields);
   }
 
@@ -119,37 +132,41 @@ class AttentionLaunches {
     const Attention& call = *call_;
     const std::int64_t pairs = call.rope.frequencies.shape[1];
     const lang::Constants shape{{"shape.queries", call.out.shape[1]},
-                                {"shape.keys", call.keys.shape[1]},
+                                {"shape.keys", new_key_heads()},
                                 {"shape.width", width_},
-                                {"shape.pairs", pairs}};
-    list_.add(lazy(attention_request("attention.tiles", "rotate", dtype_, {"heads", "keys", "values"}, shape)),
+                                {"shape.pairs", pairs},
+{"shape.norms", call.rope.norm_weights ? call.rope.norm_weights->shape[0] : 0},
+{"scales.aligned", false}};
+    std::optional<ArrayView> scales = call.scales;
+    if (scales) scales = with_axes_swapped(with_axes_swapped(*scales, 1, 3), 2, 3);
+    list_.add(kernel("attention.tiles", "rotate", {"heads"}, {"keys", "values"}, shape),
               slice(call.heads, first_row, call.heads.shape[0] - first_row), with_axes_swapped(call.keys, 1, 2),
-              with_axes_swapped(call.values, 1, 2), places(first_row), rope());
+              with_axes_swapped(call.values, 1, 2), scales, places(first_row), rope());
   }
 
   void add_prefill() {
     const Attention& call = *call_;
-    const lang::Constants plan = constants_of(tile_plan(device_->target, width_, dtype_, false), width_);
-    list_.add(lazy(attention_request("attention.tiles", "prefill", dtype_, {"q", "keys", "values", "out"}, plan)),
-              slice(with_axes_swapped(call.heads, 0, 1), 0, call.out.shape[1]), call.keys, call.values, places(),
-              call.tiles, with_axes_swapped(call.out, 0, 1), call.window, call.scale);
+    list_.add(kernel("attention.tiles", "prefill", {"q", "out"}, {"past.keys", "past.values"}, plan_for(false)),
+              slice(with_axes_swapped(call.heads, 0, 1), 0, call.out.shape[1]), call.keys, call.values, call.scales, places(),
+              call.tiles, with_axes_swapped(call.out, 0, 1), Argument(call.sinks, true), call.tile_rows, call.window, call.scale);
   }
 
   void add_decode() {
     const Attention& call = *call_;
-    lang::Constants plan = constants_of(tile_plan(device_->target, width_, dtype_, true), width_);
+    lang::Constants plan = plan_for(true);
+    plan["result.sinks.aligned"] = false;
     plan["plan.group"] = queries_together(call);
     const std::array fields = result(call.singles, call.splits);
     list_.add(
-        lazy(attention_request("attention.tiles", "decode", dtype_, {"heads", "keys", "values", "result.out"}, plan)),
-        call.heads, call.keys, call.values, places(), fields, call.window, call.scale);
+        kernel("attention.tiles", "decode", {"heads", "result.out"}, {"past.keys", "past.values"}, plan),
+        call.heads, call.keys, call.values, call.scales, places(), fields, call.window, call.scale);
     add_join(fields);
   }
 
   // Of kernels/attention/cuda_decode.py, or 0 where that cannot run. A stage has 128 rows, in its four warps.
   [[nodiscard]] std::int64_t decode_stages() const {
     const Target& target = device_->target;
-    if (!target.has("sm_80") || size_of(dtype_) != 2 || width_ > 256) return 0;
+    if (!target.has("sm_80") || size_of(dtype_) != 2 || width_ > 256 || call_->scales || new_key_heads() == 0) return 0;
     const std::int64_t rows = std::min(target.shared_limit, half_a_multiprocessor) / (2 * (width_ + 8));
     const bool is_crowded =
         call_->singles * call_->splits * call_->keys.shape[1] > 2 * std::int64_t{device_->processors};
@@ -158,15 +175,14 @@ class AttentionLaunches {
 
   void add_fused_decode() {
     const Attention& call = *call_;
-    const Request request =
-        attention_request("attention.cuda_decode", "decode", dtype_,
-                          {"heads", "past.keys", "past.values", "cache.keys", "cache.values", "result.out"},
+    const auto decode = kernel("attention.cuda_decode", "decode", {"heads", "result.out"},
+                          {"past.keys", "past.values", "cache.keys", "cache.values"},
                           {{"plan.width", width_},
                            {"plan.pairs", call.rope.frequencies.shape[1]},
                            {"plan.group", queries_together(call)},
                            {"plan.stages", decode_stages()}});
     const std::array fields = result(call.singles, call.splits);
-    list_.add(lazy(request), slice(call.heads, 0, call.singles), Argument(call.keys, true), Argument(call.values, true),
+    list_.add(decode, slice(call.heads, 0, call.singles), Argument(call.keys, true), Argument(call.values, true),
               call.keys, call.values, places(), rope(), fields, call.window, call.scale,
               std::int64_t{device_->processors});
     add_join(fields);

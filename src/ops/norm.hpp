@@ -6,10 +6,10 @@
 
 namespace bitlathe {
 
-// residual = residual * scale + added, and normed = residual / rms(residual) * weight. Weights are float32.
+// residual = (residual + added) * scale, and normed = residual / rms(residual) * weight. Weights are float32.
 struct RmsNorm {
   ArrayView residual;  // float32 [rows, width]
-  ArrayView weight;
+  std::optional<ArrayView> weight = {};  // without one, `normed` is a copy
   ArrayView normed;
   double epsilon = 0;
   double scale = 1;

@@ -1,6 +1,7 @@
 #include "ops/requests.hpp"
 
 #include "base/support/text.hpp"
+#include "ops/gated_delta.hpp"
 #include "ops/matmul/requests.hpp"
 
 namespace bitlathe {
@@ -22,6 +23,14 @@ Request cpu_attention_request(const std::string& name, DType cache) {
 
 Request join_request(DType out) { return {"attention.join", "join", {{"result.out.dtype", out}}}; }
 
+Request convolve_request(DType inputs) {
+  return for_any_rows({"attention.gated_delta", "convolve", {{"heads.inputs.dtype", inputs}}}, {"heads.inputs"});
+}
+
+Request recur_request(DType inputs, std::int64_t key_width) {
+  return {"attention.gated_delta", "recur", {{"heads.inputs.dtype", inputs}, {"key_width", key_width}}};
+}
+
 Request cpu_norm_request() {
   return {"norm.rms", "on_cpu", {{"norm.added.dtype", DType::float32}, {"norm.normed.dtype", DType::float32}}};
 }
@@ -38,11 +47,13 @@ Request gather_rows_request(DType dtype) {
                       {"source", "target"});
 }
 
-Request gate_request(DType activations) {
-  return for_any_rows(
-      {"matmul.gating", "gate", {{"gates.dtype", activations}, {"ups.dtype", activations}, {"y.dtype", activations}}},
-      {"gates", "ups", "y"});
+Request gate_request(DType gates, DType ups, DType y) {
+  return for_any_rows({"matmul.gating", "gate", {{"gates.dtype", gates}, {"ups.dtype", ups}, {"y.dtype", y}}},
+                      {"gates", "ups", "y"});
 }
+
+Request soft_cap_request() { return for_any_rows({"matmul.gating", "soft_cap"}, {"logits"}); }
+Request top_k_request() { return for_any_rows({"moe.top_k", "route"}, {"ids", "weights"}); }
 
 Request summarize_request() {
   return for_any_rows({"sampling.choose", "summarize"}, {"choices.logits", "choices.histories"});
@@ -58,11 +69,11 @@ Request log_probabilities_request() { return {"sampling.log_probabilities", "log
 std::vector<Request> cpu_requests(const Target& target) {
   std::vector<Request> requests = cpu_matmul_requests(target);
   if (target.has("amx") || target.has("avxvnni")) return requests;  // which add nothing for floats
-  for (const DType cache : {DType::float16, DType::float32})
+  for (const DType cache : {DType::int8, DType::float16, DType::float32})
     requests.insert(requests.end(), {cpu_attention_request("rotate", cache), cpu_attention_request("attend", cache)});
   requests.insert(requests.end(),
                   {join_request(DType::float32), cpu_norm_request(), gather_rows_request(DType::float32),
-                   gate_request(DType::float32), summarize_request(), choose_request(), log_probabilities_request()});
+                   gate_request(DType::float32, DType::float32, DType::float32), soft_cap_request(), top_k_request(), convolve_request(DType::float32), recur_request(DType::float32, widest_delta_head), summarize_request(), choose_request(), log_probabilities_request()});
   if (target.features.empty()) requests.push_back(feed_back_request());
   return requests;
 }

@@ -1,4 +1,4 @@
-// The kernels of attention, norms and sampling, by what they are compiled for.
+// The kernels of attention, norms, gating, routing and sampling, by what they are compiled for.
 #pragma once
 
 #include <vector>
@@ -9,11 +9,15 @@ namespace bitlathe {
 
 Request cpu_attention_request(const std::string& name, DType cache);
 Request join_request(DType out);
+Request convolve_request(DType inputs);
+Request recur_request(DType inputs, std::int64_t key_width);
 
 Request cpu_norm_request();
 Request gpu_norm_request(DType activations, std::int64_t columns);
 Request gather_rows_request(DType dtype);
-Request gate_request(DType activations);
+Request gate_request(DType gates, DType ups, DType y);
+Request soft_cap_request();
+Request top_k_request();
 
 Request summarize_request();
 Request choose_request();

@@ -84,7 +84,7 @@ LaunchList experts_of(const Weight& w, std::int64_t pairs, DType x, int variant,
   const ArrayView rows = array(x, {pairs, weight.scheme.columns}, (variant & strided) != 0);
   LaunchList list = experts_launches(
       rows, w, array((variant & long_ids) != 0 ? DType::int64 : DType::int32, {pairs, 1}),
-      array(x, call.routing_weights ? Shape{pairs, weight.rows()} : Shape{pairs, 1, weight.rows()}), call, choose);
+      array(x, call.routing_weights ? Shape{pairs, weight.rows()} : Shape{pairs, 1, weight.rows()}), call, {choose});
   if (weight.facts.target.family == Family::cuda) return list;
   add_matmul(list, {.weight = &weight,  // as the host will, once it has the ids
                     .xs = {rows},

@@ -33,12 +33,13 @@ Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stre
   return {view_on(device, memory.get(), dtype, shape), memory};
 }
 
-Array on_host(const ArrayView& view, Stream stream) {
-  if (view.device == "cpu") return {view, nullptr};
+Array on_host(const ArrayView& view, Stream stream) { return on_host(device_named(view.device), view, stream); }
+
+Array on_host(Device& device, const ArrayView& view, Stream stream) {
+  if (device.facts.target.family == Family::cpu || !device.reaches(view.data)) return {view, nullptr};
   const auto [begin, end] = extent_of(view);
   Array copy{view, device_named("cpu").allocate(end - begin)};
-  device_named(view.device)
-      .download(copy.memory.get(), static_cast<const std::byte*>(view.data) + begin, end - begin, stream);
+  device.download(copy.memory.get(), static_cast<const std::byte*>(view.data) + begin, end - begin, stream);
   copy.view.data = static_cast<std::byte*>(copy.memory.get()) - begin;
   copy.view.device = "cpu";
   return copy;

@@ -21,6 +21,9 @@ Array scratch_array(Device& device, DType dtype, const Shape& shape, Stream stre
 // The array itself if it is on the host, else a copy with the same strides.
 Array on_host(const ArrayView& view, Stream stream);
 
+// The same for one that may lie in the device's own memory, even if the device takes its arrays on the host.
+Array on_host(Device& device, const ArrayView& view, Stream stream);
+
 inline std::optional<DType> dtype_of(const std::optional<ArrayView>& array) {
   return array ? std::optional(array->dtype) : std::nullopt;
 }

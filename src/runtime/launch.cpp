@@ -101,6 +101,11 @@ void LaunchList::alternate_occupancy() {
     launches[i].occupancy = (launches.size() - i) % 2 == 1 ? Occupancy::over_half : Occupancy::under_half;
 }
 
+bool LaunchList::needs_host() const {
+  return std::ranges::any_of(launches,
+                             [](const Launch& launch) { return std::holds_alternative<HostFunction>(launch.callee); });
+}
+
 Kernels LaunchList::kernels() const {
   Kernels all;
   for (const Launch& launch : launches) {

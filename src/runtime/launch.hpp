@@ -65,6 +65,7 @@ struct LaunchList {
   void alternate_occupancy();
 
   [[nodiscard]] Kernels kernels() const;
+  [[nodiscard]] bool needs_host() const;  // for a HostFunction, so it cannot become a graph
 
   std::vector<Launch> launches;
   std::int64_t workspace_size = 0;

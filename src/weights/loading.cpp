@@ -34,13 +34,7 @@ std::string disk_folder() {
 }
 
 tiers::Store::Budget budget_for(const LoadLimits& limits, const checkpoints::Entries& entries, const Device& device) {
-  for (const auto& limit : {limits.memory, limits.host, limits.disk}) {
-    if (limit.value_or(0) < 0) throw value_error("a limit is {} bytes, but cannot be negative", *limit);
-  }
-  const std::int64_t half_of_ram = sysconf(_SC_PHYS_PAGES) / 2 * getpagesize();
-  tiers::Store::Budget budget{.memory = limits.memory.value_or(no_limit),
-                              .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
-                              .disk = limits.disk.value_or(no_limit)};
+  tiers::Store::Budget budget = store_budget(limits, device);
   for (const auto& [name, entry] : entries) {
     // A file holds a little that a packed weight does not. If the guess is too low, the store finds that out in time.
     const std::int64_t size = entry.open ? entry.stored_size() - entry.stored_size() / 64 : bytes_of(entry.array.view);
@@ -126,7 +120,7 @@ std::shared_ptr<PackedWeight> load_weight(tiers::Store& store, Device& device, c
 
 // One tensor at a time.
 Tensors load_in_tiers(const checkpoints::Entries& entries, const LoadRequest& request, Device& device) {
-  const auto store = std::make_shared<tiers::Store>(device, budget_for(request.limits, entries, device), disk_folder);
+  const auto store = new_store(device, budget_for(request.limits, entries, device));
   Tensors tensors;
   std::vector<std::shared_ptr<PackedWeight>> weights;
   for (const NamedEntry* named : in_expected_order(entries)) {
@@ -148,6 +142,20 @@ Tensors load_in_tiers(const checkpoints::Entries& entries, const LoadRequest& re
 }
 
 }  // namespace
+
+tiers::Store::Budget store_budget(const LoadLimits& limits, const Device& device) {
+  for (const auto& limit : {limits.memory, limits.host, limits.disk}) {
+    if (limit.value_or(0) < 0) throw value_error("a limit is {} bytes, but cannot be negative", *limit);
+  }
+  const std::int64_t half_of_ram = sysconf(_SC_PHYS_PAGES) / 2 * getpagesize();
+  return {.memory = limits.memory.value_or(no_limit),
+          .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
+          .disk = limits.disk.value_or(no_limit)};
+}
+
+std::shared_ptr<tiers::Store> new_store(Device& device, const tiers::Store::Budget& budget) {
+  return std::make_shared<tiers::Store>(device, budget, disk_folder);
+}
 
 Tensors load(const LoadRequest& request, Device& device) try {
   checkpoints::Checkpoint checkpoint = checkpoints::open_checkpoint(request.path, request.audit, request.mirror);

@@ -4,6 +4,7 @@
 #include "bitlathe/checkpoint.hpp"
 #include "checkpoints/checkpoint.hpp"
 #include "runtime/device.hpp"
+#include "runtime/tiers/store.hpp"
 
 namespace bitlathe {
 
@@ -16,5 +17,9 @@ struct LoadRequest {
 };
 
 Tensors load(const LoadRequest& request, Device& device);
+
+// The limits with their defaults. The sizes of what is to be stored are yet to be added.
+tiers::Store::Budget store_budget(const LoadLimits& limits, const Device& device);
+std::shared_ptr<tiers::Store> new_store(Device& device, const tiers::Store::Budget& budget);
 
 }  // namespace bitlathe

@@ -1,5 +1,6 @@
 """Small random language models of transformers, and their checkpoints."""
 
+import copy
 import json
 import re
 
@@ -39,21 +40,60 @@ MODELS = {
     ),
 }
 
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 48, "linear_value_head_dim": 32}
+DELTA |= {"head_dim": 32, "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+GEMMA_4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 17, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_4 |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
+MODELS |= {
+    "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"head_dim": 32, "mlp_only_layers": [0]}),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 32, "sliding_window": 13}
+        | {"rope_scaling": YARN | {"truncate": False}},
+    ),
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA_4
+        | {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA_4
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 64}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+}
+TOP_K = {name: key for name in MODELS for key in MODELS[name][1] if key in ("num_experts_per_tok", "top_k_experts")}
+
 
 def random_model(name, **changes):
     """Its matrices hold numbers that both 16-bit types have, and attend sharply enough for a wrong key to show."""
     kind, settings = MODELS[name]
-    settings = {key: value.copy() if isinstance(value, dict) else value for key, value in settings.items()}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | settings | changes)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for tensor_name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            gain = 1.5 if re.search("[qk]v?_proj", tensor_name) else 1.0
-            parameter.copy_((torch.randn_like(parameter) * gain / parameter.shape[1] ** 0.5).half().bfloat16())
+    for tensor_name, tensor in model.state_dict().items():
+        if tensor.ndim >= 2:
+            gain = 1.5 if re.search("[qk]v?_proj", tensor_name) else 4.0 if kind == "gpt_oss" and "gate_up" in tensor_name else 1.0
+            tensor.copy_((torch.randn_like(tensor) * gain / tensor.shape[-1] ** 0.5).half().bfloat16())
+        elif kind == "gemma4_text" and "q_norm" in tensor_name:  # its scores are not divided by the heads' width
+            tensor.copy_(0.2 + torch.randn_like(tensor) * 0.04)
+        elif tensor_name.endswith("A_log"):  # a state that lasts for tens of tokens
+            tensor.uniform_(-5, 0)
         else:
-            parameter += torch.randn_like(parameter) * 0.2
+            tensor += torch.randn_like(tensor) * 0.2
     return model
+
+
+def using_all_experts(name):
+    """Changes with which rounding cannot tip a router's choice."""
+    settings = MODELS[name][1]
+    return {TOP_K[name]: settings.get("num_experts") or settings["num_local_experts"]} if name in TOP_K else {}
 
 
 def logits_of(model, tokens):
@@ -62,55 +102,6 @@ def logits_of(model, tokens):
 
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
-
-
-def _add_settings(writer, kind, config):
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer.add_embedding_length(config.hidden_size), writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers), writer.add_context_length(config.max_position_embeddings)
-    writer.add_head_count(config.num_attention_heads), writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width), writer.add_value_length(width), writer.add_vocab_size(config.vocab_size)
-    writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps), writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_eos_token_id(1)
-    if kind in ("phi3", "gemma3"):
-        writer.add_sliding_window(config.sliding_window or 0)
-    if rope["rope_type"] in ("linear", "yarn"):
-        (
-            writer.add_string(f"{kind}.rope.scaling.type", rope["rope_type"]),
-            writer.add_rope_scaling_factor(rope["factor"]),
-        )
-    if rope["rope_type"] in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    return rope, width
-
-
-def write_gguf(path, model, type_of):
-    """As llama.cpp's converter does. type_of(name) is a matrix's type, and the model gets the values that it holds."""
-    gguf, config = pytest.importorskip("gguf"), model.config
-    kind = {"gemma3_text": "gemma3", "mistral": "llama"}.get(config.model_type, config.model_type)
-    writer = gguf.GGUFWriter(path, kind)
-    rope, width = _add_settings(writer, kind, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        stored, blocks = parameter.numpy().copy(), None
-        if stored.ndim == 2:
-            blocks = gguf.GGMLQuantizationType[type_of(name)]
-            parameter.copy_(torch.from_numpy(gguf.dequantize(stored := gguf.quantize(stored, blocks), blocks)))
-        if kind == "llama" and re.search("[qk]_proj", name):
-            stored = stored.reshape(-1, 2, width // 2, *stored.shape[1:]).swapaxes(1, 2).reshape(stored.shape)
-        if kind == "gemma3" and name.endswith("norm.weight"):
-            stored += 1
-        writer.add_tensor(names.get_name(name, [".weight", ".bias"]), stored, raw_dtype=blocks)
-    if rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(np.arange(0, width, 2) / width)
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32))
-    if rope["rope_type"] == "longrope":
-        for length in ("long", "short"):
-            writer.add_tensor(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32))
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return path
 
 
 SMALLEST = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from checkpoint_files import BF16, E4M3, awq, compressed_config, gptq, integers, safetensors_bytes, words
 from conftest import command, need
-from llm_files import logits_of, random_model, random_tokens, torch, update_json, write_gguf
+from gguf_models import write_gguf
+from llm_files import logits_of, random_model, random_tokens, torch, update_json
 from test_llm_models import check_decoding, error_of, tolerance
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -4,7 +4,8 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from conftest import need
-from llm_files import MODELS, logits_of, random_model, random_tokens, torch, write_gguf
+from gguf_models import write_gguf
+from llm_files import MODELS, logits_of, random_model, random_tokens, torch, using_all_experts
 
 
 def error_of(ours, theirs):
@@ -38,10 +39,10 @@ def check_decoding(llm, model, prompts, count, most, each_anew=False):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_architecture(device, name, tmp_path):
-    model = random_model(name)
+    model = random_model(name, **using_all_experts(name))
     model.save_pretrained(tmp_path)
     llm, tokens = bl.LLM(tmp_path, device), random_tokens(37)
-    most = tolerance(llm, "auto", name == "gemma3")
+    most = tolerance(llm, "auto", name.startswith(("gemma", "gpt_oss")))
     assert error_of(llm.logits(tokens), logits_of(model, tokens)) < most
     check_decoding(llm, model, [tokens[:22]], 5, most, each_anew=True)  # past Phi-3's short context
 
@@ -71,6 +72,19 @@ def test_gguf(place, name, tmp_path):
         most = tolerance(llm, activations, name == "gemma3") * (2 if name == "gemma3" else 1)
         assert error_of(llm.logits(tokens), logits_of(model, tokens)) < most
         check_decoding(llm, model, [tokens], 3, most)
+    ours = bl.nn.from_pretrained(path, dtype=torch.float32)
+    assert error_of(logits_of(ours.requires_grad_(False), tokens), logits_of(model, tokens)) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_moe"])
+@pytest.mark.parametrize("kind", ["Q4_0", "F32"])
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_gguf_of_experts_and_hybrids(place, kind, name, tmp_path):
+    model = random_model(name, **{"mlp_only_layers": [], "norm_topk_prob": True} if name == "qwen3_moe" else {})
+    path = write_gguf(tmp_path / "m.gguf", model, lambda _: kind, joins=name == "qwen3_5")
+    llm, tokens = bl.LLM(path, need(place), activations=None), random_tokens(40)
+    assert error_of(llm.logits(tokens), logits_of(model, tokens)) < 2e-4
+    check_decoding(llm, model, [tokens], 3, 2e-4)
     ours = bl.nn.from_pretrained(path, dtype=torch.float32)
     assert error_of(logits_of(ours.requires_grad_(False), tokens), logits_of(model, tokens)) < 2e-4
 

@@ -104,13 +104,13 @@ class Fragments:
 
         return self.changed(apply)
 
-    def gated(self, function):
+    def gated(self, function, of_up):
         """Neighbouring rows lie four lanes apart. The gate's lane takes the upper pair, and the other the lower."""
         has_gate = T.lane() // 4 % 2 == 0
 
         def product(upper, lower):
             other = T.shuffle(lower if has_gate else upper, T.lane() ^ 4)
-            return function(upper if has_gate else other) * (other if has_gate else lower)
+            return function(upper if has_gate else other) * of_up(other if has_gate else lower)
 
         pairs = [
             [[product(a, b) for a, b in zip(upper, lower)] for upper, lower in zip(self.pairs[i], self.pairs[i + 1])]

@@ -39,13 +39,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     types = "none never rounds them; int8 on a CPU; float16 or bfloat16 on a GPU [auto]"
     add("--activations", type=_activations, default="auto", metavar="TYPE", help=types)
     add("--cache-limit", metavar="SIZE", help="The most memory for keys and values, such as 2GB")
+    add("--kv-cache", metavar="TYPE", help="int8 halves the memory for keys and values")
+    add("--memory-limit", metavar="SIZE", help="The most memory for the weights. The rest of them are offloaded")
     add("--batch-invariant", action="store_true", help="Give a sequence the same tokens in any batch")
     add("--draft", metavar="MODEL", help="Decode speculatively, with a smaller model's path or with ngram")
     unknown = "A setting or tensor that is not understood, and changes nothing"
     add("--ignore", action="append", default=[], metavar="NAME", help=unknown)
-    # The engine refuses these by name.
-    add("--kv-cache", help=argparse.SUPPRESS)
-    add("--memory-limit", help=argparse.SUPPRESS)
 
 
 def loading(options: argparse.Namespace) -> dict[str, Any]:

@@ -12,15 +12,6 @@
 namespace bitlathe {
 namespace {
 
-WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count) {
-  whole.slab = [slab = whole.slab, all_rows = whole.rows(), first, count](std::int64_t first_row, std::int64_t rows) {
-    return slab(first_row / count * all_rows + first + first_row % count, rows);
-  };
-  whole.shape.end()[-2] = count;
-  whole.scheme.block_rows = std::min(std::gcd(whole.scheme.block_rows, first), count);
-  return whole;
-}
-
 // A product of two levels of scales needs a float32 to be exact.
 WeightSource in_one_level(const WeightSource& source) {
   if (!source.scheme.sub_scales) return source;
@@ -51,36 +42,37 @@ void match_levels(std::vector<WeightSource>& parts) {
   if (!std::ranges::all_of(parts, is_like_first)) std::ranges::transform(parts, parts.begin(), in_one_level);
 }
 
-// The part keeps the groups that it has columns of. Where a cut splits one, `g_idx` says so.
-WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
-  if (whole.scheme.sub_scales && count % SubScales::super_block != 0)
-    return columns_of(in_one_level(whole), first, count);
-  std::vector<std::int64_t> kept(count);
-  for (std::int64_t column = 0; column < count; ++column) kept[column] = whole.scheme.group_of(first + column);
-  std::ranges::sort(kept);
-  kept.erase(std::unique(kept.begin(), kept.end()), kept.end());  // NOLINT(modernize-use-ranges): clang 14 cannot
+// The result keeps the groups that it has columns of. Where it splits one, `g_idx` says so. With two levels of scales,
+// the columns must be a run of whole super-blocks.
+WeightSource picked_columns(const WeightSource& whole, const Shape& columns) {
+  const std::int64_t count = std::ssize(columns);
+  std::vector<std::int64_t> kept;
+  std::vector<std::int32_t> numbers(whole.scheme.groups, -1);  // of each group, among those
+  for (const std::int64_t column : columns) {
+    if (std::exchange(numbers[whole.scheme.group_of(column)], 0) < 0) kept.push_back(whole.scheme.group_of(column));
+  }
+  if (!whole.scheme.g_idx.empty()) std::ranges::sort(kept);
+  for (std::int32_t number = 0; const std::int64_t group : kept) numbers[group] = number++;
 
   Scheme scheme = whole.scheme;
   scheme.columns = count;
   scheme.group_size = std::min(scheme.group_size, count);
   scheme.groups = std::ssize(kept);
   std::vector<std::int32_t> groups(count);
-  for (std::int64_t column = 0; column < count; ++column) {
-    groups[column] =
-        static_cast<std::int32_t>(std::ranges::lower_bound(kept, whole.scheme.group_of(first + column)) - kept.begin());
-  }
+  for (std::int64_t i = 0; i < count; ++i) groups[i] = numbers[whole.scheme.group_of(columns[i])];
   scheme.set_g_idx(std::move(groups));
   Shape shape = whole.shape;
   shape.back() = count;
-  return {shape, scheme, [whole, scheme, kept, first](std::int64_t first_row, std::int64_t rows) {
+  return {shape, scheme, [whole, scheme, kept, columns](std::int64_t first_row, std::int64_t rows) {
             const Slab wide = whole.slab(first_row, rows);
             Slab slab(scheme, rows);
             slab.global_scales = wide.global_scales;
             for (std::int64_t row = 0; row < rows; ++row) {
-              std::copy_n(&wide.codes[row * whole.scheme.columns + first], scheme.columns,
-                          &slab.codes[row * scheme.columns]);
+              const Code* codes = &wide.codes[row * whole.scheme.columns];
+              std::ranges::transform(columns, &slab.codes[row * scheme.columns],
+                                     [&](std::int64_t column) { return codes[column]; });
               std::copy_n(wide.sub_codes.begin() + row * whole.scheme.sub_blocks() +
-                              first * scheme.sub_blocks() / scheme.columns,
+                              columns[0] * scheme.sub_blocks() / scheme.columns,
                           scheme.sub_blocks(), slab.sub_codes.begin() + row * scheme.sub_blocks());
               for (const Table table : all_tables) {
                 const std::int64_t size = scheme.entry_size(table);
@@ -92,6 +84,12 @@ WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int6
             }
             return slab;
           }};
+}
+
+WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
+  Shape columns(count);
+  std::iota(columns.begin(), columns.end(), first);
+  return picked_columns(count % SubScales::super_block == 0 ? whole : in_one_level(whole), columns);
 }
 
 void check_alike(const WeightSource& first, const WeightSource& other, std::size_t number) {
@@ -165,6 +163,19 @@ WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t cou
     return slab(skipped + first_row, rows);
   };
   return whole;
+}
+
+WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count) {
+  whole.slab = [slab = whole.slab, all_rows = whole.rows(), first, count](std::int64_t first_row, std::int64_t rows) {
+    return slab(first_row / count * all_rows + first + first_row % count, rows);
+  };
+  whole.shape.end()[-2] = count;
+  whole.scheme.block_rows = std::min(std::gcd(whole.scheme.block_rows, first), count);
+  return whole;
+}
+
+WeightSource with_columns_moved(const WeightSource& source, const Shape& columns) {
+  return picked_columns(in_one_level(source), columns);
 }
 
 WeightSource in_scheme(WeightSource source, const Scheme& scheme) {

@@ -21,6 +21,9 @@ struct WeightSource {
 
 WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t count);
 
+// Of a matrix, or of each expert.
+WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count);
+
 // The same values, with the tables of a scheme that can hold them.
 WeightSource in_scheme(WeightSource source, const Scheme& scheme);
 
@@ -38,6 +41,9 @@ WeightSource stacked(std::vector<WeightSource> experts);
 
 // Row i of the result is row_of(i) of a matrix.
 WeightSource with_rows_moved(WeightSource matrix, std::function<std::int64_t(std::int64_t)> row_of);
+
+// Column i of the result is columns[i].
+WeightSource with_columns_moved(const WeightSource& source, const Shape& columns);
 
 // Copies rows between slabs that differ at most in which tables they have, and in their types.
 void copy_rows(const Scheme& from_scheme, const Slab& from, std::int64_t from_row, const Scheme& to_scheme, Slab& to,

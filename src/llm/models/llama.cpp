@@ -1,4 +1,5 @@
-// Llama, which SmolLM and SmolLM2 are too; Mistral, which adds a window; and SmolLM3, where some layers do not rotate.
+// Llama, which SmolLM and SmolLM2 are too; Mistral, which adds a window; Mixtral, which adds experts to that; and
+// SmolLM3, where some layers do not rotate.
 #include "base/support/error.hpp"
 #include "llm/config.hpp"
 
@@ -8,6 +9,11 @@ namespace {
 void configure_mistral(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
   use_one_rope(config, settings, audit);
   set_windows(config, settings, [&](std::int64_t /*layer*/) { return static_cast<bool>(settings["sliding_window"]); });
+}
+
+void configure_mixtral(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
+  configure_mistral(config, settings, audit);
+  use_experts(config, settings["num_local_experts"], settings["num_experts_per_tok"], settings["intermediate_size"]);
 }
 
 void configure_smollm3(Config& config, const checkpoints::Settings& settings, const checkpoints::Audit& audit) {
@@ -33,6 +39,12 @@ const Architecture mistral{"mistral",
                            R"({"hidden_act": "silu", "max_position_embeddings": 131072, "rms_norm_eps": 1e-6,
                                "num_key_value_heads": 8, "sliding_window": 4096})",
                            "sliding_window layer_types", configure_mistral};
+
+const Architecture mixtral{"mixtral",
+                           R"({"hidden_act": "silu", "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+                               "num_key_value_heads": 8, "rope_theta": 1e6, "num_local_experts": 8,
+                               "num_experts_per_tok": 2})",
+                           "sliding_window num_local_experts num_experts_per_tok", configure_mixtral};
 
 const Architecture smollm3{"smollm3",
                            R"({"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,

@@ -12,6 +12,7 @@ constexpr std::int64_t most_padding = 512;  // models with one tokenizer may pad
 
 LLMOptions for_draft(LLMOptions options) {
   options.context.reset();
+  options.memory_limit.reset();
   options.progress = nullptr;
   options.batch_invariant = false;
   return options;

@@ -45,7 +45,7 @@ void add_cpu_experts(LaunchList& list, const ExpertsCall& call) {
         combine(call, routing, arrays[1], arrays[2]);
       },
       list.workspace(call.x.dtype, {call.pairs(), call.x.shape.back()}),
-      list.workspace(DType::float32, {call.pairs(), call.weight->rows()}), totals);
+      list.workspace(DType::float32, {call.pairs(), call.y.shape[1]}), totals);
   list.add(call.weight->kernel(cpu_convert_request, DType::float32, call.y.dtype), totals, call.y);
 }
 

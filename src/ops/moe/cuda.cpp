@@ -5,6 +5,7 @@
 #include "base/support/error.hpp"
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
+#include "ops/gating.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/requests.hpp"
 #include "ops/moe/experts.hpp"
@@ -54,19 +55,22 @@ struct Product {
   GpuPlan plan;
   ArrayView x;
   ArrayView y;  // [terms of the weights, pairs, N]
-  std::optional<ArrayView> bias;
+  Epilogue common;  // but for y
+  bool batch_invariant;
   std::optional<ArrayView> ids = {};
   std::optional<ArrayView> order = {};
   std::optional<ArrayView> expert_blocks = {};
 
   [[nodiscard]] Epilogue epilogue(int term) const {
-    return {reshaped(slice(y, term, 1), {y.shape[1], y.shape[2]}), bias};
+    Epilogue of_term = common;
+    of_term.y = reshaped(slice(y, term, 1), {y.shape[1], y.shape[2]});
+    return of_term;
   }
 
   [[nodiscard]] GpuOperands operands(int term) const {
     const Epilogue of_term = epilogue(term);
     return {x.dtype, of_term.form(), size_of(y.dtype) == 2 && is_chunked(of_term.y),
-            y.shape[0] > 1 ? std::optional(term) : std::nullopt};
+            y.shape[0] > 1 ? std::optional(term) : std::nullopt, batch_invariant};
   }
 };
 
@@ -126,12 +130,12 @@ void multiply_apart(const ExpertsCall& call, const Product& whole, Stream stream
   hold_each(weight, routing.chosen, stream, [&](std::int64_t expert) {
     LaunchList list;
     Product part = whole;
-    if (whole.bias) part.bias = slice(*whole.bias, expert, 1);
+    if (whole.common.bias) part.common.bias = slice(*whole.common.bias, expert, 1);
     if (is_direct(plan)) {
       part.ids = reshaped(slice(table.view, 1, 1), {1, 1});  // the first expert block's expert, 0
       for (const std::int64_t pair : routing.pairs[expert]) {
         part.x = slice(whole.x, pair * whole.x.shape[0] / call.pairs(), 1);
-        part.y = slice(reshaped(whole.y, {call.pairs(), 1, weight.rows()}), pair, 1);
+        part.y = slice(reshaped(whole.y, {call.pairs(), 1, whole.y.shape[2]}), pair, 1);
         multiply(list, weight, weight.expert(expert), part);
       }
     } else {
@@ -161,6 +165,18 @@ void combine(LaunchList& list, const ExpertsCall& call, const ArrayView& parts, 
            call.pairs() / call.y.shape[0]);
 }
 
+// The terms of a float32 x are added up only after the matmul, which is too late for its epilogue.
+void add_gated_apart(LaunchList& list, const ExpertsCall& call) {
+  ExpertsCall plain = call;
+  plain.inner = {.choose = call.inner.choose, .batch_invariant = call.inner.batch_invariant};
+  plain.y = list.workspace(DType::float32, {call.pairs(), call.weight->rows()});
+  add_cuda_experts(list, plain);
+  ArrayView gates = column_slice(plain.y, 0, call.y.shape[1]);
+  ArrayView ups = column_slice(plain.y, 1, call.y.shape[1]);
+  gates.strides[1] = ups.strides[1] = 2;
+  add_gating(list, gates, ups, call.y, call.inner.activation);
+}
+
 }  // namespace
 
 void add_cuda_experts(LaunchList& list, const ExpertsCall& call) {
@@ -168,18 +184,20 @@ void add_cuda_experts(LaunchList& list, const ExpertsCall& call) {
   if (weight.shape[0] > max_experts)
     throw value_error("the stack has {} experts, but CUDA takes up to {}", weight.shape[0], max_experts);
   const int terms = terms_of_x(weight.scheme.format, call.x.dtype);
+  if (terms > 1 && call.inner.gated) return add_gated_apart(list, call);
   const std::vector<ArrayView> xs = as_matrices(call.x);
   const bool in_place = terms == 1 && xs.size() == 1 && !weight.packing.reordered && is_chunked(xs[0]);
   const bool in_parts = terms > 1 || call.routing_weights;
-  const Shape shape{terms > 1 ? terms_of_weights(weight.scheme.format) : 1, call.pairs() * terms, weight.rows()};
+  const Shape shape{terms > 1 ? terms_of_weights(weight.scheme.format) : 1, call.pairs() * terms, call.y.shape[1]};
   Product product{{},
                   in_place ? xs[0] : staged(list, weight, xs, terms),
                   in_parts ? list.workspace(terms > 1 ? DType::float32 : call.y.dtype, shape) : reshaped(call.y, shape),
-                  terms == 1 ? call.bias : std::nullopt};
+                  call.epilogue({}, terms == 1 ? call.bias : std::nullopt),
+call.inner.batch_invariant};
 
-  const ExpertsLoad load(weight, shape[1], terms > 1);
+  const ExpertsLoad load(weight, shape[1], terms > 1 || call.inner.batch_invariant);
   const GpuOperands operands = product.operands(0);
-  product.plan = call.choose ? call.choose(experts_question(weight, load, operands, call.ids.dtype))
+  product.plan = call.inner.choose ? call.inner.choose(experts_question(weight, load, operands, call.ids.dtype))
                              : weight.cached(chosen_experts_plan, load, operands, call.ids.dtype);
   if (is_direct(product.plan)) {
     product.ids = call.ids;

@@ -43,7 +43,7 @@ double entry_of(const ArrayView& matrix, std::int64_t number) {
 
 Routing::Routing(const ExpertsCall& call, Stream stream) : pairs(call.weight->shape[0]), places(call.pairs()) {
   const std::int64_t experts = std::ssize(pairs);
-  const Array copy = on_host(call.ids, stream);
+  const Array copy = on_host(*call.weight->device, call.ids, stream);
   const ArrayView& ids = copy.view;
   for (std::int64_t pair = 0; pair < element_count(ids.shape); ++pair) {
     const double id = entry_of(ids, pair);
@@ -68,16 +68,17 @@ void multiply_each(const ExpertsCall& call, const Routing& routing, const ArrayV
     LaunchList list;
     add_matmul(list, {.weight = call.weight,
                       .xs = {slice(rows, first, count)},
-                      .epilogues = {{slice(parts, first, count),
-                                     call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt}},
+                      .epilogues = {call.epilogue(slice(parts, first, count),
+                                     call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt)},
                       .activations = call.activations,
+                      .batch_invariant = call.inner.batch_invariant,
                       .expert = expert});
     bound_to(*call.weight->device, std::move(list))(stream);
   });
 }
 
 LaunchList experts_launches(const ArrayView& given_x, const Weight& w, const ArrayView& expert_ids,
-                            const ArrayView& out, const ExpertsOptions& options, const PlanChooser& choose) {
+                            const ArrayView& out, const ExpertsOptions& options, const InnerExpertsOptions& inner) {
   const PackedWeight& weight = w.packed();
   const Device::Facts& device = weight.facts;
   if (weight.shape.size() != 3)
@@ -95,16 +96,16 @@ LaunchList experts_launches(const ArrayView& given_x, const Weight& w, const Arr
   const bool on_gpu = device.target.family == Family::cuda;
   if (options.activations && (on_gpu || options.activations != Activations::int8))
     throw value_error("experts take activations='int8' on any device but CUDA, and no other kind");
-  const std::int64_t rows = weight.rows();
+  const std::int64_t rows = weight.rows() / (inner.gated ? 2 : 1);
   const Shape shape = options.routing_weights ? Shape{tokens, rows} : Shape{tokens, top_k, rows};
   const ExpertsCall call{&weight,
                          x,
                          ids,
                          shaped("routing_weights", options.routing_weights, device, ids.shape),
-                         shaped("bias", options.bias, device, {weight.shape[0], rows}),
+                         shaped("bias", options.bias, device, {weight.shape[0], weight.rows()}),
                          reshaped({out.data, out.dtype, {}, {}, device.memory}, {element_count(shape) / rows, rows}),
                          options.activations,
-                         choose};
+                         inner};
   const ArrayView y = shaped("out", out, device, shape).value_or(out);
   if (tokens == 0) return {};
   if (!elements_are_distinct(y) || !std::ranges::is_sorted(y.strides, std::greater()) ||
@@ -122,7 +123,7 @@ LaunchList experts_launches(const ArrayView& given_x, const Weight& w, const Arr
 void experts(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
              const ExpertsOptions& options, const GpuPlan* plan) {
   const PackedWeight& weight = w.packed();
-  LaunchList list = experts_launches(x, w, expert_ids, out, options, chooser_of(plan));
+  LaunchList list = experts_launches(x, w, expert_ids, out, options, {chooser_of(plan)});
   if (list.launches.empty()) return;
   if (queue::is_recording()) return record_experts(x, w, expert_ids, out, options);
   if (weight.has_experts_apart()) weight.blocks[0]->store->refuse_capture(*weight.blocks[0], options.stream);

@@ -5,9 +5,18 @@
 
 #include "bitlathe/experts.hpp"
 #include "ops/matmul/bundled_plans.hpp"
+#include "ops/matmul/epilogue.hpp"
 #include "weights/packed_weight.hpp"
 
 namespace bitlathe {
+
+// What only the library itself asks of a mixture of experts.
+struct InnerExpertsOptions {
+  PlanChooser choose = {};
+  int activation = 0;  // these two as in Epilogue, for each pair. They take no routing weights.
+  bool gated = false;
+  bool batch_invariant = false;
+};
 
 // A call whose arguments have been checked, and that has something to do. A pair is a token and one of its experts.
 struct ExpertsCall {
@@ -18,9 +27,12 @@ struct ExpertsCall {
   std::optional<ArrayView> bias;
   ArrayView y;  // a dense matrix, with a row for each pair, or with routing weights for each token
   std::optional<Activations> activations;
-  PlanChooser choose;
+  InnerExpertsOptions inner;
 
   [[nodiscard]] std::int64_t pairs() const { return ids.shape[0] * ids.shape[1]; }
+  [[nodiscard]] Epilogue epilogue(ArrayView results, std::optional<ArrayView> biases) const {
+    return {.y = std::move(results), .bias = std::move(biases), .activation = inner.activation, .gated = inner.gated};
+  }
 };
 
 // Of a matrix on the host, counted row by row.
@@ -38,7 +50,7 @@ struct Routing {
 
 // Checks the arguments.
 LaunchList experts_launches(const ArrayView& x, const Weight& w, const ArrayView& expert_ids, const ArrayView& out,
-                            const ExpertsOptions& options, const PlanChooser& choose = {});
+                            const ExpertsOptions& options, const InnerExpertsOptions& inner = {});
 void add_cuda_experts(LaunchList& list, const ExpertsCall& call);
 void add_cpu_experts(LaunchList& list, const ExpertsCall& call);
 void add_portable_experts(LaunchList& list, const ExpertsCall& call);

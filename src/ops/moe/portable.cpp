@@ -36,7 +36,7 @@ void add_portable_experts(LaunchList& list, const ExpertsCall& call) {
   const ArrayView rows = list.workspace(x.dtype, {call.pairs(), x.shape.back()});
   list.add(weight.kernel(portable_sorting_request, x.dtype), x, places, rows);
 
-  const ArrayView parts = list.workspace(DType::float32, {call.pairs(), weight.rows()});
+  const ArrayView parts = list.workspace(DType::float32, {call.pairs(), call.y.shape[1]});
   list.add([call, routing](std::span<const ArrayView> arrays,
                            Stream stream) { multiply_each(call, routing->front(), arrays[0], arrays[1], stream); },
            rows, parts);

@@ -24,7 +24,7 @@ Token successor_of(std::span<const Token> tokens) {
 class ToyModel {
  public:
   explicit ToyModel(std::int64_t pages)
-      : cache_(threaded_engine(), stream_.get(), page_tokens * sizeof(Token), pages),
+      : cache_(threaded_engine(), stream_.get(), {page_tokens * sizeof(Token), pages}),
         loop_({token_count, 200, {.prompt_rows = 100, .sequences = 8}, cache_},
               {std::bind_front(&ToyModel::start, this), std::bind_front(&ToyModel::finish, this), true}) {}
   ToyModel(const ToyModel&) = delete;

@@ -1,0 +1,87 @@
+#include "llm/linear_jobs.hpp"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "base/support/error.hpp"
+#include "runtime/backends/cpu/thread_pool.hpp"
+#include "weights/loading.hpp"
+#include "weights/residency.hpp"
+
+namespace bitlathe::llm {
+namespace {
+
+void check_fits(std::int64_t size, Device& device) {
+  if (const std::int64_t free = device.free_memory(); size > free) {
+    throw system_error(
+        "the model's weights take {} MB, but {} has {} MB free; take a smaller model or a file with fewer bits, pass "
+        "weights=\"int4\" for one in floats, offload some with a lower memory_limit, or choose another device",
+        size / 1'000'000, device.facts.name, free / 1'000'000);
+  }
+}
+
+}  // namespace
+
+void LinearJobs::add(Linear& target, LinearSource source) {
+  source.format = options_->weights;
+  add_kept(target, std::move(source));
+  jobs_.back().may_move = true;
+}
+
+void LinearJobs::add_kept(Linear& target, LinearSource source) {
+  const std::int64_t size = tensors_->packed_size(source);
+  jobs_.push_back({&target, std::move(source), size, false});
+  total_ += size;
+}
+
+void LinearJobs::load_one(const Job& job, tiers::Store* store) {
+  *job.target = tensors_->linear(job.source, store);
+  done_ += job.size;
+  if (options_->progress && std::this_thread::get_id() == caller_) options_->progress(done_, total_);
+}
+
+// The largest come first, so that their bytes from the file are gone before memory fills. Threads take whole matrices,
+// except for those so large that one thread would hold up the rest.
+void LinearJobs::load_resident() {
+  std::ranges::stable_sort(jobs_, std::greater(), &Job::size);
+  const std::int64_t most = total_ / cpu::thread_count() / 4;
+  const auto large = std::ranges::count_if(jobs_, [&](const Job& job) { return job.size > most; });
+  for (const Job& job : std::span(jobs_).first(large)) load_one(job, nullptr);
+  cpu::parallel_for(std::ssize(jobs_) - large, [&](std::int64_t i) { load_one(jobs_[large + i], nullptr); });
+}
+
+// Every token reads what is no expert, so that stays resident if it leaves the experts a tenth of the limit.
+void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
+  std::int64_t dense = 0;
+  for (const Job& job : jobs_) dense += job.source.experts > 0 ? 0 : job.size;
+  tiers::Store::Budget budget = store_budget({.memory = limit}, device);
+  for (Job& job : jobs_) {
+    job.may_move = job.may_move && (job.source.experts > 0 || dense > limit - limit / 10);
+    (job.may_move ? budget.total : budget.arrays) += job.size;
+    if (job.may_move) budget.largest = std::max(budget.largest, job.size / std::max<std::int64_t>(job.source.experts, 1));
+  }
+  if (budget.arrays + budget.largest > limit) {
+    throw value_error(
+        "memory_limit is {} bytes, but must be at least {}: the embedding, the head and any routers stay resident, and "
+        "one more weight needs room",
+        limit, budget.arrays + budget.largest);
+  }
+  const std::shared_ptr<tiers::Store> store = new_store(device, budget);
+  for (const Job& job : jobs_) {
+    load_one(job, job.may_move ? store.get() : nullptr);
+    malloc_trim(0);  // what packing has freed lies between the weights that stay
+  }
+  if (store->settle()) return;
+  for (const std::shared_ptr<PackedWeight>& weight : tensors_->stored()) take_back(*weight);
+}
+
+void LinearJobs::load(Device* device) {
+  const std::int64_t limit = options_->memory_limit.value_or(total_);
+  if (device != nullptr) check_fits(std::min(total_, limit), *device);
+  device != nullptr && limit < total_ ? load_in_tiers(*device, limit) : load_resident();
+  if (options_->progress) options_->progress(total_, total_);
+  malloc_trim(0);
+}
+
+}  // namespace bitlathe::llm

@@ -1,0 +1,45 @@
+// A model's matrices are first listed, so that their size is known, and then loaded together.
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "bitlathe/llm.hpp"
+#include "llm/tensors.hpp"
+
+namespace bitlathe::llm {
+
+class LinearJobs {
+ public:
+  LinearJobs(TensorReader& tensors, const LLMOptions& options) : tensors_(&tensors), options_(&options) {}
+
+  // In the order of their use. Floats are rounded to the options' `weights`.
+  void add(Linear& target, LinearSource source);
+
+  // One that is neither rounded nor offloaded: an embedding, the head or a router.
+  void add_kept(Linear& target, LinearSource source);
+
+  // With no device, the weights are only descriptions.
+  void load(Device* device);
+
+ private:
+  struct Job {
+    Linear* target;
+    LinearSource source;
+    std::int64_t size;
+    bool may_move;
+  };
+
+  void load_one(const Job& job, tiers::Store* store);
+  void load_resident();
+  void load_in_tiers(Device& device, std::int64_t limit);
+
+  TensorReader* tensors_;
+  const LLMOptions* options_;
+  std::vector<Job> jobs_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  std::int64_t total_ = 0;  // bytes
+  std::atomic<std::int64_t> done_ = 0;
+};
+
+}  // namespace bitlathe::llm
