@@ -253,7 +253,9 @@ def test_names_on_the_hub(run, models, llm, monkeypatch, tmp_path):
     hub, llm_files = pytest.importorskip("huggingface_hub"), pytest.importorskip("llm_files")
     monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: {"owner/model": models / "chat"}[name])
     assert run("generate", "owner/model", "Hi", "--max-tokens=4")[1] == llm.chat([user("Hi")], 4).text + "\n"
-    file = llm_files.write_gguf(tmp_path / "m.gguf", llm_files.random_model("llama"), lambda _: "Q8_0")
+    file = pytest.importorskip("gguf_models").write_gguf(
+        tmp_path / "m.gguf", llm_files.random_model("llama"), lambda _: "Q8_0"
+    )
     monkeypatch.setattr(hub, "hf_hub_download", lambda *name: {("owner/model", "m.gguf"): file}[name])
     monkeypatch.setattr("bitlathe.commands.bench._read_speed", lambda _: 1e10)
     assert "decode" in run("bench", "owner/model/m.gguf", "--runs=1", "--context=8")[1]
@@ -314,8 +316,8 @@ def test_a_text_as_people_save_it(run, monkeypatch, tmp_path, encoding, newline)
         ("generate chat Hi --logprobs=1", "needs --json"),
         ("generate chat Hi --max-tokens=-1", "not '-1'"),
         ("generate chat Hi --weights=int44", "'int44'"),
-        ("generate chat Hi --kv-cache int8", "does not support kv_cache"),
-        ("generate chat Hi --kv-cache=int8", "does not support kv_cache"),
+        ("generate chat Hi --kv-cache int4", "must be 'int8' or None"),
+        ("generate chat Hi --memory-limit=1", "memory_limit is 1 bytes, but must be at least"),
         ("chat base", "no chat template"),
         ("chat chat --top-p=2", "top_p is 2"),
         ("bench chat --context=8 --prompt-tokens=8", "--prompt-tokens is 8, but must be less than the context of 8"),

@@ -252,8 +252,8 @@ def test_a_setting_that_is_not_understood(folder, llm, name, value):
 
 def test_a_setting_of_the_rotation_that_is_not_understood(folder, llm):
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
-    update_json(folder / "config.json", rope_parameters=rope | {"mrope_section": [2, 3, 3]})
-    assert_refused_unless_ignored(folder, llm, "mrope_section")
+    update_json(folder / "config.json", rope_parameters=rope | {"xdrope_section": [2, 3, 3]})
+    assert_refused_unless_ignored(folder, llm, "xdrope_section")
 
 
 @pytest.mark.parametrize(

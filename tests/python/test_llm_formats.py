@@ -209,3 +209,41 @@ def test_gguf_with_k_quants(place, name, mix, tmp_path, monkeypatch):
 def test_k_quants_whose_scales_wgmma_rounds(tmp_path, monkeypatch):
     path, model = k_quant_model(tmp_path / "m.gguf", "llama", "Q4_K_M", monkeypatch)
     assert error_of(bl.LLM(path, "sim:sm_90").logits(TOKENS), logits_of(model, TOKENS)) < WITH_ROUNDED_SCALES
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe", "gemma4_moe"])
+def test_experts_in_the_form_that_transformers_holds_them(name, tmp_path):
+    model = random_model(name)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert error_of(bl.LLM(tmp_path, "cpu", activations=None).logits(TOKENS), logits_of(model, TOKENS)) < 2e-4
+
+
+def test_gpt_oss_as_it_is_published(place, tmp_path):
+    model = random_model("gpt_oss")
+    tensors = {name: tensor.numpy() for name, tensor in model.named_parameters()}
+    levels, rng = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]), np.random.default_rng(0)
+    for name in [name for name in tensors if tensors[name].ndim == 3]:
+        stack = tensors.pop(name).swapaxes(1, 2)
+        codes = rng.integers(0, 16, (*stack.shape[:2], stack.shape[2] // 32, 32), np.uint8)
+        scales = rng.integers(121, 124, codes.shape[:3], np.uint8)
+        stack[:] = (levels[codes] * np.exp2(scales[..., None] - 127.0)).reshape(stack.shape)
+        tensors |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": scales}
+    model.config.save_pretrained(tmp_path)
+    update_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"}, swiglu_limit=7.0)
+    (tmp_path / "model.safetensors").write_bytes(safetensors_bytes(tensors))
+    assert error_of(bl.LLM(tmp_path, place, activations=None).logits(TOKENS), logits_of(model, TOKENS)) < 2e-4
+
+
+def test_stacks_whose_gate_and_up_differ_in_type(place, tmp_path):
+    model = random_model("gpt_oss")
+    path = write_gguf(tmp_path / "m.gguf", model, lambda name: "MXFP4" if "experts.gate" in name else "Q8_0")
+    assert error_of(bl.LLM(path, place, activations=None).logits(TOKENS), logits_of(model, TOKENS)) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe", "gemma4"])
+def test_a_gguf_file_that_the_command_has_made_a_folder_of(name, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", model := random_model(name), lambda _: "Q8_0")
+    done = command("quantize", path, "-o", tmp_path / "folder")
+    assert done.returncode == 0, done.stderr
+    logits = bl.LLM(tmp_path / "folder", "cpu", activations=None).logits(TOKENS)
+    assert error_of(logits, logits_of(model, TOKENS)) < 2e-4

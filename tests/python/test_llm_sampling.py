@@ -204,3 +204,10 @@ def test_the_checkpoint_s_end_tokens(llm, folder, tmp_path):
         assert ending.generate(PROMPT, **options) == bl.Completion(None, tokens[:count], "stop")
         assert ending.generate(PROMPT, **options, ignore_eos=True) == bl.Completion(None, tokens, "length")
         assert ending.generate(PROMPT, **options, ignore_eos=True, stop=tokens[6]).tokens == tokens[:7]
+
+
+def test_the_checkpoint_s_suppressed_tokens_are_never_chosen(tmp_path):
+    smallest_model(tmp_path)
+    usual = bl.LLM(tmp_path, "cpu").generate([3, 4], 20, ignore_eos=True).tokens
+    update_json(tmp_path / "generation_config.json", suppress_tokens=[*usual, 10**6])
+    assert not set(usual) & set(bl.LLM(tmp_path, "cpu", draft="ngram").generate([3, 4], 20, ignore_eos=True).tokens)

@@ -6,7 +6,16 @@ import pytest
 from conftest import need
 from hypothesis import given
 from hypothesis import strategies as st
-from llm_files import LONGROPE, bytes_of_pages, logits_of, pages_in_use, pauses, random_tokens, smallest_model
+from llm_files import (
+    LONGROPE,
+    bytes_of_pages,
+    logits_of,
+    pages_in_use,
+    pauses,
+    random_model,
+    random_tokens,
+    smallest_model,
+)
 
 GREEDY = {"ignore_eos": True, "logprobs": 0}
 DOCUMENT = random_tokens(400)
@@ -156,3 +165,13 @@ def test_batch_invariance(device, name, tmp_path):
     assert llm.generate_batch([[5] * 20, prompt, [7]], 3, **options)[1] == alone
     in_prefill = llm.generate(prompt + alone.tokens[:2], 1, **options)
     assert in_prefill.cached_tokens == 128 and in_prefill.logprobs == alone.logprobs[2:]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe", "gemma4_moe"])
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_batch_invariance_of_experts_and_hybrids(place, name, tmp_path):
+    random_model(name).save_pretrained(tmp_path)
+    llm = bl.LLM(tmp_path, need(place), weights="int4", batch_invariant=True, kv_cache="int8")
+    alone = llm.generate(DOCUMENT[:150], 4, **GREEDY)
+    crowded = llm.generate_batch([random_tokens(70), DOCUMENT[:150], [3]], 4, **GREEDY)[1]
+    assert (crowded.tokens, crowded.logprobs, crowded.cached_tokens) == (alone.tokens, alone.logprobs, 128)

@@ -12,6 +12,8 @@ from test_serve import HELLO, Verdict, openai, pydantic, serving, write_model
 SHOWS_ALL = "{% if tools %}{{ tools | tojson }}{% endif %}{{ messages | tojson }}{# tool_calls #}:"
 HERMES, MISTRAL = "{# <tool_call> #}" + SHOWS_ALL, "{# [TOOL_CALLS] #}" + SHOWS_ALL
 LLAMA = "{# <|start_header_id|>ipython #}" + SHOWS_ALL
+XML, GEMMA = "{# <tool_call><function= #}" + SHOWS_ALL, "{# <|tool_call> #}" + SHOWS_ALL
+HARMONY = "{# <|channel|>final #}" + SHOWS_ALL
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": CITY}}]
@@ -59,6 +61,36 @@ def test_calls_are_read_in_the_templates_form(tmp_path, template, script, conten
             assert (choice.message.content, calls_of(choice), choice.finish_reason) == ("".join(script), [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        (
+            XML,
+            [
+                "<tool_call>\n<function=weather>\n<parameter=city>\n7\n</parameter>\n",
+                "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
+            ],
+        ),
+        (GEMMA, ['<|tool_call>call:weather{city:<|"|>7<|"|>,days:2}<tool_call|>', "<|tool_response>", "No"]),
+        (
+            HARMONY,
+            [
+                "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>",
+                '{"city": "7", "days": 2}',
+                "<|call|>",
+                "No",
+            ],
+        ),
+    ],
+    ids=["xml", "gemma", "harmony"],
+)
+def test_calls_whose_form_is_not_json(tmp_path, template, script):
+    with serving(write_model(tmp_path, script, template, ["<|tool_response>", "<|call|>"])) as served:
+        for way in (served.chat, served.streamed_chat):
+            (choice,) = way(tools=TOOLS).choices
+            assert (choice.message.content, calls_of(choice)) == (None, [("weather", {"city": "7", "days": 2})])
+
+
 TRICKY = {"city": "</tool_call> <tool_call>"}
 TEXTS = [
     (
@@ -75,6 +107,21 @@ TEXTS = [
     ("HERMES", " text <tool_ \n", None, []),
     ("MISTRAL", '[TOOL_CALLS]weather[ARGS]{"city": "Köln"}[TOOL_CALLS]time[CALL_ID]a1[ARGS]{}', "", BOTH),
     ("MISTRAL", "[1] [TOOL_CALLS][]", None, []),
+    (
+        "XML",
+        "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\nb\n</parameter>\n<parameter=c>\nTrue\n</parameter></function>",
+        "",
+        [("f", {"a": "</parameter>\nb", "c": True})],
+    ),
+    ("XML", "<tool_call>\n<function=f>\n<parameter=a>\ncut", None, []),
+    (
+        "GEMMA",
+        'So<|tool_call>call:f{a b:<|"|>{x:"1",None}<|"|>,c:{d:[1.5,true,None,<|"|><|"|>]}}<tool_call|>',
+        "So",
+        [("f", {"a b": '{x:"1",None}', "c": {"d": [1.5, True, None, ""]}})],
+    ),
+    ("GEMMA", '<|tool_call>call:f{a:<|"|>cut', None, []),
+    ("HARMONY", "it to=functions.f does not to=functions.f<|message|>{}", "it to=functions.f does not", [("f", {})]),
     ("BARE", f" {TIME}\n", "", BOTH[1:]),
     ("BARE", '{"answer": 4}', None, []),
     ("BARE", f"{TIME} is a call", None, []),

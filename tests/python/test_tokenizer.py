@@ -100,6 +100,13 @@ def test_a_file_saved_on_windows_that_asks_for_truncation(tmp_path):
 SMALL = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "\u2581", "a", "a"], "token_type": [2, 3, 3, 1, 1, 1]}
 
 
+def test_gemma_4_merges_in_the_order_of_its_list(tmp_path):
+    tokens = ["<unk>", "<s>", "\u2581", "a", "b", "ab", "\u2581a", "<0x21>"]
+    keys = {"tokens": tokens, "token_type": [2, 3, 1, 1, 1, 1, 1, 6], "merges": ["\u2581 a", "a b"]}
+    tokenizer = bl.Tokenizer(write_vocabulary(tmp_path / "m.gguf", model="gemma4", add_bos_token=False, **keys))
+    assert tokenizer.encode("ab ab!") == [1, 5, 6, 4, 7] and tokenizer.decode([6, 7]) == " a!"
+
+
 def test_equal_tokens_and_a_closing_one(tmp_path):
     tokenizer = bl.Tokenizer(write_vocabulary(tmp_path / "m.gguf", **SMALL, add_eos_token=True))
     assert tokenizer.encode("a?") == [1, 3, 5, 0, 2] and tokenizer.decode([4, 5, 2]) == "aa</s>"

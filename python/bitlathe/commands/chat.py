@@ -14,6 +14,7 @@ from bitlathe.commands._answer import Answer, Messages, has_template, system_mes
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import note, write_json
 from bitlathe.errors import InvalidValue
+from bitlathe.text._reasoning import splitter_for
 from bitlathe.text._files import opened
 
 PROMPT = "> "
@@ -83,7 +84,15 @@ class Conversation:
             write_json(answer.report(), indent=None)
         answer.show_speed()
         if answer.report()["tokens"]:
-            self._turns = [*turns, {"role": "assistant", "content": answer.text}]
+            self._turns = [*turns, {"role": "assistant", "content": self._without_reasoning(answer.text, turns)}]
+
+    def _without_reasoning(self, text: str, turns: Messages) -> str:
+        """Templates expect earlier answers so."""
+        from bitlathe.text._chat import template_of  # which needs Jinja
+
+        tokenizer = self._llm.tokenizer
+        prompt = tokenizer.decode(tokenizer.encode_chat(self._system + turns)[-16:])
+        return splitter_for(template_of(tokenizer._chat, has_tools=False), prompt).add(text, is_last=True).answer
 
 
 def run(options: argparse.Namespace) -> None:

@@ -5,8 +5,19 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bitlathe.text._reasoning import HARMONY_CALL, is_harmony
+
 SPACE = re.compile(r"\s*")
 NAME_BEFORE_ARGUMENTS = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
+
+NAME_BEFORE_MESSAGE = re.compile(r"([\w.-]+)<\|message\|>\s*")
+XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+XML_PARAMETER = re.compile(
+    r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>(?=\s*<(?:parameter=|/function>))", re.DOTALL
+)
+GEMMA_CALL = re.compile(r'\s*call:([\w.-]+)(\{(?:<\|"\|>(?:(?!<\|"\|>).)*<\|"\|>|[^<])*)(?:<tool_call\|>|$)', re.DOTALL)
+GEMMA_PIECE = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([^\s:,{}\[\]<"][^:,{}\[\]<"]*):|\bNone\b', re.DOTALL)
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Call(NamedTuple):
@@ -42,12 +53,66 @@ def _read_hermes(text: str, start: int) -> tuple[list[Call], int]:
     return calls, _after(text, end, "</tool_call>")
 
 
-def _read_mistral(text: str, start: int) -> tuple[list[Call], int]:
-    """[TOOL_CALLS][{"name": "f", "arguments": {}}], or in later models [TOOL_CALLS]f[ARGS]{}"""
-    if not (named := NAME_BEFORE_ARGUMENTS.match(text, _after(text, start))):
-        return _read_json(text, start)
+def _matched(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:
+    if match := pattern.match(text, start):
+        return match
+    raise ValueError("there is no call here")
+
+
+def _read_named(text: str, named: re.Match[str]) -> tuple[list[Call], int]:
     arguments, end = json.JSONDecoder().raw_decode(text, named.end())
     return [_call_of({"name": named[1], "arguments": arguments})], end
+
+
+def _read_harmony(text: str, start: int) -> tuple[list[Call], int]:
+    """to=functions.f<|message|>{}"""
+    return _read_named(text, _matched(NAME_BEFORE_MESSAGE, text, start))
+
+
+def _read_xml(text: str, start: int) -> tuple[list[Call], int]:
+    """<tool_call><function=f><parameter=a>text</parameter></function></tool_call>"""
+    named = _matched(XML_FUNCTION, text, start)
+    arguments, end = {}, named.end()
+    while not text.startswith("</function>", _after(text, end)):
+        parameter = _matched(XML_PARAMETER, text, end)
+        arguments[parameter[1]], end = parameter[2], parameter.end()
+    return [Call(named[1], arguments)], _after(text, _after(text, end, "</function>"), "</tool_call>")
+
+
+def _read_gemma(text: str, start: int) -> tuple[list[Call], int]:
+    """<|tool_call>call:f{a:<|"|>text<|"|>,b:[1]}<tool_call|>"""
+
+    def as_json(piece: re.Match[str]) -> str:
+        return f"{json.dumps(piece[2].strip())}:" if piece[2] else json.dumps(piece[1])
+
+    call = _matched(GEMMA_CALL, text, start)
+    return [_call_of({"name": call[1], "arguments": json.loads(GEMMA_PIECE.sub(as_json, call[2]))})], call.end()
+
+
+def _may_be_text(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    choices = [choice for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for choice in schema[key]]
+    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    return (
+        "string" in str(schema.get("type"))
+        or any(isinstance(x, str) for x in listed)
+        or any(map(_may_be_text, choices))
+    )
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """XML writes 3 and "3" alike, so the parameter's schema decides."""
+    try:
+        return text if _may_be_text(schema) else json.loads(PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+
+
+def _read_mistral(text: str, start: int) -> tuple[list[Call], int]:
+    """[TOOL_CALLS][{"name": "f", "arguments": {}}], or in later models [TOOL_CALLS]f[ARGS]{}"""
+    named = NAME_BEFORE_ARGUMENTS.match(text, _after(text, start))
+    return _read_named(text, named) if named else _read_json(text, start)
 
 
 def _read_bare(text: str, start: int) -> tuple[list[Call], int]:
@@ -67,12 +132,19 @@ class Syntax(NamedTuple):
 
 HERMES = Syntax("<tool_call>", _read_hermes)
 MISTRAL = Syntax("[TOOL_CALLS]", _read_mistral)
+XML = Syntax("<tool_call>", _read_xml)
+GEMMA = Syntax("<|tool_call>", _read_gemma)
+HARMONY = Syntax(HARMONY_CALL, _read_harmony)
 BARE = Syntax(None, _read_bare)  # Llama 3's, and what a schema makes any model write
 
 
 def syntax_of(template: str) -> Syntax | None:
+    if is_harmony(template):
+        return HARMONY
+    if "<|tool_call>" in template:
+        return GEMMA
     if "<tool_call>" in template:
-        return None if "<function=" in template or "<arg_key>" in template else HERMES  # those have XML within
+        return XML if "<function=" in template else None if "<arg_key>" in template else HERMES
     if "[TOOL_CALLS]" in template:
         return MISTRAL
     return BARE if "<|start_header_id|>" in template and "ipython" in template else None
@@ -81,8 +153,9 @@ def syntax_of(template: str) -> Syntax | None:
 class CallParser:
     """It holds back all from the first possible call on. What turns out to be no acceptable call stays text."""
 
-    def __init__(self, syntax: Syntax, accepts: Callable[[Call], bool]) -> None:
-        self._syntax, self._accepts = syntax, accepts
+    def __init__(self, syntax: Syntax, accepts: Callable[[Call], bool], schemas: dict[str, Any] | None = None) -> None:
+        """`schemas` has those of each function's parameters, by their names."""
+        self._syntax, self._accepts, self._schemas = syntax, accepts, schemas or {}
         self._held = ""
         self._is_plain = self._is_in_calls = False
 
@@ -105,9 +178,8 @@ class CallParser:
             self._is_plain = not self._is_in_calls and not "<|python_tag|>".startswith(held.lstrip())
             return len(held) if self._is_plain else 0
         self._is_in_calls = marker in held
-        start = held.find(marker) if self._is_in_calls else held.rfind(marker[0])
-        if start < 0 or not marker.startswith(held[start : start + len(marker)]):
-            start = len(held)
+        starts = range(max(len(held) - len(marker), 0), len(held) + 1)
+        start = held.find(marker) if self._is_in_calls else next(i for i in starts if marker.startswith(held[i:]))
         return len(held[:start].rstrip())
 
     def finish(self) -> tuple[str, list[Call]]:
@@ -126,6 +198,9 @@ class CallParser:
     def _calls_at(self, start: int) -> tuple[list[Call], int]:
         try:
             calls, end = self._syntax.read(self._held, start)
+            for name, arguments in calls if self._syntax is XML else ():
+                schemas = self._schemas.get(name, {})
+                arguments.update({key: _typed(text, schemas.get(key)) for key, text in arguments.items()})
             json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON allows
         except (ValueError, RecursionError):
             return [], start

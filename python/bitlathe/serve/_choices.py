@@ -80,14 +80,18 @@ class TextChoice(Choice):
 class ChatChoice(Choice):
     def __init__(self, llm: LLM, work: Work, index: int) -> None:
         super().__init__(llm, work, index)
+        self._splitter = work.new_splitter()
         self._parser = None if work.tools is None else work.tools.parser()
         self._most_calls = None if work.tools is None else work.tools.most_calls
 
     def chunk(self, pieces: list[Completion]) -> Object:
         is_first = self.tokens == 0
         piece = self._counted(pieces)
-        text, reason = piece.text or "", piece.finish_reason
+        reason = piece.finish_reason
+        reasoning, text = self._splitter.add(piece.text or "", reason is not None)
         delta: Object = {"role": "assistant"} if is_first else {}
+        if reasoning:
+            delta["reasoning_content"] = reasoning
         if self._parser is not None:
             text = self._parser.add(text)
             rest, calls = ("", []) if reason is None else self._parser.finish()

@@ -9,6 +9,7 @@ from bitlathe.serve._bodies import Message, Object, ToolCall
 from bitlathe.serve._call_syntax import HERMES, MISTRAL, syntax_of
 from bitlathe.serve._errors import ApiError
 from bitlathe.text._chat import checked
+from bitlathe.text._reasoning import is_harmony
 
 
 def _id_for(template: str, given: str) -> str:
@@ -50,6 +51,8 @@ def for_template(messages: list[Message], template: str) -> list[Object]:
         turn = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
         if message.role == "developer":
             turn["role"] = "system"
+        if is_harmony(template) and message.reasoning_content and not message.content:  # it takes only one of them
+            turn["thinking"] = message.reasoning_content
         if message.tool_calls:
             turn = _with_calls(turn, message.tool_calls, template, f"messages[{number}].tool_calls")
             names |= {call.id: call.function.name for call in message.tool_calls}

@@ -1,6 +1,8 @@
 """From a request's body to what the engine takes. This renders templates and tokenizes, so it is for worker threads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from bitlathe._llm import LLM, Options
 from bitlathe.serve import _history
@@ -8,6 +10,7 @@ from bitlathe.serve._bodies import Body, ChatBody, CompletionBody
 from bitlathe.serve._errors import ApiError
 from bitlathe.serve._tools import Tools, callable_functions
 from bitlathe.text import _chat
+from bitlathe.text._reasoning import Splitter, splitter_for
 
 RESERVED_VARIABLES = ("self", "messages", "tools", "add_generation_prompt")
 END_OF_CALL = "<|eom_id|>"  # Llama 3's, which a GGUF file does not list among its end tokens
@@ -21,6 +24,7 @@ class Work:
     options: Options
     is_chat: bool = False
     tools: Tools | None = None
+    new_splitter: Callable[[], Splitter] = Splitter
 
 
 def _options(body: Body, logprobs: int | None) -> Options:
@@ -80,7 +84,10 @@ def for_chat(llm: LLM, body: ChatBody) -> Work:
         ends = [token for token, name in llm.tokenizer._controls.items() if name == END_OF_CALL]
         options["schema"], options["stop"] = tools.schema, [*body.stop, *ends]
     tokens = llm.tokenizer.encode_chat(_history.for_template(body.messages, template), **variables)
+    new_splitter: Callable[[], Splitter] = partial(splitter_for, template, llm.tokenizer.decode(tokens[-16:]))
+    if options["schema"] is not None:  # it holds from the first token on
+        tokens, new_splitter = tokens + llm.tokenizer.encode(new_splitter().skipping, add_special=False), Splitter
     max_tokens = next(
         limit for limit in (body.max_completion_tokens, body.max_tokens, llm.context) if limit is not None
     )
-    return Work([_fitting(llm, tokens, "messages")], body.n, max_tokens, options, is_chat=True, tools=tools)
+    return Work([_fitting(llm, tokens, "messages")], body.n, max_tokens, options, True, tools, new_splitter)

@@ -64,15 +64,18 @@ class Tools:
             self.schema = {"anyOf": choices}
         if (syntax := BARE if self.schema else syntax_of(template)) is None:
             raise ApiError(
-                "the model's chat template writes tool calls in none of the forms that the server reads (Hermes and "
-                "Qwen, Llama 3, Mistral); set tool_choice to 'required' or to a function",
+                "the model's chat template writes tool calls in none of the forms that the server reads (Hermes, "
+                "Qwen, Llama 3, Mistral, Gemma 4, gpt-oss); set tool_choice to 'required' or to a function",
                 "tool_choice",
             )
         self._syntax = syntax
         self._matchers = {each.name: _matcher(each) for each in functions if each.strict and not is_forced}
 
     def parser(self) -> CallParser:
-        return CallParser(self._syntax, self._accepts)
+        listed = {name: function.parameters.get("properties") for name, function in self._functions.items()}
+        return CallParser(
+            self._syntax, self._accepts, {name: each for name, each in listed.items() if isinstance(each, dict)}
+        )
 
     def _accepts(self, call: Call) -> bool:
         if call.name not in self._matchers:

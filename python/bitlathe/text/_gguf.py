@@ -17,8 +17,8 @@ BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 GPT_2 = CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_words(digits: str) -> str:
-    return rf"(?i:{CONTRACTION})|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{BLANKS}"
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"(?i:{CONTRACTION})|{LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{BLANKS}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -47,6 +47,7 @@ RULES = {
     "smaug-bpe": Rule(LLAMA_3.patterns),
     "dbrx": Rule(LLAMA_3.patterns),
     "qwen2": QWEN_2,
+    "qwen35": Rule((_by_words(r"\p{N}", r"\p{L}\p{M}"),), composes=True),
     "deepseek-r1-qwen": QWEN_2,
     "tekken": Rule((_by_case(r"\p{N}"),), takes_whole_words=True, adds_bos=True),
     "gpt-4o": Rule((_by_case(r"\p{N}{1,3}", f"(?i:{CONTRACTION})?"),)),
@@ -86,14 +87,17 @@ class Vocabulary:
         return number
 
 
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.list_of("merges", str)]
+
+
 def _byte_level(vocabulary: Vocabulary) -> tuple[Any, bool]:
     if (rule := RULES.get(str(name := vocabulary.get("pre")))) is None:
         raise InvalidValue(
             f"tokenizer.ggml.pre is {name!r}, but must be one of {', '.join(RULES)};"
             " give the folder or the hub name of the original model, for its tokenizer.json"
         )
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.list_of("merges", str)]
-    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=rule.takes_whole_words))
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rule.takes_whole_words))
     if rule.composes:
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
@@ -116,13 +120,13 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> tuple[Any, bool]:
+    """Gemma 4's files list its merges."""
+    merges = (_listed_merges if vocabulary.get("model") == "gemma4" else _merges_by_score)(vocabulary)
     unknown = vocabulary.tokens[vocabulary.id_of("unknown", 0)]
-    tokenizer = Tokenizer(
-        models.BPE(vocabulary.ids, _merges_by_score(vocabulary), unk_token=unknown, byte_fallback=True)
-    )
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
     into: list[Any] = [normalizers.Replace(" ", SPACE)]
     back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.get("add_space_prefix", True):
+    if vocabulary.get("add_space_prefix", vocabulary.get("model") == "llama"):
         into, back = [normalizers.Prepend(SPACE), *into], [*back, decoders.Strip(" ", left=1)]
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(into), decoders.Sequence(back)
     return tokenizer, True
@@ -145,7 +149,8 @@ def _added_tokens(vocabulary: Vocabulary) -> list[Any]:
 
 
 def _framing(vocabulary: Vocabulary, adds_bos: bool) -> Any:
-    before = ["bos"] if vocabulary.get("add_bos_token", adds_bos) else []
+    needs_bos = vocabulary.get("model") == "gemma4"  # though its first files deny it
+    before = ["bos"] if needs_bos or vocabulary.get("add_bos_token", adds_bos) else []
     after = ["eos"] if vocabulary.get("add_eos_token", False) else []
     ids = [(role, vocabulary.id_of(role, {"bos": 1, "eos": 2}[role])) for role in before + after]
     return processors.TemplateProcessing(single=[*before, "$A", *after], special_tokens=ids)
@@ -154,8 +159,11 @@ def _framing(vocabulary: Vocabulary, adds_bos: bool) -> Any:
 def tokenizer_of(metadata: dict[str, Any]) -> tuple[Any, dict[int, int]]:
     """With it come the ids that the library lacks, as a later one has the same text, and that later one for each."""
     vocabulary = Vocabulary(metadata)
-    if (build := {"gpt2": _byte_level, "llama": _sentencepiece}.get(str(vocabulary.get("model")))) is None:
-        raise InvalidValue(f"tokenizer.ggml.model is {vocabulary.get('model')!r}, but must be 'gpt2' or 'llama'")
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
+    if (build := builders.get(str(vocabulary.get("model")))) is None:
+        raise InvalidValue(
+            f"tokenizer.ggml.model is {vocabulary.get('model')!r}, but must be 'gpt2', 'llama' or 'gemma4'"
+        )
     tokenizer, adds_bos = build(vocabulary)
     tokenizer.add_tokens(_added_tokens(vocabulary))
     tokenizer.post_processor = _framing(vocabulary, adds_bos)

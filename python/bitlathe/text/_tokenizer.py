@@ -13,7 +13,8 @@ from bitlathe.errors import Error, InvalidType, InvalidValue, SystemFailure
 from bitlathe.text._files import read_text
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-ENDS_OF_TURNS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+ENDS_OF_TURNS = {"<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+ENDS_OF_TURNS |= {"<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
 
 
 def _first_shard(file: Path) -> Path:
@@ -132,8 +133,9 @@ class Tokenizer:
     @cached_property
     def _ends(self) -> list[int]:
         """The tokens that end an answer. A GGUF file names only one or two."""
-        ends = (*ENDS_OF_TURNS, self._chat.get("eos_token"))
-        return [number for number, token in self._controls.items() if token in ends]
+        added = {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
+        ends = ENDS_OF_TURNS - ({"<|end|>"} if "<|return|>" in added else set())  # gpt-oss goes on in another channel
+        return [number for token, number in added.items() if token in ends or token == self._chat.get("eos_token")]
 
     def _decode_generated(self, tokens: Iterable[int]) -> str:
         """A model's vocabulary may be padded with ids that have no text."""

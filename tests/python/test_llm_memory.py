@@ -1,0 +1,100 @@
+"""The 8-bit cache, the state of recurrent layers, and weights that do not all fit."""
+
+import bitlathe as bl
+import numpy as np
+import pytest
+from conftest import need
+from hypothesis import given
+from hypothesis import strategies as st
+from llm_files import logits_of, pages_in_use, pauses, random_model, random_tokens, smallest_model
+from test_llm_models import check_decoding, error_of
+from test_llm_scheduling import DOCUMENT, GREEDY, assert_right
+
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 48}
+PAGE_BYTES, PAGES_IN_STATE = 128 * 2 * 16 * 4, 2
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    return need(request.param)
+
+
+def test_an_int8_cache(device, tmp_path):
+    model = smallest_model(tmp_path, "qwen3", head_dim=48, num_attention_heads=4, num_key_value_heads=2)
+    llm = bl.LLM(tmp_path, device, kv_cache="int8", activations=None if device == "cpu" else "auto")
+    check_decoding(llm, model, [random_tokens(n, n) for n in (2, 127)], 3, 0.06)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gpt_oss", "gemma4"])
+def test_an_int8_cache_is_close_and_holds_more(place, name, tmp_path):
+    model = random_model(name, **{"num_experts_per_tok": 6} if name == "gpt_oss" else {})
+    model.save_pretrained(tmp_path)
+    rounded, plain = (
+        bl.LLM(tmp_path, place, activations=None, kv_cache=each, cache_limit="1MB") for each in ("INT8", None)
+    )
+    assert 1e-3 < error_of(rounded.logits(tokens := random_tokens(140)), logits_of(model, tokens)) < 0.2
+    assert rounded.context > plain.context or plain.context == 1024
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    return folder, smallest_model(folder, "qwen3_5", **HYBRID)
+
+
+def test_a_second_turn_starts_from_a_snapshot(place, hybrid):
+    llm = bl.LLM(hybrid[0], place, activations=None)
+    first = llm.generate(DOCUMENT[:300], 5, **GREEDY)
+    second = llm.generate(prompt := DOCUMENT[:295] + [5, 6], 3, **GREEDY)
+    assert (first.cached_tokens, second.cached_tokens, pages_in_use(llm)) == (0, 256, 0)
+    assert_right(hybrid[1], DOCUMENT[:300], first), assert_right(hybrid[1], prompt, second)
+
+
+def test_a_snapshot_is_left_where_prompts_part(place, hybrid):
+    llm = bl.LLM(hybrid[0], place, activations=None, cache_limit="1MB")
+    for seed, cached in enumerate([0, 0, 128, 128], 1):
+        out = llm.generate(prompt := DOCUMENT[:140] + random_tokens(150, seed), 2, **GREEDY)
+        assert out.cached_tokens == cached
+        assert_right(hybrid[1], prompt, out)
+
+
+@pytest.fixture(scope="module")
+def cramped(hybrid):
+    return bl.LLM(hybrid[0], "cpu", activations=None, cache_limit=(5 + 2 * PAGES_IN_STATE) * PAGE_BYTES)
+
+
+def test_a_paused_hybrid_resumes(cramped, hybrid):
+    before, prompts = pauses(cramped), [random_tokens(250, seed) for seed in (1, 2)]
+    for prompt, out in zip(prompts, cramped.generate_batch(prompts, 20, **GREEDY), strict=True):
+        assert_right(hybrid[1], prompt, out)
+    assert cramped.context == 5 * 128 and pauses(cramped) > before
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 128, 146, 256, 380]), st.integers(0, 2), st.integers(-1, 1)), max_size=4))
+def test_any_mix_of_hybrid_prefixes(cramped, hybrid, requests):
+    prompts = [DOCUMENT[:shared] + random_tokens(1 + 63 * tail, tail) for shared, tail, _ in requests]
+    streams = [
+        cramped.stream(prompt, 4, priority=each[2], **GREEDY) for prompt, each in zip(prompts, requests, strict=True)
+    ]
+    for prompt, first, stream in zip(prompts, list(map(next, streams)), streams, strict=True):
+        assert_right(hybrid[1], prompt, bl._llm._joined([first, *stream]))
+    assert pages_in_use(cramped) == 0
+
+
+def test_a_hybrid_takes_no_drafts(hybrid, tmp_path):
+    smallest_model(tmp_path)
+    for path, draft in ((hybrid[0], "ngram"), (tmp_path, hybrid[0])):
+        with pytest.raises(bl.errors.InvalidValue, match="gated delta layers can neither take nor make drafts"):
+            bl.LLM(path, "cpu", draft=draft)
+
+
+@pytest.mark.parametrize(("name", "limit"), [("llama", "130KB"), ("gpt_oss", "110KB"), ("qwen3_5_moe", "300KB")])
+def test_offloaded_weights_give_the_same_bits(place, name, limit, tmp_path):
+    random_model(name).save_pretrained(tmp_path)
+    whole, limited = (bl.LLM(tmp_path, place, weights="int4", memory_limit=each) for each in (None, limit))
+    with bl.trace(tmp_path / "trace.json"):
+        assert np.array_equal(limited.logits(DOCUMENT[:40]), whole.logits(DOCUMENT[:40]))
+    assert "using weights" in (tmp_path / "trace.json").read_text()
+    prompts = [DOCUMENT[:3], DOCUMENT[3:9]]
+    assert limited.generate_batch(prompts, 6, **GREEDY) == whole.generate_batch(prompts, 6, **GREEDY)
