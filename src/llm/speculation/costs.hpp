@@ -16,8 +16,9 @@ struct DraftCosts {
   [[nodiscard]] std::int64_t best_length(const std::function<double(std::int64_t)>& chance, std::int64_t most,
                                          std::int64_t running) const;
 
-  double any_draft;  // of leaving the kernels for one row
-  double row;
+  double any_draft = 0.3;       // of leaving the kernels for one row,
+  double shortest_draft = 0.3;  // and the same with a draft of one token
+  double row = 0.02;
   double guess = 0;  // of making each token
 };
 
