@@ -7,6 +7,7 @@ earlier tokens' keys and values never change.
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.attention.cuda_tiles import FloatTiles, Int8Tiles
 from bitlathe.kernels.attention.operands import (
     LOG2_E,
     NO_SCORE,
@@ -16,6 +17,7 @@ from bitlathe.kernels.attention.operands import (
     Result,
     Rope,
     first_visible,
+    int8_scale,
     rotated,
     split_range,
     with_sink,
@@ -23,22 +25,31 @@ from bitlathe.kernels.attention.operands import (
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
     copy_async,
+    copy_word_async,
     dependent_launch_wait,
     launch_dependents,
     ldmatrix,
-    ldmatrix_transposed,
     mma,
     round_pair,
     wait_for_copies,
 )
 
 WARPS, STEP = 4, 16
-CHUNK = 8  # numbers in 16 bytes. One spare chunk puts each row of a tile in other banks.
+ALL_LANES = (1, 2, 4, 8, 16)
+CHUNK = 16  # bytes. One spare chunk puts each row of a tile in other banks.
 
 
 class Cache:
     keys: T.Dense[T.any, 4]
     values: T.Dense[T.any, 4]
+    scales: T.Dense[T.float32, 4]
+
+    def is_int8(self):
+        return self.keys.dtype == T.int8
+
+
+def rows_in_shared(shape, width, dtype):
+    return T.shared(shape + (width + CHUNK // dtype.size,), dtype)
 
 
 def over_lanes(value, combine, distances):
@@ -57,32 +68,75 @@ class Ring:
     def __init__(self, past, places, row, head, plan):
         self.past, self.head, self.width = past, head, plan.width
         self.position, self.pages, self.first_page = places.position(row), places.pages, places.first_page(row)
-        self.memory = T.shared((WARPS, plan.stages, 2, STEP, plan.width + CHUNK), past.keys.dtype)
+        self.memory = rows_in_shared((WARPS, plan.stages, 2, STEP), plan.width, past.keys.dtype)
         self.tiles = self.memory[T.thread_index() // 32]
+        self.scales = (
+            T.shared((WARPS, plan.stages, 2, STEP), T.float32)[T.thread_index() // 32] if past.is_int8() else None
+        )
 
     def fetch(self, step, slot):
-        start, in_row = T.uint32(step) * STEP, self.width // CHUNK
+        start, chunk = T.uint32(step) * STEP, CHUNK // self.tiles.dtype.size
         page, known = self.pages[self.first_page + T.int32(start // PAGE)], T.uint32(self.position) - start
-        corner = (page, self.head, start % PAGE, 0)
+        corner, in_row = (page, self.head, start % PAGE, 0), self.width // chunk
         for tile, source in ((self.tiles[slot, 0], self.past.keys), (self.tiles[slot, 1], self.past.values)):
             for first in T.unroll(0, STEP * in_row, 32):
-                chunk = T.uint32(T.lane()) + first
-                token, column = chunk // in_row, chunk % in_row * CHUNK
+                number = T.uint32(T.lane()) + first
+                token, column = number // in_row, number % in_row * chunk
                 copy_async(
                     tile[token, column],
-                    T.offset(T.offset(source[corner], CHUNK * T.lane()), CHUNK * first),
+                    T.offset(T.offset(source[corner], chunk * T.lane()), chunk * first),
                     16 if token < known else 0,
                 )
+        if self.past.is_int8():
+            half, token = T.lane() // STEP, T.uint32(T.lane()) % STEP
+            scale = self.past.scales[page, self.head, half]
+            copy_word_async(self.scales[slot, half, token], scale[start % PAGE + token], 4 if token < known else 0)
 
-    def insert(self, slot, key, value):
-        for tile, line in ((self.tiles[slot, 0], key), (self.tiles[slot, 1], value)):
-            copy_head(line, tile[self.position % STEP], self.width)
+    def insert(self, slot, fresh):
+        for half in (0, 1):
+            copy_head(fresh.lines[half], self.tiles[slot, half, self.position % STEP], self.width)
+        if self.past.is_int8() and T.lane() < 2:
+            self.scales[slot, T.lane(), self.position % STEP] = fresh.scales[T.lane()]
         T.sync_warp()
 
 
 def copy_head(source, target, width):
-    if CHUNK * T.lane() < width:
-        T.store(target[CHUNK * T.lane()], T.load(source[CHUNK * T.lane()], T.uint32[4]))
+    column = CHUNK // source.dtype.size * T.lane()
+    if column < width:
+        T.store(target[column], T.load(source[column], T.uint32[4]))
+
+
+class Fresh:
+    """The block's queries, and the new token's key and value as the cache has them."""
+
+    def __init__(self, form, cache, plan):
+        self.form, self.group, self.width = form, plan.group, plan.width
+        self.queries = rows_in_shared((plan.group,), plan.width, form.dtype)
+        self.lines = rows_in_shared((2,), plan.width, cache.keys.dtype)
+        self.scales = T.shared(2, T.float32) if cache.is_int8() else None
+
+    def put(self, line, columns, values):
+        """The lines after the queries' are the key and the value. A column of -1 is none."""
+        if line < self.group:
+            for at, value in zip(columns, values):
+                if at >= 0:
+                    self.queries[line, self.form.query_place(at)] = value
+        elif line < self.group + 2:
+            if self.scales is not None:
+                largest = over_lanes(max([abs(value) for value in values]), max, ALL_LANES)
+                scale = int8_scale(largest + over_lanes(0 * sum(values), add, ALL_LANES))  # `max` may drop a NaN
+                values = [T.round(value * (1 / scale)) for value in values]
+                if T.lane() == 0:
+                    self.scales[line - self.group] = scale
+            for at, value in zip(columns, values):
+                if at >= 0:
+                    self.lines[line - self.group, at] = value
+
+    def write(self, cache, page, head, slot):
+        for half, target in enumerate((cache.keys, cache.values)):
+            copy_head(self.lines[half], target[page, head, slot], self.width)
+        if cache.is_int8() and T.lane() < 2:
+            cache.scales[page, head, T.lane(), slot] = self.scales[T.lane()]
 
 
 class Pair:
@@ -94,36 +148,41 @@ class Pair:
         self.columns = (pair if turns else 2 * pair, pair + plan.pairs if turns else 2 * pair + 1)
         cos, sin = rope.turn(places, row, min(pair, plan.pairs - 1))
         self.cos, self.sin = cos if turns else 1.0, sin if turns else 0.0
-        self.weights = [[rope.norm_weights[i, at] if rope.has_norm(i) else 1.0 for at in self.columns] for i in range(3)]
+        self.weights = [
+            [rope.norm_weights[i, at] if rope.has_norm(i) else 1.0 for at in self.columns] for i in range(3)
+        ]
 
 
 def prepare_heads(fresh, heads, sources, pairs, rope, plan):
-    """Puts the block's queries, its key and its value into `fresh`. Line i comes from heads[sources(i)]."""
-    lines = [T.thread_index() // 32 + first for first in range(0, len(fresh), WARPS)]
+    """Line i of `fresh` comes from heads[sources(i)]."""
+    lines = [T.thread_index() // 32 + first for first in range(0, plan.group + 2, WARPS)]
     given = [
         [[T.float32(heads[sources(line), at]) if pair.exists else 0.0 for at in pair.columns] for pair in pairs]
-        for line in [min(line, len(fresh) - 1) for line in lines]
+        for line in [min(line, plan.group + 1) for line in lines]
     ]
+    columns = [at if pair.exists else -1 for pair in pairs for at in pair.columns]
     for line, head in zip(lines, given):
         factor = 1.0
         if rope.has_norm() and (line <= plan.group or rope.has_norm(VALUE)):
-            squares = over_lanes(sum(a * a + b * b for a, b in head), add, (1, 2, 4, 8, 16))
-            factor = rope.inverse_rms(squares, plan.width)
-        for pair, both in zip(pairs, head):
+            factor = rope.inverse_rms(over_lanes(sum(a * a + b * b for a, b in head), add, ALL_LANES), plan.width)
+
+        def finished(pair, both, line=line, factor=factor):
             weights = [q if line < plan.group else k if line == plan.group else v for q, k, v in zip(*pair.weights)]
             scaled = [x * factor * weight for x, weight in zip(both, weights)]
-            for at, turned, x in zip(pair.columns, rotated(*scaled, pair.cos, pair.sin), scaled):
-                if line < len(fresh) and pair.exists:
-                    fresh[line, at] = turned if line <= plan.group else x
+            return [
+                turned if line <= plan.group else x for turned, x in zip(rotated(*scaled, pair.cos, pair.sin), scaled)
+            ]
+
+        fresh.put(line, columns, [value for pair, both in zip(pairs, head) for value in finished(pair, both)])
 
 
 class Softmax:
     """A warp's running sums, in MMA_C with the queries for its rows. Up to 8 queries need only its upper half."""
 
-    def __init__(self, queries, plan):
-        self.width, self.halves, self.dtype = plan.width, T.cdiv(plan.group, 8), queries.dtype
-        row, column = min(T.lane() % 16, plan.group - 1), T.lane() // 16 * CHUNK
-        self.queries = [ldmatrix(queries[row, first + column]) for first in range(0, plan.width, 16)]
+    def __init__(self, fresh, plan):
+        self.width, self.halves, self.form = plan.width, T.cdiv(plan.group, 8), fresh.form
+        row, column = min(T.lane() % 16, plan.group - 1), T.lane() // 16 * 8
+        self.queries = [ldmatrix(fresh.queries[row, first + column]) for first in range(0, plan.width, 16)]
         self.accumulator = T.local(plan.width // 8, T.float32[4])
         self.top, self.total = T.local(self.halves, T.float32), T.local(self.halves, T.float32)
         for j in T.unroll(len(self.accumulator)):
@@ -132,39 +191,48 @@ class Softmax:
             self.top[half], self.total[half] = NO_SCORE, 0
 
     def product(self, a, b, c):
-        return mma(T.bitcast(a, self.dtype[8]), T.bitcast(b, self.dtype[4]), c)
+        return mma(T.bitcast(a, self.form.dtype[8]), T.bitcast(b, self.form.dtype[4]), c)
 
     def scores(self, keys):
-        scores, lane = [T.float32[4](0), T.float32[4](0)], T.lane()
-        for i, queries in enumerate(self.queries):
-            b = ldmatrix(keys[lane % 8 + lane // 16 * 8, 16 * i + lane // 8 % 2 * CHUNK])
-            scores = [self.product(queries, b[2 * j : 2 * j + 2], scores[j]) for j in (0, 1)]
+        scores = [T.float32[4](0), T.float32[4](0)]
+        for first in T.unroll(0, self.width, self.form.columns):
+            for i, operands in enumerate(self.form.keys(keys, first)):
+                scores = [self.product(self.queries[first // 16 + i], b, score) for b, score in zip(operands, scores)]
         return scores
 
-    def weigh(self, half, scores):
-        """One query's four weights, and the factor for its earlier sums."""
-        top = max(self.top[half], over_lanes(max(max(scores[0], scores[1]), max(scores[2], scores[3])), max, (1, 2)))
-        weights, shrink = [T.exp2(score - top) for score in scores], T.exp2(self.top[half] - top)
-        self.top[half], self.total[half] = top, self.total[half] * shrink + sum(weights)
+    def weigh(self, half, scores, lifts):
+        """One query's four weights, and the factor for its earlier sums.
+
+        `lifts` has log2 of the values' scales, if there are any. They join the scores before the maximum is taken, so
+        that float16 has room for the weights.
+        """
+        lifted = scores if lifts is None else [score + lift for score, lift in zip(scores, lifts)]
+        top = max(self.top[half], over_lanes(max(max(lifted[0], lifted[1]), max(lifted[2], lifted[3])), max, (1, 2)))
+        weights, shrink = [T.exp2(score - top) for score in lifted], T.exp2(self.top[half] - top)
+        plain = weights if lifts is None else [T.exp2(score - top) for score in scores]
+        self.top[half], self.total[half] = top, self.total[half] * shrink + sum(plain)
         return weights, shrink
 
-    def add(self, tiles, seen, scale):
+    def add(self, tiles, scales, seen, scale):
         """`seen` is the first and the last of the tile's tokens that the queries see."""
-        scores, lane = self.scores(tiles[0]), T.lane()
-        places = [(j, e, seen[0] <= 8 * j + lane % 4 * 2 + e <= seen[1]) for j in (0, 1) for e in (0, 1)]
-        halves = [
-            self.weigh(half, [scores[j][2 * half + e] * scale if is_seen else -T.inf for j, e, is_seen in places])
-            for half in range(self.halves)
-        ]
+        scores, tokens = self.scores(tiles[0]), [8 * j + T.lane() % 4 * 2 + e for j in (0, 1) for e in (0, 1)]
+        factors = [scale if scales is None else scale * scales[0, token] for token in tokens]
+        lifts = None if scales is None else [T.log2(scales[1, token]) for token in tokens]
+
+        def scaled(half):
+            return [
+                scores[i // 2][2 * half + i % 2] * factors[i] if seen[0] <= token <= seen[1] else -T.inf
+                for i, token in enumerate(tokens)
+            ]
+
+        halves = [self.weigh(half, scaled(half), lifts) for half in range(self.halves)]
         (upper, upper_shrink), (lower, lower_shrink) = halves[0], halves[-1]
-        pairs = [round_pair(row[2 * j], row[2 * j + 1], self.dtype) for j in (0, 1) for row in (upper, lower)]
+        pairs = [round_pair(row[2 * j], row[2 * j + 1], self.form.dtype) for j in (0, 1) for row in (upper, lower)]
         weights = T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs])
         shrink = T.float32[4]((upper_shrink, upper_shrink, lower_shrink, lower_shrink))
-        for i in T.unroll(self.width // 16):
-            b = ldmatrix_transposed(tiles[1, lane % 16, 16 * i + lane // 16 * CHUNK])
-            for j in (0, 1):
-                earlier = self.accumulator[2 * i + j] * shrink
-                self.accumulator[2 * i + j] = self.product(weights, b[2 * j : 2 * j + 2], earlier)
+        for first in T.unroll(0, self.width, self.form.columns):
+            for j, b in zip(range(first // 8, (first + self.form.columns) // 8), self.form.values(tiles[1], first)):
+                self.accumulator[j] = self.product(weights, b, self.accumulator[j] * shrink)
 
     def leave(self, part):
         """Each of the part's rows gets a query's sums, its top and its total."""
@@ -172,7 +240,7 @@ class Softmax:
             query, total = 8 * half + T.lane() // 4, over_lanes(self.total[half], add, (1, 2))
             if query < len(part):
                 for j in T.unroll(len(self.accumulator)):
-                    T.store(part[query, 8 * j + T.lane() % 4 * 2], self.accumulator[j][2 * half : 2 * half + 2])
+                    self.form.store_sums(part[query], j, self.accumulator[j][2 * half : 2 * half + 2])
                 if T.lane() % 4 == 0:
                     T.store(part[query, self.width], T.float32[2]((self.top[half], total)))
 
@@ -213,14 +281,14 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
             ring.fetch(begin + warp + slot * WARPS, slot)
         commit_copies()
     pairs = [Pair(first + T.lane(), rope, places, row, plan) for first in range(0, plan.width // 2, 32)]
-    place = (places.page(row, position), head, position % PAGE)
+    page = places.page(row, position)
     writes = split == 0 and group * G % (query_heads // key_heads) == 0 and warp == WARPS - 1
     dependent_launch_wait()
 
     def source(line):
         return group * G + line if line < G else query_heads + (line - G) * key_heads + head
 
-    fresh = T.shared((G + 2, plan.width + CHUNK), heads.dtype)
+    fresh = Fresh(Int8Tiles() if cache.is_int8() else FloatTiles(heads.dtype), cache, plan)
     prepare_heads(fresh, heads[row], source, pairs, rope, plan)
     T.barrier()
     softmax, slot = Softmax(fresh, plan), 0
@@ -228,8 +296,9 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
         wait_for_copies(stages - 1)
         T.sync_warp()
         if step == position // STEP:
-            ring.insert(slot, fresh[G], fresh[G + 1])
-        softmax.add(ring.tiles[slot], (oldest - step * STEP, position - step * STEP), scale * LOG2_E)
+            ring.insert(slot, fresh)
+        scales = ring.scales[slot] if cache.is_int8() else None
+        softmax.add(ring.tiles[slot], scales, (oldest - step * STEP, position - step * STEP), scale * LOG2_E)
         T.sync_warp()
         if step + stages * WARPS < end:
             ring.fetch(step + stages * WARPS, slot)
@@ -237,14 +306,13 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
         slot = slot + 1 if slot + 1 < stages else 0
 
     def part_of(of_warp):
-        return T.view(ring.memory[of_warp, 0, 0, 0, 0], (G, plan.width + CHUNK), T.float32)
+        return T.view(ring.memory[of_warp, 0, 0, 0, 0], (G, plan.width + 8), T.float32)
 
     softmax.leave(part_of(warp))
     T.barrier()
     join_warps([part_of(i) for i in range(WARPS)], result, row, group * G, split, plan)
     if writes:
-        copy_head(fresh[G], cache.keys[place], plan.width)
-        copy_head(fresh[G + 1], cache.values[place], plan.width)
+        fresh.write(cache, page, head, position % PAGE)
 
 
 @bl.kernel

@@ -74,6 +74,13 @@ def copy_async(target: T.place, source: T.place, wanted):
     T.store(target, T.load(source, T.uint32[4]) if wanted > 0 else T.uint32[4](0))
 
 
+@T.instruction(effect="async_copy")
+def copy_word_async(target: T.place, source: T.place, wanted):
+    """The same for 4 bytes."""
+    T.ptx("cp.async.ca.shared.global [{target}], [{source}], 4, {wanted};")
+    T.store(target, T.load(source, T.uint32) if wanted > 0 else T.uint32(0))
+
+
 @T.instruction(effect="async_commit")
 def commit_copies():
     T.ptx("cp.async.commit_group;")

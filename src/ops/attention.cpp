@@ -122,9 +122,10 @@ class AttentionLaunches {
     const std::array fields = result(rows, call.singles == rows ? call.splits : 1);
     ArrayView written = keys;
     written.shape[1] = new_key_heads();
-    list_.add(lazy(cpu_attention_request("rotate", keys.dtype)), call.heads, written, call.values, call.scales, places(), rope());
-    list_.add(lazy(cpu_attention_request("attend", keys.dtype)), call.heads, keys, call.values, call.scales, places(), call.tiles,
-              fields, call.singles == rows ? 1 : call.tile_rows, call.window, call.scale);
+    list_.add(lazy(cpu_attention_request("rotate", keys.dtype)), call.heads, written, call.values, call.scales,
+              places(), rope());
+    list_.add(lazy(cpu_attention_request("attend", keys.dtype)), call.heads, keys, call.values, call.scales, places(),
+              call.tiles, fields, call.singles == rows ? 1 : call.tile_rows, call.window, call.scale);
     add_join(fields);
   }
 
@@ -135,8 +136,8 @@ class AttentionLaunches {
                                 {"shape.keys", new_key_heads()},
                                 {"shape.width", width_},
                                 {"shape.pairs", pairs},
-{"shape.norms", call.rope.norm_weights ? call.rope.norm_weights->shape[0] : 0},
-{"scales.aligned", false}};
+                                {"shape.norms", call.rope.norm_weights ? call.rope.norm_weights->shape[0] : 0},
+                                {"scales.aligned", false}};
     std::optional<ArrayView> scales = call.scales;
     if (scales) scales = with_axes_swapped(with_axes_swapped(*scales, 1, 3), 2, 3);
     list_.add(kernel("attention.tiles", "rotate", {"heads"}, {"keys", "values"}, shape),
@@ -147,8 +148,9 @@ class AttentionLaunches {
   void add_prefill() {
     const Attention& call = *call_;
     list_.add(kernel("attention.tiles", "prefill", {"q", "out"}, {"past.keys", "past.values"}, plan_for(false)),
-              slice(with_axes_swapped(call.heads, 0, 1), 0, call.out.shape[1]), call.keys, call.values, call.scales, places(),
-              call.tiles, with_axes_swapped(call.out, 0, 1), Argument(call.sinks, true), call.tile_rows, call.window, call.scale);
+              slice(with_axes_swapped(call.heads, 0, 1), 0, call.out.shape[1]), call.keys, call.values, call.scales,
+              places(), call.tiles, with_axes_swapped(call.out, 0, 1), Argument(call.sinks, true), call.tile_rows,
+              call.window, call.scale);
   }
 
   void add_decode() {
@@ -157,34 +159,37 @@ class AttentionLaunches {
     plan["result.sinks.aligned"] = false;
     plan["plan.group"] = queries_together(call);
     const std::array fields = result(call.singles, call.splits);
-    list_.add(
-        kernel("attention.tiles", "decode", {"heads", "result.out"}, {"past.keys", "past.values"}, plan),
-        call.heads, call.keys, call.values, call.scales, places(), fields, call.window, call.scale);
+    list_.add(kernel("attention.tiles", "decode", {"heads", "result.out"}, {"past.keys", "past.values"}, plan),
+              call.heads, call.keys, call.values, call.scales, places(), fields, call.window, call.scale);
     add_join(fields);
   }
 
   // Of kernels/attention/cuda_decode.py, or 0 where that cannot run. A stage has 128 rows, in its four warps.
   [[nodiscard]] std::int64_t decode_stages() const {
     const Target& target = device_->target;
-    if (!target.has("sm_80") || size_of(dtype_) != 2 || width_ > 256 || call_->scales || new_key_heads() == 0) return 0;
-    const std::int64_t rows = std::min(target.shared_limit, half_a_multiprocessor) / (2 * (width_ + 8));
+    const std::int64_t size = size_of(call_->keys.dtype);
+    if (!target.has("sm_80") || size_of(dtype_) != 2 || width_ > 256 || width_ * size % 32 != 0 || new_key_heads() == 0)
+      return 0;
+    const std::int64_t fresh = (queries_together(*call_) + 2) * (2 * width_ + 16) + 256;
+    const std::int64_t stage = 128 * (width_ * size + 16 + (call_->scales ? 4 : 0));
     const bool is_crowded =
         call_->singles * call_->splits * call_->keys.shape[1] > 2 * std::int64_t{device_->processors};
-    return std::min<std::int64_t>((rows - queries_together(*call_) - 2) / 128, is_crowded ? 2 : 4);
+    return std::min<std::int64_t>((std::min(target.shared_limit, half_a_multiprocessor) - fresh) / stage,
+                                  (is_crowded ? 4 : 8) / size);
   }
 
   void add_fused_decode() {
     const Attention& call = *call_;
     const auto decode = kernel("attention.cuda_decode", "decode", {"heads", "result.out"},
-                          {"past.keys", "past.values", "cache.keys", "cache.values"},
-                          {{"plan.width", width_},
-                           {"plan.pairs", call.rope.frequencies.shape[1]},
-                           {"plan.group", queries_together(call)},
-                           {"plan.stages", decode_stages()}});
+                               {"past.keys", "past.values", "cache.keys", "cache.values"},
+                               {{"plan.width", width_},
+                                {"plan.pairs", call.rope.frequencies.shape[1]},
+                                {"plan.group", queries_together(call)},
+                                {"plan.stages", decode_stages()}});
     const std::array fields = result(call.singles, call.splits);
     list_.add(decode, slice(call.heads, 0, call.singles), Argument(call.keys, true), Argument(call.values, true),
-              call.keys, call.values, places(), rope(), fields, call.window, call.scale,
-              std::int64_t{device_->processors});
+              Argument(call.scales, true), call.keys, call.values, call.scales, places(), rope(), fields, call.window,
+              call.scale, std::int64_t{device_->processors});
     add_join(fields);
   }
 

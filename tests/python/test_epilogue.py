@@ -20,6 +20,8 @@ FUNCTIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "swiglu_oai": lambda x: np.minimum(x, 7) / (1 + np.exp(-1.702 * np.minimum(x, 7))),
 }
 
 
@@ -32,6 +34,7 @@ def assert_epilogue(y, x, values, bias=None, activation=None, gated=False, resid
     bound += 1e-5 * abs(expected) + 1e-6 * abs(product)
     if gated:
         up, up_bound = product[..., 1::2], product_and_bound(y.dtype, x, values, bias)[1][..., 1::2]
+        up = np.clip(up, -7, 7) + 1 if activation == "swiglu_oai" else up
         expected, bound = expected[..., ::2], bound[..., ::2]
         expected, bound = expected * up, bound * (abs(up) + up_bound) + abs(expected) * up_bound
     if residual is not None:

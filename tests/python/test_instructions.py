@@ -26,6 +26,7 @@ PTX = {
     "ldmatrix": ("bits", "ldmatrix(s[T.lane() * 7 % 32, 0])"),
     "ldmatrix_transposed": ("bits", "ldmatrix_transposed(s[T.lane() * 7 % 32, 0])"),
     "copy_async": ("bits", "T.load(s[T.lane(), 0], T.uint32[4])"),
+    "copy_word_async": ("bits", "T.uint32[4](word[T.lane()])"),
 }
 for half in ("float16", "bfloat16"):
     PTX[f"add_pairs {half}"] = (
@@ -85,6 +86,7 @@ def source_for(module, lanes, word, expression, prologue, grid):
 def test_ptx_on_cuda(name, torch_cuda):
     kind, expression = PTX[name]
     prologue = "s = T.shared((32, 4), T.uint32)\ncopy_async(s[T.lane(), 0], x[row, 0, 0], 16 if row % 5 else 0)\n"
+    prologue += "word = T.shared(32, T.uint32)\ncopy_word_async(word[T.lane()], x[row, 1, 3], 4 if row % 3 else 0)\n"
     source = source_for(
         "ptx",
         4,

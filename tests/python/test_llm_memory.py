@@ -6,7 +6,7 @@ import pytest
 from conftest import need
 from hypothesis import given
 from hypothesis import strategies as st
-from llm_files import logits_of, pages_in_use, pauses, random_model, random_tokens, smallest_model
+from llm_files import SMALLEST, logits_of, pages_in_use, pauses, random_model, random_tokens, smallest_model
 from test_llm_models import check_decoding, error_of
 from test_llm_scheduling import DOCUMENT, GREEDY, assert_right
 
@@ -20,8 +20,15 @@ def place(request):
     return need(request.param)
 
 
-def test_an_int8_cache(device, tmp_path):
-    model = smallest_model(tmp_path, "qwen3", head_dim=48, num_attention_heads=4, num_key_value_heads=2)
+@pytest.mark.parametrize(("width", "heads"), [(48, 4), (96, 18)])
+def test_an_int8_cache(device, width, heads, tmp_path):
+    """CUDA's own kernel takes multiples of 32. The values are so small that their scales are below float16's normal numbers."""
+    model = random_model(
+        "qwen3", **SMALLEST | {"head_dim": width, "num_attention_heads": heads, "num_key_value_heads": 2}
+    )
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight.mul_(2**-9), attention.o_proj.weight.mul_(2**9)
+    model.save_pretrained(tmp_path)
     llm = bl.LLM(tmp_path, device, kv_cache="int8", activations=None if device == "cpu" else "auto")
     check_decoding(llm, model, [random_tokens(n, n) for n in (2, 127)], 3, 0.06)
 

@@ -14,8 +14,8 @@ from bitlathe.commands._answer import Answer, Messages, has_template, system_mes
 from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import note, write_json
 from bitlathe.errors import InvalidValue
-from bitlathe.text._reasoning import splitter_for
 from bitlathe.text._files import opened
+from bitlathe.text._reasoning import splitter_for
 
 PROMPT = "> "
 
