@@ -105,8 +105,23 @@ SHAPES = {  # The Llamas have the context of Llama 3.1, without its scaling of t
     "llama-3.2-1b": Shape(16, 2048, 8192, 32, 8, 128256, 131072, 500000.0, True, 64),
     "smollm2-135m": Shape(30, 576, 1536, 9, 3, 49152, 8192, 100000.0, True, 64),
     "qwen3-30b-a3b": Shape(48, 2048, 768, 32, 4, 151936, 40960, 1e6, False, 128, "qwen3moe", 128, 8),
-    "gpt-oss-20b": Shape(24, 2880, 2880, 64, 8, 201088, 131072, 150000.0, False, 64, "gpt-oss", 32, 4, (*GPT_OSS_KEYS.items(),)),
-    "qwen3.5-0.8b": Shape(24, 1024, 3584, 8, 2, 248320, 262144, 1e7, True, 256, "qwen35", keys=(*QWEN_3_5_KEYS.items(), ("rope.dimension_sections", [11, 11, 10, 0]))),
+    "gpt-oss-20b": Shape(
+        24, 2880, 2880, 64, 8, 201088, 131072, 150000.0, False, 64, "gpt-oss", 32, 4, (*GPT_OSS_KEYS.items(),)
+    ),
+    "qwen3.5-0.8b": Shape(
+        24,
+        1024,
+        3584,
+        8,
+        2,
+        248320,
+        262144,
+        1e7,
+        True,
+        256,
+        "qwen35",
+        keys=(*QWEN_3_5_KEYS.items(), ("rope.dimension_sections", [11, 11, 10, 0])),
+    ),
 }
 
 

@@ -28,9 +28,9 @@ struct LLMOptions {
   std::optional<std::int64_t> cache_limit = {};  // in bytes; by default most of the free memory. It is taken as needed.
   std::vector<std::string> ignore = {};          // settings and tensors that are not understood, but change nothing
   std::function<void(std::int64_t bytes, std::int64_t of)> progress = {};  // called while it loads
-  bool batch_invariant = false;           // a sequence's logits do not depend on the batch, to the last bit
-  std::optional<std::string> draft = {};  // for speculative decoding: "ngram", or a smaller model's path
-  std::optional<std::string> kv_cache = {};  // "int8" halves the cache
+  bool batch_invariant = false;                   // a sequence's logits do not depend on the batch, to the last bit
+  std::optional<std::string> draft = {};          // for speculative decoding: "ngram", or a smaller model's path
+  std::optional<std::string> kv_cache = {};       // "int8" halves the cache
   std::optional<std::int64_t> memory_limit = {};  // in bytes, for the weights. Those that do not fit are offloaded.
 };
 

@@ -45,7 +45,7 @@ def widened(word, first):
 
 
 class Int8Tiles:
-    """A lane's word has four codes, and they become two pairs: the even ones, and the odd. That reorders the columns."""
+    """A lane's word has four codes, which become a pair of even and a pair of odd ones. That reorders the columns."""
 
     def __init__(self):
         self.dtype, self.columns = T.float16, 32

@@ -108,7 +108,9 @@ def keep_inputs(heads, places, records, last_row, head):
         if kind == 2 or head < heads.key_heads:
             for column in range(T.thread_index(), heads.channels(kind, head)[1], T.block_size()):
                 backs = range(TAPS - 2, -1, -1)
-                inputs = [earlier_input(heads, places, records[0], last_row, back, kind, head, column) for back in backs]
+                inputs = [
+                    earlier_input(heads, places, records[0], last_row, back, kind, head, column) for back in backs
+                ]
                 for line, value in enumerate(inputs):
                     records[1][place_of_input(heads, kind, line, column)] = value
 

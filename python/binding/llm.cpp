@@ -80,13 +80,12 @@ SharedGenerator open_remote(const checkpoints::Remote& remote, const std::filesy
 
 Reference open_llm(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
-  LLMOptions options{
-      optional_string("the device", in[1]).value_or(""),
-      optional_string("weights", in[2]),
-      optional_integer("context", in[3]),
-      string_of("activations", in[4]),
-      optional_size("cache_limit", in[5]),
-      patterns_of(in[6])};
+  LLMOptions options{optional_string("the device", in[1]).value_or(""),
+                     optional_string("weights", in[2]),
+                     optional_integer("context", in[3]),
+                     string_of("activations", in[4]),
+                     optional_size("cache_limit", in[5]),
+                     patterns_of(in[6])};
   options.batch_invariant = truth_of(in[9]);
   if (in[10] != Py_None) options.draft = path_of(in[10]).string();
   options.kv_cache = optional_string("kv_cache", in[11]);

@@ -18,7 +18,8 @@ bool is_gguf(const InputFile& file);
 // A file's first bytes, at least as far as its header goes or is well formed.
 std::string gguf_header(const ReadAt& read, std::int64_t size);
 
-// Adds the file's tensors, and returns its metadata, in which any list but a short one of numbers is given by its length.
+// Adds the file's tensors, and returns its metadata, in which any list but a short one of numbers is given by its
+// length.
 Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries);
 
 // The metadata as JSON, with the tokenizer's lists in full. The tensors may be of any type.

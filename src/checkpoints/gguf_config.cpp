@@ -109,7 +109,9 @@ class ConfigTranslator {
   }
 
   void add_tokens() {
-    const auto of_tokenizer = [&](std::string_view key) { return checkpoint_->metadata[text("tokenizer.ggml.{}", key)]; };
+    const auto of_tokenizer = [&](std::string_view key) {
+      return checkpoint_->metadata[text("tokenizer.ggml.{}", key)];
+    };
     config_["vocab_size"] = setting("vocab_size").otherwise(of_tokenizer("tokens")["length"]).integer();
     for (const char* token : {"bos_token_id", "eos_token_id"}) config_[token] = of_tokenizer(token).json();
     if (of_tokenizer("eot_token_id") && of_tokenizer("eos_token_id"))
@@ -300,6 +302,8 @@ class ConfigTranslator {
 
 }  // namespace
 
-Settings gguf_config(Checkpoint& checkpoint, const Audit& audit) { return ConfigTranslator(checkpoint).translated(audit); }
+Settings gguf_config(Checkpoint& checkpoint, const Audit& audit) {
+  return ConfigTranslator(checkpoint).translated(audit);
+}
 
 }  // namespace bitlathe::checkpoints

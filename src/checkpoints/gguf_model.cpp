@@ -136,7 +136,8 @@ class TensorTranslator {
   void add(const std::string& stored_name, Entry entry) {
     const GgufName name(stored_name);
     if (architecture_ == "llama" && (name.module == "attn_q" || name.module == "attn_k"))
-      separate_pairs(stored_name, entry, config_[name.module == "attn_q" ? "num_attention_heads" : "num_key_value_heads"]);
+      separate_pairs(stored_name, entry,
+                     config_[name.module == "attn_q" ? "num_attention_heads" : "num_key_value_heads"]);
     if (architecture_ == "gemma3") take_one_off_norm(stored_name, entry);
     if (architecture_.starts_with("qwen35")) return add_of_qwen3_5(stored_name, name, std::move(entry));
     add_entry(entries, name.translated(architecture_), std::move(entry));
@@ -148,8 +149,9 @@ class TensorTranslator {
   // llama.cpp rotates a head's neighbouring rows, where transformers pairs each with the one half a head on.
   void separate_pairs(const std::string& name, Entry& entry, const Settings& heads) const {
     const std::int64_t width = config_["head_dim"].integer();
-    move_rows(name, entry, std::clamp<std::int64_t>(heads.integer(), 0, max_weight_extent) * width,
-              [width](std::int64_t row) { return row / width * width + row % (width / 2) * 2 + row % width / (width / 2); });
+    move_rows(
+        name, entry, std::clamp<std::int64_t>(heads.integer(), 0, max_weight_extent) * width,
+        [width](std::int64_t row) { return row / width * width + row % (width / 2) * 2 + row % width / (width / 2); });
   }
 
   // These norms multiply by 1 + weight, and llama.cpp has added the 1.

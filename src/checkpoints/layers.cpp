@@ -200,7 +200,8 @@ void check_side_tensors(Entries& entries, const Audit& audit, std::optional<std:
     const std::string prefix = tensor_name(layer, ".");
     for (auto side = entries.lower_bound(prefix); side != entries.end() && side->first.starts_with(prefix);) {
       const auto& [name, tensor] = *side;
-      const bool stays = name == layer || (spared && name.ends_with(*spared)) || audit.keeps_side_tensor(name, name.substr(prefix.size()), tensor);
+      const bool stays = name == layer || (spared && name.ends_with(*spared)) ||
+                         audit.keeps_side_tensor(name, name.substr(prefix.size()), tensor);
       side = stays ? std::next(side) : entries.erase(side);
     }
   }

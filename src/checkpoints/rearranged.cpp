@@ -58,7 +58,8 @@ Entry run_of_rows(const std::string& name, Entry entry, std::int64_t rows, std::
 
 void move_rows(const std::string& name, Entry& entry, std::int64_t rows, const Order& order) {
   if (!entry.open) return move_in_array(name, entry, 0, rows, order);
-  change_matrix(name, entry, 0, rows, [order](WeightSource source) { return with_rows_moved(std::move(source), order); });
+  change_matrix(name, entry, 0, rows,
+                [order](WeightSource source) { return with_rows_moved(std::move(source), order); });
 }
 
 void move_columns(const std::string& name, Entry& entry, std::int64_t columns, const Order& order) {

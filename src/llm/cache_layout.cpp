@@ -25,7 +25,9 @@ std::int64_t size_of_layers(const Decoder& model, std::size_t count) {
   return size;
 }
 
-std::int64_t records_in_page(const Decoder& model) { return page_size(model) / 4 / model.config.delta_heads.record_length(); }
+std::int64_t records_in_page(const Decoder& model) {
+  return page_size(model) / 4 / model.config.delta_heads.record_length();
+}
 
 // The same part of each page.
 ArrayView in_pages(const CacheLayout& layout, const Decoder& model, std::int64_t offset, DType dtype, Shape shape) {

@@ -12,7 +12,8 @@ namespace {
 
 using checkpoints::Settings;
 
-constexpr std::array architectures{&llama, &mistral, &mixtral, &smollm3, &qwen2, &qwen3, &qwen3_moe, &qwen3_5, &qwen3_5_moe, &phi3, &gemma3, &gemma4, &gemma4_unified, &gpt_oss};
+constexpr std::array architectures{&llama,   &mistral,     &mixtral, &smollm3, &qwen2,  &qwen3,          &qwen3_moe,
+                                   &qwen3_5, &qwen3_5_moe, &phi3,    &gemma3,  &gemma4, &gemma4_unified, &gpt_oss};
 
 constexpr std::string_view applied_keys =
     "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
@@ -64,9 +65,10 @@ Config common_config(const Settings& settings) {
   config.hidden = count_in(settings["hidden_size"], 1 << 16);
   config.context = count_in(settings["max_position_embeddings"], no_window);
   config.query_heads = count_in(settings["num_attention_heads"], 1024);
-  const LayerConfig layer{head_width_in(settings["head_dim"], config.hidden / config.query_heads),
-                          key_heads_in(settings["num_key_value_heads"].otherwise(settings["num_attention_heads"]), config),
-                          count_in(settings["intermediate_size"])};
+  const LayerConfig layer{
+      head_width_in(settings["head_dim"], config.hidden / config.query_heads),
+      key_heads_in(settings["num_key_value_heads"].otherwise(settings["num_attention_heads"]), config),
+      count_in(settings["intermediate_size"])};
   config.layers.assign(count_in(settings["num_hidden_layers"], 1024), layer);
   config.attention_scale = 1 / std::sqrt(static_cast<double>(layer.head_width));
   config.activation = activation_of(settings["hidden_activation"].otherwise(settings["hidden_act"]));
@@ -105,7 +107,8 @@ std::int64_t count_in(const Settings& setting, std::int64_t most) {
 std::int64_t head_width_in(const Settings& setting, std::int64_t if_absent) {
   const std::int64_t width = setting.integer(if_absent);
   if (width >= 16 && width % 16 == 0 && width <= widest_head) return width;
-  throw setting.refusal(text("a head then has {} columns, and must have a multiple of 16 up to {}", width, widest_head));
+  throw setting.refusal(
+      text("a head then has {} columns, and must have a multiple of 16 up to {}", width, widest_head));
 }
 
 std::int64_t key_heads_in(const Settings& setting, const Config& config) {

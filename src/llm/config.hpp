@@ -101,7 +101,8 @@ struct Architecture {
 };
 
 // Each is a file in models/.
-extern const Architecture llama, mistral, mixtral, smollm3, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, phi3, gemma3, gemma4, gemma4_unified, gpt_oss;
+extern const Architecture llama, mistral, mixtral, smollm3, qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, phi3, gemma3,
+    gemma4, gemma4_unified, gpt_oss;
 
 Config read_config(const checkpoints::Settings& whole, const checkpoints::Audit& audit);
 

@@ -85,7 +85,8 @@ class ForwardPass {
 
   // Whether each kernel has a block for every multiprocessor.
   [[nodiscard]] bool is_uniform() const {
-    return config_.experts.count == 0 && !config_.gates_attention && config_.layer_input_width == 0 && !list_.needs_host();
+    return config_.experts.count == 0 && !config_.gates_attention && config_.layer_input_width == 0 &&
+           !list_.needs_host();
   }
 
   // Past the last attention, no other row matters.
@@ -210,7 +211,8 @@ class ForwardPass {
     }
     if (width == 0) return;
     const ArrayView gated = matrix(arrays_.gated, 0, width);
-    const ArrayView own = column_slice(rows_of(carried_.layer_inputs), static_cast<std::int64_t>(number) * width, width);
+    const ArrayView own =
+        column_slice(rows_of(carried_.layer_inputs), static_cast<std::int64_t>(number) * width, width);
     project(layer.input.gate, matrix(arrays_.gated, 1, width));
     add_gating(list_, matrix(arrays_.gated, 1, width), own, gated, activation_number(config_.activation));
     add_branch(layer.input.projection, gated, last);
@@ -230,8 +232,8 @@ class ForwardPass {
 
   ArrayView gate(const Linear& gate_up, std::int64_t width) {
     return gated_by(gate_up, width, [&](const Linear::Part& part, const ArrayView& y, bool is_gated) {
-      multiply(normed(), part, y, is_gated ? MatmulOptions{.activation = config_.activation, .gated = true} : MatmulOptions{},
-               undivided_);
+      multiply(normed(), part, y,
+               is_gated ? MatmulOptions{.activation = config_.activation, .gated = true} : MatmulOptions{}, undivided_);
     });
   }
 
@@ -248,12 +250,12 @@ class ForwardPass {
     const ExpertsConfig& sizes = config_.experts;
     const auto run = [&](const ArrayView& x, const Linear::Part& part, const ArrayView& y, bool is_gated) {
       const bool adds_up = y.shape.size() == 2;
-      list_.append(experts_launches(x, part.weight, rows_of(arrays_.expert_ids), y,
-                                    {.routing_weights = adds_up ? std::optional(rows_of(arrays_.expert_weights)) : std::nullopt,
-                                     .bias = view_of(part.bias),
-                                     .activations = model_.rounding},
-                                    {model_.choose, is_gated ? activation_number(config_.activation) : 0, is_gated,
-                                     model_.batch_invariant}));
+      list_.append(experts_launches(
+          x, part.weight, rows_of(arrays_.expert_ids), y,
+          {.routing_weights = adds_up ? std::optional(rows_of(arrays_.expert_weights)) : std::nullopt,
+           .bias = view_of(part.bias),
+           .activations = model_.rounding},
+          {model_.choose, is_gated ? activation_number(config_.activation) : 0, is_gated, model_.batch_invariant}));
     };
     const ArrayView gated = gated_by(stacks.gate_up, sizes.top_k * sizes.intermediate,
                                      [&](const Linear::Part& part, const ArrayView& y, bool is_gated) {
@@ -286,7 +288,10 @@ class ForwardPass {
     route(experts);
     norm({.residual = residual(), .weight = experts.norm.view, .normed = normed()});
     run_experts(experts.stacks);
-    norm({.residual = sum, .normed = rows_of(arrays_.spare), .added = branch(), .added_weight = experts.after_norm.view});
+    norm({.residual = sum,
+          .normed = rows_of(arrays_.spare),
+          .added = branch(),
+          .added_weight = experts.after_norm.view});
     return rows_of(arrays_.spare);
   }
 

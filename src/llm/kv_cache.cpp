@@ -45,8 +45,8 @@ void KvCache::use(std::int32_t number) {
   if (Page& page = pages_[number]; page.users++ == 0) idle_.erase(page.idle_place);
 }
 
-// A snapshot is left near the prompt's end, for the next turn, and where the prompt parts from an earlier one, for others
-// that start alike.
+// A snapshot is left near the prompt's end, for the next turn, and where the prompt parts from an earlier one, for
+// others that start alike.
 std::int64_t KvCache::reuse(PageList& list, std::span<const Token> tokens, bool has_long_rope) {
   PageList matched{.prefix = has_long_rope ? 1U : 0U};
   for (list.prefix = matched.prefix; matched.indexed < std::ssize(tokens) / page_tokens;) {
@@ -56,7 +56,8 @@ std::int64_t KvCache::reuse(PageList& list, std::span<const Token> tokens, bool 
     matched.prefix = pages_[found->second].prefix;
     ++matched.indexed;
     if (std::vector snapshot = snapshot_after(matched.prefix); std::ssize(snapshot) == pages_in_state_)
-      std::tie(list.indexed, list.prefix, list.snapshot) = std::tuple(matched.indexed, matched.prefix, std::move(snapshot));
+      std::tie(list.indexed, list.prefix, list.snapshot) =
+          std::tuple(matched.indexed, matched.prefix, std::move(snapshot));
   }
   list.numbers.assign(matched.numbers.begin(), matched.numbers.begin() + list.indexed);
   for (const std::int32_t number : list.numbers) use(number);

@@ -1,8 +1,8 @@
 // The keys and values of all sequences, in pages. A page has some tokens of one sequence, for every layer.
 // Sequences that start alike share their full pages, and those outlive them for a while.
 //
-// Recurrent layers keep a state instead, which lies in pages too. It cannot be cut back to an earlier token, so a prefix
-// serves only as far as there is a snapshot of the state at its end.
+// Recurrent layers keep a state instead, which lies in pages too. It cannot be cut back to an earlier token, so a
+// prefix serves only as far as there is a snapshot of the state at its end.
 #pragma once
 
 #include <array>
@@ -22,7 +22,7 @@ struct PageList {
 
   std::vector<std::int32_t> state = {};
   std::vector<std::int32_t> snapshot = {};  // if there is one, the next step reads the state from it
-  std::int64_t snapshot_length = 0;    // in tokens
+  std::int64_t snapshot_length = 0;         // in tokens
   std::vector<std::int64_t> stops = {};     // the lengths at which it is to leave one, from the last
 
   [[nodiscard]] std::int64_t next_stop() const { return stops.empty() ? INT64_MAX : stops.back(); }
@@ -48,8 +48,8 @@ class KvCache {
   void index(PageList& list, std::span<const Token> tokens);
   void forget_prefixes();
 
-  // Between steps, for an indexed list whose state will have seen so many tokens. It leaves a snapshot if this is one of
-  // its stops, and there is room.
+  // Between steps, for an indexed list whose state will have seen so many tokens. It leaves a snapshot if this is one
+  // of its stops, and there is room.
   void advance_state(PageList& list, std::int64_t length);
 
   // Lengthens the list to `count` pages, and gives it a state. If there are too few, it returns false and leaves the

@@ -59,7 +59,8 @@ void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
   for (Job& job : jobs_) {
     job.may_move = job.may_move && (job.source.experts > 0 || dense > limit - limit / 10);
     (job.may_move ? budget.total : budget.arrays) += job.size;
-    if (job.may_move) budget.largest = std::max(budget.largest, job.size / std::max<std::int64_t>(job.source.experts, 1));
+    if (job.may_move)
+      budget.largest = std::max(budget.largest, job.size / std::max<std::int64_t>(job.source.experts, 1));
   }
   if (budget.arrays + budget.largest > limit) {
     throw value_error(
@@ -79,7 +80,7 @@ void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
 void LinearJobs::load(Device* device) {
   const std::int64_t limit = options_->memory_limit.value_or(total_);
   if (device != nullptr) check_fits(std::min(total_, limit), *device);
-  device != nullptr && limit < total_ ? load_in_tiers(*device, limit) : load_resident();
+  device != nullptr&& limit < total_ ? load_in_tiers(*device, limit) : load_resident();
   if (options_->progress) options_->progress(total_, total_);
   malloc_trim(0);
 }

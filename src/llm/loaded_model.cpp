@@ -58,8 +58,10 @@ checkpoints::Checkpoint open_model(const std::filesystem::path& path, const std:
 LoadedModel::LoadedModel(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, Device& device,
                          Stream stream)
     : decoder(load_decoder(checkpoint, options, device.facts, &device)),
-      cache(device, stream, {page_size(decoder), most_pages(decoder, device, options), pages_in_state(decoder)}, options.cache_limit.has_value()),
-      context(std::min(options.context.value_or(decoder.config.context), (cache.most_pages() - pages_for(decoder, 0)) * page_tokens)),
+      cache(device, stream, {page_size(decoder), most_pages(decoder, device, options), pages_in_state(decoder)},
+            options.cache_limit.has_value()),
+      context(std::min(options.context.value_or(decoder.config.context),
+                       (cache.most_pages() - pages_for(decoder, 0)) * page_tokens)),
       runner(decoder, device, stream, most_listed(decoder, context)) {}
 
 BatchScheduler LoadedModel::new_scheduler() {

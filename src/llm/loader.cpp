@@ -60,11 +60,12 @@ class DecoderLoader {
   void add_layer(Layer& layer, const LayerConfig& sizes, const std::string& at) {
     layer.attention_norm = norm(at + names_.attention_norm);
     sizes.is_recurrent ? add_delta(layer, at + "linear_attn.") : add_attention(layer, sizes, at);
-    if (!names_.after_attention_norm.empty()) layer.after_attention_norm = norm_weight(at + names_.after_attention_norm);
+    if (!names_.after_attention_norm.empty())
+      layer.after_attention_norm = norm_weight(at + names_.after_attention_norm);
     layer.mlp_norm = norm(at + names_.mlp_norm);
     if (sizes.intermediate > 0) {
-      jobs_.add(layer.mlp.gate_up, {named(at, names_.gate_up, Shape(2, sizes.intermediate), config_.has_mlp_bias),
-                                    config_.hidden, true});
+      jobs_.add(layer.mlp.gate_up,
+                {named(at, names_.gate_up, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden, true});
       jobs_.add(layer.mlp.down, {{{at + names_.down, config_.hidden, config_.has_mlp_bias}}, sizes.intermediate});
     }
     if (sizes.has_experts) add_experts(layer.experts, at);
@@ -74,7 +75,8 @@ class DecoderLoader {
       jobs_.add(layer.input.projection, {{{at + "per_layer_projection", config_.hidden}}, width});
       layer.input.after_norm = norm_weight(at + "post_per_layer_input_norm");
     }
-    if (config_.scales_layers && tensors_.has(at + "layer_scalar")) layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
+    if (config_.scales_layers && tensors_.has(at + "layer_scalar"))
+      layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
   }
 
   // Stored, each head of queries is followed by its gates. Here all the gates come first.
@@ -118,7 +120,8 @@ class DecoderLoader {
 
     const std::vector<float> by_channel = tensors_.floats(at + "conv1d.weight", {channels, 1, convolution_taps});
     std::vector<float> taps(by_channel.size());
-    for (std::int64_t i = 0; i < std::ssize(taps); ++i) taps[i] = by_channel[i % channels * convolution_taps + i / channels];
+    for (std::int64_t i = 0; i < std::ssize(taps); ++i)
+      taps[i] = by_channel[i % channels * convolution_taps + i / channels];
     std::vector<float> decays = tensors_.floats(at + "A_log", {heads.value_heads});
     for (float& rate : decays) rate = std::exp(rate);
     std::ranges::copy(tensors_.floats(at + "dt_bias", {heads.value_heads}), std::back_inserter(decays));
@@ -146,8 +149,9 @@ class DecoderLoader {
     std::vector<std::string> names = names_of_experts(within);
     const Projection down{within + names.back(), config_.hidden, config_.has_mlp_bias};
     names.pop_back();
-    jobs_.add(experts.stacks.gate_up, {named(within, names, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden,
-                                       names.size() > 1 || !sizes.are_interleaved, sizes.count, sizes.are_interleaved});
+    jobs_.add(experts.stacks.gate_up,
+              {named(within, names, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden,
+               names.size() > 1 || !sizes.are_interleaved, sizes.count, sizes.are_interleaved});
     jobs_.add(experts.stacks.down, {{down}, sizes.intermediate, false, sizes.count, sizes.are_interleaved});
 
     if (sizes.beside != ExpertsConfig::Beside::normed) return;

@@ -20,7 +20,8 @@ std::vector<Weight> Decoder::multiplied_weights() const {
 std::int64_t Decoder::bytes_read_per_token() const {
   std::int64_t size = 0;
   for (const Weight& weight : multiplied_weights())
-    size += weight.shape().size() == 3 ? weight.nbytes() / config.experts.count * config.experts.top_k : weight.nbytes();
+    size +=
+        weight.shape().size() == 3 ? weight.nbytes() / config.experts.count * config.experts.top_k : weight.nbytes();
   return size;
 }
 

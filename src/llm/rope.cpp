@@ -88,9 +88,10 @@ void keep_fastest(RopeTable& table, const Scaling& scaling) {
 
 RopeTable rope_table(const Settings& parameters, const Settings& config, double theta, std::int64_t head_width,
                      const checkpoints::Audit& audit, bool may_be_partial) {
-  const std::string kind = parameters["rope_type"]
-                               .otherwise(parameters["type"])
-                               .one_of({"default", "linear", "llama3", "yarn", "longrope", "su", "proportional"}, "default");
+  const std::string kind =
+      parameters["rope_type"]
+          .otherwise(parameters["type"])
+          .one_of({"default", "linear", "llama3", "yarn", "longrope", "su", "proportional"}, "default");
   // For text, the axes of a multimodal rotation all have one position, so their sections do not matter.
   audit.check_keys(
       parameters,

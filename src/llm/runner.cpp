@@ -88,7 +88,8 @@ std::int64_t StepRunner::write_inputs(const Batch& batch, const StepShape& shape
   for (std::size_t i = 0; i < tiles_.size(); ++i) tiles[i] = {moved(tiles_[i].first_row), tiles_[i].count};
   const std::span chunks = lines_of<QueryTile>(inputs.chunks);
   for (std::size_t i = 0; i < chunks.size(); ++i)
-    chunks[i] = i < batch.chunks.size() ? QueryTile{moved(batch.chunks[i].first_row), batch.chunks[i].rows} : QueryTile{};
+    chunks[i] =
+        i < batch.chunks.size() ? QueryTile{moved(batch.chunks[i].first_row), batch.chunks[i].rows} : QueryTile{};
   const std::span settings = lines_of<ChoiceSettings>(inputs.settings);
   std::fill(std::ranges::copy(batch.settings, settings.begin()).out, settings.end(), ChoiceSettings{});
   const std::span output_rows = lines_of<std::int32_t>(inputs.output_rows);

@@ -246,8 +246,8 @@ void BatchScheduler::add_chunks(Batch& batch) {
   if (++steps_ % 10 == 0) std::ranges::stable_partition(prompts, [&](const auto& held) { return is_oldest(*held); });
   for (std::int64_t budget = limits_.prompt_rows; const auto& sequence : prompts) {
     const std::int64_t outputs_left = limits_.sequences - std::ssize(batch.settings);
-    const std::int64_t rows =
-        std::min({rows_wanted(*sequence), sequence->pages.next_stop() - sequence->cached, budget, sequence->logits.memory ? outputs_left : budget});
+    const std::int64_t rows = std::min({rows_wanted(*sequence), sequence->pages.next_stop() - sequence->cached, budget,
+                                        sequence->logits.memory ? outputs_left : budget});
     if (rows == 0 || outputs_left == 0) break;
     add_chunk(batch, sequence, rows);
     budget -= rows;

@@ -77,7 +77,8 @@ GenerationDefaults::GenerationDefaults(const checkpoints::Checkpoint& checkpoint
       "num_return_sequences=1 min_length=0 typical_p=1 encoder_repetition_penalty=1 *no_repeat_ngram_size=0 "
       "*_penalty=0 *_cutoff=0";
   const std::string_view others =
-      "suppress_tokens do_sample temperature top_k top_p min_p *_token_id _* *_version max_length max_new_tokens max_window_size "
+      "suppress_tokens do_sample temperature top_k top_p min_p *_token_id _* *_version max_length max_new_tokens "
+      "max_window_size "
       "use_cache cache_* compile_config disable_compile chat_format attn_implementation trust_remote_code output_* "
       "return_dict_in_generate *assistant* target_lookbehind early_stopping";
   audit.check_keys(file.otherwise(checkpoint.config), text("{} {}", decoding, file ? others : "*"));

@@ -17,7 +17,7 @@ struct Sequence {
   ChoiceSettings settings;
   std::vector<Token> stop_tokens;
   std::vector<Token> suppressed;  // are never chosen
-  Array logits;  // if it has memory, the request is for the prompt's logits, and for no new token
+  Array logits;                   // if it has memory, the request is for the prompt's logits, and for no new token
   int priority = 0;
   std::int64_t arrival = 0;  // its number
 
@@ -42,7 +42,8 @@ struct Sequence {
   [[nodiscard]] std::int64_t length() const { return std::ssize(tokens) + unseen; }
   [[nodiscard]] bool awaits_caller() const { return is_constrained && allowed.empty(); }
   [[nodiscard]] bool needs_history() const {
-    return !suppressed.empty() || settings.repetition_penalty != 1 || settings.presence_penalty != 0 || settings.frequency_penalty != 0;
+    return !suppressed.empty() || settings.repetition_penalty != 1 || settings.presence_penalty != 0 ||
+           settings.frequency_penalty != 0;
   }
 };
 

@@ -126,7 +126,8 @@ TensorReader::Piece TensorReader::piece_of(const Projection& projection, const L
     try {
       return {stacked(std::move(experts)), bias};
     } catch (const Error& error) {
-      throw value_error("'{}' and the experts after it cannot be one stack: {}", of_expert(projection, 0), error.what());
+      throw value_error("'{}' and the experts after it cannot be one stack: {}", of_expert(projection, 0),
+                        error.what());
     }
   }
   if (source.experts > 0) shape.insert(shape.begin(), source.experts);

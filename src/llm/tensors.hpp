@@ -37,7 +37,8 @@ struct LinearSource {
   std::vector<Projection> projections;  // whose outputs follow one another
   std::int64_t columns = 0;
 
-  // Or they are a gate and an up projection, or one that has both. Their rows then alternate, if they fit in one weight.
+  // Or they are a gate and an up projection, or one that has both. Their rows then alternate, if they fit in one
+  // weight.
   bool interleaves = false;
 
   std::int64_t experts = 0;                // for a stack

@@ -36,8 +36,8 @@ struct Rope {
 };
 
 struct Attention {
-  // [rows, query heads + 2 * key heads, width]: queries, keys, values. The queries may be overwritten. A layer that reads
-  // an earlier one's cache has only them.
+  // [rows, query heads + 2 * key heads, width]: queries, keys, values. The queries may be overwritten. A layer that
+  // reads an earlier one's cache has only them.
   ArrayView heads;
   ArrayView out;   // [rows, query heads, width]
   ArrayView keys;  // the cache: [pages, key heads, page_tokens, width], in an order of the device's own within a head
@@ -50,8 +50,8 @@ struct Attention {
   ArrayView tiles;  // on a CPU for all rows; on a GPU for those after the first `singles`
 
   std::int64_t tile_rows = 1;  // at most
-  std::int64_t singles = 0;  // rows that are each their sequence's only one
-  std::int64_t splits = 1;   // among how many blocks each of those has its keys split
+  std::int64_t singles = 0;    // rows that are each their sequence's only one
+  std::int64_t splits = 1;     // among how many blocks each of those has its keys split
   Rope rope;
   std::int64_t window = no_window;  // a query sees so many keys, its own among them
   double scale = 1;

@@ -8,7 +8,7 @@ namespace bitlathe {
 
 // residual = (residual + added) * scale, and normed = residual / rms(residual) * weight. Weights are float32.
 struct RmsNorm {
-  ArrayView residual;  // float32 [rows, width]
+  ArrayView residual;                    // float32 [rows, width]
   std::optional<ArrayView> weight = {};  // without one, `normed` is a copy
   ArrayView normed;
   double epsilon = 0;

@@ -73,7 +73,9 @@ std::vector<Request> cpu_requests(const Target& target) {
     requests.insert(requests.end(), {cpu_attention_request("rotate", cache), cpu_attention_request("attend", cache)});
   requests.insert(requests.end(),
                   {join_request(DType::float32), cpu_norm_request(), gather_rows_request(DType::float32),
-                   gate_request(DType::float32, DType::float32, DType::float32), soft_cap_request(), top_k_request(), convolve_request(DType::float32), recur_request(DType::float32, widest_delta_head), summarize_request(), choose_request(), log_probabilities_request()});
+                   gate_request(DType::float32, DType::float32, DType::float32), soft_cap_request(), top_k_request(),
+                   convolve_request(DType::float32), recur_request(DType::float32, widest_delta_head),
+                   summarize_request(), choose_request(), log_probabilities_request()});
   if (target.features.empty()) requests.push_back(feed_back_request());
   return requests;
 }

@@ -54,7 +54,11 @@ KEPT_IN_FLOATS = r"conv1d|_bias$|mlp\.gate\.|router|shared_expert_gate"
 def _settings(kind, config, rope):
     keys = {key: config[name] for name, key in KEYS.items() if config.get(name) is not None}
     width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    keys |= {"attention.key_length": width, "attention.value_length": width, "rope.freq_base": float(rope["rope_theta"])}
+    keys |= {
+        "attention.key_length": width,
+        "attention.value_length": width,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
     keys["rope.dimension_count"] = int(width * rope.get("partial_rotary_factor", 1))
     if kind in ("phi3", "gemma3", "gemma4", "gpt-oss"):
         keys["attention.sliding_window"] = config["sliding_window"] or 0

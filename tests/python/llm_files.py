@@ -42,8 +42,17 @@ MODELS = {
 
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 48, "linear_value_head_dim": 32}
-DELTA |= {"head_dim": 32, "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-GEMMA_4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 17, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA |= {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+GEMMA_4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 17,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 GEMMA_4 |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
 MODELS |= {
     "mixtral": ("mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
@@ -79,7 +88,13 @@ def random_model(name, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for tensor_name, tensor in model.state_dict().items():
         if tensor.ndim >= 2:
-            gain = 1.5 if re.search("[qk]v?_proj", tensor_name) else 4.0 if kind == "gpt_oss" and "gate_up" in tensor_name else 1.0
+            gain = (
+                1.5
+                if re.search("[qk]v?_proj", tensor_name)
+                else 4.0
+                if kind == "gpt_oss" and "gate_up" in tensor_name
+                else 1.0
+            )
             tensor.copy_((torch.randn_like(tensor) * gain / tensor.shape[-1] ** 0.5).half().bfloat16())
         elif kind == "gemma4_text" and "q_norm" in tensor_name:  # its scores are not divided by the heads' width
             tensor.copy_(0.2 + torch.randn_like(tensor) * 0.04)

@@ -22,7 +22,7 @@ def place(request):
 
 @pytest.mark.parametrize(("width", "heads"), [(48, 4), (96, 18)])
 def test_an_int8_cache(device, width, heads, tmp_path):
-    """CUDA's own kernel takes multiples of 32. The values are so small that their scales are below float16's normal numbers."""
+    """CUDA's own kernel takes multiples of 32. The values' scales are too small for float16."""
     model = random_model(
         "qwen3", **SMALLEST | {"head_dim": width, "num_attention_heads": heads, "num_key_value_heads": 2}
     )

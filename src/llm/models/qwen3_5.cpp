@@ -26,12 +26,15 @@ void configure_qwen3_5(Config& config, const Settings& settings, const checkpoin
   use_one_rope(config, settings, audit);
   if (config.activation != "silu") throw settings["hidden_act"].refusal("the convolution has silu");
 
-  const auto is_recurrent = [&](std::int64_t i) { return (i + 1) % count_in(settings["full_attention_interval"]) != 0; };
+  const auto is_recurrent = [&](std::int64_t i) {
+    return (i + 1) % count_in(settings["full_attention_interval"]) != 0;
+  };
   for (std::size_t i = 0; const bool found : layers_of_type(config, settings, "linear_attention", is_recurrent))
     config.layers[i++].is_recurrent = found;
   const Settings value_heads = settings["linear_num_value_heads"];
   config.delta_heads = {count_in(settings["linear_num_key_heads"]), count_in(value_heads, 1024),
-                        delta_width_in(settings["linear_key_head_dim"]), delta_width_in(settings["linear_value_head_dim"]),
+                        delta_width_in(settings["linear_key_head_dim"]),
+                        delta_width_in(settings["linear_value_head_dim"]),
                         settings["linear_value_heads_are_tiled"].flag(false)};
   if (value_heads.integer() % config.delta_heads.key_heads != 0)
     throw value_heads.refusal(text("it must be a multiple of the {} heads of keys", config.delta_heads.key_heads));

@@ -54,7 +54,7 @@ GpuPlan chosen_experts_plan(const PackedWeight& weight, ExpertsLoad load, const 
 struct Product {
   GpuPlan plan;
   ArrayView x;
-  ArrayView y;  // [terms of the weights, pairs, N]
+  ArrayView y;      // [terms of the weights, pairs, N]
   Epilogue common;  // but for y
   bool batch_invariant;
   std::optional<ArrayView> ids = {};
@@ -193,12 +193,12 @@ void add_cuda_experts(LaunchList& list, const ExpertsCall& call) {
                   in_place ? xs[0] : staged(list, weight, xs, terms),
                   in_parts ? list.workspace(terms > 1 ? DType::float32 : call.y.dtype, shape) : reshaped(call.y, shape),
                   call.epilogue({}, terms == 1 ? call.bias : std::nullopt),
-call.inner.batch_invariant};
+                  call.inner.batch_invariant};
 
   const ExpertsLoad load(weight, shape[1], terms > 1 || call.inner.batch_invariant);
   const GpuOperands operands = product.operands(0);
   product.plan = call.inner.choose ? call.inner.choose(experts_question(weight, load, operands, call.ids.dtype))
-                             : weight.cached(chosen_experts_plan, load, operands, call.ids.dtype);
+                                   : weight.cached(chosen_experts_plan, load, operands, call.ids.dtype);
   if (is_direct(product.plan)) {
     product.ids = call.ids;
   } else {

@@ -113,7 +113,8 @@ Request experts_request(const PackedWeight& weight, const GpuPlan& plan, const G
 // The spare plans have no ring, and expert blocks of 32.
 PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, const GpuOperands& operands, DType ids) {
   const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> /*tuned*/, bool in_order) {
-    if (!in_order && !operands.batch_invariant) return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y);
+    if (!in_order && !operands.batch_invariant)
+      return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y);
     GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.epilogue.y, true);
     problem.target = &target;
     return gpu_plans(problem);

@@ -66,13 +66,14 @@ void multiply_each(const ExpertsCall& call, const Routing& routing, const ArrayV
   hold_each(*call.weight, routing.chosen, stream, [&](std::int64_t expert) {
     const auto [first, count] = std::pair(routing.starts[expert], std::ssize(routing.pairs[expert]));
     LaunchList list;
-    add_matmul(list, {.weight = call.weight,
-                      .xs = {slice(rows, first, count)},
-                      .epilogues = {call.epilogue(slice(parts, first, count),
-                                     call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt)},
-                      .activations = call.activations,
-                      .batch_invariant = call.inner.batch_invariant,
-                      .expert = expert});
+    add_matmul(list,
+               {.weight = call.weight,
+                .xs = {slice(rows, first, count)},
+                .epilogues = {call.epilogue(slice(parts, first, count),
+                                            call.bias ? std::optional(slice(*call.bias, expert, 1)) : std::nullopt)},
+                .activations = call.activations,
+                .batch_invariant = call.inner.batch_invariant,
+                .expert = expert});
     bound_to(*call.weight->device, std::move(list))(stream);
   });
 }
