@@ -4,7 +4,8 @@ Each value head of a sequence has a state S, [key width, value width]. For each 
 
     S *= decay;  S += outer(k, beta * (v - k @ S));  out = q @ S
 
-q, k and v come from a causal convolution over the last TAPS tokens, so a head's record has the last inputs too.
+q, k and v come from a causal convolution over the last TAPS tokens, so its last inputs are kept too. A head's record is
+all that it keeps of a sequence: S and those inputs.
 """
 
 import bitlathe as bl

@@ -60,17 +60,20 @@ void Audit::check_keys(const Settings& object, std::string_view known) const {
   refuse(unknown[0].key(), unknown[0].description() + (others.empty() ? "" : text(" (also unknown there: {})", names)));
 }
 
-// x and the cache stay in floats here, so one scale for rounding either changes nothing. One for each column may also
-// have been divided out of the weight.
-bool Audit::keeps_side_tensor(const std::string& name, const std::string& suffix, const Entry& tensor) const {
-  static const Words harmless = words_in("bias [qkv]_scale [qkv]_zero_point kv_scale prob_scale [kv]_bias expected");
-  static const Words harmless_as_one_number = words_in(
+// One scale for each column of x may also have been divided out of the weight.
+bool only_rounds_activations(const std::string& name, const Entry& tensor) {
+  static const Words of_cache = words_in("[qkv]_scale [qkv]_zero_point kv_scale prob_scale [kv]_bias");
+  static const Words of_x = words_in(
       "input_scale input_scale_ub input_global_scale input_zero_point output_scale output_zero_point activation_scale "
       "*_quantizer._amax");
-  const auto is_among = [&](const Words& rules) { return rule_for(suffix, rules) != rules.end(); };
-  const Shape& shape = tensor.array.view.shape;
-  if (!tensor.open && (is_among(harmless) || (is_among(harmless_as_one_number) && element_count(shape) <= 1)))
+  return !tensor.open &&
+         (matches_any(name, of_cache) || (matches_any(name, of_x) && element_count(tensor.array.view.shape) <= 1));
+}
+
+bool Audit::keeps_side_tensor(const std::string& name, const std::string& suffix, const Entry& tensor) const {
+  if ((!tensor.open && (suffix == "bias" || suffix == "expected")) || only_rounds_activations(suffix, tensor))
     return true;
+  const Shape& shape = tensor.array.view.shape;
   refuse(suffix, text("the tensor '{}' {} in '{}' belongs to a quantized layer", name, bracketed(shape), tensor.file),
          name);
   return false;

@@ -30,4 +30,7 @@ class Audit {
   std::vector<std::string> ignored_;
 };
 
+// Whether it is a scale or a zero for rounding x or the cache, which bitlathe does by scales of its own.
+bool only_rounds_activations(const std::string& name, const Entry& tensor);
+
 }  // namespace bitlathe::checkpoints

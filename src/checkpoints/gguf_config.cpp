@@ -51,7 +51,7 @@ class ConfigTranslator {
 
   // From a list, or from one value for all.
   Settings of_layer(std::string_view key, std::int64_t layer) {
-    const Settings found = setting(key);
+    Settings found = setting(key);
     if (!found.json().is_array()) return found;
     if (std::ssize(found.json()) < layers_) throw found.refusal(text("there are {} layers", layers_));
     return found.items()[layer];
@@ -59,7 +59,7 @@ class ConfigTranslator {
 
   // Only Gemma 4's layers may differ in it.
   Settings of_all_layers(std::string_view key) {
-    const Settings first = of_layer(key, 0);
+    Settings first = of_layer(key, 0);
     for (std::int64_t layer = 1; layer < layers_ && architecture_ != "gemma4"; ++layer) {
       if (of_layer(key, layer).json() != first.json()) throw setting(key).refusal("all layers must have the same");
     }
@@ -81,13 +81,14 @@ class ConfigTranslator {
         architecture_, width_, descriptive_gguf_keys, asked_, hides_nothing ? window.key() : "");
   }
 
-  // The last layers may only serve to guess further tokens.
+  // The last layers may be for multi-token prediction, which is left out.
   void add_sizes() {
-    const std::int64_t guessing = architecture_.starts_with("qwen35") ? setting("nextn_predict_layers").integer(0) : 0;
+    const std::int64_t predicting =
+        architecture_.starts_with("qwen35") ? setting("nextn_predict_layers").integer(0) : 0;
     const std::int64_t blocks = count("block_count", most_layers);
-    if (guessing < 0 || guessing >= blocks)
+    if (predicting < 0 || predicting >= blocks)
       throw setting("nextn_predict_layers").refusal(text("there are {} layers", blocks));
-    layers_ = blocks - guessing;
+    layers_ = blocks - predicting;
     const std::int64_t heads = count("attention.head_count");
     width_ = setting("attention.key_length").integer(count("embedding_length") / heads);
     if (width_ < 2 || width_ > max_weight_extent || width_ % 2 != 0)

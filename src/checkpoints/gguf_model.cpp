@@ -173,7 +173,7 @@ class TensorTranslator {
     }
   }
 
-  // Newer files join the projections that have one input. Layers past the config's only guess further tokens.
+  // Newer files join the projections that have one input. Layers past the config's are for multi-token prediction.
   void add_of_qwen3_5(const std::string& stored_name, const GgufName& name, Entry entry) {
     if (name.layer >= config_["num_hidden_layers"].integer()) return;
     const DeltaSizes sizes(config_);

@@ -142,13 +142,14 @@ Entry joined_stacks(const Named& parts, bool interleaves) {
   return {gate.file, gate.kind, {}, whole};
 }
 
-// GGUF's stacks are named as modules are, and may have gate and up apart. gpt-oss has its floats transposed.
+// Joins GGUF's stacks of gate and up, and renames STACK.weight to STACK and STACK.bias to STACK_bias. transformers
+// holds gpt-oss's float stacks transposed.
 void shape_gguf_stacks(Entries& entries, bool is_gpt_oss) {
-  const auto ends_in = [](const std::string& name, std::string_view stack) {
+  const auto is_of = [](const std::string& name, std::string_view stack) {
     return name.find(text(".experts.{}", stack)) != std::string::npos;
   };
   for (const std::string& name : names_in(entries)) {
-    if (!ends_in(name, "gate_proj")) continue;
+    if (!is_of(name, "gate_proj")) continue;
     const auto renamed = [&](std::string_view to) { return std::string(name).replace(name.rfind("gate_proj"), 4, to); };
     auto up = entries.extract(renamed("up"));
     if (!up) throw value_error("'{}' is missing beside '{}' in '{}'", renamed("up"), name, entries.at(name).file);
@@ -156,7 +157,7 @@ void shape_gguf_stacks(Entries& entries, bool is_gpt_oss) {
     add_entry(entries, renamed("gate_up"), joined_stacks(parts, is_gpt_oss));
   }
   for (const std::string& name : names_in(entries)) {
-    if (!ends_in(name, "gate_up_proj.") && !ends_in(name, "down_proj.")) continue;
+    if (!is_of(name, "gate_up_proj.") && !is_of(name, "down_proj.")) continue;
     Entry entry = std::move(entries.extract(name).mapped());
     if (is_gpt_oss && entry.array.view.shape.size() == 3) {
       Array stack = open_array(entry);

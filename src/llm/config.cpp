@@ -34,7 +34,8 @@ constexpr std::string_view harmless_keys =
     "suppress_tokens output_router_logits router_aux_loss_coef router_jitter_noise";
 
 // Of a model that also sees or hears, for those parts.
-constexpr std::string_view outer_keys = "text_config vision_* audio_* video_* image_* mm_tokens_per_image";
+constexpr std::string_view outer_keys =
+    "text_config vision_* audio_* video_* image_* mm_tokens_per_image language_model_only";
 
 // Those that an architecture with no windows may have, as they hide nothing.
 std::string idle_window_keys(const Settings& settings) {

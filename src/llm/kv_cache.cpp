@@ -45,7 +45,7 @@ void KvCache::use(std::int32_t number) {
   if (Page& page = pages_[number]; page.users++ == 0) idle_.erase(page.idle_place);
 }
 
-// A snapshot is left near the prompt's end, for the next turn, and where the prompt parts from an earlier one, for
+// A snapshot is left near the prompt's end, for the next turn, and where the prompt diverges from an earlier one, for
 // others that start alike.
 std::int64_t KvCache::reuse(PageList& list, std::span<const Token> tokens, bool has_long_rope) {
   PageList matched{.prefix = has_long_rope ? 1U : 0U};
@@ -63,6 +63,7 @@ std::int64_t KvCache::reuse(PageList& list, std::span<const Token> tokens, bool 
   for (const std::int32_t number : list.numbers) use(number);
   for (const std::int32_t number : list.snapshot) use(number);
   list.snapshot_length = list.indexed * page_tokens;
+  list.snapshot_prefixes = {list.prefix};
   for (const std::int64_t stop : {(std::ssize(tokens) - unsteady_tokens) / page_tokens, matched.indexed}) {
     if (pages_in_state_ > 0 && stop > list.indexed && stop * page_tokens < list.next_stop())
       list.stops.push_back(stop * page_tokens);
@@ -85,6 +86,7 @@ void KvCache::advance_state(PageList& list, std::int64_t length) {
   if (length > list.snapshot_length) drop(list.snapshot);
   if (length < list.next_stop()) return;
   list.stops.pop_back();
+  list.snapshot_prefixes.push_back(list.prefix);
   if (!snapshot_after(list.prefix).empty() || !make_free(pages_in_state_)) return;
   std::tie(list.snapshot, list.snapshot_length) = std::pair(std::exchange(list.state, {}), length);
   take_free(list.state, pages_in_state_);
@@ -124,7 +126,7 @@ void KvCache::take_free(std::vector<std::int32_t>& numbers, std::int64_t count) 
     numbers.push_back(free_.back());
     pages_[free_.back()].users = 1;
   }
-  most_idle_ = std::max(most_idle_, pages_in_use());
+  most_idle_ = std::max(most_idle_, pages_in_use() + 2 * pages_in_state_);
 }
 
 std::int64_t KvCache::pages_missing(const PageList& list, std::int64_t count) const {
@@ -151,8 +153,14 @@ void KvCache::drop(std::vector<std::int32_t>& numbers) {
   }
 }
 
+// Its snapshots count as used last, the earliest most of all: without them its other pages serve no one.
 void KvCache::release(PageList& list) {
   for (auto* numbers : {&list.state, &list.snapshot, &list.numbers}) drop(*numbers);
+  for (; !list.snapshot_prefixes.empty(); list.snapshot_prefixes.pop_back()) {
+    for (const std::int32_t number : snapshot_after(list.snapshot_prefixes.back())) {
+      if (pages_[number].users == 0) idle_.splice(idle_.end(), idle_, pages_[number].idle_place);
+    }
+  }
   list = {};
   while (std::ssize(idle_) > most_idle_) evict_oldest();
 }

@@ -21,9 +21,10 @@ struct PageList {
   std::uint64_t prefix = 0;  // stands for all the tokens in those
 
   std::vector<std::int32_t> state = {};
-  std::vector<std::int32_t> snapshot = {};  // if there is one, the next step reads the state from it
-  std::int64_t snapshot_length = 0;         // in tokens
-  std::vector<std::int64_t> stops = {};     // the lengths at which it is to leave one, from the last
+  std::vector<std::int32_t> snapshot = {};            // if there is one, the next step reads the state from it
+  std::int64_t snapshot_length = 0;                   // in tokens
+  std::vector<std::int64_t> stops = {};               // the lengths at which it is to leave one, from the last
+  std::vector<std::uint64_t> snapshot_prefixes = {};  // of those that it has read or left
 
   [[nodiscard]] std::int64_t next_stop() const { return stops.empty() ? INT64_MAX : stops.back(); }
 };

@@ -35,9 +35,9 @@ std::int64_t most_pages(const Decoder& model, Device& device, const LLMOptions& 
   const std::int64_t needed = pages_for(model, options.context.value_or(1)) * page_size(model);
   if (needed > room) {
     throw system_error(
-        "a context of {} tokens needs {:.3f} GB of cache, but {:.3f} GB are {}; choose {}{}",
-        options.context.value_or(page_tokens), static_cast<double>(needed) / 1e9,
-        std::max(static_cast<double>(room), 0.0) / 1e9,
+        "a context of {} tokens needs {:.1f} MB of cache, but {:.1f} MB are {}; choose {}{}",
+        options.context.value_or(page_tokens), static_cast<double>(needed) / 1e6,
+        std::max(static_cast<double>(room), 0.0) / 1e6,
         room == options.cache_limit ? "allowed" : text("left on {} beside the weights", device.facts.name),
         options.context > page_tokens ? "a shorter context, or " : "",
         room == options.cache_limit ? "a higher cache_limit" : "a smaller model");

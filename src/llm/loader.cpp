@@ -19,7 +19,7 @@ std::string prefix_in(const TensorReader& tensors) {
   return "model.";
 }
 
-// There is a name for each, or one for all.
+// A projection for each count of rows. With only one name, they are stored as one matrix.
 std::vector<Projection> named(const std::string& at, const std::vector<std::string>& names, const Shape& rows,
                               bool needs_bias) {
   std::vector<Projection> projections;
@@ -48,13 +48,9 @@ class DecoderLoader {
     for (const RopeTable& rope : config_.ropes) model.frequencies.push_back(frequencies_of(rope));
   }
 
-  // Images and sounds are not read, nor are the layers that guess further tokens. Neither the cache nor the activations
-  // are rounded by the checkpoint's scales.
+  // The parts for images, sound and multi-token prediction are not read.
   std::vector<std::string> unused{
-      "*vision*",     "visual.*",         "*audio*",           "*multi_modal_projector.*", "mtp.*",
-      "[qkv]_scale",  "kv_scale",         "prob_scale",        "[qkv]_zero_point",         "[kv]_bias",
-      "input_scale",  "input_scale_ub",   "input_zero_point",  "input_global_scale",       "*_quantizer._amax",
-      "output_scale", "activation_scale", "output_zero_point", "*rotary_emb.inv_freq"};
+      "*vision*", "visual.*", "*audio*", "*multi_modal_projector.*", "mtp.*", "*rotary_emb.inv_freq"};
 
  private:
   void add_layer(Layer& layer, const LayerConfig& sizes, const std::string& at) {
@@ -75,8 +71,7 @@ class DecoderLoader {
       jobs_.add(layer.input.projection, {{{at + "per_layer_projection", config_.hidden}}, width});
       layer.input.after_norm = norm_weight(at + "post_per_layer_input_norm");
     }
-    if (config_.scales_layers && tensors_.has(at + "layer_scalar"))
-      layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
+    if (config_.scales_layers) layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
   }
 
   // Stored, each head of queries is followed by its gates. Here all the gates come first.
@@ -133,7 +128,7 @@ class DecoderLoader {
   [[nodiscard]] std::vector<std::string> names_of_experts(const std::string& at) const {
     if (tensors_.has(at + "gate_up_proj")) return {"gate_up_proj", "down_proj"};
     if (tensors_.has(at + "gate_proj")) return {"gate_proj", "up_proj", "down_proj"};
-    if (tensors_.has(at + "0.w1")) return {"{}.w1", "{}.w3", "{}.w2"};
+    if (tensors_.has(at + "0.w1") || tensors_.has(at + "0.w2")) return {"{}.w1", "{}.w3", "{}.w2"};
     return {"{}.gate_proj", "{}.up_proj", "{}.down_proj"};
   }
 

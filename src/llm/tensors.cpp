@@ -96,7 +96,7 @@ Array TensorReader::placed(std::span<const float> values, Shape shape) const {
   return {{address, DType::float32, std::move(shape), std::move(strides), facts_->memory}, memory};
 }
 
-// A bare parameter has its bias beside it, and not within.
+// A stack that is no module has NAME_bias, where a module has NAME.bias.
 TensorReader::Piece TensorReader::stored_piece(const std::string& module, const Shape& shape, bool needs_bias,
                                                const LinearSource& source) {
   const auto& [name, entry] = take(entries_->contains(module) ? module : module + ".weight");
@@ -126,8 +126,8 @@ TensorReader::Piece TensorReader::piece_of(const Projection& projection, const L
     try {
       return {stacked(std::move(experts)), bias};
     } catch (const Error& error) {
-      throw value_error("'{}' and the experts after it cannot be one stack: {}", of_expert(projection, 0),
-                        error.what());
+      throw value_error("'{}' and the experts after it must have one format and no act-order: {}",
+                        of_expert(projection, 0), error.what());
     }
   }
   if (source.experts > 0) shape.insert(shape.begin(), source.experts);
@@ -191,7 +191,8 @@ Linear TensorReader::linear(const LinearSource& source, tiers::Store* store) {
 
 void TensorReader::check_all_read(const std::vector<std::string>& unused, const checkpoints::Audit& audit) const {
   for (const auto& [name, entry] : *entries_) {
-    if (!read_.contains(name) && !checkpoints::matches_any(name, unused))
+    if (!read_.contains(name) && !checkpoints::matches_any(name, unused) &&
+        !checkpoints::only_rounds_activations(name, entry))
       audit.refuse(name, text("'{}' has the tensor '{}'", entry.file, name));
   }
 }

@@ -159,7 +159,7 @@ def test_a_context_that_does_not_fit(place, folder):
     update_json(folder / "config.json", max_position_embeddings=2**30, head_dim=512, num_key_value_heads=2)
     changes = {f"model.layers.0.self_attn.{name}_proj.weight": np.zeros((1024, 32), "f2") for name in "qkv"}
     update_tensors(folder, changes | {"model.layers.0.self_attn.o_proj.weight": np.zeros((32, 1024), "f2")})
-    with pytest.raises(SystemFailure, match="needs 4398.047 GB of cache, but .* choose a shorter context"):
+    with pytest.raises(SystemFailure, match="needs 4398046.5 MB of cache, but .* choose a shorter context"):
         bl.LLM(folder, need(place), context=2**30)
     llm = bl.LLM(folder, place)
     assert 1000 < llm.context < 2**30 and llm.generate([3], 1).tokens

@@ -58,10 +58,10 @@ def test_a_second_turn_starts_from_a_snapshot(place, hybrid):
     assert_right(hybrid[1], DOCUMENT[:300], first), assert_right(hybrid[1], prompt, second)
 
 
-def test_a_snapshot_is_left_where_prompts_part(place, hybrid):
-    llm = bl.LLM(hybrid[0], place, activations=None, cache_limit="1MB")
+def test_a_snapshot_is_left_where_prompts_diverge(place, hybrid):
+    llm = bl.LLM(hybrid[0], place, activations=None)
     for seed, cached in enumerate([0, 0, 128, 128], 1):
-        out = llm.generate(prompt := DOCUMENT[:140] + random_tokens(150, seed), 2, **GREEDY)
+        out = llm.generate(prompt := DOCUMENT[:140] + random_tokens(150, seed), 400, **GREEDY)
         assert out.cached_tokens == cached
         assert_right(hybrid[1], prompt, out)
 

@@ -56,7 +56,7 @@ def test_a_chat_with_a_key_and_markup(tmp_path, page):
 
 
 def test_text_shows_as_it_comes_and_can_be_stopped(tmp_path, page, monkeypatch):
-    with serving(write_model(tmp_path, ["On ", "and on. "])) as served:
+    with serving(write_model(tmp_path, ["<think>Hmm</think>", "On ", "and on. "], "{# <think> #}Go:")) as served:
         submit = served.llm._submit
 
         def endless(prompts, max_tokens, options, **named):
@@ -66,6 +66,7 @@ def test_text_shows_as_it_comes_and_can_be_stopped(tmp_path, page, monkeypatch):
         page.goto(served.url)
         say(page, "Go")
         playwright.expect(page.locator(".assistant")).to_contain_text("On and on. ")
+        assert page.text_content(".reasoning") == "Hmm"
         playwright.expect(page.locator(".speed")).to_contain_text("tokens/s")
         page.click("text=Stop")
         wait_until(lambda: served.metric("sequences") == served.metric("pages_in_use") == 0)

@@ -23,6 +23,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|start|>assistant<|channel
         (HARMONY, "", f"{ANALYSIS}a <<|end|>{FINAL}b <", ("a <", "b <")),
         (HARMONY, "", f"{ANALYSIS}a<|end|><|start|>assi", ("a", "")),
         (HARMONY, "", " to=functions.f<|channel|>analysis<|message|>{}", ("", "to=functions.f<|message|>{}")),
+        (HARMONY, "", f"<|channel|>commentary<|message|>a<|end|>{FINAL}b", ("", "a\n\nb")),
         (HARMONY, "", "no header", ("", "no header")),
         (SHOWS_ALL, "", "<think>a</think>", ("", "<think>a</think>")),
     ],

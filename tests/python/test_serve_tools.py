@@ -226,3 +226,39 @@ def test_templates_with_no_place_for_calls(tmp_path, monkeypatch):
         assert text == f"2;Be brief;<tool_call>\n{WEATHER}\n</tool_call>;Rain;"
         with pytest.raises(openai.BadRequestError, match="no place for tool calls"):
             served.chat(HISTORY)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "5", "5"),
+        ({"type": "string"}, "null", "null"),
+        ({"$ref": "#/$defs/code"}, "5", "5"),
+        ({"$ref": "#/properties/a"}, "5", 5),
+        ({"const": "5"}, "5", "5"),
+        ({"type": "integer"}, "five", "five"),
+    ],
+)
+def test_a_schema_gives_xml_its_types(schema, text, value):
+    from bitlathe.serve._call_syntax import XML, CallParser
+
+    parser = CallParser(XML, bool, {"f": {"properties": {"a": schema}, "$defs": {"code": {"enum": ["5"]}}}})
+    parser.add(f"<tool_call><function=f><parameter=a>{text}</parameter></function>")
+    assert parser.finish() == ("", [("f", {"a": value})])
+
+
+def test_histories_for_templates_that_would_lose_a_part():
+    from bitlathe.serve._bodies import Message
+    from bitlathe.serve._history import for_template
+
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    history = [{"role": role, "content": role} for role in ("system", "developer", "user")]
+    history += [{"role": "assistant", "content": "Wait.", "tool_calls": calls}]
+    history += [{"role": "tool", "content": name, "tool_call_id": name} for name in "gf"]
+    messages = list(map(Message.model_validate, history))
+    system, _, *rest = for_template(messages, HARMONY)
+    assert system["content"] == "system\n\ndeveloper" and rest[2]["thinking"] == "Wait."
+    assert [turn["content"] or [call["id"] for call in turn["tool_calls"]] for turn in rest] == [["g"], "g", ["f"], "f"]
+    said = for_template(messages, GEMMA)[2]
+    assert (said["content"], said["reasoning_content"], len(said["tool_calls"])) == ("", "Wait.", 2)

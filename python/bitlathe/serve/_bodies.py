@@ -165,6 +165,7 @@ class ChatBody(Body):
         ToolChoice, BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice)
     ] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["low", "medium", "high"] | None = None
     chat_template_kwargs: Object = {}
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from bitlathe.text._reasoning import HARMONY_CALL, is_harmony
@@ -17,6 +18,7 @@ XML_PARAMETER = re.compile(
 )
 GEMMA_CALL = re.compile(r'\s*call:([\w.-]+)(\{(?:<\|"\|>(?:(?!<\|"\|>).)*<\|"\|>|[^<])*)(?:<tool_call\|>|$)', re.DOTALL)
 GEMMA_PIECE = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([^\s:,{}\[\]<"][^:,{}\[\]<"]*):|\bNone\b', re.DOTALL)
+MOST_MALFORMED = 32  # calls in an answer, as each may be searched to the end
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -89,24 +91,32 @@ def _read_gemma(text: str, start: int) -> tuple[list[Call], int]:
     return [_call_of({"name": call[1], "arguments": json.loads(GEMMA_PIECE.sub(as_json, call[2]))})], call.end()
 
 
-def _may_be_text(schema: Any) -> bool:
+def _types_of(schema: Any, root: Any, seen: set[str]) -> set[str]:
+    """The JSON types that a schema names. Of its constants, only strings and null matter here."""
     if not isinstance(schema, dict):
-        return False
-    choices = [choice for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for choice in schema[key]]
-    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    return (
-        "string" in str(schema.get("type"))
-        or any(isinstance(x, str) for x in listed)
-        or any(map(_may_be_text, choices))
-    )
+        return set()
+    lists = {key: value if isinstance(value, list) else [value] for key, value in schema.items()}
+    constants = lists.get("enum", []) + lists.get("const", [])
+    types = {"string" if isinstance(each, str) else "null" if each is None else "other" for each in constants}
+    choices = [choice for key in ("anyOf", "oneOf", "allOf") for choice in lists.get(key, [])]
+    if isinstance(target := schema.get("$ref"), str) and target not in seen:
+        seen.add(target)
+        choices.append(reduce(_member, target.split("/")[1:], root))
+    return types.union(map(str, lists.get("type", [])), *(_types_of(choice, root, seen) for choice in choices))
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _member(schema: Any, key: str) -> Any:
+    return schema.get(key) if isinstance(schema, dict) else None
+
+
+def _typed(text: str, key: str, parameters: Any) -> Any:
     """XML writes 3 and "3" alike, so the parameter's schema decides."""
+    types = _types_of(reduce(_member, ("properties", key), parameters), parameters, set())
     try:
-        return text if _may_be_text(schema) else json.loads(PYTHON_WORDS.get(text.strip(), text))
+        value = json.loads(PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
+    return text if "string" in types and not (value is None and "null" in types) else value
 
 
 def _read_mistral(text: str, start: int) -> tuple[list[Call], int]:
@@ -154,7 +164,7 @@ class CallParser:
     """It holds back all from the first possible call on. What turns out to be no acceptable call stays text."""
 
     def __init__(self, syntax: Syntax, accepts: Callable[[Call], bool], schemas: dict[str, Any] | None = None) -> None:
-        """`schemas` has those of each function's parameters, by their names."""
+        """`schemas` has that of each function's parameters."""
         self._syntax, self._accepts, self._schemas = syntax, accepts, schemas or {}
         self._held = ""
         self._is_plain = self._is_in_calls = False
@@ -188,19 +198,18 @@ class CallParser:
         if marker is None:
             calls, _ = self._calls_at(0)
             return "" if calls else held, calls
-        text, calls, position = "", [], 0
-        while (start := held.find(marker, position)) >= 0:
+        text, calls, position, failures = "", [], 0, 0
+        while failures < MOST_MALFORMED and (start := held.find(marker, position)) >= 0:
             found, end = self._calls_at(start + len(marker))
             text += held[position:start].rstrip() if found else held[position:end]
-            calls, position = calls + found, end
+            calls, position, failures = calls + found, end, failures + (not found)
         return text + held[position:], calls
 
     def _calls_at(self, start: int) -> tuple[list[Call], int]:
         try:
             calls, end = self._syntax.read(self._held, start)
             for name, arguments in calls if self._syntax is XML else ():
-                schemas = self._schemas.get(name, {})
-                arguments.update({key: _typed(text, schemas.get(key)) for key, text in arguments.items()})
+                arguments.update({key: _typed(text, key, self._schemas.get(name)) for key, text in arguments.items()})
             json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON allows
         except (ValueError, RecursionError):
             return [], start

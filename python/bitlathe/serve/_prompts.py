@@ -74,6 +74,10 @@ def for_chat(llm: LLM, body: ChatBody) -> Work:
     variables, tools = dict(body.chat_template_kwargs), None
     functions = callable_functions(body)
     template = _chat.template_of(llm.tokenizer._chat, has_tools=bool(functions))
+    if body.reasoning_effort is not None:
+        if "reasoning_effort" not in template:
+            raise ApiError("the model's chat template has no reasoning_effort; leave it out", "reasoning_effort")
+        variables["reasoning_effort"] = body.reasoning_effort
     if functions:
         if "tools" not in _chat.variables_of(template):
             raise ApiError("the model's chat template has no place for tools; use a model that calls them", "tools")

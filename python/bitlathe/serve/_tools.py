@@ -72,10 +72,8 @@ class Tools:
         self._matchers = {each.name: _matcher(each) for each in functions if each.strict and not is_forced}
 
     def parser(self) -> CallParser:
-        listed = {name: function.parameters.get("properties") for name, function in self._functions.items()}
-        return CallParser(
-            self._syntax, self._accepts, {name: each for name, each in listed.items() if isinstance(each, dict)}
-        )
+        schemas = {name: function.parameters for name, function in self._functions.items()}
+        return CallParser(self._syntax, self._accepts, schemas)
 
     def _accepts(self, call: Call) -> bool:
         if call.name not in self._matchers:

@@ -40,35 +40,50 @@ function paragraph(className, textContent = "") {
 }
 
 // Until the usage comes, each chunk counts as a token. A busy server sends several tokens in one.
-async function stream(turns, answer, speed) {
+// Text is shown once a frame: a layout for each chunk would freeze the page under a fast model.
+async function stream(turns, reasoning, answer, speed) {
   const body = JSON.stringify({ messages: turns, stream: true, stream_options: { include_usage: true } });
   const start = performance.now();
-  let first = null, tokens = 0, isCutOff = false;
-  for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body, signal: answering.signal }))) {
+  let first = null, latest = null, tokens = 0, isCutOff = false, thought = "", said = "", frame = null;
+
+  function show() {
     const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    const now = performance.now();
-    first ??= now;
-    tokens = chunk.usage?.completion_tokens ?? tokens + 1;
-    isCutOff ||= chunk.choices[0]?.finish_reason === "length";
-    answer.append(chunk.choices[0]?.delta.content ?? "");
-    const rate = now > first && tokens > 1 ? ` at ${((tokens - 1) * 1000 / (now - first)).toFixed(1)} tokens/s` : "";
+    reasoning.append(thought);
+    answer.append(said);
+    [thought, said, frame] = ["", "", null];
+    const rate = latest > first && tokens > 1 ? ` at ${((tokens - 1) * 1000 / (latest - first)).toFixed(1)} tokens/s` : "";
     speed.textContent = `${tokens} tokens${rate}; the first after ${((first - start) / 1000).toFixed(2)} s` +
       (isCutOff ? "; cut off by the context" : "");
     if (follows) log.scrollTop = log.scrollHeight;
+  }
+
+  try {
+    for await (const chunk of chunksOf(await call("v1/chat/completions", { method: "POST", body, signal: answering.signal }))) {
+      latest = performance.now();
+      first ??= latest;
+      tokens = chunk.usage?.completion_tokens ?? tokens + 1;
+      isCutOff ||= chunk.choices[0]?.finish_reason === "length";
+      thought += chunk.choices[0]?.delta.reasoning_content ?? "";
+      said += chunk.choices[0]?.delta.content ?? "";
+      frame ??= requestAnimationFrame(show);
+    }
+  } finally {
+    cancelAnimationFrame(frame);
+    if (first !== null) show();
   }
 }
 
 // An answer that is stopped is kept as far as it came. If none came, the message goes back to its box.
 async function ask(content) {
   const history = messages, question = { role: "user", content };
-  const shown = [paragraph("user", content), paragraph("assistant"), paragraph("speed")];
-  const [, answer, speed] = shown;
+  const shown = [paragraph("user", content), paragraph("reasoning"), paragraph("assistant"), paragraph("speed")];
+  const [, reasoning, answer, speed] = shown;
   log.scrollTop = log.scrollHeight;
   answering = new AbortController();
   send.textContent = "Stop";
   message.value = error.textContent = "";
   try {
-    await stream([...history, question], answer, speed);
+    await stream([...history, question], reasoning, answer, speed);
   } catch (failure) {
     if (failure.name !== "AbortError") error.textContent = failure.message;
   }

@@ -73,6 +73,7 @@ class Harmony(Splitter):
     def __init__(self) -> None:
         super().__init__()
         self._is_reasoning: bool | None = None  # None within a header
+        self._has_answered = False
 
     def add(self, text: str, is_last: bool) -> Split:
         self._held += text
@@ -82,7 +83,9 @@ class Harmony(Splitter):
                 header, _, self._held = self._held.partition("<|message|>")
                 called = re.search(rf"{re.escape(HARMONY_CALL)}[\w.-]+", header)
                 self._is_reasoning = not called and "<|channel|>analysis" in header
-                answer += f"{called[0]}<|message|>" if called else ""
+                if not self._is_reasoning:
+                    answer += "\n\n" * self._has_answered + (f"{called[0]}<|message|>" if called else "")
+                    self._has_answered = True
             text, has_ended = self._take_until("<|end|>", is_last)
             reasoning, answer = (reasoning + text, answer) if self._is_reasoning else (reasoning, answer + text)
             if not has_ended:

@@ -67,7 +67,8 @@ void size_heads(Config& config, const Settings& settings, const checkpoints::Aud
   }
 }
 
-// The last layer of each kind stands for all, in its rotation and as the cache of those that have none.
+// A layer with no cache reads that of the last earlier one of its type. Each type has one rotation, so its layers must
+// have heads of one size.
 void share_among_layers(Config& config, const Settings& settings, const checkpoints::Audit& audit) {
   const Settings shared = settings["num_kv_shared_layers"];
   const std::int64_t with_cache = std::ssize(config.layers) - std::max<std::int64_t>(shared.integer(0), 0);
@@ -96,7 +97,7 @@ void share_among_layers(Config& config, const Settings& settings, const checkpoi
 
 void configure_gemma4(Config& config, const Settings& settings, const checkpoints::Audit& audit) {
   set_windows(config, settings, [](std::int64_t layer) { return (layer + 1) % 6 != 0; });
-  config.layers.back().window = no_window;
+  config.layers.back().window = no_window;  // whatever layer_types says, as in transformers
   configure_gemma(config);
   config.norms_values = config.scales_layers = true;
   config.attention_scale = 1;

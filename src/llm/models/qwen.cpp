@@ -57,13 +57,14 @@ const Architecture qwen3{"qwen3",
                              "head_dim": 128})",
                          qwen_keys, configure_qwen3};
 
-const Architecture qwen3_moe{"qwen3_moe",
-                             R"({"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
+const Architecture qwen3_moe{
+    "qwen3_moe",
+    R"({"hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
                                  "num_key_value_heads": 4, "sliding_window": 4096, "max_window_layers": 0,
                                  "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128,
                                  "num_experts_per_tok": 8, "decoder_sparse_step": 1})",
-                             "*sliding_window num_experts num_local_experts num_experts_per_tok moe_intermediate_size "
-                             "norm_topk_prob decoder_sparse_step mlp_only_layers",
-                             configure_qwen3_moe};
+    "*sliding_window num_experts num_local_experts num_experts_per_tok moe_intermediate_size "
+    "norm_topk_prob decoder_sparse_step mlp_only_layers shared_expert_intermediate_size=0 use_qk_norm=true",
+    configure_qwen3_moe};
 
 }  // namespace bitlathe::llm

@@ -8,10 +8,11 @@ namespace {
 using checkpoints::Settings;
 
 constexpr std::string_view keys_with_experts =
+    "norm_topk_prob=true decoder_sparse_step=1 "
     "num_experts num_experts_per_tok moe_intermediate_size shared_expert_intermediate_size layer_types "
     "full_attention_interval partial_rotary_factor linear_num_key_heads linear_num_value_heads linear_key_head_dim "
     "linear_value_head_dim linear_value_heads_are_tiled linear_conv_kernel_dim=4 attn_output_gate=true mtp_* "
-    "mamba_ssm_dtype";
+    "mamba_ssm_dtype output_gate_type=swish|silu";
 constexpr std::string_view dense_keys = keys_with_experts.substr(keys_with_experts.find("layer_types"));
 
 std::int64_t delta_width_in(const Settings& setting) {
