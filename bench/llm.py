@@ -48,6 +48,7 @@ GPU_ROWS = {
     "int4-32": Row("int4", "32 sequences", Work(32, 128, 64)),
     "int4-128": Row("int4", "128 sequences", Work(128, 128, 64)),
     "int4-prefill": Row("int4", "prefill of 4,096", Work(1, 4096, 0)),
+    "int4-serving": Row("int4", "256 requests of 1,000 in and 1,000 out", Work(256, 1000, 999, with_prefill=True)),
     "mxfp4-1": Row("mxfp4", "one sequence", Work(1, 16, 128)),
     "mxfp4-prefill": Row("mxfp4", "prefill of 4,096", Work(1, 4096, 0)),
 }
@@ -71,7 +72,8 @@ def prepare(shape: str, kind: str, threads: int, options: argparse.Namespace) ->
     command = [sys.executable, llm_models.__file__, options.models, "--shape", shape, "--kinds", kind]
     layers = ["--layers", str(options.layers)] if options.layers else []
     path = Path(subprocess.check_output(command + layers, text=True).strip())
-    return Setup(path, llm_models.SHAPES[shape].vocabulary, options.device, threads, options.repeats)
+    loading = {"kv_cache": options.kv_cache, "memory_limit": options.memory_limit}
+    return Setup(path, llm_models.SHAPES[shape].vocabulary, options.device, threads, options.repeats, loading)
 
 
 def measure(setup: Setup, works: list[Work], options: argparse.Namespace) -> Results:
@@ -151,6 +153,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--shapes", nargs="+", choices=list(llm_models.SHAPES), default=["llama-3-8b"])
     parser.add_argument("--layers", type=int, help="in place of the published number")
     parser.add_argument("--rows", nargs="+", default=["*"], help="names, or patterns such as 'int4-*'")
+    parser.add_argument("--kv-cache", help="for bitlathe alone")
+    parser.add_argument("--memory-limit", help="likewise")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "bitlathe-bench-models"))
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="has llama-bench and llama-batched-bench")

@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     device: str
     threads: int
     repeats: int
+    loading: dict[str, str | None]  # for bl.LLM
 
 
 class Result(NamedTuple):
@@ -79,7 +80,7 @@ def time_engine(
     engine: str, setup: Setup, works: list[Work], environment: dict[str, str]
 ) -> tuple[dict[Work, Result], str]:
     request = {"path": str(setup.model), "device": setup.device, "vocabulary": setup.vocabulary, "works": works}
-    argument = json.dumps(request | {"engine": engine, "repeats": setup.repeats})
+    argument = json.dumps(request | {"engine": engine, "repeats": setup.repeats, "loading": setup.loading})
     environment = environment | {"PYTHONSAFEPATH": "1"}  # or vLLM would import this folder's triton_kernels.py
     done = run([sys.executable, llm_timing.__file__, argument], RESULT_MARK, environment)
     results = [Result(*json.loads(line.removeprefix(RESULT_MARK))) for line in done.results]

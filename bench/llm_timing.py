@@ -19,6 +19,7 @@ class Work(NamedTuple):
     sequences: int
     prompt: int
     decoded: int  # tokens after the first; with none, the prefill is timed
+    with_prefill: bool = False  # new tokens over the whole time, as a server is measured
 
 
 def random_prompts(work: Work, vocabulary: int) -> list[list[int]]:
@@ -40,6 +41,8 @@ def generation_speed(generate: Generate, work: Work, vocabulary: int) -> float:
 
     if not work.decoded:
         return work.sequences * work.prompt / seconds(1)
+    if work.with_prefill:
+        return work.sequences * (work.decoded + 1) / seconds(work.decoded + 1)
     return work.sequences * work.decoded / (seconds(work.decoded + 1) - seconds(1))
 
 
@@ -53,10 +56,10 @@ def streaming_speed(llm: Any, work: Work, vocabulary: int) -> float:
     return float(sum(counts[1:]) / (times[-1] - times[0]))
 
 
-def load_bitlathe(path: str, device: str, vocabulary: int) -> Callable[[Work], float]:
+def load_bitlathe(path: str, device: str, vocabulary: int, loading: dict[str, Any]) -> Callable[[Work], float]:
     import bitlathe as bl
 
-    llm = bl.LLM(path, device=device)
+    llm = bl.LLM(path, device=device, **loading)
 
     def generate(prompts: list[list[int]], count: int) -> list[Any]:
         if len(prompts) == 1:
@@ -84,9 +87,11 @@ def load_vllm(path: str, vocabulary: int) -> Callable[[Work], float]:
     return lambda work: generation_speed(generate, work, vocabulary)
 
 
-def serve(engine: str, path: str, device: str, vocabulary: int, repeats: int, works: list[list[int]]) -> None:
+def serve(
+    engine: str, path: str, device: str, vocabulary: int, repeats: int, works: list[list[int]], loading: dict[str, Any]
+) -> None:
     """Prints a result after each work, so that a failure keeps the earlier ones."""
-    speed = load_vllm(path, vocabulary) if engine == "vllm" else load_bitlathe(path, device, vocabulary)
+    speed = load_vllm(path, vocabulary) if engine == "vllm" else load_bitlathe(path, device, vocabulary, loading)
     for work in map(Work._make, works):
         _warm_up, *speeds = (speed(work) for _ in range(1 + repeats))
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
