@@ -1,7 +1,6 @@
 // The engine: tokens in, tokens out.
 
 #include "arrays.hpp"
-#include "base/support/sizes.hpp"
 #include "functions.hpp"
 #include "llm/generator.hpp"
 
@@ -29,18 +28,6 @@ std::vector<Token> tokens_of(PyObject* tuple) {
     tokens.push_back(static_cast<Token>(token));
   }
   return tokens;
-}
-
-std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* object) {
-  return object == Py_None ? std::nullopt : std::optional(integer_of(name, object));
-}
-
-std::optional<std::string> optional_string(std::string_view name, PyObject* object) {
-  return object == Py_None ? std::nullopt : std::optional(string_of(name, object));
-}
-
-std::optional<std::int64_t> optional_size(std::string_view name, PyObject* object) {
-  return object == Py_None ? std::nullopt : std::optional(size_named(name, string_of(name, object)));
 }
 
 // Modulo 2^64.

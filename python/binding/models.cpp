@@ -24,9 +24,8 @@ Reference described(const Model& model) {
 
 Reference compile_model(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
-  graph::Settings settings = settings_for({string_of("the device", in[1]),
-                                           in[2] == Py_None ? std::nullopt : std::optional(string_of("weights", in[2])),
-                                           dtype_of("dtype", in[3])});
+  graph::Settings settings =
+      settings_for({string_of("the device", in[1]), optional_string("weights", in[2]), dtype_of("dtype", in[3])});
   std::tie(settings.fuses, settings.propagates) = std::pair(truth_of(in[4]), truth_of(in[5]));
   return described(Model(without_lock([&] { return std::make_shared<CompiledModel>(path, settings); })));
 }

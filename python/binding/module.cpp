@@ -21,14 +21,11 @@ namespace {
 
 Reference shape_tuple(const Shape& shape) { return tuple_of(shape, PyLong_FromLongLong); }
 
-std::optional<std::int64_t> group_size_of(PyObject* object) {
-  return object == Py_None ? std::nullopt : std::optional(integer_of("group_size", object));
-}
-
 Reference quantize(Arguments in) {
   const ArrayView a = view_of("a", in[0]);
   const std::string format = string_of("the format", in[1]);
-  const std::optional<std::int64_t> group_size = in[2] == Py_Ellipsis ? usual_group_size : group_size_of(in[2]);
+  const std::optional<std::int64_t> group_size =
+      in[2] == Py_Ellipsis ? usual_group_size : optional_integer("group_size", in[2]);
   const Stream stream = stream_of(in[3]);
   const bool search = truth_of(in[4]);
   return capsule(
@@ -40,7 +37,7 @@ Reference from_codes(Arguments in) {
   const ArrayView codes = view_of("codes", in[0]);
   const std::string format = string_of("the format", in[1]);
   const CodeOptions options{optional_view_of("scales", in[2]),  optional_view_of("zeros", in[3]),
-                            optional_view_of("offsets", in[4]), group_size_of(in[7]),
+                            optional_view_of("offsets", in[4]), optional_integer("group_size", in[7]),
                             integer_of("block_rows", in[8]),    optional_view_of("global_scale", in[5]),
                             optional_view_of("g_idx", in[6]),   stream_of(in[9])};
   return capsule(without_lock([&] { return Weight::from_codes(codes, format, options); }), weight_name);

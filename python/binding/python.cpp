@@ -6,6 +6,7 @@
 #include <array>
 #include <csignal>
 #include <new>
+#include "base/support/sizes.hpp"
 
 namespace bitlathe::python {
 namespace {
@@ -39,6 +40,18 @@ std::int64_t integer_of(std::string_view name, PyObject* object) {
   if (value == -1 && PyErr_Occurred() != nullptr)
     throw value_error("{} must be a whole number within 64 bits, not {}", name, quote(object));
   return value;
+}
+
+std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(integer_of(name, object));
+}
+
+std::optional<std::string> optional_string(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(string_of(name, object));
+}
+
+std::optional<std::int64_t> optional_size(std::string_view name, PyObject* object) {
+  return object == Py_None ? std::nullopt : std::optional(size_named(name, string_of(name, object)));
 }
 
 void take_lock(PyThreadState* state) {

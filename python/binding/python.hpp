@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,11 @@ Reference tuple_of(const Range& items, const Convert& convert) {
 std::string quote(PyObject* object);
 std::string string_of(std::string_view name, PyObject* object);
 std::int64_t integer_of(std::string_view name, PyObject* object);
+
+// Each gives nothing for None. A size is a text such as "2GB".
+std::optional<std::int64_t> optional_integer(std::string_view name, PyObject* object);
+std::optional<std::string> optional_string(std::string_view name, PyObject* object);
+std::optional<std::int64_t> optional_size(std::string_view name, PyObject* object);
 
 // A C++ value that Python holds. `name` tells the kinds apart.
 template <typename T>

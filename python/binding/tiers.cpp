@@ -1,15 +1,9 @@
 // Loading, within limits and from remote storage too, and a weight's tier.
-#include "base/support/sizes.hpp"
 #include "functions.hpp"
 #include "weights/loading.hpp"
 
 namespace bitlathe::python {
 namespace {
-
-std::optional<std::int64_t> limit_of(std::string_view name, PyObject* object) {
-  if (object == Py_None) return std::nullopt;
-  return size_named(name, string_of(name, object));
-}
 
 // Any thread may call it or drop it. The method returns a string for a failure that may pass.
 class Callback {
@@ -49,11 +43,12 @@ std::string letters_of(PyObject* bytes) {
 // With a remote, the path is an empty folder, followed by the name of a file there or by nothing.
 Reference load(Arguments in) {
   std::string config;
-  LoadRequest request{path_of(in[0]),
-                      {limit_of("memory_limit", in[2]), limit_of("host_limit", in[3]), limit_of("disk_limit", in[4])},
-                      checkpoints::Audit(patterns_of(in[7])),
-                      {},
-                      truth_of(in[6]) ? &config : nullptr};
+  LoadRequest request{
+      path_of(in[0]),
+      {optional_size("memory_limit", in[2]), optional_size("host_limit", in[3]), optional_size("disk_limit", in[4])},
+      checkpoints::Audit(patterns_of(in[7])),
+      {},
+      truth_of(in[6]) ? &config : nullptr};
   const std::string device = string_of("the device", in[1]);
   const std::optional<checkpoints::Remote> remote = in[5] == Py_None ? std::nullopt : std::optional(remote_of(in[5]));
   const Tensors tensors = without_lock(

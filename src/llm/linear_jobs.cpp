@@ -80,7 +80,11 @@ void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
 void LinearJobs::load(Device* device) {
   const std::int64_t limit = options_->memory_limit.value_or(total_);
   if (device != nullptr) check_fits(std::min(total_, limit), *device);
-  device != nullptr&& limit < total_ ? load_in_tiers(*device, limit) : load_resident();
+  if (device != nullptr && limit < total_) {
+    load_in_tiers(*device, limit);
+  } else {
+    load_resident();
+  }
   if (options_->progress) options_->progress(total_, total_);
   malloc_trim(0);
 }

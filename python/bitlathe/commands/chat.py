@@ -15,7 +15,7 @@ from bitlathe.commands._loading import check_text_libraries, load
 from bitlathe.commands._terminal import note, write_json
 from bitlathe.errors import InvalidValue
 from bitlathe.text._files import opened
-from bitlathe.text._reasoning import splitter_for
+from bitlathe.text._reasoning import PROMPT_END, splitter_for
 
 PROMPT = "> "
 
@@ -59,40 +59,40 @@ class Conversation:
         self._llm, self._system, self._settings, self._as_json = llm, system, settings, as_json
         self._turns: Messages = []
 
-    def _fitted(self, turns: Messages) -> tuple[Messages, int]:
-        """The latest turns that leave room for an answer, and the length of their prompt."""
+    def _fitted(self, turns: Messages) -> tuple[Messages, list[int]]:
+        """The latest turns that leave room for an answer, and their prompt."""
         context, kept = self._llm.context, turns
         longest = context - max(1, min(self._settings["max_tokens"], context // 4))
-        while (length := len(self._llm.tokenizer.encode_chat(self._system + kept))) > longest and len(kept) > 1:
+        while len(prompt := self._llm.tokenizer.encode_chat(self._system + kept)) > longest and len(kept) > 1:
             kept = kept[2:]
-        if length >= context:
+        if (length := len(prompt)) >= context:
             raise InvalidValue(
                 f"this message makes a prompt of {length} tokens by itself, but the context is {context} and must "
                 "hold an answer too; shorten it, or raise any --context or --cache-limit that you gave"
             )
         if forgotten := len(turns) - len(kept):
             note(f"[the context of {context} tokens is full, so the {forgotten} oldest messages are forgotten]")
-        return kept, length
+        return kept, prompt
 
     def answer(self, message: str) -> None:
         """An error leaves the conversation as it was. An answer that Ctrl-C stops is kept as far as it came."""
-        turns, length = self._fitted([*self._turns, {"role": "user", "content": message}])
-        answer = Answer(self._llm, length)
+        turns, prompt = self._fitted([*self._turns, {"role": "user", "content": message}])
+        answer = Answer(self._llm, len(prompt))
         with contextlib.suppress(KeyboardInterrupt):
             answer.take(self._llm.chat(self._system + turns, stream=True, **self._settings), not self._as_json)
         if self._as_json:
             write_json(answer.report(), indent=None)
         answer.show_speed()
         if answer.report()["tokens"]:
-            self._turns = [*turns, {"role": "assistant", "content": self._without_reasoning(answer.text, turns)}]
+            self._turns = [*turns, {"role": "assistant", "content": self._without_reasoning(answer.text, prompt)}]
 
-    def _without_reasoning(self, text: str, turns: Messages) -> str:
+    def _without_reasoning(self, text: str, prompt: list[int]) -> str:
         """Templates expect earlier answers so."""
         from bitlathe.text._chat import template_of  # which needs Jinja
 
         tokenizer = self._llm.tokenizer
-        prompt = tokenizer.decode(tokenizer.encode_chat(self._system + turns)[-16:])
-        return splitter_for(template_of(tokenizer._chat, has_tools=False), prompt).add(text, is_last=True).answer
+        splitter = splitter_for(template_of(tokenizer._chat, has_tools=False), tokenizer.decode(prompt[-PROMPT_END:]))
+        return splitter.add(text, is_last=True).answer
 
 
 def run(options: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+from bitlathe.text._detokenizer import certain_length
 from bitlathe.text._reasoning import HARMONY_CALL, is_harmony
 
 SPACE = re.compile(r"\s*")
@@ -188,8 +189,7 @@ class CallParser:
             self._is_plain = not self._is_in_calls and not "<|python_tag|>".startswith(held.lstrip())
             return len(held) if self._is_plain else 0
         self._is_in_calls = marker in held
-        starts = range(max(len(held) - len(marker), 0), len(held) + 1)
-        start = held.find(marker) if self._is_in_calls else next(i for i in starts if marker.startswith(held[i:]))
+        start = held.find(marker) if self._is_in_calls else certain_length(held, [marker])
         return len(held[:start].rstrip())
 
     def finish(self) -> tuple[str, list[Call]]:

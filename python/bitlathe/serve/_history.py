@@ -40,9 +40,9 @@ def _with_calls(turn: Object, calls: list[ToolCall], template: str, param: str) 
     if syntax_of(template) is not HERMES:
         raise ApiError(f"{param}: the model's chat template has no place for tool calls", param)
     # SmolLM3's template expects them in the text, as the model wrote them.
-    (said,) = checked([turn | {"tool_calls": listed}])
+    said = _text_of(turn | {"tool_calls": listed})
     written = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in listed]
-    return turn | {"content": "\n".join([said["content"], *written]).removeprefix("\n")}
+    return turn | {"content": "\n".join([said, *written]).removeprefix("\n")}
 
 
 def _text_of(turn: Object) -> str:

@@ -10,7 +10,7 @@ from bitlathe.serve._bodies import Body, ChatBody, CompletionBody
 from bitlathe.serve._errors import ApiError
 from bitlathe.serve._tools import Tools, callable_functions
 from bitlathe.text import _chat
-from bitlathe.text._reasoning import Splitter, splitter_for
+from bitlathe.text._reasoning import PROMPT_END, Splitter, splitter_for
 
 RESERVED_VARIABLES = ("self", "messages", "tools", "add_generation_prompt")
 END_OF_CALL = "<|eom_id|>"  # Llama 3's, which a GGUF file does not list among its end tokens
@@ -88,7 +88,7 @@ def for_chat(llm: LLM, body: ChatBody) -> Work:
         ends = [token for token, name in llm.tokenizer._controls.items() if name == END_OF_CALL]
         options["schema"], options["stop"] = tools.schema, [*body.stop, *ends]
     tokens = llm.tokenizer.encode_chat(_history.for_template(body.messages, template), **variables)
-    new_splitter: Callable[[], Splitter] = partial(splitter_for, template, llm.tokenizer.decode(tokens[-16:]))
+    new_splitter: Callable[[], Splitter] = partial(splitter_for, template, llm.tokenizer.decode(tokens[-PROMPT_END:]))
     if options["schema"] is not None:  # it holds from the first token on
         tokens, new_splitter = tokens + llm.tokenizer.encode(new_splitter().skipping, add_special=False), Splitter
     max_tokens = next(

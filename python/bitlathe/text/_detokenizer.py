@@ -43,6 +43,12 @@ class TokenBytes(dict[int, bytes]):
         return str(self._tokenizer._tokenizer.id_to_token(self._tokenizer._twins.get(token, token)))
 
 
+def certain_length(text: str, markers: Sequence[str]) -> int:
+    """How much of a text with no whole marker cannot be the start of one."""
+    first = max(len(text) - max(map(len, markers)), 0)
+    return next(i for i in range(first, len(text) + 1) if any(marker.startswith(text[i:]) for marker in markers))
+
+
 class Detokenizer:
     """It holds back what may be the start of a character or of a stop string."""
 
@@ -74,8 +80,6 @@ class Detokenizer:
         if starts := [text.find(stop) for stop in self.stops if stop in text]:
             self.has_stopped = True
             return text[: min(starts)]
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self.stops):
-                self._held = text[start:]
-                return text[:start]
-        return text
+        count = certain_length(text, self.stops)
+        self._held = text[count:]
+        return text[:count]

@@ -3,7 +3,10 @@
 import re
 from typing import NamedTuple
 
+from bitlathe.text._detokenizer import certain_length
+
 HARMONY_CALL = "to=functions."  # an answer has a call of gpt-oss as to=functions.NAME<|message|>JSON
+PROMPT_END = 16  # tokens, which are enough to show an opening tag
 
 
 class Split(NamedTuple):
@@ -25,8 +28,9 @@ class Splitter:
     def _take_until(self, marker: str, is_last: bool) -> tuple[str, bool]:
         """The text before the marker, and whether that has come. What may be the marker's start is held back."""
         text, found, self._held = self._held.partition(marker)
-        if not found and not is_last and marker.startswith(tail := text[max(text.rfind(marker[0]), 0) :]):
-            text, self._held = text.removesuffix(tail), tail
+        if not found and not is_last:
+            count = certain_length(text, [marker])
+            text, self._held = text[:count], text[count:]
         return text, bool(found)
 
 
