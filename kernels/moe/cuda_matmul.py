@@ -26,7 +26,8 @@ class ExpertBlock:
             self.first = T.int32(number // routes.copies)
             end = self.first + 1
         self.end, self.expert = end if is_stored else 0, min(expert, routes.experts - 1)
-        self.first_tile, self.poison = self.expert * routes.expert_tiles, 0.0 if expert < routes.experts else T.nan
+        slot = max(routes.slots[self.expert], 0) if len(routes.slots) > 0 else self.expert
+        self.first_tile, self.poison = slot * routes.expert_tiles, 0.0 if expert < routes.experts else T.nan
 
     def holds(self, token):
         return self.first <= token < self.end
@@ -36,23 +37,21 @@ class ExpertBlock:
 
 
 class Routing:
-    """Either `ids`, or what `sort_pairs` makes of them."""
+    """Either `ids`, or what `sort_pairs` makes of them. With cuda_cache.py's `slots`, the weights are its pool."""
 
     ids: T.Tensor[T.any, 2]
     order: T.Dense[T.int32, 1]
     expert_blocks: T.Dense[T.int32, 2]
+    slots: T.Dense[T.int32, 1]
 
 
 class Routes:
     def __init__(self, x, w, routing, epilogue, plan):
-        self.ids, self.order, self.expert_blocks, pairs = (
-            routing.ids,
-            routing.order,
-            routing.expert_blocks,
-            len(epilogue.y),
-        )
+        self.ids, self.order, self.expert_blocks = routing.ids, routing.order, routing.expert_blocks
+        self.slots, pairs = routing.slots, len(epilogue.y)
         self.expert_tiles, self.block_tiles = T.int32(T.cdiv(epilogue.rows(), 16)), plan.warps_n * plan.row_tiles
-        self.experts, self.copies = T.int32(len(w.words) // self.expert_tiles), T.uint32(pairs // len(x))
+        self.experts = T.int32(len(self.slots) if len(self.slots) > 0 else len(w.words) // self.expert_tiles)
+        self.copies = T.uint32(pairs // len(x))
         self.row_blocks = T.cdiv(self.expert_tiles, self.block_tiles)
         self.most_jobs = (len(self.expert_blocks) - 1 if self.ids is None else pairs) * self.row_blocks
 

@@ -40,6 +40,7 @@ std::optional<std::string> add_language_model(TargetKernels& kernels, const std:
     for (const llm::Linear::Part& part : table->parts) kernels.add(packing_kernels(part.weight.packed()));
   }
   for (const Weight& weight : model.multiplied_weights()) kernels.add(packing_kernels(weight.packed()));
+  if (model.config.experts.count > 0 && target.family == Family::cuda) kernels.add(ExpertCache::kernels());
   void* const unread = std::bit_cast<void*>(std::intptr_t{1} << 40);
   const llm::StepArrays arrays(model, llm::largest_step(target), unread);
   for (const llm::StepShape& shape : step_shapes(target, order.max_m))

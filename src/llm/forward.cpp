@@ -46,7 +46,8 @@ class ForwardPass {
         memory_(memory),
         arrays_(memory.arrays),
         carried_(memory.arrays.all),
-        rows_(shape.rows) {}
+        rows_(shape.rows),
+        positions_(column_slice(memory.inputs.rows, 1, 1)) {}
 
   LaunchList launches() && {
     embed();
@@ -94,6 +95,7 @@ class ForwardPass {
     const LayerConfig& last = config_.layers.back();
     const std::array all{residual(), attended(last), rows_of(carried_.layer_inputs)};
     std::tie(rows_, carried_) = std::pair(shape_.outputs, arrays_.kept);
+    positions_.reset();
     const std::array kept{residual(), attended(last), rows_of(carried_.layer_inputs)};
     for (std::size_t i = 0; i < all.size() && all.at(i).shape[1] > 0; ++i)
       list_.append(gather_launches(all.at(i), memory_.inputs.output_rows, kept.at(i)));
@@ -248,6 +250,8 @@ class ForwardPass {
   // From `normed` to `branch`.
   void run_experts(const Mlp& stacks) {
     const ExpertsConfig& sizes = config_.experts;
+    if (model_.expert_cache)
+      model_.expert_cache->add_fetch(list_, stacks.down.parts[0].weight, rows_of(arrays_.expert_ids), positions_);
     const auto run = [&](const ArrayView& x, const Linear::Part& part, const ArrayView& y, bool is_gated) {
       const bool adds_up = y.shape.size() == 2;
       list_.append(experts_launches(
@@ -333,7 +337,8 @@ class ForwardPass {
   // NOLINTEND(*-avoid-const-or-ref-data-members)
   StepArrays::Carried carried_;
   std::int64_t rows_;
-  FoldedNorm undivided_;  // what is left to do of the last norm, if it was folded
+  std::optional<ArrayView> positions_;  // of those rows, until they are gathered
+  FoldedNorm undivided_;                // what is left to do of the last norm, if it was folded
   LaunchList list_;
 };
 

@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/support/error.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
@@ -29,10 +30,20 @@ void LinearJobs::add(Linear& target, LinearSource source) {
   jobs_.back().may_move = true;
 }
 
+void LinearJobs::add_experts(Mlp& stacks, LinearSource gate_up, LinearSource down) {
+  add(stacks.gate_up, std::move(gate_up));
+  add(stacks.down, std::move(down));
+  expert_jobs_.emplace_back(jobs_.end() - 2, jobs_.end());
+}
+
 void LinearJobs::add_kept(Linear& target, LinearSource source) {
   const std::int64_t size = tensors_->packed_size(source);
   jobs_.push_back({&target, std::move(source), size, false});
   total_ += size;
+}
+
+std::int64_t LinearJobs::size_of(std::span<const Job> jobs) {
+  return std::transform_reduce(jobs.begin(), jobs.end(), std::int64_t{0}, std::plus(), std::mem_fn(&Job::size));
 }
 
 void LinearJobs::load_one(const Job& job, tiers::Store* store) {
@@ -43,12 +54,33 @@ void LinearJobs::load_one(const Job& job, tiers::Store* store) {
 
 // The largest come first, so that their bytes from the file are gone before memory fills. Threads take whole matrices,
 // except for those so large that one thread would hold up the rest.
-void LinearJobs::load_resident() {
-  std::ranges::stable_sort(jobs_, std::greater(), &Job::size);
-  const std::int64_t most = total_ / cpu::thread_count() / 4;
-  const auto large = std::ranges::count_if(jobs_, [&](const Job& job) { return job.size > most; });
-  for (const Job& job : std::span(jobs_).first(large)) load_one(job, nullptr);
-  cpu::parallel_for(std::ssize(jobs_) - large, [&](std::int64_t i) { load_one(jobs_[large + i], nullptr); });
+std::vector<Weight*> LinearJobs::load_resident(std::vector<Job> jobs) {
+  std::ranges::stable_sort(jobs, std::greater(), &Job::size);
+  const std::int64_t most = size_of(jobs) / cpu::thread_count() / 4;
+  const auto large = std::ranges::count_if(jobs, [&](const Job& job) { return job.size > most; });
+  for (const Job& job : std::span(jobs).first(large)) load_one(job, nullptr);
+  cpu::parallel_for(std::ssize(jobs) - large, [&](std::int64_t i) { load_one(jobs[large + i], nullptr); });
+  std::vector<Weight*> weights;
+  for (const Job& job : jobs) {
+    for (Linear::Part& part : job.target->parts) weights.push_back(&part.weight);
+  }
+  return weights;
+}
+
+// Null unless the experts fit in pinned RAM, and all else on the card with room for a layer of them.
+std::unique_ptr<ExpertCache> LinearJobs::load_with_cache(Device& device, std::int64_t limit) {
+  std::vector<Job> dense = jobs_;
+  std::erase_if(dense, [](const Job& job) { return job.source.experts > 0; });
+  if (device.facts.target.family != Family::cuda || expert_jobs_.empty() ||
+      size_of(dense) + size_of(expert_jobs_[0]) > limit || total_ - size_of(dense) > half_of_ram())
+    return nullptr;
+  for (const Weight* weight : load_resident(dense)) limit -= weight->nbytes();
+  auto cache = std::make_unique<ExpertCache>(device);
+  for (const std::vector<Job>& layer : expert_jobs_) cache->offload(load_resident(layer));
+  if (cache->allocate(limit)) return cache;
+  for (const Job& job : jobs_) *job.target = {};  // the sizes were only estimates
+  done_ = 0;
+  return nullptr;
 }
 
 // Every token reads what is no expert, so that stays resident if it leaves the experts a tenth of the limit.
@@ -77,16 +109,18 @@ void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
   for (const std::shared_ptr<PackedWeight>& weight : tensors_->stored()) take_back(*weight);
 }
 
-void LinearJobs::load(Device* device) {
+std::unique_ptr<ExpertCache> LinearJobs::load(Device* device) {
   const std::int64_t limit = options_->memory_limit.value_or(total_);
   if (device != nullptr) check_fits(std::min(total_, limit), *device);
-  if (device != nullptr && limit < total_) {
+  std::unique_ptr<ExpertCache> cache;
+  if (device == nullptr || limit >= total_) {
+    load_resident(jobs_);
+  } else if (cache = load_with_cache(*device, limit); !cache) {
     load_in_tiers(*device, limit);
-  } else {
-    load_resident();
   }
   if (options_->progress) options_->progress(total_, total_);
   malloc_trim(0);
+  return cache;
 }
 
 }  // namespace bitlathe::llm

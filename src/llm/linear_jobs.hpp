@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "bitlathe/llm.hpp"
-#include "llm/tensors.hpp"
+#include "llm/model.hpp"
 
 namespace bitlathe::llm {
 
@@ -16,11 +16,13 @@ class LinearJobs {
   // In the order of their use. Floats are rounded to the options' `weights`.
   void add(Linear& target, LinearSource source);
 
+  void add_experts(Mlp& stacks, LinearSource gate_up, LinearSource down);
+
   // One that is neither rounded nor offloaded: an embedding, the head or a router.
   void add_kept(Linear& target, LinearSource source);
 
-  // With no device, the weights are only descriptions.
-  void load(Device* device);
+  // With no device, the weights are only descriptions. Gives the cache of the experts, if they need one.
+  std::unique_ptr<ExpertCache> load(Device* device);
 
  private:
   struct Job {
@@ -30,13 +32,17 @@ class LinearJobs {
     bool may_move;
   };
 
+  static std::int64_t size_of(std::span<const Job> jobs);
+
   void load_one(const Job& job, tiers::Store* store);
-  void load_resident();
+  std::vector<Weight*> load_resident(std::vector<Job> jobs);
+  std::unique_ptr<ExpertCache> load_with_cache(Device& device, std::int64_t limit);
   void load_in_tiers(Device& device, std::int64_t limit);
 
   TensorReader* tensors_;
   const LLMOptions* options_;
   std::vector<Job> jobs_;
+  std::vector<std::vector<Job>> expert_jobs_;  // those of each layer's stacks, again
   std::thread::id caller_ = std::this_thread::get_id();
   std::int64_t total_ = 0;  // bytes
   std::atomic<std::int64_t> done_ = 0;

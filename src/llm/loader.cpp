@@ -144,10 +144,10 @@ class DecoderLoader {
     std::vector<std::string> names = names_of_experts(within);
     const Projection down{within + names.back(), config_.hidden, config_.has_mlp_bias};
     names.pop_back();
-    jobs_.add(experts.stacks.gate_up,
-              {named(within, names, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden,
-               names.size() > 1 || !sizes.are_interleaved, sizes.count, sizes.are_interleaved});
-    jobs_.add(experts.stacks.down, {{down}, sizes.intermediate, false, sizes.count, sizes.are_interleaved});
+    jobs_.add_experts(experts.stacks,
+                      {named(within, names, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden,
+                       names.size() > 1 || !sizes.are_interleaved, sizes.count, sizes.are_interleaved},
+                      {{down}, sizes.intermediate, false, sizes.count, sizes.are_interleaved});
 
     if (sizes.beside != ExpertsConfig::Beside::normed) return;
     experts.scales = vector(at + "router.per_expert_scale", sizes.count);
@@ -257,7 +257,7 @@ Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions
   TensorReader tensors(checkpoint.entries, facts, device);
   LinearJobs jobs(tensors, options);
   const DecoderLoader loader(model, tensors, jobs);
-  jobs.load(device);
+  model.expert_cache = jobs.load(device);
   if (model.head.parts.empty()) model.head = model.embedding;
   tensors.check_all_read(loader.unused, audit);
   return model;

@@ -6,6 +6,7 @@
 #include "llm/config.hpp"
 #include "llm/tensors.hpp"
 #include "ops/matmul/bundled_plans.hpp"
+#include "ops/moe/expert_cache.hpp"
 
 namespace bitlathe::llm {
 
@@ -90,6 +91,7 @@ struct Decoder {
   std::vector<Layer> layers;
   Norm final_norm;
   Linear head;
+  std::unique_ptr<ExpertCache> expert_cache;  // if the experts lie in one
 
   [[nodiscard]] std::vector<Weight> multiplied_weights() const;
   [[nodiscard]] std::int64_t bytes_read_per_token() const;

@@ -54,6 +54,8 @@ Request gate_request(DType gates, DType ups, DType y) {
 
 Request soft_cap_request() { return for_any_rows({"matmul.gating", "soft_cap"}, {"logits"}); }
 Request top_k_request() { return for_any_rows({"moe.top_k", "route"}, {"ids", "weights"}); }
+Request assign_slots_request() { return for_any_rows({"moe.cuda_cache", "assign"}, {"ids", "positions"}); }
+Request fetch_experts_request() { return {"moe.cuda_cache", "fetch"}; }
 
 Request summarize_request() {
   return for_any_rows({"sampling.choose", "summarize"}, {"choices.logits", "choices.histories"});

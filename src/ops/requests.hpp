@@ -18,6 +18,8 @@ Request gather_rows_request(DType dtype);
 Request gate_request(DType gates, DType ups, DType y);
 Request soft_cap_request();
 Request top_k_request();
+Request assign_slots_request();
+Request fetch_experts_request();
 
 Request summarize_request();
 Request choose_request();

@@ -143,13 +143,14 @@ Tensors load_in_tiers(const checkpoints::Entries& entries, const LoadRequest& re
 
 }  // namespace
 
+std::int64_t half_of_ram() { return sysconf(_SC_PHYS_PAGES) / 2 * getpagesize(); }
+
 tiers::Store::Budget store_budget(const LoadLimits& limits, const Device& device) {
   for (const auto& limit : {limits.memory, limits.host, limits.disk}) {
     if (limit.value_or(0) < 0) throw value_error("a limit is {} bytes, but cannot be negative", *limit);
   }
-  const std::int64_t half_of_ram = sysconf(_SC_PHYS_PAGES) / 2 * getpagesize();
   return {.memory = limits.memory.value_or(no_limit),
-          .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram),
+          .host = limits.host.value_or(device.facts.memory == "cpu" ? 0 : half_of_ram()),
           .disk = limits.disk.value_or(no_limit)};
 }
 

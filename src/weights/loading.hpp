@@ -18,6 +18,8 @@ struct LoadRequest {
 
 Tensors load(const LoadRequest& request, Device& device);
 
+std::int64_t half_of_ram();  // in bytes. A GPU's weights take no more, unless a limit says so
+
 // The limits with their defaults. The sizes of what is to be stored are yet to be added.
 tiers::Store::Budget store_budget(const LoadLimits& limits, const Device& device);
 std::shared_ptr<tiers::Store> new_store(Device& device, const tiers::Store::Budget& budget);

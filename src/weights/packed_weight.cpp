@@ -134,8 +134,9 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
 }
 
 std::array<Argument, 4> PackedWeight::fields(Expert arrays) const {
-  return {Argument(std::move(arrays.words), true), Argument(std::move(arrays.scale_blocks), true),
-          Argument(std::move(arrays.global_scales), true), Argument(values, true)};
+  const bool is_settled = !slots;
+  return {Argument(std::move(arrays.words), is_settled), Argument(std::move(arrays.scale_blocks), is_settled),
+          Argument(std::move(arrays.global_scales), is_settled), Argument(values, true)};
 }
 
 std::array<Argument, std::tuple_size_v<SchemeFields>> PackedWeight::scheme_arguments() const {

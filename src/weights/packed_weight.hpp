@@ -91,11 +91,12 @@ struct PackedWeight {
       blocks;  // if it moves between tiers: one in place of `memory`, or one for each expert
   std::vector<void*> expert_addresses;
   std::function<void(std::int64_t block)> refill;
-  ArrayView words;          // uint32 [row tiles, words]
-  ArrayView scale_blocks;   // uint8 [row tiles, bytes]
-  ArrayView global_scales;  // float32 [16 * row tiles], or [0]
-  ArrayView values;         // float32: of each code, for the formats that may be looked up
-  ArrayView columns;        // int32: Packing::source_columns; empty unless they are reordered
+  std::optional<ArrayView> slots;  // int32, in an ExpertCache: where each expert is in the next three, or -1
+  ArrayView words;                 // uint32 [row tiles, words]
+  ArrayView scale_blocks;          // uint8 [row tiles, bytes]
+  ArrayView global_scales;         // float32 [16 * row tiles], or [0]
+  ArrayView values;                // float32: of each code, for the formats that may be looked up
+  ArrayView columns;               // int32: Packing::source_columns; empty unless they are reordered
 
  private:
   mutable Memo memo_;

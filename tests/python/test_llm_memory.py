@@ -6,7 +6,7 @@ import pytest
 from conftest import need
 from hypothesis import given
 from hypothesis import strategies as st
-from llm_files import SMALLEST, logits_of, pages_in_use, pauses, random_model, random_tokens, smallest_model
+from llm_files import SMALLEST, VOCABULARY, logits_of, pages_in_use, pauses, random_model, random_tokens, smallest_model
 from test_llm_models import check_decoding, error_of
 from test_llm_scheduling import DOCUMENT, GREEDY, assert_right
 
@@ -102,6 +102,41 @@ def test_offloaded_weights_give_the_same_bits(place, name, limit, tmp_path):
     whole, limited = (bl.LLM(tmp_path, place, weights="int4", memory_limit=each) for each in (None, limit))
     with bl.trace(tmp_path / "trace.json"):
         assert np.array_equal(limited.logits(DOCUMENT[:40]), whole.logits(DOCUMENT[:40]))
-    assert "using weights" in (tmp_path / "trace.json").read_text()
+    assert "using weights" in (tmp_path / "trace.json").read_text() or fetched_bytes(limited) > 0
     prompts = [DOCUMENT[:3], DOCUMENT[3:9]]
     assert limited.generate_batch(prompts, 6, **GREEDY) == whole.generate_batch(prompts, 6, **GREEDY)
+
+
+def fetched_bytes(llm):
+    return bl._core.llm_fetched_bytes(llm._handle)
+
+
+EXPERT_BYTES = 3 * 128 * 128 // 2  # of codes
+
+
+def cached_experts(folder, gpu, share, weights="int4"):
+    """Three layers of six experts, with that share of them on the card; and the same with all."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 3, "num_experts_per_tok": 2}
+    smallest_model(folder, "gpt_oss", **sizes)
+    whole = bl.LLM(folder, gpu, weights=weights)
+    others = 2 * 2 * VOCABULARY * 128 + 3 * 20_000  # the embedding and the head, attention and the routers
+    return bl.LLM(folder, gpu, weights=weights, memory_limit=others + int(share * 18 * EXPERT_BYTES)), whole
+
+
+@pytest.mark.parametrize("weights", ["int4", "nvfp4"])
+def test_cached_experts_give_the_same_bits(gpu, weights, tmp_path):
+    cached, whole = cached_experts(tmp_path, gpu, 0.5, weights)
+    assert np.array_equal(cached.logits(DOCUMENT[:20]), whole.logits(DOCUMENT[:20]))
+    prompts = [DOCUMENT[:3], DOCUMENT[3:5], DOCUMENT[9:10]]
+    for batch in (prompts, prompts[:1]):
+        assert cached.generate_batch(batch, 3, **GREEDY) == whole.generate_batch(batch, 3, **GREEDY)
+    assert fetched_bytes(cached) > 18 * EXPERT_BYTES
+
+
+def test_only_missing_experts_are_fetched(gpu, tmp_path):
+    """One token takes two experts of each layer, which all stay. Three rows are padded to four."""
+    cached, _ = cached_experts(tmp_path, gpu, 0.5)
+    cached.generate_batch([[5]] * 3, 1)
+    first = fetched_bytes(cached)
+    cached.generate([5], 1)
+    assert 6 * EXPERT_BYTES <= first == fetched_bytes(cached) < 7 * EXPERT_BYTES

@@ -207,6 +207,8 @@ def test_the_history_reaches_the_template(tmp_path, monkeypatch, template, ids):
         broken = {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "weather", "arguments": "{"}}]}
         with pytest.raises(openai.BadRequestError, match=r"messages\[1\].tool_calls: the arguments of 'weather'"):
             served.chat([*HELLO, broken])
+        with pytest.raises(openai.BadRequestError, match="two calls have the same id"):
+            served.chat([*HELLO, {"role": "assistant", "tool_calls": [CALL, CALL]}])
     tools, end = json.JSONDecoder().raw_decode(text)
     system, assistant, result = json.loads(text[end:-1])
     assert tools == TOOLS[:1] and system == {"role": "system", "content": "Be brief"}

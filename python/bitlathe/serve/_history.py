@@ -32,6 +32,8 @@ def _function_of(call: ToolCall, param: str) -> Object:
 
 
 def _with_calls(turn: Object, calls: list[ToolCall], template: str, param: str) -> Object:
+    if len({call.id for call in calls}) < len(calls):
+        raise ApiError(f"{param}: two calls have the same id, so their results cannot be told apart", param)
     listed = [
         {"id": _id_for(template, call.id), "type": "function", "function": _function_of(call, param)} for call in calls
     ]

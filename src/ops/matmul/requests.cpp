@@ -139,6 +139,7 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
   constants.merge(
       ids ? lang::Constants{{"routing.ids.dtype", *ids}, {"routing.order", {}}, {"routing.expert_blocks", {}}}
           : lang::Constants{{"routing.ids", {}}});
+  constants["routing.slots.aligned"] = false;
   return {"moe.cuda_matmul", plan.has_ring() ? "experts_tma" : "experts_cp_async", std::move(constants)};
 }
 

@@ -93,7 +93,7 @@ void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::
   for (int term = 0; term < product.y.shape[0]; ++term) {
     const DType ids = dtype_of(product.ids).value_or(DType::int32);
     Launch& launch = list.add(weight.kernel(experts_request, product.plan, product.operands(term), ids), product.x,
-                              weight.fields(arrays), product.ids, product.order, product.expert_blocks,
+                              weight.fields(arrays), product.ids, product.order, product.expert_blocks, weight.slots,
                               product.epilogue(term).fields(weight.scheme.columns));
     if (product.plan.has_ring()) add_ring_arguments(launch, weight, product.x.dtype);
   }
