@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 STD = 0.02
+ROUTED_STD = 50.0  # of an embedding. It outweighs what the layers add, or every token would get the same experts
 NORM_EPSILON = 1e-5
 GROUP_SIZE = 128
 # A tensor repeats a pool of random blocks. Its length is a prime above any N, so no two rows of a matrix are equal.
@@ -148,12 +149,12 @@ def pack_q4_k_sub_scales(scales: NDArray[Any], mins: NDArray[Any]) -> NDArray[np
 
 
 @functools.cache
-def block_pool(dtype: str) -> NDArray[np.uint8]:
+def block_pool(dtype: str, std: float) -> NDArray[np.uint8]:
     """Random blocks of a GGUF type. Where the codes' mean is not zero, scales have both signs, as in real files."""
     rng = np.random.default_rng(0)
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1]
     blocks = np.frombuffer(rng.bytes(POOL_BLOCKS * size), np.uint8).reshape(-1, size).copy()
-    scales = STD * rng.uniform(0.8, 1.2, (POOL_BLOCKS, 1))
+    scales = std * rng.uniform(0.8, 1.2, (POOL_BLOCKS, 1))
 
     def signs(count: int) -> NDArray[Any]:
         return rng.choice([-1, 1], (POOL_BLOCKS, count))
@@ -218,7 +219,7 @@ def append_tensors(path: Path, tensors: list[Tensor], alignment: int) -> None:
 def gguf_tensors(shape: Shape, kind: str) -> Iterator[Tensor]:
     """The types are those that `llama-quantize` chooses without an importance matrix. `mxfp4` is for experts alone."""
 
-    def matrix(name: str, sizes: tuple[int, ...], more_bits: bool) -> Tensor:
+    def matrix(name: str, sizes: tuple[int, ...], more_bits: bool, std: float = STD) -> Tensor:
         if kind == "mxfp4":
             dtype = "MXFP4" if len(sizes) == 3 else "Q8_0"
         elif more_bits:
@@ -226,12 +227,12 @@ def gguf_tensors(shape: Shape, kind: str) -> Iterator[Tensor]:
         else:
             dtype = "Q4_0" if kind == "q4_0" else "Q5_0" if sizes[-1] % 256 else "Q4_K"
         columns, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
-        return Tensor(f"{name}.weight", sizes, dtype, block_pool(dtype), math.prod(sizes) // columns * size)
+        return Tensor(f"{name}.weight", sizes, dtype, block_pool(dtype, std), math.prod(sizes) // columns * size)
 
     def floats(name: str, role: str, sizes: tuple[int, ...]) -> Tensor:
         return Tensor(name, sizes, "F32", number_pool(role), 4 * math.prod(sizes))
 
-    yield matrix("token_embd", (shape.vocabulary, shape.width), more_bits=shape.tied)
+    yield matrix("token_embd", (shape.vocabulary, shape.width), shape.tied, ROUTED_STD if shape.experts else STD)
     eighth = shape.layers // 8
     for layer in range(shape.layers):
         sensitive = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
