@@ -24,7 +24,7 @@ from bitlathe.kernels.attention.operands import (
 )
 from bitlathe.kernels.instructions.ptx import (
     commit_copies,
-    copy_async,
+    copy_once_async,
     copy_word_async,
     dependent_launch_wait,
     launch_dependents,
@@ -82,7 +82,7 @@ class Ring:
             for first in T.unroll(0, STEP * in_row, 32):
                 number = T.uint32(T.lane()) + first
                 token, column = number // in_row, number % in_row * chunk
-                copy_async(
+                copy_once_async(
                     tile[token, column],
                     T.offset(T.offset(source[corner], chunk * T.lane()), chunk * first),
                     16 if token < known else 0,
@@ -269,7 +269,7 @@ def join_warps(parts, result, row, first_head, split, plan):
             finish(T.int32(item // in_row), T.int32(item % in_row * 4))
 
 
-def run_block(heads, past, cache, places, rope, result, job, window, scale, plan):
+def run_block(heads, past, cache, places, rope, result, job, window, scale, starts_next, plan):
     (row, group, split), G, stages = job, plan.group, plan.stages
     query_heads, key_heads, warp = T.int32(result.out.shape[1]), T.int32(past.keys.shape[1]), T.thread_index() // 32
     head, position = group * G // (query_heads // key_heads), places.position(row)
@@ -291,6 +291,8 @@ def run_block(heads, past, cache, places, rope, result, job, window, scale, plan
     fresh = Fresh(Int8Tiles() if cache.is_int8() else FloatTiles(heads.dtype), cache, plan)
     prepare_heads(fresh, heads[row], source, pairs, rope, plan)
     T.barrier()
+    if starts_next:  # any sooner, and its weights would hold up the heads
+        launch_dependents()
     softmax, slot = Softmax(fresh, plan), 0
     for step in range(begin + warp, end, WARPS):
         wait_for_copies(stages - 1)
@@ -336,9 +338,7 @@ def decode(
     groups, splits = T.int32(result.out.shape[1]) // plan.group, result.splits()
     jobs = T.int32(len(heads)) * groups * splits
     with T.grid(max(jobs, processors), threads=32 * WARPS) as block:
-        if jobs <= processors:
-            launch_dependents()
         job = (block // splits // groups, block // splits % groups, block % splits)
         if block < jobs and places.position(job[0]) >= 0:
-            run_block(heads, past, cache, places, rope, result, job, window, scale, plan)
+            run_block(heads, past, cache, places, rope, result, job, window, scale, jobs <= processors, plan)
         dependent_launch_wait()

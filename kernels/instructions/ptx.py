@@ -75,6 +75,16 @@ def copy_async(target: T.place, source: T.place, wanted):
 
 
 @T.instruction(effect="async_copy")
+def copy_once_async(target: T.place, source: T.place, wanted):
+    """The same for what is read only once, and so should be the first to leave the L2 cache."""
+    T.ptx(
+        "{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        " cp.async.cg.shared.global.L2::cache_hint [{target}], [{source}], 16, {wanted}, policy; }}"
+    )
+    T.store(target, T.load(source, T.uint32[4]) if wanted > 0 else T.uint32[4](0))
+
+
+@T.instruction(effect="async_copy")
 def copy_word_async(target: T.place, source: T.place, wanted):
     """The same for 4 bytes."""
     T.ptx("cp.async.ca.shared.global [{target}], [{source}], 4, {wanted};")

@@ -51,7 +51,7 @@ struct Attention {
 
   std::int64_t tile_rows = 1;  // at most
   std::int64_t singles = 0;    // rows that are each their sequence's only one
-  std::int64_t splits = 1;     // among how many blocks each of those has its keys split
+  std::int64_t splits = 1;     // among how many blocks each of those has its keys split: a power of two
   Rope rope;
   std::int64_t window = no_window;  // a query sees so many keys, its own among them
   double scale = 1;

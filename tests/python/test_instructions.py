@@ -26,6 +26,7 @@ PTX = {
     "ldmatrix": ("bits", "ldmatrix(s[T.lane() * 7 % 32, 0])"),
     "ldmatrix_transposed": ("bits", "ldmatrix_transposed(s[T.lane() * 7 % 32, 0])"),
     "copy_async": ("bits", "T.load(s[T.lane(), 0], T.uint32[4])"),
+    "copy_once_async": ("bits", "T.load(s[32 + T.lane(), 0], T.uint32[4])"),
     "copy_word_async": ("bits", "T.uint32[4](word[T.lane()])"),
 }
 for half in ("float16", "bfloat16"):
@@ -85,7 +86,8 @@ def source_for(module, lanes, word, expression, prologue, grid):
 @pytest.mark.parametrize("name", PTX)
 def test_ptx_on_cuda(name, torch_cuda):
     kind, expression = PTX[name]
-    prologue = "s = T.shared((32, 4), T.uint32)\ncopy_async(s[T.lane(), 0], x[row, 0, 0], 16 if row % 5 else 0)\n"
+    prologue = "s = T.shared((64, 4), T.uint32)\ncopy_async(s[T.lane(), 0], x[row, 0, 0], 16 if row % 5 else 0)\n"
+    prologue += "copy_once_async(s[32 + T.lane(), 0], x[row, 2, 0], 16 if row % 7 else 0)\n"
     prologue += "word = T.shared(32, T.uint32)\ncopy_word_async(word[T.lane()], x[row, 1, 3], 4 if row % 3 else 0)\n"
     source = source_for(
         "ptx",
