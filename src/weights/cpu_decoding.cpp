@@ -57,10 +57,10 @@ std::optional<CpuDecoding> decoding_to_levels(const Format& format) {
   return decoding;
 }
 
-// Without VNNI, x86 sums in 16 bits. Arm takes only signed bytes.
-int digits_of(const Target& target, int level_bits) {
+// Without VNNI, x86 sums each half of a step in 16 bits, which hold 16 * 2^4 * 127. Arm takes only signed bytes.
+int digits_of(const Target& target, int level_bits, std::int64_t step) {
   const bool in_halves = target.has("avx2") && !target.has("avxvnni") && !target.has("avx512");
-  return level_bits > (in_halves ? 5 : target.has("neon") ? 7 : 8) ? 2 : 1;
+  return level_bits > (in_halves ? (step == 16 ? 6 : 5) : target.has("neon") ? 7 : 8) ? 2 : 1;
 }
 
 }  // namespace bitlathe

@@ -31,6 +31,6 @@ CpuDecoding decoding_to_floats(const Format& format, bool finite);
 std::optional<CpuDecoding> decoding_to_levels(const Format& format);
 
 // The parts in which a target multiplies levels: one, or their upper and their lower four bits.
-int digits_of(const Target& target, int level_bits);
+int digits_of(const Target& target, int level_bits, std::int64_t step);
 
 }  // namespace bitlathe

@@ -150,13 +150,15 @@ def test_a_codebook_becomes_bytes_only_if_its_values_stay_apart(values, step, m)
     np.testing.assert_allclose(y, np.round(expected / step) * step if step else expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["int4", "int5", "uint5", "int6", "int8", "e2m1", "e3m0", "nf4"])
+@pytest.mark.parametrize("name", ["int4", "int5", "uint5", "int6", "uint6", "int7", "int8", "e2m1", "e3m0", "nf4"])
 @pytest.mark.parametrize("m", [2, 4, 130])
-def test_extreme_levels_do_not_overflow_16_bit_sums(name, m):
+@pytest.mark.parametrize("group_size", [16, 32])
+def test_extreme_levels_do_not_overflow_16_bit_sums(name, m, group_size):
     values = values_of(name)
     codes = np.uint8([[values.argmin()] * 64, [values.argmax()] * 64])
     x = np.float32([[127] * 64, [-127] * 64] * (m // 2))
-    y = bl.matmul(x, bl.Weight.from_codes(codes, name), activations="int8")
+    w = bl.Weight.from_codes(codes, name, scales=np.ones((2, 64 // group_size), np.float16), group_size=group_size)
+    y = bl.matmul(x, w, activations="int8")
     np.testing.assert_allclose(y, x @ values[codes].T, rtol=1e-5)
 
 

@@ -37,7 +37,7 @@ CpuForm form_of(const MatmulCall& call) {
   if (call.activations && weight.levels) {
     const std::int64_t step = std::min<std::int64_t>(weight.packing.span, 32);
     if (target.has("amx") && step == byte_tiles.step && call.tokens() >= 128) return byte_tiles;
-    return {DType::int8, step, digits_of(target, weight.levels->level_bits)};
+    return {DType::int8, step, digits_of(target, weight.levels->level_bits, step)};
   }
   const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.epilogues[0].y.dtype == DType::bfloat16 &&
                                  !call.batch_invariant && weight.magnitudes.finite;

@@ -66,7 +66,7 @@ std::vector<Request> cpu_matmul_requests(const Target& target) {
     if (dtype != DType::float32) requests.push_back(cpu_convert_request(dtype, DType::float32));
   }
   for (const std::int64_t step : {16, 32}) {
-    for (int digits = 1; digits <= digits_of(target, 8); ++digits)
+    for (int digits = 1; digits <= digits_of(target, 8, step); ++digits)
       requests.insert(requests.end(),
                       {cpu_gemv_request({DType::int8, step, digits}), cpu_gemm_request({DType::int8, step, digits})});
   }
