@@ -93,7 +93,8 @@ def serve(
     """Prints a result after each work, so that a failure keeps the earlier ones."""
     speed = load_vllm(path, vocabulary) if engine == "vllm" else load_bitlathe(path, device, vocabulary, loading)
     for work in map(Work._make, works):
-        _warm_up, *speeds = (speed(work) for _ in range(1 + repeats))
+        speed(work._replace(decoded=min(work.decoded, 128)))  # to warm up
+        speeds = [speed(work) for _ in range(repeats)]
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(RESULT_MARK + json.dumps([statistics.median(speeds), peak_bytes]), flush=True)
 
