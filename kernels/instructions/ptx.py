@@ -187,6 +187,14 @@ def round_pair(low, high, dtype):
 
 
 @T.instruction
+def broadcast_half(pair, which):
+    """Half number `which`, twice. It is free, as the instruction that takes the result can pick a half itself."""
+    half = ("low", "high")[which]
+    T.ptx("{{ .reg .b16 low, high; mov.b32 {{low, high}}, {pair}; mov.b32 {result}, {{{half}, {half}}}; }}")
+    return pair.dtype[2](pair[which])
+
+
+@T.instruction
 def permute_bytes(low, high, choices):
     """Each of the four lowest nibbles of `choices` picks one of eight bytes, and must be below 8."""
     T.ptx("prmt.b32 {result}, {low}, {high}, {choices};")

@@ -1,7 +1,7 @@
 """Scales as the tensor cores' kernels use them, in the form value = (decoded - zero) * scale + shift."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import add_pairs, multiply_add_pairs, multiply_pairs, round_pair
+from bitlathe.kernels.instructions.ptx import add_pairs, broadcast_half, multiply_add_pairs, multiply_pairs, round_pair
 from bitlathe.kernels.matmul.cuda.fragments import lane_rows
 from bitlathe.kernels.quant.scale_blocks import ScaleBlock
 
@@ -29,49 +29,26 @@ class Row:
         return pair
 
 
-def two_parts(value, dtype):
-    """Pairs of 16-bit floats that add up to a float32, nearly."""
-    high = round_pair(value, value, dtype)
-    rest = value - T.float32(high[0])
-    return high, round_pair(rest, rest, dtype)
+def terms_of(value, count, dtype):
+    """Up to two numbers that nearly add up to a float32, once each is rounded to 16 bits."""
+    return [value, value - T.float32(round_pair(value, value, dtype)[0])][:count]
 
 
 class ScaledRow:
-    """The scale and the shift go on the weights, which rounds them to 16 bits.
+    """The scale and the shift go on the weights, which rounds them to 16 bits. Each is a list of terms, as pairs."""
 
-    A shift, and a scale that has more bits than that, are applied in two parts. Rounding them would bias a whole group.
-    """
-
-    def __init__(self, decoder, row, boost):
-        self.zero, self.is_short = row.zero, decoder.scheme.short_scales
-        self.scale = two_parts(row.scale * boost, decoder.dtype)
-        self.shift = two_parts(row.shift * boost, decoder.dtype) if row.shifted else None
-
-    def finish(self, pair):
-        high, low = self.scale
-        if self.shift is None:
-            return (
-                multiply_pairs(pair, high)
-                if self.is_short
-                else multiply_add_pairs(pair, high, multiply_pairs(pair, low))
-            )
-        rest = self.shift[1] if self.is_short else multiply_add_pairs(pair, low, self.shift[1])
-        return add_pairs(multiply_add_pairs(pair, high, self.shift[0]), rest)
-
-
-class RoundedRow:
-    """The same in one part each, for an engine, whose activations have no more bits than that either."""
-
-    def __init__(self, zero, scale, shift=None):
+    def __init__(self, zero, scale, shift):
         self.zero, self.scale, self.shift = zero, scale, shift
 
     def finish(self, pair):
-        scale = pair.dtype[2](self.scale)
-        return (
-            multiply_pairs(pair, scale)
-            if self.shift is None
-            else multiply_add_pairs(pair, scale, pair.dtype[2](self.shift))
-        )
+        scale, shift = self.scale, self.shift
+        if len(shift) == 0:
+            last = multiply_pairs(pair, scale[-1])
+            return last if len(scale) == 1 else multiply_add_pairs(pair, scale[0], last)
+        first = multiply_add_pairs(pair, scale[0], shift[0])
+        if len(shift) == 1:
+            return first
+        return add_pairs(first, shift[1] if len(scale) == 1 else multiply_add_pairs(pair, scale[1], shift[1]))
 
 
 def first_scale_block(scheme, k_tile):
@@ -110,28 +87,44 @@ class TileScales:
         return self.rows_of([(T.shuffle(a, lane), b, T.shuffle(c, lane) if has_offsets else c) for a, b, c in groups])
 
     def for_weights(self, decoder, boost):
-        """The rows of each part, with their scales as they go on the weights."""
-        if not self.scheme.rounded_scales:
-            return [[ScaledRow(decoder, row, boost) for row in self.part(part)] for part in range(self.parts)]
-        quarter, dtype = [self.quarter(i) for i in range(self.in_quarter)], decoder.dtype
-        zero, is_shifted = quarter[0][0].zero, quarter[0][0].shifted
+        """The rows of each part, with their scales as they go on the weights.
+
+        A shift, and a scale of over 16 bits, have two terms, as rounding them would bias a whole group. An engine's
+        activations have no more bits than that either, so there a K-quant has `rounded_scales`.
+        """
+        scheme, dtype, is_shared = self.scheme, decoder.dtype, self.of_quarter is not None
+        own = (
+            [self.quarter(i) for i in range(self.in_quarter)]
+            if is_shared
+            else [self.part(i) for i in range(self.parts)]
+        )
+        in_scale = 1 if scheme.rounded_scales or scheme.short_scales else 2
+        in_shift = 0 if not own[0][0].shifted else 1 if scheme.rounded_scales else 2
         factors = (16 * boost, boost) if decoder.scales_subnormals() else (boost, boost)
 
-        def words_of(rows):
-            """Each goes to the other lanes with one shuffle."""
-            scales = [row.scale * factor for row, factor in zip(rows, factors)]
-            shifts = [row.shift * (boost * decoder.excess) for row in rows]
-            pairs = zip(scales, shifts) if is_shifted else [scales]
-            return [T.bitcast(round_pair(*pair, dtype), T.uint32) for pair in pairs]
+        def terms(rows):
+            return [
+                term
+                for row, factor in zip(rows, factors)
+                for term in terms_of(row.scale * factor, in_scale, dtype)
+                + terms_of(row.shift * (boost * decoder.excess), in_shift, dtype)
+            ]
 
-        def rows_of(words, lane):
-            pairs = [T.bitcast(T.shuffle(word, T.lane() & 28 | lane), dtype[2]) for word in words]
-            return (
-                [RoundedRow(zero, *pair) for pair in pairs] if is_shifted else [RoundedRow(zero, s) for s in pairs[0]]
-            )
+        def scaled(rows, pairs):
+            halves = (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :])
+            return [ScaledRow(row.zero, half[:in_scale], half[in_scale:]) for row, half in zip(rows, halves)]
 
-        words = [words_of(rows) for rows in quarter]
-        return [rows_of(of_part, lane) for lane in range(4) for of_part in words]
+        def from_lane(words, lane):
+            both = [T.bitcast(T.shuffle(word, T.lane() & 28 | lane), dtype[2]) for word in words]
+            return [broadcast_half(pair, which) for pair in both for which in (0, 1)]
+
+        if not is_shared:
+            return [scaled(rows, [round_pair(term, term, dtype) for term in terms(rows)]) for rows in own]
+        words = [
+            [T.bitcast(round_pair(line[i], line[i + 1], dtype), T.uint32) for i in range(0, len(line), 2)]
+            for line in [terms(rows) for rows in own]
+        ]
+        return [scaled(rows, from_lane(of_part, lane)) for lane in range(4) for rows, of_part in zip(own, words)]
 
     def zeros(self, number):
         """Rows for which only the zeros count."""

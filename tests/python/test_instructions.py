@@ -35,6 +35,10 @@ for half in ("float16", "bfloat16"):
         f"T.{half}[8]([add_pairs(T.bitcast(a[i], T.{half}[2]), T.bitcast(b[i], T.{half}[2])) for i in range(4)])",
     )
     pairs = f"for p, q, r in [[T.bitcast(v[i], T.{half}[2]) for v in (a, b, c)] for i in range(4)]"
+    PTX[f"broadcast_half {half}"] = (
+        half,
+        f"T.{half}[8]([broadcast_half(T.bitcast(a[i], T.{half}[2]), i % 2) for i in range(4)])",
+    )
     PTX[f"multiply_pairs {half}"] = (half, f"T.{half}[8]([multiply_pairs(p, q) {pairs}])")
     PTX[f"multiply_add_pairs {half}"] = (f"small {half}", f"T.{half}[8]([multiply_add_pairs(p, q, r) {pairs}])")
     PTX[f"round_pair {half}"] = ("float32", f"T.{half}[8]([round_pair(f(a)[i], f(b)[i], T.{half}) for i in range(4)])")

@@ -1,6 +1,7 @@
 // The cost model. The slowest of a few things sets a plan's pace: memory, the work of the busiest multiprocessor, and
 // the chain of one warp's steps. Times are microseconds, fitted to `bitlathe tune --json` on an H100.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <initializer_list>
 
@@ -166,7 +167,9 @@ double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   if (!plan.has_ring()) return for_gemv_cp_async(plan, schedule);
   const double summing_x = !problem.shifted ? 0 : problem.by_quarters() ? 0.15 : 0.6;
   if (plan.kernel == GpuPlan::gemv_tma) return with_ring(plan, schedule, with_mma, 1 + summing_x / plan.row_tiles);
-  return with_ring(plan, schedule, with_wgmma, problem.looks_up ? 1.7 : 1);  // it has no room for a table
+  if (problem.looks_up) return with_ring(plan, schedule, with_wgmma, 1.7);  // it has no room for a table
+  const int planes = std::popcount(static_cast<unsigned>(problem.packing->bits));
+  return with_ring(plan, schedule, with_wgmma, 1 + 0.5 * (planes - 1));
 }
 
 }  // namespace bitlathe
