@@ -169,6 +169,11 @@ Reference llm_counters(Arguments in) {
   return tuple_of(std::array{pages, pauses, drafted, accepted}, PyLong_FromLongLong);
 }
 
+Reference llm_load_kernels(Arguments in) {
+  without_lock([generator = generator_of(in[0])] { generator->load_kernels(); }, signal_has_raised);
+  return none();
+}
+
 Reference llm_fetched_bytes(Arguments in) {
   const std::unique_ptr<ExpertCache>& cache = generator_of(in[0])->model().expert_cache;
   return Reference(PyLong_FromLongLong(cache ? cache->fetched_bytes() : 0));
@@ -183,6 +188,7 @@ std::vector<PyMethodDef> llm_functions() {
           method<llm_take, 3>("llm_take"),
           method<llm_allow, 3>("llm_allow"),
           method<llm_counters, 1>("llm_counters"),
+          method<llm_load_kernels, 1>("llm_load_kernels"),
           method<llm_fetched_bytes, 1>("llm_fetched_bytes"),
           {}};
 }

@@ -365,6 +365,9 @@ class LLM:
     def _counters(self) -> Counters:
         return Counters(*_core.llm_counters(self._handle))
 
+    def _load_kernels(self) -> None:
+        _core.llm_load_kernels(self._handle)
+
     def _encoded(self, prompt: Prompt) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else _ids(prompt)
 

@@ -18,6 +18,8 @@ class Generator {
   [[nodiscard]] const std::vector<Token>& end_tokens() const { return defaults_.options.stop_tokens; }
   [[nodiscard]] StepLoop& loop() { return loop_; }
 
+  void load_kernels() { model_.runner.load_kernels(); }  // for every size of step, while no request runs
+
   // All are checked before any is queued.
   Sequences submit(std::span<const std::vector<Token>> prompts, const GenerateOptions& options,
                    bool are_constrained = false);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/support/environment.hpp"
+#include "base/support/error.hpp"
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
 #include "runtime/arrays.hpp"
@@ -114,6 +116,16 @@ LaunchList StepRunner::launches_for(const StepShape& shape) const {
   return step_launches(*model_, shape,
                        {StepInputs(shape, most_listed_, inputs_.get(), device_->facts.memory), arrays_, cache_,
                         view_on(*device_, histories_.get(), DType::int32, arrays_.logits.shape)});
+}
+
+void StepRunner::load_kernels() try {
+  if (device_->facts.target.family == Family::cpu) return;  // its own are built in
+  Kernels kernels;
+  for (const StepShape& shape : shapes_with_all_kernels(device_->facts.target, largest_.rows))
+    kernels.merge(launches_for(shape).kernels());
+  load_all(*device_, kernels);
+} catch (const Error& error) {  // a bundle may have only those of small steps; one that needs more will say so
+  log(error.what());
 }
 
 // All that was bound to the old one goes with it. Small ones double, so that this is rare.

@@ -13,6 +13,9 @@ class StepRunner {
  public:
   StepRunner(const Decoder& model, Device& device, Stream stream, std::int64_t most_listed);
 
+  // Otherwise each step of a new size waits for its own. Not while a step is being queued.
+  void load_kernels();
+
   // Queues the step. Two may be under way, one in each slot.
   void start(const Batch& batch, int slot);
   std::span<const Choice> finish(int slot);  // waits for it

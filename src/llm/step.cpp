@@ -5,6 +5,7 @@
 
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
+#include "ops/attention.hpp"
 #include "ops/matmul/epilogue.hpp"
 #include "ops/sampling.hpp"
 
@@ -66,6 +67,20 @@ StepShape largest_step(const Target& target) {
   const StepLimits limits = step_limits(target);
   const std::int64_t rows = padded_count(target, limits.prompt_rows + limits.sequences);
   return {.rows = rows, .tiles = rows, .chunks = limits.sequences, .outputs = limits.sequences};
+}
+
+// A prompt's rows, and as many sequences that decode, with their keys whole and split.
+std::vector<StepShape> shapes_with_all_kernels(const Target& target, std::int64_t most_rows) {
+  const StepShape largest = largest_step(target);
+  std::vector<StepShape> shapes;
+  for (std::int64_t rows = 0; rows < std::min(most_rows, largest.rows);) {
+    rows = padded_count(target, rows + 1);
+    shapes.push_back({.rows = rows, .tiles = 1, .outputs = 1, .gathers = true, .has_log_probabilities = true});
+    for (const std::int64_t splits : {std::int64_t{1}, most_attention_splits}) {
+      if (rows <= largest.outputs) shapes.push_back({.rows = rows, .singles = rows, .outputs = rows, .splits = splits});
+    }
+  }
+  return shapes;
 }
 
 StepInputs::StepInputs(const StepShape& shape, std::int64_t most_listed, void* address, const std::string& memory) {

@@ -32,6 +32,9 @@ struct StepShape {
 
 std::int64_t padded_count(const Target& target, std::int64_t count);
 
+// Other steps of up to so many rows need no kernels but theirs.
+std::vector<StepShape> shapes_with_all_kernels(const Target& target, std::int64_t most_rows);
+
 // What the host says of a step. It lies in one block, so that one copy brings it to the device. All are int32.
 struct StepInputs {
   StepInputs(const StepShape& shape, std::int64_t most_listed, void* address, const std::string& memory);

@@ -77,7 +77,8 @@ def run(options: argparse.Namespace) -> None:
         hosts = (options.host.lower(), *options.allow_host) if checks_host else None
         access = Access(key, hosts, tuple(options.allow_origin))
         llm = load(options.model, **_options.loading(options))
-        llm.generate(llm.tokenizer.encode("a")[:1] or [0], 2)  # needs the tokenizer, and compiles the first kernels
+        llm.generate(llm.tokenizer.encode("a")[:1] or [0], 2)  # fails now if there is no tokenizer
+        llm._load_kernels()  # or a batch of a new size would hold up every client
         with server_for(llm, name, access, options.max_body, options.max_queue) as server:
             sys.setswitchinterval(SWITCH_SECONDS)
             gc.freeze()  # a full collection of all that was imported would stall every stream
