@@ -140,8 +140,9 @@ class Opener {
     audit_->check_keys(metadata, text("{} {}.* adapter.* clip.* diffusion.* xielu.*", descriptive_gguf_keys,
                                       architecture ? architecture.string() : ""));
     // Gemma 4's router has a scale for each expert, which is named after the stack.
-    check_side_tensors(checkpoint_.entries, *audit_,
-                       architecture.word() == "gemma4" ? std::optional(".ffn_down_exps.scale") : std::nullopt);
+    const auto of_router = architecture.word() == "gemma4" ? std::optional(".ffn_down_exps.scale") : std::nullopt;
+    apply_global_scales(checkpoint_.entries, of_router);
+    check_side_tensors(checkpoint_.entries, *audit_, of_router);
   }
 
   void find_layers(bool has_read_config) {

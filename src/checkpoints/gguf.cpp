@@ -1,8 +1,9 @@
-// The container. gguf_blocks.cpp has the quantized types.
+// The container. gguf_blocks.cpp and gguf_grids.cpp have the quantized types.
 #include "checkpoints/gguf.hpp"
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -178,6 +179,28 @@ Entry as_blocks(Entry entry, const BlockType* type) {
   return entry;
 }
 
+// There is one factor, or one for each expert.
+Entry with_global_scales(Entry weight, const std::vector<float>& factors) {
+  if (weight.expert) {
+    weight.expert = [expert = weight.expert, factors](std::int64_t number) {
+      return with_global_scales(expert(number), {factors[number % factors.size()]});
+    };
+  }
+  weight.open = [open = weight.open, factors] {
+    WeightSource source = open();
+    source.scheme.has_global_scale = true;
+    source.slab = [plain = source, factors](std::int64_t first_row, std::int64_t rows) {
+      Slab slab = plain.slab(first_row, rows);
+      slab.global_scales.resize(rows);
+      for (std::int64_t i = 0; i < rows; ++i)
+        slab.global_scales[i] = factors[(first_row + i) / plain.rows() % factors.size()];
+      return slab;
+    };
+    return source;
+  };
+  return weight;
+}
+
 void add_tensor(const Record& record, std::span<const std::byte> bytes, const std::shared_ptr<FileImage>& image,
                 Entries& entries) {
   const Array array{{const_cast<std::byte*>(bytes.data()), record.dtype, record.shape, row_major_strides(record.shape)},
@@ -261,6 +284,23 @@ Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries) {
     add_tensor(record, bytes.subspan(data.skip(record.size), record.size), image, entries);
   }
   return metadata;
+}
+
+void apply_global_scales(Entries& entries, std::optional<std::string_view> except) {
+  for (auto& [name, weight] : entries) {
+    const auto scale = weight.kind == "NVFP4" ? entries.find(name + ".scale") : entries.end();
+    if (scale == entries.end() || (except && scale->first.ends_with(*except))) continue;
+    const ArrayView& view = scale->second.array.view;
+    if (view.dtype != DType::float32 || scale->second.open ||
+        (view.shape != Shape{1} && view.shape != Shape{std::max<std::int64_t>(weight.experts, 1)}))
+      throw value_error("'{}' in '{}' must be one float32, or one for each expert", scale->first, scale->second.file);
+    std::vector<float> factors(view.shape[0]);
+    std::memcpy(factors.data(), open_array(scale->second).view.data, factors.size() * sizeof(float));
+    if (!std::ranges::all_of(factors, [](float factor) { return std::isfinite(factor); }))
+      throw value_error("'{}' in '{}' holds a number that is not finite", scale->first, scale->second.file);
+    weight = with_global_scales(weight, factors);
+    entries.erase(scale);
+  }
 }
 
 }  // namespace bitlathe::checkpoints

@@ -22,6 +22,9 @@ std::string gguf_header(const ReadAt& read, std::int64_t size);
 // length.
 Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries);
 
+// NAME.scale multiplies an NVFP4 weight NAME, and so becomes a part of it; unless its name ends with `except`.
+void apply_global_scales(Entries& entries, std::optional<std::string_view> except);
+
 // The metadata as JSON, with the tokenizer's lists in full. The tensors may be of any type.
 std::string gguf_vocabulary(const InputFile& file);
 

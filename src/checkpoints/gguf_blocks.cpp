@@ -1,35 +1,15 @@
 // ggml's blocks as codes, scales and offsets.
+#include "checkpoints/gguf_blocks.hpp"
+
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 
 #include "base/support/error.hpp"
-#include "base/types/small_floats.hpp"
-#include "checkpoints/gguf.hpp"
 
 namespace bitlathe::checkpoints {
 
-// Where a block's part of a slab starts.
-struct BlockType::Parts {
-  Code* __restrict codes;
-  std::byte* scales;
-  std::byte* offsets;
-  Code* __restrict sub_codes;
-};
-
 namespace {
-
-using Bytes = const std::uint8_t* __restrict;
-using Parts = BlockType::Parts;
-
-// The K-quants subtract their offsets.
-void keep_half(Bytes bytes, std::byte* entry, bool is_negated = false) {
-  const float value = from_float16(bytes[0] | bytes[1] << 8);
-  if (!std::isfinite(value)) throw value_error("a block's scale is {} but must be finite", value);
-  entry[0] = std::byte{bytes[0]};
-  entry[1] = std::byte{bytes[1]} ^ (is_negated ? std::byte{0x80} : std::byte{0});
-}
 
 // A run of bytes gives its lowest fields to as many codes, then its next fields to the next codes, and so on. They
 // become the codes' bits from `low` on.
@@ -114,6 +94,28 @@ void unpack_tq2_0(Bytes block, Parts parts) {
   add_plane<2, 32>(block, parts.codes, 256);
 }
 
+// A byte is a fraction of 256, whose digits in base 3 go to every `run`-th code.
+template <int run, int digits>
+void add_trits(Bytes bytes, Code* __restrict codes) {
+  for (int i = 0; i < run; ++i) {
+    for (int digit = 0, rest = bytes[i]; digit < digits; ++digit, rest = rest * 3 % 256)
+      codes[digit * run + i] = rest * 3 / 256;
+  }
+}
+
+void unpack_tq1_0(Bytes block, Parts parts) {
+  keep_half(block + 52, parts.scales);
+  add_trits<32, 5>(block, parts.codes);
+  add_trits<16, 5>(block + 32, parts.codes + 160);
+  add_trits<4, 4>(block + 48, parts.codes + 240);
+}
+
+void unpack_nvfp4(Bytes block, Parts parts) {
+  if (*std::max_element(block, block + 4) >= 0x7F) throw value_error("a block's scale is negative or not a number");
+  std::memcpy(parts.scales, block, 4);
+  add_plane<4, 8>(block + 4, parts.codes, 64);
+}
+
 void unpack_mxfp4(Bytes block, Parts parts) {
   if (block[0] == 0xFF) throw value_error("a block's scale is 2^128, which no float32 holds");
   *parts.scales = std::byte{block[0]};
@@ -121,9 +123,8 @@ void unpack_mxfp4(Bytes block, Parts parts) {
 }
 
 constexpr std::string_view nonlinear = "codebook:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113";
-constexpr DType half = DType::float16;
 
-constexpr std::array<BlockType, 14> block_types{{
+constexpr std::array<BlockType, 16> block_types{{
     {"Q4_0", 32, 18, "int4", 32, half, {}, unpack_small<4, false>},
     {"Q4_1", 32, 20, "uint4", 32, half, half, unpack_small<4, true>},
     {"Q5_0", 32, 22, "int5", 32, half, {}, unpack_small<5, false>},
@@ -136,15 +137,19 @@ constexpr std::array<BlockType, 14> block_types{{
     {"Q6_K", 256, 210, "int6", 256, half, {}, unpack_q6_k, {16, 8, 128}},
     {"IQ4_NL", 32, 18, nonlinear, 32, half, {}, unpack_small<4, false, false>},
     {"IQ4_XS", 256, 136, nonlinear, 256, half, {}, unpack_iq4_xs, {32, 6, 32}},
+    {"TQ1_0", 256, 54, "ternary", 256, half, {}, unpack_tq1_0},
     {"TQ2_0", 256, 66, "ternary", 256, half, {}, unpack_tq2_0},
     {"MXFP4", 32, 17, "mxfp4", 32, DType::e8m0, {}, unpack_mxfp4},
+    {"NVFP4", 64, 36, "nvfp4", 16, DType::e4m3, {}, unpack_nvfp4},
 }};
 
 }  // namespace
 
 const BlockType* block_type_named(std::string_view name) {
-  const auto* found = std::ranges::find(block_types, name, &BlockType::name);
-  return found != block_types.end() ? found : nullptr;
+  for (const std::span<const BlockType> types : {std::span<const BlockType>(block_types), grid_types()}) {
+    if (const auto found = std::ranges::find(types, name, &BlockType::name); found != types.end()) return &*found;
+  }
+  return nullptr;
 }
 
 WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks) {

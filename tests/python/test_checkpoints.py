@@ -11,7 +11,10 @@ from reference import assert_product, on, random_x, to_host
 
 SLICES = {path.stem: path for path in sorted(DATA.glob("*slices/[!o]*.safetensors"))}
 GGUF_TYPES = [f"Q{bits}_K" for bits in range(2, 7)]
-GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4"]
+GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4", "NVFP4"]
+WIDENED_BITS = {"TQ1_0": 2.07, "IQ1_S": 2.32, "IQ1_M": 3.32, "IQ2_XXS": 3.32, "IQ2_XS": 3.44, "IQ2_S": 3.44}
+WIDENED_BITS |= {"IQ3_XXS": 4.32, "IQ3_S": 4.32}
+GGUF_TYPES += WIDENED_BITS
 
 
 def assert_holds(w, values, tolerance=0):
@@ -67,6 +70,8 @@ def random_blocks(gguf, kind, shape):
     """Any bytes, of which those are drawn again that give a block a huge value."""
     rng, (weights, size) = np.random.default_rng(kind), gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (40 * np.prod(shape) // weights, size), np.uint8)
+    if kind.name == "NVFP4":
+        blocks[:, :4] %= 0x7F
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
     return blocks[(largest < 100) & (largest > 1e-4)][: np.prod(shape) // weights].reshape(*shape[:-1], -1)
@@ -97,7 +102,29 @@ def test_a_gguf_tensor_keeps_its_size(place, name, tmp_path):
     w = bl.load(tmp_path / "m.gguf", place)["w"]
     bl.save(tmp_path / "w", {"w": w})
     stored = sum(part.nbytes for part in read_safetensors(tmp_path / "w")[1].values())
-    assert max(w.nbytes, stored) <= 1.03 * blocks.nbytes
+    assert max(w.nbytes, stored) <= 1.03 * (WIDENED_BITS.get(name, 0) * 64 * 2048 / 8 or blocks.nbytes)
+
+
+@pytest.mark.parametrize("limit", [None, 3000])
+def test_the_global_scales_of_nvfp4_in_gguf(limit, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind, tensors, values = gguf.GGMLQuantizationType.NVFP4, {}, {}
+    for name, shape, factors in (("a", (5, 128), [3e-4]), ("b", (3, 16, 128), [2, 0.1, 7]), ("c", (2, 16, 64), [5])):
+        blocks, factors = random_blocks(gguf, kind, shape), np.float32(factors)
+        tensors[f"{name}.weight"] = kind, shape, blocks.tobytes()
+        tensors[f"{name}.scale"] = 0, factors.shape, factors.tobytes()
+        values[name] = (gguf.dequantize(blocks, kind).T * factors).T
+    (tmp_path / "m.gguf").write_bytes(gguf_bytes(tensors))
+    loaded = bl.load(tmp_path, memory_limit=limit, **{"disk_limit": 0} if limit else {})
+    assert list(loaded) == list(values)
+    for name, w in loaded.items():
+        assert_holds(w, values[name])
+    for scale, words in (([1, 2], "one for each expert"), ([np.inf], "not finite")):
+        (tmp_path / "m.gguf").write_bytes(
+            gguf_bytes(tensors | {"b.scale": (0, (len(scale),), np.float32(scale).tobytes())})
+        )
+        with pytest.raises(ValueError, match=f"'b.scale' in .* {words}"):
+            bl.load(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])

@@ -106,8 +106,8 @@ def test_any_bytes_load_or_are_refused(tmp_path, content, place, new):
 
 
 def test_a_gguf_type_that_is_not_supported(tmp_path):
-    (tmp_path / "m.gguf").write_bytes(gguf_bytes({"w": (16, (1, 256), bytes(66))}))
-    with pytest.raises(ValueError, match="'w' in .*m.gguf' is IQ2_XXS"):
+    (tmp_path / "m.gguf").write_bytes(gguf_bytes({"w": (15, (1, 256), bytes(292))}))
+    with pytest.raises(ValueError, match="'w' in .*m.gguf' is Q8_K"):
         bl.load(tmp_path)
 
 
