@@ -3,35 +3,43 @@
 import argparse
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import bitlathe as bl
 import gguf
 import numpy as np
 import torch
 from cold_calls import copies_for, microseconds
+from numpy.typing import NDArray
 
 # Where a block has its float16 scales. Any bytes will do for the rest.
 HALVES = {"Q4_0": [0], "Q4_K": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_XS": [0]}
+HALVES |= {name: [0] for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")}
 CHECKED_ROWS = 64
 
 
-def cold_weights(name: str, n: int, k: int, device: str) -> tuple[list[bl.Weight], torch.Tensor]:
-    """Copies of a random weight, and the values of its first rows."""
+def write_random_gguf(name: str, folder: Path, n: int, k: int) -> NDArray[np.uint8]:
+    """Gives the rows of its one tensor, "w"."""
     kind = gguf.GGMLQuantizationType[name]
     columns, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (n * k // columns, size), np.uint8)
     for place in HALVES[name]:
         blocks[:, place : place + 2] = np.array([2e-4], np.float16).view(np.uint8)
-    rows = blocks.reshape(n, -1)
+    writer = gguf.GGUFWriter(folder / "w.gguf", "llama")
+    writer.add_tensor("w.weight", blocks.reshape(n, -1), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return blocks.reshape(n, -1)
+
+
+def cold_weights(name: str, n: int, k: int, device: str) -> tuple[list[bl.Weight], torch.Tensor]:
+    """Copies of a random weight, and the values of its first rows."""
     with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := f"{folder}/w.gguf", "llama")
-        writer.add_tensor("w.weight", rows, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        copies = [bl.load(path, device)["w"] for _ in range(copies_for(rows.nbytes))]
-    return copies, torch.from_numpy(gguf.dequantize(rows[:CHECKED_ROWS], kind)).to(device)
+        rows = write_random_gguf(name, Path(folder), n, k)
+        copies = [bl.load(folder, device)["w"] for _ in range(copies_for(rows.nbytes))]
+    return copies, torch.from_numpy(gguf.dequantize(rows[:CHECKED_ROWS], gguf.GGMLQuantizationType[name])).to(device)
 
 
 def main() -> None:

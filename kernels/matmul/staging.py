@@ -2,6 +2,13 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import (
+    commit_copies,
+    copy_async,
+    dependent_launch_wait,
+    launch_dependents,
+    wait_for_copies,
+)
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.decode import upper_term
 from bitlathe.kernels.quant.packing import source_column
@@ -19,15 +26,35 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
     """Copies x into the order of the packed columns: as it is, or as bfloat16 terms that add up to it exactly."""
     m, terms, k = staged.shape
     with T.grid(m * T.cdiv(k, THREADS), threads=THREADS) as block:
+        launch_dependents()
         token, column = element_of(block, k)
+        source = source_column(columns, min(column, k - 1), x.shape[1])
+        dependent_launch_wait()
         if column < k:
-            source = source_column(columns, column, x.shape[1])
             value = T.float32(x[token, source]) if source >= 0 else 0.0
             if x.dtype == staged.dtype:
                 staged[token, 0, column] = value
             else:
                 for term in range(terms):
                     staged[token, term, column], value = upper_term(value)
+
+
+@bl.kernel
+def gather_in_shared(x: T.Dense[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 2], longest: T.const):
+    """The same for many rows of 16 bits in aligned chunks. Global memory then sees only whole chunks, in order."""
+    assert x.shape[1] <= longest and len(columns) == staged.shape[1]
+    with T.grid(len(x), threads=THREADS) as token:
+        row = T.shared(longest, x.dtype)
+        launch_dependents()
+        dependent_launch_wait()
+        for first in range(8 * T.thread_index(), T.int32(x.shape[1]), 8 * THREADS):
+            copy_async(row[first], x[token, first], 16)
+        commit_copies()
+        wait_for_copies(0)
+        T.barrier()
+        for first in range(8 * T.thread_index(), T.int32(len(columns)), 8 * THREADS):
+            sources = [source for at in (first, first + 4) for source in T.load(columns[at], T.int32[4])]
+            T.store(staged[token, first], x.dtype[8]([row[at] if at >= 0 else x.dtype(0) for at in sources]))
 
 
 @bl.kernel

@@ -7,9 +7,8 @@ from bitlathe.kernels.quant.scale_blocks import Scheme, group_at, widen
 from bitlathe.kernels.quant.weight import Packed
 
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
-THREADS = 256 if T.target.is_gpu else 1
-RUN = 1 if T.target.is_gpu else 16  # columns that have one scale, and that a thread takes at once
-IN_BLOCK = 1024 if T.target.is_gpu else 16384  # columns
+THREADS = 128 if T.target.is_gpu else 1
+RUN = 16  # columns that have one scale, and that a thread can take at once
 
 
 def decoded(levels, values, scheme, bits, is_listed):
@@ -21,19 +20,32 @@ def decoded(levels, values, scheme, bits, is_listed):
     return listed if is_listed else T.float32[lanes](T.int32[lanes](levels) - scheme.bias)
 
 
-def write_line(w, scheme, bits, columns, row_tile, row, is_there, first, line):
+def write_line(w, scheme, bits, columns, row_tile, row, is_there, span, run, line):
+    """`span` is the block's first packed column and their count."""
     tile = Tile(bits)
     factor = w.global_scales[16 * row_tile + row] if len(w.global_scales) > 0 else 1.0
-    end = min(first + IN_BLOCK, T.int32(w.words.shape[1] // tile.words) * tile.columns)
-    for start in range(first + RUN * T.thread_index(), end, RUN * THREADS):
-        scale, zero, offset = group_at(scheme, w.scale_blocks[row_tile], row, start)
-        for place in [start + i for i in range(RUN)]:
-            byte, unit, lane = tile.layout.inverse()(row, place % tile.columns)
-            level = tile.read_unit(w.words[row_tile], place // tile.columns, lane, unit)(byte)
-            value = (decoded(level, w.values, scheme, bits, len(w.values) > 0) - zero) * scale * factor + offset
-            column = source_column(columns, place, len(line))
-            if column >= 0:
-                line[column] = value if is_there else T.nan
+    end = min(span[0] + span[1], T.int32(w.words.shape[1] // tile.words) * tile.columns)
+
+    def value_at(place, scale, zero, offset):
+        byte, unit, lane = tile.layout.inverse()(row, T.int32(place % tile.columns))
+        level = tile.read_unit(w.words[row_tile], T.int32(place // tile.columns), lane, unit)(byte)
+        value = (decoded(level, w.values, scheme, bits, len(w.values) > 0) - zero) * scale * factor + offset
+        return value if is_there else T.nan
+
+    for number in range(span[0] // run + T.thread_index(), end // run, THREADS):
+        start = T.uint32(number) * run
+        group = group_at(scheme, w.scale_blocks[row_tile], row, T.int32(start))
+        values = [value_at(start | i, *group) for i in range(run)]
+        if T.target.is_gpu and run > 1 and len(columns) == 0 and len(line) % run == 0:
+            chunk = 16 // line.dtype.size
+            for i in T.unroll(0, run, chunk):
+                if start < len(line):
+                    T.store(line[start + i], line.dtype[chunk](values[i : i + chunk]))
+        else:
+            for i, value in enumerate(values):
+                column = source_column(columns, T.int32(start) + i, len(line))
+                if column >= 0:
+                    line[column] = value
 
 
 @bl.kernel
@@ -45,8 +57,13 @@ def dequantize(
     out: T.Dense[T.any, 2],
     rows: T.int64,
 ):
-    """`out` has a line for each id, or with none for each of the `rows` of each expert. A bad id gives NaN."""
-    across = T.cdiv(max(len(columns), out.shape[1]), IN_BLOCK)
+    """`out` has a line for each id, and a bad one gives NaN. With no ids it is a new array of all `rows` of each expert.
+
+    Few ids leave a GPU with threads to spare, so there each takes one column at a time.
+    """
+    run = 1 if T.target.is_gpu and ids is not None else RUN
+    in_block = THREADS if run == 1 else 16384  # columns
+    across = T.cdiv(max(len(columns), out.shape[1]), in_block)
     with T.grid(len(out) * across, threads=THREADS) as block:
         line = block // across
         wanted = line % rows if ids is None else T.int64(ids[line // ids.shape[1], line % ids.shape[1]])
@@ -54,5 +71,5 @@ def dequantize(
         row_tile = (line // rows * T.cdiv(rows, 16) if ids is None else 0) + row // 16
         for bits in WIDTHS:
             if scheme.bits == bits:
-                first = T.int32(block % across) * IN_BLOCK
-                write_line(w, scheme, bits, columns, row_tile, T.int32(row % 16), row == wanted, first, out[line])
+                span = (T.int32(block % across) * in_block, in_block)
+                write_line(w, scheme, bits, columns, row_tile, T.int32(row % 16), row == wanted, span, run, out[line])

@@ -99,7 +99,7 @@ LaunchList experts_of(const Weight& w, std::int64_t pairs, DType x, int variant,
 Kernels kernels_for(const Weight& w, std::int64_t max_m, DType x, const WarmupOptions& options,
                     const PlanChooser& choose) {
   const PackedWeight& weight = w.packed();
-  Kernels kernels;
+  Kernels kernels = act_order_kernels(weight, x);
   if (weight.shape.size() == 2) {
     for (const std::int64_t m : row_counts(max_m)) {
       for (int variant = 0; variant < 2 * scaled; ++variant)

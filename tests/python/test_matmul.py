@@ -162,6 +162,14 @@ def test_extreme_levels_do_not_overflow_16_bit_sums(name, m, group_size):
     np.testing.assert_allclose(y, x @ values[codes].T, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("k", "dtype"), [(328, "float16"), (8200, "bfloat16")])
+def test_act_order_with_many_rows(gpu, k, dtype):
+    """They are gathered in shared memory. The last group is padded."""
+    w, values = Case(n=16, k=k, group=64, shuffled=True).make(gpu)
+    x = on(gpu, random_x((65, k), dtype))
+    assert_product(bl.matmul(x, w), x, values)
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (5, 23, 17), (270, 140, 200), (3, 700, 401)])
 def test_dense_float32(m, n, k):
     x, w, y = random_x((m, k), "float32"), random_x((n, k + 3), "float32", 1)[:, 3:], np.zeros((m, n), np.float32)

@@ -1,5 +1,8 @@
 #include "ops/matmul/gpu_operands.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "base/types/dtype.hpp"
 #include "ops/matmul/requests.hpp"
 #include "runtime/arrays.hpp"
@@ -7,8 +10,19 @@
 namespace bitlathe {
 namespace {
 
+constexpr std::int64_t few_to_gather = 64;  // rows. A block for each would leave most of the card idle
+constexpr std::array<std::int64_t, 2> row_lengths{8192, 32768};  // that a block has room for
+
 Request gather_request(DType x, DType staged) {
   return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}}};
+}
+
+Request shared_gather_request(DType x, std::int64_t longest) {
+  return {"matmul.staging", "gather_in_shared", {{"x.dtype", x}, {"staged.dtype", x}, {"longest", longest}}};
+}
+
+bool gathers_in_shared(const PackedWeight& weight, DType x) {
+  return weight.facts.target.has("sm_80") && size_of(x) == 2 && terms_of_x(weight.scheme.format, x) == 1;
 }
 
 }  // namespace
@@ -42,10 +56,25 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
   const std::int64_t columns = weight.packing.columns();
   const ArrayView copy = list.workspace(dtype, {tokens, terms, columns});
   for (std::int64_t first = 0; const ArrayView& x : xs) {
-    list.add(weight.kernel(gather_request, x.dtype, dtype), x, weight.columns, slice(copy, first, x.shape[0]));
+    const ArrayView part = slice(copy, first, x.shape[0]);
+    const Argument order(weight.columns, true);
+    const auto* longest = std::ranges::lower_bound(row_lengths, x.shape[1]);
+    if (weight.packing.reordered && gathers_in_shared(weight, x.dtype) && x.shape[0] > few_to_gather && is_chunked(x) &&
+        longest != row_lengths.end()) {
+      list.add(weight.kernel(shared_gather_request, dtype, *longest), x, order, reshaped(part, {x.shape[0], columns}));
+    } else {
+      list.add(weight.kernel(gather_request, x.dtype, dtype), x, order, part);
+    }
     first += x.shape[0];
   }
   return reshaped(copy, {tokens * terms, columns});
+}
+
+Kernels act_order_kernels(const PackedWeight& weight, DType x) {
+  if (!gathers_in_shared(weight, x)) return {};
+  Kernels kernels;
+  for (const std::int64_t longest : row_lengths) kernels.insert(weight.kernel(shared_gather_request, x, longest));
+  return kernels;
 }
 
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x) {

@@ -24,6 +24,9 @@ int terms_of_weights(const Format& format);
 // A copy of x's matrices: [tokens * terms, packed columns].
 ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms);
 
+// What else `staged` may need for a weight of the same format that has act-order.
+Kernels act_order_kernels(const PackedWeight& weight, DType x);
+
 // What a kernel with a ring takes after its other arguments.
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x);
 
