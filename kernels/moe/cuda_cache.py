@@ -10,6 +10,7 @@ from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_depe
 from bitlathe.kernels.moe.top_k import MOST_EXPERTS
 
 THREADS = 256
+BATCH = 8  # loads that a thread has in flight
 HALF_LIFE = 16  # tokens
 SLOT_BITS, NO_KEY = 20, 2**31 - 1
 
@@ -28,7 +29,8 @@ class Pool:
         """
         owner = self.owners[slot]
         is_needed = first <= owner < first + experts and counts[owner - first] > 0
-        worth = 0 if owner < 0 else 1 + T.int32(self.odds[owner] * 1024)
+        odds = self.odds[max(owner, 0)]
+        worth = 0 if owner < 0 else 1 + T.int32(odds * 1024)
         return NO_KEY if is_needed else worth << SLOT_BITS | slot
 
     def move_in(self, expert, slot):
@@ -84,9 +86,10 @@ def assign(
                 missing[T.atomic_add(missed[0], 1)] = expert
         T.barrier()
         for miss in range(missed[0]):
-            key = NO_KEY
-            for candidate in range(T.thread_index(), T.int32(len(pool.owners)), THREADS):
-                key = min(key, pool.eviction_key(candidate, first, counts, experts))
+            key, last = NO_KEY, T.int32(len(pool.owners)) - 1
+            for start in range(T.thread_index(), last + 1, BATCH * THREADS):
+                for i in T.unroll(BATCH):
+                    key = min(key, pool.eviction_key(min(start + i * THREADS, last), first, counts, experts))
             T.atomic_min(victims[miss], key)
             T.barrier()
             if T.thread_index() == 0:

@@ -93,13 +93,13 @@ class TileScales:
         activations have no more bits than that either, so there a K-quant has `rounded_scales`.
         """
         scheme, dtype, is_shared = self.scheme, decoder.dtype, self.of_quarter is not None
-        own = (
+        loaded = (
             [self.quarter(i) for i in range(self.in_quarter)]
             if is_shared
             else [self.part(i) for i in range(self.parts)]
         )
         in_scale = 1 if scheme.rounded_scales or scheme.short_scales else 2
-        in_shift = 0 if not own[0][0].shifted else 1 if scheme.rounded_scales else 2
+        in_shift = 0 if not loaded[0][0].shifted else 1 if scheme.rounded_scales else 2
         factors = (16 * boost, boost) if decoder.scales_subnormals() else (boost, boost)
 
         def terms(rows):
@@ -119,12 +119,12 @@ class TileScales:
             return [broadcast_half(pair, which) for pair in both for which in (0, 1)]
 
         if not is_shared:
-            return [scaled(rows, [round_pair(term, term, dtype) for term in terms(rows)]) for rows in own]
+            return [scaled(rows, [round_pair(term, term, dtype) for term in terms(rows)]) for rows in loaded]
         words = [
             [T.bitcast(round_pair(line[i], line[i + 1], dtype), T.uint32) for i in range(0, len(line), 2)]
-            for line in [terms(rows) for rows in own]
+            for line in [terms(rows) for rows in loaded]
         ]
-        return [scaled(rows, from_lane(of_part, lane)) for lane in range(4) for rows, of_part in zip(own, words)]
+        return [scaled(rows, from_lane(of_part, lane)) for lane in range(4) for rows, of_part in zip(loaded, words)]
 
     def zeros(self, number):
         """Rows for which only the zeros count."""

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
+#include "base/support/environment.hpp"
 #include "base/support/error.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
 #include "weights/loading.hpp"
@@ -49,7 +51,8 @@ std::int64_t LinearJobs::size_of(std::span<const Job> jobs) {
 void LinearJobs::load_one(const Job& job, tiers::Store* store) {
   *job.target = tensors_->linear(job.source, store);
   done_ += job.size;
-  if (options_->progress && std::this_thread::get_id() == caller_) options_->progress(done_, total_);
+  if (options_->progress && std::this_thread::get_id() == caller_)
+    options_->progress(std::min(done_.load(), total_), total_);
 }
 
 // The largest come first, so that their bytes from the file are gone before memory fills. Threads take whole matrices,
@@ -67,20 +70,37 @@ std::vector<Weight*> LinearJobs::load_resident(std::vector<Job> jobs) {
   return weights;
 }
 
-// Null unless the experts fit in pinned RAM, and all else on the card with room for a layer of them.
+// Null unless the experts fit in pinned RAM, and the card has room for all else and for a layer of each kind. The sizes
+// are only estimates until the weights are packed.
 std::unique_ptr<ExpertCache> LinearJobs::load_with_cache(Device& device, std::int64_t limit) {
+  if (device.facts.target.family != Family::cuda || expert_jobs_.empty()) return nullptr;
   std::vector<Job> dense = jobs_;
   std::erase_if(dense, [](const Job& job) { return job.source.experts > 0; });
-  if (device.facts.target.family != Family::cuda || expert_jobs_.empty() ||
-      size_of(dense) + size_of(expert_jobs_[0]) > limit || total_ - size_of(dense) > half_of_ram())
+  std::set<std::int64_t> kinds;
+  for (const std::vector<Job>& layer : expert_jobs_) kinds.insert(size_of(layer));
+  const auto give_up = [&](const std::string& cause) {
+    warn(text("the card cannot keep a cache of the experts, so decoding will be many times slower: {}", cause));
+    for (const Job& job : jobs_) *job.target = {};
     return nullptr;
-  for (const Weight* weight : load_resident(dense)) limit -= weight->nbytes();
+  };
+  const auto short_of = [&](std::int64_t least) {
+    return give_up(text("memory_limit is {} bytes, and that takes {} or more", limit, least));
+  };
+  const std::int64_t pinned = total_ - size_of(dense);
+  if (pinned > std::min(half_of_ram(), device_named("cpu").free_memory()))
+    return give_up(text("their {} MB must be free in RAM, and at most half of it", pinned / 1'000'000));
+  if (const std::int64_t least = std::reduce(kinds.begin(), kinds.end(), size_of(dense)); least > limit)
+    return short_of(least);
+
+  std::int64_t resident = 0;
+  for (const Weight* weight : load_resident(dense)) resident += weight->nbytes();
   auto cache = std::make_unique<ExpertCache>(device);
-  for (const std::vector<Job>& layer : expert_jobs_) cache->offload(load_resident(layer));
-  if (cache->allocate(limit)) return cache;
-  for (const Job& job : jobs_) *job.target = {};  // the sizes were only estimates
-  done_ = 0;
-  return nullptr;
+  for (const std::vector<Job>& layer : expert_jobs_) {
+    cache->offload(load_resident(layer));
+    if (resident + cache->least_room() > limit) return short_of(resident + cache->least_room());
+  }
+  cache->allocate(limit - resident);
+  return cache;
 }
 
 // Every token reads what is no expert, so that stays resident if it leaves the experts a tenth of the limit.

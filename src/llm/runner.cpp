@@ -124,8 +124,8 @@ void StepRunner::load_kernels() try {
   for (const StepShape& shape : shapes_with_all_kernels(device_->facts.target, largest_.rows))
     kernels.merge(launches_for(shape).kernels());
   load_all(*device_, kernels);
-} catch (const Error& error) {  // a bundle may have only those of small steps; one that needs more will say so
-  log(error.what());
+} catch (const Error& error) {  // a bundle may have only those of small steps; one that needs more will fail
+  warn(text("not every size of step has its kernels: {}", error.what()));
 }
 
 // All that was bound to the old one goes with it. Small ones double, so that this is rare.

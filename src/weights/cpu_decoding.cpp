@@ -57,7 +57,8 @@ std::optional<CpuDecoding> decoding_to_levels(const Format& format) {
   return decoding;
 }
 
-// Without VNNI, x86 sums each half of a step in 16 bits, which hold 16 * 2^4 * 127. Arm takes only signed bytes.
+// Without VNNI, x86 sums each half of a step in 16 bits, which hold 16 products of 2^4 and 127, or 8 of 2^5 and 127.
+// Arm takes only signed bytes.
 int digits_of(const Target& target, int level_bits, std::int64_t step) {
   const bool in_halves = target.has("avx2") && !target.has("avxvnni") && !target.has("avx512");
   return level_bits > (in_halves ? (step == 16 ? 6 : 5) : target.has("neon") ? 7 : 8) ? 2 : 1;

@@ -1,5 +1,7 @@
 """The 8-bit cache, the state of recurrent layers, and weights that do not all fit."""
 
+import re
+
 import bitlathe as bl
 import numpy as np
 import pytest
@@ -140,3 +142,13 @@ def test_only_missing_experts_are_fetched(gpu, tmp_path):
     first = fetched_bytes(cached)
     cached.generate([5], 1)
     assert 6 * EXPERT_BYTES <= first == fetched_bytes(cached) < 7 * EXPERT_BYTES
+
+
+def test_too_little_room_for_a_cache_of_experts(tmp_path, capfd):
+    limited, _ = cached_experts(tmp_path, need("sim:sm_90"), 0.3)
+    least = int(
+        re.search(r"many times slower: memory_limit is \d+ bytes, and that takes (\d+)", capfd.readouterr().err)[1]
+    )
+    again = bl.LLM(tmp_path, "sim:sm_90", weights="int4", memory_limit=least + least // 20)
+    assert limited.generate([5], 1, **GREEDY) == again.generate([5], 1, **GREEDY)
+    assert fetched_bytes(limited) == 0 < fetched_bytes(again)

@@ -68,20 +68,22 @@ void ExpertCache::offload(std::span<Weight* const> stacks) {
   pool.layers.push_back(std::move(layer));
 }
 
+std::int64_t ExpertCache::least_room() const {
+  std::int64_t size = 0;
+  for (const auto& [sizes, pool] : pools_) size += pool.experts() * pool.expert_size;
+  return size;
+}
+
 // Each pool gets slots for one whole layer, and the same share of its other experts.
-bool ExpertCache::allocate(std::int64_t room) {
+void ExpertCache::allocate(std::int64_t room) {
+  room -= least_room();
   std::int64_t others = 0;  // bytes
-  for (const auto& [sizes, pool] : pools_) {
-    room -= pool.experts() * pool.expert_size;
-    others += (pool.all_experts() - pool.experts()) * pool.expert_size;
-  }
-  if (room < 0) return false;
+  for (const auto& [sizes, pool] : pools_) others += (pool.all_experts() - pool.experts()) * pool.expert_size;
   const double share = room >= others ? 1 : static_cast<double>(room) / static_cast<double>(others);
   for (auto& [sizes, pool] : pools_) {
     const auto more = static_cast<std::int64_t>(share * static_cast<double>(pool.all_experts() - pool.experts()));
     allocate(pool, sizes, pool.experts() + more);
   }
-  return true;
 }
 
 void ExpertCache::allocate(Pool& pool, std::span<const std::int64_t> sizes, std::int64_t slots) {
@@ -111,15 +113,15 @@ void ExpertCache::add_fetch(LaunchList& list, const Weight& stack, const ArrayVi
                             const std::optional<ArrayView>& positions) const {
   const auto [pool, layer] = layers_.at(&stack.packed());
   const std::int64_t experts = pool->experts();
-  LaunchList own;
-  const ArrayView misses = own.workspace(DType::int32, {1 + experts, 4});
+  LaunchList both;
+  const ArrayView misses = both.workspace(DType::int32, {1 + experts, 4});
   const ArrayView host =
       view_on(*device_, pool->layers[layer].host.get(), DType::uint32, {experts, pool->expert_size / 4});
-  own.add(lazy(assign_slots_request()), ids, positions, pool->slots.view, pool->odds.view, pool->owners.view, misses,
-          pool->fetched.view, layer * experts, experts);
-  own.add(lazy(fetch_experts_request()), host, pool->memory.view, pool->ends.view, misses,
-          std::int64_t{device_->facts.processors});
-  list.append(std::move(own));
+  both.add(lazy(assign_slots_request()), ids, positions, pool->slots.view, pool->odds.view, pool->owners.view, misses,
+           pool->fetched.view, layer * experts, experts);
+  both.add(lazy(fetch_experts_request()), host, pool->memory.view, pool->ends.view, misses,
+           std::int64_t{device_->facts.processors});
+  list.append(std::move(both));
 }
 
 std::int64_t ExpertCache::fetched_bytes() const {

@@ -17,8 +17,8 @@ class ExpertCache {
   // use, and only after `add_fetch`.
   void offload(std::span<Weight* const> stacks);
 
-  // After the last layer. False if so many bytes are too few for any step's experts.
-  bool allocate(std::int64_t room);
+  [[nodiscard]] std::int64_t least_room() const;  // in bytes: a step may need all of a layer's experts
+  void allocate(std::int64_t room);               // after the last layer
 
   // For the layer that has this stack. `positions` is int32 [tokens, 1], and negative for a token that needs no expert.
   void add_fetch(LaunchList& list, const Weight& stack, const ArrayView& ids,

@@ -240,7 +240,8 @@ class CudaDevice final : public Device {
     const Entered entered(context_);
     void* memory = nullptr;
     if (driver().allocate_pinned.unchecked(&memory, size) != 0)
-      throw system_error("the host cannot pin {} more bytes for {}; set a lower host_limit", size, facts.name);
+      throw system_error("the host cannot pin {} more bytes for {}; free some RAM, or lower host_limit if you gave one",
+                         size, facts.name);
     return {memory, [this](void* address) {
               const Entered again(context_);
               driver().free_pinned.unchecked(address);
