@@ -40,13 +40,13 @@ def join_head(result, row, head, count):
 
 @bl.kernel
 def join(result: Result, processors: T.int32):
-    """On sm_90 it has a block for each multiprocessor, as the kernels on either side do.
+    """From sm_90 on it has a block for each multiprocessor, as the kernels on either side do.
 
     A GPU has a short path for each number of splits: the time goes into running instructions that no cache holds.
     """
     rows, heads, splits, _ = result.parts.shape
     assert 1 < splits <= MOST_SPLITS and (splits & (splits - 1) == 0 or not T.target.is_gpu)
-    blocks = min(rows, processors) if not T.target.is_gpu else processors if T.target.has("sm_90a") else rows * heads
+    blocks = min(rows, processors) if not T.target.is_gpu else processors if T.target.has("sm_90") else rows * heads
     with T.grid(blocks, threads=128) as block:
         launch_dependents()
         dependent_launch_wait()

@@ -86,12 +86,13 @@ def copy_box(barrier: T.place, target: T.place, tensor_map: T.place, row, octet,
     """Starts to copy the box whose corner is at `row` and byte 8 * `octet`. Past the edges lie zeros.
 
     The hardware reads the rest from the map: the matrix's first element, rows and bytes in a row, and the box.
+    With `shared::cluster` for its target, sm_120 would call a routine of the driver's, which takes gigabytes.
     """
     box_rows, box_size, swizzled, once = box
     policy = "0x12F0000000000000" if once else "0x1000000000000000"  # evict first, or as usual
     T.ptx(
         "{{ .reg .b64 policy; mov.b64 policy, {policy};"
-        " cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " cp.async.bulk.tensor.2d.shared::cta.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [{target}], [{tensor_map}, {{{octet}, {row}}}], [{barrier}], policy; }}",
         needs="sm_90",
     )

@@ -29,7 +29,7 @@ def copy_block(barrier: T.place, target: T.place, tensor_map: T.place, corner, s
     """
     rows, span = box
     T.ptx(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        "cp.async.bulk.tensor.4d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
         " [{target}], [{tensor_map}, {corner}], [{barrier}];",
         needs="sm_90",
     )

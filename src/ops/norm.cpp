@@ -13,7 +13,7 @@ LaunchList norm_launches(const Device::Facts& device, const RmsNorm& norm) {
     list.add(lazy(cpu_norm_request()), fields);
   } else {
     list.add(lazy(gpu_norm_request(norm.normed.dtype, norm.normed.shape[1])), fields,
-             std::int64_t{device.target.has("sm_90a") ? device.processors : 0});
+             std::int64_t{device.target.has("sm_90") ? device.processors : 0});
   }
   return list;
 }

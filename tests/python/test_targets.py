@@ -6,7 +6,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from conftest import ROOT, info
-from reference import Case
+from reference import K_QUANTS, Case, assert_product, random_x
 
 pytestmark = pytest.mark.skipif("cuda_compiler" not in info(), reason="NVRTC is not installed")
 
@@ -45,7 +45,19 @@ def test_each_card(compiles_cleanly, card):
     compiles_cleanly(w, first_choices(w, "float16", (1, 16, 64, 300)), "float16")
 
 
-@pytest.mark.parametrize("card", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("card", ["sm_100", "sm_120"])
+@pytest.mark.parametrize("case", [Case(k=1024), K_QUANTS["Q4_K"]], ids=["int4", "Q4_K"])
+def test_later_cards_take_few_tokens_through_tma(compiles_cleanly, card, case):
+    w, values = case.make(f"sim:{card}")
+    plans, hoppers = (first_choices(each, "float16", (1, 8)) for each in (w, w.to("sim:sm_90")))
+    assert [plan[0] for plan in plans] == [plan[0] for plan in hoppers]
+    compiles_cleanly(w, plans, "float16")
+    for m in (1, 16):
+        x = random_x((m, w.shape[1]), "float16")
+        assert_product(bl.matmul(x, w), x, values)
+
+
+@pytest.mark.parametrize("card", ["sm_86", "sm_90", "sm_120"])
 @pytest.mark.parametrize(("case", "dtype"), HEAVY, ids=[case.name for case, _ in HEAVY])
 def test_formats_that_take_many_registers(compiles_cleanly, card, case, dtype):
     w, _ = case.make(f"sim:{card}")
@@ -71,7 +83,9 @@ def test_the_largest_narrow_tiles(compiles_cleanly, card, case):
         compiles_cleanly(w, [max(bl._core.plans(w._handle, 4096, dtype, False), key=lambda p: p[1] * p[4])], dtype)
 
 
-@pytest.mark.parametrize(("name", "device"), [("mxfp4", "sim:sm_90"), ("int4", "sim:sm_90"), ("uint4", "sim:sm_80")])
+@pytest.mark.parametrize(
+    ("name", "device"), [("mxfp4", "sim:sm_90"), ("int4", "sim:sm_90"), ("uint4", "sim:sm_80"), ("mxfp4", "sim:sm_120")]
+)
 def test_the_kernels_for_experts(compiles_cleanly, name, device):
     w = bl.quantize(np.ones((16, 64, 256)), name).to(device)
     compiles_cleanly(w, first_choices(w, "bfloat16", (4, 32, 128, 256, 1024, 2048)), "bfloat16")

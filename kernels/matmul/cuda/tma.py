@@ -1,4 +1,4 @@
-"""y = x @ w.T on sm_90.
+"""y = x @ w.T from sm_90 on. Later cards have no `wgmma`, and so run it only for few tokens.
 
 Two producer threads fill a ring of stages by TMA. The consumer warps form a grid of `warps_n` x `warps_k`, and each
 takes `row_tiles` x `warp_k_tiles` tiles of weights from every stage. A block does one job after another; or else a

@@ -243,14 +243,13 @@ std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
 }
 
 std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
-  const bool has_rings = problem.target->has("sm_90a");
   std::vector<GpuPlan> plans;
   const auto drop_misfits = [&] {
     std::erase_if(plans,
                   [&](const GpuPlan& plan) { return shared_size(plan, problem) > problem.target->shared_limit; });
   };
-  if (has_rings && problem.segment <= 4) add_gemv_tma(problem, plans);
-  if (has_rings && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
+  if (problem.target->has("sm_90") && problem.segment <= 4) add_gemv_tma(problem, plans);
+  if (problem.target->has("sm_90a") && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
     add_gemm_wgmma(problem, plans);
   const bool has_ring = !plans.empty();
   if (!has_ring && problem.segment <= 5 && !problem.batch_invariant) add_gemv_cp_async(problem, plans);
