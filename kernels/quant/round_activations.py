@@ -2,6 +2,7 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.math import ROUNDER
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, multiply_add, round_to_e4m3
 from bitlathe.kernels.instructions.units import powers_below
 from bitlathe.kernels.quant.packing import GPU_LAYOUT, source_column
@@ -9,7 +10,6 @@ from bitlathe.kernels.quant.scale_blocks import widen
 
 THREADS = 256
 LARGEST_E4M3 = 448
-ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 
 
 def read_sixteen(x, columns, first, chunked):

@@ -63,7 +63,7 @@ def field_of(words, place, bits, bias):
     """With all bits of the exponent set, one mask leaves a field and the exponent that makes its lowest bit worth 1."""
     mask, exponent = ((1 << bits) - 1) << place, 127 + 23 - place
     raised = T.bitcast((words | 0xFF << 23) & T.uint32(mask | exponent << 23), T.float32[len(words)])
-    return raised - T.float32((1 << 23 - place) + bias)
+    return raised - (T.float32[len(words)](bias) + (1 << 23 - place))
 
 
 class ScaleBlock:

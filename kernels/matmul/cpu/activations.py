@@ -7,6 +7,7 @@ A group interleaves its tokens.
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import round_to_float16
+from bitlathe.kernels.instructions.math import ROUNDER
 from bitlathe.kernels.matmul.cpu.vectors import (
     FLOATS,
     IN_HALVES,
@@ -22,7 +23,6 @@ from bitlathe.kernels.quant.packing import source_column
 from bitlathe.kernels.quant.scale_blocks import widen
 
 TOKENS_PER_BLOCK, STEPS_PER_BLOCK = 4, 256
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float32's low bits
 
 
 def read_vector(x, columns, token, first, in_order):

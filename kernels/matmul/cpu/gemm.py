@@ -142,7 +142,7 @@ class Floats:
                 zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
                 shift = tables.shifts[v, 2 * k + half]
                 for at in T.unroll(16 * half, 16 * half + 16, 2):
-                    even, odd = [multiply_add(codes.decoded(at + i, decoder) - zero, scale, shift) for i in range(2)]
+                    even, odd = [multiply_add(codes.less_zero(at + i, decoder, zero), scale, shift) for i in range(2)]
                     if self.in_pairs:
                         self.values[16 * k + at // 2, v] = round_to_pairs(even, odd, pair_order())
                     else:

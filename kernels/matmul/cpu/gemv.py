@@ -89,7 +89,7 @@ def exact_step(codes, zeros, x, x_scales, number, first_column, decoder, form):
     chains = [[FLOATS(0), FLOATS(0)] for _ in codes]  # two hide the latency
     for column in T.unroll(form.step):
         spread = FLOATS(x[form.step * number + column])
-        values = [vector.decoded(first_column + column, decoder) - zero for vector, zero in zip(codes, zeros)]
+        values = [vector.less_zero(first_column + column, decoder, zero) for vector, zero in zip(codes, zeros)]
         chains = [[second, multiply_add(value, spread, first)] for (first, second), value in zip(chains, values)]
     return [first + second for first, second in chains]
 

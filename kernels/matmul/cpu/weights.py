@@ -2,9 +2,10 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import look_up_bytes, multiply_add, permute_floats, pick_by_sign
+from bitlathe.kernels.instructions.math import ROUNDER
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, WORDS, fold
 from bitlathe.kernels.quant.packing import Tile, shift_right
-from bitlathe.kernels.quant.scale_blocks import ScaleBlock, widen
+from bitlathe.kernels.quant.scale_blocks import ScaleBlock, field_of, widen
 
 # The decoders, in the order of src/weights/cpu_decoding.hpp, and the widths that each can meet, the usual first.
 INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16 = 0, 1, 2, 3, 4, 5
@@ -131,6 +132,14 @@ class Codes:
             return self.floating(codes)
         return FLOATS([self.weight.values[code] for code in codes])
 
+    def less_zero(self, column, decoder, zero):
+        """An integer's `zero` is whole. With registers for a mask at each place, one plane needs no shift or conversion."""
+        if decoder != INTEGER or len(self.tile.planes) > 1 or not T.target.has("avx512"):
+            return self.decoded(column, decoder) - zero
+        plane = self.tile.planes[0]
+        bit = plane.position(column // 4)[1] + column % 4 * 8
+        return field_of(self.word(plane, column // 4) >> (bit & 16), bit & 15, plane.width, zero)
+
 
 def scale_block_of(scheme, column):
     """A column's place: the byte at which its scale block starts, and which of that block's columns it is."""
@@ -166,7 +175,8 @@ class Rows:
                 rest = multiply_add(zero, FLOATS(-1 / weight.unit), FLOATS(weight.centre - weight.bias))
                 shift = multiply_add(rest, scale, shift)
             elif not for_levels and blocks[0].scheme.zeros >= 0:  # the shift makes up for the rounding of this sum
-                biased += zero
+                rounder = ROUNDER if weight.decoder == INTEGER else 0.0
+                biased = biased + zero + rounder - rounder
                 shift = multiply_add(biased - weight.bias - zero, scale, shift)
             return scale, biased, shift
 
