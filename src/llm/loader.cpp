@@ -34,7 +34,7 @@ std::vector<Projection> named(const std::string& at, const std::vector<std::stri
 class DecoderLoader {
  public:
   DecoderLoader(Decoder& model, TensorReader& tensors, LinearJobs& jobs)
-      : config_(model.config), names_(model.config.names), tensors_(tensors), jobs_(jobs) {
+      : config_(model.config), names_(model.config.names), tensors_(tensors), jobs_(jobs), is_on_gpu_(model.facts->target.family != Family::cpu) {
     const std::string prefix = prefix_in(tensors);
     jobs.add_kept(model.embedding, {{{prefix + "embed_tokens", config_.vocabulary}}, config_.hidden});
     if (config_.layer_input_width > 0) add_layer_embeddings(model.layer_embeddings, prefix);
@@ -59,11 +59,7 @@ class DecoderLoader {
     if (!names_.after_attention_norm.empty())
       layer.after_attention_norm = norm_weight(at + names_.after_attention_norm);
     layer.mlp_norm = norm(at + names_.mlp_norm);
-    if (sizes.intermediate > 0) {
-      jobs_.add(layer.mlp.gate_up,
-                {named(at, names_.gate_up, Shape(2, sizes.intermediate), config_.has_mlp_bias), config_.hidden, true});
-      jobs_.add(layer.mlp.down, {{{at + names_.down, config_.hidden, config_.has_mlp_bias}}, sizes.intermediate});
-    }
+    if (sizes.intermediate > 0) add_mlp(layer.mlp, sizes.intermediate, at);
     if (sizes.has_experts) add_experts(layer.experts, at);
     if (!names_.after_mlp_norm.empty()) layer.after_mlp_norm = norm_weight(at + names_.after_mlp_norm);
     if (const std::int64_t width = config_.layer_input_width; width > 0) {
@@ -72,6 +68,20 @@ class DecoderLoader {
       layer.input.after_norm = norm_weight(at + "post_per_layer_input_norm");
     }
     if (config_.scales_layers) layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
+  }
+
+  // If the down projection has act-order, a GPU would need a kernel to gather its x. The gate and the up projection give
+  // their outputs in that order instead.
+  void add_mlp(Mlp& mlp, std::int64_t width, const std::string& at) {
+    std::vector<Projection> gate_up = named(at, names_.gate_up, Shape(2, width), config_.has_mlp_bias);
+    LinearSource down{{{at + names_.down, config_.hidden, config_.has_mlp_bias}}, width};
+    if (const Shape order = is_on_gpu_ ? tensors_.columns_by_group(at + names_.down) : Shape(); std::ssize(order) == width) {
+      down.column_order = order;
+      for (Projection& projection : gate_up)
+        projection.order = [=](std::int64_t row) { return row - row % width + order[row % width]; };
+    }
+    jobs_.add(mlp.gate_up, {gate_up, config_.hidden, true});
+    jobs_.add(mlp.down, down);
   }
 
   // Stored, each head of queries is followed by its gates. Here all the gates come first.
@@ -207,6 +217,7 @@ class DecoderLoader {
   TensorReader& tensors_;
   LinearJobs& jobs_;
   // NOLINTEND(*-avoid-const-or-ref-data-members)
+  bool is_on_gpu_;
 };
 
 // A GPU's 16-bit type is the checkpoint's own, which its scales have too.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
@@ -64,6 +65,16 @@ std::int64_t TensorReader::packed_size(const LinearSource& source) const {
             (is_apart ? source.experts : 1);
   }
   return size;
+}
+
+Shape TensorReader::columns_by_group(const std::string& module) const {
+  const auto found = entries_->find(module);
+  if (found == entries_->end() || !found->second.open) return {};
+  const std::vector<std::int32_t> groups = describe_weight(module, found->second).scheme.g_idx;
+  Shape columns(groups.size());
+  std::iota(columns.begin(), columns.end(), 0);
+  std::ranges::stable_sort(columns, {}, [&](std::int64_t column) { return groups[column]; });
+  return columns;
 }
 
 const checkpoints::Entries::value_type& TensorReader::take(const std::string& name) {
@@ -132,6 +143,7 @@ TensorReader::Piece TensorReader::piece_of(const Projection& projection, const L
   }
   if (source.experts > 0) shape.insert(shape.begin(), source.experts);
   Piece piece = stored_piece(projection.name, shape, projection.needs_bias, source);
+  if (!source.column_order.empty()) piece.weight = with_columns_moved(piece.weight, source.column_order);
   if (!projection.order) return piece;
   Piece moved{with_rows_moved(piece.weight, projection.order), piece.bias};
   for (std::int64_t row = 0; row < std::ssize(piece.bias); ++row) moved.bias[row] = piece.bias[projection.order(row)];

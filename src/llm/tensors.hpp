@@ -44,6 +44,7 @@ struct LinearSource {
   std::int64_t experts = 0;                // for a stack
   bool has_floats_transposed = false;      // in a stack that is a bare parameter, and no module's weight
   std::optional<std::string> format = {};  // that floats are rounded to
+  Shape column_order = {};                 // if given, column i is the stored column_order[i]
 };
 
 // Threads may use one at once. With no device, its weights and arrays are only descriptions.
@@ -53,6 +54,9 @@ class TensorReader {
 
   [[nodiscard]] bool has(const std::string& module) const;
   [[nodiscard]] std::int64_t packed_size(const LinearSource& source) const;  // about
+
+  // The columns of a module with act-order, sorted by their groups. Empty for any other.
+  [[nodiscard]] Shape columns_by_group(const std::string& module) const;
 
   // With a store, the weights move between its tiers.
   Linear linear(const LinearSource& source, tiers::Store* store = nullptr);

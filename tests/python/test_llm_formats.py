@@ -121,6 +121,16 @@ def test_a_quantized_folder(place, writer, name, tmp_path):
     assert_same(write_quantized(tmp_path, model, writer), place, model)
 
 
+@pytest.mark.parametrize("name", ["llama_biased", "phi3"])
+def test_act_order_is_folded_into_the_projections_before(gpu, name, tmp_path):
+    """Phi-3 has its gate and its up projection in one."""
+    model = random_model(name, **SIZES)
+    in_order = bl.LLM(write_quantized(tmp_path / "a", model, as_gptq), gpu)
+    llm = bl.LLM(write_quantized(tmp_path / "b", model, as_shared_act_order), gpu)
+    assert llm._bytes_read - in_order._bytes_read == 3 * 4 * SIZES["hidden_size"]  # the others' lists of columns
+    assert error_of(llm.logits(TOKENS[:3]), logits_of(model, TOKENS[:3])) < tolerance(llm, "auto")
+
+
 def test_a_quantized_head_and_projections_that_are_left_in_floats(place, tmp_path):
     model = random_model("llama", **SIZES, vocab_size=208)
     assert_same(write_quantized(tmp_path, model, as_gptq, kept="k_proj|up_proj"), place, model)
