@@ -22,7 +22,7 @@ import bitlathe as bl
 import numpy as np
 import safetensors.numpy
 import torch
-from cold_calls import COLD_BYTES, microseconds
+from cold_calls import COLD_BYTES, Calls, microseconds
 from cpu_tables import print_head, print_row
 from gguf_types import HALVES, write_random_gguf
 from gpu import Shape
@@ -155,7 +155,7 @@ def measure(shape: Shape, schemes: list[str], ms: list[int]) -> Iterator[Cell]:
             assert (y - expected).norm() < 0.005 * expected.norm()
     for m, x in xs.items():
         count = None if m <= 256 else 4  # larger ones are bound by arithmetic, whatever the cache holds
-        calls = [[partial(bl.matmul, x, w) for w in copies[:count]] for copies in weights]
+        calls: list[Calls] = [[partial(bl.matmul, x, w) for w in copies[:count]] for copies in weights]
         *ours, cublas = microseconds(
             [*calls, [partial(torch.nn.functional.linear, x, w) for w in dense[:count]]], "cuda"
         )

@@ -1,7 +1,7 @@
 """Experts that lie in the host's pinned memory, and a cache of them that the card keeps by itself.
 
-A pool has slots for the experts of several layers. Before a layer's matmuls, `assign` finds a slot for each chosen expert
-that has none, and `fetch` fills those.
+A pool has slots for the experts of several layers. Before a layer's matmuls, `assign` finds a slot for each chosen
+expert that has none, and `fetch` fills those.
 """
 
 import bitlathe as bl
@@ -111,7 +111,7 @@ def fetch(
     misses: T.Dense[T.int32, 2],
     blocks: T.int32,
 ):
-    """A row of `host` has an expert's arrays, which end at `ends`. `memory` has the first array of every slot, and so on."""
+    """A row of `host` has an expert's arrays, which end at `ends`. `memory` has all slots' first arrays, and so on."""
     words = host.shape[1]
     with T.grid(blocks, threads=THREADS) as block:
         launch_dependents()

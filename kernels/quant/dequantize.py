@@ -57,7 +57,7 @@ def dequantize(
     out: T.Dense[T.any, 2],
     rows: T.int64,
 ):
-    """`out` has a line for each id, and a bad one gives NaN. With no ids it is a new array of all `rows` of each expert.
+    """`out` has a line for each id, and a bad one gives NaN. With no ids it is a new array of each expert's `rows`.
 
     Few ids leave a GPU with threads to spare, so there each takes one column at a time.
     """

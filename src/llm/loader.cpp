@@ -34,7 +34,11 @@ std::vector<Projection> named(const std::string& at, const std::vector<std::stri
 class DecoderLoader {
  public:
   DecoderLoader(Decoder& model, TensorReader& tensors, LinearJobs& jobs)
-      : config_(model.config), names_(model.config.names), tensors_(tensors), jobs_(jobs), is_on_gpu_(model.facts->target.family != Family::cpu) {
+      : config_(model.config),
+        names_(model.config.names),
+        tensors_(tensors),
+        jobs_(jobs),
+        is_on_gpu_(model.facts->target.family != Family::cpu) {
     const std::string prefix = prefix_in(tensors);
     jobs.add_kept(model.embedding, {{{prefix + "embed_tokens", config_.vocabulary}}, config_.hidden});
     if (config_.layer_input_width > 0) add_layer_embeddings(model.layer_embeddings, prefix);
@@ -70,12 +74,13 @@ class DecoderLoader {
     if (config_.scales_layers) layer.scale = tensors_.floats(at + "layer_scalar", {1})[0];
   }
 
-  // If the down projection has act-order, a GPU would need a kernel to gather its x. The gate and the up projection give
-  // their outputs in that order instead.
+  // If the down projection has act-order, a GPU would need a kernel to gather its x. The gate and the up projection
+  // give their outputs in that order instead.
   void add_mlp(Mlp& mlp, std::int64_t width, const std::string& at) {
     std::vector<Projection> gate_up = named(at, names_.gate_up, Shape(2, width), config_.has_mlp_bias);
     LinearSource down{{{at + names_.down, config_.hidden, config_.has_mlp_bias}}, width};
-    if (const Shape order = is_on_gpu_ ? tensors_.columns_by_group(at + names_.down) : Shape(); std::ssize(order) == width) {
+    if (const Shape order = is_on_gpu_ ? tensors_.columns_by_group(at + names_.down) : Shape();
+        std::ssize(order) == width) {
       down.column_order = order;
       for (Projection& projection : gate_up)
         projection.order = [=](std::int64_t row) { return row - row % width + order[row % width]; };

@@ -133,7 +133,7 @@ class Codes:
         return FLOATS([self.weight.values[code] for code in codes])
 
     def less_zero(self, column, decoder, zero):
-        """An integer's `zero` is whole. With registers for a mask at each place, one plane needs no shift or conversion."""
+        """An integer's `zero` is whole. With registers for its masks, a single plane needs no conversion."""
         if decoder != INTEGER or len(self.tile.planes) > 1 or not T.target.has("avx512"):
             return self.decoded(column, decoder) - zero
         plane = self.tile.planes[0]
