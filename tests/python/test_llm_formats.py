@@ -121,9 +121,10 @@ def test_a_quantized_folder(place, writer, name, tmp_path):
     assert_same(write_quantized(tmp_path, model, writer), place, model)
 
 
-@pytest.mark.parametrize("name", ["llama_biased", "phi3"])
+@pytest.mark.parametrize(("gpu", "name"), [("sim:sm_80", "llama_biased"), ("sim:sm_90", "phi3"), ("cuda", "phi3")])
 def test_act_order_is_folded_into_the_projections_before(gpu, name, tmp_path):
     """Phi-3 has its gate and its up projection in one."""
+    gpu = need(gpu)
     model = random_model(name, **SIZES)
     in_order = bl.LLM(write_quantized(tmp_path / "a", model, as_gptq), gpu)
     llm = bl.LLM(write_quantized(tmp_path / "b", model, as_shared_act_order), gpu)

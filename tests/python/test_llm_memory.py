@@ -125,9 +125,11 @@ def cached_experts(folder, gpu, share, weights="int4"):
     return bl.LLM(folder, gpu, weights=weights, memory_limit=others + int(share * 18 * EXPERT_BYTES)), whole
 
 
-@pytest.mark.parametrize("weights", ["int4", "nvfp4"])
+@pytest.mark.parametrize(
+    ("gpu", "weights"), [("sim:sm_80", "int4"), ("sim:sm_90", "nvfp4"), ("cuda", "int4"), ("cuda", "nvfp4")]
+)
 def test_cached_experts_give_the_same_bits(gpu, weights, tmp_path):
-    cached, whole = cached_experts(tmp_path, gpu, 0.5, weights)
+    cached, whole = cached_experts(tmp_path, need(gpu), 0.5, weights)
     assert np.array_equal(cached.logits(DOCUMENT[:20]), whole.logits(DOCUMENT[:20]))
     prompts = [DOCUMENT[:3], DOCUMENT[3:5], DOCUMENT[9:10]]
     for batch in (prompts, prompts[:1]):
