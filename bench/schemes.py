@@ -22,7 +22,7 @@ import bitlathe as bl
 import numpy as np
 import safetensors.numpy
 import torch
-from cold_calls import COLD_BYTES, Calls, microseconds
+from cold_calls import Calls, copies_for, microseconds
 from cpu_tables import print_head, print_row
 from gguf_types import HALVES, write_random_gguf
 from gpu import Shape
@@ -136,7 +136,7 @@ def cold_weights(scheme: str, shape: Shape) -> list[bl.Weight]:
         WRITERS[scheme](Path(folder), *shape)
         first = bl.load(folder, "cuda")["w"]
         with ThreadPoolExecutor() as threads:
-            more = threads.map(lambda _: bl.load(folder, "cuda")["w"], range(int(COLD_BYTES // first.nbytes)))
+            more = threads.map(lambda _: bl.load(folder, "cuda")["w"], range(copies_for(first.nbytes) - 1))
             return [first, *more]
 
 
@@ -144,7 +144,7 @@ def measure(shape: Shape, schemes: list[str], ms: list[int]) -> Iterator[Cell]:
     """A cell's limit is the time of reading the weight, or with many rows cuBLAS's."""
     weights = [cold_weights(scheme, shape) for scheme in schemes]
     values = [torch.from_dlpack(copies[0].dequantize()).half() for copies in weights]
-    dense = [values[0].clone() for _ in range(1 + int(COLD_BYTES // values[0].nbytes))]
+    dense = [values[0].clone() for _ in range(copies_for(values[0].nbytes))]
     with ThreadPoolExecutor() as threads:  # compiles side by side
         xs = {m: torch.randn(m, shape[1], device="cuda", dtype=torch.float16) for m in ms}
         cases = list(itertools.product(xs.values(), zip(weights, values, strict=True)))

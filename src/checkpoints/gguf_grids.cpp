@@ -31,9 +31,9 @@ Code odd(unsigned number) { return 2 * number + 1; }
 unsigned with_parity(unsigned seven) { return seven | (std::popcount(seven) & 1) << 7; }
 
 // Eight codes. Those whose bit is set in `upper` lie in the upper half of the codebook.
-template <int bits, int half>
+template <int bits, int in_half>
 void put_eight(unsigned coordinates, unsigned upper, Code* __restrict codes) {
-  for (int i = 0; i < 8; ++i) codes[i] = (coordinates >> bits * i & ((1 << bits) - 1)) + half * (upper >> i & 1);
+  for (int i = 0; i < 8; ++i) codes[i] = (coordinates >> bits * i & ((1 << bits) - 1)) + in_half * (upper >> i & 1);
 }
 
 // For each 32 weights: four points, their signs and a sub-scale.

@@ -48,6 +48,12 @@ std::int64_t LinearJobs::size_of(std::span<const Job> jobs) {
   return std::transform_reduce(jobs.begin(), jobs.end(), std::int64_t{0}, std::plus(), std::mem_fn(&Job::size));
 }
 
+std::vector<LinearJobs::Job> LinearJobs::dense_jobs() const {
+  std::vector<Job> dense = jobs_;
+  std::erase_if(dense, [](const Job& job) { return job.source.experts > 0; });
+  return dense;
+}
+
 void LinearJobs::load_one(const Job& job, tiers::Store* store) {
   *job.target = tensors_->linear(job.source, store);
   done_ += job.size;
@@ -74,8 +80,7 @@ std::vector<Weight*> LinearJobs::load_resident(std::vector<Job> jobs) {
 // are only estimates until the weights are packed.
 std::unique_ptr<ExpertCache> LinearJobs::load_with_cache(Device& device, std::int64_t limit) {
   if (device.facts.target.family != Family::cuda || expert_jobs_.empty()) return nullptr;
-  std::vector<Job> dense = jobs_;
-  std::erase_if(dense, [](const Job& job) { return job.source.experts > 0; });
+  const std::vector<Job> dense = dense_jobs();
   std::set<std::int64_t> kinds;
   for (const std::vector<Job>& layer : expert_jobs_) kinds.insert(size_of(layer));
   const auto give_up = [&](const std::string& cause) {
@@ -105,8 +110,7 @@ std::unique_ptr<ExpertCache> LinearJobs::load_with_cache(Device& device, std::in
 
 // Every token reads what is no expert, so that stays resident if it leaves the experts a tenth of the limit.
 void LinearJobs::load_in_tiers(Device& device, std::int64_t limit) {
-  std::int64_t dense = 0;
-  for (const Job& job : jobs_) dense += job.source.experts > 0 ? 0 : job.size;
+  const std::int64_t dense = size_of(dense_jobs());
   tiers::Store::Budget budget = store_budget({.memory = limit}, device);
   for (Job& job : jobs_) {
     job.may_move = job.may_move && (job.source.experts > 0 || dense > limit - limit / 10);

@@ -33,6 +33,7 @@ class LinearJobs {
   };
 
   static std::int64_t size_of(std::span<const Job> jobs);
+  [[nodiscard]] std::vector<Job> dense_jobs() const;  // all but the experts
 
   void load_one(const Job& job, tiers::Store* store);
   std::vector<Weight*> load_resident(std::vector<Job> jobs);

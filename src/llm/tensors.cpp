@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
@@ -70,11 +69,11 @@ std::int64_t TensorReader::packed_size(const LinearSource& source) const {
 Shape TensorReader::columns_by_group(const std::string& module) const {
   const auto found = entries_->find(module);
   if (found == entries_->end() || !found->second.open) return {};
-  const std::vector<std::int32_t> groups = describe_weight(module, found->second).scheme.g_idx;
-  Shape columns(groups.size());
-  std::iota(columns.begin(), columns.end(), 0);
-  std::ranges::stable_sort(columns, {}, [&](std::int64_t column) { return groups[column]; });
-  return columns;
+  const Scheme scheme = describe_weight(module, found->second).scheme;
+  if (scheme.g_idx.empty()) return {};
+  std::vector<std::int32_t> columns = Packing(scheme, facts_->target).source_columns(scheme);
+  std::erase(columns, -1);  // the padding
+  return {columns.begin(), columns.end()};
 }
 
 const checkpoints::Entries::value_type& TensorReader::take(const std::string& name) {
