@@ -21,9 +21,9 @@ from bitlathe.kernels.attention.operands import (
     split_range,
     with_sink,
 )
-from bitlathe.kernels.instructions.cpu import prefetch
-from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes, narrowed
-from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
+from bitlathe.kernels.matmul.cpu.activations import narrowed
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, add, exp2_to_one, fold, fold_lanes
 from bitlathe.kernels.quant.scale_blocks import widen
 from bitlathe.kernels.tiles.outer_products import add_outer_products
 
@@ -124,30 +124,32 @@ def add_products(sums, first, vectors, initial, numbers, matrix, begin, end, ahe
         T.store(sums[line, first + v * LANES], total)
 
     def factors(step, _):
-        k = begin + step
+        k = T.int64(begin) + step
         for v in T.unroll(0, vectors * LANES, 64 // matrix.dtype.size):
             prefetch(T.offset(ahead[0, 0], k * matrix.strides[0] + first + v))
         row = [vector_at(matrix[k], first + v * LANES) for v in range(vectors)]
         return [numbers[line, k] for line in range(LINES)], row
 
-    add_outer_products((LINES, vectors), load, store, end - begin, factors)
+    add_outer_products((LINES, vectors), load, store, T.int64(end - begin), factors)
 
 
-def weigh(scores, begin, end, seen, top, total):
-    """Turns a query's scores into weights. It sees the positions in `seen`. Gives the factor for its earlier sums."""
-    tops = FLOATS(top[0])
-    for first in range(begin, end, LANES):
-        for i in range(LANES):
-            scores[first + i] = scores[first + i] if (first + i >= seen[0]) & (first + i < seen[1]) else -T.inf
-        tops = max(tops, vector_at(scores, first))
-    new_top, totals = fold_lanes(tops, max), FLOATS(0)
-    for first in range(begin, end, LANES):
-        for i in range(LANES):
-            scores[first + i] = T.exp2(scores[first + i] - new_top)
-        totals += vector_at(scores, first)
-    shrink = T.exp2(top[0] - new_top)
-    top[0], total[0] = new_top, total[0] * shrink + totals
-    return shrink
+def hide(scores, begin, end):
+    """All but those from `begin` to `end`."""
+    if begin > 0 or end < PAGE:
+        for i in range(PAGE):
+            scores[i] = scores[i] if (i >= begin) & (i < end) else -T.inf
+
+
+def weigh(scores, top, total):
+    """Turns a query's scores into weights. Gives the factor for its earlier sums."""
+    vectors = [vector_at(scores, i) for i in range(0, PAGE, LANES)]
+    new_top = max(top[0], fold_lanes(fold(vectors, max), max))
+    weights = [exp2_to_one(vector - new_top) for vector in vectors]
+    for i, vector in enumerate(weights):
+        T.store(scores[i * LANES], vector)
+    shrink = exp2_to_one(FLOATS(top[0] - new_top))
+    top[0], total[0] = new_top, multiply_add(total[0], shrink, fold(weights, add))
+    return shrink[0]
 
 
 class Queries:
@@ -166,40 +168,52 @@ class Queries:
             T.store(self.scaled[at][i], vector_at(query, i) * scale)
             T.store(self.accumulator[at][i], FLOATS(0))
 
-    def add_page(self, group, keys, values, next_keys, scales, start, window):
-        """The page has the positions from `start` on."""
-        positions, wide = self.positions[group], VECTORS * LANES
-        begin = max(first_visible(positions[0], window) - start, 0)
-        end = min(positions[LINES - 1] + 1 - start, PAGE)
-        scores, shrinks = T.local((LINES, PAGE), T.float32), T.local(LINES, T.float32)
+    def seen(self, group, start, window):
+        """The part of the page at position `start` that some query of the group sees."""
+        positions = self.positions[group]
+        return max(first_visible(positions[0], window) - start, 0), min(positions[LINES - 1] + 1 - start, PAGE)
+
+    def add_page(self, groups, keys, values, next_keys, scales, start, window):
+        """The page has the positions from `start` on. Each stage takes all groups, so that one hides another's latency."""
+        scores, shrinks = T.local(self.positions.shape + (PAGE,), T.float32), T.local(self.positions.shape, T.float32)
+        wide, whole = VECTORS * LANES, self.width // (VECTORS * LANES) * (VECTORS * LANES)
 
         def zero(line, place):
             return FLOATS(0)
 
-        def earlier(line, place):
-            return vector_at(self.accumulator[group, line], place) * shrinks[line]
-
         def rescale(line, half):
             if keys.dtype == T.int8:
-                for i in range(begin // LANES * LANES, end, LANES):
-                    T.store(scores[line, i], vector_at(scores[line], i) * vector_at(scales[half], i))
+                for i in T.unroll(0, PAGE, LANES):
+                    T.store(line[i], vector_at(line, i) * vector_at(scales[half], i))
 
-        if begin < end:
+        def find_scores(group, begin, end):
             for first in range(begin // wide * wide, end, wide):
-                add_products(scores, first, VECTORS, zero, self.scaled[group], keys, 0, self.width, values)
+                add_products(scores[group], first, VECTORS, zero, self.scaled[group], keys, 0, self.width, values)
+
+        def find_weights(group, begin, end):
             for line in range(LINES):
-                seen = (first_visible(positions[line], window) - start, positions[line] + 1 - start)
-                state = (self.top[group, line], self.total[group, line])
-                rescale(line, 0)
-                shrinks[line] = weigh(scores[line], begin // LANES * LANES, end, seen, *state)
-                rescale(line, 1)
-            whole = self.width // wide * wide
+                at, position = (group, line), self.positions[group, line]
+                rescale(scores[at], 0)
+                hide(scores[at], first_visible(position, window) - start, position + 1 - start)
+                shrinks[at] = weigh(scores[at], self.top[at], self.total[at])
+                rescale(scores[at], 1)
+
+        def add_values(group, begin, end):
+            sums = self.accumulator[group]
+
+            def earlier(line, place):
+                return vector_at(sums[line], place) * shrinks[group, line]
+
             for first in range(0, whole, wide):
-                add_products(self.accumulator[group], first, VECTORS, earlier, scores, values, begin, end, next_keys)
+                add_products(sums, first, VECTORS, earlier, scores[group], values, begin, end, next_keys)
             for first in range(whole, self.width, 16):
-                add_products(
-                    self.accumulator[group], first, 16 // LANES, earlier, scores, values, begin, end, next_keys
-                )
+                add_products(sums, first, 16 // LANES, earlier, scores[group], values, begin, end, next_keys)
+
+        for stage in (find_scores, find_weights, add_values):
+            for group in range(groups):
+                begin, end = self.seen(group, start, window)
+                if begin < end:
+                    stage(group, begin, end)
 
     def finish(self, number, target, sink):
         """Gives log2 of the sum of its weights."""
@@ -242,9 +256,8 @@ def attend(
             begin, end = split_range(oldest, newest + 1, split, splits, PAGE, 1)
             for step in range(begin, end):
                 page, next_page = [places.page(first_row, at * PAGE) for at in (step, min(step + 1, end - 1))]
-                for group in range(groups):
-                    matrices = (keys[page, head], values[page, head], keys[next_page, head], scales[page, head])
-                    queries.add_page(group, *matrices, step * PAGE, window)
+                matrices = (keys[page, head], values[page, head], keys[next_page, head], scales[page, head])
+                queries.add_page(groups, *matrices, step * PAGE, window)
             for number in range(count):
                 row, query = place_of(number)
                 sink = result.sink(query, split)

@@ -6,9 +6,13 @@ LN_2 = 0.6931471805599453
 ROUNDER = 1.5 * 2.0**23  # adding it leaves the nearest whole number in the lowest bits
 
 
-def polynomial(x, coefficients):
+def unfused(a, b, c):
+    return c + a * b
+
+
+def polynomial(x, terms, multiply_add=unfused):
     """The constant term comes first."""
-    return coefficients[0] + x * polynomial(x, coefficients[1:]) if len(coefficients) > 1 else coefficients[0]
+    return multiply_add(x, polynomial(x, terms[1:], multiply_add), terms[0]) if len(terms) > 1 else terms[0]
 
 
 def factorial(n):
@@ -19,6 +23,9 @@ def power_of_two(exponent):
     return T.bitcast(exponent + 127 << 23, T.float32)
 
 
+EXP2_SERIES = [LN_2**i / factorial(i) for i in range(7)]
+
+
 @T.instruction
 def exp2(x):
     """A result below 2^-126 is 0."""
@@ -27,7 +34,7 @@ def exp2(x):
     bounded = min(129, max(-126, x))
     rounded = bounded + ROUNDER
     whole = (T.bitcast(rounded, T.int32) & 0x7FFFFF) - 0x400000
-    fraction = polynomial(bounded - (rounded - ROUNDER), [LN_2**i / factorial(i) for i in range(7)])
+    fraction = polynomial(bounded - (rounded - ROUNDER), EXP2_SERIES)
     return 0 if x < -126 else fraction * power_of_two(whole >> 1) * power_of_two(whole - (whole >> 1))
 
 

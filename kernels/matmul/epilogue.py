@@ -9,6 +9,7 @@ The epilogue works on a tile of the accumulator: a `Run`, or on CUDA the `Fragme
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import prefetch
 from bitlathe.kernels.matmul.activation_functions import ACTIVATIONS
 
 SQUARED = 8  # neighbours in y whose squares make one sum
@@ -43,6 +44,14 @@ class Epilogue:
     def rows(self):
         """Of the weight."""
         return self.y.shape[1] * (2 if self.gated else 1)
+
+    def prefetch(self, token, first_row, rows):
+        """A CPU does not foresee short runs that lie a line of y apart."""
+        shift, line = 1 if self.gated else 0, min(token, len(self.y) - 1)
+        for i in range(first_row >> shift, first_row + rows >> shift, 16):
+            prefetch(self.y[line, i])
+            if has(self.residual):
+                prefetch(self.residual[line, i])
 
     def apply(self, tile, expert=0):
         def x_scale(token):

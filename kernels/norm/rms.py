@@ -8,8 +8,7 @@ With `added_weight`, `added` first goes through a norm of its own. Without `weig
 import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
-from bitlathe.kernels.matmul.cpu.activations import add, fold_lanes
-from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES
+from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, add, fold_lanes
 
 ROWS = 8  # in a CPU's block
 

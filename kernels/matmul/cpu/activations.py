@@ -17,7 +17,10 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     START,
     SUM,
     WORDS,
+    add,
     fold,
+    fold_each,
+    fold_lanes,
 )
 from bitlathe.kernels.quant.packing import source_column
 from bitlathe.kernels.quant.scale_blocks import widen
@@ -36,39 +39,6 @@ def read_vector(x, columns, token, first, in_order):
     return T.load(values[0], FLOATS)
 
 
-def fold_lanes(vector, combine):
-    """Going through memory is how to ask the C++ compiler for a vector's halves."""
-    half = len(vector) // 2
-    if half == 0:
-        return vector
-    lanes = T.local(len(vector), vector.dtype)
-    T.store(lanes[0], vector)
-    return fold_lanes(combine(T.load(lanes[0], vector.dtype[half]), T.load(lanes[half], vector.dtype[half])), combine)
-
-
-def add(a, b):
-    return a + b
-
-
-def total(vectors):
-    return fold_lanes(fold(vectors, add), add)
-
-
-def round_to_levels(vectors):
-    # Magnitudes are compared as integers, where NaN is the greatest: it reaches the scale, and so the whole row.
-    magnitudes = fold([T.bitcast(values, WORDS) & 0x7FFFFFFF for values in vectors], max)
-    scale = T.bitcast(fold_lanes(magnitudes, max), T.float32) / 127
-    shifted = [values / (scale if scale > 0 else 1) + ROUNDER for values in vectors]
-    return scale, [min(max(T.bitcast(value, WORDS) - T.bitcast(ROUNDER, T.int32), -127), 127) for value in shifted]
-
-
-def start_of(levels, whole, centre):
-    if not IN_HALVES:
-        return -centre * whole
-    lower = total([vector & WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)]) for vector in levels])
-    return -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
-
-
 def narrowed(values, dtype):
     if dtype != T.bfloat16:
         return round_to_float16(values) if dtype == T.float16 else dtype[LANES](values)
@@ -77,19 +47,43 @@ def narrowed(values, dtype):
     return T.uint16[LANES](bits + 0x7FFF + (bits >> 16 & 1) >> 16 | is_nan)
 
 
-def prepare_step(vectors, prepared, x_scales, number, centre):
-    if prepared.dtype == T.int8:
-        scale, vectors = round_to_levels(vectors)
-        whole = total(vectors)
-        x_scales[SCALES_PER_STEP * number + SCALE], x_scales[SCALES_PER_STEP * number + SUM] = (
-            scale,
-            scale * T.float32(whole),
-        )
-        T.store(x_scales[SCALES_PER_STEP * number + START], start_of(vectors, whole, centre))
-    elif len(x_scales) > 0:
-        x_scales[SCALES_PER_STEP * number + SUM] = total(vectors)
+def store_step(prepared, number, vectors):
     for i, values in enumerate(vectors):
         T.store(prepared[(number * len(vectors) + i) * LANES], narrowed(values, prepared.dtype))
+
+
+def copy_steps(read, number_of, count, prepared, x_scales):
+    for i in range(count):
+        vectors = read(i)
+        store_step(prepared, number_of(i), vectors)
+        if len(x_scales) > 0:
+            x_scales[SCALES_PER_STEP * number_of(i) + SUM] = fold_lanes(fold(vectors, add), add)
+
+
+def round_steps(read, number_of, count, prepared, x_scales, centre):
+    """At most LANES of them, whose scales and sums are found together."""
+    partial, found = T.local(LANES, WORDS), T.local((SCALES_PER_STEP, LANES), T.float32)
+    # Magnitudes are compared as integers, where NaN is the greatest: it reaches the scale, and so the whole row.
+    for i in range(LANES):
+        partial[i] = fold([T.bitcast(values, WORDS) & 0x7FFFFFFF for values in read(i)], max) if i < count else WORDS(0)
+    scales = T.bitcast(fold_each([partial[i] for i in range(LANES)], max), FLOATS) / 127
+    T.store(found[SCALE, 0], scales)
+    for i in range(count):
+        shifted = [values / (found[SCALE, i] if found[SCALE, i] > 0 else 1) + ROUNDER for values in read(i)]
+        levels = [min(max(T.bitcast(value, WORDS) - T.bitcast(ROUNDER, T.int32), -127), 127) for value in shifted]
+        store_step(prepared, number_of(i), levels)
+        partial[i] = fold(levels, add)
+    whole = fold_each([partial[i] for i in range(LANES)], add)
+    starts = -centre * whole
+    if IN_HALVES:
+        is_lower = WORDS([-1 if i % 4 < 2 else 0 for i in range(LANES)])
+        lower = fold_each([partial[i] & is_lower for i in range(LANES)], add)
+        starts = -centre * lower & 0xFFFF | -centre * (whole - lower) << 16
+    T.store(found[START, 0], starts)
+    T.store(found[SUM, 0], scales * FLOATS(whole))
+    for i in range(count):
+        for which in T.unroll(SCALES_PER_STEP):
+            T.store(x_scales[SCALES_PER_STEP * number_of(i) + which], T.load(found[which, i], T.int32))
 
 
 @bl.kernel
@@ -112,9 +106,21 @@ def prepare(
         for token in range(first, min(first + TOKENS_PER_BLOCK, tokens)):
             group, member = (first_token + token) // group_size, (first_token + token) % group_size
             source = min(token, len(x) - 1)
-            for i in range(step_block * STEPS_PER_BLOCK, min((step_block + 1) * STEPS_PER_BLOCK, steps)):
-                vectors = [read_vector(x, columns, source, i * step + at, in_order) for at in range(0, step, LANES)]
-                prepare_step(vectors, prepared[group], x_scales[group], i * group_size + member, centre)
+            end = min((step_block + 1) * STEPS_PER_BLOCK, steps)
+            for start in range(step_block * STEPS_PER_BLOCK, end, LANES):
+
+                def read(i):
+                    columns_at = range(0, step, LANES)
+                    return [read_vector(x, columns, source, (start + i) * step + at, in_order) for at in columns_at]
+
+                def number_of(i):
+                    return (start + i) * group_size + member
+
+                arguments = (read, number_of, min(end - start, LANES), prepared[group], x_scales[group])
+                if prepared.dtype == T.int8:
+                    round_steps(*arguments, centre)
+                else:
+                    copy_steps(*arguments)
 
 
 @bl.kernel

@@ -88,6 +88,7 @@ class Blocks:
         rows = min(panels * vectors * LANES, epilogue.rows() - first_row)
         T.store(values[panels * vectors * LANES], FLOATS(0))
         for token in range(min(tokens * groups, len(epilogue.y) - tokens * first_group)):
+            epilogue.prefetch(tokens * first_group + token + 4, first_row, rows)
             for p in range(panels):
                 for v in T.unroll(vectors):
                     T.store(values[(p * vectors + v) * LANES], accumulator[p, token // tokens, token % tokens, v])
