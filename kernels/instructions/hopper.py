@@ -71,14 +71,14 @@ def acquire_from_peers():
 
 
 @T.instruction(effect="bulk_copy")
-def send_pair(barrier: T.place, target: T.place, first, second):
-    """Starts to store two float32 in a block of the cluster. They count as 8 bytes at a barrier of that block."""
+def store_async(barrier: T.place, target: T.place, four):
+    """Starts to store four words in a block of the cluster. They count as 16 bytes at a barrier of that block."""
+    kind = "f32" if four.dtype == T.float32 else "b32"
     T.ptx(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [{target}], {{{first}, {second}}},"
-        " [{barrier}];",
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.{kind} [{target}], {four}, [{barrier}];",
         needs="sm_90",
     )
-    T.store(target, T.float32[2]((first, second)))
+    T.store(target, four)
 
 
 @T.instruction(effect="bulk_copy")

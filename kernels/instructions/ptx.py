@@ -30,6 +30,26 @@ def mma(a, b, c):
     return c
 
 
+def upper_tf32(value):
+    return T.bitcast(T.bitcast(value, T.uint32) & 0xFFFFE000, T.float32)
+
+
+@T.instruction(scope="warp")
+def mma_tf32(a, b, c):
+    """The same for 8 columns of float32, of which the upper 19 bits count. They are passed as words.
+
+    A lane has column lane % 4, and then that + 4: of its two rows in `a`, and of token lane // 4 in `b`.
+    """
+    T.ptx("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {result}, {a}, {b}, {c};")
+    need_32_lanes()
+    a, b = [[upper_tf32(word) for word in words] for words in (a, b)]
+    for part in T.unroll(4):
+        rows = T.shuffle(T.float32[4](a), T.lane() // 4 * 4 + part)
+        tokens = [T.shuffle(T.float32[2](b), (T.lane() % 4 * 2 + token) * 4 + part) for token in range(2)]
+        c += T.float32[4]([rows[i] * x[0] + rows[i + 2] * x[1] for i in range(2) for x in tokens])
+    return c
+
+
 @T.instruction(scope="warp")
 def mma_integers(a, b, c, bits):
     """The same for int8 or int4 and an int32 accumulator. Each word of `a` and `b` has neighbouring columns."""

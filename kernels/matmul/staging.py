@@ -2,13 +2,8 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import (
-    commit_copies,
-    copy_async,
-    dependent_launch_wait,
-    launch_dependents,
-    wait_for_copies,
-)
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, wait_for_copies
+from bitlathe.kernels.matmul.cuda.gathered_row import gather_row, load_order, start_row
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 from bitlathe.kernels.quant.decode import upper_term
 from bitlathe.kernels.quant.packing import source_column
@@ -40,21 +35,27 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
 
 
 @bl.kernel
-def gather_in_shared(x: T.Dense[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 2], longest: T.const):
-    """The same for many rows of 16 bits in aligned chunks. Global memory then sees only whole chunks, in order."""
-    assert x.shape[1] <= longest and len(columns) == staged.shape[1]
-    with T.grid(len(x), threads=THREADS) as token:
-        row = T.shared(longest, x.dtype)
+def gather_in_shared(
+    x: T.Dense[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 2], blocks: T.int32, longest: T.const
+):
+    """The same for many rows of 16 bits in aligned chunks. A block reads the order once, and then row after row."""
+    assert max(x.shape[1], len(columns)) <= longest and len(columns) == staged.shape[1]
+    threads = min(longest // 16, 1024)
+    with T.grid(blocks, threads=threads) as block:
         launch_dependents()
+        rows, order = T.shared((2, longest + 8), x.dtype), T.shared(longest, T.uint16)
+        load_order(order, columns, 0, len(columns), threads, longest)
+        if T.thread_index() < 2:
+            rows[T.thread_index(), longest] = 0
         dependent_launch_wait()
-        for first in range(8 * T.thread_index(), T.int32(x.shape[1]), 8 * THREADS):
-            copy_async(row[first], x[token, first], 16)
-        commit_copies()
-        wait_for_copies(0)
-        T.barrier()
-        for first in range(8 * T.thread_index(), T.int32(len(columns)), 8 * THREADS):
-            sources = [source for at in (first, first + 4) for source in T.load(columns[at], T.int32[4])]
-            T.store(staged[token, first], x.dtype[8]([row[at] if at >= 0 else x.dtype(0) for at in sources]))
+        start_row(rows[0], x[block], threads)
+        for turn in range(T.cdiv(T.int32(len(x)) - block, blocks)):
+            token = block + turn * blocks
+            wait_for_copies(0)
+            T.barrier()
+            if token + blocks < len(x):
+                start_row(rows[1 - turn % 2], x[token + blocks], threads)
+            gather_row(staged[token], rows[turn % 2], order, len(columns), threads)
 
 
 @bl.kernel

@@ -16,6 +16,7 @@ from bitlathe.kernels.instructions.ptx import (
 from bitlathe.kernels.matmul.cuda.shared_memory import TABLE_SIZE
 from bitlathe.kernels.quant.decode_narrow import NarrowDecoder
 from bitlathe.kernels.quant.packing import Tile, shift_right
+from bitlathe.kernels.quant.scaled_rows import scaled_rows
 from bitlathe.kernels.quant.scales import is_two_sided
 
 BOTH = 0x00010001  # halves of a register
@@ -43,8 +44,11 @@ class Decoder:
         if scheme.decoder == "table" and scheme.bits <= 4 and self.table is None:
             listed = [values[code % (1 << scheme.bits)] for code in range(16)]
             pairs = [T.bitcast(self.rounded(listed[i], listed[i + 1]), T.uint32) for i in range(0, 16, 2)]
+            # ptxas would keep what all lanes share in uniform registers, and copy it out for each use.
+            zero = T.uint32(T.shuffle(T.lane(), T.lane()) ^ T.lane())
             self.byte_tables = [
-                [permute_bytes(pairs[i], pairs[i + 1], which) for i in range(0, 8, 2)] for which in (0x6420, 0x7531)
+                [permute_bytes(pairs[i], pairs[i + 1], which) | zero for i in range(0, 8, 2)]
+                for which in (0x6420, 0x7531)
             ]
 
     def rounded(self, first, second):
@@ -71,7 +75,8 @@ class Decoder:
 
             float16   0 10101 00 llll 0000   =  64 + level
 
-        Subtracting 64 + zero leaves level - zero. A level that already lies inside the mantissa needs no shift.
+        Subtracting 64 + zero leaves level - zero; with no zero, the caller does that. A level that already lies inside
+        the mantissa needs no shift.
         """
         (mantissa, bias), bits, pair = mantissa_and_bias(self.dtype), self.tile.bits, self.dtype[2]
         if self.dtype == T.bfloat16 and not T.target.has("sm_80"):  # with no such pairs, float32s are cut short
@@ -86,7 +91,8 @@ class Decoder:
         window = widest.width * ((mantissa - bits) // widest.width + 1)
         place = (widest.position(unit)[1] + 8 * byte) % window
         raised = self.field(words, unit, byte, 0, bits, place, (bias + mantissa - place << mantissa) * BOTH)
-        return add_pairs(T.bitcast(raised, pair), pair(-(1 << mantissa - place) - zero))
+        raised = T.bitcast(raised, pair)
+        return raised if zero is None else add_pairs(raised, pair(-(1 << mantissa - place) - zero))
 
     def sign(self, words, unit, byte):
         """The code flips the sign of -1."""
@@ -170,6 +176,13 @@ class Decoder:
         ]
         return T.bitcast(T.uint32[4]([T.bitcast(pair, T.uint32) for pair in pairs]), self.dtype[8])
 
+    def scaled_rows(self, scales, boosts):
+        return scaled_rows(scales, self, boosts)
+
+    def scaled_fragment(self, words, step, parts):
+        """`parts` is what `scaled_rows` gave."""
+        return self.fragment(words, step, parts[step * len(parts) // 8])
+
     def has_subnormals(self):
         """4 bits with no zero, as Q4_K has."""
         scheme = self.scheme
@@ -178,7 +191,7 @@ class Decoder:
 
     def scales_subnormals(self):
         """Whether a row's scale multiplies such numbers as `subnormal_fragment` has. That spares a subtraction."""
-        return self.scheme.rounded_scales and self.has_subnormals()
+        return self.scheme.rounded_scales and not self.scheme.requantized and self.has_subnormals()
 
     def subnormal_fragment(self, words, step):
         """A mask alone makes a code a subnormal float16, which tensor cores multiply as they do any other:

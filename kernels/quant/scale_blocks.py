@@ -99,21 +99,25 @@ class ScaleBlock:
             bits = funnel_shift(low, word_with(first + length - 1), T.uint32(first))
         return bits
 
+    def sub_scales(self, column, count):
+        """With two levels: what multiplies the scale and the offset of `count` spans, from this column on."""
+        scheme, has_offsets = self.scheme, self.scheme.offsets >= 0
+        width = scheme.sub_bits * (2 if has_offsets else 1)
+        bits = self.window((column >> 4 + (scheme.span >> 5)) * width, count * width)
+
+        def number(place, bias):
+            return field_of(bits >> (place & 16), place & 15, scheme.sub_bits, bias)
+
+        of_offsets = [T.float32[self.lanes](1) for _ in range(count)]
+        if has_offsets:
+            of_offsets = [number(i * width + scheme.sub_bits, 0) for i in range(count)]
+        return zip([number(i * width, scheme.sub_bias) for i in range(count)], of_offsets)
+
     def groups(self, column, count=1):
         """The scale, the zero and the offset of `count` spans, from this column of the block on."""
-        scheme, found = self.scheme, [(self.scale, self.zero, self.offset) for _ in range(count)]
-        if scheme.sub_bits > 0:
-            width = scheme.sub_bits * (2 if scheme.offsets >= 0 else 1)
-            bits = self.window((column >> 4 + (scheme.span >> 5)) * width, count * width)
-
-            def number(place, bias):
-                return field_of(bits >> (place & 16), place & 15, scheme.sub_bits, bias)
-
-            scales = [self.scale * number(i * width, scheme.sub_bias) for i in range(count)]
-            offsets = [self.offset for _ in range(count)]
-            if scheme.offsets >= 0:
-                offsets = [self.offset * number(i * width + scheme.sub_bits, 0) for i in range(count)]
-            found = [(scale, self.zero, offset) for scale, offset in zip(scales, offsets)]
+        found = [(self.scale, self.zero, self.offset) for _ in range(count)]
+        if self.scheme.sub_bits > 0:
+            found = [(self.scale * a, self.zero, self.offset * b) for a, b in self.sub_scales(column, count)]
         return found
 
 

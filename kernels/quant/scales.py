@@ -1,7 +1,6 @@
 """Scales as the tensor cores' kernels use them, in the form value = (decoded - zero) * scale + shift."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import add_pairs, broadcast_half, multiply_add_pairs, multiply_pairs, round_pair
 from bitlathe.kernels.matmul.cuda.fragments import lane_rows
 from bitlathe.kernels.quant.scale_blocks import ScaleBlock
 
@@ -29,28 +28,6 @@ class Row:
         return pair
 
 
-def terms_of(value, count, dtype):
-    """Up to two numbers that nearly add up to a float32, once each is rounded to 16 bits."""
-    return [value, value - T.float32(round_pair(value, value, dtype)[0])][:count]
-
-
-class ScaledRow:
-    """The scale and the shift go on the weights, which rounds them to 16 bits. Each is a list of terms, as pairs."""
-
-    def __init__(self, zero, scale, shift):
-        self.zero, self.scale, self.shift = zero, scale, shift
-
-    def finish(self, pair):
-        scale, shift = self.scale, self.shift
-        if len(shift) == 0:
-            last = multiply_pairs(pair, scale[-1])
-            return last if len(scale) == 1 else multiply_add_pairs(pair, scale[0], last)
-        first = multiply_add_pairs(pair, scale[0], shift[0])
-        if len(shift) == 1:
-            return first
-        return add_pairs(first, shift[1] if len(scale) == 1 else multiply_add_pairs(pair, scale[1], shift[1]))
-
-
 def first_scale_block(scheme, k_tile):
     span = scheme.block_span
     return k_tile * (128 // span) if span <= 128 else k_tile // (span // 128)
@@ -68,8 +45,8 @@ class TileScales:
         self.parts = max(128 // scheme.span, 1)
         self.in_quarter, self.of_quarter = self.parts // 4, None
         if scheme.sub_bits > 0:
-            column = k_tile % 2 * 128 + T.lane() % 4 * 32
-            self.of_quarter = [block.groups(column, self.in_quarter) for block in self.blocks(0)]
+            self.column = k_tile % 2 * 128 + T.lane() % 4 * 32  # of the lane's quarter, in its super-block
+            self.of_quarter = [block.groups(self.column, self.in_quarter) for block in self.blocks(0)]
 
     def blocks(self, number):
         start = (self.first + number) * self.scheme.scale_block_size
@@ -78,53 +55,19 @@ class TileScales:
     def rows_of(self, groups):
         return [Row(self.scheme, group, factor) for group, factor in zip(groups, self.global_scales)]
 
-    def part(self, number):
+    def part(self, number, factors=(1, 1)):
+        """With two levels, each row's scale can come times a factor."""
         if self.of_quarter is None:
             return self.rows_of([block.groups(0)[0] for block in self.blocks(number)])
         lane = T.lane() & 28 | number // self.in_quarter
         groups = [row[number % self.in_quarter] for row in self.of_quarter]
         has_offsets = self.scheme.offsets >= 0
-        return self.rows_of([(T.shuffle(a, lane), b, T.shuffle(c, lane) if has_offsets else c) for a, b, c in groups])
-
-    def for_weights(self, decoder, boost):
-        """The rows of each part, with their scales as they go on the weights.
-
-        A shift, and a scale of over 16 bits, have two terms, as rounding them would bias a whole group. An engine's
-        activations have no more bits than that either, so there a K-quant has `rounded_scales`.
-        """
-        scheme, dtype, is_shared = self.scheme, decoder.dtype, self.of_quarter is not None
-        loaded = (
-            [self.quarter(i) for i in range(self.in_quarter)]
-            if is_shared
-            else [self.part(i) for i in range(self.parts)]
-        )
-        in_scale = 1 if scheme.rounded_scales or scheme.short_scales else 2
-        in_shift = 0 if not loaded[0][0].shifted else 1 if scheme.rounded_scales else 2
-        factors = (16 * boost, boost) if decoder.scales_subnormals() else (boost, boost)
-
-        def terms(rows):
-            return [
-                term
-                for row, factor in zip(rows, factors)
-                for term in terms_of(row.scale * factor, in_scale, dtype)
-                + terms_of(row.shift * (boost * decoder.excess), in_shift, dtype)
+        return self.rows_of(
+            [
+                (T.shuffle(a * factor, lane), b, T.shuffle(c, lane) if has_offsets else c)
+                for (a, b, c), factor in zip(groups, factors)
             ]
-
-        def scaled(rows, pairs):
-            halves = (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :])
-            return [ScaledRow(row.zero, half[:in_scale], half[in_scale:]) for row, half in zip(rows, halves)]
-
-        def from_lane(words, lane):
-            both = [T.bitcast(T.shuffle(word, T.lane() & 28 | lane), dtype[2]) for word in words]
-            return [broadcast_half(pair, which) for pair in both for which in (0, 1)]
-
-        if not is_shared:
-            return [scaled(rows, [round_pair(term, term, dtype) for term in terms(rows)]) for rows in loaded]
-        words = [
-            [T.bitcast(round_pair(line[i], line[i + 1], dtype), T.uint32) for i in range(0, len(line), 2)]
-            for line in [terms(rows) for rows in loaded]
-        ]
-        return [scaled(rows, from_lane(of_part, lane)) for lane in range(4) for rows, of_part in zip(loaded, words)]
+        )
 
     def zeros(self, number):
         """Rows for which only the zeros count."""
@@ -137,10 +80,12 @@ class TileScales:
         return self.rows_of([row[number] for row in self.of_quarter])
 
 
-def early_global_scales(scheme, global_scales, first_tile, row_tiles):
-    """Those of a lane's rows, by row tile, where they go on each scale. Late ones go on the result."""
+def of_lane_rows(of_rows, first_tile, row_tiles):
+    """A number for each of a lane's rows, by row tile."""
     rows = [[16 * (first_tile + i) + row for row in lane_rows()] for i in range(row_tiles)]
-    return [
-        [global_scales[min(row, len(global_scales) - 1)] if scheme.early_global else None for row in pair]
-        for pair in rows
-    ]
+    return [[None if of_rows is None else of_rows[min(row, len(of_rows) - 1)] for row in pair] for pair in rows]
+
+
+def early_global_scales(scheme, global_scales, first_tile, row_tiles):
+    """Those that go on each scale. Late ones go on the result."""
+    return of_lane_rows(global_scales if scheme.early_global else None, first_tile, row_tiles)

@@ -7,4 +7,5 @@ class Packed:
     words: T.Dense[T.uint32, 2]  # the codes, by row tile
     scale_blocks: T.Dense[T.uint8, 2]  # by row tile
     global_scales: T.Dense[T.float32, 1]  # one for each row, or none
+    int8_scales: T.Dense[T.float32, 1]  # likewise: the step at which a row fits int8, as requantize.py needs
     values: T.Dense[T.float32, 1]  # of each code, for the formats that are looked up

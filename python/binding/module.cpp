@@ -92,12 +92,14 @@ GpuPlan plan_of(PyObject* object) {
   return plan;
 }
 
+// x is a type, or "requantized" for int8 beside weights that are rounded to it.
 Reference plans(Arguments in) {
-  const DType dtype = dtype_of("x", in[2]);
+  const bool requantized = string_of("x", in[2]) == "requantized";
+  const DType dtype = requantized ? DType::int8 : dtype_of("x", in[2]);
   const PackedWeight& weight = weight_of(in[0]).packed();
   const std::int64_t m = integer_of("m", in[1]);
   return tuple_of(weight.shape.size() == 3 ? experts_plans(weight, m, dtype, dtype)
-                                           : gpu_plans(weight, m, dtype, dtype, truth_of(in[3])),
+                                           : gpu_plans(weight, m, dtype, dtype, truth_of(in[3]), requantized),
                   [](const GpuPlan& plan) {
                     return Py_BuildValue("iiiiiiiii", plan.kernel, plan.tokens, plan.warps_n, plan.warps_k,
                                          plan.row_tiles, plan.split, plan.stages, plan.resident, plan.warp_k_tiles);

@@ -9,13 +9,34 @@
 namespace bitlathe {
 namespace {
 
-// Then its scale does not matter. Block formats give such a group the smallest that there is.
-bool is_all_zeros(const Scheme& scheme, const Slab& slab, std::int64_t row, std::int64_t group, float zero) {
-  if (!scheme.g_idx.empty()) return false;
-  const std::span codes =
-      std::span(slab.codes).subspan(row * scheme.columns, scheme.columns).subspan(group * scheme.finest_group());
-  return std::ranges::all_of(codes.first(std::min(scheme.finest_group(), std::ssize(codes))),
-                             [&](Code code) { return scheme.format.decode(code) == zero; });
+// The columns of each of a row's finest groups.
+using Groups = std::vector<std::vector<std::int32_t>>;
+
+Groups groups_of(const Scheme& scheme) {
+  Groups groups(std::max(scheme.groups, scheme.sub_blocks()));
+  for (std::vector<std::int32_t>& columns : groups) columns.reserve(scheme.finest_group());
+  for (std::int32_t column = 0; column < scheme.columns; ++column)
+    groups[scheme.sub_scales ? column / scheme.sub_scales.size : scheme.group_of(column)].push_back(column);
+  return groups;
+}
+
+// Only groups whose tables allow a new largest weight are read. A group of zeros may have any scale.
+float int8_scale(const Scheme& scheme, const Groups& groups, const RowTables& tables, std::span<const Code> codes,
+                 std::ranges::minmax_result<float> range) {
+  const float factor = has_early_global_scale(scheme) ? tables.global_scale : 1;
+  const auto magnitude = [&](std::size_t group, float decoded) {
+    return std::abs((decoded - tables.zeros[group]) * tables.scales[group] * factor + tables.offsets[group]);
+  };
+  float largest = 0;
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    // A float16 holds the shift, which must not be so large that its rounding counts.
+    largest = std::max(largest, magnitude(group, std::clamp(tables.zeros[group], range.min, range.max)) / 4);
+    const float most = std::max(magnitude(group, range.min), magnitude(group, range.max));
+    for (auto column = groups[group].begin(); most > largest && column != groups[group].end(); ++column)
+      largest = std::max(largest, magnitude(group, scheme.format.values[codes[*column]]));
+  }
+  const bool in_powers_of_two = scheme.tables[scale_table] == DType::e8m0;  // then the larger groups stay exact
+  return in_powers_of_two ? std::exp2(std::ceil(std::log2(largest / 127))) : largest / 127;
 }
 
 double smallest_magnitude(const Format& format) {
@@ -28,16 +49,21 @@ double smallest_magnitude(const Format& format) {
 
 }  // namespace
 
-Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab) {
+Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab, std::span<float> int8_scales) {
   const Format& format = scheme.format;
+  const Groups groups = groups_of(scheme);
+  const auto range = int8_scales.empty() ? std::ranges::minmax_result<float>{} : std::ranges::minmax(format.values);
   const double reach = format.reach() + (format.kind == Format::Kind::integer ? 1 : 0);
   const bool is_early = has_early_global_scale(scheme);
   for (std::int64_t row = 0; row < slab.rows; ++row) {
     const RowTables tables(scheme, slab, row);
+    const std::span codes = std::span(slab.codes).subspan(row * scheme.columns, scheme.columns);
+    if (!int8_scales.empty()) int8_scales[row] = int8_scale(scheme, groups, tables, codes, range);
     for (std::int64_t group = 0; group < std::ssize(tables.scales); ++group) {
       const double scale = std::abs(double{tables.scales[group]} * (is_early ? tables.global_scale : 1));
-      if (scale > 0 && scale < finest_scale && !is_all_zeros(scheme, slab, row, group, tables.zeros[group]))
-        finest_scale = scale;
+      // Block formats give a group of zeros the smallest scale that there is.
+      const auto is_zero = [&](std::int32_t column) { return format.decode(codes[column]) == tables.zeros[group]; };
+      if (scale > 0 && scale < finest_scale && !std::ranges::all_of(groups[group], is_zero)) finest_scale = scale;
       largest_scale = std::max(largest_scale, scale);
       largest_value =
           std::max(largest_value, (reach + std::abs(tables.zeros[group])) * scale + std::abs(tables.offsets[group]));
@@ -53,6 +79,13 @@ void Magnitudes::include(const Magnitudes& other) {
   largest_scale = std::max(largest_scale, other.largest_scale);
   largest_value = std::max(largest_value, other.largest_value);
   finite &= other.finite;
+}
+
+bool can_be_requantized(const Scheme& scheme, const Packing& packing) {
+  const Format& format = scheme.format;
+  if (packing.columns() > 2 * longest_int32_sum) return false;
+  if (format.kind == Format::Kind::integer) return true;
+  return format.bits <= 4 && !is_shifted(scheme) && format.reach() <= 0x1p8F && smallest_magnitude(format) >= 0x1p-8;
 }
 
 std::optional<double> Magnitudes::boost(const Format& format, DType dtype) const {

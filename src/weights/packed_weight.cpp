@@ -33,13 +33,20 @@ std::int64_t lay_out(std::span<ArrayView* const> arrays, void* address) {
 
 PackedWeight::Expert slices_of(const PackedWeight& weight, std::int64_t expert) {
   const std::int64_t tiles = weight.tile_of(weight.rows());
-  const std::int64_t scales = weight.scheme.has_global_scale ? tiles * tile_rows : 0;
+  const auto rows_of = [&](const ArrayView& array) {
+    return array.shape[0] > 0 ? slice(array, expert * tiles * tile_rows, tiles * tile_rows) : array;
+  };
   return {slice(weight.words, expert * tiles, tiles), slice(weight.scale_blocks, expert * tiles, tiles),
-          slice(weight.global_scales, expert * scales, scales)};
+          rows_of(weight.global_scales), rows_of(weight.int8_scales)};
 }
 
-std::array<ArrayView*, 5> arrays_of(PackedWeight& weight) {
-  return {&weight.words, &weight.scale_blocks, &weight.global_scales, &weight.values, &weight.columns};
+std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
+  return {&weight.words,       &weight.scale_blocks, &weight.global_scales,
+          &weight.int8_scales, &weight.values,       &weight.columns};
+}
+
+std::array<ArrayView*, 4> arrays_of(PackedWeight::Expert& expert) {
+  return {&expert.words, &expert.scale_blocks, &expert.global_scales, &expert.int8_scales};
 }
 
 // Calls copy(in a table of the slab, in its tiles' scale blocks, bytes) for each entry.
@@ -74,14 +81,13 @@ void each_super_block(const PackedWeight& weight, AnySlab& slab, std::span<std::
   }
 }
 
-// Each slab is read once, and is also given to `use` with its first row.
-Magnitudes magnitudes_of(const WeightSource& source, const std::function<void(const Slab&, std::int64_t)>& use) {
+// `measure` gets each slab, and its first row.
+Magnitudes magnitudes_of(const WeightSource& source,
+                         const std::function<Magnitudes(const Slab&, std::int64_t)>& measure) {
   Magnitudes all;
   std::mutex mutex;
   for_each_slab(source.shape, [&](std::int64_t first_row, std::int64_t count) {
-    const Slab slab = source.slab(first_row, count);
-    use(slab, first_row);
-    const Magnitudes of_slab(source.scheme, slab);
+    const Magnitudes of_slab = measure(source.slab(first_row, count), first_row);
     const std::scoped_lock lock(mutex);
     all.include(of_slab);
   });
@@ -103,6 +109,8 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, const Device:
   words = unplaced(DType::uint32, {row_tiles, packing.k_tiles * packing.tile_words});
   scale_blocks = unplaced(DType::uint8, {row_tiles, std::ssize(packing.scale_block_groups) * packing.scale_block_size});
   global_scales = unplaced(DType::float32, {scheme.has_global_scale ? row_tiles * tile_rows : 0});
+  const bool has_int8_scales = facts.target.has("sm_90a") && can_be_requantized(scheme, packing);
+  int8_scales = unplaced(DType::float32, {has_int8_scales ? row_tiles * tile_rows : 0});
   columns = unplaced(DType::int32, {packing.reordered ? packing.columns() : 0});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = unplaced(DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
@@ -113,7 +121,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
     : PackedWeight(std::move(given_shape), std::move(given_scheme), given_device.facts) {
   device = &given_device;
   const std::array all = arrays_of(*this);
-  const auto arrays = std::span(all).subspan(experts_apart ? 3 : 0);
+  const auto arrays = std::span(all).subspan(experts_apart ? 4 : 0);
   memory = device->allocate(lay_out(arrays, nullptr));
   lay_out(arrays, memory.get());
   if (experts_apart) expert_addresses.resize(shape[0]);
@@ -133,10 +141,11 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
   return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
 }
 
-std::array<Argument, 4> PackedWeight::fields(Expert arrays) const {
+std::array<Argument, 5> PackedWeight::fields(Expert arrays) const {
   const bool is_settled = !slots;
   return {Argument(std::move(arrays.words), is_settled), Argument(std::move(arrays.scale_blocks), is_settled),
-          Argument(std::move(arrays.global_scales), is_settled), Argument(values, true)};
+          Argument(std::move(arrays.global_scales), is_settled), Argument(std::move(arrays.int8_scales), is_settled),
+          Argument(values, true)};
 }
 
 std::array<Argument, std::tuple_size_v<SchemeFields>> PackedWeight::scheme_arguments() const {
@@ -151,13 +160,13 @@ PackedWeight::Expert PackedWeight::expert(std::int64_t number) const {
 
 PackedWeight::Expert PackedWeight::expert_at(void* address) const {
   Expert views = slices_of(*this, 0);
-  lay_out(std::array{&views.words, &views.scale_blocks, &views.global_scales}, address);
+  lay_out(arrays_of(views), address);
   return views;
 }
 
 std::int64_t PackedWeight::expert_size() const {
   Expert views = slices_of(*this, 0);
-  return lay_out(std::array{&views.words, &views.scale_blocks, &views.global_scales}, nullptr);
+  return lay_out(arrays_of(views), nullptr);
 }
 
 void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, std::int64_t)>& visit) {
@@ -170,7 +179,7 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, st
   });
 }
 
-void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
+Magnitudes PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   const Stream stream = device->thread_stream();
   const Expert views = expert(first_row / rows());
   const std::int64_t first = tile_of(first_row % rows());
@@ -191,11 +200,18 @@ void PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
       std::memcpy(packed + i * tile_rows * sizeof(Word), &in_order.at(i), sizeof(Word));
   });
   device->upload(slice(views.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);
-  if (!scheme.has_global_scale) return;
-  std::vector<float> padded = slab.global_scales;
-  padded.resize(count * tile_rows);
-  const ArrayView scales = slice(views.global_scales, first * tile_rows, count * tile_rows);
-  device->upload(scales.data, padded.data(), bytes_of(scales), stream);
+
+  const auto upload_rows = [&](const ArrayView& of_rows, std::vector<float> numbers) {
+    if (numbers.empty()) return;
+    numbers.resize(count * tile_rows);
+    const ArrayView part = slice(of_rows, first * tile_rows, count * tile_rows);
+    device->upload(part.data, numbers.data(), bytes_of(part), stream);
+  };
+  std::vector<float> steps(int8_scales.shape[0] > 0 ? slab.rows : 0);
+  const Magnitudes of_slab(scheme, slab, steps);
+  upload_rows(views.global_scales, slab.global_scales);
+  upload_rows(views.int8_scales, std::move(steps));
+  return of_slab;
 }
 
 Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const {
@@ -230,7 +246,8 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
 Magnitudes PackedWeight::fill(const WeightSource& source, std::int64_t first_expert) {
   if (!has_experts_apart()) upload_descriptions();
   device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
-  return magnitudes_of(source, [&](const Slab& slab, std::int64_t row) { pack(slab, first_expert * rows() + row); });
+  return magnitudes_of(source,
+                       [&](const Slab& slab, std::int64_t row) { return pack(slab, first_expert * rows() + row); });
 }
 
 std::shared_ptr<PackedWeight> packed_from(Device& device, const WeightSource& source) {
@@ -243,7 +260,8 @@ Weight packed_on(Device& device, const WeightSource& source) { return Weight(pac
 
 Weight described_for(const Device::Facts& facts, const WeightSource& source, const Shape& shape) {
   const auto weight = std::make_shared<PackedWeight>(shape, source.scheme, facts);
-  weight->magnitudes = magnitudes_of(source, [](const Slab& /*slab*/, std::int64_t /*row*/) {});
+  weight->magnitudes =
+      magnitudes_of(source, [&](const Slab& slab, std::int64_t /*row*/) { return Magnitudes(source.scheme, slab); });
   return Weight(weight);
 }
 

@@ -37,7 +37,7 @@ struct PackedWeight {
   void place_at(void* address);  // points the arrays there
   void upload_descriptions();    // the last two
   Magnitudes fill(const WeightSource& source, std::int64_t first_expert = 0);
-  void pack(const Slab& slab, std::int64_t first_row);
+  Magnitudes pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
 
   // `function(*this, arguments...)`, worked out once. A plain function sees nothing but its arguments, so no option can
@@ -68,12 +68,15 @@ struct PackedWeight {
     ArrayView words;
     ArrayView scale_blocks;
     ArrayView global_scales;
+    ArrayView int8_scales;
   };
   // The fields of kernels/quant/weight.py's `Packed`.
-  [[nodiscard]] std::array<Argument, 4> fields(Expert arrays) const;
+  [[nodiscard]] std::array<Argument, 5> fields(Expert arrays) const;
   [[nodiscard]] std::array<Argument, std::tuple_size_v<SchemeFields>> scheme_arguments() const;
   [[nodiscard]] Expert expert(std::int64_t number) const;
-  [[nodiscard]] Expert all_experts() const { return {words, scale_blocks, global_scales}; }  // unless they are apart
+  [[nodiscard]] Expert all_experts() const {
+    return {words, scale_blocks, global_scales, int8_scales};
+  }                                                     // unless they are apart
   [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
   [[nodiscard]] std::int64_t expert_size() const;       // in so many bytes
   [[nodiscard]] bool has_experts_apart() const { return !expert_addresses.empty(); }
@@ -91,10 +94,11 @@ struct PackedWeight {
       blocks;  // if it moves between tiers: one in place of `memory`, or one for each expert
   std::vector<void*> expert_addresses;
   std::function<void(std::int64_t block)> refill;
-  std::optional<ArrayView> slots;  // int32, in an ExpertCache: where each expert is in the next three, or -1
+  std::optional<ArrayView> slots;  // int32, in an ExpertCache: where each expert is in the next four, or -1
   ArrayView words;                 // uint32 [row tiles, words]
   ArrayView scale_blocks;          // uint8 [row tiles, bytes]
   ArrayView global_scales;         // float32 [16 * row tiles], or [0]
+  ArrayView int8_scales;           // likewise: for `requantizes`
   ArrayView values;                // float32: of each code, for the formats that may be looked up
   ArrayView columns;               // int32: Packing::source_columns; empty unless they are reordered
 

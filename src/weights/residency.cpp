@@ -13,7 +13,7 @@ tiers::Store* store_of(const PackedWeight& weight) { return weight.blocks.empty(
 
 void copy_expert(Device& device, const PackedWeight::Expert& from, const PackedWeight::Expert& to) {
   using Expert = PackedWeight::Expert;
-  for (const auto array : {&Expert::words, &Expert::scale_blocks, &Expert::global_scales}) {
+  for (const auto array : {&Expert::words, &Expert::scale_blocks, &Expert::global_scales, &Expert::int8_scales}) {
     if (const std::int64_t size = bytes_of(from.*array); size > 0)
       device.queue_copy((to.*array).data, (from.*array).data, size, device.thread_stream());
   }

@@ -123,9 +123,14 @@ class Case:
         factor = given["global_scale"][:, None] if self.global_scale else np.float32(1)
         return (meanings[codes] - table("zeros", 0)) * table("scales", 1) * factor + table("offsets", 0)
 
-    def operands(self, device, x, activations):
-        """x and the weight's values, once they are rounded as the manual says that this device rounds them."""
+    def operands(self, device, x, activations, w=None):
+        """x and the weight's values, once they are rounded as the manual says that this device rounds them.
+
+        With `w`, the result has x's type, and so the weights may be requantized.
+        """
         meanings, x = values_of(self.name), to_host(x)
+        if w is not None and activations == "int8" and is_hopper(device) and len(x) > 64 and x.itemsize == 2:
+            return np.multiply(*rounded(x, activations), dtype=np.float32), requantized(w, self.values(meanings))
         if activations is None:
             return x, self.values(meanings)
         if device == "cpu":
@@ -183,6 +188,24 @@ K_QUANTS = {
     "Q6_K": TwoLevels("int6", group=16, bits=8, bias=128),
     "IQ4_XS": TwoLevels(IQ4, bias=32),
 }
+
+
+def is_hopper(device):
+    if device != "cuda":
+        return device == "sim:sm_90"
+    import torch
+
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
+def requantized(w, values):
+    """What the weights are beside an int8 x. The identity shows them, and each must be the nearest step or nearly so."""
+    steps = np.abs(values).max(1, keepdims=True).astype(np.float64) / 127
+    steps[steps == 0] = 1
+    identity = np.eye(max(w.shape[1], 65), w.shape[1], dtype=np.float16)
+    shown = to_host(bl.matmul(on(w.device.partition(":0")[0], identity), w, activations="int8"))[: w.shape[1]].T / steps
+    assert np.abs(shown - shown.round()).max() < 0.07 and np.abs(shown.round() - values / steps).max() < 0.7
+    return shown.round() * steps
 
 
 def bit_stream(fields, bits):

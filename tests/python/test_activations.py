@@ -1,11 +1,26 @@
 """Activations of 8 and 4 bits on GPUs."""
 
+import dataclasses
+
 import bitlathe as bl
+import ml_dtypes
 import numpy as np
 import pytest
 from bitlathe import _core
 from bitlathe._arrays import borrow, result_like
-from reference import K_QUANTS, LEVELS, Case, assert_product, on, random_x, rounded, short, to_host
+from reference import (
+    K_QUANTS,
+    LEVELS,
+    Case,
+    assert_product,
+    is_hopper,
+    on,
+    random_x,
+    requantized,
+    rounded,
+    short,
+    to_host,
+)
 
 CASES = [
     Case("int4", k=264),
@@ -35,7 +50,68 @@ def test_on_the_fly_and_given(gpu, case, activations, m):
     assert to_host(y).dtype == np.float32
     assert_product(y, exact, values, bias)
     narrow = to_host(bl.matmul(on(gpu, x), w, bias, activations)).astype(np.float32)
-    assert np.linalg.norm(narrow - to_host(y)) < 1e-3 * np.linalg.norm(narrow)
+    may_requantize = is_hopper(gpu) and m > 64
+    assert np.linalg.norm(narrow - to_host(y)) < (1e-2 if may_requantize else 1e-3) * np.linalg.norm(narrow)
+
+
+@pytest.fixture
+def hopper(gpu):
+    if not is_hopper(gpu):
+        pytest.skip("only sm_90 requantizes weights")
+    return gpu
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("int4", k=264),
+        Case("uint4", group=32, zeros="whole", global_scale=True),
+        Case("uint3", group=16, zeros="float", offsets=np.float32, scales=np.float32, global_scale=True),
+        Case("uint1", offsets=np.float16),
+        Case("int8", group=32),
+        Case("binary"),
+        Case("nf4", group=64, scales=np.float32, shuffled=True),
+        Case("e2m1", group=16, scales=ml_dtypes.float8_e4m3fn, global_scale=True),
+        *[dataclasses.replace(K_QUANTS[name], k=256) for name in ("Q4_K", "Q6_K", "IQ4_XS")],
+    ],
+    ids=lambda case: short(case.name),
+)
+def test_requantized_weights(hopper, case):
+    w, values = case.make(hopper)
+    x = random_x((70, case.k), "bfloat16")
+    y = to_host(bl.matmul(on(hopper, x), w, activations="int8")).astype(np.float64)
+    expected = np.multiply(*rounded(x, "int8"), dtype=np.float64) @ requantized(w, values).T
+    np.testing.assert_allclose(y, expected, rtol=2**-8, atol=1e-6)
+
+
+def test_every_requantizing_plan(hopper):
+    """Their sums are integers, so all have the same bits unless K is split."""
+    w, values = Case(k=1032 if hopper == "cuda" else 392).make(hopper)
+    x = random_x((257, w.shape[1]), "float16")
+    expected = np.multiply(*rounded(x, "int8"), dtype=np.float64) @ requantized(w, values).T
+    plans, x = _core.plans(w._handle, 257, "requantized", False), on(hopper, x)
+    for plan in plans if hopper == "cuda" else {plan[1:5]: plan for plan in plans}.values():
+        y = result_like(x, 40, None)
+        _core.matmul(
+            borrow("x", x), w._handle, borrow("y", y), None, "int8", False, 0, plan, None, 0, None, False, None
+        )
+        np.testing.assert_allclose(to_host(y), expected, rtol=2**-10, atol=1e-5)
+
+
+def test_a_group_of_zeros_with_a_large_scale_costs_no_precision(hopper):
+    """GPTQ gives a dead group the range -1 to 1."""
+    codes, tables = Case("uint4", zeros="whole").parts()
+    codes[:, :128], tables["scales"][:, 0] = tables["zeros"][:, :1], 60000
+    codes[3, 128:] = tables["zeros"][3, 1]
+    w = bl.Weight.from_codes(codes, "uint4", group_size=128, **tables)
+    shown = requantized(w.to(hopper), w.dequantize())
+    assert not shown[:, :128].any() and not shown[3].any()
+
+
+def test_scales_that_are_powers_of_two_stay_exact(hopper):
+    w, values = Case("e2m1", group=32, scales=ml_dtypes.float8_e8m0fnu).make(hopper)
+    y = bl.matmul(on(hopper, np.eye(256, dtype=np.float16)), w, activations="int8")
+    np.testing.assert_array_equal(to_host(y), values.T)
 
 
 @pytest.mark.parametrize("card", ["gfx942", "dg2"])

@@ -75,7 +75,7 @@ def test_every_way_of_x(device, dtype, activations, m):
     w, _ = case.make(device)
     x, residual = on(device, random_x((m, 256), dtype)), on(device, random_x((m, 136), dtype, 2))
     y = bl.matmul(x, w, activations=activations, activation="silu", gated=True, residual=residual)
-    assert_epilogue(y, *case.operands(device, x, activations), None, "silu", True, residual)
+    assert_epilogue(y, *case.operands(device, x, activations, w), None, "silu", True, residual)
 
 
 def kinds_of_plans(w, m):

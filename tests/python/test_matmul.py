@@ -166,8 +166,19 @@ def test_extreme_levels_do_not_overflow_16_bit_sums(name, m, group_size):
 def test_act_order_with_many_rows(gpu, k, dtype):
     """They are gathered in shared memory. The last group is padded."""
     w, values = Case(n=16, k=k, group=64, shuffled=True).make(gpu)
-    x = on(gpu, random_x((65, k), dtype))
+    x = on(gpu, random_x((65 if k > 1000 else 600, k), dtype))
     assert_product(bl.matmul(x, w), x, values)
+
+
+@pytest.mark.parametrize(("k", "group", "dtype"), [(1064, 64, "float16"), (4200, 128, "bfloat16"), (40, 16, "float16")])
+def test_act_order_with_one_row(gpu, k, group, dtype):
+    """On sm_90 the matmul gathers it, in each way to cut K."""
+    w, values = Case(n=24, k=k, group=group, shuffled=True).make(gpu)
+    x = on(gpu, random_x((1, k), dtype))
+    assert_product(bl.matmul(x, w), x, values)
+    plans = {(plan[3] * plan[8], plan[5]): plan for plan in _core.plans(w._handle, 1, dtype, False) if plan[0] == 3}
+    for plan in list(plans.values())[: None if gpu == "cuda" else 6]:
+        assert_product(with_plan(x, w, (5, *plan[1:6], 3, *plan[7:])), x, values)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (5, 23, 17), (270, 140, 200), (3, 700, 401)])
@@ -377,6 +388,16 @@ def test_batch_invariance(device):
         )
         np.testing.assert_array_equal(alone, whole[300:])
         np.testing.assert_array_equal(some, whole[280:])
+
+
+@pytest.mark.parametrize("case", [Case(n=24, k=384), dataclasses.replace(K_QUANTS["Q4_K"], n=24)], ids=["int4", "Q4_K"])
+def test_batch_invariance_in_16_bits(gpu, case):
+    w, values = case.make(gpu)
+    x = on(gpu, random_x((2100 if gpu == "cuda" else 140, case.k), "float16"))
+    whole = to_host(bl.matmul(x, w, batch_invariant=True))
+    assert_product(whole[:140], x[:140], values)
+    for m in (1, 2, 9, 17, 40, 64, 100, 200, 600) if gpu == "cuda" else (1, 17):
+        np.testing.assert_array_equal(to_host(bl.matmul(x[-m:], w, batch_invariant=True)), whole[-m:])
 
 
 @pytest.mark.parametrize(("size", "scale"), [(3e4, 1e-6), (1e-4, 1e6), (1, 1e-9)])

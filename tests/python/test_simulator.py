@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from kernel_text import kernel_source, run
 
-PRELUDE = """from bitlathe.kernels.instructions.hopper import arrive_expecting, init_barrier, send_pair, wait_for_phase
+PRELUDE = """from bitlathe.kernels.instructions.hopper import arrive_expecting, init_barrier, store_async, wait_for_phase
 from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, wait_for_copies"""
 TILE = "t = T.thread_index()\ns = T.shared(256, T.int32)\n"
 COPY = "copy_async(s[4 * t], x[0], 16)\ncommit_copies()\n"
@@ -43,9 +43,9 @@ CLUSTER_FAULTS = {
     "a peer has ended": (ALWAYS_MEET + "!T.peer(s, 1 - block)[t] = t\n" + MEET, "may have ended"),
     "a peer does not wait for what is sent": (
         "b = T.shared(1, T.uint64)\nif t == 0:\n    init_barrier(b[0], T.int32(1))\n"
-        + "    arrive_expecting(b[0], T.int32(512))\n"
+        + "    arrive_expecting(b[0], T.int32(1024))\n"
         + ALWAYS_MEET
-        + "!send_pair(T.peer(b, 1 - block)[0], T.peer(s, 1 - block)[2 * t], T.float32(t), T.float32(0))\n"
+        + "!store_async(T.peer(b, 1 - block)[0], T.peer(s, 1 - block)[4 * t], T.int32[4](t))\n"
         + "+wait_for_phase(b[0], T.int32(0))",
         "may have ended",
     ),

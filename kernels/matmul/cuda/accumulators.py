@@ -46,8 +46,7 @@ class MmaAccumulator:
         for k in T.unroll(self.plan.warp_k_tiles):
             words = [stage.words(i, k) for i in range(self.plan.row_tiles)]
             scales = [stage.scales(i, k) for i in range(self.plan.row_tiles)]
-            x, column = stage.x(k, 0)
-            add_tile(self.ring.decoder, words, scales, x, column, self.accumulator, self.plan)
+            add_tile(self.ring.decoder, words, scales, stage.tile_of_x(k), self.accumulator, self.plan)
         self.ring.pipeline.give_back()
 
     def finish(self):
@@ -55,35 +54,54 @@ class MmaAccumulator:
 
 
 class WgmmaAccumulator:
-    """`wgmma` on weights that are scaled in registers, while the tensor cores work on those before."""
+    """`wgmma` on weights that are scaled in registers, while the tensor cores work on those before.
 
-    def __init__(self, ring, boost, plan):
-        self.ring, self.boost, self.plan = ring, boost, plan
-        self.accumulator = zero_vectors(plan.row_tiles, plan.tokens)
+    Each of a lane's rows is scaled by its one of `boosts` too, and the sums by its one of `inverses`.
+    """
+
+    def __init__(self, ring, boosts, inverses, plan):
+        self.ring, self.boosts, self.inverses, self.plan = ring, boosts, inverses, plan
+        self.in_bytes = ring.x.dtype == T.int8
+        self.accumulator = zero_vectors(plan.row_tiles, plan.tokens, T.int32 if self.in_bytes else T.float32)
+
+    def multiply(self, fragment, x, step, sums):
+        return (
+            wgmma_bytes(fragment, x[0, 0], step, sums, len(x))
+            if self.in_bytes
+            else wgmma(fragment, x[0, 0], step, sums)
+        )
 
     def add(self, stage):
-        decoder, row_tiles = self.ring.decoder, self.plan.row_tiles
-        together = max(4 // row_tiles, 1)  # steps
+        ring, decoder, row_tiles = self.ring, self.ring.decoder, self.plan.row_tiles
+        # Steps. A turn of the loop needs two batches, as the registers of the one in flight must stay as they are.
+        together, x_slot = max(decoder.steps // 2 // row_tiles, 1), stage.slot
         for k in T.unroll(self.plan.warp_k_tiles):
             words = [stage.words(i, k) for i in range(row_tiles)]
-            scales = [stage.scales(i, k).for_weights(decoder, self.boost) for i in range(row_tiles)]
-            for first in T.unroll(0, 8, together):
+            scales = [decoder.scaled_rows(stage.scales(i, k), self.boosts[i]) for i in range(row_tiles)]
+            for first in T.unroll(0, decoder.steps, together):
                 batch = [(i, step) for step in range(first, first + together) for i in range(row_tiles)]
-                rows = [scales[i][step * len(scales[i]) // 8] for i, step in batch]
-                weights = [pin(decoder.fragment(words[i], step, pair)) for (i, step), pair in zip(batch, rows)]
+                weights = [pin(decoder.scaled_fragment(words[i], step, scales[i])) for i, step in batch]
+                starts_slot = first % 4 == 0 if ring.x_in_halves else k + first == 0
+                if ring.x_in_halves and starts_slot:
+                    x_slot = ring.x_pipeline.take()
                 fence_mmas()
                 for (i, step), fragment in zip(batch, weights):
-                    self.accumulator[i] = wgmma(fragment, stage.x(k, 16 * step)[0][0, 0], step % 4, self.accumulator[i])
+                    x = stage.x(k, 128 // decoder.steps * step, x_slot)[0]
+                    self.accumulator[i] = self.multiply(fragment, x, step % 4, self.accumulator[i])
                 commit_mmas()
                 wait_for_mmas(1)
-                if k == 0 and first == 0:
-                    self.ring.pipeline.give_back_previous()
+                if starts_slot:
+                    ring.x_pipeline.give_back_previous()
+        if ring.x_in_halves:
+            ring.pipeline.give_back()
 
     def finish(self):
         wait_for_mmas(0)
-        self.ring.pipeline.give_back_last()
-        factor = 1 / (self.boost * self.ring.decoder.excess)
-        return [fragments_of(pin(self.accumulator[i]) * factor) for i in range(self.plan.row_tiles)]
+        self.ring.x_pipeline.give_back_last()
+        return [
+            [T.float32[4](fragment) * by_row(*inverses) for fragment in fragments_of(pin(self.accumulator[i]))]
+            for i, inverses in enumerate(self.inverses)
+        ]
 
 
 class Int32Accumulator:
@@ -148,11 +166,15 @@ class ScaledByteAccumulator:
         return [fragments_of(self.accumulator[i] * (1 / self.ring.decoder.excess)) for i in range(self.plan.row_tiles)]
 
 
-def new_accumulator(ring, y, boost, plan):
+def new_accumulator(ring, y, boost, int8_scales, plan):
     if plan.kernel == "gemv_tma":
         return MmaAccumulator(ring, y, plan)
+    if ring.scheme.requantized:
+        boosts = [[1 / scale if scale > 0 else 0.0 for scale in pair] for pair in int8_scales]
+        return WgmmaAccumulator(ring, boosts, int8_scales, plan)
     if ring.x.dtype.size == 2:
-        return WgmmaAccumulator(ring, boost, plan)
+        inverse, tiles = 1 / (boost * ring.decoder.excess), range(plan.row_tiles)
+        return WgmmaAccumulator(ring, [(boost, boost) for _ in tiles], [(inverse, inverse) for _ in tiles], plan)
     return (
         Int32Accumulator(ring, y, plan)
         if ring.x.dtype == T.int8 and ring.decoder.scheme.short_sums

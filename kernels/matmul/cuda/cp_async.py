@@ -8,9 +8,9 @@ import bitlathe as bl
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.ptx import copy_async, dependent_launch_wait, launch_dependents, wait_for_copies
 from bitlathe.kernels.matmul.cuda.fragments import DenseRows, Output
-from bitlathe.kernels.matmul.cuda.mma import add_tile, read_accumulator, zero_accumulator
+from bitlathe.kernels.matmul.cuda.mma import RowsOfX, add_tile, read_accumulator, zero_accumulator
 from bitlathe.kernels.matmul.cuda.shared_memory import CopyLayout, parts_shape, scale_bytes
-from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
+from bitlathe.kernels.matmul.cuda.split_k import Collector
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
@@ -54,7 +54,7 @@ class Weights:
         scales = [
             TileScales(self.scheme, tables[i], 0, k_tile, factors) for i, factors in enumerate(self.global_scales)
         ]
-        add_tile(self.decoder, words, scales, x, 0, accumulator, plan)
+        add_tile(self.decoder, words, scales, RowsOfX(x), accumulator, plan)
 
 
 class Activations:
@@ -150,7 +150,7 @@ def gemv_cp_async(x: T.Dense[T.any, 2], w: Packed, epilogue: Epilogue, scheme: T
         split_k.wait_for_cluster()
         box = T.shared(parts_shape(plan), fragments[0][0].dtype[4])
         output = output_of(epilogue, w, scheme, DenseRows(None, T.int32(len(x))), plan)
-        reduce_fragments(split_k, box, fragments, output, (first_tile, 0), warp, rank, plan)
+        Collector(output, (first_tile, 0), warp, rank, plan).reduce(split_k, box, fragments)
 
 
 @bl.kernel

@@ -1,7 +1,7 @@
 """A warp's part of the accumulator on its way through the epilogue. A fragment is 16 rows x 8 tokens, in MMA_C."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.hopper import store_transposed
+from bitlathe.kernels.instructions.hopper import pin, store_transposed
 from bitlathe.kernels.instructions.ptx import MMA_C, ldmatrix_transposed, permute_bytes, round_pair
 from bitlathe.kernels.matmul.epilogue import SQUARED
 
@@ -44,15 +44,15 @@ class Fragments:
     Gating leaves the lanes' rows in the order 0, 4, 1, 5, 2, 6, 3, 7.
     """
 
-    def __init__(self, output, pairs, first_row, first_token, is_gated=False):
-        self.output, self.destination, self.pairs = output, output.destination, pairs
+    def __init__(self, output, pairs, first_row, first_token, ahead=None, is_gated=False):
+        self.output, self.destination, self.pairs, self.ahead = output, output.destination, pairs, ahead
         self.first_row, self.first_token, self.is_gated = first_row, first_token, is_gated
         row = T.lane() // 8 + T.lane() // 4 % 2 * 4 if is_gated else T.lane() // 4
         self.rows = [first_row + 8 * i + row for i in range(len(pairs))]
         self.tokens = [[first_token + 8 * j + T.lane() % 4 * 2 + e for e in (0, 1)] for j in range(len(pairs[0]))]
 
     def holds(self, matrix, token, row):
-        return row < matrix.shape[1] and self.destination.holds(token)
+        return row < T.int32(matrix.shape[1]) and self.destination.holds(token)
 
     def changed(self, function):
         """By function(value, i, j, e)."""
@@ -60,10 +60,26 @@ class Fragments:
             [[function(value, i, j, e) for e, value in enumerate(pair)] for j, pair in enumerate(line)]
             for i, line in enumerate(self.pairs)
         ]
-        return Fragments(self.output, pairs, self.first_row, self.first_token, self.is_gated)
+        return Fragments(self.output, pairs, self.first_row, self.first_token, self.ahead, self.is_gated)
 
     def of_rows(self, line):
-        return [T.float32(line[min(row, len(line) - 1)]) for row in self.rows]
+        return [line[min(row, T.int32(len(line)) - 1)] for row in self.rows]
+
+    def of_matrix(self, matrix):
+        def load(_, i, j, e):
+            token, row = self.tokens[j][e], self.rows[i]
+            return matrix[self.destination.line_of(token), row] if self.holds(matrix, token, row) else matrix.dtype(0)
+
+        return self.changed(load).pairs
+
+    def starts_in(self, matrix):
+        """For each token, how many elements lie before its first row here; or -1 if that is not to be stored."""
+
+        def start(token):
+            place = self.destination.line_of(token) * matrix.strides[0] + self.rows[0] * matrix.strides[1]
+            return place if self.holds(matrix, token, self.rows[0]) else -1
+
+        return [[start(token) for token in both] for both in self.tokens]
 
     def total_of(self, squares, token):
         return self.output.square_totals.of(token)
@@ -77,21 +93,18 @@ class Fragments:
         return self.changed(scale)
 
     def plus_bias(self, line):
-        added = self.of_rows(line)
+        added = self.of_rows(line) if self.ahead is None else self.ahead.bias
 
         def add(value, i, j, e):
-            return value + added[i]
+            return value + T.float32(added[i])
 
         return self.changed(add)
 
     def plus(self, matrix):
-        def load(_, i, j, e):
-            token, row = self.tokens[j][e], self.rows[i]
-            return matrix[self.destination.line_of(token), row] if self.holds(matrix, token, row) else matrix.dtype(0)
-
         are_many = len(self.pairs) * len(self.tokens) > 16  # for the registers, if each is loaded alone
         in_chunks = are_many and self.has_chunks() and matrix.dtype.size == 2 and not self.is_gated
-        loaded = self.load_chunks(matrix) if in_chunks else self.changed(load).pairs  # all before any is waited for
+        load = self.load_chunks if in_chunks else self.of_matrix  # all before any is waited for
+        loaded = load(matrix) if self.ahead is None else self.ahead.residual
 
         def add(value, i, j, e):
             return value + T.float32(loaded[i][j][e])
@@ -116,19 +129,20 @@ class Fragments:
             [[product(a, b) for a, b in zip(upper, lower)] for upper, lower in zip(self.pairs[i], self.pairs[i + 1])]
             for i in range(0, len(self.pairs), 2)
         ]
-        return Fragments(self.output, pairs, self.first_row // 2, self.first_token, True)
+        return Fragments(self.output, pairs, self.first_row // 2, self.first_token, self.ahead, True)
 
     def store(self, matrix, factors=None):
         if self.has_chunks() and factors is None:
             self.store_chunks(matrix)
             return
-        scales = None if factors is None else self.of_rows(factors)
+        target = Target(self, matrix, factors) if self.ahead is None else self.ahead.targets[factors is not None]
         for i, line in enumerate(self.pairs):
-            for tokens, pair in zip(self.tokens, line):
-                for token, value in zip(tokens, pair):
-                    if self.holds(matrix, token, self.rows[i]):
-                        line_of_y = self.destination.line_of(token)
-                        matrix[line_of_y, self.rows[i]] = value if scales is None else value * scales[i]
+            is_held = i == 0 or self.rows[i] < T.int32(matrix.shape[1])
+            for starts, pair in zip(target.starts, line):
+                for start, value in zip(starts, pair):
+                    if start >= 0 and is_held:
+                        stored = matrix.dtype(value if factors is None else value * T.float32(target.factors[i]))
+                        T.store(T.offset(matrix[0, 0], start + 8 * i * matrix.strides[1]), stored)
 
     def has_chunks(self):
         return self.output.stage is not None and len(self.pairs) * len(self.tokens) % 4 == 0
@@ -197,6 +211,29 @@ class Fragments:
                         squares[self.destination.line_of(token), row // SQUARED] = total
 
 
+class Target:
+    """Where a tile goes in a matrix, and what its rows are multiplied by."""
+
+    def __init__(self, tile, matrix, factors, is_early=False):
+        self.starts = [[pin(start) if is_early else start for start in both] for both in tile.starts_in(matrix)]
+        self.factors = None if factors is None else tile.of_rows(factors)
+
+
+class Lookahead:
+    """What the epilogue loads and where it stores, found while x is still on its way.
+
+    After the sums, that would be a chain of a hundred instructions and two trips to the L2 cache.
+    """
+
+    def __init__(self, tile, epilogue):
+        self.bias = None if epilogue.bias is None else tile.of_rows(epilogue.bias[tile.destination.expert])
+        if epilogue.gated:
+            tile = Fragments(tile.output, tile.pairs[:1], tile.first_row // 2, tile.first_token, None, True)
+        self.residual = None if epilogue.residual is None else tile.of_matrix(epilogue.residual)
+        normed = None if epilogue.normed is None else Target(tile, epilogue.normed, epilogue.norm_weight[0], True)
+        self.targets = (Target(tile, epilogue.y, None, True), normed)
+
+
 class Output:
     """Takes a warp's fragments to the epilogue. With a `stage`, y and any residual lie in aligned chunks."""
 
@@ -204,7 +241,16 @@ class Output:
         self.epilogue, self.destination, self.stage, self.square_totals = epilogue, destination, stage, square_totals
         self.row_scales = w.global_scales if scheme.late_global else None
 
-    def store(self, fragments, first_tile, first_token):
+    def tile_of(self, fragments, first_tile, first_token, ahead=None):
+        pairs = [[(fragment[e], fragment[e + 1]) for fragment in line] for line in fragments for e in (0, 2)]
+        return Fragments(self, pairs, 16 * (first_tile - self.destination.first_tile), first_token, ahead)
+
+    def look_ahead(self, token_tiles, first_tile, first_token):
+        """For a `store` of one row tile."""
+        zeros = [[T.float32[4](0) for _ in range(token_tiles)]]
+        return Lookahead(self.tile_of(zeros, first_tile, first_token), self.epilogue)
+
+    def store(self, fragments, first_tile, first_token, ahead=None):
         """`fragments` is by row tile and token tile."""
         if self.row_scales is not None:
             last = len(self.row_scales) - 1
@@ -213,6 +259,4 @@ class Output:
             fragments = [[fragment * factor for fragment in line] for line, factor in zip(fragments, factors)]
         if self.destination.poison is not None:
             fragments = [[fragment + self.destination.poison for fragment in line] for line in fragments]
-        pairs = [[(fragment[e], fragment[e + 1]) for fragment in line] for line in fragments for e in (0, 2)]
-        tile = Fragments(self, pairs, 16 * (first_tile - self.destination.first_tile), first_token)
-        self.epilogue.finish(tile, self.destination.expert)
+        self.epilogue.finish(self.tile_of(fragments, first_tile, first_token, ahead), self.destination.expert)

@@ -1,7 +1,7 @@
 """One tile along K through `mma`. Weights are on its 16-row side and tokens on its 8; scales go on the accumulator."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import ldmatrix, mma, mma_integers, multiply_add
+from bitlathe.kernels.instructions.ptx import ldmatrix, mma, mma_integers, mma_tf32, multiply_add, upper_tf32
 from bitlathe.kernels.matmul.cuda.fragments import by_row
 
 
@@ -26,16 +26,39 @@ def read_accumulator(accumulator, plan):
     return [[total(accumulator[i, j]) for j in range(accumulator.shape[1])] for i in range(accumulator.shape[0])]
 
 
-def read_x(x, token_tile, column, steps):
-    """The operand for each of a tile's steps, which take 32 bytes of a token. Rows of 128 are swizzled."""
-    (tokens, pitch), chunk = x.shape, 16 // x.dtype.size
-    token, first = T.lane() % min(tokens, 8), column + T.lane() // 8 * chunk
-    if pitch == 128:
-        loads = [ldmatrix(x[8 * token_tile + token, first + 4 * chunk * i]) for i in range(steps // 2)]
-    else:
-        loads = [ldmatrix(T.offset(x[token, first], 8 * token_tile * pitch + 4 * chunk * i)) for i in range(steps // 2)]
+def as_operands(loads, dtype):
     pairs = [words[i : i + 2] for words in loads for i in (0, 2)]
-    return [T.bitcast(pair, x.dtype[4]) for pair in pairs] if x.dtype.size == 2 else pairs
+    return [T.bitcast(pair, dtype[4]) for pair in pairs] if dtype.size == 2 else pairs
+
+
+class RowsOfX:
+    """A tile of x that starts at `column` of a shared matrix. Rows of 128 are swizzled by the compiler."""
+
+    def __init__(self, x, column=0):
+        self.x, self.column = x, column
+
+    def operands(self, token_tile, steps):
+        """One for each step, which takes 32 bytes of a token."""
+        x, (tokens, pitch), chunk = self.x, self.x.shape, 16 // self.x.dtype.size
+        token, first = T.lane() % min(tokens, 8), self.column + T.lane() // 8 * chunk
+        if pitch == 128:
+            loads = [ldmatrix(x[8 * token_tile + token, first + 4 * chunk * i]) for i in range(steps // 2)]
+        else:
+            skips = [8 * token_tile * pitch + 4 * chunk * i for i in range(steps // 2)]
+            loads = [ldmatrix(T.offset(x[token, first], skip)) for skip in skips]
+        return as_operands(loads, x.dtype)
+
+
+class BoxesOfX:
+    """The same in two boxes of 64 columns, which TMA has swizzled."""
+
+    def __init__(self, boxes):
+        self.boxes = boxes
+
+    def operands(self, token_tile, _):
+        token, chunks = T.lane() % 8, (T.lane() // 8, T.lane() // 8 + 4)
+        loads = [ldmatrix(box[8 * token_tile + token, 8 * (chunk ^ token)]) for box in self.boxes for chunk in chunks]
+        return as_operands(loads, self.boxes[0].dtype)
 
 
 def dot(decoder, weights, activations):
@@ -55,7 +78,7 @@ def scale_add(product, scales, accumulator, excess=1):
 def add_part(accumulator, i, j, product, x_sums, rows, excess):
     first, second = rows
     accumulator[i, j] = scale_add(product, by_row(first.scale, second.scale), accumulator[i, j], excess)
-    if first.shifted:
+    if x_sums is not None:
         accumulator[i, j] = scale_add(x_sums, by_row(first.shift, second.shift), accumulator[i, j])
 
 
@@ -63,12 +86,13 @@ def sums_of(decoder, operands, rows):
     return dot(decoder, [decoder.dtype[8](1) for _ in operands], operands) if rows[0].shifted else None
 
 
-def add_by_quarters(decoder, words, scales, x, column, accumulator):
+def add_by_quarters(decoder, words, scales, tile_of_x, accumulator):
     """One or two tokens leave `mma` six spare columns, so each quarter of the tile gets two of them.
 
     A lane then has the sums of one quarter, and needs only its scales. `read_accumulator` adds the quarters up.
     """
     lane, steps = T.lane(), 2 // scales[0].in_quarter
+    x, column = tile_of_x.x, tile_of_x.column
     loaded = ldmatrix(x[lane % len(x), column + lane % 8 // 2 * 32 + lane // 8 * 8])
     factors = by_row(2.0**24, 2.0**20) if decoder.has_subnormals() else None
 
@@ -91,22 +115,59 @@ def add_by_quarters(decoder, words, scales, x, column, accumulator):
             add_part(accumulator, i, 0, product if factors is None else product * factors, x_sums, rows[i], 1)
 
 
-def add_tile(decoder, words, scales, x, column, accumulator, plan):
-    """`words` and `scales` are by row tile. The tile starts at `column` of the shared x."""
+def sums_of_quarters(dtype, operands, in_quarter):
+    """A lane gets the sums of x for token lane // 4 and quarter lane % 4: one, or one for each half of the quarter.
+
+    A quarter of x serves as the 16-row side of an `mma`, whose other side has ones in that quarter's two columns.
+    """
+    total, one = T.float32[4](0), T.bitcast(dtype[2](1), T.uint32)
+    for quarter in T.unroll(4):
+        ones = [one if T.lane() // 4 == 2 * quarter + half % in_quarter else T.uint32(0) for half in range(2)]
+        total = mma(dtype[8](operands[2 * quarter : 2 * quarter + 2]), T.bitcast(T.uint32[2](ones), dtype[4]), total)
+    return [total[i] + total[i + 2] for i in range(in_quarter)]
+
+
+def in_two_terms(value):
+    return T.bitcast(value, T.uint32), T.bitcast(value - upper_tf32(value), T.uint32)
+
+
+def add_shifts(dtype, scales, operands, accumulator, j):
+    """For small groups: shifts times sums of x are one more product, in which each lane brings its own quarter's."""
+    for part, x_sum in enumerate(sums_of_quarters(dtype, operands, scales[0].in_quarter)):
+        upper, lower = [T.uint32[2](term) for term in in_two_terms(x_sum)]
+        for i, of_tile in enumerate(scales):
+            first, second = [in_two_terms(row.shift) for row in of_tile.quarter(part)]
+            shifts = T.uint32[4]((first[0], second[0], first[1], second[1]))
+            accumulator[i, j] += mma_tf32(shifts, upper, mma_tf32(shifts, lower, T.float32[4](0)))
+
+
+def add_tile(decoder, words, scales, x, accumulator, plan):
+    """`words` and `scales` are by row tile."""
     if plan.by_quarters:
-        add_by_quarters(decoder, words, scales, x, column, accumulator)
+        add_by_quarters(decoder, words, scales, x, accumulator)
         return
     (row_tiles, token_tiles), parts = accumulator.shape, scales[0].parts
-    rows, steps = [[of_tile.part(part) for part in range(parts)] for of_tile in scales], decoder.steps // parts
-    decoded = [
-        [decoder.fragment(words[i], step, rows[i][step // steps]) for step in range(decoder.steps)]
-        for i in range(row_tiles)
-    ]
+    is_subnormal, steps = scales[0].of_quarter is not None and decoder.has_subnormals(), decoder.steps // parts
+    factors = (2.0**24, 2.0**20) if is_subnormal else (1, 1)
+    rows = [[of_tile.part(part, factors) for part in range(parts)] for of_tile in scales]
+    shifts_apart = rows[0][0][0].shifted and parts >= 4
+    # A lone chain of `mma` would wait for each in turn.
+    chains = 2 if row_tiles * token_tiles * parts == 1 and decoder.steps == 8 and not plan.batch_invariant else 1
+
+    def fragment(i, step):
+        if is_subnormal:
+            return decoder.subnormal_fragment(words[i], step)
+        return decoder.fragment(words[i], step, rows[i][step // steps])
+
+    decoded = [[fragment(i, step) for step in range(decoder.steps)] for i in range(row_tiles)]
     for j in T.unroll(token_tiles):
-        fragments = read_x(x, j, column, decoder.steps)
+        operands = x.operands(j, decoder.steps)
         for part in T.unroll(parts):
-            operands = fragments[part * steps : (part + 1) * steps]
-            x_sums = sums_of(decoder, operands, rows[0][part])
+            begin, end, length = part * steps, (part + 1) * steps, steps // chains
+            x_sums = None if shifts_apart else sums_of(decoder, operands[begin:end], rows[0][part])
             for i in T.unroll(row_tiles):
-                product = dot(decoder, decoded[i][part * steps : (part + 1) * steps], operands)
-                add_part(accumulator, i, j, product, x_sums, rows[i][part], decoder.excess)
+                runs = [(decoded[i][at : at + length], operands[at : at + length]) for at in range(begin, end, length)]
+                dots = [dot(decoder, *run) for run in runs]
+                add_part(accumulator, i, j, sum(dots[1:], dots[0]), x_sums, rows[i][part], decoder.excess)
+        if shifts_apart:
+            add_shifts(decoder.dtype, scales, operands, accumulator, j)

@@ -8,6 +8,7 @@ import bitlathe.lang as T
 WIDEST_BOX = 2048  # bytes, in a row that TMA copies
 LINE = 128  # bytes; each array starts at one
 TABLE_SIZE = 256 * LINE  # of a codebook: a line for each byte of codes
+LARGEST_INBOX = 12288  # bytes
 TOO_MUCH = 1 << 30
 
 
@@ -37,6 +38,17 @@ def parts_size(plan):
     return 16 * groups * fragments * lanes
 
 
+def inbox_shape(plan):
+    """Of the parts that a block of a cluster is sent: by sender and warp along K, by fragment, and by lane."""
+    groups, fragments, lanes = parts_shape(plan)
+    return plan.split * groups, T.cdiv(fragments, plan.split), lanes
+
+
+def has_inbox(plan):
+    """Larger parts would take too much from the ring. They are left where it was, and fetched from there."""
+    return plan.split > 1 and size_of(inbox_shape(plan), 16) <= LARGEST_INBOX
+
+
 def stage_shape(plan):
     """Of 16-byte chunks, in which each warp transposes its results."""
     return plan.warps_n * plan.warps_k, 1 if plan.split * plan.warps_k > 1 else 2, 32
@@ -60,16 +72,28 @@ class RingLayout:
             plan.warps_n * plan.row_tiles,
             tile_words(scheme),
         )
-        if is_gemv:  # a row's spare 16 bytes put the next row in other banks
-            in_box = min(self.tiles, 4)
-            self.x = Strip(0, plan.stages, self.tiles // in_box, plan.tokens, 256 * in_box, padding=16)
-        else:
-            self.x = Strip(0, plan.stages, self.tiles * x_size, plan.tokens, LINE)
+        self.is_swizzled = not is_gemv or plan.tokens >= 8
+        self.x_in_halves = (
+            not is_gemv and x_size == 2 and plan.warp_k_tiles == 1 and plan.tokens > (128 if plan.warps_k == 1 else 32)
+        )
+        self.x_slots = 2 * plan.stages - 1 if self.x_in_halves else plan.stages
+        # Without the swizzle, a row's spare 16 bytes put the next in other banks. TMA takes twice as long over such rows.
+        in_box, swizzled_boxes = min(self.tiles, 4), self.tiles * (1 if self.x_in_halves else x_size)
+        boxes, size, padding = (
+            (swizzled_boxes, LINE, 0) if self.is_swizzled else (self.tiles // in_box, 256 * in_box, 16)
+        )
+        self.x = Strip(0, self.x_slots, 0 if plan.longest_row > 0 else boxes, plan.tokens, size, padding)
         halves = max(n if 2 * n * words <= WIDEST_BOX and n <= 2 * self.tiles else 1 for n in (1, 2, 4, 8, 16))
         self.words = Strip(self.x.end, plan.stages, 2 * self.tiles // halves, row_tiles, 2 * halves * words)
         self.scales = Strip(self.words.end, plan.stages, 1, row_tiles, scale_bytes(scheme, self.tiles))
         # A cluster has only one job, so its parts can go where the stages were.
         self.size = round_up(max(self.scales.end, parts_size(plan) if plan.split > 1 else 0), 1024)
+
+
+def gathered_columns(plan):
+    """How many a block has at most, of a row that it gathers."""
+    in_step = 128 * plan.warps_k * plan.warp_k_tiles
+    return T.cdiv(T.cdiv(plan.longest_row, in_step), plan.split) * in_step
 
 
 class CopyLayout:
@@ -94,6 +118,7 @@ class Plan:
     split: T.int32
     stages: T.int32
     warp_k_tiles: T.int32
+    longest_row: T.int32  # of an x that the kernel gathers, or 0
 
 
 class Scheme:
@@ -111,6 +136,8 @@ def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
         return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 4 * LINE
     layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
     parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
+    parts += size_of(inbox_shape(plan), 16) if has_inbox(plan) else 0
     more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
-    barriers = 8 * LINE  # and the totals of squares
+    more += 2 * (plan.longest_row + gathered_columns(plan)) + 2 * LINE if plan.longest_row > 0 else 0
+    barriers = (10 if layout.x_in_halves else 8) * LINE  # and the totals of squares
     return layout.size + parts + more + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH

@@ -19,14 +19,16 @@ from bitlathe.kernels.instructions.hopper import (
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
 from bitlathe.kernels.matmul.cuda.fragments import Output
-from bitlathe.kernels.matmul.cuda.shared_memory import parts_shape, stage_shape
-from bitlathe.kernels.matmul.cuda.split_k import reduce_fragments
+from bitlathe.kernels.matmul.cuda.gathered_row import GatheredRow
+from bitlathe.kernels.matmul.cuda.shared_memory import has_inbox, parts_shape, stage_shape
+from bitlathe.kernels.matmul.cuda.split_k import Collector, Inbox
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
 from bitlathe.kernels.quant.packing import Tile
-from bitlathe.kernels.quant.scales import early_global_scales
+from bitlathe.kernels.quant.requantize import Requantizer
+from bitlathe.kernels.quant.scales import early_global_scales, of_lane_rows
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.split_k import SplitK
 
@@ -52,12 +54,27 @@ def late_launch(ring, scheduler, plan):
     return pin(scheduler.end - plan.stages - 2 if is_short else -1)
 
 
+def new_split_k(rank, y, plan):
+    if has_inbox(plan):
+        return Inbox(rank, T.int32 if y.dtype == T.int32 else T.float32, plan)
+    return SplitK(plan.split, plan.warps_n * plan.warps_k) if plan.split * plan.warps_k > 1 else None
+
+
 def box_for_parts(ring, split_k, dtype, job, plan):
     if plan.split > 1:
-        ring.pipeline.wait_until_idle()
+        ring.x_pipeline.wait_until_idle()
         return T.view(ring.memory[0], parts_shape(plan), dtype[4])
     split_k.wait_for_room(job)
     return T.shared(parts_shape(plan), dtype[4])
+
+
+def count_and_wait(scheduler):
+    """All that can be is worked out before the wait, as what follows it is on the critical path."""
+    if not scheduler.are_fixed:
+        dependent_launch_wait()
+    jobs = pin(T.int32(scheduler.count()))
+    dependent_launch_wait()
+    return jobs
 
 
 def consume(ring, scheduler, split_k, norm, launch_step, warp, w, epilogue, boost, plan):
@@ -65,29 +82,41 @@ def consume(ring, scheduler, split_k, norm, launch_step, warp, w, epilogue, boos
     warp_tile, scheme = warp_n * plan.row_tiles, ring.decoder.scheme
     stage = T.shared(stage_shape(plan), T.uint32[4])[warp] if plan.chunked else None
     totals, totals_ready = norm
+    if ring.gathered is not None:
+        ring.gathered.load_order()
+    jobs = count_and_wait(scheduler)
+    if ring.gathered is not None:
+        ring.gathered.gather()
     if totals is not None:
         totals.add_up(warp, plan)
         arrive_once(totals_ready[0])
-    for job in range(scheduler.count()):
+    for job in range(jobs):
         first_tile, first_token, destination = scheduler.corner(job)
         factors = early_global_scales(scheme, w.global_scales, first_tile + warp_tile, plan.row_tiles)
-        accumulator = new_accumulator(ring, epilogue.y, boost, plan)
+        int8_scales = of_lane_rows(
+            w.int8_scales if scheme.requantized else None, first_tile + warp_tile, plan.row_tiles
+        )
+        accumulator = new_accumulator(ring, epilogue.y, boost, int8_scales, plan)
+        output = Output(epilogue, w, scheme, destination, stage, totals)
+        corner, longest_run = (first_tile, first_token), 1 if has_inbox(plan) else 8
+        collector = (
+            None if split_k is None else Collector(output, corner, warp, scheduler.rank, plan, longest_run, True)
+        )
         for step in range(scheduler.begin, scheduler.end):
             slot = ring.pipeline.take()
             if plan.split == 2 and step == launch_step:
                 launch_dependents()
             accumulator.add(Stage(ring, slot, step, (warp_tile, warp_k * plan.warp_k_tiles), factors))
 
-        fragments, output = accumulator.finish(), Output(epilogue, w, scheme, destination, stage, totals)
+        fragments = accumulator.finish()
         if totals is not None:
             wait_for_phase(totals_ready[0], T.int32(0))
         if split_k is None:
             output.store(fragments, first_tile + warp_tile, first_token)
+        elif has_inbox(plan):
+            collector.exchange(split_k, fragments)
         else:
-            box = box_for_parts(ring, split_k, fragments[0][0].dtype, job, plan)
-            reduce_fragments(
-                split_k, box, fragments, output, (first_tile, first_token), warp, scheduler.rank, plan, job
-            )
+            collector.reduce(split_k, box_for_parts(ring, split_k, fragments[0][0].dtype, job, plan), fragments, job)
 
 
 def uses_setmaxnreg(plan):
@@ -103,13 +132,14 @@ def steps_of(packed, scheme, plan):
     return T.cdiv(packed.shape[1], Tile(scheme.bits).words * plan.warps_k * plan.warp_k_tiles)
 
 
-def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
+def run_block(scheduler, x, w, epilogue, boost, scheme, plan, gathered=None):
     warps, moves_registers = plan.warps_n * plan.warps_k, uses_setmaxnreg(plan)
     keeps_few = x.dtype.size == 1 and plan.tokens > 64 and plan.warp_k_tiles == 2
     warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
-    decoder = decoder_for(scheme, x.dtype, w.values, has_room=plan.kernel == "gemv_tma")
-    split_k = SplitK(plan.split, warps) if plan.split * plan.warps_k > 1 else None
-    ring = Ring(x, w, decoder, plan)
+    has_room = plan.kernel == "gemv_tma"
+    decoder = Requantizer(scheme, w.values) if scheme.requantized else decoder_for(scheme, x.dtype, w.values, has_room)
+    split_k = new_split_k(scheduler.rank, epilogue.y, plan)
+    ring = Ring(x, w, decoder, plan, gathered)
     totals = square_totals(epilogue, warps)
     totals_ready = None if totals is None else T.shared(1, T.uint64)
     launch_step = late_launch(ring, scheduler, plan)
@@ -133,16 +163,12 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan):
         if moves_registers:
             setmaxnreg(False, warps, keeps_few)
         if T.thread_index() == 32 * warps:
-            if not scheduler.are_fixed:  # the weights themselves never change
-                dependent_launch_wait()
             produce(ring, scheduler, is_x=False)
-        if T.thread_index() == 32 * warps + 32:
-            dependent_launch_wait()
+        if gathered is None and T.thread_index() == 32 * warps + 32:
             produce(ring, scheduler, is_x=True)
     else:
         if moves_registers:
             setmaxnreg(True, warps, keeps_few)
-        dependent_launch_wait()
         consume(ring, scheduler, split_k, (totals, totals_ready), launch_step, warp, w, epilogue, boost, plan)
     dependent_launch_wait()  # only a wait that every thread passes lets a kernel start early
 
@@ -154,10 +180,12 @@ def matmul_tma(
     epilogue: Epilogue,
     boost: T.float32,
     processors: T.int64,
+    columns: T.Dense[T.int32, 1],
     scheme: T.const,
     plan: T.const,
 ):
-    """`boost` is a power of two that brings scaled weights into the range of x's type."""
+    """`boost` is a power of two that brings scaled weights into the range of x's type. With `columns`, x is gathered."""
+    assert columns is None or (len(x) == 1 and max(x.shape[1], len(columns)) <= plan.longest_row)
     row_blocks, token_blocks = T.cdiv(w.words.shape[0], plan.warps_n * plan.row_tiles), T.cdiv(x.shape[0], plan.tokens)
     assert row_blocks * token_blocks < 2**28 and (token_blocks == 1 or plan.kernel != "gemv_tma")
     blocks = count_blocks(row_blocks * token_blocks, processors, plan)
@@ -165,4 +193,5 @@ def matmul_tma(
         scheduler = TileScheduler(
             x.shape[0], row_blocks, token_blocks, steps_of(w.words, scheme, plan), blocks, block, plan
         )
-        run_block(scheduler, x, w, epilogue, boost, scheme, plan)
+        gathered = None if columns is None else GatheredRow(x, columns, scheduler, plan)
+        run_block(scheduler, x, w, epilogue, boost, scheme, plan, gathered)

@@ -2,7 +2,9 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import Boxes
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait
 from bitlathe.kernels.matmul.cuda.fragments import DenseRows
+from bitlathe.kernels.matmul.cuda.mma import BoxesOfX, RowsOfX
 from bitlathe.kernels.matmul.cuda.shared_memory import RingLayout
 from bitlathe.kernels.quant.scales import TileScales, first_scale_block
 from bitlathe.kernels.tiles.pipeline import TmaPipeline
@@ -50,32 +52,42 @@ class Operand:
         shape = (strip.rows, (strip.size + strip.padding) // self.dtype.size)
         return T.view(memory[strip.start + (slot * strip.count + i) * strip.pitch], shape, self.dtype)
 
-    def fetch(self, memory, slot, row, octet, barrier: T.place):
+    def fetch(self, memory, slot, row, octet, barrier: T.place, stride=1):
         for i in T.unroll(self.strip.count):
-            self.boxes.fetch(self.box(memory, slot, i)[0, 0], row, octet + i * self.octets, barrier)
+            self.boxes.fetch(self.box(memory, slot, i)[0, 0], row, octet + i * stride * self.octets, barrier)
 
     def fetch_step(self, memory, slot, row, step, barrier: T.place):
         self.fetch(memory, slot, row, step * self.strip.count * self.octets, barrier)
 
 
 class Ring:
-    """A stage has `tiles` tiles along K: of x, of the weights' codes, and of their scale blocks."""
+    """A stage has `tiles` tiles along K: of x, of the weights' codes, and of their scale blocks.
 
-    def __init__(self, x, w, decoder, plan):
+    An x of many tokens goes round a pipeline of its own, half a tile at a time. Five halves then do for three stages.
+    """
+
+    def __init__(self, x, w, decoder, plan, gathered=None):
         layout = RingLayout(plan, decoder.scheme, x.dtype.size, plan.kernel == "gemv_tma")
         self.decoder, self.scheme, self.tiles = decoder, decoder.scheme, layout.tiles
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
-        self.x = Operand(x, layout.x, swizzled=plan.kernel != "gemv_tma")
+        self.x, self.gathered = Operand(x, layout.x, layout.is_swizzled) if gathered is None else None, gathered
+        self.is_swizzled = layout.is_swizzled
         self.words = Operand(w.words, layout.words, once=once)
         self.scales = Operand(w.scale_blocks, layout.scales, once=once) if layout.scales.size else None
         self.weights_size = self.words.size + (self.scales.size if layout.scales.size else 0)
         self.memory, self.pipeline = T.shared(layout.size, T.uint8), TmaPipeline(plan.stages)
+        self.x_in_halves = layout.x_in_halves
+        self.x_pipeline = TmaPipeline(layout.x_slots) if self.x_in_halves else self.pipeline
 
     def set_up(self, warps):
         for operand in (self.words, self.scales, self.x):
             if operand is not None:
                 operand.boxes.prepare()
-        self.pipeline.set_up(2, warps)
+        self.pipeline.set_up(1 if self.x_in_halves or self.x is None else 2, warps)
+        if self.x_in_halves:
+            self.x_pipeline.set_up(1, warps)
+        if self.gathered is not None:
+            self.gathered.set_up()
 
     def fetch_weights(self, first_tile, step):
         slot = self.pipeline.acquire(self.weights_size)
@@ -85,8 +97,11 @@ class Ring:
             self.scales.fetch(self.memory, slot, first_tile, octet, self.pipeline.full[slot])
 
     def fetch_x(self, first_token, step):
-        slot = self.pipeline.acquire(self.x.size)
-        self.x.fetch_step(self.memory, slot, first_token, step, self.pipeline.full[slot])
+        turns = 2 if self.x_in_halves else 1
+        for half in T.unroll(turns):
+            slot, box = self.x_pipeline.acquire(self.x.size), step * self.x.strip.count * turns + half
+            dependent_launch_wait()  # as late as can be; all but the first return at once
+            self.x.fetch(self.memory, slot, first_token, box * self.x.octets, self.x_pipeline.full[slot], turns)
 
 
 class Stage:
@@ -116,14 +131,27 @@ class Stage:
         first = first_scale_block(ring.scheme, k_tile) - first_scale_block(ring.scheme, self.first_k_tile)
         return TileScales(ring.scheme, table, first, k_tile, self.global_scales[i])
 
-    def x(self, k, column):
-        """The box that has a tile's column, and the column's place in it."""
+    def x(self, k, column, slot=None):
+        """The box that has a tile's column, and the column's place in it. An x in halves has its own `slot`."""
         operand, place = self.ring.x, T.uint32(self.k_tile + k) * 128 + column
-        return operand.box(self.ring.memory, self.slot, T.int32(place // operand.width)), T.int32(place % operand.width)
+        number = self.k_tile if self.ring.x_in_halves else T.int32(place // operand.width)
+        return operand.box(self.ring.memory, self.slot if slot is None else slot, number), T.int32(
+            place % operand.width
+        )
+
+    def tile_of_x(self, k):
+        """For `mma`."""
+        if self.ring.gathered is not None:
+            return self.ring.gathered.tile(self.first_k_tile + self.k_tile + k)
+        return (
+            BoxesOfX([self.x(k, column)[0] for column in (0, 64)]) if self.ring.is_swizzled else RowsOfX(*self.x(k, 0))
+        )
 
 
 def produce(ring, scheduler, is_x):
-    """One thread fetches the weights, and another x."""
+    """One thread fetches the weights, and another x. The weights themselves never change."""
+    if not scheduler.are_fixed:
+        dependent_launch_wait()
     for job in range(scheduler.count()):
         first_tile, first_token, _ = scheduler.corner(job)
         for step in range(scheduler.begin, scheduler.end):

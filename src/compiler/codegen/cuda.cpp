@@ -48,6 +48,12 @@ class CudaPrinter final : public CPrinter {
       lines.push_back(text("const __grid_constant__ TensorMap map{}", lines.size()));
       body += text("  {} = (unsigned char*)&map{};\n", declare(map.handle), lines.size() - 1);
     }
+    // A shared address includes the block's place in its cluster, which ptxas would read again in each turn of a ring.
+    if (!kernel().tensor_maps.empty() && kernel().shared_size > 0) {
+      body +=
+          "  unsigned char* const shared = (unsigned char*)__cvta_shared_to_generic(\n"
+          "      __shfl_sync(~0u, (unsigned)__cvta_generic_to_shared(::shared), 0));\n";
+    }
     body += statements(kernel().body);
     const std::string bounds =
         text("{}{}", kernel().threads, kernel().resident > 0 ? text(", {}", kernel().resident) : "");

@@ -14,7 +14,7 @@ std::string PlanQuestion::key(const Target& target) const { return text("{} {} {
 // block.
 GpuPlan PlanQuestion::spare_plan(const Target& target) const {
   return std::ranges::min(plans(target, {}, true), {}, [](const GpuPlan& plan) {
-    return std::tuple(plan.warps_n < 4, plan.warps_n, plan.row_tiles, -plan.warp_k_tiles);
+    return std::tuple(plan.warps_n < 4, plan.warps_n, plan.row_tiles, -plan.warp_k_tiles, -plan.tokens, plan.resident);
   });
 }
 

@@ -33,11 +33,21 @@ bool multiplies_natively(const PackedWeight& weight, Activations levels) {
   return target.has("sm_90a") && (is_integer ? format.bits <= 4 : is_small_float);
 }
 
+bool requantizes(const MatmulCall& call) {
+  const PackedWeight& weight = *call.weight;
+  const bool is_rounded = size_of(call.epilogues[0].y.dtype) == 2 || call.in_precision_of_x;
+  const bool is_fast_anyway = weight.packing.has_short_sums() && multiplies_natively(weight, Activations::int8);
+  return call.activations && call.activations != Activations::e4m3 && is_rounded && !is_fast_anyway &&
+         !call.batch_invariant && call.epilogues[0].tokens() > 64 && weight.int8_scales.shape[0] > 0 &&
+         weight.magnitudes.finite && weight.magnitudes.boost(weight.scheme.format, DType::bfloat16);
+}
+
 // Levels stay narrow where that is faster, two int4 to a uint8. Otherwise they become 16-bit floats, which hold them
 // exactly. A tile's sum of e4m3 products has 14 bits, which is too few for a float32 result.
 DType dtype_for_levels(const MatmulCall& call, Activations levels) {
   const PackedWeight& weight = *call.weight;
   const DType y = call.epilogues[0].y.dtype;
+  if (requantizes(call)) return DType::int8;
   const bool compute_bound = call.epilogues[0].tokens() > 64;
   if (compute_bound && !call.batch_invariant && (y != DType::int32 || weight.packing.has_short_sums())) {
     if (levels == Activations::int4 && multiplies_natively(weight, levels)) return DType::uint8;
@@ -86,6 +96,9 @@ PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const 
     GpuProblem problem = gpu_problem(weight, tokens, operands.x, precision, invariant || in_order);
     problem.target = &target;
     problem.follows_others = operands.in_precision_of_x;
+    if (in_order && !invariant && !operands.requantized) problem.may_round_weights = false;  // to suit any magnitudes
+    problem.may_gather = operands.may_gather && !in_order;
+    problem.requantized = operands.requantized;
     problem.rounds_scales = rounds_scales(weight.scheme, operands);
     return ranked_plans(problem, tokens, tuned);
   };
@@ -97,6 +110,8 @@ PlanQuestion question_of(const PackedWeight& weight, std::int64_t tokens, const 
   return {problem_key(weight, segment_of(tokens)),
           text("{} {}{}", name_of(operands.x), name_of(precision),
                invariant                                ? " invariant"
+               : operands.may_gather                    ? " gathered"
+               : operands.requantized                   ? " requantized"
                : rounds_scales(weight.scheme, operands) ? " rounded"
                                                         : ""),
           tokens, plans, requests};
@@ -111,21 +126,29 @@ void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& pa
   list.add(weight.kernel(add_parts_request, epilogue.form()), parts, epilogue.fields(weight.scheme.columns));
 }
 
+// With `may_gather`, x is not yet in the order of the packed columns.
 void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue,
-              std::optional<int> term = {}) {
+              std::optional<int> term = {}, bool may_gather = false) {
   const PackedWeight& weight = *call.weight;
   const bool chunked = size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y) &&
                        (!epilogue.residual || is_chunked(*epilogue.residual));
-  const GpuOperands operands{x.dtype, epilogue.form(), chunked, term, call.batch_invariant, call.in_precision_of_x};
+  const GpuOperands operands{
+      x.dtype,           epilogue.form(), chunked, term, call.batch_invariant, call.in_precision_of_x,
+      requantizes(call), may_gather};
   const std::int64_t tokens = largest_with_same_plans(x.shape[0]);
   const GpuPlan plan =
       call.choose ? call.choose(question_of(weight, tokens, operands)) : weight.cached(chosen_plan, tokens, operands);
   std::optional<Epilogue> parts;
   if (plan.has_split_k_pass()) parts = {list.workspace(DType::float32, {plan.split * x.shape[0], weight.rows()})};
+  const bool gathers = plan.kernel == GpuPlan::gemv_gather;
+  const ArrayView ordered = may_gather && !gathers ? staged(list, weight, {&x, 1}, 1) : x;
   Launch& launch =
-      list.add(weight.kernel(planned_request, plan, operands), x, weight.fields(weight.expert(call.expert)),
+      list.add(weight.kernel(planned_request, plan, operands), ordered, weight.fields(weight.expert(call.expert)),
                (parts ? *parts : epilogue).fields(weight.scheme.columns));
-  if (plan.has_ring()) add_ring_arguments(launch, weight, x.dtype);
+  if (plan.has_ring()) {
+    add_ring_arguments(launch, weight, x.dtype);
+    launch.arguments.push_back(gathers ? Argument(weight.columns, true) : Argument());
+  }
   if (parts) add_parts(list, weight, reshaped(parts->y, {plan.split, x.shape[0], 1, weight.rows()}), epilogue);
 }
 
@@ -151,9 +174,10 @@ void multiply_terms(LaunchList& list, const MatmulCall& call, const ArrayView& x
 
 }  // namespace
 
-std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y,
-                               bool batch_invariant) {
-  const GpuProblem problem = gpu_problem(weight, tokens, x, y, batch_invariant);
+std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant,
+                               bool requantized) {
+  GpuProblem problem = gpu_problem(weight, tokens, x, y, batch_invariant);
+  problem.requantized = problem.rounds_scales = requantized;
   return ranked_plans(problem, tokens, tuned_plan(tuning_key(weight.facts, problem_key(weight, problem.segment))));
 }
 
@@ -173,8 +197,9 @@ void add_gpu_matmul(LaunchList& list, const MatmulCall& call) {
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
   const bool is_whole =
       call.weight->facts.target.family == Family::cuda || call.xs[0].shape[1] == call.weight->packing.columns();
-  const bool in_place = is_whole && terms == 1 && call.xs.size() == 1 && !call.overlapping &&
-                        !call.weight->packing.reordered && is_chunked(call.xs[0]);
+  const bool is_plain = is_whole && terms == 1 && call.xs.size() == 1 && !call.overlapping && is_chunked(call.xs[0]);
+  const bool in_place = is_plain && !call.weight->packing.reordered;
+  if (is_plain && !in_place && call.tokens() == 1) return multiply(list, call, call.xs[0], call.epilogues[0], {}, true);
   const ArrayView x = in_place ? call.xs[0] : staged(list, *call.weight, call.xs, terms);
   for (std::int64_t first = 0; const Epilogue& epilogue : call.epilogues) {
     const ArrayView rows = slice(x, first * terms, epilogue.tokens() * terms);

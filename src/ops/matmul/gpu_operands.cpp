@@ -11,7 +11,7 @@ namespace bitlathe {
 namespace {
 
 constexpr std::int64_t few_to_gather = 64;  // rows. A block for each would leave most of the card idle
-constexpr std::array<std::int64_t, 2> row_lengths{8192, 32768};  // that a block has room for
+constexpr std::array<std::int64_t, 3> row_lengths{8192, 16384, 32768};  // that a block has room for, three times
 
 Request gather_request(DType x, DType staged) {
   return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}}};
@@ -19,6 +19,11 @@ Request gather_request(DType x, DType staged) {
 
 Request shared_gather_request(DType x, std::int64_t longest) {
   return {"matmul.staging", "gather_in_shared", {{"x.dtype", x}, {"staged.dtype", x}, {"longest", longest}}};
+}
+
+// How many of its blocks fit on a multiprocessor. That may be none.
+std::int64_t resident_gathers(const Target& target, std::int64_t longest) {
+  return target.shared_limit / (6 * longest + 1280);
 }
 
 bool gathers_in_shared(const PackedWeight& weight, DType x) {
@@ -58,10 +63,12 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
   for (std::int64_t first = 0; const ArrayView& x : xs) {
     const ArrayView part = slice(copy, first, x.shape[0]);
     const Argument order(weight.columns, true);
-    const auto* longest = std::ranges::lower_bound(row_lengths, x.shape[1]);
+    const auto* longest = std::ranges::lower_bound(row_lengths, columns);
+    const std::int64_t resident = longest != row_lengths.end() ? resident_gathers(weight.facts.target, *longest) : 0;
     if (weight.packing.reordered && gathers_in_shared(weight, x.dtype) && x.shape[0] > few_to_gather && is_chunked(x) &&
-        longest != row_lengths.end()) {
-      list.add(weight.kernel(shared_gather_request, dtype, *longest), x, order, reshaped(part, {x.shape[0], columns}));
+        resident > 0) {
+      list.add(weight.kernel(shared_gather_request, dtype, *longest), x, order, reshaped(part, {x.shape[0], columns}),
+               std::min(x.shape[0], resident * weight.facts.processors));
     } else {
       list.add(weight.kernel(gather_request, x.dtype, dtype), x, order, part);
     }
@@ -73,7 +80,10 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
 Kernels act_order_kernels(const PackedWeight& weight, DType x) {
   if (!gathers_in_shared(weight, x)) return {};
   Kernels kernels;
-  for (const std::int64_t longest : row_lengths) kernels.insert(weight.kernel(shared_gather_request, x, longest));
+  for (const std::int64_t longest : row_lengths) {
+    if (resident_gathers(weight.facts.target, longest) > 0)
+      kernels.insert(weight.kernel(shared_gather_request, x, longest));
+  }
   return kernels;
 }
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <span>
+#include <utility>
 
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
@@ -97,40 +98,40 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
 
 // Half a multiprocessor for each block, so that the next kernel's has room to start.
 void add_gemv_tma(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
-  constexpr std::array<BlockShape, 17> shapes{{{1, 4, 1, 1},
-                                               {1, 8, 1, 1},
-                                               {1, 8, 1, 2},
-                                               {2, 4, 1, 1},
-                                               {1, 8, 2, 1},
-                                               {3, 4, 1, 1},
-                                               {4, 2, 1, 1},
-                                               {4, 2, 1, 2},
-                                               {2, 4, 2, 1},
-                                               {1, 8, 4, 1},
-                                               {5, 2, 1, 1},
-                                               {6, 2, 1, 1},
-                                               {7, 1, 1, 2},
-                                               {8, 1, 1, 1},
-                                               {8, 1, 1, 2},
-                                               {4, 2, 2, 1},
-                                               {7, 1, 2, 1}}};
+  constexpr std::array<BlockShape, 20> shapes{{{1, 4, 1, 1}, {1, 8, 1, 1}, {1, 8, 1, 2},  {2, 4, 1, 1}, {1, 8, 2, 1},
+                                               {3, 4, 1, 1}, {4, 2, 1, 1}, {4, 2, 1, 2},  {2, 4, 2, 1}, {1, 8, 4, 1},
+                                               {5, 2, 1, 1}, {6, 2, 1, 1}, {7, 1, 1, 2},  {8, 1, 1, 1}, {8, 1, 1, 2},
+                                               {9, 1, 1, 1}, {9, 1, 1, 2}, {10, 1, 1, 1}, {4, 2, 2, 1}, {7, 1, 2, 1}}};
   constexpr std::array<BlockShape, 5> in_order{{{1, 1, 1, 4}, {2, 1, 1, 4}, {4, 1, 1, 1}, {4, 1, 1, 2}, {8, 1, 1, 2}}};
   const int tokens = 1 << problem.segment;
   for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] :
        problem.batch_invariant ? std::span<const BlockShape>(in_order) : shapes) {
     const bool is_one_bit = problem.packing->tile_words == 64 && spans_in_tile(*problem.packing) == 1;
-    const bool cramped = (row_tiles > 2 && !is_one_bit) || warps_n * warps_k > 8;  // in its registers
-    if ((is_bulky(problem) && (row_tiles * warp_k_tiles > 1 || warps_n > 4)) || (cramped && problem.heavy) ||
+    // A block's threads share half the registers.
+    const bool is_wide = problem.packing->tile_words > 512;
+    const bool cramped = (row_tiles > 2 && !is_one_bit) || warps_n * warps_k > (is_wide ? 8 : 10);
+    if ((is_bulky(problem) && row_tiles * warp_k_tiles > 1) || (is_wide && warps_n > 4) || (cramped && problem.heavy) ||
         (row_tiles > 2 && tokens > 8))
       continue;
     add_rings({GpuPlan::gemv_tma, tokens, warps_n, warps_k, row_tiles, 1, 0, 2, warp_k_tiles}, problem, plans);
   }
 }
 
+// They go first, in the order of the plans that they are made from. The row takes its room from the ring.
+void add_gemv_gather(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
+  std::vector<GpuPlan> gathering;
+  for (GpuPlan plan : plans) {
+    if (std::exchange(plan.kernel, GpuPlan::gemv_gather) != GpuPlan::gemv_tma) continue;
+    plan.stages = most_stages(plan, problem);
+    if (plan.stages >= 3) gathering.push_back(plan);
+  }
+  plans.insert(plans.begin(), gathering.begin(), gathering.end());
+}
+
 // ptxas serializes `wgmma` if a thread's registers do not suffice.
 bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
   const bool one_group = plan.warps_n * plan.warps_k == 4;
-  if (size_of(problem.x) == 1) {
+  if (size_of(problem.x) == 1 && !problem.requantized) {
     const int accumulators = plan.row_tiles * plan.tokens;
     const bool stays_whole = problem.x == DType::int8 && problem.packing->has_short_sums();
     return plan.resident == 1 && accumulators <= (stays_whole ? 256 : 128) &&
@@ -147,9 +148,11 @@ void add_gemm_wgmma(GpuProblem problem, std::vector<GpuPlan>& plans) {
   problem.heavy &= !problem.rounds_scales || problem.looks_up;
   constexpr std::array<BlockShape, 8> shapes{
       {{4, 1, 1, 1}, {4, 1, 1, 2}, {4, 1, 2, 1}, {4, 2, 1, 1}, {4, 2, 2, 1}, {8, 1, 1, 1}, {8, 1, 1, 2}, {8, 1, 2, 1}}};
-  const int m = 1 << problem.segment;
-  for (int tokens = std::clamp(m / 4, std::min(m, 32), 128); tokens <= std::min(m, 256); tokens *= 2) {
+  const int m = std::max(1 << problem.segment, 8);
+  for (int tokens = std::clamp(m / 4, std::min(m, problem.batch_invariant ? 8 : 32), 128); tokens <= std::min(m, 256);
+       tokens *= 2) {
     for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] : shapes) {
+      if (warps_k > 1 && problem.batch_invariant) continue;
       for (int resident = warps_n * warps_k == 4 ? 2 : 1; resident <= 2; ++resident) {
         const GpuPlan plan{GpuPlan::gemm_wgmma, tokens, warps_n, warps_k, row_tiles, 1, 0, resident, warp_k_tiles};
         if (registers_suffice(plan, problem)) add_rings(plan, problem, plans);
@@ -182,6 +185,7 @@ std::vector<GpuPlan> ranked_plans(const GpuProblem& problem, std::int64_t tokens
     });
   }
   for (GpuPlan& plan : plans) plan = fitted(plan, tokens);
+  if (problem.may_gather) add_gemv_gather(problem, plans);
   return plans;
 }
 
@@ -200,7 +204,7 @@ std::int64_t largest_with_same_plans(std::int64_t m) {
 }
 
 GpuPlan fitted(GpuPlan plan, std::int64_t m) {
-  if (plan.kernel == GpuPlan::gemm_wgmma && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
+  if (plan.kernel == GpuPlan::gemm_wgmma && plan.tokens >= 32 && sheds_tokens(m)) plan.tokens = plan.tokens / 4 * 3;
   return plan;
 }
 
@@ -222,10 +226,11 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
     return Formula({"matmul.cuda.shared_memory", "shared_size", {{"kernel", name_of_kernel(kernel)}}});
   };
   static const std::array formulas{formula_for(0), formula_for(1), formula_for(2), formula_for(3)};
+  const int kernel = plan.kernel == GpuPlan::gemv_gather ? GpuPlan::gemv_tma : plan.kernel;
   const Packing& packing = *problem.packing;
-  return formulas.at(plan.kernel)({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
-                                   plan.warp_k_tiles, packing.bits, packing.block_span, packing.scale_block_size,
-                                   problem.looks_up ? 1 : 0, size_of(problem.x)});
+  return formulas.at(kernel)({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
+                              plan.warp_k_tiles, longest_row(plan, packing), packing.bits, packing.block_span,
+                              packing.scale_block_size, problem.looks_up ? 1 : 0, size_of(problem.x)});
 }
 
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {
@@ -248,9 +253,11 @@ std::vector<GpuPlan> gpu_plans(const GpuProblem& problem) {
     std::erase_if(plans,
                   [&](const GpuPlan& plan) { return shared_size(plan, problem) > problem.target->shared_limit; });
   };
-  if (problem.target->has("sm_90") && problem.segment <= 4) add_gemv_tma(problem, plans);
-  if (problem.target->has("sm_90a") && problem.segment >= 4 && problem.may_round_weights && !problem.batch_invariant)
-    add_gemm_wgmma(problem, plans);
+  // `wgmma` sums in the same order whatever the number of tokens, but not in that of the other kernels.
+  const bool has_wgmma = problem.target->has("sm_90a") && problem.may_round_weights;
+  if (has_wgmma && (problem.segment >= 4 || problem.batch_invariant)) add_gemm_wgmma(problem, plans);
+  if (problem.target->has("sm_90") && problem.segment <= 4 && !(has_wgmma && problem.batch_invariant))
+    add_gemv_tma(problem, plans);
   const bool has_ring = !plans.empty();
   if (!has_ring && problem.segment <= 5 && !problem.batch_invariant) add_gemv_cp_async(problem, plans);
   drop_misfits();

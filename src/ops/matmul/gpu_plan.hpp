@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/support/integers.hpp"
 #include "bitlathe/array.hpp"
 #include "compiler/ir/target.hpp"
 #include "weights/packing.hpp"
@@ -13,9 +14,9 @@
 namespace bitlathe {
 
 // The constants of kernels/matmul/cuda/cp_async.py, which has the first two kinds of kernel, of matmul/cuda/tma.py,
-// which has the next two, and of matmul/portable/mfma.py.
+// which has the next two, and of matmul/portable/mfma.py. `gemv_gather` is a `gemv_tma` that applies act-order itself.
 struct GpuPlan {
-  enum Kernel : std::uint8_t { gemv_cp_async, gemm_cp_async, gemm_wgmma, gemv_tma, gemm_mfma };
+  enum Kernel : std::uint8_t { gemv_cp_async, gemm_cp_async, gemm_wgmma, gemv_tma, gemm_mfma, gemv_gather };
 
   int kernel = gemv_cp_async;
   int tokens = 1;  // for each block
@@ -28,7 +29,7 @@ struct GpuPlan {
 
   int warp_k_tiles = 1;  // tiles along K that a warp takes from each stage
 
-  [[nodiscard]] bool has_ring() const { return kernel == gemm_wgmma || kernel == gemv_tma; }
+  [[nodiscard]] bool has_ring() const { return kernel == gemm_wgmma || kernel == gemv_tma || kernel == gemv_gather; }
   [[nodiscard]] bool has_split_k_pass() const {
     return kernel == gemm_cp_async && split > 1;
   }  // the others use a cluster
@@ -36,7 +37,7 @@ struct GpuPlan {
 };
 
 inline std::string name_of_kernel(int kernel) {
-  return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma"}.at(kernel);
+  return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma", "gemv_tma"}.at(kernel);
 }
 
 // M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
@@ -58,6 +59,11 @@ inline bool sums_by_quarters(int tokens, const Packing& packing, bool batch_inva
   return tokens <= 2 && packing.span <= 32 && !batch_invariant;
 }
 
+// What a plan has room for if it gathers x, in a few sizes; or else 0.
+inline std::int64_t longest_row(const GpuPlan& plan, const Packing& packing) {
+  return plan.kernel == GpuPlan::gemv_gather ? round_up(packing.columns(), 4096) : 0;
+}
+
 struct GpuProblem {
   const Packing* packing;
   std::int64_t rows;
@@ -72,6 +78,8 @@ struct GpuProblem {
   bool looks_up;                // each code is found in a table of more than eight values
   DType x;                      // as the kernel gets it; a uint8 holds two int4
   bool rounds_scales = false;   // which `wgmma` then applies as cheaply as a plain integer's
+  bool requantized = false;     // as in GpuOperands
+  bool may_gather = false;      // x is one token, which `gemv_gather` can read where it lies
   bool follows_others = false;  // kernels of other shapes, whose blocks end at different times
 
   [[nodiscard]] bool by_quarters() const { return sums_by_quarters(1 << segment, *packing, batch_invariant); }

@@ -58,7 +58,8 @@ void add_portable_matmul(LaunchList& list, const MatmulCall& call);
 void dense_matmul_on_cpu(const ArrayView& x, const ArrayView& w, const ArrayView& y);  // y = x @ w.T, all float32
 
 // For tests and benchmarks: the plans that a GPU weight can run, best first, and a matmul that uses a given one.
-std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant);
+std::vector<GpuPlan> gpu_plans(const PackedWeight& weight, std::int64_t tokens, DType x, DType y, bool batch_invariant,
+                               bool requantized = false);
 void matmul(const ArrayView& x, const Weight& w, const ArrayView& out, const MatmulOptions& options,
             const GpuPlan* plan);
 

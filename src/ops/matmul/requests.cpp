@@ -94,7 +94,7 @@ lang::Constants constants_of(const EpilogueForm& epilogue) {
 }
 
 bool rounds_scales(const Scheme& scheme, const GpuOperands& operands) {
-  return operands.in_precision_of_x && scheme.sub_scales && operands.x == DType::float16;
+  return operands.requantized || (operands.in_precision_of_x && scheme.sub_scales && operands.x == DType::float16);
 }
 
 Request add_parts_request(const EpilogueForm& epilogue) {
@@ -113,11 +113,14 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
       {"scheme.float_zeros", has_float_zeros(scheme)},
       {"scheme.short_scales", has_short_scales(scheme, operands.x)},
       {"scheme.rounded_scales", plan.kernel == GpuPlan::gemm_wgmma && rounds_scales(scheme, operands)},
+      {"scheme.requantized", operands.requantized},
       {"scheme.early_global", has_early_global_scale(scheme)},
       {"scheme.late_global", scheme.has_global_scale && !has_early_global_scale(scheme)},
       {"plan.kernel", kernel},
       {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
       {"plan.by_quarters", by_quarters},
+      {"plan.batch_invariant", operands.batch_invariant && plan.tokens <= 8},  // where that makes a difference
+      {"plan.longest_row", longest_row(plan, packing)},
       {"plan.tokens", plan.tokens},
       {"plan.warps_n", plan.warps_n},
       {"plan.warps_k", plan.warps_k},
@@ -129,6 +132,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
   constants.merge(scheme_constants(scheme, packing));
   constants.merge(constants_of(plan.has_split_k_pass() ? EpilogueForm{} : operands.epilogue));
   if (plan.kernel == GpuPlan::gemm_mfma) return {"matmul.portable.mfma", "multiply", std::move(constants)};
+  if (plan.has_ring() && plan.kernel != GpuPlan::gemv_gather) constants["columns"] = {};
   if (plan.has_ring()) return {"matmul.cuda.tma", "matmul_tma", std::move(constants)};
   return {"matmul.cuda.cp_async", kernel, std::move(constants)};
 }
@@ -139,6 +143,7 @@ Request gpu_experts_request(const Scheme& scheme, const Packing& packing, bool f
   constants.merge(
       ids ? lang::Constants{{"routing.ids.dtype", *ids}, {"routing.order", {}}, {"routing.expert_blocks", {}}}
           : lang::Constants{{"routing.ids", {}}});
+  constants.erase("columns");
   constants["routing.slots.aligned"] = false;
   return {"moe.cuda_matmul", plan.has_ring() ? "experts_tma" : "experts_cp_async", std::move(constants)};
 }

@@ -61,11 +61,13 @@ struct GpuOperands {
   std::optional<int> term = {};  // which bfloat16 term of the weights' values, if they are cut into terms
   bool batch_invariant = false;
   bool in_precision_of_x = false;  // as in InnerOptions
+  bool requantized = false;        // the weights are rounded to int8, as x is
+  bool may_gather = false;         // as in GpuProblem
 
   auto operator<=>(const GpuOperands&) const = default;
 };
 
-// Whether `wgmma` takes the product of two levels of scales as one float16.
+// Whether `wgmma` takes each scale as one float16.
 bool rounds_scales(const Scheme& scheme, const GpuOperands& operands);
 
 lang::Constants constants_of(const EpilogueForm& epilogue);

@@ -117,6 +117,7 @@ PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, cons
       return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y);
     GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.epilogue.y, true);
     problem.target = &target;
+    problem.may_round_weights &= operands.batch_invariant;
     return gpu_plans(problem);
   };
   const auto requests = [=, &weight](const GpuPlan& plan) {

@@ -12,9 +12,12 @@ namespace bitlathe {
 namespace {
 
 // The codes come first, so that in a pool they stay aligned to cache lines.
+constexpr std::array of_experts{&PackedWeight::words, &PackedWeight::scale_blocks, &PackedWeight::global_scales,
+                                &PackedWeight::int8_scales};
+
 std::vector<ArrayView*> arrays_of(std::span<const std::shared_ptr<PackedWeight>> stacks) {
   std::vector<ArrayView*> arrays;
-  for (const auto member : {&PackedWeight::words, &PackedWeight::scale_blocks, &PackedWeight::global_scales}) {
+  for (const auto member : of_experts) {
     for (const std::shared_ptr<PackedWeight>& stack : stacks) arrays.push_back(&(*stack.*member));
   }
   return arrays;
@@ -26,8 +29,7 @@ std::shared_ptr<PackedWeight> without_memory(const PackedWeight& original) {
   stack->upload_descriptions();
   stack->expert_addresses.clear();
   stack->magnitudes = original.magnitudes;
-  std::tie(stack->words, stack->scale_blocks, stack->global_scales) =
-      std::tie(original.words, original.scale_blocks, original.global_scales);
+  for (const auto member : of_experts) *stack.*member = original.*member;
   return stack;
 }
 

@@ -8,9 +8,9 @@
 
 namespace bitlathe::cuda {
 
-// Takes out what is to be freed. That waits for the card, so it happens without the lock.
-std::list<BlockCache::Block> BlockCache::trim() {
-  std::list<Block> surplus;
+void BlockCache::trim() {
+  std::list<Block> surplus;  // freeing waits for the card, so it happens after the lock
+  const std::scoped_lock lock(mutex_);
   std::int64_t idle = 0;
   for (auto next = blocks_.begin(); next != blocks_.end();) {
     const auto block = next++;
@@ -18,14 +18,12 @@ std::list<BlockCache::Block> BlockCache::trim() {
     idle += block->size;
     if (block->is_orphan || idle > kept_) surplus.splice(surplus.end(), blocks_, block);
   }
-  return surplus;
 }
 
 Buffer BlockCache::take(std::int64_t size, Stream stream) {
   const Capture now = capture_on(stream).value_or(Capture{});
   const unsigned long long capture = now.number;
   const auto rounded = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size));
-  std::list<Block> surplus;
   std::unique_lock lock(mutex_);
   auto block = std::ranges::find_if(
       blocks_, [&](const Block& one) { return !one.is_taken && one.size == rounded && one.capture == capture; });
@@ -33,9 +31,8 @@ Buffer BlockCache::take(std::int64_t size, Stream stream) {
     device_->follow(stream, block->last_use);
     block->is_taken = true;
   } else {
-    if (capture == 0) surplus = trim();
     lock.unlock();
-    surplus.clear();
+    if (capture == 0) trim();
     Buffer memory = device_->allocate(rounded);
     lock.lock();
     block = blocks_.insert(blocks_.begin(), {this, std::move(memory), rounded, capture});

@@ -1,4 +1,4 @@
-// Workspace in a stream's order, for a card without memory pools, such as a time-sliced vGPU.
+// Workspace in a stream's order, for graphs, and for a card without memory pools, such as a time-sliced vGPU.
 #pragma once
 
 #include <list>
@@ -16,6 +16,7 @@ class BlockCache {
 
   // The card's context must be current.
   Buffer take(std::int64_t size, Stream stream);
+  void trim();  // frees the blocks of graphs that are gone, and idle ones beyond `kept`
 
  private:
   struct Block {
@@ -27,8 +28,6 @@ class BlockCache {
     bool is_orphan = false;  // its graph is gone, and all its uses with it
     Mark last_use = {};
   };
-
-  std::list<Block> trim();
 
   Engine* device_;
   std::int64_t kept_;  // bytes that it holds on to when idle

@@ -29,6 +29,7 @@ constexpr std::int64_t max_grid_height = 65535;
 constexpr std::uintptr_t per_thread_stream = 2;  // CU_STREAM_PER_THREAD
 constexpr std::int64_t pinned_size = 2 << 20;
 constexpr std::int64_t kept_scratch = 256 << 20;
+constexpr std::int64_t largest_graph_scratch = 32 << 20;  // that a graph holds on to
 
 thread_local bool is_own_capture = false;  // whose maker keeps the weights
 
@@ -133,7 +134,7 @@ class CudaDevice final : public Device {
     driver().retain_context(&context_, device_);
     int has_pools = 0;
     driver().device_attribute.unchecked(&has_pools, has_memory_pools, device_);
-    if (has_pools == 0) without_pools_.emplace(*this, kept_scratch);
+    without_pools_ = has_pools == 0;
   }
 
   [[nodiscard]] bool can_compile() const override {
@@ -153,7 +154,10 @@ class CudaDevice final : public Device {
 
   Buffer scratch(std::int64_t size, Stream stream) override {
     const Entered entered(context_);
-    if (without_pools_) return without_pools_->take(size, stream);
+    // A pool would put nodes of its own between a graph's kernels, so that none could start before the last has ended.
+    const bool is_captured = capture_on(stream).has_value();
+    if (without_pools_ || (is_captured && size <= largest_graph_scratch)) return blocks_.take(size, stream);
+    if (!is_captured) blocks_.trim();
     void* memory = take(scratch_pool_, size, stream);
     return {memory, [this, stream](void* address) {
               const Entered again(context_);
@@ -455,7 +459,8 @@ class CudaDevice final : public Device {
   Handle context_ = nullptr;
   Pool scratch_pool_{kept_scratch};
   Pool tight_pool_{0};
-  std::optional<BlockCache> without_pools_;
+  bool without_pools_ = false;
+  BlockCache blocks_{*this, kept_scratch};
   CapturedMemory captured_memory_;
   std::mutex mutex_;
   std::vector<void*> idle_pinned_;
