@@ -11,7 +11,7 @@ namespace bitlathe {
 struct ExpertsOptions {
   std::optional<ArrayView> routing_weights = {};  // [tokens, top_k]
   std::optional<ArrayView> bias = {};             // [E, N]
-  std::optional<Activations> activations = {};    // int8, on the CPU
+  std::optional<Activations> activations = {};    // only int8
   Stream stream = nullptr;
 };
 

@@ -24,7 +24,7 @@ struct LLMOptions {
   std::string device = {};                       // empty: the best one present
   std::optional<std::string> weights = {};       // a format, such as "int4", to round the layers' float matrices to
   std::optional<std::int64_t> context = {};      // the most tokens in a sequence; by default the model's own limit
-  std::string activations = "auto";              // or "float32", "float16", "bfloat16", or on a CPU "int8"
+  std::string activations = "auto";              // or "float32", "float16", "bfloat16", "int8"
   std::optional<std::int64_t> cache_limit = {};  // in bytes; by default most of the free memory. It is taken as needed.
   std::vector<std::string> ignore = {};          // settings and tensors that are not understood, but change nothing
   std::function<void(std::int64_t bytes, std::int64_t of)> progress = {};  // called while it loads

@@ -75,14 +75,17 @@ def sort_pairs(
     x: T.Dense[T.uint32, 2],
     order: T.Dense[T.int32, 1],
     sorted_x: T.Dense[T.uint32, 2],
+    scales: T.Dense[T.float32, 1],
+    sorted_scales: T.Dense[T.float32, 1],
     expert_blocks: T.Dense[T.int32, 2],
     experts: T.int32,
     blocks: T.int32,
     width: T.int32,
     form: T.const,
 ):
-    """`order` gets the pairs, and `sorted_x` a row of x for each. One more block lists the expert blocks of `width`.
+    """`order` gets the pairs, and `sorted_x` a row of x for each, as does `sorted_scales` if x has `scales`.
 
+    One more block lists the expert blocks of `width`.
     Every block counts all the ids, and so knows where its own run of pairs goes without waiting for another. Which of
     an expert's places a pair gets is left to chance, as its result does not depend on that.
     """
@@ -113,6 +116,8 @@ def sort_pairs(
                 place = T.shuffle(T.atomic_add(places[expert], terms) if T.lane() == 0 else 0, 0)
                 if T.lane() < terms:
                     order[place + T.lane()] = terms * pair + T.lane()
+                if scales is not None and T.lane() == 0:
+                    sorted_scales[place] = scales[T.uint32(pair) // copies]
                 for term in T.unroll(terms):
                     copy_row(sorted_x[place + term], x[T.uint32(pair) // copies * terms + term])
 

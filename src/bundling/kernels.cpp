@@ -21,16 +21,18 @@ void TargetKernels::add(const Kernels& kernels) {
 PlanChooser TargetKernels::chooser() {
   return [this](const PlanQuestion& question) {
     const auto [choice, is_new] = choices_.try_emplace({question.key(facts.target), question.tokens});
-    auto& [plan, spare] = choice->second;
+    auto& [plan, spares] = choice->second;
     if (is_new) {
-      std::tie(plan, spare) =
-          std::pair(question.plans(facts.target, {}, false).at(0), question.spare_plan(facts.target));
+      std::tie(plan, spares) =
+          std::pair(question.plans(facts.target, {}, false).at(0), question.spare_plans(facts.target));
       if (const auto tuned = tuned_.find(question.problem); tuned != tuned_.end()) {
         const GpuPlan led = question.plans(facts.target, tuned->second, false).at(0);
         if (led.kernel == tuned->second.kernel) plan = led;
       }
     }
-    for (const Request& request : question.requests(spare)) add(request);
+    for (const GpuPlan& spare : spares) {
+      for (const Request& request : question.requests(spare)) add(request);
+    }
     return plan;
   };
 }

@@ -28,7 +28,7 @@ class TargetKernels {
   TuningTable tuned_;
   std::map<std::string, Request> requests_;  // by their keys
   // By a question's key and tokens: the plan that it gets, and the spare one.
-  std::map<std::pair<std::string, std::int64_t>, std::pair<GpuPlan, GpuPlan>> choices_;
+  std::map<std::pair<std::string, std::int64_t>, std::pair<GpuPlan, std::vector<GpuPlan>>> choices_;
 };
 
 }  // namespace bitlathe::bundle

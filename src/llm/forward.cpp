@@ -5,6 +5,7 @@
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 #include "ops/gating.hpp"
+#include "ops/matmul/gpu_levels.hpp"
 #include "ops/matmul/matmul.hpp"
 #include "ops/moe/experts.hpp"
 #include "ops/moe/top_k.hpp"
@@ -138,10 +139,17 @@ class ForwardPass {
           .added_weight = embeddings.norm.view});
   }
 
+  // A GPU rounds x only where that gains time, and so never where a row's bits must not depend on its batch.
+  [[nodiscard]] std::optional<Activations> rounding_for(const Weight& weight, std::int64_t tokens) const {
+    const bool on_cpu = model_.facts->target.family == Family::cpu;
+    return on_cpu || (!model_.batch_invariant && gains_from_int8(weight.packed(), tokens)) ? model_.rounding
+                                                                                           : std::nullopt;
+  }
+
   void multiply(const ArrayView& x, const Linear::Part& part, const ArrayView& y, MatmulOptions options = {},
                 const FoldedNorm& norm = {}, bool may_round = true) {
     if (part.bias) options.bias = part.bias->view;
-    if (may_round) options.activations = model_.rounding;
+    if (may_round) options.activations = rounding_for(part.weight, rows_);
     options.batch_invariant = model_.batch_invariant;
     list_.append(matmul_launches(x, part.weight, y, options, {model_.choose, norm, size_of(x.dtype) == 2}));
   }
@@ -258,7 +266,7 @@ class ForwardPass {
           x, part.weight, rows_of(arrays_.expert_ids), y,
           {.routing_weights = adds_up ? std::optional(rows_of(arrays_.expert_weights)) : std::nullopt,
            .bias = view_of(part.bias),
-           .activations = model_.rounding},
+           .activations = rounding_for(part.weight, rows_ * sizes.top_k / sizes.count)},
           {model_.choose, is_gated ? activation_number(config_.activation) : 0, is_gated, model_.batch_invariant}));
     };
     const ArrayView gated = gated_by(stacks.gate_up, sizes.top_k * sizes.intermediate,

@@ -234,18 +234,20 @@ void choose_types(Decoder& model, const checkpoints::Checkpoint& checkpoint, std
     model.cache = DType::float32;
   } else if (on_cpu && (name == "auto" || name == "int8")) {
     model.rounding = Activations::int8;
-  } else if (target.has("warps") && (name == "auto" || name == "float16" || name == "bfloat16")) {
+  } else if (target.has("warps") && (name == "auto" || name == "int8" || name == "float16" || name == "bfloat16")) {
     const std::string stated = checkpoint.config["dtype"].otherwise(checkpoint.config["torch_dtype"]).word();
     const bool has_bfloat16 = stated == "bfloat16" || std::ranges::any_of(checkpoint.entries, [](const auto& named) {
                                 const ArrayView& view = named.second.array.view;
                                 return view.dtype == DType::bfloat16 && view.shape.size() == 2;
                               });
-    const bool is_bfloat16 = name == "auto" ? has_bfloat16 || model.config.overflows_float16 : name == "bfloat16";
+    const bool is_bfloat16 =
+        name == "bfloat16" || (name != "float16" && (has_bfloat16 || model.config.overflows_float16));
+    if (name == "int8") model.rounding = Activations::int8;
     model.activations = model.cache = is_bfloat16 ? DType::bfloat16 : DType::float16;
   } else {
     throw value_error("activations is '{}', but on {} it must be {}'auto' or None", given, model.facts->name,
                       on_cpu                ? "'int8', "
-                      : target.has("warps") ? "'float16', 'bfloat16', "
+                      : target.has("warps") ? "'float16', 'bfloat16', 'int8', "
                                             : "");
   }
 }

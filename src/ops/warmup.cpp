@@ -44,12 +44,13 @@ std::set<std::int64_t> row_counts(std::int64_t max_m) {
   return counts;
 }
 
-std::set<std::int64_t> pair_counts(const PackedWeight& weight, std::int64_t most, DType x) {
-  const int terms = terms_of_x(weight.scheme.format, x);
+std::set<std::int64_t> pair_counts(const PackedWeight& weight, std::int64_t most, DType x, bool is_rounded) {
+  const int terms = is_rounded ? 1 : terms_of_x(weight.scheme.format, x);
   std::set<std::int64_t> counts;
   std::set<std::pair<ExpertsLoad, int>> loads;
   for (std::int64_t pairs = 1; pairs <= std::min(most, most_planned_pairs); ++pairs) {
-    if (loads.emplace(ExpertsLoad(weight, pairs * terms, terms > 1), segment_of(pairs)).second) counts.insert(pairs);
+    if (loads.emplace(ExpertsLoad(weight, pairs * terms, terms > 1 || is_rounded), segment_of(pairs)).second)
+      counts.insert(pairs);
   }
   return counts;
 }
@@ -111,7 +112,8 @@ Kernels kernels_for(const Weight& w, std::int64_t max_m, DType x, const WarmupOp
     throw value_error("this weight is a stack of experts, so the only option is activations");
   const std::int64_t most_pairs = std::min(max_m, most_planned_pairs) * std::min<std::int64_t>(weight.shape[0], 16);
   const bool on_cuda = weight.facts.target.family == Family::cuda;
-  for (const std::int64_t pairs : on_cuda ? pair_counts(weight, most_pairs, x) : row_counts(most_pairs)) {
+  for (const std::int64_t pairs :
+       on_cuda ? pair_counts(weight, most_pairs, x, options.activations.has_value()) : row_counts(most_pairs)) {
     for (int variant = 0; variant < 2 * float32_factors; ++variant)
       kernels.merge(experts_of(w, pairs, x, variant, options, choose).kernels());
   }

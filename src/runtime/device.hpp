@@ -28,11 +28,12 @@ class Device : public Engine {
     Target target;
     int processors = 1;
     std::int64_t cache_size = 0;  // of the last level, in bytes
+    double bandwidth = 0;         // as in Hardware
 
     static Facts of(Hardware card) {
       return {
-          card.name,       card.name,      std::move(card.model), std::move(card.architecture), std::move(card.target),
-          card.processors, card.cache_size};
+          card.name,       card.name,       std::move(card.model), std::move(card.architecture), std::move(card.target),
+          card.processors, card.cache_size, card.bandwidth};
     }
   };
 

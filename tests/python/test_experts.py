@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_product, is_nvidia, on, random_x, rounded_in_blocks, to_host
+from reference import assert_product, is_nvidia, on, random_x, rounded, rounded_in_blocks, to_host
 
 
 def stack(name="int4", shape=(5, 40, 256), group=...):
@@ -54,6 +54,22 @@ def test_each_pair_and_their_sums(device, name, dtype, tokens, shape):
     parts = bl.experts(x, w, on(device, ids), bias=bias)
     assert_routed(parts, x, values, ids, bias)
     assert_weighted(bl.experts(x, w, on(device, ids), factors, bias=bias), parts, factors)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, "float16"), (9, "bfloat16"), (150, "float32")])
+def test_int8_activations_on_a_gpu(gpu, tokens, dtype):
+    (w, values), ids, x = stack(shape=(3, 24, 256)), routes(tokens, 2, 3), random_x((tokens, 256), dtype)
+    y = bl.experts(on(gpu, x), w.to(gpu), on(gpu, ids), activations="int8")
+    assert_routed(y, np.multiply(*rounded(x, "int8"), dtype=np.float32), values, ids)
+
+
+def test_requantized_experts_are_as_their_matrices(gpu):
+    matrices, x = random_x((2, 24, 256), "float32") * [[[1]], [[8]]], random_x((170, 256), "float16")
+    ids = np.arange(170).reshape(-1, 1) % 2
+    y = to_host(bl.experts(on(gpu, x), bl.quantize(matrices, "int4").to(gpu), on(gpu, ids), activations="int8"))
+    for expert, matrix in enumerate(matrices):
+        alone = bl.matmul(on(gpu, x[expert::2].copy()), bl.quantize(matrix, "int4").to(gpu), activations="int8")
+        np.testing.assert_allclose(y[expert::2, 0], to_host(alone), rtol=2**-10, atol=1e-4)
 
 
 PLAN_TOKENS = [2, 9, 60]

@@ -30,6 +30,15 @@ def assert_same(path, place, model, is_bfloat16=False, at_least=0, **options):
         check_decoding(llm, model, [TOKENS[:4], TOKENS[4:7]], 2, most)
 
 
+@pytest.mark.parametrize("gpu", ["sim:sm_90", "cuda"])
+def test_a_gpu_rounds_activations_only_where_it_gains(gpu, tmp_path):
+    random_model("llama", **SIZES).save_pretrained(tmp_path)
+    exact, rounding = (bl.LLM(tmp_path, need(gpu), weights="int4", activations=kind) for kind in ("auto", "int8"))
+    np.testing.assert_array_equal(rounding.logits(TOKENS), exact.logits(TOKENS))
+    many = random_tokens(130)
+    assert 1e-3 < error_of(rounding.logits(many), exact.logits(many)) < 0.3
+
+
 # Each of these takes a matrix and its number in the model. It gives tensors, their config, and their values.
 
 

@@ -166,7 +166,7 @@ def test_extreme_levels_do_not_overflow_16_bit_sums(name, m, group_size):
 def test_act_order_with_many_rows(gpu, k, dtype):
     """They are gathered in shared memory. The last group is padded."""
     w, values = Case(n=16, k=k, group=64, shuffled=True).make(gpu)
-    x = on(gpu, random_x((65 if k > 1000 else 600, k), dtype))
+    x = on(gpu, random_x((65 if k > 1000 else 2300, k), dtype))
     assert_product(bl.matmul(x, w), x, values)
 
 
@@ -390,7 +390,9 @@ def test_batch_invariance(device):
         np.testing.assert_array_equal(some, whole[280:])
 
 
-@pytest.mark.parametrize("case", [Case(n=24, k=384), dataclasses.replace(K_QUANTS["Q4_K"], n=24)], ids=["int4", "Q4_K"])
+@pytest.mark.parametrize(
+    "case", [Case(n=24, k=3700), dataclasses.replace(K_QUANTS["Q4_K"], n=24)], ids=["split", "Q4_K"]
+)
 def test_batch_invariance_in_16_bits(gpu, case):
     w, values = case.make(gpu)
     x = on(gpu, random_x((2100 if gpu == "cuda" else 140, case.k), "float16"))

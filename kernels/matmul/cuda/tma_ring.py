@@ -21,7 +21,9 @@ class TileScheduler:
         self.first = T.uint32(block // plan.split)
         self.are_fixed = True  # or the previous kernel decides them
         self.m, self.latest = T.int32(m), T.int32(max(m - plan.tokens, 0))
-        self.begin, self.end = [T.int32(steps) * part // plan.split for part in (self.rank, self.rank + 1)]
+        unit = 2 // plan.warp_k_tiles if plan.batch_invariant and plan.split > 1 else 1  # all then cut K alike
+        ends = [T.cdiv(T.int32(steps), unit) * part // plan.split * unit for part in (self.rank, self.rank + 1)]
+        self.begin, self.end = ends[0], ends[1] if unit == 1 else min(ends[1], T.int32(steps))
 
     def count(self):
         rest = self.total - min(self.first, self.total - 1)

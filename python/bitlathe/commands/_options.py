@@ -36,7 +36,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda:N, hip:N, opencl:N or sycl [the best there is]")
     add("--weights", metavar="FORMAT", help="A format to round the layers' float matrices to, such as int4")
     add("--context", type=count, metavar="N", help="The most tokens in a sequence [the model's own limit]")
-    types = "none never rounds them; int8 on a CPU; float16 or bfloat16 on a GPU [auto]"
+    types = "none never rounds them; int8; float16 or bfloat16 on a GPU [auto]"
     add("--activations", type=_activations, default="auto", metavar="TYPE", help=types)
     add("--cache-limit", metavar="SIZE", help="The most memory for keys and values, such as 2GB")
     add("--kv-cache", metavar="TYPE", help="int8 halves the memory for keys and values")

@@ -13,9 +13,19 @@ std::string PlanQuestion::key(const Target& target) const { return text("{} {} {
 // No plan that splits nothing depends on the shape. This is the one with the fewest threads that still make a fair
 // block.
 GpuPlan PlanQuestion::spare_plan(const Target& target) const {
-  return std::ranges::min(plans(target, {}, true), {}, [](const GpuPlan& plan) {
+  GpuPlan spare = std::ranges::min(plans(target, {}, true), {}, [](const GpuPlan& plan) {
     return std::tuple(plan.warps_n < 4, plan.warps_n, plan.row_tiles, -plan.warp_k_tiles, -plan.tokens, plan.resident);
   });
+  if (has_invariant_split && spare.kernel == GpuPlan::gemm_wgmma) spare.stages = 3;  // which fit with any split
+  return spare;
+}
+
+std::vector<GpuPlan> PlanQuestion::spare_plans(const Target& target) const {
+  const GpuPlan spare = spare_plan(target);
+  if (!has_invariant_split || spare.kernel != GpuPlan::gemm_wgmma) return {spare};
+  std::vector<GpuPlan> all(invariant_splits.size(), spare);
+  for (std::size_t i = 0; i < all.size(); ++i) all[i].split = invariant_splits.at(i);
+  return all;
 }
 
 PlanChooser chooser_of(const GpuPlan* plan) {

@@ -17,11 +17,14 @@ struct PlanQuestion {
   // Best first, for the weight's device with another's target. `in_order` allows only those that split nothing.
   std::function<std::vector<GpuPlan>(const Target& target, std::optional<GpuPlan> tuned, bool in_order)> plans;
   std::function<std::vector<Request>(const GpuPlan& plan)> requests;
+  bool has_invariant_split = false;  // which the shape decides
 
   [[nodiscard]] std::string key(const Target& target) const;  // of a bundle's choice
 
   // One that suits every shape, and every card of the target's kind.
   [[nodiscard]] GpuPlan spare_plan(const Target& target) const;
+  [[nodiscard]] std::vector<GpuPlan> spare_plans(
+      const Target& target) const;  // with those of other shapes, if they differ
 };
 
 using PlanChooser = std::function<GpuPlan(const PlanQuestion& question)>;

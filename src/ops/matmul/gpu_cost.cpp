@@ -44,7 +44,7 @@ struct Schedule {
     waves = std::ceil(most_blocks / (plan.kernel == GpuPlan::gemv_tma && !large ? 1 : resident));
     steps = ceil_div(packing.k_tiles, std::int64_t{plan.split} * plan.warps_k * plan.warp_k_tiles);
     step_kib = (tiles * tile_size + 128.0 * size_of(problem.x) * plan.tokens) / 1024;
-    memory = row_tiles * packing.k_tiles * tile_size / 3e6;
+    memory = row_tiles * packing.k_tiles * tile_size / problem.bandwidth;
   }
 
   double tiles;  // of rows, in a block
@@ -90,73 +90,110 @@ struct StageCost {
   double for_tile;
   double for_fragment;
 
-  [[nodiscard]] double of(double tiles, double token_tiles) const {
-    return fixed + tiles * (for_tile + token_tiles * for_fragment);
+  [[nodiscard]] double of(double tiles, double effort, double fragments) const {
+    return fixed + tiles * (effort * for_tile + fragments * for_fragment);
+  }
+};
+
+// How much longer than a plain integer's a tile takes to decode, for each of these.
+struct Effort {
+  double looking_up;
+  double further_plane;
+  double shifts;
+  double two_levels;
+  double requantizing;
+
+  [[nodiscard]] double of(const GpuPlan& plan, const GpuProblem& problem) const {
+    const Packing& packing = *problem.packing;
+    const bool is_rounded = plan.kernel == GpuPlan::gemm_wgmma && problem.rounds_scales && !problem.requantized;
+    const double for_levels = packing.block_span == packing.span ? 0 : is_rounded ? 0.3 * two_levels : two_levels;
+    const int planes = std::popcount(static_cast<unsigned>(packing.bits));
+    return 1 + (problem.looks_up ? looking_up : 0) + (planes - 1) * further_plane + for_levels +
+           (problem.shifted && !problem.by_quarters() ? shifts : 0) + (problem.requantized ? requantizing : 0);
   }
 };
 
 struct RingCosts {
   StageCost issue;  // of its scheduler's time
   StageCost chain;  // of its own, waits included
-  double tensor;    // for a fragment
-  double refill;    // of a stage, which the other stages hide
-  double for_kib;   // from the L2 cache
+  Effort effort;
+  double tensor;   // for a fragment
+  double refill;   // of a stage, which the other stages hide
+  double for_kib;  // from the L2 cache
   double across_warps;
   double across_blocks;
   double for_peer;
   double for_part;  // of one row tile and one token
-  double for_wave;
+  double without_inbox;
   double start;
-  double crowded_start;  // more, if two blocks leave the next kernel no room
-  double lone_start;     // more, if one block does
-  double memory_gap;     // between one kernel's last load and the next one's first
+  double large_start;  // more, for a cluster of over two
+  double lone_start;   // more, if one block leaves the next kernel no room
+  double evening;      // how far a multiprocessor's load is the mean one, and not the largest
+  double memory_gap;   // between one kernel's last load and the next one's first
 };
 
-constexpr RingCosts with_mma{.issue = {0.0617, 0, 0.0304},
-                             .chain = {0.0198, 0.0967, 0.0313},
+constexpr RingCosts with_mma{.issue = {0, 0.0259, 0.0651},
+                             .chain = {0, 0.0793, 0},
+                             .effort = {0.319, 0.248, 0.00241, 0.494, 0},
                              .tensor = 0,
-                             .refill = 0.664,
-                             .for_kib = 0.0169,
-                             .across_warps = 0.062,
-                             .across_blocks = 0.142,
-                             .for_peer = 0.0772,
-                             .for_part = 0.000917,
-                             .for_wave = 0,
-                             .start = 1.91,
-                             .crowded_start = 0,
-                             .lone_start = 0,
-                             .memory_gap = 1.42};
-constexpr RingCosts with_wgmma{.issue = {0.0373, 0.111, 0.00868},
-                               .chain = {0.105, 0.0527, 0},
-                               .tensor = 0.0186,
-                               .refill = 0.399,
-                               .for_kib = 0.00869,
-                               .across_warps = 0.11,
-                               .across_blocks = 0,
-                               .for_peer = 0.206,
-                               .for_part = 0.00133,
-                               .for_wave = 0.571,
-                               .start = 0.368,
-                               .crowded_start = 0.286,
-                               .lone_start = 0.833,
-                               .memory_gap = 2.28};
+                             .refill = 0.843,
+                             .for_kib = 0.0201,
+                             .across_warps = 0.0477,
+                             .across_blocks = 0.000954,
+                             .for_peer = 0,
+                             .for_part = 0.00524,
+                             .without_inbox = 0.03,
+                             .start = 1.19,
+                             .large_start = 0.00128,
+                             .lone_start = 0.01,
+                             .evening = 0.17,
+                             .memory_gap = 0};
+constexpr RingCosts with_wgmma{.issue = {0.0389, 0.151, 0.00485},
+                               .chain = {0.0552, 0.143, 0.0108},
+                               .effort = {1.09, 0.467, 0.107, 0.402, 0.327},
+                               .tensor = 0.0191,
+                               .refill = 0,
+                               .for_kib = 0.00961,
+                               .across_warps = 0.584,
+                               .across_blocks = 0.257,
+                               .for_peer = 0.131,
+                               .for_part = 0.00171,
+                               .without_inbox = 0.081,
+                               .start = 0.973,
+                               .large_start = 0.808,
+                               .lone_start = 0.479,
+                               .evening = 0.192,
+                               .memory_gap = 1.83};
 
-// `effort` is how much longer than a plain integer's a stage takes to issue.
-double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs, double effort) {
+// As kernels/matmul/cuda/shared_memory.py decides.
+bool has_inbox(const GpuPlan& plan, const Schedule& s) {
+  const double lanes = 8 * std::min(ceil_div(plan.tokens, 2), std::int64_t{4});
+  return 16 * plan.split * plan.warps_k * std::ceil(s.tiles * s.token_tiles / plan.split) * lanes <= 12288;
+}
+
+// `mma` scales each fragment, so there those take the more effort too.
+double with_ring(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
+  const bool is_gemv = plan.kernel != GpuPlan::gemm_wgmma;
+  const RingCosts& costs = is_gemv ? with_mma : with_wgmma;
+  const double effort = costs.effort.of(plan, problem);
+  const double fragments = s.token_tiles * (is_gemv ? effort : 1);
+  const double width = size_of(problem.x) / 2.0;
   const double own_tiles = plan.row_tiles * plan.warp_k_tiles;
   const double warps = plan.warps_n * plan.warps_k / 4.0;  // for each scheduler
-  const double issue = effort * (std::ceil(warps) + warps) / 2 * costs.issue.of(own_tiles, s.token_tiles);
-  const double tensor = warps * own_tiles * s.token_tiles * costs.tensor;
+  const double issue = (std::ceil(warps) + warps) / 2 * costs.issue.of(own_tiles, effort, fragments * width);
+  const double tensor = warps * own_tiles * s.token_tiles * width * costs.tensor;
   const double loads = plan.warps_k * plan.warp_k_tiles * s.step_kib * costs.for_kib;
-  const double chain = costs.chain.of(own_tiles, s.token_tiles) + costs.refill / (plan.stages - 1);
-  const double step = slowest({s.most_blocks * slowest({issue, tensor, loads}, 4), s.waves * chain}, 4);
+  const double chain = costs.chain.of(own_tiles, effort, fragments) + costs.refill / (plan.stages - 1);
+  const double blocks = std::lerp(s.most_blocks, std::max(s.mean_blocks, 1.0), costs.evening);
+  const double step = slowest({blocks * slowest({issue, tensor, loads}, 4), s.waves * chain}, 4);
 
   double exchange = plan.split * plan.warps_k > 1 ? s.tiles * plan.warps_k * plan.tokens * costs.for_part : 0;
   if (plan.warps_k > 1) exchange += costs.across_warps;
-  if (plan.split > 1) exchange += costs.across_blocks + plan.split * costs.for_peer;
-  const double no_room = plan.resident == 1 ? costs.lone_start : s.most_blocks > 1 ? costs.crowded_start : 0;
-  const double work = costs.start + no_room + s.steps * step + s.waves * (costs.for_wave + exchange);
-  return slowest({s.memory + costs.memory_gap, work}, 4);
+  if (plan.split > 1)
+    exchange += costs.across_blocks + plan.split * costs.for_peer + (has_inbox(plan, s) ? 0 : costs.without_inbox);
+  const double start =
+      costs.start + (plan.split > 2 ? costs.large_start : 0) + (plan.resident == 1 ? costs.lone_start : 0);
+  return slowest({s.memory + costs.memory_gap, start + s.steps * step + s.waves * exchange}, 4);
 }
 
 }  // namespace
@@ -164,12 +201,7 @@ double with_ring(const GpuPlan& plan, const Schedule& s, const RingCosts& costs,
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);
   if (plan.kernel == GpuPlan::gemm_cp_async) return for_gemm_cp_async(plan, problem, schedule);
-  if (!plan.has_ring()) return for_gemv_cp_async(plan, schedule);
-  const double summing_x = !problem.shifted ? 0 : problem.by_quarters() ? 0.15 : 0.6;
-  if (plan.kernel == GpuPlan::gemv_tma) return with_ring(plan, schedule, with_mma, 1 + summing_x / plan.row_tiles);
-  if (problem.looks_up) return with_ring(plan, schedule, with_wgmma, 1.7);  // it has no room for a table
-  const int planes = std::popcount(static_cast<unsigned>(problem.packing->bits));
-  return with_ring(plan, schedule, with_wgmma, 1 + 0.5 * (planes - 1));
+  return plan.has_ring() ? with_ring(plan, problem, schedule) : for_gemv_cp_async(plan, schedule);
 }
 
 }  // namespace bitlathe

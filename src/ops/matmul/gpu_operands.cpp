@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "base/types/dtype.hpp"
 #include "ops/matmul/requests.hpp"
@@ -11,7 +12,7 @@ namespace bitlathe {
 namespace {
 
 constexpr std::int64_t few_to_gather = 64;  // rows. A block for each would leave most of the card idle
-constexpr std::array<std::int64_t, 3> row_lengths{8192, 16384, 32768};  // that a block has room for, three times
+constexpr std::array<std::int64_t, 4> row_lengths{2048, 8192, 16384, 32768};  // that a block has room for, three times
 
 Request gather_request(DType x, DType staged) {
   return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}}};
@@ -28,6 +29,17 @@ std::int64_t resident_gathers(const Target& target, std::int64_t longest) {
 
 bool gathers_in_shared(const PackedWeight& weight, DType x) {
   return weight.facts.target.has("sm_80") && size_of(x) == 2 && terms_of_x(weight.scheme.format, x) == 1;
+}
+
+// A card that is absent is taken for an H100, an RTX 5090, a B200, an RTX 4090 or 3090, or an A100.
+double peak_bandwidth(const Device::Facts& facts) {
+  if (facts.bandwidth > 0) return facts.bandwidth;
+  const std::map<std::string_view, double> usual{{"cuda:sm_90", 3.35e12},
+                                                 {"cuda:sm_120", 1.79e12},
+                                                 {"cuda:sm_100", 8e12},
+                                                 {"cuda:sm_89", 1.01e12},
+                                                 {"cuda:sm_86", 0.94e12}};
+  return usual.contains(facts.target.name) ? usual.at(facts.target.name) : 1.94e12;
 }
 
 }  // namespace
@@ -104,13 +116,15 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
           .segment = segment_of(tokens),
           .target = &facts.target,
           .processors = facts.processors,
+          .bandwidth = 0.9e-6 * peak_bandwidth(facts),
           .batch_invariant = batch_invariant,
           .may_add_split_k_pass = !batch_invariant && y != DType::int32 && weight.shape.size() == 2,
           .may_round_weights = may_round,
           .heavy = heavy,
           .shifted = is_shifted(scheme),
           .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && scheme.format.bits > 3,
-          .x = x};
+          .x = x,
+          .is_stack = weight.shape.size() == 3};
 }
 
 }  // namespace bitlathe

@@ -82,6 +82,17 @@ int most_stages(GpuPlan plan, const GpuProblem& problem) {
   return most;
 }
 
+// It depends on the weight alone. Few tokens need it to fill the card, and many then pay for it too.
+int invariant_split(const GpuPlan& plan, const GpuProblem& problem) {
+  const std::int64_t jobs = ceil_div(problem.rows, 64);
+  const auto pays = [&](int split) {
+    const double places = (split > 2 ? 1.78 : 1) * problem.processors;  // a large cluster doubles up, where it fits
+    return static_cast<double>(split * jobs) <= places && problem.packing->k_tiles >= 14 * split;
+  };
+  if (plan.kernel != GpuPlan::gemm_wgmma || problem.is_stack) return 1;
+  return *std::ranges::find_if(invariant_splits, [&](int split) { return split == 1 || pays(split); });
+}
+
 // A plan for each split of K that leaves no block waiting, with as many stages as there is room for.
 void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& plans) {
   const std::int64_t jobs = ceil_div(problem.rows, std::int64_t{tile_rows} * plan.warps_n * plan.row_tiles) *
@@ -89,7 +100,8 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
   const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.warp_k_tiles);
   const int places = problem.processors * (plan.kernel == GpuPlan::gemm_wgmma ? plan.resident : 1);
   for (const int split : {1, 2, 3, 4, 6, 8}) {
-    if (split > 1 && (problem.batch_invariant || jobs * split > places || 2 * split > steps)) break;
+    const bool fits = split == 1 || (jobs * split <= places && 2 * split <= steps);
+    if (problem.batch_invariant ? split != invariant_split(plan, problem) : !fits) continue;
     plan.split = split;
     plan.stages = most_stages(plan, problem);
     if (plan.stages >= 3) plans.push_back(plan);

@@ -40,6 +40,8 @@ inline std::string name_of_kernel(int kernel) {
   return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma", "gemv_tma"}.at(kernel);
 }
 
+inline constexpr std::array invariant_splits{4, 2, 1};  // that `wgmma` may have under `batch_invariant`
+
 // M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
 inline constexpr int last_segment = 12;
 int segment_of(std::int64_t m);
@@ -70,6 +72,7 @@ struct GpuProblem {
   int segment;
   const Target* target;
   int processors;
+  double bandwidth;             // that reading reaches, in bytes a microsecond
   bool batch_invariant;         // then every plan sums in the same order
   bool may_add_split_k_pass;    // of float32, for another kernel to add up
   bool may_round_weights;       // to the type of x, once they are scaled
@@ -79,6 +82,7 @@ struct GpuProblem {
   DType x;                      // as the kernel gets it; a uint8 holds two int4
   bool rounds_scales = false;   // which `wgmma` then applies as cheaply as a plain integer's
   bool requantized = false;     // as in GpuOperands
+  bool is_stack = false;        // of experts
   bool may_gather = false;      // x is one token, which `gemv_gather` can read where it lies
   bool follows_others = false;  // kernels of other shapes, whose blocks end at different times
 

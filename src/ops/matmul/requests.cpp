@@ -119,7 +119,7 @@ Request gpu_matmul_request(const Scheme& scheme, const Packing& packing, bool fi
       {"plan.kernel", kernel},
       {"plan.chunked", plan.kernel == GpuPlan::gemm_wgmma && operands.chunked_y},
       {"plan.by_quarters", by_quarters},
-      {"plan.batch_invariant", operands.batch_invariant && plan.tokens <= 8},  // where that makes a difference
+      {"plan.batch_invariant", operands.batch_invariant},
       {"plan.longest_row", longest_row(plan, packing)},
       {"plan.tokens", plan.tokens},
       {"plan.warps_n", plan.warps_n},

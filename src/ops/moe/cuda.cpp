@@ -6,6 +6,7 @@
 #include "base/support/integers.hpp"
 #include "base/types/dtype.hpp"
 #include "ops/gating.hpp"
+#include "ops/matmul/gpu_levels.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/requests.hpp"
 #include "ops/moe/experts.hpp"
@@ -19,20 +20,20 @@ constexpr int routing_threads = 256;
 constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
 
 ArrayView as_words(ArrayView matrix) {
-  matrix.dtype = DType::uint32;
-  matrix.shape[1] /= 2;
-  matrix.strides = {matrix.strides[0] / 2, 1};
+  const int in_word = 4 / size_of(std::exchange(matrix.dtype, DType::uint32));
+  matrix.shape[1] /= in_word;
+  matrix.strides = {matrix.strides[0] / in_word, 1};
   return matrix;
 }
 
-Request sorting_request(const PackedWeight& weight, DType ids, int batch, int terms) {
-  return {"moe.cuda_routing",
-          "sort_pairs",
-          {{"ids.dtype", ids},
-           {"form.threads", routing_threads},
-           {"form.thread_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
-           {"form.batch", batch},
-           {"form.terms", terms}}};
+Request sorting_request(const PackedWeight& weight, DType ids, int batch, int terms, bool has_scales) {
+  lang::Constants constants{{"ids.dtype", ids},
+                            {"form.threads", routing_threads},
+                            {"form.thread_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
+                            {"form.batch", batch},
+                            {"form.terms", terms}};
+  if (!has_scales) constants.insert({{"scales", {}}, {"sorted_scales", {}}});
+  return {"moe.cuda_routing", "sort_pairs", std::move(constants)};
 }
 
 Request combining_request(DType parts, const EpilogueForm& epilogue, DType ids, std::optional<DType> weights, int terms,
@@ -57,6 +58,7 @@ struct Product {
   ArrayView y;      // [terms of the weights, pairs, N]
   Epilogue common;  // but for y
   bool batch_invariant;
+  bool requantized = false;
   std::optional<ArrayView> ids = {};
   std::optional<ArrayView> order = {};
   std::optional<ArrayView> expert_blocks = {};
@@ -69,8 +71,13 @@ struct Product {
 
   [[nodiscard]] GpuOperands operands(int term) const {
     const Epilogue of_term = epilogue(term);
-    return {x.dtype, of_term.form(), size_of(y.dtype) == 2 && is_chunked(of_term.y),
-            y.shape[0] > 1 ? std::optional(term) : std::nullopt, batch_invariant};
+    return {x.dtype,
+            of_term.form(),
+            size_of(y.dtype) == 2 && is_chunked(of_term.y),
+            y.shape[0] > 1 ? std::optional(term) : std::nullopt,
+            batch_invariant,
+            false,
+            requantized};
   }
 };
 
@@ -81,11 +88,14 @@ void sort_pairs(LaunchList& list, const ExpertsCall& call, Product& product, int
   product.expert_blocks = list.workspace(DType::int32, {1 + std::min(pairs, pairs / tokens + weight.shape[0] + 1), 4});
   product.order = list.workspace(DType::int32, {pairs});
   const ArrayView x = std::exchange(product.x, list.workspace(product.x.dtype, {pairs, product.x.shape[1]}));
+  const std::optional<ArrayView> scales = product.common.x_scales;
+  if (scales) product.common.x_scales = list.workspace(DType::float32, {pairs});
   const int batch = call.pairs() > routing_threads ? 8 : 1;
   const std::int64_t blocks =
       std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * weight.facts.processors - 1);
-  list.add(weight.kernel(sorting_request, call.ids.dtype, batch, terms), call.ids, as_words(x), product.order,
-           as_words(product.x), product.expert_blocks, weight.shape[0], blocks, tokens);
+  list.add(weight.kernel(sorting_request, call.ids.dtype, batch, terms, scales.has_value()), call.ids, as_words(x),
+           product.order, as_words(product.x), scales, product.common.x_scales, product.expert_blocks, weight.shape[0],
+           blocks, tokens);
 }
 
 void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::Expert& arrays,
@@ -151,9 +161,10 @@ void add_multiply_apart(LaunchList& list, const ExpertsCall& call, const Product
       [call, placed = product](std::span<const ArrayView> arrays, Stream stream) mutable {
         std::tie(placed.x, placed.y) = std::pair(arrays[0], arrays[1]);
         if (placed.order) placed.order = arrays[2];
+        if (placed.common.x_scales) placed.common.x_scales = arrays[3];
         multiply_apart(call, placed, stream);
       },
-      product.x, product.y, product.order.value_or(call.ids));
+      product.x, product.y, product.order.value_or(call.ids), product.common.x_scales.value_or(call.ids));
 }
 
 void combine(LaunchList& list, const ExpertsCall& call, const ArrayView& parts, int terms) {
@@ -183,19 +194,29 @@ void add_cuda_experts(LaunchList& list, const ExpertsCall& call) {
   const PackedWeight& weight = *call.weight;
   if (weight.shape[0] > max_experts)
     throw value_error("the stack has {} experts, but CUDA takes up to {}", weight.shape[0], max_experts);
-  const int terms = terms_of_x(weight.scheme.format, call.x.dtype);
+  const int terms = call.activations ? 1 : terms_of_x(weight.scheme.format, call.x.dtype);
   if (terms > 1 && call.inner.gated) return add_gated_apart(list, call);
   const std::vector<ArrayView> xs = as_matrices(call.x);
   const bool in_place = terms == 1 && xs.size() == 1 && !weight.packing.reordered && is_chunked(xs[0]);
   const bool in_parts = terms > 1 || call.routing_weights;
   const Shape shape{terms > 1 ? terms_of_weights(weight.scheme.format) : 1, call.pairs() * terms, call.y.shape[1]};
   Product product{{},
-                  in_place ? xs[0] : staged(list, weight, xs, terms),
+                  in_place || call.activations ? xs[0] : staged(list, weight, xs, terms),
                   in_parts ? list.workspace(terms > 1 ? DType::float32 : call.y.dtype, shape) : reshaped(call.y, shape),
                   call.epilogue({}, terms == 1 ? call.bias : std::nullopt),
                   call.inner.batch_invariant};
 
-  const ExpertsLoad load(weight, shape[1], terms > 1 || call.inner.batch_invariant);
+  const ExpertsLoad load(weight, shape[1], terms > 1 || call.inner.batch_invariant || call.activations);
+  if (call.activations) {
+    const MatmulCall rounding{.weight = &weight,
+                              .xs = xs,
+                              .epilogues = {product.epilogue(0)},
+                              .activations = call.activations,
+                              .batch_invariant = call.inner.batch_invariant};
+    const LevelsForm form = levels_form(rounding, load.width);
+    std::tie(product.x, product.common.x_scales) = quantized(list, rounding, form.dtype);
+    product.requantized = form.requantized;
+  }
   const GpuOperands operands = product.operands(0);
   product.plan = call.inner.choose ? call.inner.choose(experts_question(weight, load, operands, call.ids.dtype))
                                    : weight.cached(chosen_experts_plan, load, operands, call.ids.dtype);

@@ -58,11 +58,12 @@ GpuPlan alone(GpuPlan plan, const GpuProblem& problem) {
 }
 
 std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, const Target& target, int width, std::int64_t pairs,
-                                    DType x, DType y) {
+                                    DType x, DType y, bool requantized = false) {
   const auto tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width)));
   const auto bucket = static_cast<double>(bucket_of(pairs));
   GpuProblem problem = gpu_problem(weight, tokens, x, y, false);
   problem.target = &target;
+  problem.requantized = problem.rounds_scales = requantized;
   problem.rows *= std::llround(std::ceil(expected_expert_blocks(width, bucket, static_cast<double>(weight.shape[0]))));
   std::vector<GpuPlan> plans;
   for (GpuPlan plan : gpu_plans(problem)) {
@@ -110,21 +111,27 @@ Request experts_request(const PackedWeight& weight, const GpuPlan& plan, const G
                              is_direct(plan) ? std::optional(ids) : std::nullopt);
 }
 
-// The spare plans have no ring, and expert blocks of 32.
+// The spare plans have expert blocks of 32, as do the invariant ones.
 PlanQuestion experts_question(const PackedWeight& weight, ExpertsLoad load, const GpuOperands& operands, DType ids) {
   const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> /*tuned*/, bool in_order) {
     if (!in_order && !operands.batch_invariant)
-      return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y);
+      return plans_of_width(weight, target, load.width, load.pairs, operands.x, operands.epilogue.y,
+                            operands.requantized);
     GpuProblem problem = gpu_problem(weight, 32, operands.x, operands.epilogue.y, true);
     problem.target = &target;
-    problem.may_round_weights &= operands.batch_invariant;
+    problem.requantized = operands.requantized;
+    problem.may_round_weights &= operands.batch_invariant || operands.requantized;
     return gpu_plans(problem);
   };
   const auto requests = [=, &weight](const GpuPlan& plan) {
     return std::vector{experts_request(weight, plan, operands, ids)};
   };
   return {text("{} experts {} {}", weight.shape[0], problem_key(weight, segment_of(load.width)), load.pairs),
-          text("{} {} {}", name_of(operands.x), name_of(operands.epilogue.y), load.width), load.pairs, plans, requests};
+          text("{} {} {}{}", name_of(operands.x), name_of(operands.epilogue.y), load.width,
+               operands.batch_invariant ? " invariant"
+               : operands.requantized   ? " requantized"
+                                        : ""),
+          load.pairs, plans, requests};
 }
 
 }  // namespace bitlathe

@@ -95,8 +95,8 @@ LaunchList experts_launches(const ArrayView& given_x, const Weight& w, const Arr
         bracketed(x.shape), bracketed(ids.shape), columns, tokens, columns, tokens, top_k, columns);
   }
   const bool on_gpu = device.target.family == Family::cuda;
-  if (options.activations && (on_gpu || options.activations != Activations::int8))
-    throw value_error("experts take activations='int8' on any device but CUDA, and no other kind");
+  if (options.activations && options.activations != Activations::int8)
+    throw value_error("experts take activations='int8', and no other kind");
   const std::int64_t rows = weight.rows() / (inner.gated ? 2 : 1);
   const Shape shape = options.routing_weights ? Shape{tokens, rows} : Shape{tokens, top_k, rows};
   const ExpertsCall call{&weight,

@@ -16,6 +16,8 @@ using Handle = void*;  // a context, module, function, stream, event, graph or p
 // CUdevice_attribute
 enum Attribute : std::uint8_t {
   multiprocessors = 16,
+  memory_kilohertz = 36,
+  memory_bus_bits = 37,
   l2_size = 38,
   major_version = 75,
   minor_version = 76,

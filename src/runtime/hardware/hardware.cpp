@@ -101,7 +101,8 @@ Hardware cuda_card(std::int64_t ordinal) {
           text("sm_{}{}", version, target.has("sm_90a") ? "a" : ""),
           target,
           attribute(cuda::multiprocessors),
-          attribute(cuda::l2_size)};
+          attribute(cuda::l2_size),
+          2e3 * attribute(cuda::memory_kilohertz) * attribute(cuda::memory_bus_bits) / 8};
 }
 
 Hardware hip_card(std::int64_t ordinal) {

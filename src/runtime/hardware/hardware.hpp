@@ -16,6 +16,7 @@ struct Hardware {
   Target target;
   int processors = 1;
   std::int64_t cache_size = 0;  // of the last level, in bytes
+  double bandwidth = 0;         // a CUDA card's peak, in bytes a second; 0 if it is not known
 };
 
 // 90 for "sm_90a" and for "compute_90".
