@@ -87,6 +87,12 @@ def ldmatrix_transposed(row: T.place):
     return T.bitcast(T.uint16[8](halves), T.uint32[4])
 
 
+@T.instruction(effect="hint")
+def prefetch(line: T.place):
+    """Into the first-level cache."""
+    T.ptx("prefetch.global.L1 [{line}];")
+
+
 @T.instruction(effect="async_copy")
 def copy_async(target: T.place, source: T.place, wanted):
     """Starts to copy 16 bytes from global to shared memory. `wanted` is 16, or 0 to write zeros and read nothing."""

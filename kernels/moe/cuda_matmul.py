@@ -5,7 +5,7 @@ A few pairs are not worth sorting. The kernel then gets `ids`, reads x in place,
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, prefetch
 from bitlathe.kernels.matmul.cuda.cp_async import accumulate
 from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.tma import count_blocks, grid_of, run_block, steps_of
@@ -35,6 +35,10 @@ class ExpertBlock:
     def line_of(self, token):
         return self.number if self.order is None else self.order[min(token, T.int32(len(self.order)) - 1)]
 
+    def prefetch(self, tokens):
+        if self.order is not None:
+            prefetch(self.order[min(self.first + min(8 * T.lane(), tokens - 1), T.int32(len(self.order)) - 1)])
+
 
 class Routing:
     """Either `ids`, or what `sort_pairs` makes of them. With cuda_cache.py's `slots`, the weights are its pool."""
@@ -58,6 +62,10 @@ class Routes:
     def count_jobs(self):
         return T.uint32(self.expert_blocks[0, 0] * self.row_blocks if self.ids is None else self.most_jobs)
 
+    def prefetch_job(self, number):
+        if self.ids is None:
+            prefetch(self.expert_blocks[min(number, T.uint32(self.most_jobs) - 1) // T.uint32(self.row_blocks) + 1, 0])
+
     def job(self, number, is_stored):
         """Its first row tile and its expert block."""
         expert_block = ExpertBlock(self, number // T.uint32(self.row_blocks), is_stored)
@@ -74,11 +82,13 @@ class RoutedTileScheduler:
         self.begin, self.end = [T.int32(steps) * part // plan.split for part in (self.rank, self.rank + 1)]
 
     def count(self):
+        self.routes.prefetch_job(self.first)
         rest = self.routes.count_jobs() + self.stride - 1 - self.first
         return 1 if self.split > 1 else T.int32(rest // self.stride)
 
     def corner(self, turn):
         job, most = self.first + T.uint32(turn) * self.stride, T.uint32(self.routes.most_jobs)
+        self.routes.prefetch_job(job + self.stride)
         first_tile, expert_block = self.routes.job(min(job, most - 1), job < most)
         return first_tile, min(expert_block.first, self.latest), expert_block
 

@@ -6,7 +6,7 @@ expert blocks: runs that have one expert and fit a block. Ids that name no exper
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, prefetch
 from bitlathe.kernels.matmul.epilogue import Epilogue, run_of
 
 THREADS = 256
@@ -100,6 +100,9 @@ def sort_pairs(
         T.barrier()
         dependent_launch_wait()
         first = (block - 1) * run
+        own_row = x[T.uint32(min(max(first + T.thread_index() // 32, 0), pairs - 1)) // copies * terms]
+        for word in range(32 * T.lane(), T.int32(len(own_row)), 32 * 32):  # the warp's first, while the ids are counted
+            prefetch(own_row[word])
         count_pairs(counts, ids, pairs, first, experts, form)
         T.barrier()
         sizes = [terms * (counts[0, expert] + counts[1, expert]) for expert in assigned]

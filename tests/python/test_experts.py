@@ -56,7 +56,7 @@ def test_each_pair_and_their_sums(device, name, dtype, tokens, shape):
     assert_weighted(bl.experts(x, w, on(device, ids), factors, bias=bias), parts, factors)
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, "float16"), (9, "bfloat16"), (150, "float32")])
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, "float16"), (9, "bfloat16"), (1100, "float32")])
 def test_int8_activations_on_a_gpu(gpu, tokens, dtype):
     (w, values), ids, x = stack(shape=(3, 24, 256)), routes(tokens, 2, 3), random_x((tokens, 256), dtype)
     y = bl.experts(on(gpu, x), w.to(gpu), on(gpu, ids), activations="int8")

@@ -35,8 +35,10 @@ def test_a_gpu_rounds_activations_only_where_it_gains(gpu, tmp_path):
     random_model("llama", **SIZES).save_pretrained(tmp_path)
     exact, rounding = (bl.LLM(tmp_path, need(gpu), weights="int4", activations=kind) for kind in ("auto", "int8"))
     np.testing.assert_array_equal(rounding.logits(TOKENS), exact.logits(TOKENS))
-    many = random_tokens(130)
-    assert 1e-3 < error_of(rounding.logits(many), exact.logits(many)) < 0.3
+    first, second = (
+        llm.generate(random_tokens(130), max_tokens=1, temperature=0, logprobs=1) for llm in (exact, rounding)
+    )
+    assert first.tokens == second.tokens and 1e-4 < abs(first.logprobs[0].chosen - second.logprobs[0].chosen) < 0.1
 
 
 # Each of these takes a matrix and its number in the model. It gives tensors, their config, and their values.

@@ -37,6 +37,9 @@ class DenseRows:
     def line_of(self, token):
         return token + self.shift
 
+    def prefetch(self, tokens):
+        """Its lines need no lookup."""
+
 
 class Fragments:
     """The epilogue's tile. `pairs[i][j]` is 8 rows x 8 tokens, of which a lane has two tokens of one row.

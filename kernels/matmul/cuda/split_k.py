@@ -2,7 +2,8 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.hopper import arrive_expecting, init_barrier, store_async, wait_for_phase
-from bitlathe.kernels.matmul.cuda.shared_memory import inbox_shape, parts_shape
+from bitlathe.kernels.matmul.cuda.shared_memory import has_inbox, inbox_shape, parts_shape
+from bitlathe.kernels.tiles.split_k import SplitK
 
 
 class Inbox:
@@ -81,3 +82,67 @@ class Collector:
             if number < self.count:
                 self.output.store([totals], *self.corner_of(number), ahead)
         split_k.end()
+
+
+def swaps_halves(plan):
+    return plan.split == 2 and plan.warps_k == 1 and plan.tokens % 16 == 0 and not has_inbox(plan)
+
+
+def swap_halves(split_k, box, fragments, output, corner, warp, rank):
+    """Between two blocks. Each warp keeps half of its tokens, so that only the others pass through shared memory."""
+    half, first_tile = len(fragments[0]) // 2, warp * len(fragments)
+    for i, line in enumerate(fragments):
+        for j in T.unroll(half):
+            box[0, (first_tile + i) * half + j, T.lane()] = line[half + j] if rank == 0 else line[j]
+    split_k.wait_for_parts()
+    theirs = T.peer(box, 1 - rank)
+    totals = [
+        [
+            (line[j] if rank == 0 else line[half + j]) + theirs[0, (first_tile + i) * half + j, T.lane()]
+            for j in range(half)
+        ]
+        for i, line in enumerate(fragments)
+    ]
+    split_k.release([total for line in totals for total in line])
+    output.store(totals, corner[0] + first_tile, corner[1] + 8 * half * rank)
+    split_k.end()
+
+
+def new_split_k(rank, y, plan):
+    if has_inbox(plan):
+        return Inbox(rank, T.int32 if y.dtype == T.int32 else T.float32, plan)
+    return SplitK(plan.split, plan.warps_n * plan.warps_k) if plan.split * plan.warps_k > 1 else None
+
+
+class JobEnd:
+    """A warp's way from its fragments to y. It is made before the main loop, so that it can look ahead."""
+
+    def __init__(self, output, split_k, corner, warp, rank, plan):
+        self.output, self.split_k, self.corner, self.warp, self.rank, self.plan = (
+            output,
+            split_k,
+            corner,
+            warp,
+            rank,
+            plan,
+        )
+        is_collected, longest_run = split_k is not None and not swaps_halves(plan), 1 if has_inbox(plan) else 8
+        self.collector = Collector(output, corner, warp, rank, plan, longest_run, True) if is_collected else None
+
+    def box(self, ring, dtype, job):
+        if self.plan.split > 1:
+            ring.x_pipeline.wait_until_idle()
+            return T.view(ring.memory[0], parts_shape(self.plan), dtype[4])
+        self.split_k.wait_for_room(job)
+        return T.shared(parts_shape(self.plan), dtype[4])
+
+    def store(self, fragments, ring, job):
+        if self.split_k is None:
+            self.output.store(fragments, self.corner[0] + self.warp * self.plan.row_tiles, self.corner[1])
+        elif has_inbox(self.plan):
+            self.collector.exchange(self.split_k, fragments)
+        elif swaps_halves(self.plan):
+            box = self.box(ring, fragments[0][0].dtype, job)
+            swap_halves(self.split_k, box, fragments, self.output, self.corner, self.warp, self.rank)
+        else:
+            self.collector.reduce(self.split_k, self.box(ring, fragments[0][0].dtype, job), fragments, job)

@@ -20,8 +20,8 @@ from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_depe
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
 from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.gathered_row import GatheredRow
-from bitlathe.kernels.matmul.cuda.shared_memory import has_inbox, parts_shape, stage_shape
-from bitlathe.kernels.matmul.cuda.split_k import Collector, Inbox
+from bitlathe.kernels.matmul.cuda.shared_memory import stage_shape
+from bitlathe.kernels.matmul.cuda.split_k import JobEnd, new_split_k
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
 from bitlathe.kernels.matmul.epilogue import Epilogue
@@ -30,7 +30,6 @@ from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.requantize import Requantizer
 from bitlathe.kernels.quant.scales import early_global_scales, of_lane_rows
 from bitlathe.kernels.quant.weight import Packed
-from bitlathe.kernels.tiles.split_k import SplitK
 
 SHORT_JOB = 300_000  # bytes of weights
 
@@ -54,26 +53,16 @@ def late_launch(ring, scheduler, plan):
     return pin(scheduler.end - plan.stages - 2 if is_short else -1)
 
 
-def new_split_k(rank, y, plan):
-    if has_inbox(plan):
-        return Inbox(rank, T.int32 if y.dtype == T.int32 else T.float32, plan)
-    return SplitK(plan.split, plan.warps_n * plan.warps_k) if plan.split * plan.warps_k > 1 else None
-
-
-def box_for_parts(ring, split_k, dtype, job, plan):
-    if plan.split > 1:
-        ring.x_pipeline.wait_until_idle()
-        return T.view(ring.memory[0], parts_shape(plan), dtype[4])
-    split_k.wait_for_room(job)
-    return T.shared(parts_shape(plan), dtype[4])
-
-
-def count_and_wait(scheduler):
-    """All that can be is worked out before the wait, as what follows it is on the critical path."""
+def wait_for_x(ring, scheduler):
+    """Gives the number of jobs. All that can be is done before the wait, as what follows is on the critical path."""
     if not scheduler.are_fixed:
         dependent_launch_wait()
     jobs = pin(T.int32(scheduler.count()))
+    if ring.gathered is not None:
+        ring.gathered.load_order()
     dependent_launch_wait()
+    if ring.gathered is not None:
+        ring.gathered.gather()
     return jobs
 
 
@@ -81,42 +70,29 @@ def consume(ring, scheduler, split_k, norm, launch_step, warp, w, epilogue, boos
     warp_n, warp_k = (warp % plan.warps_n, warp // plan.warps_n) if plan.warps_k > 1 else (warp, 0)
     warp_tile, scheme = warp_n * plan.row_tiles, ring.decoder.scheme
     stage = T.shared(stage_shape(plan), T.uint32[4])[warp] if plan.chunked else None
-    totals, totals_ready = norm
-    if ring.gathered is not None:
-        ring.gathered.load_order()
-    jobs = count_and_wait(scheduler)
-    if ring.gathered is not None:
-        ring.gathered.gather()
+    (totals, totals_ready), jobs = norm, wait_for_x(ring, scheduler)
     if totals is not None:
         totals.add_up(warp, plan)
         arrive_once(totals_ready[0])
     for job in range(jobs):
         first_tile, first_token, destination = scheduler.corner(job)
+        destination.prefetch(plan.tokens)
         factors = early_global_scales(scheme, w.global_scales, first_tile + warp_tile, plan.row_tiles)
         int8_scales = of_lane_rows(
             w.int8_scales if scheme.requantized else None, first_tile + warp_tile, plan.row_tiles
         )
         accumulator = new_accumulator(ring, epilogue.y, boost, int8_scales, plan)
         output = Output(epilogue, w, scheme, destination, stage, totals)
-        corner, longest_run = (first_tile, first_token), 1 if has_inbox(plan) else 8
-        collector = (
-            None if split_k is None else Collector(output, corner, warp, scheduler.rank, plan, longest_run, True)
-        )
+        end = JobEnd(output, split_k, (first_tile, first_token), warp, scheduler.rank, plan)
         for step in range(scheduler.begin, scheduler.end):
             slot = ring.pipeline.take()
             if plan.split == 2 and step == launch_step:
                 launch_dependents()
             accumulator.add(Stage(ring, slot, step, (warp_tile, warp_k * plan.warp_k_tiles), factors))
-
         fragments = accumulator.finish()
         if totals is not None:
             wait_for_phase(totals_ready[0], T.int32(0))
-        if split_k is None:
-            output.store(fragments, first_tile + warp_tile, first_token)
-        elif has_inbox(plan):
-            collector.exchange(split_k, fragments)
-        else:
-            collector.reduce(split_k, box_for_parts(ring, split_k, fragments[0][0].dtype, job, plan), fragments, job)
+        end.store(fragments, ring, job)
 
 
 def uses_setmaxnreg(plan):

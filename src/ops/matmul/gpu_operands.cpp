@@ -11,7 +11,7 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::int64_t few_to_gather = 64;  // rows. A block for each would leave most of the card idle
+constexpr std::int64_t few_to_gather = 1 << 17;  // elements. A block for each row would leave most of the card idle
 constexpr std::array<std::int64_t, 4> row_lengths{2048, 8192, 16384, 32768};  // that a block has room for, three times
 
 Request gather_request(DType x, DType staged) {
@@ -77,8 +77,8 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
     const Argument order(weight.columns, true);
     const auto* longest = std::ranges::lower_bound(row_lengths, columns);
     const std::int64_t resident = longest != row_lengths.end() ? resident_gathers(weight.facts.target, *longest) : 0;
-    if (weight.packing.reordered && gathers_in_shared(weight, x.dtype) && x.shape[0] > few_to_gather && is_chunked(x) &&
-        resident > 0) {
+    if (weight.packing.reordered && gathers_in_shared(weight, x.dtype) && x.shape[0] >= 32 &&
+        x.shape[0] * columns > few_to_gather && is_chunked(x) && resident > 0) {
       list.add(weight.kernel(shared_gather_request, dtype, *longest), x, order, reshaped(part, {x.shape[0], columns}),
                std::min(x.shape[0], resident * weight.facts.processors));
     } else {

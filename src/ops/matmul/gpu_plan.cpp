@@ -146,26 +146,37 @@ bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
   if (size_of(problem.x) == 1 && !problem.requantized) {
     const int accumulators = plan.row_tiles * plan.tokens;
     const bool stays_whole = problem.x == DType::int8 && problem.packing->has_short_sums();
-    return plan.resident == 1 && accumulators <= (stays_whole ? 256 : 128) &&
+    return plan.resident == 1 && plan.warps_n <= 8 && accumulators <= (stays_whole ? 256 : 128) &&
            plan.row_tiles * plan.warp_k_tiles == 2;  // one tile overlaps the other
   }
   const std::int64_t for_each_tile = plan.tokens / 2 + problem.packing->tile_words / 32 + (problem.heavy ? 16 : 4);
-  const int for_the_rest = problem.heavy ? 76 : 52;                       // fragments, scales and addresses
-  const int available = plan.resident == 1 ? 232 : one_group ? 168 : 96;  // of 512, by the warps on a scheduler
+  const int for_the_rest = problem.heavy ? 76 : 52;  // fragments, scales and addresses
+  const int available = plan.warps_n > 8     ? 152
+                        : plan.resident == 1 ? 232
+                        : one_group          ? 168
+                                             : 96;  // of 512, by the warps on a scheduler
   return plan.row_tiles * for_each_tile + for_the_rest <= available && (plan.row_tiles == 1 || available > 96) &&
          (plan.row_tiles * plan.warp_k_tiles == 1 || !is_bulky(problem));
 }
 
 void add_gemm_wgmma(GpuProblem problem, std::vector<GpuPlan>& plans) {
   problem.heavy &= !problem.rounds_scales || problem.looks_up;
-  constexpr std::array<BlockShape, 8> shapes{
-      {{4, 1, 1, 1}, {4, 1, 1, 2}, {4, 1, 2, 1}, {4, 2, 1, 1}, {4, 2, 2, 1}, {8, 1, 1, 1}, {8, 1, 1, 2}, {8, 1, 2, 1}}};
+  constexpr std::array<BlockShape, 10> shapes{{{4, 1, 1, 1},
+                                               {4, 1, 1, 2},
+                                               {4, 1, 2, 1},
+                                               {4, 2, 1, 1},
+                                               {4, 2, 2, 1},
+                                               {8, 1, 1, 1},
+                                               {8, 1, 1, 2},
+                                               {8, 1, 2, 1},
+                                               {12, 1, 1, 1},
+                                               {12, 1, 1, 2}}};
   const int m = std::max(1 << problem.segment, 8);
   for (int tokens = std::clamp(m / 4, std::min(m, problem.batch_invariant ? 8 : 32), 128); tokens <= std::min(m, 256);
        tokens *= 2) {
     for (const auto [warps_n, warps_k, row_tiles, warp_k_tiles] : shapes) {
       if (warps_k > 1 && problem.batch_invariant) continue;
-      for (int resident = warps_n * warps_k == 4 ? 2 : 1; resident <= 2; ++resident) {
+      for (int resident = warps_n * warps_k == 4 ? 2 : 1; resident <= (warps_n > 8 ? 1 : 2); ++resident) {
         const GpuPlan plan{GpuPlan::gemm_wgmma, tokens, warps_n, warps_k, row_tiles, 1, 0, resident, warp_k_tiles};
         if (registers_suffice(plan, problem)) add_rings(plan, problem, plans);
       }

@@ -16,7 +16,10 @@
 namespace bitlathe {
 namespace {
 
-constexpr int routing_threads = 256;
+// Of the kernel that sorts. It starts as the one before ends, so small blocks would crowd on the first multiprocessors
+// to come free; and with many pairs, their copying takes the time.
+constexpr int few_threads = 256;
+constexpr int many_threads = 1024;
 constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
 
 ArrayView as_words(ArrayView matrix) {
@@ -26,10 +29,10 @@ ArrayView as_words(ArrayView matrix) {
   return matrix;
 }
 
-Request sorting_request(const PackedWeight& weight, DType ids, int batch, int terms, bool has_scales) {
+Request sorting_request(const PackedWeight& weight, DType ids, int threads, int batch, int terms, bool has_scales) {
   lang::Constants constants{{"ids.dtype", ids},
-                            {"form.threads", routing_threads},
-                            {"form.thread_experts", ceil_div(weight.shape[0] + 1, routing_threads)},
+                            {"form.threads", threads},
+                            {"form.thread_experts", ceil_div(weight.shape[0] + 1, threads)},
                             {"form.batch", batch},
                             {"form.terms", terms}};
   if (!has_scales) constants.insert({{"scales", {}}, {"sorted_scales", {}}});
@@ -90,12 +93,13 @@ void sort_pairs(LaunchList& list, const ExpertsCall& call, Product& product, int
   const ArrayView x = std::exchange(product.x, list.workspace(product.x.dtype, {pairs, product.x.shape[1]}));
   const std::optional<ArrayView> scales = product.common.x_scales;
   if (scales) product.common.x_scales = list.workspace(DType::float32, {pairs});
-  const int batch = call.pairs() > routing_threads ? 8 : 1;
-  const std::int64_t blocks =
-      std::min<std::int64_t>(ceil_div(call.pairs(), routing_threads / 32), 2 * weight.facts.processors - 1);
-  list.add(weight.kernel(sorting_request, call.ids.dtype, batch, terms, scales.has_value()), call.ids, as_words(x),
-           product.order, as_words(product.x), scales, product.common.x_scales, product.expert_blocks, weight.shape[0],
-           blocks, tokens);
+  const int threads = call.pairs() > 2 * many_threads ? many_threads : few_threads;
+  const int batch = call.pairs() > few_threads ? 8 : 1;
+  const std::int64_t blocks = std::min<std::int64_t>(ceil_div(call.pairs(), threads / 32),
+                                                     (threads == few_threads ? 2 : 1) * weight.facts.processors - 1);
+  list.add(weight.kernel(sorting_request, call.ids.dtype, threads, batch, terms, scales.has_value()), call.ids,
+           as_words(x), product.order, as_words(product.x), scales, product.common.x_scales, product.expert_blocks,
+           weight.shape[0], blocks, tokens);
 }
 
 void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::Expert& arrays,
