@@ -38,6 +38,7 @@ class TypeTraits(ctypes.Structure):
 
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
     "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
     "ggml_backend_buffer_free": (None, c_void_p),
     "ggml_backend_buffer_get_base": (c_void_p, c_void_p),

@@ -2,6 +2,7 @@
 
 import bitlathe as bl
 import bitlathe.lang as T
+from bitlathe.kernels.quant.grids import level_at
 from bitlathe.kernels.quant.packing import Tile, source_column
 from bitlathe.kernels.quant.scale_blocks import Scheme, group_at, widen
 from bitlathe.kernels.quant.weight import Packed
@@ -24,11 +25,15 @@ def write_line(w, scheme, bits, columns, row_tile, row, is_there, span, run, lin
     """`span` is the block's first packed column and their count."""
     tile = Tile(bits)
     factor = w.global_scales[16 * row_tile + row] if len(w.global_scales) > 0 else 1.0
-    end = min(span[0] + span[1], T.int32(w.words.shape[1] // tile.words) * tile.columns)
+    end = min(span[0] + span[1], T.int32(w.words.shape[1] // scheme.piece_words) * 32)
 
     def value_at(place, scale, zero, offset):
         byte, unit, lane = tile.layout.inverse()(row, T.int32(place % tile.columns))
-        level = tile.read_unit(w.words[row_tile], T.int32(place // tile.columns), lane, unit)(byte)
+        level = T.uint32(0)
+        if bits == 4 and scheme.index_bits > 0:
+            level = level_at(scheme, w.points, w.words[row_tile], row, T.int32(place))
+        else:
+            level = tile.read_unit(w.words[row_tile], T.int32(place // tile.columns), lane, unit)(byte)
         value = (decoded(level, w.values, scheme, bits, len(w.values) > 0) - zero) * scale * factor + offset
         return value if is_there else T.nan
 

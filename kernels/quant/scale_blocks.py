@@ -57,6 +57,10 @@ class Scheme:
     sub_bits: T.int32  # 0 with one level
     sub_bias: T.int32
     sub_start: T.int32
+    piece_words: T.int32  # that 16 rows take for 32 columns
+    index_bits: T.int32  # these three as in grids.py; 0 if the codes are stored
+    point_length: T.int32
+    sign_bit: T.int32
 
 
 def field_of(words, place, bits, bias):

@@ -9,3 +9,4 @@ class Packed:
     global_scales: T.Dense[T.float32, 1]  # one for each row, or none
     int8_scales: T.Dense[T.float32, 1]  # likewise: the step at which a row fits int8, as requantize.py needs
     values: T.Dense[T.float32, 1]  # of each code, for the formats that are looked up
+    points: T.Dense[T.uint32, 1]  # of its grid, or none

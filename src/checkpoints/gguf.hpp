@@ -41,6 +41,7 @@ struct BlockType {
   std::optional<DType> offsets;
   void (*unpack)(const std::uint8_t* block, Parts parts);
   SubScales sub_scales = {};
+  std::string_view grid = {};  // which then has the format
 };
 
 const BlockType* block_type_named(std::string_view name);

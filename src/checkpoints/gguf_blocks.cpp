@@ -153,7 +153,9 @@ const BlockType* block_type_named(std::string_view name) {
 }
 
 WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks) {
-  Scheme scheme = make_scheme(format_named(type.format), shape, type.group_size);
+  const PointGrid* grid = type.grid.empty() ? nullptr : grid_named(type.grid);
+  Scheme scheme = make_scheme(format_named(grid != nullptr ? grid->format : type.format), shape, type.group_size);
+  scheme.grid = grid;
   scheme.tables = {type.scales, std::nullopt, type.offsets};
   scheme.sub_scales = type.sub_scales;
   return {shape, scheme, [&type, scheme, blocks](std::int64_t first_row, std::int64_t rows) {
@@ -163,9 +165,10 @@ WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const A
             const std::int64_t offsets = type.weights / type.group_size * scheme.entry_size(offset_table);
             const auto* first = static_cast<const std::uint8_t*>(blocks.view.data) + first_row * in_row * type.size;
             for (std::int64_t i = 0; i < rows * in_row; ++i) {
-              type.unpack(first + i * type.size, {&slab.codes[i * type.weights], &slab.tables[scale_table][i * scales],
-                                                  slab.tables[offset_table].data() + i * offsets,
-                                                  slab.sub_codes.data() + i * (scheme.sub_blocks() / in_row)});
+              type.unpack(first + i * type.size,
+                          {&slab.codes[i * type.weights], &slab.tables[scale_table][i * scales],
+                           slab.tables[offset_table].data() + i * offsets,
+                           slab.sub_codes.data() + i * (scheme.sub_blocks() / in_row), scheme.grid});
             }
             return slab;
           }};

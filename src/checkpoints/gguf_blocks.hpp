@@ -15,6 +15,7 @@ struct BlockType::Parts {
   std::byte* scales;
   std::byte* offsets;
   Code* __restrict sub_codes;
+  const PointGrid* grid;
 };
 
 using Bytes = const std::uint8_t* __restrict;

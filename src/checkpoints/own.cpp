@@ -87,6 +87,7 @@ OwnParts::OwnParts(const Shape& shape, Scheme scheme) : rows_(shape.end()[-2]), 
     arrays[std::string(sub_scales_part)] = host_array(DType::uint8, sub_scales_shape(shape, scheme_));
     description += text(R"(,"sub_scales":{{"size":{},"bits":{},"bias":{}}})", size, bits, bias);
   }
+  if (scheme_.grid != nullptr) description += text(R"(,"grid":"{}")", scheme_.grid->name);
   description += '}';
   description.resize(round_up(std::ssize(description), 8), ' ');
   arrays["bitlathe"] = dense_copy({description.data(), DType::uint8, {std::ssize(description)}, {1}});
@@ -140,7 +141,14 @@ WeightSource read_own(const Layer& layer) {
   const WeightSource source =
       coded_source(shape, scheme, tables, rows_of_fields(codes, codes.view.shape.back(), shape.back(), format.bits));
   const Settings sub_scales = description["sub_scales"];
-  return sub_scales || layer.has(sub_scales_part) ? with_sub_scales(source, layer, sub_scales) : source;
+  WeightSource whole = sub_scales || layer.has(sub_scales_part) ? with_sub_scales(source, layer, sub_scales) : source;
+  if (const Settings grid = description["grid"]) {
+    whole.scheme.grid = grid_named(grid.word());
+    if (whole.scheme.grid == nullptr || whole.scheme.grid->format != format.name || !whole.scheme.sub_scales)
+      throw grid.refusal(
+          "it must be the grid of one of GGUF's types, with that type's format and two levels of scales");
+  }
+  return whole;
 }
 
 }  // namespace bitlathe::checkpoints

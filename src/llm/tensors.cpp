@@ -36,7 +36,7 @@ WeightSource float_source(const std::string& name, const checkpoints::Entry& ent
 // Whether they can be one weight that takes no more bytes than both.
 bool share_a_scheme(const Scheme& a, const Scheme& b) {
   return a.format.name == b.format.name && a.group_size == b.group_size && a.tables == b.tables &&
-         a.sub_scales == b.sub_scales && a.g_idx == b.g_idx && a.groups == b.groups;
+         a.sub_scales == b.sub_scales && a.grid == b.grid && a.g_idx == b.g_idx && a.groups == b.groups;
 }
 
 std::string of_expert(const Projection& projection, std::int64_t number) {

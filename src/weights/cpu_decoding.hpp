@@ -10,7 +10,7 @@
 
 namespace bitlathe {
 
-enum class CpuDecoder : std::uint8_t { integer, short_table, floating, listed, float16, bfloat16 };
+enum class CpuDecoder : std::uint8_t { integer, short_table, floating, listed, float16, bfloat16, grid };
 
 // A code's value is (what the decoder gives - bias) * unit.
 struct CpuDecoding {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "base/support/integers.hpp"
@@ -10,6 +12,7 @@
 #include "base/types/dtype.hpp"
 #include "runtime/arrays.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
+#include "weights/grid_packing.hpp"
 #include "weights/residency.hpp"
 #include "weights/scheme_constants.hpp"
 
@@ -81,6 +84,21 @@ void each_super_block(const PackedWeight& weight, AnySlab& slab, std::span<std::
   }
 }
 
+// Like the device, they are never freed.
+void* points_on(Device& device, const PointGrid& grid) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<std::pair<Device*, const PointGrid*>, Buffer>;  // NOLINT(*-owning-memory)
+  const std::scoped_lock lock(mutex);
+  Buffer& memory = all[{&device, &grid}];
+  if (!memory) {
+    const std::span bytes = std::as_bytes(std::span(grid.points));
+    const Buffer fresh = device.allocate(std::ssize(bytes));
+    device.upload(fresh.get(), bytes.data(), std::ssize(bytes), device.thread_stream());
+    memory = fresh;
+  }
+  return memory.get();
+}
+
 // `measure` gets each slab, and its first row.
 Magnitudes magnitudes_of(const WeightSource& source,
                          const std::function<Magnitudes(const Slab&, std::int64_t)>& measure) {
@@ -114,6 +132,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, const Device:
   columns = unplaced(DType::int32, {packing.reordered ? packing.columns() : 0});
   const bool listed = scheme.format.kind != Format::Kind::integer && scheme.format.kind != Format::Kind::wide;
   values = unplaced(DType::float32, {listed ? std::max(1 << scheme.format.bits, 16) : 0});
+  points = unplaced(DType::uint32, {packing.grid != nullptr ? std::ssize(packing.grid->points) : 0});
   size = lay_out(arrays_of(*this), nullptr);
 }
 
@@ -133,6 +152,7 @@ void PackedWeight::upload_descriptions() {
   std::vector<float> listed_values = scheme.format.values;
   listed_values.resize(values.shape[0]);
   const Stream stream = device->thread_stream();
+  if (packing.grid != nullptr) points.data = points_on(*device, *packing.grid);
   device->upload(values.data, listed_values.data(), bytes_of(values), stream);
   if (packing.reordered) device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
 }
@@ -141,11 +161,14 @@ std::int64_t PackedWeight::tile_of(std::int64_t row) const {
   return row / rows() * ceil_div(rows(), tile_rows) + row % rows() / tile_rows;
 }
 
-std::array<Argument, 5> PackedWeight::fields(Expert arrays) const {
+std::array<Argument, 6> PackedWeight::fields(Expert arrays) const {
   const bool is_settled = !slots;
-  return {Argument(std::move(arrays.words), is_settled), Argument(std::move(arrays.scale_blocks), is_settled),
-          Argument(std::move(arrays.global_scales), is_settled), Argument(std::move(arrays.int8_scales), is_settled),
-          Argument(values, true)};
+  return {Argument(std::move(arrays.words), is_settled),
+          Argument(std::move(arrays.scale_blocks), is_settled),
+          Argument(std::move(arrays.global_scales), is_settled),
+          Argument(std::move(arrays.int8_scales), is_settled),
+          Argument(values, true),
+          Argument(points, true)};
 }
 
 std::array<Argument, std::tuple_size_v<SchemeFields>> PackedWeight::scheme_arguments() const {
@@ -179,15 +202,35 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t, st
   });
 }
 
+void PackedWeight::pack_codes(const Slab& slab, const ArrayView& tiles) const {
+  const Stream stream = device->thread_stream();
+  if (packing.grid != nullptr)
+    return device->upload(tiles.data, packed_points(scheme, slab).data(), bytes_of(tiles), stream);
+  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
+  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
+  device->executable(packing_request("pack", scheme.format.bits))
+      .run({codes.view, columns, tiles, std::int64_t{scheme.format.flip}}, stream);
+}
+
+void PackedWeight::unpack_codes(const ArrayView& tiles, Slab& slab) const {
+  const Stream stream = device->thread_stream();
+  if (packing.grid != nullptr) {
+    std::vector<std::uint32_t> copy(element_count(tiles.shape));
+    device->download(copy.data(), tiles.data, bytes_of(tiles), stream);
+    return unpack_points(scheme, copy, slab);
+  }
+  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
+  device->executable(packing_request("unpack", scheme.format.bits))
+      .run({codes.view, columns, tiles, std::int64_t{scheme.format.flip}}, stream);
+  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
+}
+
 Magnitudes PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
   const Stream stream = device->thread_stream();
   const Expert views = expert(first_row / rows());
   const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(slab.rows, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint16, {slab.rows, scheme.columns}, stream);
-  device->upload(codes.view.data, slab.codes.data(), bytes_of(codes.view), stream);
-  device->executable(packing_request("pack", scheme.format.bits))
-      .run({codes.view, columns, slice(views.words, first, count), std::int64_t{scheme.format.flip}}, stream);
+  pack_codes(slab, slice(views.words, first, count));
 
   std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
   each_entry(*this, slab, bytes, [](const std::byte* plain, std::byte* packed, std::int64_t length) {
@@ -220,10 +263,7 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
   const Expert views = expert(first_row / rows());
   const std::int64_t first = tile_of(first_row % rows());
   const std::int64_t count = ceil_div(row_count, tile_rows);
-  const Array codes = scratch_array(*device, DType::uint16, {row_count, scheme.columns}, stream);
-  device->executable(packing_request("unpack", scheme.format.bits))
-      .run({codes.view, columns, slice(views.words, first, count), std::int64_t{scheme.format.flip}}, stream);
-  device->download(slab.codes.data(), codes.view.data, bytes_of(codes.view), stream);
+  unpack_codes(slice(views.words, first, count), slab);
 
   std::vector<std::byte> bytes(count * scale_blocks.shape[1]);
   device->download(bytes.data(), slice(views.scale_blocks, first, count).data, std::ssize(bytes), stream);
@@ -245,7 +285,8 @@ Slab PackedWeight::unpack(std::int64_t first_row, std::int64_t row_count) const 
 // Each slab ends with an upload, so the weight is then settled on every stream.
 Magnitudes PackedWeight::fill(const WeightSource& source, std::int64_t first_expert) {
   if (!has_experts_apart()) upload_descriptions();
-  device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
+  if (packing.grid == nullptr)
+    device->executable(packing_request("pack", scheme.format.bits));  // once, before the threads all want it
   return magnitudes_of(source,
                        [&](const Slab& slab, std::int64_t row) { return pack(slab, first_expert * rows() + row); });
 }

@@ -71,12 +71,12 @@ struct PackedWeight {
     ArrayView int8_scales;
   };
   // The fields of kernels/quant/weight.py's `Packed`.
-  [[nodiscard]] std::array<Argument, 5> fields(Expert arrays) const;
+  [[nodiscard]] std::array<Argument, 6> fields(Expert arrays) const;
   [[nodiscard]] std::array<Argument, std::tuple_size_v<SchemeFields>> scheme_arguments() const;
   [[nodiscard]] Expert expert(std::int64_t number) const;
   [[nodiscard]] Expert all_experts() const {
     return {words, scale_blocks, global_scales, int8_scales};
-  }                                                     // unless they are apart
+  }  // unless they are apart
   [[nodiscard]] Expert expert_at(void* address) const;  // they lie one after another there,
   [[nodiscard]] std::int64_t expert_size() const;       // in so many bytes
   [[nodiscard]] bool has_experts_apart() const { return !expert_addresses.empty(); }
@@ -101,8 +101,12 @@ struct PackedWeight {
   ArrayView int8_scales;           // likewise: for `requantizes`
   ArrayView values;                // float32: of each code, for the formats that may be looked up
   ArrayView columns;               // int32: Packing::source_columns; empty unless they are reordered
+  ArrayView points;                // uint32: of Packing::grid. They are not in `memory`, as all weights share them.
 
  private:
+  void pack_codes(const Slab& slab, const ArrayView& tiles) const;
+  void unpack_codes(const ArrayView& tiles, Slab& slab) const;
+
   mutable Memo memo_;
 };
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/support/integers.hpp"
+#include "weights/grid_packing.hpp"
 
 namespace bitlathe {
 namespace {
@@ -21,9 +22,10 @@ std::vector<std::int64_t> group_starts(const Scheme& scheme) {
 }  // namespace
 
 Packing::Packing(const Scheme& scheme, const Target& target)
-    : bits(scheme.format.bits),
+    : grid(target.family == Family::cpu || target.has("sm_80") ? scheme.grid : nullptr),
+      bits(grid != nullptr ? 4 : scheme.format.bits),
       tile_columns(target.has("sm_80") || target.has("mfma") ? 128 : 32),
-      tile_words(tile_rows * tile_columns * scheme.format.bits / 32) {
+      tile_words(tile_columns / 32 * (grid != nullptr ? piece_words(*grid) : tile_rows * bits)) {
   const std::vector<std::int64_t> starts = group_starts(scheme);
   k_tiles = ceil_div(starts.back(), tile_columns);
   for (std::int64_t group = 1; group < scheme.groups; ++group) span = std::gcd(span, starts[group]);

@@ -29,7 +29,8 @@ struct Packing {
   // Whether a row has one scale block, and its sum of 8-bit products fits an int32.
   [[nodiscard]] bool has_short_sums() const { return span == whole_row && columns() <= longest_int32_sum; }
 
-  std::int64_t bits;
+  const PointGrid* grid;  // if its points stand in for the codes, which only the CPU and CUDA can expand
+  std::int64_t bits;      // of a code, once it is expanded
   std::int64_t tile_columns;
   std::int64_t tile_words;
   std::int64_t k_tiles = 0;

@@ -26,8 +26,9 @@ std::string decoder_of(const Format& format, bool finite, DType x) {
 }
 
 SchemeFields scheme_fields(const Scheme& scheme, const Packing& packing) {
+  const PointGrid* grid = packing.grid;
   const auto kind_of = [&](Table table) { return scheme.tables[table] ? static_cast<int>(*scheme.tables[table]) : -1; };
-  return {{{"bits", scheme.format.bits},
+  return {{{"bits", packing.bits},
            {"bias", scheme.format.bias},
            {"exponent_bits", scheme.format.exponent_bits},
            {"span", packing.span},
@@ -40,7 +41,11 @@ SchemeFields scheme_fields(const Scheme& scheme, const Packing& packing) {
            {"offsets_start", packing.table_starts[offset_table]},
            {"sub_bits", scheme.sub_scales.bits},
            {"sub_bias", scheme.sub_scales.bias},
-           {"sub_start", packing.sub_scales_start}}};
+           {"sub_start", packing.sub_scales_start},
+           {"piece_words", packing.tile_words * 32 / packing.tile_columns},
+           {"index_bits", grid != nullptr ? grid->index_bits() : 0},
+           {"point_length", grid != nullptr ? grid->length : 0},
+           {"sign_bit", grid != nullptr ? grid->sign_bit : -1}}};
 }
 
 lang::Constants scheme_constants(const Scheme& scheme, const Packing& packing, std::string_view suffix) {

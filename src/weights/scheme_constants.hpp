@@ -22,7 +22,7 @@ std::string decoder_of(const Format& format, bool finite, DType x);
 
 // The fields of kernels/quant/scale_blocks.py's `Scheme`, in order. A GPU's kernel gets them as constants, each with
 // `suffix` after its name.
-using SchemeFields = std::array<std::pair<const char*, std::int64_t>, 14>;
+using SchemeFields = std::array<std::pair<const char*, std::int64_t>, 18>;
 SchemeFields scheme_fields(const Scheme& scheme, const Packing& packing);
 lang::Constants scheme_constants(const Scheme& scheme, const Packing& packing, std::string_view suffix = "");
 

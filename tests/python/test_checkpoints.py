@@ -5,6 +5,7 @@ import json
 import bitlathe as bl
 import numpy as np
 import pytest
+import safetensors.numpy
 from checkpoint_files import BF16, LAYER, WRITERS, gguf_bytes, gptq, read_safetensors, safetensors_bytes, write_folder
 from conftest import DATA, need
 from reference import assert_product, on, random_x, to_host
@@ -12,9 +13,8 @@ from reference import assert_product, on, random_x, to_host
 SLICES = {path.stem: path for path in sorted(DATA.glob("*slices/[!o]*.safetensors"))}
 GGUF_TYPES = [f"Q{bits}_K" for bits in range(2, 7)]
 GGUF_TYPES += ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "TQ2_0", "MXFP4", "NVFP4"]
-WIDENED_BITS = {"TQ1_0": 2.07, "IQ1_S": 2.32, "IQ1_M": 3.32, "IQ2_XXS": 3.32, "IQ2_XS": 3.44, "IQ2_S": 3.44}
-WIDENED_BITS |= {"IQ3_XXS": 4.32, "IQ3_S": 4.32}
-GGUF_TYPES += WIDENED_BITS
+GRID_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+GGUF_TYPES += ["TQ1_0", *GRID_TYPES]
 
 
 def assert_holds(w, values, tolerance=0):
@@ -102,7 +102,51 @@ def test_a_gguf_tensor_keeps_its_size(place, name, tmp_path):
     w = bl.load(tmp_path / "m.gguf", place)["w"]
     bl.save(tmp_path / "w", {"w": w})
     stored = sum(part.nbytes for part in read_safetensors(tmp_path / "w")[1].values())
-    assert max(w.nbytes, stored) <= 1.03 * (WIDENED_BITS.get(name, 0) * 64 * 2048 / 8 or blocks.nbytes)
+    assert w.nbytes <= (1.15 if name in GRID_TYPES else 1.24 if name == "TQ1_0" else 1.03) * blocks.nbytes
+    assert stored <= 1.03 * blocks.nbytes or name in ("TQ1_0", *GRID_TYPES)
+    assert bl.load(tmp_path / "w", place)["w"].nbytes == w.nbytes
+
+
+def grid_weight(name, folder, shape=(24, 768)):
+    gguf = pytest.importorskip("gguf")
+    blocks = random_blocks(gguf, kind := gguf.GGMLQuantizationType[name], shape)
+    (folder / "m.gguf").write_bytes(gguf_bytes({"w.weight": (kind, shape, blocks.tobytes())}))
+    return bl.load(folder / "m.gguf")["w"], gguf.dequantize(blocks, kind)
+
+
+@pytest.mark.parametrize("name", GRID_TYPES)
+def test_a_grid_on_each_device(device, name, tmp_path):
+    w, values = grid_weight(name, tmp_path)
+    w = w.to(device)
+    np.testing.assert_array_equal(w.to("cpu").dequantize(), values)
+    np.testing.assert_array_equal(to_host(bl.embedding(on(device, np.int32([17, 2])), w)), values[[17, 2]])
+    for m in (1, 20) if name in ("IQ1_M", "IQ2_XS", "IQ3_S") or device in ("cpu", "cuda") else (1,):
+        x = on(device, random_x((m, 768), "float16"))
+        assert_product(bl.matmul(x, w), x, values, listed=True)
+
+
+@pytest.mark.parametrize("name", GRID_TYPES)
+@pytest.mark.parametrize("m", [1, 6, 130])
+def test_a_grid_beside_int8_on_the_cpu(name, m, tmp_path):
+    (w, values), x = grid_weight(name, tmp_path), np.random.default_rng(m).integers(-127, 128, (m, 768)).astype("f")
+    x[:, ::16] = 127
+    assert_product(bl.matmul(x, w, activations="int8"), x, values)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "words"),
+    [
+        ("codes", lambda codes: np.resize(np.uint8([0xDB, 0xB6, 0x6D]), codes.shape), "points of the grid 'iq2_xs'"),
+        ("codes", lambda codes: codes ^ np.eye(*codes.shape, dtype=np.uint8)[0] * 4, "an even number"),
+        ("bitlathe", lambda text: np.frombuffer(text.tobytes().replace(b"iq2_xs", b"iq3_xs"), np.uint8), "grid"),
+    ],
+)
+def test_saved_codes_must_lie_on_their_grid(part, change, words, tmp_path):
+    bl.save(tmp_path / "w", {"w": grid_weight("IQ2_XS", tmp_path)[0]})
+    tensors = safetensors.numpy.load_file(tmp_path / "w")
+    safetensors.numpy.save_file(tensors | {f"w.{part}": change(tensors[f"w.{part}"])}, tmp_path / "bad.safetensors")
+    with pytest.raises(bl.Error, match=words):
+        bl.load(tmp_path / "bad.safetensors")
 
 
 @pytest.mark.parametrize("limit", [None, 3000])

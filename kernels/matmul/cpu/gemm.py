@@ -38,10 +38,10 @@ class Lookahead:
     """While one panel is multiplied, each step fetches a few lines of the next."""
 
     def __init__(self, panel, first_vector, first_column):
-        weight, bits = panel.weight, T.int64(panel.weight.bits)
+        weight, piece = panel.weight, T.int64(panel.weight.scheme.piece_words)
         tiles = [weight.vector(first_vector + v)[0] for v in range(0, panel.vectors, 16 // LANES)]
-        self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 2 * bits
-        self.last = self.first + panel.columns // 2 * bits - 32
+        self.rows, self.first = [weight.packed[tile] for tile in tiles], first_column // 32 * piece
+        self.last = self.first + panel.columns // 32 * piece - 32
         place, _ = scale_block_of(weight.scheme, first_column)
         for tile in tiles:
             for byte in range(
@@ -68,7 +68,7 @@ class Levels:
     def unpack(self, v, rows, first_column, columns, bits, decoder):
         lift = (128 - T.int32(self.weight.centre)) * 0x01010101
         for k in range(columns // 32):
-            codes = rows.codes(bits, first_column // 32 + k)[0]
+            codes = rows.codes(bits, decoder, first_column // 32 + k)[0]
             for unit in T.unroll(8):
                 for i, digit in enumerate(digits_of(codes.levels(unit, decoder), self.digits)):
                     self.units[8 * k + unit, v, i] = (digit + lift ^ -0x7F7F7F80) if self.is_signed else digit
@@ -137,7 +137,7 @@ class Floats:
     def unpack(self, v, rows, first_column, columns, bits, decoder):
         tables = self.tables
         for k in range(columns // 32):
-            codes = rows.codes(bits, first_column // 32 + k)[0]
+            codes = rows.codes(bits, decoder, first_column // 32 + k)[0]
             for half in T.unroll(2):
                 zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
                 shift = tables.shifts[v, 2 * k + half]
@@ -195,6 +195,8 @@ def gemm(
         weight = Weight(w, scheme, decoding)
         panel = Levels(weight, form) if in_bytes else Floats(weight, decoding, x.dtype)
         multiplier = (ByteTiles(panel) if in_bytes else FloatTiles(panel.values)) if uses_tiles(form.tokens) else panel
-        blocks.run((token_block, row_block), panel, multiplier, x, x_scales, w.words.shape[1] // scheme.bits * 2)
+        blocks.run(
+            (token_block, row_block), panel, multiplier, x, x_scales, w.words.shape[1] // scheme.piece_words * 32
+        )
         if uses_tiles(form.tokens):
             multiplier.tiles.release()

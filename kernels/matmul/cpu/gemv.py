@@ -21,6 +21,7 @@ from bitlathe.kernels.matmul.cpu.vectors import (
 )
 from bitlathe.kernels.matmul.cpu.weights import (
     FLOAT_KINDS,
+    GRID,
     INTEGER,
     LEVEL_KINDS,
     SHORT,
@@ -48,6 +49,8 @@ K_QUANTS = (
     (INTEGER, 3, 16, 6, False),
     (INTEGER, 2, 16, 4, True),
     (SHORT, 4, 32, 6, False),
+    (GRID, 4, 32, 6, False),
+    (GRID, 4, 16, 6, False),
 )
 
 
@@ -101,7 +104,7 @@ def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bit
     super_blocks = None if k_quant is None else rows.blocks(k_quant, place[0])
     for i in range(tiles[1]):
         k = tiles[0] + i
-        codes = rows.codes(bits, k)
+        codes = rows.codes(bits, decoder, k)
         for line in T.unroll(0, bits * STRIP, 16):  # each strip fetches its part of a later tile
             prefetch(codes[0].words[codes[0].first + rows.lane * bits + line + PREFETCH_WORDS])
         if k_quant is None:
@@ -138,7 +141,7 @@ def gemv(
     processors: T.int64,
     form: T.const,
 ):
-    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // (16 * scheme.bits)
+    row_tiles, k_tiles = w.words.shape[0], w.words.shape[1] // scheme.piece_words
     in_block = min(max(row_tiles // 6 // processors, 1), MAX_TILES)
     # Scale blocks are fetched as many columns ahead as the words, and at least four lines.
     ahead = max(2 * PREFETCH_WORDS // scheme.bits // scheme.block_span * scheme.scale_block_size, 256)

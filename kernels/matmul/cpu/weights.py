@@ -4,12 +4,13 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import look_up_bytes, multiply_add, permute_floats, pick_by_sign
 from bitlathe.kernels.instructions.math import ROUNDER
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, WORDS, fold
+from bitlathe.kernels.quant.grids import expand
 from bitlathe.kernels.quant.packing import Tile, shift_right
 from bitlathe.kernels.quant.scale_blocks import ScaleBlock, field_of, widen
 
 # The decoders, in the order of src/weights/cpu_decoding.hpp, and the widths that each can meet, the usual first.
-INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16 = 0, 1, 2, 3, 4, 5
-LEVEL_KINDS = ((INTEGER, (4, 8, 2, 6, 5, 3, 1, 7)), (SHORT, (4, 3, 2, 1)))
+INTEGER, SHORT, FLOATING, LISTED, FLOAT16, BFLOAT16, GRID = 0, 1, 2, 3, 4, 5, 6
+LEVEL_KINDS = ((INTEGER, (4, 8, 2, 6, 5, 3, 1, 7)), (SHORT, (4, 3, 2, 1)), (GRID, (4,)))
 FLOAT_KINDS = LEVEL_KINDS + ((FLOATING, (8, 6, 5, 7)), (FLOAT16, (16,)), (BFLOAT16, (16,)), (LISTED, (8, 7, 6, 5)))
 
 
@@ -53,6 +54,7 @@ class Weight:
     def __init__(self, w, scheme, decoding):
         self.packed, self.scale_blocks, self.global_scales = w.words, w.scale_blocks, w.global_scales
         self.values, self.byte_table, self.scheme = w.values, decoding.byte_table, scheme
+        self.points = w.points
         self.bits, self.decoder, self.is_shifted = scheme.bits, decoding.decoder, decoding.is_shifted
         self.bias, self.unit, self.centre = decoding.bias, decoding.unit, decoding.centre
 
@@ -78,11 +80,16 @@ class Weight:
 class Codes:
     """One vector's rows of a tile."""
 
-    def __init__(self, weight, bits, row_tile, lane, k_tile):
-        self.weight, self.tile = weight, Tile(bits)
-        self.words, self.first, self.lane = weight.packed[row_tile], k_tile * self.tile.words, lane
+    def __init__(self, weight, bits, decoder, row_tile, lane, k_tile):
+        self.weight, self.tile, self.words, self.lane = weight, Tile(bits), weight.packed[row_tile], lane
+        self.first = k_tile * (weight.scheme.piece_words if decoder == GRID else self.tile.words)
+        self.runs = (
+            expand(weight.scheme, weight.points, self.words, self.first, lane, LANES) if decoder == GRID else None
+        )
 
     def word(self, plane, unit):
+        if self.runs is not None:
+            return self.runs[unit // 2]
         return T.load(self.words[self.first + plane.address(plane.position(unit)[0], self.lane)], T.uint32[LANES])
 
     def bits(self, unit, shift, mask):
@@ -96,7 +103,7 @@ class Codes:
 
     def levels(self, unit, decoder):
         codes = self.bits(unit, 0, 0x01010101)
-        return look_up_bytes(T.load(self.weight.byte_table[0], WORDS), codes) if decoder == SHORT else codes
+        return look_up_bytes(T.load(self.weight.byte_table[0], WORDS), codes) if decoder != INTEGER else codes
 
     def floating(self, codes):
         """A subnormal is read as a normal number n of the lowest exponent, and then its value is 2 n - `least`."""
@@ -122,7 +129,7 @@ class Codes:
         codes = self.bits(column // 4, column % 4 * 8, 1)
         if decoder == INTEGER:
             return FLOATS(codes)
-        if decoder == SHORT and LANES >= 8:
+        if decoder in (SHORT, GRID) and LANES >= 8:
             found = [
                 permute_floats(T.load(self.weight.values[i], FLOATS), codes)
                 for i in range(0, 1 << self.tile.bits, LANES)
@@ -156,8 +163,10 @@ class Rows:
         rows = [16 * self.row_tile + self.lane + v * LANES for v in range(vectors)]
         self.factors = [(T.load(weight.global_scales[i], FLOATS) if scaled else FLOATS(1)) * weight.unit for i in rows]
 
-    def codes(self, bits, k_tile):
-        return [Codes(self.weight, bits, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)]
+    def codes(self, bits, decoder, k_tile):
+        return [
+            Codes(self.weight, bits, decoder, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)
+        ]
 
     def blocks(self, scheme, start):
         return [

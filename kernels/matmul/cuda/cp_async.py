@@ -14,6 +14,7 @@ from bitlathe.kernels.matmul.cuda.split_k import Collector
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
+from bitlathe.kernels.quant.grids import stored_tile
 from bitlathe.kernels.quant.scales import TileScales, early_global_scales, first_scale_block
 from bitlathe.kernels.quant.weight import Packed
 from bitlathe.kernels.tiles.pipeline import CopyPipeline
@@ -33,7 +34,11 @@ class Weights:
     """One warp's ring of weight tiles and their scale blocks."""
 
     def __init__(self, w, decoder, layout, plan, first_tile):
-        self.packed, self.tables, self.decoder, self.tile = w.words, w.scale_blocks, decoder, decoder.tile
+        self.packed, self.tables, self.decoder = w.words, w.scale_blocks, decoder
+        self.tile = stored_tile(decoder.scheme, w.points)
+        if decoder.scheme.index_bits > 0:
+            self.tile.fill_table()
+            T.barrier()
         self.scheme, self.k_tiles = decoder.scheme, T.int32(w.words.shape[1]) // self.tile.words
         # Past the last row tile, a warp repeats that one and stores nothing.
         self.row_tiles = [min(first_tile + i, T.int32(w.words.shape[0]) - 1) for i in range(plan.row_tiles)]

@@ -17,7 +17,7 @@ def round_up(size, multiple):
 
 
 def tile_words(scheme):
-    return 64 * scheme.bits
+    return 4 * scheme.piece_words
 
 
 def scale_bytes(scheme, tiles):
@@ -122,7 +122,8 @@ class Plan:
 
 
 class Scheme:
-    bits: T.int32
+    piece_words: T.int32
+    points: T.int32
     block_span: T.int32
     scale_block_size: T.int32
     looks_up: T.bool
@@ -133,11 +134,11 @@ def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
     if kernel in ("gemv_cp_async", "gemm_cp_async"):
         layout = CopyLayout(plan, scheme, x_size, 128, False)
         rings = size_of(layout.words, 4) + size_of(layout.scales, 1) + size_of(layout.x, x_size)
-        return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 4 * LINE
+        return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 4 * scheme.points + 4 * LINE
     layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
     parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
     parts += size_of(inbox_shape(plan), 16) if has_inbox(plan) else 0
     more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
     more += 2 * (plan.longest_row + gathered_columns(plan)) + 2 * LINE if plan.longest_row > 0 else 0
     barriers = (10 if layout.x_in_halves else 8) * LINE  # and the totals of squares
-    return layout.size + parts + more + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH
+    return layout.size + parts + more + 4 * scheme.points + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH

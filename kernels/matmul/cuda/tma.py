@@ -20,13 +20,12 @@ from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_depe
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
 from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.gathered_row import GatheredRow
-from bitlathe.kernels.matmul.cuda.shared_memory import stage_shape
+from bitlathe.kernels.matmul.cuda.shared_memory import stage_shape, tile_words
 from bitlathe.kernels.matmul.cuda.split_k import JobEnd, new_split_k
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
 from bitlathe.kernels.matmul.epilogue import Epilogue
 from bitlathe.kernels.quant.decode import decoder_for
-from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.requantize import Requantizer
 from bitlathe.kernels.quant.scales import early_global_scales, of_lane_rows
 from bitlathe.kernels.quant.weight import Packed
@@ -105,7 +104,7 @@ def grid_of(blocks, plan):
 
 
 def steps_of(packed, scheme, plan):
-    return T.cdiv(packed.shape[1], Tile(scheme.bits).words * plan.warps_k * plan.warp_k_tiles)
+    return T.cdiv(packed.shape[1], tile_words(scheme) * plan.warps_k * plan.warp_k_tiles)
 
 
 def run_block(scheduler, x, w, epilogue, boost, scheme, plan, gathered=None):
@@ -130,6 +129,8 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan, gathered=None):
         publish_barriers()
     if decoder.table is not None:
         decoder.fill_table()
+    if scheme.index_bits > 0:
+        ring.tile.fill_table()
     T.cluster_arrive(relaxed=True)
     if plan.split > 1:
         T.barrier()

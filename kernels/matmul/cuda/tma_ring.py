@@ -6,6 +6,7 @@ from bitlathe.kernels.instructions.ptx import dependent_launch_wait
 from bitlathe.kernels.matmul.cuda.fragments import DenseRows
 from bitlathe.kernels.matmul.cuda.mma import BoxesOfX, RowsOfX
 from bitlathe.kernels.matmul.cuda.shared_memory import RingLayout
+from bitlathe.kernels.quant.grids import stored_tile
 from bitlathe.kernels.quant.scales import TileScales, first_scale_block
 from bitlathe.kernels.tiles.pipeline import TmaPipeline
 
@@ -71,6 +72,7 @@ class Ring:
     def __init__(self, x, w, decoder, plan, gathered=None):
         layout = RingLayout(plan, decoder.scheme, x.dtype.size, plan.kernel == "gemv_tma")
         self.decoder, self.scheme, self.tiles = decoder, decoder.scheme, layout.tiles
+        self.tile = stored_tile(decoder.scheme, w.points)
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
         self.x, self.gathered = Operand(x, layout.x, layout.is_swizzled) if gathered is None else None, gathered
         self.is_swizzled = layout.is_swizzled
@@ -114,7 +116,7 @@ class Stage:
         self.first_k_tile, (self.row_tile, self.k_tile) = step * ring.tiles, corner
 
     def words(self, i, k):
-        operand, size = self.ring.words, self.ring.decoder.tile.words
+        operand, size = self.ring.words, self.ring.tile.words
         piece = min(size, operand.width)  # a tile of 16-bit codes takes two boxes, one for each plane
         places = [T.uint32(self.k_tile + k) * size + first for first in range(0, size, piece)]
         boxes = [
@@ -122,7 +124,7 @@ class Stage:
             for at in places
         ]
         pieces = [T.view(box[self.row_tile + i, at], piece, T.uint32) for box, at in boxes]
-        return self.ring.decoder.tile.load_words(pieces, T.lane())
+        return self.ring.tile.load_words(pieces, T.lane())
 
     def scales(self, i, k):
         ring, k_tile = self.ring, self.first_k_tile + self.k_tile + k

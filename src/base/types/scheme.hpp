@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/types/format.hpp"
+#include "base/types/point_grid.hpp"
 #include "bitlathe/array.hpp"
 
 namespace bitlathe {
@@ -47,6 +48,7 @@ struct Scheme {
   bool has_global_scale = false;         // a float32 for each row
   std::vector<std::int32_t> g_idx = {};  // the group of each column, unless that is column / group_size
   SubScales sub_scales = {};             // only with float16 tables, and with no zeros, global scale or g_idx
+  const PointGrid* grid = nullptr;       // whose points the codes are; only with two levels
 
   [[nodiscard]] std::int64_t group_of(std::int64_t column) const {
     return g_idx.empty() ? column / group_size : g_idx[column];

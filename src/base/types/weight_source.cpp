@@ -124,6 +124,7 @@ Scheme common_scheme(std::vector<WeightSource>& parts) {
       const bool one_lacks_zeros = table == zero_table && (!common || !dtype);
       if (common != dtype) common = !one_lacks_zeros ? DType::float32 : dtype ? dtype : common;
     }
+    if (other.grid != scheme.grid) scheme.grid = nullptr;
     scheme.has_global_scale |= other.has_global_scale;
     scheme.block_rows = std::gcd(scheme.block_rows, other.block_rows);
   }

@@ -69,14 +69,15 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
                              DType::uint8,
                              {rounds ? std::ssize(decoding.levels) : 0},
                              {1}};
-  const std::array<Argument, 8> decoding_fields{weight.columns,
-                                                byte_table,
-                                                scheme.columns,
-                                                static_cast<std::int64_t>(decoding.decoder),
-                                                std::int64_t{shifted ? 1 : 0},
-                                                decoding.bias,
-                                                decoding.unit,
-                                                static_cast<double>(decoding.centre)};
+  const std::array<Argument, 8> decoding_fields{
+      weight.columns,
+      byte_table,
+      scheme.columns,
+      static_cast<std::int64_t>(weight.packing.grid != nullptr ? CpuDecoder::grid : decoding.decoder),
+      std::int64_t{shifted ? 1 : 0},
+      decoding.bias,
+      decoding.unit,
+      static_cast<double>(decoding.centre)};
   list.add(weight.kernel(in_panels ? cpu_gemm_request : cpu_gemv_request, form), prepared.x, prepared.x_scales,
            weight.fields(weight.expert(call.expert)), weight.scheme_arguments(), decoding_fields,
            epilogue.fields(scheme.columns), std::int64_t{cpu::threads_at_hand()});

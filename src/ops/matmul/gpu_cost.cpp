@@ -106,7 +106,7 @@ struct Effort {
   [[nodiscard]] double of(const GpuPlan& plan, const GpuProblem& problem) const {
     const Packing& packing = *problem.packing;
     const bool is_rounded = plan.kernel == GpuPlan::gemm_wgmma && problem.rounds_scales && !problem.requantized;
-    const double for_levels = packing.block_span == packing.span ? 0 : is_rounded ? 0.3 * two_levels : two_levels;
+    const double for_levels = packing.block_span == packing.span ? 0 : is_rounded ? 0 : two_levels;
     const int planes = std::popcount(static_cast<unsigned>(packing.bits));
     return 1 + (problem.looks_up ? looking_up : 0) + (planes - 1) * further_plane + for_levels +
            (problem.shifted && !problem.by_quarters() ? shifts : 0) + (problem.requantized ? requantizing : 0);
@@ -181,7 +181,8 @@ double with_ring(const GpuPlan& plan, const GpuProblem& problem, const Schedule&
   const double own_tiles = plan.row_tiles * plan.warp_k_tiles;
   const double warps = plan.warps_n * plan.warps_k / 4.0;  // for each scheduler
   const double issue = (std::ceil(warps) + warps) / 2 * costs.issue.of(own_tiles, effort, fragments * width);
-  const double tensor = warps * own_tiles * s.token_tiles * width * costs.tensor;
+  // The widest tiles read more from the L2 cache, and for that power the card lowers its clock.
+  const double tensor = warps * own_tiles * s.token_tiles * width * costs.tensor * (plan.tokens > 128 ? 1.03 : 1);
   const double loads = plan.warps_k * plan.warp_k_tiles * s.step_kib * costs.for_kib;
   const double chain = costs.chain.of(own_tiles, effort, fragments) + costs.refill / (plan.stages - 1);
   const double blocks = std::lerp(s.most_blocks, std::max(s.mean_blocks, 1.0), costs.evening);

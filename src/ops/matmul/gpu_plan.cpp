@@ -30,7 +30,7 @@ std::int64_t spans_in_tile(const Packing& packing) {
 // Where scale blocks or wide codes take many registers, a warp can have only one tile of rows.
 bool is_bulky(const GpuProblem& problem) {
   const bool many_scales = spans_in_tile(*problem.packing) > 2 && !problem.by_quarters();
-  return problem.packing->tile_words > 512 || (problem.heavy && many_scales);
+  return problem.packing->tile_words > 512 || problem.packing->grid != nullptr || (problem.heavy && many_scales);
 }
 
 void add_gemv_cp_async(const GpuProblem& problem, std::vector<GpuPlan>& plans) {
@@ -101,6 +101,7 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
   const int places = problem.processors * (plan.kernel == GpuPlan::gemm_wgmma ? plan.resident : 1);
   for (const int split : {1, 2, 3, 4, 6, 8}) {
     const bool fits = split == 1 || (jobs * split <= places && 2 * split <= steps);
+    if (plan.warps_n > 10 && split > 2 && !problem.batch_invariant) break;  // such clusters find too few places
     if (problem.batch_invariant ? split != invariant_split(plan, problem) : !fits) continue;
     plan.split = split;
     plan.stages = most_stages(plan, problem);
@@ -252,7 +253,8 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   const int kernel = plan.kernel == GpuPlan::gemv_gather ? GpuPlan::gemv_tma : plan.kernel;
   const Packing& packing = *problem.packing;
   return formulas.at(kernel)({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
-                              plan.warp_k_tiles, longest_row(plan, packing), packing.bits, packing.block_span,
+                              plan.warp_k_tiles, longest_row(plan, packing), packing.tile_words / 4,
+                              packing.grid != nullptr ? std::ssize(packing.grid->points) : 0, packing.block_span,
                               packing.scale_block_size, problem.looks_up ? 1 : 0, size_of(problem.x)});
 }
 

@@ -63,8 +63,12 @@ std::string tuning_key(const Device::Facts& facts, const std::string& problem) {
 }
 
 std::string problem_key(const PackedWeight& weight, int segment) {
-  return text("{}{} {} {} {} {}", decoder_of(weight.scheme.format, weight.magnitudes.finite, DType::float16),
-              weight.scheme.format.bits, std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(),
+  const Format& format = weight.scheme.format;
+  const std::string kind =
+      weight.packing.grid != nullptr
+          ? std::string(weight.packing.grid->name)
+          : text("{}{}", decoder_of(format, weight.magnitudes.finite, DType::float16), format.bits);
+  return text("{} {} {} {} {}", kind, std::min(weight.packing.span, weight.packing.tile_columns), weight.rows(),
               weight.scheme.columns, segment);
 }
 

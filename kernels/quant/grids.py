@@ -1,0 +1,109 @@
+"""Codes that are stored as the points of a grid, as in GGUF's IQ types. They are expanded to 4 bits, and then decoded.
+
+A piece has 16 rows and 32 columns. Each of its parts has an entry for each row in turn:
+
+    low bytes   a word for each four points
+    signs       a word, if there are any: bit j of each nibble is for that code of run j, of eight columns
+    high bits   none, a byte or two: the rest of each point's number
+
+A point of eight with 9 bits has no high bits. Its signs are even, so that its ninth bit can take the last one's place.
+A point is a word of nibbles: byte i has code i in its lower half, and code i + 4 in its upper.
+"""
+
+import bitlathe.lang as T
+from bitlathe.kernels.instructions.ptx import and_or, permute_bytes
+from bitlathe.kernels.quant.packing import Tile
+from bitlathe.kernels.quant.scale_blocks import as_words
+
+EACH_CODE = 0x11111111
+LOWER, UPPER = 0x0F0F0F0F, 0xF0F0F0F0  # halves of the bytes
+
+
+def looked_up(points, indices):
+    """A CPU goes through memory, one lane at a time. That is faster than taking vectors apart, or than a gather on Zen."""
+    lanes = len(indices[0])
+    if lanes == 1:
+        return [points[T.int32(index)] for index in indices]
+    cells = T.local(len(indices) * lanes, T.uint32)
+    for i, vector in enumerate(indices):
+        T.store(cells[i * lanes], vector)
+    for first in range(T.int64(0), len(cells), 16):
+        for i in T.unroll(16):
+            cells[first + i] = points[T.int64(cells[first + i])]
+    return [T.load(cells[i * lanes], T.uint32[lanes]) for i in range(len(indices))]
+
+
+def expand(scheme, points, memory, piece, row, lanes=1):
+    """The four runs of `lanes` neighbouring rows, in the piece that starts at word `piece` of `memory`."""
+    words, in_fours, high_bits = T.uint32[lanes], scheme.point_length == 4, T.uint32(scheme.index_bits - 8)
+    signs_start = piece + (32 if in_fours else 16)
+    signs, highs = words(0), words(0)
+    if scheme.sign_bit < 0:
+        highs = words(as_words(T.load(T.view(memory[signs_start], 16, T.uint16)[row], T.uint16[lanes])))
+    else:
+        signs = T.load(memory[signs_start + row], words)
+        if scheme.index_bits == 9 and not in_fours:
+            highs, signs = signs >> 28, signs & 0x0FFFFFFF
+            parities = signs ^ signs << 16
+            parities ^= parities << 8
+            signs |= (parities ^ parities << 4) & 0xF0000000
+        elif scheme.index_bits > 8:
+            highs = words(as_words(T.load(T.view(memory[signs_start + 16], 16, T.uint8)[row], T.uint8[lanes])))
+
+    def index(number):
+        low = T.load(memory[piece + number // 4 * 16 + row], words) >> number % 4 * 8 & 255
+        return low | (highs >> number * high_bits & (1 << high_bits) - 1) << 8
+
+    runs = [words(0) for _ in range(4)]
+    if in_fours:
+        halves = looked_up(points, [index(number) for number in range(8)])
+        runs = [halves[2 * run] | halves[2 * run + 1] << 4 for run in range(4)]
+    else:
+        runs = looked_up(points, [index(number) for number in range(4)])
+    return [runs[run] | (signs >> run & EACH_CODE) << T.uint32(max(scheme.sign_bit, 0)) for run in range(4)]
+
+
+def level_at(scheme, points, memory, row, column):
+    """Of a tile of rows."""
+    runs = expand(scheme, points, memory, column // 32 * scheme.piece_words, row)
+    pair = [runs[i + 2] if column & 16 != 0 else runs[i] for i in (0, 1)]
+    return (pair[1] if column & 8 != 0 else pair[0]) >> column % 4 * 8 + (column & 4) & 15
+
+
+def transposed(words):
+    """Among the four lanes that have the same rows: lane i gets word i of each."""
+    for distance in (1, 2):
+        is_upper, lower_ones = T.lane() & distance != 0, [i for i in range(4) if i & distance == 0]
+        theirs = [T.shuffle(words[i] if is_upper else words[i + distance], T.lane() ^ distance) for i in lower_ones]
+        words = [
+            (words[i] if is_upper else other) if i & distance else (other if is_upper else words[i])
+            for i in range(4)
+            for other in [theirs[i // 2 if distance == 1 else i % 2]]
+        ]
+    return words
+
+
+class GridTile:
+    """As `Tile(4)` on CUDA. A lane expands one piece of its two rows, and shares it out."""
+
+    def __init__(self, scheme, points):
+        self.scheme, self.given, self.words = scheme, points, 4 * scheme.piece_words
+        self.points = T.shared(1 << scheme.index_bits, T.uint32)
+
+    def fill_table(self):
+        for first in range(4 * T.thread_index(), len(self.points), 4 * T.block_size()):
+            T.store(self.points[first], T.load(self.given[first], T.uint32[4]))
+
+    def load_words(self, pieces, lane):
+        piece = lane % 4 * self.scheme.piece_words
+        first, second = [expand(self.scheme, self.points, pieces[0], piece, lane // 4 + row) for row in (0, 8)]
+        halves = [(and_or(a, LOWER, b << 4 & UPPER), and_or(a >> 4, LOWER, b & UPPER)) for a, b in zip(first, second)]
+        steps = [
+            transposed([permute_bytes(a, b, which) for a, b in zip(*halves[i : i + 2]) for which in (0x5140, 0x7362)])
+            for i in (0, 2)
+        ]
+        return [[step[source] for source in range(4) for step in steps]]
+
+
+def stored_tile(scheme, points):
+    return GridTile(scheme, points) if scheme.index_bits > 0 else Tile(scheme.bits)
