@@ -19,48 +19,87 @@ EACH_CODE = 0x11111111
 LOWER, UPPER = 0x0F0F0F0F, 0xF0F0F0F0  # halves of the bytes
 
 
-def looked_up(points, indices):
-    """A CPU goes through memory, one lane at a time. That is faster than taking vectors apart, or than a gather on Zen."""
-    lanes = len(indices[0])
-    if lanes == 1:
-        return [points[T.int32(index)] for index in indices]
-    cells = T.local(len(indices) * lanes, T.uint32)
-    for i, vector in enumerate(indices):
-        T.store(cells[i * lanes], vector)
-    for first in range(T.int64(0), len(cells), 16):
-        for i in T.unroll(16):
-            cells[first + i] = points[T.int64(cells[first + i])]
-    return [T.load(cells[i * lanes], T.uint32[lanes]) for i in range(len(indices))]
-
-
-def expand(scheme, points, memory, piece, row, lanes=1):
-    """The four runs of `lanes` neighbouring rows, in the piece that starts at word `piece` of `memory`."""
-    words, in_fours, high_bits = T.uint32[lanes], scheme.point_length == 4, T.uint32(scheme.index_bits - 8)
-    signs_start = piece + (32 if in_fours else 16)
+def signs_and_high_bits(scheme, memory, start, row, lanes):
+    """`start` is where the low bytes end."""
+    words = T.uint32[lanes]
     signs, highs = words(0), words(0)
     if scheme.sign_bit < 0:
-        highs = words(as_words(T.load(T.view(memory[signs_start], 16, T.uint16)[row], T.uint16[lanes])))
+        highs = words(as_words(T.load(T.view(memory[start], 16, T.uint16)[row], T.uint16[lanes])))
     else:
-        signs = T.load(memory[signs_start + row], words)
-        if scheme.index_bits == 9 and not in_fours:
+        signs = T.load(memory[start + row], words)
+        if scheme.index_bits == 9 and scheme.point_length == 8:
             highs, signs = signs >> 28, signs & 0x0FFFFFFF
             parities = signs ^ signs << 16
             parities ^= parities << 8
             signs |= (parities ^ parities << 4) & 0xF0000000
         elif scheme.index_bits > 8:
-            highs = words(as_words(T.load(T.view(memory[signs_start + 16], 16, T.uint8)[row], T.uint8[lanes])))
+            highs = words(as_words(T.load(T.view(memory[start + 16], 16, T.uint8)[row], T.uint8[lanes])))
+    return signs, highs
 
-    def index(number):
-        low = T.load(memory[piece + number // 4 * 16 + row], words) >> number % 4 * 8 & 255
-        return low | (highs >> number * high_bits & (1 << high_bits) - 1) << 8
 
-    runs = [words(0) for _ in range(4)]
-    if in_fours:
-        halves = looked_up(points, [index(number) for number in range(8)])
-        runs = [halves[2 * run] | halves[2 * run + 1] << 4 for run in range(4)]
-    else:
-        runs = looked_up(points, [index(number) for number in range(4)])
-    return [runs[run] | (signs >> run & EACH_CODE) << T.uint32(max(scheme.sign_bit, 0)) for run in range(4)]
+class Piece:
+    """`lanes` neighbouring rows of the one that starts at word `start` of `memory`."""
+
+    def __init__(self, scheme, memory, start, row, lanes=1):
+        self.scheme, self.memory, self.first, self.lanes = scheme, memory, start + row, lanes
+        self.signs, self.highs = signs_and_high_bits(
+            scheme, memory, start + (32 if scheme.point_length == 4 else 16), row, lanes
+        )
+
+    def index(self, number):
+        low, high_bits = (
+            T.load(self.memory[self.first + number // 4 * 16], T.uint32[self.lanes]),
+            self.scheme.index_bits - 8,
+        )
+        return (
+            low >> number % 4 * 8 & 255
+            | (self.highs >> T.uint32(number * high_bits) & T.uint32((1 << high_bits) - 1)) << 8
+        )
+
+
+def runs_of(scheme, point, signs):
+    """A piece's four, from point(number)."""
+
+    def magnitudes(run):
+        return point(2 * run) | point(2 * run + 1) << 4 if scheme.point_length == 4 else point(run)
+
+    return [magnitudes(run) | (signs >> run & EACH_CODE) << T.uint32(max(scheme.sign_bit, 0)) for run in range(4)]
+
+
+def expand(scheme, points, memory, start, row):
+    """The runs of one row of a piece."""
+    piece = Piece(scheme, memory, start, row)
+
+    def point(number):
+        return points[T.int32(piece.index(number))]
+
+    return runs_of(scheme, point, piece.signs)
+
+
+def expand_pieces(scheme, points, memory, first, count, row, lanes):
+    """On a CPU: the runs of up to 16 pieces. Points are loaded one at a time, which is as fast as a gather.
+
+    That is a pass of its own, as a vector cannot be loaded quickly from what was only just stored in parts.
+    """
+    words, in_piece = T.uint32[lanes], 8 if scheme.point_length == 4 else 4
+    cells, signs, runs = T.local(16 * 8 * lanes, T.uint32), T.local(16, words), T.local((16, 4), words)
+    for i in range(count):
+        piece = Piece(scheme, memory, (first + i) * scheme.piece_words, row, lanes)
+        signs[i] = piece.signs
+        for number in T.unroll(8):
+            if number < in_piece:
+                T.store(cells[(i * in_piece + number) * lanes], piece.index(number))
+    for start in range(T.int64(0), count * in_piece * lanes, 16):
+        for i in T.unroll(16):
+            cells[start + i] = points[T.int64(cells[start + i])]
+    for i in range(count):
+
+        def point(number):
+            return T.load(cells[(i * in_piece + number) * lanes], words)
+
+        for number, run in enumerate(runs_of(scheme, point, signs[i])):
+            runs[i, number] = run
+    return runs
 
 
 def level_at(scheme, points, memory, row, column):

@@ -67,8 +67,9 @@ class Levels:
 
     def unpack(self, v, rows, first_column, columns, bits, decoder):
         lift = (128 - T.int32(self.weight.centre)) * 0x01010101
+        codes_of = rows.tiles(bits, decoder, first_column // 32, columns // 32)
         for k in range(columns // 32):
-            codes = rows.codes(bits, decoder, first_column // 32 + k)[0]
+            codes = codes_of(k)[0]
             for unit in T.unroll(8):
                 for i, digit in enumerate(digits_of(codes.levels(unit, decoder), self.digits)):
                     self.units[8 * k + unit, v, i] = (digit + lift ^ -0x7F7F7F80) if self.is_signed else digit
@@ -136,8 +137,9 @@ class Floats:
 
     def unpack(self, v, rows, first_column, columns, bits, decoder):
         tables = self.tables
+        codes_of = rows.tiles(bits, decoder, first_column // 32, columns // 32)
         for k in range(columns // 32):
-            codes = rows.codes(bits, decoder, first_column // 32 + k)[0]
+            codes = codes_of(k)[0]
             for half in T.unroll(2):
                 zero, scale = tables.zeros[v, 2 * k + half], tables.scales[v, 2 * k + half]
                 shift = tables.shifts[v, 2 * k + half]

@@ -102,9 +102,10 @@ def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bit
     weight, parts, in_bytes = rows.weight, 32 // form.step, x.dtype == T.int8
     start = place[0]
     super_blocks = None if k_quant is None else rows.blocks(k_quant, place[0])
+    codes_of = rows.tiles(bits, decoder, *tiles)
     for i in range(tiles[1]):
         k = tiles[0] + i
-        codes = rows.codes(bits, decoder, k)
+        codes = codes_of(i)
         for line in T.unroll(0, bits * STRIP, 16):  # each strip fetches its part of a later tile
             prefetch(codes[0].words[codes[0].first + rows.lane * bits + line + PREFETCH_WORDS])
         if k_quant is None:

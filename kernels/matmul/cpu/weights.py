@@ -4,7 +4,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import look_up_bytes, multiply_add, permute_floats, pick_by_sign
 from bitlathe.kernels.instructions.math import ROUNDER
 from bitlathe.kernels.matmul.cpu.vectors import FLOATS, LANES, WORDS, fold
-from bitlathe.kernels.quant.grids import expand
+from bitlathe.kernels.quant.grids import expand_pieces
 from bitlathe.kernels.quant.packing import Tile, shift_right
 from bitlathe.kernels.quant.scale_blocks import ScaleBlock, field_of, widen
 
@@ -78,14 +78,11 @@ class Weight:
 
 
 class Codes:
-    """One vector's rows of a tile."""
+    """One vector's rows of a tile. Those of a grid are its expanded `runs`."""
 
-    def __init__(self, weight, bits, decoder, row_tile, lane, k_tile):
+    def __init__(self, weight, bits, row_tile, lane, k_tile, runs):
         self.weight, self.tile, self.words, self.lane = weight, Tile(bits), weight.packed[row_tile], lane
-        self.first = k_tile * (weight.scheme.piece_words if decoder == GRID else self.tile.words)
-        self.runs = (
-            expand(weight.scheme, weight.points, self.words, self.first, lane, LANES) if decoder == GRID else None
-        )
+        self.first, self.runs = k_tile * (self.tile.words if runs is None else weight.scheme.piece_words), runs
 
     def word(self, plane, unit):
         if self.runs is not None:
@@ -163,10 +160,22 @@ class Rows:
         rows = [16 * self.row_tile + self.lane + v * LANES for v in range(vectors)]
         self.factors = [(T.load(weight.global_scales[i], FLOATS) if scaled else FLOATS(1)) * weight.unit for i in rows]
 
-    def codes(self, bits, decoder, k_tile):
-        return [
-            Codes(self.weight, bits, decoder, self.row_tile, self.lane + v * LANES, k_tile) for v in range(self.vectors)
+    def tiles(self, bits, decoder, first, count):
+        """A function that gives each vector's `Codes`, for one of up to 16 tiles, counted from the `first`."""
+        weight, lanes = self.weight, [self.lane + v * LANES for v in range(self.vectors)]
+        words = weight.packed[self.row_tile]
+        expanded = [
+            expand_pieces(weight.scheme, weight.points, words, first, count, lane, LANES) if decoder == GRID else None
+            for lane in lanes
         ]
+
+        def codes(i):
+            return [
+                Codes(weight, bits, self.row_tile, lane, first + i, None if runs is None else runs[i])
+                for lane, runs in zip(lanes, expanded)
+            ]
+
+        return codes
 
     def blocks(self, scheme, start):
         return [
