@@ -105,6 +105,16 @@ def permute_floats(table, codes):
 
 
 @T.instruction
+def permute_words(low, high, codes):
+    """The same for a table of two vectors."""
+    T.x86("vpermt2d {high}, {codes}, {low}", needs="avx512", updates=low)
+    entries = T.local(2 * len(low), low.dtype)
+    T.store(entries[0], low)
+    T.store(entries[len(low)], high)
+    return low.dtype[len(codes)]([entries[T.int32(code) & 2 * len(low) - 1] for code in codes])
+
+
+@T.instruction
 def pick_by_sign(signs, if_positive, if_negative):
     if len(signs) == 8:
         T.x86("vblendvps {signs}, {if_negative}, {if_positive}, {result}")

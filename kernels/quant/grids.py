@@ -11,6 +11,7 @@ A point is a word of nibbles: byte i has code i in its lower half, and code i + 
 """
 
 import bitlathe.lang as T
+from bitlathe.kernels.instructions.cpu import permute_words
 from bitlathe.kernels.instructions.ptx import and_or, permute_bytes
 from bitlathe.kernels.quant.packing import Tile
 from bitlathe.kernels.quant.scale_blocks import as_words
@@ -76,6 +77,16 @@ def expand(scheme, points, memory, start, row):
     return runs_of(scheme, point, piece.signs)
 
 
+def in_registers(points, indices):
+    """Sixteen of a grid of 256."""
+    words = T.uint32[16]
+    found = [permute_words(T.load(points[i], words), T.load(points[i + 16], words), indices) for i in range(0, 256, 32)]
+    for bit in (5, 6, 7):
+        mask = T.bitcast(T.bitcast(indices, T.int32[16]) << 31 - bit >> 31, words)
+        found = [found[i] ^ (found[i] ^ found[i + 1]) & mask for i in range(0, len(found), 2)]
+    return found[0]
+
+
 def expand_pieces(scheme, points, memory, first, count, row, lanes):
     """On a CPU: the runs of up to 16 pieces. Points are loaded one at a time, which is as fast as a gather.
 
@@ -90,8 +101,11 @@ def expand_pieces(scheme, points, memory, first, count, row, lanes):
             if number < in_piece:
                 T.store(cells[(i * in_piece + number) * lanes], piece.index(number))
     for start in range(T.int64(0), count * in_piece * lanes, 16):
-        for i in T.unroll(16):
-            cells[start + i] = points[T.int64(cells[start + i])]
+        if T.target.has("avx512") and scheme.index_bits == 8:
+            T.store(cells[start], in_registers(points, T.load(cells[start], T.uint32[16])))
+        else:
+            for i in T.unroll(16):
+                cells[start + i] = points[T.int64(cells[start + i])]
     for i in range(count):
 
         def point(number):

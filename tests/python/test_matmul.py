@@ -207,6 +207,22 @@ def test_int8_sums_have_the_same_bits_in_tiles_and_in_vectors(case):
     np.testing.assert_array_equal(bl.matmul(x, w, activations="int8", batch_invariant=True), np.concatenate(few))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("int2", n=260, k=300),
+        Case("ternary", n=256, group=None),
+        Case("uint2", n=256, group=16, zeros="float", shuffled=True),
+        dataclasses.replace(K_QUANTS["Q2_K"], n=256),
+    ],
+    ids=lambda case: f"{case.name}-{case.group}",
+)
+def test_two_bits_for_few_tokens_and_many_rows(case):
+    """AVX-512 looks their products up."""
+    (w, values), x = case.make("cpu"), random_x((2, case.k), "float32")
+    assert_product(bl.matmul(x, w), x, values)
+
+
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_the_largest_int8_sums_do_not_saturate(bits):
     w = bl.Weight.from_codes(np.full((16, 64), 2**bits - 1, np.uint8), f"uint{bits}")

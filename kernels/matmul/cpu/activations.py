@@ -124,6 +124,18 @@ def prepare(
 
 
 @bl.kernel
+def tabulate(prepared: T.Dense[T.float32, 2], tables: T.Dense[T.float32, 2], bias: T.float32):
+    """For each nibble of a word of 2-bit codes: the sum of its two products, for each of its 16 values."""
+    with T.grid(len(prepared)) as token:
+        lower, upper = [FLOATS([i >> shift & 3 for i in range(LANES)]) - bias for shift in (0, 2)]
+        for first in range(0, prepared.shape[1], 16):
+            for nibble in T.unroll(8):
+                column = first + nibble // 2 + nibble % 2 * 8
+                table = lower * prepared[token, column] + upper * prepared[token, column + 4]
+                T.store(tables[token, 8 * first + LANES * nibble], table)
+
+
+@bl.kernel
 def convert(source: T.Tensor[T.any, 2], target: T.Tensor[T.any, 2]):
     with T.grid(len(target)) as token:
         n = target.shape[1]

@@ -6,7 +6,7 @@ at a time, and prefetches ahead in both.
 
 import bitlathe as bl
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.cpu import multiply_add, prefetch
+from bitlathe.kernels.instructions.cpu import multiply_add, permute_floats, prefetch
 from bitlathe.kernels.matmul.cpu.vectors import (
     FLOATS,
     LANES,
@@ -14,8 +14,10 @@ from bitlathe.kernels.matmul.cpu.vectors import (
     SCALES_PER_STEP,
     SUM,
     WORDS,
+    add,
     add_dot,
     digits_of,
+    fold,
     initial_accumulator,
     total_of,
 )
@@ -51,6 +53,8 @@ K_QUANTS = (
     (SHORT, 4, 32, 6, False),
     (GRID, 4, 32, 6, False),
     (GRID, 4, 16, 6, False),
+    (GRID, 4, 32, 4, False),
+    (GRID, 4, 16, 4, False),
 )
 
 
@@ -97,9 +101,16 @@ def exact_step(codes, zeros, x, x_scales, number, first_column, decoder, form):
     return [first + second for first, second in chains]
 
 
+def looked_up_step(codes, _, x, x_scales, number, first_column, decoder, form):
+    """For 2-bit integers. Each nibble picks the sum of its two products from a table that `tabulate` has made of x."""
+    word = T.bitcast(codes[0].word(codes[0].tile.planes[0], first_column // 4), WORDS)
+    sums = [permute_floats(T.load(x[LANES * (8 * number + i)], FLOATS), word >> 4 * i) for i in range(8)]
+    return [fold(sums, add)]
+
+
 def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bits, decoder):
     """`tiles` is the first and their count. With a `k_quant`, they are one super-block."""
-    weight, parts, in_bytes = rows.weight, 32 // form.step, x.dtype == T.int8
+    weight, parts, in_bytes = rows.weight, 32 // form.step, x.dtype == T.int8 or form.tabulated
     start = place[0]
     super_blocks = None if k_quant is None else rows.blocks(k_quant, place[0])
     codes_of = rows.tiles(bits, decoder, *tiles)
@@ -120,7 +131,7 @@ def add_tiles(totals, rows, x, x_scales, tiles, place, ahead, form, k_quant, bit
             elif part == 0 or weight.scheme.span == form.step:
                 entries = rows.entries(rows.blocks(weight.scheme, place[0]), place[1], in_bytes)[0]
             (scales, zeros, shifts), number = zip(*entries), k * parts + part
-            step = rounded_step if in_bytes else exact_step
+            step = looked_up_step if form.tabulated else rounded_step if in_bytes else exact_step
             products = step(codes, zeros, x, x_scales, number, part * form.step, decoder, form)
             totals = [multiply_add(*operands) for operands in zip(products, scales, totals)]
             if weight.is_shifted != 0:
@@ -177,6 +188,9 @@ def gemv(
                                 accumulator[first + v] = total
 
         k_quants = [kind for kind in K_QUANTS if kind[2] == form.step or not in_bytes]
-        dispatch(weight, k_quants, LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1], add_strips)
+        kinds = LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1]
+        if form.tabulated:
+            k_quants, kinds = [kind for kind in K_QUANTS if kind[1] == 2], ((INTEGER, (2,)),)
+        dispatch(weight, k_quants, kinds, add_strips)
         values, first_row = T.view(accumulator[0], 16 * MAX_TILES, T.float32), 16 * first_tile
         epilogue.finish(Run(values, token, first_row, min(16 * end_tile, epilogue.rows()) - first_row))

@@ -30,6 +30,8 @@ struct Prepared {
   ArrayView x_scales;
 };
 
+bool is_in_panels(const MatmulCall& call) { return call.tokens() > 2 || call.batch_invariant; }
+
 // Tiles of bytes must leave their registers at each step to be scaled, so they gain little over VNNI, and late.
 CpuForm form_of(const MatmulCall& call) {
   const PackedWeight& weight = *call.weight;
@@ -39,6 +41,8 @@ CpuForm form_of(const MatmulCall& call) {
     if (target.has("amx") && step == byte_tiles.step && call.tokens() >= 128) return byte_tiles;
     return {DType::int8, step, digits_of(target, weight.levels->level_bits, step)};
   }
+  const bool is_two_bits = weight.scheme.format.kind == Format::Kind::integer && weight.scheme.format.bits == 2;
+  if (target.has("avx512") && is_two_bits && !is_in_panels(call) && weight.rows() >= 256) return in_tables;
   const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.epilogues[0].y.dtype == DType::bfloat16 &&
                                  !call.batch_invariant && weight.magnitudes.finite;
   const bool in_tiles = target.has("amx") && call.tokens() > 16 && may_round_weights;
@@ -50,19 +54,26 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
   const Scheme& scheme = weight.scheme;
   const CpuForm form = form_of(call);
   const bool rounds = form.x == DType::int8;
-  const CpuDecoding decoding = rounds ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
-  const bool in_panels = call.tokens() > 2 || call.batch_invariant || decoding.decoder == CpuDecoder::listed;
+  const bool by_levels = rounds || form.tabulated;  // whose zeros go on a sum of x
+  const CpuDecoding decoding = by_levels ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
+  const bool in_panels = is_in_panels(call) || decoding.decoder == CpuDecoder::listed;
   const bool shifted =
-      is_shifted(scheme) || (rounds && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
+      is_shifted(scheme) || (by_levels && (scheme.tables[zero_table] || decoding.bias != decoding.centre));
 
   const Prepared prepared(list, form, call.tokens(), in_panels ? form.tokens : 1, weight.packing.columns(),
                           rounds || (shifted && !in_panels));
-  for (std::int64_t first = 0; const ArrayView& x : call.xs) {
-    const std::int64_t end = &x == &call.xs.back() ? prepared.room : first + x.shape[0];
-    list.add(weight.kernel(cpu_prepare_request, x.dtype, form.x, form.step), x, weight.columns, prepared.x,
+  for (std::int64_t first = 0; const ArrayView& part : call.xs) {
+    const std::int64_t end = &part == &call.xs.back() ? prepared.room : first + part.shape[0];
+    list.add(weight.kernel(cpu_prepare_request, part.dtype, form.x, form.step), part, weight.columns, prepared.x,
              prepared.x_scales, first, end, prepared.group_size,
              std::int64_t{decoding.centre >> 4 * (form.digits - 1)});
     first = end;
+  }
+
+  ArrayView x = prepared.x;
+  if (form.tabulated) {
+    x = list.workspace(DType::float32, {x.shape[0], 8 * x.shape[1]});
+    list.add(weight.kernel(cpu_tabulate_request), prepared.x, x, decoding.bias);
   }
 
   const ArrayView byte_table{rounds ? const_cast<std::uint8_t*>(weight.levels->levels.data()) : nullptr,
@@ -78,7 +89,7 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
       decoding.bias,
       decoding.unit,
       static_cast<double>(decoding.centre)};
-  list.add(weight.kernel(in_panels ? cpu_gemm_request : cpu_gemv_request, form), prepared.x, prepared.x_scales,
+  list.add(weight.kernel(in_panels ? cpu_gemm_request : cpu_gemv_request, form), x, prepared.x_scales,
            weight.fields(weight.expert(call.expert)), weight.scheme_arguments(), decoding_fields,
            epilogue.fields(scheme.columns), std::int64_t{cpu::threads_at_hand()});
 }

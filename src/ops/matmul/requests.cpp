@@ -27,8 +27,11 @@ lang::Constants float32_epilogue() {
 }
 
 Request cpu_matmul_request(const std::string& name, const CpuForm& form) {
-  lang::Constants constants{
-      {"x.dtype", form.x}, {"form.step", form.step}, {"form.digits", form.digits}, {"form.tokens", form.tokens}};
+  lang::Constants constants{{"x.dtype", form.x},
+                            {"form.step", form.step},
+                            {"form.digits", form.digits},
+                            {"form.tokens", form.tokens},
+                            {"form.tabulated", form.tabulated}};
   constants.merge(float32_epilogue());
   return {"matmul.cpu." + name, name, std::move(constants)};
 }
@@ -41,6 +44,7 @@ Request cpu_prepare_request(DType x, DType prepared, std::int64_t step) {
   return {"matmul.cpu.activations", "prepare", {{"x.dtype", x}, {"prepared.dtype", prepared}, {"step", step}}};
 }
 
+Request cpu_tabulate_request() { return {"matmul.cpu.activations", "tabulate"}; }
 Request cpu_gemv_request(const CpuForm& form) { return cpu_matmul_request("gemv", form); }
 Request cpu_gemm_request(const CpuForm& form) { return cpu_matmul_request("gemm", form); }
 Request cpu_dense_request() { return {"matmul.cpu.dense", "dense", float32_epilogue()}; }
@@ -70,6 +74,7 @@ std::vector<Request> cpu_matmul_requests(const Target& target) {
       requests.insert(requests.end(),
                       {cpu_gemv_request({DType::int8, step, digits}), cpu_gemm_request({DType::int8, step, digits})});
   }
+  if (target.has("avx512")) requests.insert(requests.end(), {cpu_tabulate_request(), cpu_gemv_request(in_tables)});
   if (!target.features.empty()) return requests;  // the rest gain nothing from vectors
   requests.push_back(add_squares_request());
   for (const std::optional<DType> ids : {std::optional<DType>(), {DType::int32}, {DType::int64}})

@@ -23,6 +23,7 @@ struct CpuForm {
   std::int64_t step = 16;
   int digits = 1;
   std::int64_t tokens = 4;  // that meet a panel at once; more than this takes AMX's tiles
+  bool tabulated = false;   // x is tables of its products with two 2-bit codes, for AVX-512's GEMV
 
   auto operator<=>(const CpuForm&) const = default;
 };
@@ -30,6 +31,9 @@ struct CpuForm {
 constexpr CpuForm byte_tiles{DType::int8, 32, 1, 16};
 constexpr CpuForm bfloat16_tiles{DType::bfloat16, 32, 1, 32};
 
+constexpr CpuForm in_tables{.tabulated = true};
+
+Request cpu_tabulate_request();
 Request cpu_gemv_request(const CpuForm& form);
 Request cpu_gemm_request(const CpuForm& form);
 Request cpu_dense_request();
