@@ -29,6 +29,7 @@ from gpu import Shape
 
 UNTUNED = [(3584, 3584), (18944, 3584), (3584, 18944), (1024, 4096), (2048, 1024)]
 GROUP_SIZE = 128
+INVARIANT = "int4-invariant"  # int4 with batch_invariant=True
 BANDWIDTH = 3.05e6  # bytes a microsecond, on an H100
 
 # From each one's config.json: the hidden and intermediate sizes, the heads, those of keys, and their width.
@@ -124,6 +125,7 @@ def write_nf4(folder: Path, n: int, k: int) -> None:
 
 WRITERS: dict[str, Callable[[Path, int, int], object]] = {
     "int4": write_int4,
+    INVARIANT: write_int4,
     "AWQ": write_awq,
     "act-order": write_act_order,
     "NF4": write_nf4,
@@ -155,7 +157,10 @@ def measure(shape: Shape, schemes: list[str], ms: list[int]) -> Iterator[Cell]:
             assert (y - expected).norm() < 0.005 * expected.norm()
     for m, x in xs.items():
         count = None if m <= 256 else 4  # larger ones are bound by arithmetic, whatever the cache holds
-        calls: list[Calls] = [[partial(bl.matmul, x, w) for w in copies[:count]] for copies in weights]
+        calls: list[Calls] = [
+            [partial(bl.matmul, x, w, batch_invariant=scheme == INVARIANT) for w in copies[:count]]
+            for scheme, copies in zip(schemes, weights, strict=True)
+        ]
         *ours, cublas = microseconds(
             [*calls, [partial(torch.nn.functional.linear, x, w) for w in dense[:count]]], "cuda"
         )
@@ -179,7 +184,7 @@ def print_worst(title: str, cells: list[Cell]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    usual = ["int4", "AWQ", "act-order", "Q4_0", "Q4_K", "Q6_K", "NF4"]
+    usual = ["int4", INVARIANT, "AWQ", "act-order", "Q4_0", "Q4_K", "Q6_K", "NF4"]
     parser.add_argument("--schemes", nargs="+", choices=WRITERS, default=usual)
     parser.add_argument("-m", type=int, nargs="+", default=[1, 16, 64, 2048])
     parser.add_argument("--draw", type=int, help="so many of the models' shapes, in place of five fixed ones")

@@ -139,10 +139,13 @@ class Decoder:
             pair = self.rounded(self.values[byte % codes], self.values[byte // codes % codes])
             T.store(self.table[16 * chunk], T.uint32[4](T.bitcast(pair, T.uint32)))
 
+    def line_of(self, codes, byte):
+        """The shared table's one or two values for a byte of the codes."""
+        return T.load(self.table[dot_bytes(codes, T.uint32(128 << 8 * byte), T.uint32(4 * T.lane()))], T.uint32)
+
     def from_shared(self, words, unit, byte):
         codes = self.nibbles(words, unit) if self.tile.bits == 4 else self.tile.levels(words, unit)
-        places = [dot_bytes(codes, T.uint32(128 << 8 * i), T.uint32(4 * T.lane())) for i in (byte, byte + 2)]
-        first, second = [T.load(self.table[place], T.uint32) for place in places]
+        first, second = [self.line_of(codes, i) for i in (byte, byte + 2)]
         upper = self.tile.bits == 4 and unit % 2 == 1
         return T.bitcast(permute_bytes(first, second, 0x7632 if upper else 0x5410), self.dtype[2])
 

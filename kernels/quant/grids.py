@@ -137,9 +137,10 @@ def transposed(words):
 
 
 class GridTile:
-    """As `Tile(4)` on CUDA. A lane expands one piece of its two rows, and shares it out."""
+    """As `Tile(4)` on CUDA. A lane expands one piece of its two rows, and shares it out, unless it `keeps_runs`."""
 
-    def __init__(self, scheme, points):
+    def __init__(self, scheme, points, keeps_runs):
+        self.keeps_runs = keeps_runs
         self.scheme, self.given, self.words = scheme, points, 4 * scheme.piece_words
         self.points = T.shared(1 << scheme.index_bits, T.uint32)
 
@@ -150,6 +151,8 @@ class GridTile:
     def load_words(self, pieces, lane):
         piece = lane % 4 * self.scheme.piece_words
         first, second = [expand(self.scheme, self.points, pieces[0], piece, lane // 4 + row) for row in (0, 8)]
+        if self.keeps_runs:
+            return first, second
         halves = [(and_or(a, LOWER, b << 4 & UPPER), and_or(a >> 4, LOWER, b & UPPER)) for a, b in zip(first, second)]
         steps = [
             transposed([permute_bytes(a, b, which) for a, b in zip(*halves[i : i + 2]) for which in (0x5140, 0x7362)])
@@ -158,5 +161,10 @@ class GridTile:
         return [[step[source] for source in range(4) for step in steps]]
 
 
-def stored_tile(scheme, points):
-    return GridTile(scheme, points) if scheme.index_bits > 0 else Tile(scheme.bits)
+def takes_runs(scheme, plan):
+    """Whether the matmul multiplies a lane's runs as they are."""
+    return scheme.index_bits > 0 and plan.by_quarters and plan.kernel == "gemv_tma"
+
+
+def stored_tile(scheme, points, plan):
+    return GridTile(scheme, points, takes_runs(scheme, plan)) if scheme.index_bits > 0 else Tile(scheme.bits)

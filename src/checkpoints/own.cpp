@@ -144,9 +144,10 @@ WeightSource read_own(const Layer& layer) {
   WeightSource whole = sub_scales || layer.has(sub_scales_part) ? with_sub_scales(source, layer, sub_scales) : source;
   if (const Settings grid = description["grid"]) {
     whole.scheme.grid = grid_named(grid.word());
-    if (whole.scheme.grid == nullptr || whole.scheme.grid->format != format.name || !whole.scheme.sub_scales)
+    if (whole.scheme.grid == nullptr || whole.scheme.grid->format != format.name || !whole.scheme.sub_scales ||
+        tables.tables[offset_table])
       throw grid.refusal(
-          "it must be the grid of one of GGUF's types, with that type's format and two levels of scales");
+          "it must be the grid of one of GGUF's types, with that type's format, two levels of scales and no offsets");
   }
   return whole;
 }

@@ -120,7 +120,7 @@ def test_a_grid_on_each_device(device, name, tmp_path):
     w = w.to(device)
     np.testing.assert_array_equal(w.to("cpu").dequantize(), values)
     np.testing.assert_array_equal(to_host(bl.embedding(on(device, np.int32([17, 2])), w)), values[[17, 2]])
-    for m in (1, 20) if name in ("IQ1_M", "IQ2_XS", "IQ3_S") or device in ("cpu", "cuda") else (1,):
+    for m in (1, 2, 20) if name in ("IQ1_M", "IQ2_XS", "IQ3_S") or device in ("cpu", "cuda") else (1,):
         x = on(device, random_x((m, 768), "float16"))
         assert_product(bl.matmul(x, w), x, values, listed=True)
 

@@ -35,7 +35,7 @@ class Weights:
 
     def __init__(self, w, decoder, layout, plan, first_tile):
         self.packed, self.tables, self.decoder = w.words, w.scale_blocks, decoder
-        self.tile = stored_tile(decoder.scheme, w.points)
+        self.tile = stored_tile(decoder.scheme, w.points, plan)
         if decoder.scheme.index_bits > 0:
             self.tile.fill_table()
             T.barrier()

@@ -1,8 +1,17 @@
 """One tile along K through `mma`. Weights are on its 16-row side and tokens on its 8; scales go on the accumulator."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.ptx import ldmatrix, mma, mma_integers, mma_tf32, multiply_add, upper_tf32
-from bitlathe.kernels.matmul.cuda.fragments import by_row
+from bitlathe.kernels.instructions.ptx import (
+    ldmatrix,
+    mma,
+    mma_integers,
+    mma_tf32,
+    multiply_add,
+    permute_bytes,
+    upper_tf32,
+)
+from bitlathe.kernels.matmul.cuda.fragments import HALVES, by_row
+from bitlathe.kernels.quant.grids import takes_runs
 
 
 def zero_accumulator(plan, y):
@@ -115,6 +124,28 @@ def add_by_quarters(decoder, words, scales, tile_of_x, accumulator):
             add_part(accumulator, i, 0, product if factors is None else product * factors, x_sums, rows[i], 1)
 
 
+def add_runs(decoder, runs, scales, tile_of_x, accumulator):
+    """As `add_by_quarters`, where a lane has all the weights of its own quarter: a grid's runs, for each of its rows.
+
+    So each `mma` takes some columns of every quarter, and x is zero wherever those meet another quarter's two columns.
+    """
+    x, lane, dtype = tile_of_x.x, T.lane(), decoder.dtype
+    token, first, is_own = lane // 4 % len(x), tile_of_x.column + lane % 4 * 32, lane // 8 == lane % 4
+    eights = [T.load(x[token, first + 8 * run], T.uint32[4]) if is_own else T.uint32[4](0) for run in range(4)]
+
+    def product(of_tile, run, half, total):
+        weights = T.uint32[4]([decoder.line_of(row[run], 2 * half + i) for i in range(2) for row in of_tile])
+        pairs = T.uint32[2]([permute_bytes(eights[run][half], eights[run][half + 2], which) for which in HALVES])
+        return mma(T.bitcast(weights, dtype[8]), T.bitcast(pairs, dtype[4]), total)
+
+    for i, of_tile in enumerate(runs):
+        for part in T.unroll(2):
+            total = T.float32[4](0)
+            for step in T.unroll(4):
+                total = product(of_tile, 2 * part + step // 2, step % 2, total)
+            add_part(accumulator, i, 0, total, None, scales[i].quarter(part % scales[i].in_quarter), 1)
+
+
 def sums_of_quarters(dtype, operands, in_quarter):
     """A lane gets the sums of x for token lane // 4 and quarter lane % 4: one, or one for each half of the quarter.
 
@@ -144,7 +175,8 @@ def add_shifts(dtype, scales, operands, accumulator, j):
 def add_tile(decoder, words, scales, x, accumulator, plan):
     """`words` and `scales` are by row tile."""
     if plan.by_quarters:
-        add_by_quarters(decoder, words, scales, x, accumulator)
+        add = add_runs if takes_runs(decoder.scheme, plan) else add_by_quarters
+        add(decoder, words, scales, x, accumulator)
         return
     (row_tiles, token_tiles), parts = accumulator.shape, scales[0].parts
     is_subnormal, steps = scales[0].of_quarter is not None and decoder.has_subnormals(), decoder.steps // parts

@@ -72,7 +72,7 @@ class Ring:
     def __init__(self, x, w, decoder, plan, gathered=None):
         layout = RingLayout(plan, decoder.scheme, x.dtype.size, plan.kernel == "gemv_tma")
         self.decoder, self.scheme, self.tiles = decoder, decoder.scheme, layout.tiles
-        self.tile = stored_tile(decoder.scheme, w.points)
+        self.tile = stored_tile(decoder.scheme, w.points, plan)
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
         self.x, self.gathered = Operand(x, layout.x, layout.is_swizzled) if gathered is None else None, gathered
         self.is_swizzled = layout.is_swizzled
