@@ -134,7 +134,7 @@ def add_products(sums, first, vectors, initial, numbers, matrix, begin, end, ahe
 
 
 def hide(scores, begin, end):
-    """All but those from `begin` to `end`."""
+    """Sets the scores before `begin`, and from `end` on, to -inf."""
     if begin > 0 or end < PAGE:
         for i in range(PAGE):
             scores[i] = scores[i] if (i >= begin) & (i < end) else -T.inf

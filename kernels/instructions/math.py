@@ -80,7 +80,7 @@ def rsqrt(x):
 
 @T.instruction
 def reciprocal(x):
-    """Of a normal number, unless it is tiny or huge. A GPU's may be off in its last bit, which spares a branch."""
+    """For magnitudes from 2^-126 to 2^126. A GPU's may be off in its last bit, which spares a branch."""
     T.ptx("rcp.approx.ftz.f32 {result}, {x};")
     T.hip("__builtin_amdgcn_rcpf({x})")
     return 1 / x

@@ -59,7 +59,7 @@ class Piece:
 
 
 def runs_of(scheme, point, signs):
-    """A piece's four, from point(number)."""
+    """A piece's four runs of eight codes. point(number) looks up one of its points."""
 
     def magnitudes(run):
         return point(2 * run) | point(2 * run + 1) << 4 if scheme.point_length == 4 else point(run)
@@ -78,7 +78,7 @@ def expand(scheme, points, memory, start, row):
 
 
 def in_registers(points, indices):
-    """Sixteen of a grid of 256."""
+    """Looks up 16 points of a grid of 256, by permutations."""
     words = T.uint32[16]
     found = [permute_words(T.load(points[i], words), T.load(points[i + 16], words), indices) for i in range(0, 256, 32)]
     for bit in (5, 6, 7):
@@ -117,7 +117,7 @@ def expand_pieces(scheme, points, memory, first, count, row, lanes):
 
 
 def level_at(scheme, points, memory, row, column):
-    """Of a tile of rows."""
+    """One code. `memory` is the words of its 16 rows."""
     runs = expand(scheme, points, memory, column // 32 * scheme.piece_words, row)
     pair = [runs[i + 2] if column & 16 != 0 else runs[i] for i in (0, 1)]
     return (pair[1] if column & 8 != 0 else pair[0]) >> column % 4 * 8 + (column & 4) & 15

@@ -27,7 +27,7 @@ class TargetKernels {
  private:
   TuningTable tuned_;
   std::map<std::string, Request> requests_;  // by their keys
-  // By a question's key and tokens: the plan that it gets, and the spare one.
+  // By a question's key and tokens: the plan that it gets, and the spare ones.
   std::map<std::pair<std::string, std::int64_t>, std::pair<GpuPlan, std::vector<GpuPlan>>> choices_;
 };
 

@@ -148,6 +148,12 @@ WeightSource read_own(const Layer& layer) {
         tables.tables[offset_table])
       throw grid.refusal(
           "it must be the grid of one of GGUF's types, with that type's format, two levels of scales and no offsets");
+    whole.slab = [read = whole.slab, points = whole.scheme.grid, columns = scheme.columns](std::int64_t first_row,
+                                                                                           std::int64_t rows) {
+      Slab slab = read(first_row, rows);
+      points->check(slab.codes, first_row, columns);
+      return slab;
+    };
   }
   return whole;
 }

@@ -124,6 +124,16 @@ const Executable& Device::executable(const Request& request) {
   return *executables_.try_emplace(key, std::move(loaded)).first->second;
 }
 
+void* Device::constant(std::span<const std::byte> table) {
+  std::unique_lock lock = lock_registries();
+  if (const auto found = constants_.find(table.data()); found != constants_.end()) return found->second.get();
+  lock.unlock();
+  const Buffer copy = allocate(std::ssize(table));
+  upload(copy.get(), table.data(), std::ssize(table), thread_stream());
+  lock.lock();
+  return constants_.try_emplace(table.data(), copy).first->second.get();
+}
+
 Device& device_named(std::string_view name) {
   auto& devices = all_devices();
   std::string wanted = normalized(name);

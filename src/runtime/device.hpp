@@ -41,6 +41,9 @@ class Device : public Engine {
 
   const Facts facts;
 
+  // A copy of a static table, which is made once and lasts as long as the device.
+  void* constant(std::span<const std::byte> table);
+
   // A lowered kernel's binary, and a key that covers all that decides it. `offer` spares the device making it.
   struct KeyedBinary {
     std::string key;
@@ -66,6 +69,7 @@ class Device : public Engine {
 
   std::map<std::string, std::string> offered_;
   std::map<std::string, std::unique_ptr<Executable>> executables_;
+  std::map<const void*, Buffer> constants_;
 };
 
 // Guards the tables of devices and kernels. Hold it only for a look-up: a fork waits for it.

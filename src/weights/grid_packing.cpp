@@ -3,7 +3,6 @@
 #include <bit>
 #include <cstring>
 
-#include "base/support/error.hpp"
 #include "base/support/integers.hpp"
 #include "weights/packing.hpp"
 
@@ -18,7 +17,7 @@ struct PieceLayout {
   explicit PieceLayout(const PointGrid& grid)
       : points(32 / grid.length),
         high_bits(grid.index_bits() - 8),
-        has_parity(grid.length == 8 && high_bits == 1),
+        has_parity(grid.has_even_signs()),
         signs(tile_rows * points / 4),
         highs(signs + (grid.sign_bit >= 0 ? tile_rows : 0)),
         high_size(has_parity ? 0 : points * high_bits / 8),
@@ -53,7 +52,7 @@ std::vector<std::uint32_t> packed_points(const Scheme& scheme, const Slab& slab)
   each_run(scheme, slab.rows, layout, [&](std::int64_t piece, std::int64_t row, std::int64_t first) {
     std::uint32_t highs = 0;
     const auto put_point = [&](int number, Nibbles point) {
-      const unsigned index = grid.index_of(point);
+      const auto index = static_cast<unsigned>(grid.index_of(point));
       words[piece + number / 4 * tile_rows + row] |= (index & 255) << number % 4 * 8;
       highs |= index >> 8 << number * layout.high_bits;
     };
@@ -61,8 +60,6 @@ std::vector<std::uint32_t> packed_points(const Scheme& scheme, const Slab& slab)
       Nibbles codes = nibbles_of(std::span(slab.codes).subspan(first + 8L * run).first<8>());
       if (grid.sign_bit >= 0) {
         const Nibbles signs = codes >> grid.sign_bit & each_code;
-        if (layout.has_parity && std::popcount(signs) % 2 != 0)
-          throw value_error("in the grid '{}', an even number of each eight codes must be negative", grid.name);
         words[piece + layout.signs + row] |= (layout.has_parity ? signs & ~(1U << last_code) : signs) << run;
         codes ^= signs << grid.sign_bit;
       }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
+#include <vector>
 
 #include "weights/scheme_constants.hpp"
 
@@ -10,32 +12,49 @@ namespace bitlathe {
 namespace {
 
 // The columns of each of a row's finest groups.
-using Groups = std::vector<std::vector<std::int32_t>>;
+class Groups {
+ public:
+  explicit Groups(const Scheme& scheme)
+      : columns_(scheme.columns), starts_(std::max(scheme.groups, scheme.sub_blocks()) + 1) {
+    std::iota(columns_.begin(), columns_.end(), 0);
+    if (!scheme.g_idx.empty())
+      std::ranges::stable_sort(columns_, {}, [&](std::int32_t column) { return scheme.g_idx[column]; });
+    const auto group_of = [&](std::int32_t column) {
+      return scheme.g_idx.empty() ? column / scheme.finest_group() : scheme.g_idx[column];
+    };
+    for (std::int64_t group = 0; group < std::ssize(starts_); ++group)
+      starts_[group] = std::ranges::lower_bound(columns_, group, {}, group_of) - columns_.begin();
+  }
 
-Groups groups_of(const Scheme& scheme) {
-  Groups groups(std::max(scheme.groups, scheme.sub_blocks()));
-  for (std::vector<std::int32_t>& columns : groups) columns.reserve(scheme.finest_group());
-  for (std::int32_t column = 0; column < scheme.columns; ++column)
-    groups[scheme.sub_scales ? column / scheme.sub_scales.size : scheme.group_of(column)].push_back(column);
-  return groups;
-}
+  std::span<const std::int32_t> operator[](std::size_t group) const {
+    return std::span(columns_).subspan(starts_[group], starts_[group + 1] - starts_[group]);
+  }
 
-// Only groups whose tables allow a new largest weight are read. A group of zeros may have any scale.
-float int8_scale(const Scheme& scheme, const Groups& groups, const RowTables& tables, std::span<const Code> codes,
-                 std::ranges::minmax_result<float> range) {
+ private:
+  std::vector<std::int32_t> columns_;
+  std::vector<std::int64_t> starts_;
+};
+
+// The step at which a row fits int8, unless scaling it in float16 would then move a weight by over a quarter of that.
+// Only groups whose tables allow a new largest weight are read: a group of zeros may have any scale.
+std::optional<float> int8_scale(const Scheme& scheme, const Groups& groups, const RowTables& tables,
+                                std::span<const Code> codes, std::ranges::minmax_result<float> range) {
   const float factor = has_early_global_scale(scheme) ? tables.global_scale : 1;
   const auto magnitude = [&](std::size_t group, float decoded) {
     return std::abs((decoded - tables.zeros[group]) * tables.scales[group] * factor + tables.offsets[group]);
   };
   float largest = 0;
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    // A float16 holds the shift, which must not be so large that its rounding counts.
-    largest = std::max(largest, magnitude(group, std::clamp(tables.zeros[group], range.min, range.max)) / 4);
+  float largest_offset = 0;
+  for (std::size_t group = 0; group < tables.scales.size(); ++group) {
+    largest_offset = std::max(largest_offset, std::abs(tables.offsets[group]));
     const float most = std::max(magnitude(group, range.min), magnitude(group, range.max));
     for (auto column = groups[group].begin(); most > largest && column != groups[group].end(); ++column)
       largest = std::max(largest, magnitude(group, scheme.format.values[codes[*column]]));
   }
-  const bool in_powers_of_two = scheme.tables[scale_table] == DType::e8m0;  // then the larger groups stay exact
+  // The offset, and the product that it cancels, each have a relative error of 2^-11.
+  if (largest_offset > 1.5F * largest || (largest > 0 && largest < 0x1p-100F) || !std::isfinite(largest))
+    return std::nullopt;
+  const bool in_powers_of_two = scheme.tables[scale_table] == DType::e8m0 && !scheme.has_global_scale;
   return in_powers_of_two ? std::exp2(std::ceil(std::log2(largest / 127))) : largest / 127;
 }
 
@@ -51,14 +70,18 @@ double smallest_magnitude(const Format& format) {
 
 Magnitudes::Magnitudes(const Scheme& scheme, const Slab& slab, std::span<float> int8_scales) {
   const Format& format = scheme.format;
-  const Groups groups = groups_of(scheme);
+  const Groups groups(scheme);
   const auto range = int8_scales.empty() ? std::ranges::minmax_result<float>{} : std::ranges::minmax(format.values);
   const double reach = format.reach() + (format.kind == Format::Kind::integer ? 1 : 0);
   const bool is_early = has_early_global_scale(scheme);
   for (std::int64_t row = 0; row < slab.rows; ++row) {
     const RowTables tables(scheme, slab, row);
     const std::span codes = std::span(slab.codes).subspan(row * scheme.columns, scheme.columns);
-    if (!int8_scales.empty()) int8_scales[row] = int8_scale(scheme, groups, tables, codes, range);
+    if (!int8_scales.empty()) {
+      const std::optional<float> step = int8_scale(scheme, groups, tables, codes, range);
+      int8_scales[row] = step.value_or(0);
+      fits_int8 &= step.has_value();
+    }
     for (std::int64_t group = 0; group < std::ssize(tables.scales); ++group) {
       const double scale = std::abs(double{tables.scales[group]} * (is_early ? tables.global_scale : 1));
       // Block formats give a group of zeros the smallest scale that there is.
@@ -79,6 +102,7 @@ void Magnitudes::include(const Magnitudes& other) {
   largest_scale = std::max(largest_scale, other.largest_scale);
   largest_value = std::max(largest_value, other.largest_value);
   finite &= other.finite;
+  fits_int8 &= other.fits_int8;
 }
 
 bool can_be_requantized(const Scheme& scheme, const Packing& packing) {

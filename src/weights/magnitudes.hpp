@@ -22,7 +22,8 @@ struct Magnitudes {
   double finest_scale = std::numeric_limits<double>::infinity();  // zeros aside, and with the global scale
   double largest_scale = 0;
   double largest_value = 0;
-  bool finite = true;  // no code is an infinity or a NaN
+  bool finite = true;     // no code is an infinity or a NaN
+  bool fits_int8 = true;  // each row has its one of `int8_scales`
 };
 
 // Whether kernels/quant/requantize.py can round such weights to int8. Wider floats would lose too much by it.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <mutex>
 #include <utility>
 
@@ -20,6 +19,7 @@ namespace bitlathe {
 namespace {
 
 constexpr std::int64_t array_alignment = 128;
+constexpr std::size_t expert_arrays = 4;  // which come first
 
 using Word = std::array<std::byte, 4>;
 using SubCodeWords = std::array<Word, 8>;  // of a row and a super-block, at most
@@ -48,7 +48,7 @@ std::array<ArrayView*, 6> arrays_of(PackedWeight& weight) {
           &weight.int8_scales, &weight.values,       &weight.columns};
 }
 
-std::array<ArrayView*, 4> arrays_of(PackedWeight::Expert& expert) {
+std::array<ArrayView*, expert_arrays> arrays_of(PackedWeight::Expert& expert) {
   return {&expert.words, &expert.scale_blocks, &expert.global_scales, &expert.int8_scales};
 }
 
@@ -82,21 +82,6 @@ void each_super_block(const PackedWeight& weight, AnySlab& slab, std::span<std::
           &scale_blocks[row / tile_rows * weight.scale_blocks.shape[1] + group * weight.packing.scale_block_size +
                         weight.packing.sub_scales_start + row % tile_rows * sizeof(Word)]);
   }
-}
-
-// Like the device, they are never freed.
-void* points_on(Device& device, const PointGrid& grid) {
-  static std::mutex mutex;
-  static auto& all = *new std::map<std::pair<Device*, const PointGrid*>, Buffer>;  // NOLINT(*-owning-memory)
-  const std::scoped_lock lock(mutex);
-  Buffer& memory = all[{&device, &grid}];
-  if (!memory) {
-    const std::span bytes = std::as_bytes(std::span(grid.points));
-    const Buffer fresh = device.allocate(std::ssize(bytes));
-    device.upload(fresh.get(), bytes.data(), std::ssize(bytes), device.thread_stream());
-    memory = fresh;
-  }
-  return memory.get();
 }
 
 // `measure` gets each slab, and its first row.
@@ -140,7 +125,7 @@ PackedWeight::PackedWeight(Shape given_shape, Scheme given_scheme, Device& given
     : PackedWeight(std::move(given_shape), std::move(given_scheme), given_device.facts) {
   device = &given_device;
   const std::array all = arrays_of(*this);
-  const auto arrays = std::span(all).subspan(experts_apart ? 4 : 0);
+  const auto arrays = std::span(all).subspan(experts_apart ? expert_arrays : 0);
   memory = device->allocate(lay_out(arrays, nullptr));
   lay_out(arrays, memory.get());
   if (experts_apart) expert_addresses.resize(shape[0]);
@@ -152,7 +137,7 @@ void PackedWeight::upload_descriptions() {
   std::vector<float> listed_values = scheme.format.values;
   listed_values.resize(values.shape[0]);
   const Stream stream = device->thread_stream();
-  if (packing.grid != nullptr) points.data = points_on(*device, *packing.grid);
+  if (packing.grid != nullptr) points.data = device->constant(std::as_bytes(std::span(packing.grid->points)));
   device->upload(values.data, listed_values.data(), bytes_of(values), stream);
   if (packing.reordered) device->upload(columns.data, packing.source_columns(scheme).data(), bytes_of(columns), stream);
 }
@@ -301,8 +286,10 @@ Weight packed_on(Device& device, const WeightSource& source) { return Weight(pac
 
 Weight described_for(const Device::Facts& facts, const WeightSource& source, const Shape& shape) {
   const auto weight = std::make_shared<PackedWeight>(shape, source.scheme, facts);
-  weight->magnitudes =
-      magnitudes_of(source, [&](const Slab& slab, std::int64_t /*row*/) { return Magnitudes(source.scheme, slab); });
+  weight->magnitudes = magnitudes_of(source, [&](const Slab& slab, std::int64_t /*row*/) {
+    std::vector<float> steps(weight->int8_scales.shape[0] > 0 ? slab.rows : 0);
+    return Magnitudes(source.scheme, slab, steps);
+  });
   return Weight(weight);
 }
 

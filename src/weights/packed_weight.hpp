@@ -29,13 +29,13 @@ void for_each_slab(const Shape& shape, const std::function<void(std::int64_t fir
 // A descriptor, and flat arrays that lie one after another in `memory`. Rows are counted across experts, and each
 // expert's are padded to whole tiles.
 struct PackedWeight {
-  // With its experts apart, `memory` has only the last two arrays, and each expert is yet to get an address.
+  // With its experts apart, `memory` has only `values` and `columns`, and each expert is yet to get an address.
   PackedWeight(Shape given_shape, Scheme given_scheme, Device& given_device, bool experts_apart = false);
   // Only a description, with no device and no memory. Launches can be prepared for it, but not run.
   PackedWeight(Shape given_shape, Scheme given_scheme, const Device::Facts& given_facts);
 
   void place_at(void* address);  // points the arrays there
-  void upload_descriptions();    // the last two
+  void upload_descriptions();    // `values`, `columns` and `points`
   Magnitudes fill(const WeightSource& source, std::int64_t first_expert = 0);
   Magnitudes pack(const Slab& slab, std::int64_t first_row);
   [[nodiscard]] Slab unpack(std::int64_t first_row, std::int64_t rows) const;  // both from the start of a tile
@@ -98,7 +98,7 @@ struct PackedWeight {
   ArrayView words;                 // uint32 [row tiles, words]
   ArrayView scale_blocks;          // uint8 [row tiles, bytes]
   ArrayView global_scales;         // float32 [16 * row tiles], or [0]
-  ArrayView int8_scales;           // likewise: for `requantizes`
+  ArrayView int8_scales;           // likewise: each row's step, if it `can_be_requantized`
   ArrayView values;                // float32: of each code, for the formats that may be looked up
   ArrayView columns;               // int32: Packing::source_columns; empty unless they are reordered
   ArrayView points;                // uint32: of Packing::grid. They are not in `memory`, as all weights share them.

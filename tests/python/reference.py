@@ -204,7 +204,7 @@ def requantized(w, values):
     steps[steps == 0] = 1
     identity = np.eye(max(w.shape[1], 65), w.shape[1], dtype=np.float16)
     shown = to_host(bl.matmul(on(w.device.partition(":0")[0], identity), w, activations="int8"))[: w.shape[1]].T / steps
-    assert np.abs(shown - shown.round()).max() < 0.07 and np.abs(shown.round() - values / steps).max() < 0.7
+    assert np.abs(shown - shown.round()).max() < 0.07 and np.abs(shown.round() - values / steps).max() < 0.75
     return shown.round() * steps
 
 

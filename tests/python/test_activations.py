@@ -108,6 +108,15 @@ def test_a_group_of_zeros_with_a_large_scale_costs_no_precision(hopper):
     assert not shown[:, :128].any() and not shown[3].any()
 
 
+@pytest.mark.parametrize(("scales", "offsets"), [([1, 0.001], [-8, -0.008]), ([0, 0], [1e-37, 3e-37])])
+def test_offsets_that_float16_could_not_cancel_stay_exact(hopper, scales, offsets):
+    codes = np.tile(np.uint8([8] * 128 + list(range(16)) * 8), (16, 1))
+    scales, offsets = np.float32([scales] * 16), np.float32([offsets] * 16)
+    w = bl.Weight.from_codes(codes, "uint4", scales, offsets=offsets, group_size=128)
+    y = bl.matmul(on(hopper, np.eye(256, dtype=ml_dtypes.bfloat16)), w.to(hopper), activations="int8")
+    np.testing.assert_allclose(to_host(y).astype("f"), w.dequantize().T, rtol=2**-7, atol=1e-4 * abs(offsets).max())
+
+
 def test_scales_that_are_powers_of_two_stay_exact(hopper):
     w, values = Case("e2m1", group=32, scales=ml_dtypes.float8_e8m0fnu).make(hopper)
     y = bl.matmul(on(hopper, np.eye(256, dtype=np.float16)), w, activations="int8")

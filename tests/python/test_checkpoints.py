@@ -136,8 +136,12 @@ def test_a_grid_beside_int8_on_the_cpu(name, m, tmp_path):
 @pytest.mark.parametrize(
     ("part", "change", "words"),
     [
-        ("codes", lambda codes: np.resize(np.uint8([0xDB, 0xB6, 0x6D]), codes.shape), "points of the grid 'iq2_xs'"),
-        ("codes", lambda codes: codes ^ np.eye(*codes.shape, dtype=np.uint8)[0] * 4, "an even number"),
+        (
+            "codes",
+            lambda codes: np.resize(np.uint8([0xDB, 0xB6, 0x6D]), codes.shape),
+            r"'w' in .*codes\[0, 0\] on do not lie on the grid",
+        ),
+        ("codes", lambda codes: codes ^ np.eye(*codes.shape, dtype=np.uint8)[0] * 4, "damaged"),
         ("bitlathe", lambda text: np.frombuffer(text.tobytes().replace(b"iq2_xs", b"iq3_xs"), np.uint8), "grid"),
     ],
 )
@@ -146,7 +150,7 @@ def test_saved_codes_must_lie_on_their_grid(part, change, words, tmp_path):
     tensors = safetensors.numpy.load_file(tmp_path / "w")
     safetensors.numpy.save_file(tensors | {f"w.{part}": change(tensors[f"w.{part}"])}, tmp_path / "bad.safetensors")
     with pytest.raises(bl.Error, match=words):
-        bl.load(tmp_path / "bad.safetensors")
+        bl.load(tmp_path / "bad.safetensors", "sim:gfx942")
 
 
 @pytest.mark.parametrize("limit", [None, 3000])

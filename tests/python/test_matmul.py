@@ -212,7 +212,7 @@ def test_int8_sums_have_the_same_bits_in_tiles_and_in_vectors(case):
     [
         Case("int2", n=260, k=300),
         Case("ternary", n=256, group=None),
-        Case("uint2", n=256, group=16, zeros="float", shuffled=True),
+        Case("uint2", n=256, group=16, offsets=np.float32, shuffled=True),
         dataclasses.replace(K_QUANTS["Q2_K"], n=256),
     ],
     ids=lambda case: f"{case.name}-{case.group}",
@@ -221,6 +221,14 @@ def test_two_bits_for_few_tokens_and_many_rows(case):
     """AVX-512 looks their products up."""
     (w, values), x = case.make("cpu"), random_x((2, case.k), "float32")
     assert_product(bl.matmul(x, w), x, values)
+
+
+@pytest.mark.parametrize("name", ["int2", "uint2"])
+def test_a_zero_weight_of_two_bits_hides_a_large_x(name):
+    codes, x = np.full((256, 128), name == "uint2", np.uint8), np.zeros((1, 128), np.float32)
+    codes[:, 1], x[0, :2] = codes[:, 0] + 1, (1e6, 0.01)
+    w = bl.Weight.from_codes(codes, name, zeros=np.ones((256, 1)) if name == "uint2" else None)
+    assert (bl.matmul(x, w) == x[0, 1]).all()
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

@@ -129,6 +129,10 @@ class Scheme:
     looks_up: T.bool
 
 
+def inbox_size(plan: Plan):
+    return size_of(inbox_shape(plan), 16) if has_inbox(plan) else 0
+
+
 def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
     """At most; the compiler may let arrays share their bytes."""
     if kernel in ("gemv_cp_async", "gemm_cp_async"):
@@ -137,7 +141,7 @@ def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
         return rings + (parts_size(plan) if kernel == "gemv_cp_async" else 0) + 4 * scheme.points + 4 * LINE
     layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
     parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
-    parts += size_of(inbox_shape(plan), 16) if has_inbox(plan) else 0
+    parts += inbox_size(plan)
     more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
     more += 2 * (plan.longest_row + gathered_columns(plan)) + 2 * LINE if plan.longest_row > 0 else 0
     barriers = (10 if layout.x_in_halves else 8) * LINE  # and the totals of squares

@@ -74,8 +74,8 @@ class Ring:
         self.decoder, self.scheme, self.tiles = decoder, decoder.scheme, layout.tiles
         self.tile = stored_tile(decoder.scheme, w.points, plan)
         once = plan.tokens < 128  # then few other blocks want the same weights, and x should stay in the L2 cache
-        self.x, self.gathered = Operand(x, layout.x, layout.is_swizzled) if gathered is None else None, gathered
-        self.is_swizzled = layout.is_swizzled
+        self.gathered, self.is_swizzled = gathered, layout.is_swizzled
+        self.x = Operand(x, layout.x, layout.is_swizzled) if gathered is None else None  # a gathered x needs no ring
         self.words = Operand(w.words, layout.words, once=once)
         self.scales = Operand(w.scale_blocks, layout.scales, once=once) if layout.scales.size else None
         self.weights_size = self.words.size + (self.scales.size if layout.scales.size else 0)

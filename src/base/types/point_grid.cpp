@@ -62,11 +62,25 @@ PointGrid::PointGrid(std::string_view given_name, std::string_view given_format,
   }
 }
 
-unsigned PointGrid::index_of(Nibbles point) const {
+int PointGrid::index_of(Nibbles point) const {
   for (std::size_t slot = hash_of(point); indices_[slot] >= 0; slot = (slot + 1) % (1U << hash_bits)) {
     if (points[indices_[slot]] == point) return indices_[slot];
   }
-  throw value_error("the codes should be points of the grid '{}', but a run of them is not", name);
+  return -1;
+}
+
+void PointGrid::check(std::span<const Code> codes, std::int64_t first_row, std::int64_t columns) const {
+  for (std::int64_t first = 0; first < std::ssize(codes); first += 8) {
+    const Nibbles run = nibbles_of(codes.subspan(first).first<8>());
+    const Nibbles magnitudes = run ^ signs_of(run);
+    const bool are_points = length == 8
+                                ? index_of(magnitudes) >= 0
+                                : index_of(magnitudes & 0x0F0F0F0F) >= 0 && index_of(magnitudes >> 4 & 0x0F0F0F0F) >= 0;
+    if (!are_points || (has_even_signs() && std::popcount(signs_of(run)) % 2 != 0)) {
+      throw value_error("the eight codes from codes[{}, {}] on do not lie on the grid '{}', so the file is damaged",
+                        first_row + first / columns, first % columns, name);
+    }
+  }
 }
 
 int PointGrid::index_bits() const { return static_cast<int>(std::bit_width(points.size() - 1)); }

@@ -22,8 +22,15 @@ class PointGrid {
   PointGrid(std::string_view given_name, std::string_view given_format, int given_length, int given_sign_bit,
             std::vector<Nibbles> given_points);
 
-  [[nodiscard]] unsigned index_of(Nibbles point) const;  // throws if it is none
+  [[nodiscard]] int index_of(Nibbles point) const;  // -1 if it is none
   [[nodiscard]] int index_bits() const;
+  [[nodiscard]] Nibbles signs_of(Nibbles codes) const { return sign_bit < 0 ? 0 : codes & 0x11111111U << sign_bit; }
+
+  // Whether an even number of each eight codes must be negative, so that the last sign need not be stored.
+  [[nodiscard]] bool has_even_signs() const { return length == 8 && index_bits() == 9; }
+
+  // Throws unless these rows, which are counted from `first_row`, are all points.
+  void check(std::span<const Code> codes, std::int64_t first_row, std::int64_t columns) const;
 
   std::string_view name;
   std::string_view format;  // of the codes

@@ -41,7 +41,8 @@ CpuForm form_of(const MatmulCall& call) {
     if (target.has("amx") && step == byte_tiles.step && call.tokens() >= 128) return byte_tiles;
     return {DType::int8, step, digits_of(target, weight.levels->level_bits, step)};
   }
-  const bool is_two_bits = weight.scheme.format.kind == Format::Kind::integer && weight.scheme.format.bits == 2;
+  const bool is_two_bits = weight.scheme.format.kind == Format::Kind::integer && weight.scheme.format.bits == 2 &&
+                           !weight.scheme.tables[zero_table];  // which the tables could not take off exactly
   if (target.has("avx512") && is_two_bits && !is_in_panels(call) && weight.rows() >= 256) return in_tables;
   const bool may_round_weights = call.xs[0].dtype == DType::bfloat16 && call.epilogues[0].y.dtype == DType::bfloat16 &&
                                  !call.batch_invariant && weight.magnitudes.finite;
@@ -54,7 +55,7 @@ void multiply(LaunchList& list, const MatmulCall& call, const Epilogue& epilogue
   const Scheme& scheme = weight.scheme;
   const CpuForm form = form_of(call);
   const bool rounds = form.x == DType::int8;
-  const bool by_levels = rounds || form.tabulated;  // whose zeros go on a sum of x
+  const bool by_levels = rounds || form.tabulated;
   const CpuDecoding decoding = by_levels ? *weight.levels : decoding_to_floats(scheme.format, weight.magnitudes.finite);
   const bool in_panels = is_in_panels(call) || decoding.decoder == CpuDecoder::listed;
   const bool shifted =

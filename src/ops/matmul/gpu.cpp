@@ -62,27 +62,32 @@ void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& pa
 }
 
 // What only some calls have. Each is as in GpuOperands.
-struct Way {
+struct LaunchOptions {
   std::optional<int> term = {};
   bool requantized = false;
   bool may_gather = false;  // then x is not yet in the order of the packed columns
 };
 
 void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue,
-              const Way& way = {}) {
+              const LaunchOptions& options = {}) {
   const PackedWeight& weight = *call.weight;
   const bool chunked = size_of(epilogue.y.dtype) == 2 && is_chunked(epilogue.y) &&
                        (!epilogue.residual || is_chunked(*epilogue.residual));
-  const GpuOperands operands{x.dtype,         epilogue.form(),      chunked,
-                             way.term,        call.batch_invariant, call.in_precision_of_x,
-                             way.requantized, way.may_gather};
+  const GpuOperands operands{.x = x.dtype,
+                             .epilogue = epilogue.form(),
+                             .chunked_y = chunked,
+                             .term = options.term,
+                             .batch_invariant = call.batch_invariant,
+                             .in_precision_of_x = call.in_precision_of_x,
+                             .requantized = options.requantized,
+                             .may_gather = options.may_gather};
   const std::int64_t tokens = largest_with_same_plans(x.shape[0]);
   const GpuPlan plan =
       call.choose ? call.choose(question_of(weight, tokens, operands)) : weight.cached(chosen_plan, tokens, operands);
   std::optional<Epilogue> parts;
   if (plan.has_split_k_pass()) parts = {list.workspace(DType::float32, {plan.split * x.shape[0], weight.rows()})};
   const bool gathers = plan.kernel == GpuPlan::gemv_gather;
-  const ArrayView ordered = way.may_gather && !gathers ? staged(list, weight, {&x, 1}, 1) : x;
+  const ArrayView ordered = options.may_gather && !gathers ? staged(list, weight, {&x, 1}, 1) : x;
   Launch& launch =
       list.add(weight.kernel(planned_request, plan, operands), ordered, weight.fields(weight.expert(call.expert)),
                (parts ? *parts : epilogue).fields(weight.scheme.columns));

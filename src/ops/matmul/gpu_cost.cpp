@@ -106,7 +106,7 @@ struct Effort {
   [[nodiscard]] double of(const GpuPlan& plan, const GpuProblem& problem) const {
     const Packing& packing = *problem.packing;
     const bool is_rounded = plan.kernel == GpuPlan::gemm_wgmma && problem.rounds_scales && !problem.requantized;
-    const double for_levels = packing.block_span == packing.span ? 0 : is_rounded ? 0 : two_levels;
+    const double for_levels = packing.block_span == packing.span || is_rounded ? 0 : two_levels;
     const int planes = std::popcount(static_cast<unsigned>(packing.bits));
     return 1 + (problem.looks_up ? looking_up : 0) + (planes - 1) * further_plane + for_levels +
            (problem.shifted && !problem.by_quarters() ? shifts : 0) + (problem.requantized ? requantizing : 0);
@@ -165,12 +165,6 @@ constexpr RingCosts with_wgmma{.issue = {0.0389, 0.151, 0.00485},
                                .evening = 0.192,
                                .memory_gap = 1.83};
 
-// As kernels/matmul/cuda/shared_memory.py decides.
-bool has_inbox(const GpuPlan& plan, const Schedule& s) {
-  const double lanes = 8 * std::min(ceil_div(plan.tokens, 2), std::int64_t{4});
-  return 16 * plan.split * plan.warps_k * std::ceil(s.tiles * s.token_tiles / plan.split) * lanes <= 12288;
-}
-
 // `mma` scales each fragment, so there those take the more effort too.
 double with_ring(const GpuPlan& plan, const GpuProblem& problem, const Schedule& s) {
   const bool is_gemv = plan.kernel != GpuPlan::gemm_wgmma;
@@ -191,7 +185,7 @@ double with_ring(const GpuPlan& plan, const GpuProblem& problem, const Schedule&
   double exchange = plan.split * plan.warps_k > 1 ? s.tiles * plan.warps_k * plan.tokens * costs.for_part : 0;
   if (plan.warps_k > 1) exchange += costs.across_warps;
   if (plan.split > 1)
-    exchange += costs.across_blocks + plan.split * costs.for_peer + (has_inbox(plan, s) ? 0 : costs.without_inbox);
+    exchange += costs.across_blocks + plan.split * costs.for_peer + (has_inbox(plan) ? 0 : costs.without_inbox);
   const double start =
       costs.start + (plan.split > 2 ? costs.large_start : 0) + (plan.resident == 1 ? costs.lone_start : 0);
   return slowest({s.memory + costs.memory_gap, start + s.steps * step + s.waves * exchange}, 4);

@@ -32,8 +32,7 @@ bool multiplies_natively(const PackedWeight& weight, Activations levels) {
 
 // With one scale for each row, the exact sums are as fast.
 bool gains_from_requantizing(const PackedWeight& weight) {
-  return weight.int8_scales.shape[0] > 0 && weight.magnitudes.finite &&
-         weight.magnitudes.boost(weight.scheme.format, DType::bfloat16) &&
+  return weight.int8_scales.shape[0] > 0 && weight.magnitudes.finite && weight.magnitudes.fits_int8 &&
          !(weight.packing.has_short_sums() && multiplies_natively(weight, Activations::int8));
 }
 

@@ -82,11 +82,12 @@ int most_stages(GpuPlan plan, const GpuProblem& problem) {
   return most;
 }
 
-// It depends on the weight alone. Few tokens need it to fill the card, and many then pay for it too.
+// It depends on the weight alone. Few tokens need it to fill the card, and many then pay for it too. On an H100
+// that stays under a quarter if each part has 14 tiles, and large clusters reach 89% of the places, two on each SM.
 int invariant_split(const GpuPlan& plan, const GpuProblem& problem) {
   const std::int64_t jobs = ceil_div(problem.rows, 64);
   const auto pays = [&](int split) {
-    const double places = (split > 2 ? 1.78 : 1) * problem.processors;  // a large cluster doubles up, where it fits
+    const double places = (split > 2 ? 2 * 0.89 : 1) * problem.processors;
     return static_cast<double>(split * jobs) <= places && problem.packing->k_tiles >= 14 * split;
   };
   if (plan.kernel != GpuPlan::gemm_wgmma || problem.is_stack) return 1;
@@ -243,6 +244,12 @@ std::vector<std::int64_t> sizes_with_own_kernels(std::int64_t max_m) {
   for (std::int64_t m = 1; m <= std::min<std::int64_t>(max_m, 1 << last_segment); m = sizes.back() + 1)
     sizes.push_back(std::min(largest_with_same_plans(m), max_m));
   return sizes;
+}
+
+bool has_inbox(const GpuPlan& plan) {
+  static const Formula inbox_size({"matmul.cuda.shared_memory", "inbox_size"});
+  return inbox_size({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
+                     plan.warp_k_tiles, 0}) > 0;
 }
 
 std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {

@@ -104,6 +104,7 @@ GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem);
 // Microseconds, roughly.
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem);
 
+bool has_inbox(const GpuPlan& plan);  // for the parts of a split K
 std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem);
 
 }  // namespace bitlathe

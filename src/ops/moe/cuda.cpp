@@ -74,13 +74,12 @@ struct Product {
 
   [[nodiscard]] GpuOperands operands(int term) const {
     const Epilogue of_term = epilogue(term);
-    return {x.dtype,
-            of_term.form(),
-            size_of(y.dtype) == 2 && is_chunked(of_term.y),
-            y.shape[0] > 1 ? std::optional(term) : std::nullopt,
-            batch_invariant,
-            false,
-            requantized};
+    return {.x = x.dtype,
+            .epilogue = of_term.form(),
+            .chunked_y = size_of(y.dtype) == 2 && is_chunked(of_term.y),
+            .term = y.shape[0] > 1 ? std::optional(term) : std::nullopt,
+            .batch_invariant = batch_invariant,
+            .requantized = requantized};
   }
 };
 
