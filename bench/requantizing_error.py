@@ -2,7 +2,7 @@
 
     python bench/requantizing_error.py HuggingFaceTB/SmolLM2-135M-Instruct TEXT
 
-PyTorch does a GPU's roundings on the CPU. tests/python/test_activations.py checks that the kernels round in the same way.
+PyTorch does a GPU's roundings on the CPU. tests/python/test_activations.py checks that the kernels round alike.
 """
 
 import argparse

@@ -174,7 +174,7 @@ class Queries:
         return max(first_visible(positions[0], window) - start, 0), min(positions[LINES - 1] + 1 - start, PAGE)
 
     def add_page(self, groups, keys, values, next_keys, scales, start, window):
-        """The page has the positions from `start` on. Each stage takes all groups, so that one hides another's latency."""
+        """The page has the positions from `start` on. Each stage takes all groups, which hides its latency."""
         scores, shrinks = T.local(self.positions.shape + (PAGE,), T.float32), T.local(self.positions.shape, T.float32)
         wide, whole = VECTORS * LANES, self.width // (VECTORS * LANES) * (VECTORS * LANES)
 

@@ -106,13 +106,16 @@ def expand_pieces(scheme, points, memory, first, count, row, lanes):
         else:
             for i in T.unroll(16):
                 cells[start + i] = points[T.int64(cells[start + i])]
-    for i in range(count):
 
+    def join(i):
         def point(number):
             return T.load(cells[(i * in_piece + number) * lanes], words)
 
         for number, run in enumerate(runs_of(scheme, point, signs[i])):
             runs[i, number] = run
+
+    for i in range(count):
+        join(i)
     return runs
 
 

@@ -119,6 +119,7 @@ std::optional<double> Magnitudes::boost(const Format& format, DType dtype) const
   const double least_normal = is_half ? 0x1p-14 : 0x1p-110;
   // Small codes may end up subnormal only where a dense layer's would too.
   const double smallest = factor >= 1 ? std::min(format.reach(), 1.0F) : smallest_magnitude(format);
+  if (largest_value > 0 && largest_value * factor < least_normal) return std::nullopt;  // with offsets alone
   return finest_scale * factor * smallest >= least_normal && factor >= 0x1p-100 ? std::optional(factor) : std::nullopt;
 }
 

@@ -199,7 +199,7 @@ def is_hopper(device):
 
 
 def requantized(w, values):
-    """What the weights are beside an int8 x. The identity shows them, and each must be the nearest step or nearly so."""
+    """What the weights are beside an int8 x. The identity shows them, and each must be about the nearest step."""
     steps = np.abs(values).max(1, keepdims=True).astype(np.float64) / 127
     steps[steps == 0] = 1
     identity = np.eye(max(w.shape[1], 65), w.shape[1], dtype=np.float16)

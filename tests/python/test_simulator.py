@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from kernel_text import kernel_source, run
 
-PRELUDE = """from bitlathe.kernels.instructions.hopper import arrive_expecting, init_barrier, store_async, wait_for_phase
+PRELUDE = """from bitlathe.kernels.instructions.hopper import arrive_expecting, init_barrier, wait_for_phase
+from bitlathe.kernels.instructions.hopper import store_async
 from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, wait_for_copies"""
 TILE = "t = T.thread_index()\ns = T.shared(256, T.int32)\n"
 COPY = "copy_async(s[4 * t], x[0], 16)\ncommit_copies()\n"

@@ -103,24 +103,27 @@ def prepare(
     tokens = end_token - first_token
     with T.grid(T.cdiv(tokens, TOKENS_PER_BLOCK), T.cdiv(steps, STEPS_PER_BLOCK)) as (token_block, step_block):
         first, in_order = T.int64(token_block) * TOKENS_PER_BLOCK, x.strides[1] == 1 and len(columns) == 0
-        for token in range(first, min(first + TOKENS_PER_BLOCK, tokens)):
+        end = min((step_block + 1) * STEPS_PER_BLOCK, steps)
+
+        def prepare_steps(token, start):
             group, member = (first_token + token) // group_size, (first_token + token) % group_size
-            source = min(token, len(x) - 1)
-            end = min((step_block + 1) * STEPS_PER_BLOCK, steps)
+
+            def read(i):
+                source, column = min(token, len(x) - 1), (start + i) * step
+                return [read_vector(x, columns, source, column + at, in_order) for at in range(0, step, LANES)]
+
+            def number_of(i):
+                return (start + i) * group_size + member
+
+            arguments = (read, number_of, min(end - start, LANES), prepared[group], x_scales[group])
+            if prepared.dtype == T.int8:
+                round_steps(*arguments, centre)
+            else:
+                copy_steps(*arguments)
+
+        for token in range(first, min(first + TOKENS_PER_BLOCK, tokens)):
             for start in range(step_block * STEPS_PER_BLOCK, end, LANES):
-
-                def read(i):
-                    columns_at = range(0, step, LANES)
-                    return [read_vector(x, columns, source, (start + i) * step + at, in_order) for at in columns_at]
-
-                def number_of(i):
-                    return (start + i) * group_size + member
-
-                arguments = (read, number_of, min(end - start, LANES), prepared[group], x_scales[group])
-                if prepared.dtype == T.int8:
-                    round_steps(*arguments, centre)
-                else:
-                    copy_steps(*arguments)
+                prepare_steps(token, start)
 
 
 @bl.kernel

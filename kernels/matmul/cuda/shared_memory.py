@@ -77,7 +77,7 @@ class RingLayout:
             not is_gemv and x_size == 2 and plan.warp_k_tiles == 1 and plan.tokens > (128 if plan.warps_k == 1 else 32)
         )
         self.x_slots = 2 * plan.stages - 1 if self.x_in_halves else plan.stages
-        # Without the swizzle, a row's spare 16 bytes put the next in other banks. TMA takes twice as long over such rows.
+        # Without the swizzle, a row's spare 16 bytes put the next in other banks, but halve TMA's speed.
         in_box, swizzled_boxes = min(self.tiles, 4), self.tiles * (1 if self.x_in_halves else x_size)
         boxes, size, padding = (
             (swizzled_boxes, LINE, 0) if self.is_swizzled else (self.tiles // in_box, 256 * in_box, 16)

@@ -161,7 +161,7 @@ def matmul_tma(
     scheme: T.const,
     plan: T.const,
 ):
-    """`boost` is a power of two that brings scaled weights into the range of x's type. With `columns`, x is gathered."""
+    """`boost` is a power of two that brings scaled weights into the range of x's type. `columns` gathers x."""
     assert columns is None or (len(x) == 1 and max(x.shape[1], len(columns)) <= plan.longest_row)
     row_blocks, token_blocks = T.cdiv(w.words.shape[0], plan.warps_n * plan.row_tiles), T.cdiv(x.shape[0], plan.tokens)
     assert row_blocks * token_blocks < 2**28 and (token_blocks == 1 or plan.kernel != "gemv_tma")

@@ -16,8 +16,7 @@
 namespace bitlathe {
 namespace {
 
-// Of the kernel that sorts. It starts as the one before ends, so small blocks would crowd on the first multiprocessors
-// to come free; and with many pairs, their copying takes the time.
+// Of the kernel that sorts.
 constexpr int few_threads = 256;
 constexpr int many_threads = 1024;
 constexpr std::int64_t max_experts = 8192;  // shared memory has two counts for each
@@ -94,11 +93,12 @@ void sort_pairs(LaunchList& list, const ExpertsCall& call, Product& product, int
   if (scales) product.common.x_scales = list.workspace(DType::float32, {pairs});
   const int threads = call.pairs() > 2 * many_threads ? many_threads : few_threads;
   const int batch = call.pairs() > few_threads ? 8 : 1;
-  const std::int64_t blocks = std::min<std::int64_t>(ceil_div(call.pairs(), threads / 32),
-                                                     (threads == few_threads ? 2 : 1) * weight.facts.processors - 1);
-  list.add(weight.kernel(sorting_request, call.ids.dtype, threads, batch, terms, scales.has_value()), call.ids,
-           as_words(x), product.order, as_words(product.x), scales, product.common.x_scales, product.expert_blocks,
-           weight.shape[0], blocks, tokens);
+  const std::int64_t blocks = std::min<std::int64_t>(ceil_div(call.pairs(), threads / 32), weight.facts.processors - 1);
+  Launch& launch = list.add(weight.kernel(sorting_request, call.ids.dtype, threads, batch, terms, scales.has_value()),
+                            call.ids, as_words(x), product.order, as_words(product.x), scales, product.common.x_scales,
+                            product.expert_blocks, weight.shape[0], blocks, tokens);
+  // It starts as the kernel before ends. Its blocks would all crowd on the first multiprocessors to come free.
+  launch.occupancy = Occupancy::under_half;
 }
 
 void multiply(LaunchList& list, const PackedWeight& weight, const PackedWeight::Expert& arrays,

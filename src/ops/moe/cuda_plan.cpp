@@ -72,11 +72,10 @@ std::vector<GpuPlan> plans_of_width(const PackedWeight& weight, const Target& ta
     plans.push_back(plan.kernel == GpuPlan::gemv_tma ? alone(plan, problem) : plan);
   }
   if (problem.rows >
-      std::int64_t{256} * problem.processors) {  // with so many jobs, tall warps were always as good as the best
+      std::int64_t{256} * problem.processors) {  // with so many jobs, these were always within 6% of the best
     std::ranges::stable_partition(plans, [&](const GpuPlan& plan) {
-      const bool has_small_groups = weight.packing.span < weight.packing.tile_columns;
-      return (width > 8 ? plan.kernel == GpuPlan::gemm_wgmma : width > 1 && has_small_groups) && plan.row_tiles == 2 &&
-             plan.warps_k == 1;
+      if (width == 8) return plan.warps_n == 8 && plan.warp_k_tiles == 2;
+      return width > 8 && plan.kernel == GpuPlan::gemm_wgmma && plan.row_tiles == 2 && plan.warps_k == 1;
     });
   }
   if (width == 1) {
