@@ -34,8 +34,10 @@ def ggml_microseconds(folder: Path, backend: int, type_id: int, rows: NDArray[np
     for node in range(nodes):
         lib.ggml_build_forward_expand(graph, lib.ggml_mul_mat(context, weights[node % copies], x))
     buffer = lib.ggml_backend_alloc_ctx_tensors(context, backend)
-    for tensor, array in [(x, np.ones((m, k), np.float32)), *((weight, rows) for weight in weights)]:
-        lib.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+    ones = np.ones((m, k), np.float32)
+    lib.ggml_backend_tensor_set(x, ones.ctypes.data, 0, ones.nbytes)
+    for weight in weights:
+        lib.ggml_backend_tensor_set(weight, rows.ctypes.data, 0, rows.nbytes)
     timer = host_timer([partial(lib.ggml_backend_graph_compute, backend, graph)])
     time = statistics.median(timer()[0] for _ in range(ROUNDS)) / nodes
     lib.ggml_backend_buffer_free(buffer)

@@ -20,7 +20,6 @@ def in_int8(matrix: Tensor) -> Tensor:
     return (matrix / steps).round() * steps
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -28,6 +27,7 @@ def main() -> None:
     parser.add_argument("--format", default="int4")
     parser.add_argument("--tokens", type=int, default=2048)
     options = parser.parse_args()
+    torch.set_grad_enabled(False)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(options.model)(options.text.read_text()[: 20 * options.tokens])
     windows = torch.tensor(ids["input_ids"][: options.tokens]).split(512)
