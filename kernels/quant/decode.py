@@ -45,7 +45,7 @@ class Decoder:
             listed = [values[code % (1 << scheme.bits)] for code in range(16)]
             pairs = [T.bitcast(self.rounded(listed[i], listed[i + 1]), T.uint32) for i in range(0, 16, 2)]
             # ptxas would keep what all lanes share in uniform registers, and copy it out for each use.
-            zero = T.uint32(T.shuffle(T.lane(), T.lane()) ^ T.lane())
+            zero = T.uint32(T.shuffle(T.lane(), T.lane()) ^ T.lane()) if T.target.has("sm_80") else 0
             self.byte_tables = [
                 [permute_bytes(pairs[i], pairs[i + 1], which) | zero for i in range(0, 8, 2)]
                 for which in (0x6420, 0x7531)
