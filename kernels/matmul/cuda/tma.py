@@ -52,11 +52,12 @@ def late_launch(ring, scheduler, plan):
     return pin(scheduler.end - plan.stages - 2 if is_short else -1)
 
 
-def wait_for_x(ring, scheduler):
+def wait_for_x(ring, scheduler, plan):
     """Gives the number of jobs. All that can be is done before the wait, as what follows is on the critical path."""
     if not scheduler.are_fixed:
         dependent_launch_wait()
-    jobs = pin(T.int32(scheduler.count()))
+    has_room = plan.warps_n < 8 or plan.resident == 1  # in the registers
+    jobs = pin(T.int32(scheduler.count())) if has_room else scheduler.count()
     if ring.gathered is not None:
         ring.gathered.load_order()
     dependent_launch_wait()
@@ -69,7 +70,7 @@ def consume(ring, scheduler, split_k, norm, launch_step, warp, w, epilogue, boos
     warp_n, warp_k = (warp % plan.warps_n, warp // plan.warps_n) if plan.warps_k > 1 else (warp, 0)
     warp_tile, scheme = warp_n * plan.row_tiles, ring.decoder.scheme
     stage = T.shared(stage_shape(plan), T.uint32[4])[warp] if plan.chunked else None
-    (totals, totals_ready), jobs = norm, wait_for_x(ring, scheduler)
+    (totals, totals_ready), jobs = norm, wait_for_x(ring, scheduler, plan)
     if totals is not None:
         totals.add_up(warp, plan)
         arrive_once(totals_ready[0])
