@@ -102,9 +102,9 @@ def test_every_finite_scale_is_read_exactly(device, dtype):
 
 @pytest.mark.parametrize("name", ["uint1", "int3", "uint4"])
 def test_a_packed_weight_is_hardly_larger_than_its_numbers(name):
-    for device in ("cpu", "sim:sm_90"):
+    for device, int8_scale in (("cpu", 0), ("sim:sm_90", 4)):  # an H100 keeps a float32 a row, to requantize by
         w, _ = Case(name, 2048, 256, zeros="whole").make(device)
-        assert w.nbytes <= 1.02 * (2048 * 256 * bits_of(name) / 8 + 2048 * 2 * 3)
+        assert w.nbytes <= 1.02 * (2048 * 256 * bits_of(name) / 8 + 2048 * (2 * 3 + int8_scale))
 
 
 def test_names_may_be_typed_loosely():
