@@ -31,7 +31,7 @@ std::vector<Nibbles> points_of(std::string_view digits, int length) {
 // A weight is -1, 0 or 1, plus an eighth. The second half of the grid has minus an eighth.
 std::vector<Nibbles> iq1_points() {
   std::vector<Nibbles> points = points_of(iq1_grid, 8);
-  for (const Nibbles point : points_of(iq1_grid, 8)) points.push_back(point + 0x33333333);
+  for (std::size_t i = 0, half = points.size(); i < half; ++i) points.push_back(points[i] + 0x33333333);
   return points;
 }
 
