@@ -100,10 +100,11 @@ void add_rings(GpuPlan plan, const GpuProblem& problem, std::vector<GpuPlan>& pl
                             ceil_div(1 << problem.segment, plan.tokens);
   const std::int64_t steps = ceil_div(problem.packing->k_tiles, plan.warps_k * plan.warp_k_tiles);
   const int places = problem.processors * (plan.kernel == GpuPlan::gemm_wgmma ? plan.resident : 1);
+  const int invariant = invariant_split(plan, problem);
   for (const int split : {1, 2, 3, 4, 6, 8}) {
     const bool fits = split == 1 || (jobs * split <= places && 2 * split <= steps);
     if (plan.warps_n > 10 && split > 2 && !problem.batch_invariant) break;  // such clusters find too few places
-    if (problem.batch_invariant ? split != invariant_split(plan, problem) : !fits) continue;
+    if (problem.batch_invariant ? split != invariant : !fits) continue;
     plan.split = split;
     plan.stages = most_stages(plan, problem);
     if (plan.stages >= 3) plans.push_back(plan);
