@@ -36,6 +36,13 @@ bool gains_from_requantizing(const PackedWeight& weight) {
          !(weight.packing.has_short_sums() && multiplies_natively(weight, Activations::int8));
 }
 
+// The form of int8 levels, if 8-bit tensor cores can take them.
+std::optional<LevelsForm> int8_form(const PackedWeight& weight, bool may_round) {
+  if (may_round && gains_from_requantizing(weight)) return LevelsForm{DType::int8, true};
+  if (multiplies_natively(weight, Activations::int8)) return LevelsForm{DType::int8};
+  return std::nullopt;
+}
+
 Request rounding_request(DType x, DType staged, Activations levels, bool chunked, std::optional<DType> given_scales) {
   return {"quant.round_activations",
           "quantize",
@@ -57,8 +64,7 @@ LevelsForm levels_form(const MatmulCall& call, std::int64_t tokens) {
   if (tokens > memory_bound_tokens && !call.batch_invariant && (y != DType::int32 || weight.packing.has_short_sums())) {
     const bool may_round = call.activations && (size_of(y) == 2 || call.in_precision_of_x);
     if (levels == Activations::int4 && multiplies_natively(weight, levels)) return {DType::uint8};
-    if (levels != Activations::e4m3 && may_round && gains_from_requantizing(weight)) return {DType::int8, true};
-    if (levels != Activations::e4m3 && multiplies_natively(weight, Activations::int8)) return {DType::int8};
+    if (const auto form = int8_form(weight, may_round); form && levels != Activations::e4m3) return *form;
     if (levels == Activations::e4m3 && size_of(y) == 2 && multiplies_natively(weight, levels)) return {DType::e4m3};
   }
   return {fits_float16(weight.scheme.format) ? DType::float16 : DType::bfloat16};
@@ -66,8 +72,7 @@ LevelsForm levels_form(const MatmulCall& call, std::int64_t tokens) {
 
 // The kernel that rounds x must pay for itself too.
 bool gains_from_int8(const PackedWeight& weight, std::int64_t tokens) {
-  return tokens > 2 * memory_bound_tokens &&
-         (gains_from_requantizing(weight) || multiplies_natively(weight, Activations::int8));
+  return tokens > 2 * memory_bound_tokens && int8_form(weight, true).has_value();
 }
 
 std::pair<ArrayView, ArrayView> quantized(LaunchList& list, const MatmulCall& call, DType dtype) {
