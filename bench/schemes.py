@@ -142,13 +142,13 @@ def cold_weights(scheme: str, shape: Shape) -> list[bl.Weight]:
             return [first, *more]
 
 
-def measure(shape: Shape, schemes: list[str], ms: list[int]) -> Iterator[Cell]:
+def measure(shape: Shape, schemes: list[str], ms: list[int], dtype: torch.dtype) -> Iterator[Cell]:
     """A cell's limit is the time of reading the weight, or with many rows cuBLAS's."""
     weights = [cold_weights(scheme, shape) for scheme in schemes]
-    values = [torch.from_dlpack(copies[0].dequantize()).half() for copies in weights]
+    values = [torch.from_dlpack(copies[0].dequantize()).to(dtype) for copies in weights]
     dense = [values[0].clone() for _ in range(copies_for(values[0].nbytes))]
     with ThreadPoolExecutor() as threads:  # compiles side by side
-        xs = {m: torch.randn(m, shape[1], device="cuda", dtype=torch.float16) for m in ms}
+        xs = {m: torch.randn(m, shape[1], device="cuda", dtype=dtype) for m in ms}
         cases = list(itertools.product(xs.values(), zip(weights, values, strict=True)))
         for y, (x, (_, matrix)) in zip(
             threads.map(lambda case: bl.matmul(case[0], case[1][0][0]), cases), cases, strict=True
@@ -187,6 +187,7 @@ def main() -> None:
     usual = ["int4", INVARIANT, "AWQ", "act-order", "Q4_0", "Q4_K", "Q6_K", "NF4"]
     parser.add_argument("--schemes", nargs="+", choices=WRITERS, default=usual)
     parser.add_argument("-m", type=int, nargs="+", default=[1, 16, 64, 2048])
+    parser.add_argument("--dtype", choices=["float16", "float32"], default="float16", help="of x, and of cuBLAS")
     parser.add_argument("--draw", type=int, help="so many of the models' shapes, in place of five fixed ones")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -201,7 +202,9 @@ def main() -> None:
     elif not options.configs:
         shapes = UNTUNED
     print(torch.cuda.get_device_name())
-    cells = [cell for shape in shapes for cell in measure(shape, options.schemes, options.m)]
+    cells = [
+        cell for shape in shapes for cell in measure(shape, options.schemes, options.m, getattr(torch, options.dtype))
+    ]
     print_means(cells, options.schemes, options.m)
     print_worst("Furthest from their limits", sorted(cells, key=lambda cell: cell.limit / cell.ours)[: options.worst])
     print_worst("Worst beside cuBLAS", sorted(cells, key=lambda cell: cell.cublas / cell.ours)[: options.worst])

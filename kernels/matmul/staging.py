@@ -17,8 +17,11 @@ def element_of(block, columns):
 
 
 @bl.kernel
-def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 3]):
-    """Copies x into the order of the packed columns: as it is, or as bfloat16 terms that add up to it exactly."""
+def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 3], infinity_last: T.const):
+    """Copies x into the order of the packed columns: as it is, or as bfloat16 terms that add up to it exactly.
+
+    With `infinity_last` an infinity is the last term. That meets no lower term of a weight, which could be zero.
+    """
     m, terms, k = staged.shape
     with T.grid(m * T.cdiv(k, THREADS), threads=THREADS) as block:
         launch_dependents()
@@ -29,6 +32,9 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
             value = T.float32(x[token, source]) if source >= 0 else 0.0
             if x.dtype == staged.dtype:
                 staged[token, 0, column] = value
+            elif infinity_last and abs(value) == T.inf:
+                for term in range(terms):
+                    staged[token, term, column] = value if term == terms - 1 else 0.0
             else:
                 for term in range(terms):
                     staged[token, term, column], value = upper_term(value)

@@ -4,6 +4,7 @@
 #include "base/support/error.hpp"
 #include "base/types/dtype.hpp"
 #include "ops/matmul/bundled_plans.hpp"
+#include "ops/matmul/gpu_dense.hpp"
 #include "ops/matmul/gpu_levels.hpp"
 #include "ops/matmul/gpu_operands.hpp"
 #include "ops/matmul/matmul.hpp"
@@ -56,11 +57,6 @@ GpuPlan chosen_plan(const PackedWeight& weight, std::int64_t tokens, const GpuOp
   return plan_at_hand(*weight.device, question_of(weight, tokens, operands));
 }
 
-// `parts` is [terms of w or parts of K, M, terms of x, N].
-void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& parts, const Epilogue& epilogue) {
-  list.add(weight.kernel(add_parts_request, epilogue.form()), parts, epilogue.fields(weight.scheme.columns));
-}
-
 // What only some calls have. Each is as in GpuOperands.
 struct LaunchOptions {
   std::optional<int> term = {};
@@ -98,13 +94,18 @@ void multiply(LaunchList& list, const MatmulCall& call, const ArrayView& x, cons
   if (parts) add_parts(list, weight, reshaped(parts->y, {plan.split, x.shape[0], 1, weight.rows()}), epilogue);
 }
 
-// As many tokens at a time as the workspace allows.
+// As many as the workspace has room for the products of their terms.
+std::int64_t tokens_at_once(const PackedWeight& weight, std::int64_t terms) {
+  return std::max<std::int64_t>(largest_parts / (4 * terms * terms_of_weights(weight.scheme.format) * weight.rows()),
+                                16);
+}
+
 void multiply_terms(LaunchList& list, const MatmulCall& call, const ArrayView& x, const Epilogue& epilogue) {
   const std::int64_t tokens = epilogue.tokens();
   const std::int64_t terms = x.shape[0] / tokens;
   const std::int64_t rows = call.weight->rows();
   const int passes = terms_of_weights(call.weight->scheme.format);
-  const std::int64_t most = std::max<std::int64_t>(largest_parts / (4 * terms * passes * rows), 16);
+  const std::int64_t most = tokens_at_once(*call.weight, terms);
   const ArrayView room = list.workspace(DType::float32, {passes * std::min(most, tokens) * terms * rows});
   for (std::int64_t first = 0; first < tokens; first += most) {
     const std::int64_t count = std::min(most, tokens - first);
@@ -116,6 +117,47 @@ void multiply_terms(LaunchList& list, const MatmulCall& call, const ArrayView& x
     }
     add_parts(list, *call.weight, parts, epilogue.of_tokens(first, count));
   }
+}
+
+// Where the weight is dequantized for a float32 x. Any plan but `gemm_dense` stands for `multiply_terms`, whose
+// matmuls have so many `rows_of_terms`.
+PlanQuestion place_question(const PackedWeight& weight, std::int64_t tokens, std::int64_t rows_of_terms,
+                            const EpilogueForm& epilogue) {
+  const int passes = terms_of_weights(weight.scheme.format);
+  const PlanQuestion fused =
+      question_of(weight, rows_of_terms,
+                  {.x = DType::bfloat16, .epilogue = {}, .term = passes > 1 ? std::optional(0) : std::nullopt});
+  const auto plans = [=, &weight](const Target& target, std::optional<GpuPlan> tuned, bool in_order) {
+    GpuProblem problem = gpu_problem(weight, rows_of_terms, DType::bfloat16, DType::float32, false);
+    problem.target = &target;
+    const auto [dense, dense_time] = best_dense_plan(weight, problem, tokens);
+    if (in_order) return std::vector{dense};
+    std::vector<GpuPlan> all = fused.plans(target, tuned, false);
+    const bool is_faster = dense_time < estimated_time_in_terms(all.at(0), problem, tokens, passes);
+    all.insert(is_faster ? all.begin() : all.end(), dense);
+    return all;
+  };
+  const auto requests = [=, &weight](const GpuPlan& plan) {
+    return plan.kernel == GpuPlan::gemm_dense ? dense_requests(weight, plan, epilogue) : fused.requests(plan);
+  };
+  return {fused.problem, text("float32 {}", tokens), tokens, plans, requests};
+}
+
+GpuPlan chosen_place(const PackedWeight& weight, std::int64_t tokens, std::int64_t rows_of_terms,
+                     const EpilogueForm& epilogue) {
+  return plan_at_hand(*weight.device, place_question(weight, tokens, rows_of_terms, epilogue));
+}
+
+std::optional<GpuPlan> dense_plan_for(const MatmulCall& call) {
+  if (!may_dequantize_first(call)) return std::nullopt;
+  const PackedWeight& weight = *call.weight;
+  const std::int64_t m = call.epilogues[0].tokens();
+  const std::int64_t tokens = largest_with_same_plans(m);
+  const std::int64_t rows = largest_with_same_plans(float32_terms * std::min(m, tokens_at_once(weight, float32_terms)));
+  const EpilogueForm epilogue = call.epilogues[0].form();
+  const GpuPlan plan = call.choose ? call.choose(place_question(weight, tokens, rows, epilogue))
+                                   : weight.cached(chosen_place, tokens, rows, epilogue);
+  return plan.kernel == GpuPlan::gemm_dense ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace
@@ -140,6 +182,7 @@ void add_gpu_matmul(LaunchList& list, const MatmulCall& call) {
     }
     return;
   }
+  if (const std::optional<GpuPlan> plan = dense_plan_for(call)) return add_dense_matmul(list, call, *plan);
   const int terms = terms_of_x(call.weight->scheme.format, call.xs[0].dtype);
   const bool is_whole =
       call.weight->facts.target.family == Family::cuda || call.xs[0].shape[1] == call.weight->packing.columns();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <initializer_list>
 
 #include "base/support/integers.hpp"
@@ -191,7 +192,42 @@ double with_ring(const GpuPlan& plan, const GpuProblem& problem, const Schedule&
   return slowest({s.memory + costs.memory_gap, start + s.steps * step + s.waves * exchange}, 4);
 }
 
+// A kernel that moves so many bytes, at a share of the speed of reading.
+double streaming_time(double bytes, double share, const GpuProblem& problem) {
+  return 2.5 + bytes / (share * problem.bandwidth);
+}
+
+// `add_parts`, for so many parts of each result.
+double adding_time(int parts, std::int64_t tokens, const GpuProblem& problem) {
+  return streaming_time(4.0 * (parts + 1) * static_cast<double>(tokens * problem.rows), 0.55, problem);
+}
+
 }  // namespace
+
+// The costs of the kernels without a ring are those of a plain integer beside float16.
+double estimated_time_in_terms(const GpuPlan& plan, const GpuProblem& problem, std::int64_t tokens, int passes) {
+  const double share = static_cast<double>(float32_terms * tokens) / (1 << problem.segment);
+  const double effort = plan.has_ring() ? 1 : 1.15 * with_mma.effort.of(plan, problem);
+  return passes * share * effort * estimated_time(plan, problem) + adding_time(float32_terms * passes, tokens, problem);
+}
+
+// `mma.sync` is taken to have two thirds of the speed of `wgmma`.
+double estimated_dense_time(const GpuPlan& plan, const GpuProblem& problem, std::int64_t tokens, int weight_terms) {
+  const std::int64_t block_n = tile_rows * plan.warps_n;
+  const std::int64_t columns = problem.packing->columns();
+  const auto products = static_cast<double>((weight_terms == 1 ? 3 : 6) * block_n * plan.tokens * plan.warp_k_tiles);
+  const double step = (weight_terms == 1 ? 0.57 : 0.4) + products * (problem.target->has("sm_90a") ? 4.4e-6 : 6.6e-6);
+  const double block = 6.5 + step * static_cast<double>(ceil_div(columns, 16 * plan.warp_k_tiles * plan.split));
+  const auto for_slab = [&](std::int64_t rows) {
+    const std::int64_t blocks = ceil_div(rows, block_n) * ceil_div(tokens, plan.tokens) * plan.split;
+    const double multiplying = block * static_cast<double>(ceil_div(blocks, problem.processors));
+    const auto bytes = static_cast<double>(2 * rows * columns * weight_terms);
+    return streaming_time(bytes, 0.6, problem) + slowest({streaming_time(bytes, 0.9, problem), multiplying}, 4);
+  };
+  const auto [slabs, rest] = std::div(problem.rows, tile_rows * plan.row_tiles);
+  return static_cast<double>(slabs) * for_slab(tile_rows * plan.row_tiles) + (rest > 0 ? for_slab(rest) : 0) +
+         (plan.split > 1 ? adding_time(plan.split, tokens, problem) : 0);
+}
 
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem) {
   const Schedule schedule(plan, problem);

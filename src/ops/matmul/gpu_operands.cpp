@@ -14,10 +14,6 @@ namespace {
 constexpr std::int64_t few_to_gather = 1 << 17;  // elements. A block for each row would leave most of the card idle
 constexpr std::array<std::int64_t, 4> row_lengths{2048, 8192, 16384, 32768};  // that a block has room for, three times
 
-Request gather_request(DType x, DType staged) {
-  return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}}};
-}
-
 Request shared_gather_request(DType x, std::int64_t longest) {
   return {"matmul.staging", "gather_in_shared", {{"x.dtype", x}, {"staged.dtype", x}, {"longest", longest}}};
 }
@@ -58,7 +54,7 @@ bool fits_float16(const Format& format) {
 }
 
 int terms_of_x(const Format& format, DType x) {
-  if (x == DType::float32) return 3;
+  if (x == DType::float32) return float32_terms;
   return x == DType::float16 && !fits_float16(format) ? 2 : 1;
 }
 
@@ -67,7 +63,12 @@ int terms_of_weights(const Format& format) {
   return format.kind == Format::Kind::table ? 3 : 1;
 }
 
-ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms) {
+Request gather_request(DType x, DType staged, bool infinity_last) {
+  return {"matmul.staging", "gather", {{"x.dtype", x}, {"staged.dtype", staged}, {"infinity_last", infinity_last}}};
+}
+
+ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms,
+                 bool infinity_last) {
   const std::int64_t tokens = std::ssize(xs) * xs[0].shape[0];
   const DType dtype = terms > 1 ? DType::bfloat16 : xs[0].dtype;
   const std::int64_t columns = weight.packing.columns();
@@ -82,7 +83,7 @@ ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const A
       list.add(weight.kernel(shared_gather_request, dtype, *longest), x, order, reshaped(part, {x.shape[0], columns}),
                std::min(x.shape[0], resident * weight.facts.processors));
     } else {
-      list.add(weight.kernel(gather_request, x.dtype, dtype), x, order, part);
+      list.add(weight.kernel(gather_request, x.dtype, dtype, infinity_last), x, order, part);
     }
     first += x.shape[0];
   }
@@ -97,6 +98,10 @@ Kernels act_order_kernels(const PackedWeight& weight, DType x) {
       kernels.insert(weight.kernel(shared_gather_request, x, longest));
   }
   return kernels;
+}
+
+void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& parts, const Epilogue& epilogue) {
+  list.add(weight.kernel(add_parts_request, epilogue.form()), parts, epilogue.fields(weight.scheme.columns));
 }
 
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x) {

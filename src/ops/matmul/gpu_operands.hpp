@@ -21,11 +21,17 @@ int terms_of_x(const Format& format, DType x);
 // Beside an x in terms, values that a bfloat16 would round are cut into terms too.
 int terms_of_weights(const Format& format);
 
-// A copy of x's matrices: [tokens * terms, packed columns].
-ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms);
+Request gather_request(DType x, DType staged, bool infinity_last);
+
+// A copy of x's matrices: [tokens * terms, packed columns]. kernels/matmul/staging.py explains `infinity_last`.
+ArrayView staged(LaunchList& list, const PackedWeight& weight, std::span<const ArrayView> xs, int terms,
+                 bool infinity_last = false);
 
 // What else `staged` may need for a weight of the same format that has act-order.
 Kernels act_order_kernels(const PackedWeight& weight, DType x);
+
+// `parts` is [terms of w or parts of K, M, terms of x, N].
+void add_parts(LaunchList& list, const PackedWeight& weight, const ArrayView& parts, const Epilogue& epilogue);
 
 // What a kernel with a ring takes after its other arguments.
 void add_ring_arguments(Launch& launch, const PackedWeight& weight, DType x);

@@ -15,8 +15,9 @@ namespace bitlathe {
 
 // The constants of kernels/matmul/cuda/cp_async.py, which has the first two kinds of kernel, of matmul/cuda/tma.py,
 // which has the next two, and of matmul/portable/mfma.py. `gemv_gather` is a `gemv_tma` that applies act-order itself.
+// `gemm_dense` multiplies weights that were dequantized into the workspace; see gpu_dense.hpp.
 struct GpuPlan {
-  enum Kernel : std::uint8_t { gemv_cp_async, gemm_cp_async, gemm_wgmma, gemv_tma, gemm_mfma, gemv_gather };
+  enum Kernel : std::uint8_t { gemv_cp_async, gemm_cp_async, gemm_wgmma, gemv_tma, gemm_mfma, gemv_gather, gemm_dense };
 
   int kernel = gemv_cp_async;
   int tokens = 1;  // for each block
@@ -37,10 +38,13 @@ struct GpuPlan {
 };
 
 inline std::string name_of_kernel(int kernel) {
-  return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma", "gemv_tma"}.at(kernel);
+  return std::array{"gemv_cp_async", "gemm_cp_async", "gemm_wgmma", "gemv_tma", "gemm_mfma", "gemv_tma", "gemm_dense"}
+      .at(kernel);
 }
 
 inline constexpr std::array invariant_splits{4, 2, 1};  // that `wgmma` may have under `batch_invariant`
+
+inline constexpr int float32_terms = 3;  // of bfloat16, which add up to one exactly
 
 // M is cut into segments, each with one plan. Segment s ends at 2^s, but the last has no end.
 inline constexpr int last_segment = 12;
@@ -103,6 +107,12 @@ GpuPlan narrowed(GpuPlan plan, int tokens, const GpuProblem& problem);
 
 // Microseconds, roughly.
 double estimated_time(const GpuPlan& plan, const GpuProblem& problem);
+
+// The same for a whole call with a float32 x, whose terms are the problem's rows in each of so many passes.
+double estimated_time_in_terms(const GpuPlan& plan, const GpuProblem& problem, std::int64_t tokens, int passes);
+
+// And for one that dequantizes into the workspace, as so many terms.
+double estimated_dense_time(const GpuPlan& plan, const GpuProblem& problem, std::int64_t tokens, int weight_terms);
 
 bool has_inbox(const GpuPlan& plan);  // for the parts of a split K
 std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem);
