@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <map>
 
 #include "base/types/dtype.hpp"
@@ -60,7 +61,8 @@ int terms_of_x(const Format& format, DType x) {
 
 int terms_of_weights(const Format& format) {
   if (format.kind == Format::Kind::wide) return format.wide_dtype() == DType::float16 ? 2 : 1;
-  return format.kind == Format::Kind::table ? 3 : 1;
+  const auto fits_bfloat16 = [](float value) { return (std::bit_cast<std::uint32_t>(value) & 0xFFFFU) == 0; };
+  return format.kind != Format::Kind::table || std::ranges::all_of(format.values, fits_bfloat16) ? 1 : float32_terms;
 }
 
 Request gather_request(DType x, DType staged, bool infinity_last) {
