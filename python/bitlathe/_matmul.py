@@ -37,6 +37,8 @@ def matmul(
         raise InvalidType(f"w must be a Weight, not {type(w).__name__}; make one with bl.quantize")
     if isinstance(gated, str):
         raise InvalidType(f"gated is {gated!r} but must be True or False; `activation` names the function")
+    if isinstance(batch_invariant, str):
+        raise InvalidType(f"batch_invariant is {batch_invariant!r} but must be True or False")
     if out is None and x_scales is None and is_torch(x) and is_traced(x, bias, residual) and x.itemsize > 1:
         from bitlathe._operators import traced_matmul
 
