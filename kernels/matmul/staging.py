@@ -16,6 +16,12 @@ def element_of(block, columns):
     return block // per_row, block % per_row * THREADS + T.thread_index()
 
 
+def next_term(value, defers_infinity):
+    upper, rest = upper_term(value)
+    is_deferred = defers_infinity and abs(value) == T.inf
+    return 0.0 if is_deferred else upper, value if is_deferred else rest
+
+
 @bl.kernel
 def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[T.any, 3], infinity_last: T.const):
     """Copies x into the order of the packed columns: as it is, or as bfloat16 terms that add up to it exactly.
@@ -23,21 +29,22 @@ def gather(x: T.Tensor[T.any, 2], columns: T.Dense[T.int32, 1], staged: T.Dense[
     With `infinity_last` an infinity is the last term. That meets no lower term of a weight, which could be zero.
     """
     m, terms, k = staged.shape
-    with T.grid(m * T.cdiv(k, THREADS), threads=THREADS) as block:
+    run = 1 if x.dtype == staged.dtype else 4  # columns for each thread
+    with T.grid(m * T.cdiv(k // run, THREADS), threads=THREADS) as block:
         launch_dependents()
-        token, column = element_of(block, k)
-        source = source_column(columns, min(column, k - 1), x.shape[1])
+        token, number = element_of(block, k // run)
+        column = number * run
+        sources = [source_column(columns, min(column + i, k - 1), x.shape[1]) for i in range(run)]
         dependent_launch_wait()
         if column < k:
-            value = T.float32(x[token, source]) if source >= 0 else 0.0
+            values = [T.float32(x[token, source]) if source >= 0 else 0.0 for source in sources]
             if x.dtype == staged.dtype:
-                staged[token, 0, column] = value
-            elif infinity_last and abs(value) == T.inf:
-                for term in range(terms):
-                    staged[token, term, column] = value if term == terms - 1 else 0.0
+                staged[token, 0, column] = values[0]
             else:
                 for term in range(terms):
-                    staged[token, term, column], value = upper_term(value)
+                    cut = [next_term(value, infinity_last and term < terms - 1) for value in values]
+                    T.store(staged[token, term, column], staged.dtype[run]([upper for upper, _ in cut]))
+                    values = [rest for _, rest in cut]
 
 
 @bl.kernel
