@@ -67,10 +67,10 @@ target_link_options(bitlathe_probe PRIVATE -Wl,--version-script=${PROJECT_SOURCE
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/runtime/*.cpp src/checkpoints/*.cpp src/weights/*.cpp src/ops/*.cpp src/jit/*.cpp src/graph/*.cpp src/llm/*.cpp
-  src/bundling/*.cpp src/api/*.cpp)
+  src/calibration/*.cpp src/bundling/*.cpp src/api/*.cpp)
 list(REMOVE_ITEM library_sources ${compiler_sources} ${hardware_sources})
 if(BITLATHE_MATMUL_ONLY)
-  list(FILTER library_sources EXCLUDE REGEX "/src/(checkpoints|graph|llm|bundling|api|weights/(saving|loading)|jit/autotune)[/.]")
+  list(FILTER library_sources EXCLUDE REGEX "/src/(checkpoints|graph|llm|calibration|bundling|api|weights/(saving|loading)|jit/autotune)[/.]")
 endif()
 add_library(bitlathe SHARED ${library_sources} ${cpu_kernel_index})
 target_link_libraries(bitlathe PRIVATE compiler basics hardware cpu_kernels ${sodium_library} ${zstd_library} Threads::Threads)

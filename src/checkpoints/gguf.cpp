@@ -220,7 +220,8 @@ void add_tensor(const Record& record, std::span<const std::byte> bytes, const st
 }
 
 // With the number of tensors, whose records follow.
-std::pair<Json, std::uint64_t> read_metadata(Cursor& cursor, bool with_vocabulary) {
+std::pair<Json, std::uint64_t> read_metadata(Cursor& cursor, bool with_vocabulary,
+                                             std::vector<std::pair<std::string, std::string>>* records = nullptr) {
   if (std::memcmp(cursor.take(4), "GGUF", 4) != 0) throw cursor.failure("does not start with GGUF");
   if (const auto version = cursor.read<std::uint32_t>(); version != 2 && version != 3)
     throw cursor.failure(text("has version {}, but only the little-endian versions 2 and 3 are supported", version));
@@ -230,9 +231,11 @@ std::pair<Json, std::uint64_t> read_metadata(Cursor& cursor, bool with_vocabular
     throw cursor.failure(text("counts {} tensors and {} keys, but the limit is {}", tensors, keys, max_records));
   Json values = Json::object();
   for (std::uint64_t i = 0; i < keys; ++i) {
+    const std::size_t start = cursor.position();
     const std::string key = cursor.name("key", i);
     cursor.keeps_lists = with_vocabulary && key.starts_with("tokenizer.");
     values[key] = cursor.value(cursor.read<std::uint32_t>());
+    if (records != nullptr) records->emplace_back(key, cursor.head.substr(start, cursor.position() - start));
   }
   return {std::move(values), tensors};
 }
@@ -261,6 +264,17 @@ std::string gguf_header(const ReadAt& read, std::int64_t size) {
 std::string gguf_vocabulary(const InputFile& file) {
   Cursor cursor(std::bind_front(&InputFile::read, &file), file.size(), file.path);
   return read_metadata(cursor, true).first.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::vector<std::pair<std::string, std::string>> gguf_records(const InputFile& file) {
+  Cursor cursor(std::bind_front(&InputFile::read, &file), file.size(), file.path);
+  std::vector<std::pair<std::string, std::string>> records;
+  read_metadata(cursor, false, &records);
+  return records;
+}
+
+std::uint32_t ggml_type_number(std::string_view name) {
+  return std::ranges::find(type_names, name) - type_names.begin();
 }
 
 Settings read_gguf(const std::shared_ptr<FileImage>& image, Entries& entries) {

@@ -28,6 +28,9 @@ void apply_global_scales(Entries& entries, std::optional<std::string_view> excep
 // The metadata as JSON, with the tokenizer's lists in full. The tensors may be of any type.
 std::string gguf_vocabulary(const InputFile& file);
 
+// Each key of the metadata, with the bytes that the file has for it and its value.
+std::vector<std::pair<std::string, std::string>> gguf_records(const InputFile& file);
+
 // One of ggml's quantized types. A row is a run of its blocks.
 struct BlockType {
   struct Parts;
@@ -44,7 +47,12 @@ struct BlockType {
   std::string_view grid = {};  // which then has the format
 };
 
+// Each is null if there is none.
 const BlockType* block_type_named(std::string_view name);
+const BlockType* block_type_of(const Scheme& scheme);
+
+Scheme scheme_of(const BlockType& type, const Shape& shape);
+std::uint32_t ggml_type_number(std::string_view name);  // of a block type or a dtype
 
 WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks);
 

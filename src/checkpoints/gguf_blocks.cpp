@@ -152,24 +152,39 @@ const BlockType* block_type_named(std::string_view name) {
   return nullptr;
 }
 
-WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks) {
+Scheme scheme_of(const BlockType& type, const Shape& shape) {
   const PointGrid* grid = type.grid.empty() ? nullptr : grid_named(type.grid);
   Scheme scheme = make_scheme(format_named(grid != nullptr ? grid->format : type.format), shape, type.group_size);
   scheme.grid = grid;
   scheme.tables = {type.scales, std::nullopt, type.offsets};
   scheme.sub_scales = type.sub_scales;
+  return scheme;
+}
+
+const BlockType* block_type_of(const Scheme& scheme) {
+  const auto* found = std::ranges::find_if(block_types, [&](const BlockType& type) {
+    return type.format == scheme.format.name && type.group_size == scheme.group_size &&
+           type.sub_scales == scheme.sub_scales &&
+           scheme.tables == decltype(scheme.tables){type.scales, std::nullopt, type.offsets};
+  });
+  return found != block_types.end() ? found : nullptr;
+}
+
+Parts parts_in(Slab& slab, const Scheme& scheme, const BlockType& type, std::int64_t block) {
+  const std::int64_t groups = block * type.weights / type.group_size;
+  return {&slab.codes[block * type.weights], &slab.tables[scale_table][groups * scheme.entry_size(scale_table)],
+          slab.tables[offset_table].data() + groups * scheme.entry_size(offset_table),
+          slab.sub_codes.data() + block * type.weights * scheme.sub_blocks() / scheme.columns, scheme.grid};
+}
+
+WeightSource source_of_blocks(const BlockType& type, const Shape& shape, const Array& blocks) {
+  const Scheme scheme = scheme_of(type, shape);
   return {shape, scheme, [&type, scheme, blocks](std::int64_t first_row, std::int64_t rows) {
             Slab slab(scheme, rows);
             const std::int64_t in_row = scheme.columns / type.weights;
-            const std::int64_t scales = type.weights / type.group_size * scheme.entry_size(scale_table);
-            const std::int64_t offsets = type.weights / type.group_size * scheme.entry_size(offset_table);
             const auto* first = static_cast<const std::uint8_t*>(blocks.view.data) + first_row * in_row * type.size;
-            for (std::int64_t i = 0; i < rows * in_row; ++i) {
-              type.unpack(first + i * type.size,
-                          {&slab.codes[i * type.weights], &slab.tables[scale_table][i * scales],
-                           slab.tables[offset_table].data() + i * offsets,
-                           slab.sub_codes.data() + i * (scheme.sub_blocks() / in_row), scheme.grid});
-            }
+            for (std::int64_t i = 0; i < rows * in_row; ++i)
+              type.unpack(first + i * type.size, parts_in(slab, scheme, type, i));
             return slab;
           }};
 }

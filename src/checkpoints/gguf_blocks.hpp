@@ -31,6 +31,8 @@ inline void keep_half(Bytes bytes, std::byte* entry, bool is_negated = false) {
   entry[1] = std::byte{bytes[1]} ^ (is_negated ? std::byte{0x80} : std::byte{0});
 }
 
+Parts parts_in(Slab& slab, const Scheme& scheme, const BlockType& type, std::int64_t block);
+
 std::span<const BlockType> grid_types();  // IQ1, IQ2 and IQ3
 
 }  // namespace bitlathe::checkpoints

@@ -198,11 +198,15 @@ class TensorTranslator {
 
 }  // namespace
 
+Entries translated(const Checkpoint& checkpoint, Entries entries) {
+  TensorTranslator translator(checkpoint);
+  for (auto& [name, entry] : entries) translator.add(name, std::move(entry));
+  return std::move(translator.entries);
+}
+
 void translate_gguf(Checkpoint& checkpoint, const Audit& audit) {
   checkpoint.config = gguf_config(checkpoint, audit);
-  TensorTranslator translator(checkpoint);
-  for (auto& [name, entry] : checkpoint.entries) translator.add(name, std::move(entry));
-  checkpoint.entries = std::move(translator.entries);
+  checkpoint.entries = translated(checkpoint, std::move(checkpoint.entries));
 }
 
 void untile_value_heads(Checkpoint& checkpoint) {

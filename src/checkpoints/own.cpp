@@ -19,7 +19,7 @@ Shape codes_shape(Shape shape, const Format& format) {
 }
 
 Shape sub_scales_shape(Shape shape, const Scheme& scheme) {
-  shape.back() = scheme.sub_blocks() * scheme.sub_code_bits() / 8;
+  shape.back() = ceil_div(scheme.sub_blocks() * scheme.sub_code_bits(), 8);
   return shape;
 }
 
@@ -30,10 +30,10 @@ WeightSource with_sub_scales(WeightSource source, const Layer& layer, const Sett
   if ((size != 16 && size != 32) || bits < 1 || bits > 8 || bias < 0 || bias >= 1 << bits)
     throw given.refusal("the size must be 16 or 32, the bits 1 to 8, and the bias a number of so many bits");
   const auto& [scales, zeros, offsets] = scheme.tables;
-  if (scheme.group_size != SubScales::super_block || scheme.columns % scheme.group_size != 0 ||
-      scales != DType::float16 || zeros || offsets.value_or(DType::float16) != DType::float16 ||
-      scheme.has_global_scale || !scheme.g_idx.empty())
-    throw given.refusal("they need whole groups of 256 with float16 scales, and no zeros, global scale or g_idx");
+  if (scheme.group_size != SubScales::super_block || scheme.columns % size != 0 || scales != DType::float16 || zeros ||
+      offsets.value_or(DType::float16) != DType::float16 || scheme.has_global_scale || !scheme.g_idx.empty())
+    throw given.refusal(
+        "they need whole sub-blocks in groups of 256 with float16 scales, and no zeros, global scale or g_idx");
   scheme.sub_scales = {static_cast<int>(size), static_cast<int>(bits), static_cast<int>(bias)};
   const Array& stored = layer.shaped(sub_scales_part, DType::uint8, sub_scales_shape(source.shape, scheme));
   const CodeReader read = rows_of_fields(stored, stored.view.shape.back(), scheme.sub_blocks(), scheme.sub_code_bits());
@@ -145,9 +145,10 @@ WeightSource read_own(const Layer& layer) {
   if (const Settings grid = description["grid"]) {
     whole.scheme.grid = grid_named(grid.word());
     if (whole.scheme.grid == nullptr || whole.scheme.grid->format != format.name || !whole.scheme.sub_scales ||
-        tables.tables[offset_table])
+        tables.tables[offset_table] || scheme.columns % scheme.group_size != 0)
       throw grid.refusal(
-          "it must be the grid of one of GGUF's types, with that type's format, two levels of scales and no offsets");
+          "it must be the grid of one of GGUF's types, with that type's format, two levels of scales, whole groups and "
+          "no offsets");
     whole.slab = [read = whole.slab, points = whole.scheme.grid, columns = scheme.columns](std::int64_t first_row,
                                                                                            std::int64_t rows) {
       Slab slab = read(first_row, rows);

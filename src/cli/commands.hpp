@@ -47,14 +47,21 @@ void tune(const TuneOptions& options);
 struct QuantizeOptions {
   std::string source;
   std::string output;
-  std::string format = "int4";
+  std::optional<double> bits;
+  std::optional<std::string> format;
   std::optional<std::int64_t> group_size;
+  std::string calibration_ids;  // a file
+  std::optional<std::int64_t> calibration_tokens;
+  std::string device;             // empty: the best that there is
   std::vector<std::string> only;  // patterns of module names
   std::vector<std::string> skip;
   std::vector<std::string> ignore;
+  bool calibrates = true;
   bool search = true;
   bool force = false;
   bool json = false;
+
+  [[nodiscard]] bool has_one_format() const { return format || group_size || !search; }
 };
 void quantize(const QuantizeOptions& options);
 

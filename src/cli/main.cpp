@@ -4,6 +4,7 @@
 #include "base/support/cancellation.hpp"
 #include "base/support/environment.hpp"
 #include "base/support/error.hpp"
+#include "calibration/text.hpp"
 #include "cli/commands.hpp"
 
 namespace bitlathe::cli {
@@ -25,6 +26,39 @@ void add_workload(CLI::App& command, WorkloadOptions& options) {
 
 void add_python_command(CLI::App& app, const char* name, const char* description) {
   app.add_subcommand(name, description)->preparse_callback([name](std::size_t /*words*/) { refer_to_python(name); });
+}
+
+void add_quantize_options(CLI::App& command, QuantizeOptions& options) {
+  command.add_option("source", options.source, "A model's folder or name on the hub, or a safetensors or GGUF file")
+      ->required();
+  command.add_option("-o,--output,output", options.output, "A folder, a .safetensors file, or from GGUF a .gguf file")
+      ->required();
+  CLI::Option* bits =
+      command.add_option("--bits", options.bits, "The mean for a weight, with its scales; widths are mixed [4.5]");
+  command.add_option("--format", options.format, "One format for all layers, such as int4; for GGUF, such as Q4_K")
+      ->excludes(bits);
+  command
+      .add_option("--group-size", options.group_size,
+                  "Its columns for each scale; 0 is a whole row [128, or the format's own]")
+      ->excludes(bits);
+  command.add_option_function<std::string>(
+      "--calibration", [](const std::string& /*file*/) { refer_to_python("quantize --calibration"); },
+      "A text file to calibrate on [the model writes its own]");
+  CLI::Option* ids =
+      command.add_option("--calibration-ids", options.calibration_ids, "The same, as a file of token ids");
+  CLI::Option* tokens = command
+                            .add_option("--calibration-tokens", options.calibration_tokens,
+                                        "How many to calibrate on [16384 on a CPU, 65536 on a GPU]")
+                            ->check(CLI::Range(calibration::fewest_tokens, calibration::most_tokens));
+  command.add_flag("!--no-calibration", options.calibrates, "Use no text, which is quicker and less exact")
+      ->excludes(ids, tokens);
+  command.add_flag("!--no-search", options.search, "Only scale each group to its extremes, in one format [int4]")
+      ->excludes(bits, ids, tokens);
+  command.add_option("--device", options.device, "cpu, cuda:N or hip:N [the best there is]");
+  command.add_option("--only", options.only, "Modules to quantize, such as '*.mlp.*'")->allow_extra_args(false);
+  command.add_option("--skip", options.skip, "Modules to leave in floats")->allow_extra_args(false);
+  add_ignore(command, options.ignore);
+  add_force(command, options.force);
 }
 
 // CLI11 takes a leading zero for octal, and a shell leaves the tilde in --output=~/x.
@@ -71,21 +105,8 @@ int run(int argc, char** argv) {
       ->check(CLI::Range(1, 1 << 20));
 
   QuantizeOptions for_quantize;
-  added = command("quantize", "Quantize a model's linear layers, one at a time", for_quantize, quantize);
-  added->add_option("source", for_quantize.source, "A model's folder, or a safetensors or GGUF file")->required();
-  added->add_option("-o,--output,output", for_quantize.output, "A folder, or a .safetensors file")->required();
-  added->add_option("--format", for_quantize.format, "The weights' format")->capture_default_str();
-  added->add_option("--group-size", for_quantize.group_size,
-                    "Columns for each scale; 0 is a whole row [128, or the format's own]");
-  added
-      ->add_option("--only", for_quantize.only,
-                   "Modules to quantize, such as '*.mlp.*' [all but embeddings, heads and routers]")
-      ->allow_extra_args(false);
-  added->add_option("--skip", for_quantize.skip, "Modules to leave in floats")->allow_extra_args(false);
-  added->add_flag("!--no-search", for_quantize.search,
-                  "Scale each group to its extremes, which is quicker and less exact");
-  add_ignore(*added, for_quantize.ignore);
-  add_force(*added, for_quantize.force);
+  add_quantize_options(*command("quantize", "Quantize a model, with calibration", for_quantize, quantize),
+                       for_quantize);
 
   InspectOptions for_inspect;
   added = command("inspect", "Check a checkpoint, and list its tensors", for_inspect, inspect);

@@ -53,21 +53,42 @@ class ForwardPass {
   LaunchList launches() && {
     embed();
     for (std::size_t i = 0; i < model_.layers.size(); ++i) {
-      const Layer& layer = model_.layers[i];
-      const LayerConfig& sizes = config_.layers[i];
       const bool is_last = i + 1 == model_.layers.size();
-      const ArrayView heads = project_heads(layer, sizes);
-      sizes.is_recurrent ? recur(layer.delta, heads, i) : attend(layer, heads, i);
+      mix_tokens(i);
       if (is_last && shape_.outputs == 0) return std::move(list_);
       if (is_last && shape_.gathers) keep_outputs();
-      add_branch(layer.output, attended(sizes), {layer.after_attention_norm, &layer.mlp_norm, 1, !sizes.has_experts});
-      feed_forward(layer, i, is_last ? model_.final_norm : model_.layers[i + 1].attention_norm);
+      project_output(i);
+      feed_forward(i);
     }
     project(model_.head, rows_of(arrays_.logits));
     if (shape_.rows <= most_gemv_rows && is_uniform()) list_.alternate_occupancy();
-    if (config_.logit_cap) add_soft_cap(list_, rows_of(arrays_.logits), *config_.logit_cap);
+    cap_logits();
     sample();
     return std::move(list_);
+  }
+
+  StepPart embedding() && {
+    embed();
+    return {std::move(list_), {}};
+  }
+
+  StepPart sublayer(std::size_t number) && {
+    const Layer& layer = model_.layers[number / 2];
+    start_part(number % 2 == 0 ? layer.attention_norm : layer.mlp_norm);
+    if (number % 2 == 0) {
+      mix_tokens(number / 2);
+      project_output(number / 2);
+    } else {
+      feed_forward(number / 2);
+    }
+    return {std::move(list_), std::move(inputs_)};
+  }
+
+  StepPart head() && {
+    start_part(model_.final_norm);
+    project(model_.head, rows_of(arrays_.logits));
+    cap_logits();
+    return {std::move(list_), std::move(inputs_)};
   }
 
  private:
@@ -105,6 +126,15 @@ class ForwardPass {
   void norm(RmsNorm call) {
     call.epsilon = config_.epsilon;
     list_.append(norm_launches(*model_.facts, call));
+  }
+
+  void start_part(const Norm& first) {
+    is_part_ = true;
+    norm({.residual = residual(), .weight = first.weight.view, .normed = normed()});
+  }
+
+  void note_input(const Linear::Part& part, const ArrayView& x) {
+    if (is_part_) inputs_.push_back({&part, x, list_.launches.size()});
   }
 
   void look_up(const Linear& embedding, const ArrayView& out) {
@@ -148,6 +178,7 @@ class ForwardPass {
 
   void multiply(const ArrayView& x, const Linear::Part& part, const ArrayView& y, MatmulOptions options = {},
                 const FoldedNorm& norm = {}, bool may_round = true) {
+    note_input(part, x);
     if (part.bias) options.bias = part.bias->view;
     if (may_round) options.activations = rounding_for(part.weight, rows_);
     options.batch_invariant = model_.batch_invariant;
@@ -209,7 +240,21 @@ class ForwardPass {
     add_gating(list_, column_slice(inputs, heads.channels(), heads.outputs()), out, out, activation_number("silu"));
   }
 
-  void feed_forward(const Layer& layer, std::size_t number, const Norm& next) {
+  void mix_tokens(std::size_t number) {
+    const Layer& layer = model_.layers[number];
+    const ArrayView heads = project_heads(layer, config_.layers[number]);
+    config_.layers[number].is_recurrent ? recur(layer.delta, heads, number) : attend(layer, heads, number);
+  }
+
+  void project_output(std::size_t number) {
+    const Layer& layer = model_.layers[number];
+    const LayerConfig& sizes = config_.layers[number];
+    add_branch(layer.output, attended(sizes), {layer.after_attention_norm, &layer.mlp_norm, 1, !sizes.has_experts});
+  }
+
+  void feed_forward(std::size_t number) {
+    const Layer& layer = model_.layers[number];
+    const Norm& next = number + 1 < model_.layers.size() ? model_.layers[number + 1].attention_norm : model_.final_norm;
     const LayerConfig& sizes = config_.layers[number];
     const std::int64_t width = config_.layer_input_width;
     const Merge last{width > 0 ? layer.input.after_norm : layer.after_mlp_norm, &next, layer.scale};
@@ -261,6 +306,7 @@ class ForwardPass {
     if (model_.expert_cache)
       model_.expert_cache->add_fetch(list_, stacks.down.parts[0].weight, rows_of(arrays_.expert_ids), positions_);
     const auto run = [&](const ArrayView& x, const Linear::Part& part, const ArrayView& y, bool is_gated) {
+      note_input(part, x);
       const bool adds_up = y.shape.size() == 2;
       list_.append(experts_launches(
           x, part.weight, rows_of(arrays_.expert_ids), y,
@@ -320,14 +366,20 @@ class ForwardPass {
   // With few rows on CUDA, a kernel for the norm would cost as much as a small matmul, so it is folded into the matmuls
   // on either side.
   void add_branch(const Linear& linear, const ArrayView& x, const Merge& merge) {
-    const bool is_plain = merge.may_fold && !merge.after && merge.next != nullptr && merge.scale == 1;
-    if (!is_plain || !model_.facts->target.has("sm_80") || rows_ > arrays_.squares.shape[0] || model_.batch_invariant) {
+    const bool is_plain = !merge.after && merge.next != nullptr && merge.scale == 1;
+    const bool may_fold = merge.may_fold && !is_part_ && !model_.batch_invariant && model_.facts->target.has("sm_80");
+    if (!is_plain || !may_fold || rows_ > arrays_.squares.shape[0]) {
       multiply(x, linear.parts[0], branch());
+      if (is_part_) inputs_.back().ends_sublayer = is_plain;
       return add_to_residual(branch(), merge);
     }
     const ArrayView squares = rows_of(arrays_.squares);
     multiply(x, linear.parts[0], residual(), {.residual = residual()}, {merge.next->scaled.view, normed(), squares});
     undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = merge.next->scale};
+  }
+
+  void cap_logits() {
+    if (config_.logit_cap) add_soft_cap(list_, rows_of(arrays_.logits), *config_.logit_cap);
   }
 
   void sample() {
@@ -348,6 +400,8 @@ class ForwardPass {
   std::optional<ArrayView> positions_;  // of those rows, until they are gathered
   FoldedNorm undivided_;                // what is left to do of the last norm, if it was folded
   LaunchList list_;
+  bool is_part_ = false;
+  std::vector<MatmulInput> inputs_;  // of a part
 };
 
 }  // namespace
@@ -360,6 +414,18 @@ std::int64_t tile_rows(const Decoder& model) {
 
 LaunchList step_launches(const Decoder& model, const StepShape& shape, const StepMemory& memory) {
   return ForwardPass(model, shape, memory).launches();
+}
+
+StepPart embedding_part(const Decoder& model, const StepShape& shape, const StepMemory& memory) {
+  return ForwardPass(model, shape, memory).embedding();
+}
+
+StepPart sublayer_part(const Decoder& model, const StepShape& shape, const StepMemory& memory, std::size_t sublayer) {
+  return ForwardPass(model, shape, memory).sublayer(sublayer);
+}
+
+StepPart head_part(const Decoder& model, const StepShape& shape, const StepMemory& memory) {
+  return ForwardPass(model, shape, memory).head();
 }
 
 }  // namespace bitlathe::llm

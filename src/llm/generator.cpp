@@ -11,15 +11,6 @@ namespace {
 
 constexpr std::uint64_t seed_stride = 0x9E3779B97F4A7C15 >> 1;  // so that batches with nearby seeds share none
 
-Device& best_device() {
-  for (const char* name : {"cuda", "hip"}) try {
-      return device_named(name);
-    } catch (const Error& error) {
-      log(error.what());
-    }
-  return device_named("cpu");
-}
-
 StepQueue queue_of(LoadedModel& model, Device& device, Stream stream, const LLMOptions& options) {
   return {std::bind_front(&StepRunner::start, &model.runner), std::bind_front(&StepRunner::finish, &model.runner),
           device.has_streams() && !options.draft,
@@ -28,8 +19,18 @@ StepQueue queue_of(LoadedModel& model, Device& device, Stream stream, const LLMO
 
 }  // namespace
 
+Device& chosen_device(std::string_view name) {
+  if (!name.empty()) return device_named(name);
+  for (const char* card : {"cuda", "hip"}) try {
+      return device_named(card);
+    } catch (const Error& error) {
+      log(error.what());
+    }
+  return device_named("cpu");
+}
+
 Generator::Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options)
-    : device_(options.device.empty() ? &best_device() : &device_named(options.device)),
+    : device_(&chosen_device(options.device)),
       defaults_(checkpoint, checkpoints::Audit(options.ignore)),
       stream_(device_->new_stream(false)),
       model_(checkpoint, options, *device_, stream_.get()),

@@ -6,6 +6,9 @@
 
 namespace bitlathe::llm {
 
+// With no name, the best one present.
+Device& chosen_device(std::string_view name);
+
 class Generator {
  public:
   Generator(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options);

@@ -40,7 +40,7 @@ void LinearJobs::add_experts(Mlp& stacks, LinearSource gate_up, LinearSource dow
 
 void LinearJobs::add_kept(Linear& target, LinearSource source) {
   const std::int64_t size = tensors_->packed_size(source);
-  jobs_.push_back({&target, std::move(source), size, false});
+  jobs_.push_back({&target, std::move(source), size, false, layer_});
   total_ += size;
 }
 

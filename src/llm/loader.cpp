@@ -6,7 +6,6 @@
 #include "base/support/error.hpp"
 #include "base/types/dtype.hpp"
 #include "base/types/rounding.hpp"
-#include "llm/linear_jobs.hpp"
 
 namespace bitlathe::llm {
 namespace {
@@ -43,8 +42,11 @@ class DecoderLoader {
     jobs.add_kept(model.embedding, {{{prefix + "embed_tokens", config_.vocabulary}}, config_.hidden});
     if (config_.layer_input_width > 0) add_layer_embeddings(model.layer_embeddings, prefix);
     model.layers.resize(config_.layers.size());
-    for (std::size_t i = 0; i < model.layers.size(); ++i)
+    for (std::size_t i = 0; i < model.layers.size(); ++i) {
+      jobs.set_layer(i);
       add_layer(model.layers[i], config_.layers[i], text("{}layers.{}.", prefix, i));
+    }
+    jobs.set_layer(std::nullopt);
     model.final_norm = norm(prefix + "norm");
     const std::string head = tensors.has("language_model.lm_head") ? "language_model.lm_head" : "lm_head";
     if (tensors.has(head) || !config_.ties_embedding)
@@ -254,10 +256,10 @@ void choose_types(Decoder& model, const checkpoints::Checkpoint& checkpoint, std
 
 }  // namespace
 
-Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, const Device::Facts& facts,
-                     Device* device) {
+ListedDecoder::ListedDecoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options,
+                             const Device::Facts& facts, Device* device)
+    : tensors(checkpoint.entries, facts, device), jobs(tensors, options) {
   const checkpoints::Audit audit(options.ignore);
-  Decoder model;
   model.facts = &facts;
   model.batch_invariant = options.batch_invariant;
   model.config = read_config(checkpoint.config, audit);
@@ -272,13 +274,17 @@ Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions
         "a model with gated delta layers can neither take nor make drafts, as its state cannot be taken back; leave "
         "out `draft`");
   }
-  TensorReader tensors(checkpoint.entries, facts, device);
-  LinearJobs jobs(tensors, options);
-  const DecoderLoader loader(model, tensors, jobs);
-  model.expert_cache = jobs.load(device);
+  unused = DecoderLoader(model, tensors, jobs).unused;
+}
+
+Decoder load_decoder(const checkpoints::Checkpoint& checkpoint, const LLMOptions& options, const Device::Facts& facts,
+                     Device* device) {
+  ListedDecoder listed(checkpoint, options, facts, device);
+  Decoder& model = listed.model;
+  model.expert_cache = listed.jobs.load(device);
   if (model.head.parts.empty()) model.head = model.embedding;
-  tensors.check_all_read(loader.unused, audit);
-  return model;
+  listed.tensors.check_all_read(listed.unused, checkpoints::Audit(options.ignore));
+  return std::move(model);
 }
 
 }  // namespace bitlathe::llm

@@ -36,9 +36,11 @@ struct Widths {
       attended = std::max(attended, config.mixed_width(layer));
       gated = std::max(gated, layer.intermediate);
     }
-    gates_apart = layer_inputs > 0 || std::ranges::any_of(model.layers, [](const Layer& layer) {
-                    return layer.mlp.gate_up.parts.size() > 1 || layer.experts.stacks.gate_up.parts.size() > 1;
-                  });
+    gates_apart =
+        layer_inputs > 0 || std::ranges::any_of(model.layers, [](const Layer& layer) {
+          const bool is_unknown = layer.projection.parts.empty();  // as it is not loaded yet
+          return is_unknown || layer.mlp.gate_up.parts.size() > 1 || layer.experts.stacks.gate_up.parts.size() > 1;
+        });
   }
 
   std::int64_t heads = 0;

@@ -39,11 +39,11 @@ bool share_a_scheme(const Scheme& a, const Scheme& b) {
          a.sub_scales == b.sub_scales && a.grid == b.grid && a.g_idx == b.g_idx && a.groups == b.groups;
 }
 
-std::string of_expert(const Projection& projection, std::int64_t number) {
-  return std::string(projection.name).replace(projection.name.find("{}"), 2, std::to_string(number));
-}
-
 }  // namespace
+
+std::string Projection::of_expert(std::int64_t number) const {
+  return std::string(name).replace(name.find("{}"), 2, std::to_string(number));
+}
 
 TensorReader::TensorReader(const checkpoints::Entries& entries, const Device::Facts& facts, Device* device)
     : entries_(&entries), facts_(&facts), device_(device) {}
@@ -57,7 +57,7 @@ std::int64_t TensorReader::packed_size(const LinearSource& source) const {
   std::int64_t size = 0;
   for (const Projection& projection : source.projections) {
     const bool is_apart = projection.has_experts_apart();
-    const std::string module = is_apart ? of_expert(projection, 0) : projection.name;
+    const std::string module = is_apart ? projection.of_expert(0) : projection.name;
     if (!has(module)) continue;
     const checkpoints::Entry& entry = entries_->at(entries_->contains(module) ? module : module + ".weight");
     size += (entry.open ? entry.stored_size() : element_count(entry.array.view.shape) * float_bits / 8) *
@@ -128,7 +128,7 @@ TensorReader::Piece TensorReader::piece_of(const Projection& projection, const L
     std::vector<WeightSource> experts;
     std::vector<float> bias;
     for (std::int64_t number = 0; number < source.experts; ++number) {
-      Piece expert = stored_piece(of_expert(projection, number), shape, projection.needs_bias || !bias.empty(), source);
+      Piece expert = stored_piece(projection.of_expert(number), shape, projection.needs_bias || !bias.empty(), source);
       experts.push_back(std::move(expert.weight));
       if (!expert.bias.empty()) bias.resize(number * projection.rows);
       bias.insert(bias.end(), expert.bias.begin(), expert.bias.end());
@@ -137,7 +137,7 @@ TensorReader::Piece TensorReader::piece_of(const Projection& projection, const L
       return {stacked(std::move(experts)), bias};
     } catch (const Error& error) {
       throw value_error("'{}' and the experts after it must have one format and no act-order: {}",
-                        of_expert(projection, 0), error.what());
+                        projection.of_expert(0), error.what());
     }
   }
   if (source.experts > 0) shape.insert(shape.begin(), source.experts);

@@ -30,6 +30,7 @@ struct Projection {
   checkpoints::Order order = {};
 
   [[nodiscard]] bool has_experts_apart() const { return name.find("{}") != std::string::npos; }
+  [[nodiscard]] std::string of_expert(std::int64_t number) const;
 };
 
 // What a Linear is made of.

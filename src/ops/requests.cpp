@@ -68,6 +68,26 @@ Request choose_request() {
 Request feed_back_request() { return {"sampling.choose", "feed_back"}; }
 Request log_probabilities_request() { return {"sampling.log_probabilities", "log_probabilities"}; }
 
+Request mix_request(DType a, DType b, DType out) {
+  return for_any_rows({"calibration.algebra", "mix", {{"a.dtype", a}, {"b.dtype", b}, {"out.dtype", out}}},
+                      {"a", "b", "rows", "weights", "out"});
+}
+
+Request row_dots_request() { return for_any_rows({"calibration.algebra", "row_dots"}, {"a", "b", "dots"}); }
+
+Request divergences_request() {
+  return for_any_rows({"calibration.algebra", "divergences"}, {"reference", "logits", "out"});
+}
+
+Request product_request(DType operands, bool is_a_aligned) {
+  return {"calibration.algebra",
+          "add_product",
+          {{"a.dtype", operands}, {"b.dtype", operands}, {"a.aligned", is_a_aligned}}};
+}
+
+Request factor_panel_request() { return {"calibration.cholesky", "factor_panel"}; }
+Request rounding_step_request(const std::string& name) { return {"calibration.rounding", name}; }
+
 std::vector<Request> cpu_requests(const Target& target) {
   std::vector<Request> requests = cpu_matmul_requests(target);
   if (target.has("amx") || target.has("avxvnni")) return requests;  // which add nothing for floats
@@ -78,6 +98,10 @@ std::vector<Request> cpu_requests(const Target& target) {
                    gate_request(DType::float32, DType::float32, DType::float32), soft_cap_request(), top_k_request(),
                    convolve_request(DType::float32), recur_request(DType::float32, widest_delta_head),
                    summarize_request(), choose_request(), log_probabilities_request()});
+  requests.insert(requests.end(), {mix_request(DType::float32, DType::float32, DType::float32), row_dots_request(),
+                                   divergences_request(), product_request(DType::float32, false),
+                                   factor_panel_request(), rounding_step_request("choose_units"),
+                                   rounding_step_request("choose_grids"), rounding_step_request("round_panel")});
   if (target.features.empty()) requests.push_back(feed_back_request());
   return requests;
 }

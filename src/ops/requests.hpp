@@ -1,4 +1,4 @@
-// The kernels of attention, norms, gating, routing and sampling, by what they are compiled for.
+// The kernels of attention, norms, gating, routing, sampling and calibration, by what they are compiled for.
 #pragma once
 
 #include <vector>
@@ -25,6 +25,13 @@ Request summarize_request();
 Request choose_request();
 Request feed_back_request();
 Request log_probabilities_request();
+
+Request mix_request(DType a, DType b, DType out);
+Request row_dots_request();
+Request divergences_request();
+Request product_request(DType operands, bool is_a_aligned);
+Request factor_panel_request();
+Request rounding_step_request(const std::string& name);
 
 // All that the CPU can be asked for, the matmuls too, so that the build can compile it ahead of time.
 std::vector<Request> cpu_requests(const Target& target);

@@ -75,10 +75,11 @@ template <typename AnySlab, typename Visit>
 void each_super_block(const PackedWeight& weight, AnySlab& slab, std::span<std::byte> scale_blocks,
                       const Visit& visit) {
   const Scheme& scheme = weight.scheme;
-  const std::int64_t count = scheme.sub_blocks() / scheme.groups;
-  for (std::int64_t i = 0; i < slab.rows * scheme.groups && count > 0; ++i) {
+  const std::int64_t in_row = scheme.sub_blocks();
+  const std::int64_t count = SubScales::super_block / scheme.finest_group();
+  for (std::int64_t i = 0; i < slab.rows * scheme.groups && in_row > 0; ++i) {
     const auto [row, group] = std::div(i, scheme.groups);
-    visit(std::span(slab.sub_codes).subspan(i * count, count),
+    visit(std::span(slab.sub_codes).subspan(row * in_row + group * count, std::min(count, in_row - group * count)),
           &scale_blocks[row / tile_rows * weight.scale_blocks.shape[1] + group * weight.packing.scale_block_size +
                         weight.packing.sub_scales_start + row % tile_rows * sizeof(Word)]);
   }
@@ -222,9 +223,12 @@ Magnitudes PackedWeight::pack(const Slab& slab, std::int64_t first_row) {
     std::memcpy(packed, plain, length);
   });
   each_super_block(*this, slab, bytes, [&](std::span<const Code> sub_codes, std::byte* packed) {
+    std::array<Code, SubScales::super_block / min_group_size> room{};
+    const std::span whole = std::span(room).first(SubScales::super_block / scheme.sub_scales.size);
+    std::fill(std::ranges::copy(sub_codes, whole.begin()).out, whole.end(), scheme.sub_scales.bias);  // scales of 0
     SubCodeWords in_order{};
-    write_fields(reinterpret_cast<std::byte*>(in_order.data()), scheme.sub_code_bits(), sub_codes);
-    for (std::size_t i = 0; 32 * i < sub_codes.size() * scheme.sub_code_bits(); ++i)
+    write_fields(reinterpret_cast<std::byte*>(in_order.data()), scheme.sub_code_bits(), whole);
+    for (std::size_t i = 0; 32 * i < whole.size() * scheme.sub_code_bits(); ++i)
       std::memcpy(packed + i * tile_rows * sizeof(Word), &in_order.at(i), sizeof(Word));
   });
   device->upload(slice(views.scale_blocks, first, count).data, bytes.data(), std::ssize(bytes), stream);

@@ -1,4 +1,7 @@
-"""The subcommands that run a language model. Each module has `add_arguments(parser)` and `run(options)`."""
+"""The subcommands that run a language model. Each module has `add_arguments(parser)` and `run(options)`.
+
+`quantize` only prepares its words for the C++ program.
+"""
 
 from pathlib import Path
 
@@ -23,4 +26,4 @@ def _has_operand(words: list[str]) -> bool:
 def needs_python(words: list[str]) -> bool:
     """`bench` with no model times matmuls."""
     name = words[0] if words else None
-    return name in ("chat", "generate", "serve", "eval") or (name == "bench" and _has_operand(words[1:]))
+    return name in ("chat", "generate", "serve", "eval", "quantize") or (name == "bench" and _has_operand(words[1:]))

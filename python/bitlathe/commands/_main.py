@@ -25,10 +25,12 @@ def run(words: list[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     command = importlib.import_module(f"bitlathe.commands.{words[0]}")
-    parser = argparse.ArgumentParser(f"bitlathe {words[0]}", description=command.__doc__, allow_abbrev=False)
-    parser.add_argument("--json", action="store_true", help="Print JSON for programs")
-    command.add_arguments(parser)
     try:
+        if words[0] == "quantize":
+            command.start(words[1:])
+        parser = argparse.ArgumentParser(f"bitlathe {words[0]}", description=command.__doc__, allow_abbrev=False)
+        parser.add_argument("--json", action="store_true", help="Print JSON for programs")
+        command.add_arguments(parser)
         command.run(parser.parse_args(words[1:]))
     except KeyboardInterrupt:
         _end_by(signal.SIGINT)

@@ -84,16 +84,22 @@ float largest_magnitude(std::span<const float> values) {
   return std::bit_cast<float>(largest);
 }
 
+void add_tables(Scheme& scheme, DType scale_dtype) {
+  const Format& format = scheme.format;
+  if (format.kind == Kind::wide) return;
+  scheme.tables[scale_table] = format.blocks ? format.blocks->scales : scale_dtype;
+  if (is_unsigned(format) && format.bits == 1) scheme.tables[offset_table] = scale_dtype;
+  if (is_unsigned(format) && format.bits > 1) scheme.tables[zero_table] = DType::uint8;
+  scheme.has_global_scale = scheme.tables[scale_table] == DType::e4m3;
+}
+
 Rounder::Rounder(Scheme& scheme, DType scale_dtype, float largest, bool searches)
     : scheme_(&scheme),
       scale_dtype_(scheme.format.blocks ? scheme.format.blocks->scales : scale_dtype),
       searches_(searches) {
   const Format& format = scheme.format;
+  add_tables(scheme, scale_dtype);
   if (format.kind == Kind::wide) return;
-  scheme.tables[scale_table] = scale_dtype_;
-  if (is_unsigned(format) && format.bits == 1) scheme.tables[offset_table] = scale_dtype_;
-  if (is_unsigned(format) && format.bits > 1) scheme.tables[zero_table] = DType::uint8;
-  scheme.has_global_scale = scale_dtype_ == DType::e4m3;
   if (scheme.has_global_scale)
     global_scale_ = std::max(largest / (format.highest * largest_e4m3), std::numeric_limits<float>::min());
 

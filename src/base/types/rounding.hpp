@@ -11,12 +11,15 @@ namespace bitlathe {
 // NaN if any value is.
 float largest_magnitude(std::span<const float> values);
 
+// Those that rounding to its format fills. `scale_dtype` is for the formats that prescribe none.
+void add_tables(Scheme& scheme, DType scale_dtype);
+
 // Picks the scales and codes of groups of finite values.
 class Rounder {
  public:
-  // Gives the scheme its tables. `scale_dtype` is for the formats that prescribe none. Only a format with a second
-  // level of scales needs `largest`, the largest magnitude in the whole weight. One that `searches` tries several
-  // grids for each group, and keeps the one with the least squared error.
+  // Gives the scheme its tables. Only a format with a second level of scales needs `largest`, the largest magnitude in
+  // the whole weight. One that `searches` tries several grids for each group, and keeps the one with the least squared
+  // error.
   Rounder(Scheme& scheme, DType scale_dtype, float largest, bool searches);
 
   // Returns false if a step is too large or too small for the scales' type.

@@ -20,8 +20,9 @@ inline constexpr std::int64_t max_weight_extent = std::int64_t{1} << 26;  // of 
 enum Table : std::uint8_t { scale_table, zero_table, offset_table };
 inline constexpr std::array all_tables{scale_table, zero_table, offset_table};
 
-// The lower of two levels of scales, as GGUF's K-quants have. A group is then a super-block of 256 columns. Each `size`
-// of them have a whole number that multiplies its scale, and if there are offsets another for its offset.
+// The lower of two levels of scales, as GGUF's K-quants have. A group is then a super-block of 256 columns, or fewer
+// for the last. Each `size` of them have a whole number that multiplies its scale, and if there are offsets another for
+// its offset.
 struct SubScales {
   static constexpr std::int64_t super_block = 256;
 

@@ -89,7 +89,8 @@ WeightSource picked_columns(const WeightSource& whole, const Shape& columns) {
 WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
   Shape columns(count);
   std::iota(columns.begin(), columns.end(), first);
-  return picked_columns(count % SubScales::super_block == 0 ? whole : in_one_level(whole), columns);
+  const bool keeps_levels = count % SubScales::super_block == 0 || count == whole.scheme.columns;
+  return picked_columns(keeps_levels ? whole : in_one_level(whole), columns);
 }
 
 void check_alike(const WeightSource& first, const WeightSource& other, std::size_t number) {

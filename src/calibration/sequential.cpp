@@ -1,0 +1,190 @@
+#include "calibration/sequential.hpp"
+
+#include <cmath>
+
+namespace bitlathe::calibration {
+namespace {
+
+constexpr std::int64_t samples_at_once = 4096;
+
+// The next norm divides by the residual, so an error counts the less, the larger that is. Otherwise the few tokens with
+// massive activations would decide all.
+std::vector<float> token_weights(Algebra& algebra, const ArrayView& residual) {
+  std::vector<float> weights = algebra.row_dots(residual, residual);
+  std::vector<float> sorted = weights;
+  std::erase_if(sorted, [](float square) { return !(square > 0); });
+  const auto middle = sorted.begin() + std::ssize(sorted) / 2;
+  std::ranges::nth_element(sorted, middle);
+  for (float& weight : weights) weight = sorted.empty() ? 1 : std::sqrt(*middle / std::max(weight, *middle / 4));
+  return weights;
+}
+
+// The inputs of a layer's experts, for the whole text.
+class RoutedInputs {
+ public:
+  RoutedInputs(LayerwiseModel& model, std::size_t job, const HiddenStates& states, std::size_t sublayer,
+               std::span<const float> of_tokens)
+      : algebra_(&model.algebra()), experts_(model.config().experts.count) {
+    const std::int64_t top_k = model.config().experts.top_k;
+    for (const Chunk chunk : model.chunks(states)) {
+      const ArrayView x = model.input_of(job, states, chunk, sublayer, false);
+      const std::int64_t for_token = x.shape.size() == 3 ? top_k : 1;
+      if (!x_.memory) x_ = algebra_->empty(x.dtype, {states.rows() * for_token, x.shape.back()});
+      algebra_->copy(x, slice(x_.view, chunk.first * for_token, chunk.rows * for_token));
+      const auto ids = algebra_->downloaded<std::int32_t>(slice(model.arrays().expert_ids, 0, chunk.rows));
+      const std::vector<float> shares = algebra_->downloaded(slice(model.arrays().expert_weights, 0, chunk.rows));
+      for (std::int64_t i = 0, pair = chunk.first * top_k; i < std::ssize(ids); ++i, ++pair) {
+        if (ids[i] < 0 || ids[i] >= std::ssize(experts_)) continue;
+        experts_[ids[i]].rows.push_back(static_cast<std::int32_t>(pair * for_token / top_k));
+        experts_[ids[i]].weights.push_back(shares[i] * of_tokens[pair / top_k]);
+      }
+    }
+  }
+
+  // The float model may route a token elsewhere, so there is no drift to aim at.
+  [[nodiscard]] Statistics statistics(std::int64_t expert) const {
+    Statistics statistics(*algebra_, x_.view.shape[1]);
+    const Array rows = algebra_->uploaded(experts_[expert].rows);
+    const Array weights = algebra_->uploaded(experts_[expert].weights);
+    for (std::int64_t first = 0; first < rows.view.shape[0]; first += samples_at_once) {
+      const Chunk some{first, std::min(samples_at_once, rows.view.shape[0] - first)};
+      statistics.add({x_.view, some.of(weights.view), some.of(rows.view)});
+    }
+    return statistics;
+  }
+
+ private:
+  struct Tokens {
+    std::vector<std::int32_t> rows;
+    std::vector<float> weights;
+  };
+
+  Algebra* algebra_;
+  Array x_;
+  std::vector<Tokens> experts_;
+};
+
+// A model's matrices at hand, and how far the text has come through it.
+struct Side {
+  Linears linears;
+  HiddenStates fitted = {};
+  HiddenStates held_out = {};
+};
+
+class SequentialPass {
+ public:
+  SequentialPass(LayerwiseModel& model, std::span<Unit> units, std::function<void(const Weights&)> keep)
+      : model_(&model), algebra_(&model.algebra()), units_(units), keep_(std::move(keep)) {}
+
+  // A tied head is the embedding, so that comes first.
+  void start(const Text& text, std::optional<Statistics> of_head) {
+    const std::size_t head = model_->head_job();
+    if (of_head)
+      rounded_head_ =
+          finished(*unit_of_job(units_, head), [&](std::int64_t /*expert*/) { return std::move(*of_head); });
+    rounded_.linears = exact_.linears = model_->load_embeddings();
+    for (auto& [job, linear] : rounded_.linears) {
+      if (const Unit* unit = unit_of_job(units_, job)) linear = job == head ? *rounded_head_ : finished(*unit, {});
+    }
+    for (Side* side : {&exact_, &rounded_}) {
+      model_->use(side->linears);
+      std::tie(side->fitted, side->held_out) = std::pair(model_->embed(text.fitted), model_->embed(text.held_out));
+    }
+    drop_linears();
+  }
+
+  void pass_layer(std::size_t layer) {
+    rounded_.linears = exact_.linears = model_->load_layer(layer);
+    pass_sublayer(2 * layer);
+    pass_sublayer(2 * layer + 1);
+    drop_linears();
+  }
+
+  double divergence() {
+    const llm::Linear head = model_->load(model_->head_job());
+    return model_->divergences({&exact_.held_out, head}, {{{&rounded_.held_out, rounded_head_.value_or(head)}}})[0];
+  }
+
+ private:
+  void drop_linears() { model_->use(rounded_.linears = exact_.linears = {}); }
+
+  llm::Linear finished(const Unit& unit, const Unit::StatisticsOf& statistics) {
+    const Weights weights = unit.rounded_at(unit.rung, *algebra_, statistics);
+    keep_(weights);
+    return model_->load(*unit.job, weights);
+  }
+
+  void pass_sublayer(std::size_t sublayer) {
+    model_->use(exact_.linears);
+    model_->advance(exact_.held_out, sublayer);
+    HiddenStates wanted = model_->after(exact_.fitted, sublayer);
+    const std::vector<float> of_tokens = token_weights(*algebra_, wanted.residual.view);
+    for (const LayerwiseModel::Use& use : model_->uses_in(wanted, sublayer)) {
+      const Unit* unit = unit_of_job(units_, use.job);
+      if (unit == nullptr) continue;
+      model_->use(rounded_.linears);
+      if (use.is_routed) {
+        const RoutedInputs inputs(*model_, use.job, rounded_.fitted, sublayer, of_tokens);
+        rounded_.linears[use.job] = finished(*unit, [&](std::int64_t expert) { return inputs.statistics(expert); });
+      } else {
+        rounded_.linears[use.job] = finished(
+            *unit, [&](std::int64_t /*expert*/) { return statistics(*unit, use, sublayer, wanted, of_tokens); });
+      }
+    }
+    model_->use(rounded_.linears);
+    model_->advance(rounded_.fitted, sublayer);
+    model_->advance(rounded_.held_out, sublayer);
+    exact_.fitted = std::move(wanted);
+  }
+
+  // A matmul that ends the sublayer aims at the float model's whole residual, and any other at its own float result.
+  Statistics statistics(const Unit& unit, const LayerwiseModel::Use& use, std::size_t sublayer,
+                        const HiddenStates& wanted, std::span<const float> of_tokens) {
+    const std::int64_t columns = unit.members[0].matrix.shape().back();
+    Statistics statistics(*algebra_, columns, std::llround(unit.weights()) / columns);
+    const Array weights = algebra_->uploaded(of_tokens);
+    const std::vector<Chunk> chunks = model_->chunks(wanted, 2);
+    const Array exact_x = algebra_->empty(DType::float32, {use.ends_sublayer ? 0 : chunks[0].rows, columns});
+    for (int half = 0; const Chunk chunk : chunks) {
+      if (!use.ends_sublayer) {
+        model_->use(exact_.linears);
+        algebra_->mix({model_->input_of(use.job, exact_.fitted, chunk, sublayer, false)},
+                      slice(exact_x.view, 0, chunk.rows));
+        model_->use(rounded_.linears);
+      }
+      const Samples samples{model_->input_of(use.job, rounded_.fitted, chunk, sublayer, use.ends_sublayer),
+                            use.is_normed ? std::nullopt : std::optional(chunk.of(weights.view))};
+      if (use.ends_sublayer) {
+        statistics.add_with_results(samples, chunk.of(wanted.residual.view), model_->arrays().all.residual, half);
+      } else {
+        statistics.add_with_exact_x(samples, exact_x.view, half);
+      }
+      half = 1 - half;
+    }
+    return statistics;
+  }
+
+  LayerwiseModel* model_;
+  Algebra* algebra_;
+  std::span<Unit> units_;
+  std::function<void(const Weights&)> keep_;
+  Side exact_;
+  Side rounded_;
+  std::optional<llm::Linear> rounded_head_;
+};
+
+}  // namespace
+
+double round_in_sequence(LayerwiseModel& model, std::span<Unit> units, const Text& text,
+                         std::optional<Statistics> of_head, const std::function<void(const Weights&)>& keep,
+                         const std::function<void()>& progress) {
+  SequentialPass pass(model, units, keep);
+  pass.start(text, std::move(of_head));
+  for (std::size_t layer = 0; layer < model.config().layers.size(); ++layer) {
+    pass.pass_layer(layer);
+    progress();
+  }
+  return pass.divergence();
+}
+
+}  // namespace bitlathe::calibration
