@@ -30,7 +30,8 @@ GROUP_SIZE = 128
 # A tensor repeats a pool of random blocks. Its length is a prime above any N, so no two rows of a matrix are equal.
 POOL_BLOCKS = 131_101
 POOL_NUMBERS = 4_194_301
-KINDS = ("q4_k_m", "q4_0", "mxfp4", "int4")
+KINDS = ("q4_k_m", "q4_0", "mxfp4", "int4", "bfloat16")
+FOLDERS = ("int4", "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -284,7 +285,7 @@ def write_gguf(path: Path, shape: Shape, kind: str) -> None:
     append_tensors(path, tensors, writer.data_alignment)
 
 
-def int4_tensors(shape: Shape) -> Iterator[Tensor]:
+def folder_tensors(shape: Shape, kind: str) -> Iterator[Tensor]:
     def tensor(name: str, dtype: str, pool: NDArray[Any], *sizes: int) -> Tensor:
         return Tensor(name, sizes, dtype, pool, math.prod(sizes) * pool.itemsize)
 
@@ -296,6 +297,9 @@ def int4_tensors(shape: Shape) -> Iterator[Tensor]:
         yield tensor(f"{layer}.input_layernorm.weight", "BF16", norms, shape.width)
         yield tensor(f"{layer}.post_attention_layernorm.weight", "BF16", norms, shape.width)
         for _, name, n, k in shape.matrices():
+            if kind == "bfloat16":
+                yield tensor(f"{layer}.{name}.weight", "BF16", number_pool("weights"), n, k)
+                continue
             yield tensor(f"{layer}.{name}.weight_packed", "I32", number_pool("codes"), n, k // 8)
             yield tensor(f"{layer}.{name}.weight_scale", "BF16", number_pool("scales"), n, k // GROUP_SIZE)
             yield Tensor(f"{layer}.{name}.weight_shape", (2,), "I64", np.array([[n, k]], np.int64), 16)
@@ -328,15 +332,18 @@ def int4_config(shape: Shape) -> dict[str, Any]:
     }
 
 
-def write_int4(folder: Path, shape: Shape) -> None:
-    """A compressed-tensors folder, with the scales, the embedding and the head in bfloat16."""
+def write_folder(folder: Path, shape: Shape, kind: str) -> None:
+    """For int4 it is one of compressed-tensors, with the scales, the embedding and the head in bfloat16."""
     if shape.architecture != "llama":
         raise ValueError(f"{shape.architecture} is written only as GGUF")
-    if shape.width % GROUP_SIZE:
+    if kind == "int4" and shape.width % GROUP_SIZE:
         raise ValueError(f"a width of {shape.width} cannot be cut into groups of {GROUP_SIZE}: use a GGUF kind")
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(int4_config(shape), indent=2))
-    tensors = sorted(int4_tensors(shape), key=lambda tensor: -tensor.pool.itemsize)  # as safetensors orders them
+    config = {key: value for key, value in int4_config(shape).items() if kind == "int4" or "quantization" not in key}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    tensors = sorted(
+        folder_tensors(shape, kind), key=lambda tensor: -tensor.pool.itemsize
+    )  # as safetensors orders them
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, sizes, dtype, _, size in tensors:
@@ -352,11 +359,11 @@ def model_path(folder: Path, shape_name: str, kind: str, layers: int | None = No
     """The model's path in `folder`. It is written unless it is there already."""
     shape = dataclasses.replace(SHAPES[shape_name], layers=layers or SHAPES[shape_name].layers)
     name = f"{shape_name}-{layers}-layers-{kind}" if layers else f"{shape_name}-{kind}"
-    path, unfinished = folder / (name if kind == "int4" else f"{name}.gguf"), folder / f"{name}.unfinished"
+    path, unfinished = folder / (name if kind in FOLDERS else f"{name}.gguf"), folder / f"{name}.unfinished"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        if kind == "int4":
-            write_int4(unfinished, shape)
+        if kind in FOLDERS:
+            write_folder(unfinished, shape, kind)
         else:
             write_gguf(unfinished, shape, kind)
         unfinished.rename(path)

@@ -3,7 +3,7 @@
 import bitlathe as bl
 import bitlathe.lang as T
 
-WIDTH = 1024
+WIDTH = 1024 if T.target.is_gpu else 32  # a CPU is slow on a tile that its row does not fill
 NO_LOGIT = -1e30
 
 
@@ -18,11 +18,15 @@ def mix(
     out: T.Dense[T.any, 2],
 ):
     """out = weights[:, None] * (alpha * a + beta * b)[rows], with zeros beyond the operands."""
-    with T.grid(len(out), T.cdiv(out.shape[1], WIDTH), threads=128) as (line, block):
+    with T.grid(len(out), threads=128) as line:
         row = T.int64(rows[line]) if len(rows) > 0 else T.int64(line)
-        first, second = [T.read(matrix[row, block * WIDTH], (WIDTH,), T.float32) for matrix in (a, b)]
         weight = weights[line] if len(weights) > 0 else 1.0
-        T.copy((first * alpha + second * beta) * weight, out[line, block * WIDTH])
+        for first in range(0, out.shape[1], WIDTH):
+            total = T.zeros(WIDTH, T.float32)
+            for matrix, factor in ((a, alpha), (b, beta)):
+                if row < len(matrix):
+                    total += T.read(matrix[row, first], (WIDTH,), T.float32) * factor
+            T.copy(total * weight, out[line, first])
 
 
 @bl.kernel

@@ -71,7 +71,8 @@ Array transposed_rows(Algebra& algebra, const FloatRows& floats, std::int64_t fi
 }
 
 // Training tends to leave a column the smaller, the larger its inputs are.
-Array guessed_pivots(Algebra& algebra, const ArrayView& weights) {
+Array guessed_pivots(Algebra& algebra, const ArrayView& weights, bool is_looked_up) {
+  if (is_looked_up) return algebra.uploaded(std::vector<float>(weights.shape[0], 1));
   std::vector<float> pivots = algebra.row_dots(weights, weights);
   const double mean = (total_of(pivots) + 1e-30) / static_cast<double>(pivots.size());
   for (float& pivot : pivots) pivot = static_cast<float>(1 / std::sqrt(pivot / mean + 0.01));
@@ -81,13 +82,13 @@ Array guessed_pivots(Algebra& algebra, const ArrayView& weights) {
 // A run of rows on the device, from their floats to their codes.
 class Sweep {
  public:
-  Sweep(Algebra& algebra, const Storage& storage, Array weights, const std::optional<Factor>& factor)
+  Sweep(Algebra& algebra, const Storage& storage, Array weights, Array pivots, const std::optional<Factor>& factor)
       : algebra_(&algebra),
         storage_(&storage),
         columns_(storage.scheme.columns),
         spans_{storage.super_block, storage.scheme.finest_group(), panel},
         weights_(std::move(weights)),
-        pivots_(factor ? factor->pivots : guessed_pivots(algebra, weights_.view)),
+        pivots_(std::move(pivots)),
         levels_(algebra.uploaded(storage.levels)),
         candidates_(algebra.empty(DType::float32, {std::ssize(storage.candidates), 3})),
         units_(algebra.empty(DType::float32, {2, ceil_div(columns_, spans_[0]), rows()})),
@@ -158,7 +159,8 @@ class Sweep {
 
 }  // namespace
 
-WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, std::optional<Statistics> statistics) {
+WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, std::optional<Statistics> statistics,
+                     bool is_looked_up) {
   scheme = with_room_for(floats, std::move(scheme));
   const Storage storage(scheme);
   const std::int64_t rows = rows_in(floats);
@@ -170,7 +172,8 @@ WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, s
     const std::int64_t count = std::min(at_once, rows - first);
     Array weights = transposed_rows(algebra, floats, first, count);
     if (statistics) factor = std::exchange(statistics, {})->factor(weights.view);
-    storage.fill(*whole, first, count, Sweep(algebra, storage, std::move(weights), factor).result());
+    Array pivots = factor ? factor->pivots : guessed_pivots(algebra, weights.view, is_looked_up);
+    storage.fill(*whole, first, count, Sweep(algebra, storage, std::move(weights), std::move(pivots), factor).result());
   }
   return {{rows, scheme.columns}, scheme, [whole, scheme](std::int64_t first_row, std::int64_t count) {
             Slab slab(scheme, count);

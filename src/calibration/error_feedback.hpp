@@ -13,7 +13,9 @@ namespace bitlathe::calibration {
 using FloatRows = std::vector<ArrayView>;
 
 // One weight with all their rows. With no statistics there is no feedback, and a column of small weights is taken to
-// have large inputs. Weights too large or too small for float16 scales get one level of bfloat16 ones.
-WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, std::optional<Statistics> statistics);
+// have large inputs, unless the matrix `is_looked_up`. Weights too large or too small for float16 scales get one level
+// of bfloat16 ones.
+WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, std::optional<Statistics> statistics,
+                     bool is_looked_up = false);
 
 }  // namespace bitlathe::calibration

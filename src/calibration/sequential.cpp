@@ -2,67 +2,10 @@
 
 #include <cmath>
 
+#include "calibration/inputs.hpp"
+
 namespace bitlathe::calibration {
 namespace {
-
-constexpr std::int64_t samples_at_once = 4096;
-
-// The next norm divides by the residual, so an error counts the less, the larger that is. Otherwise the few tokens with
-// massive activations would decide all.
-std::vector<float> token_weights(Algebra& algebra, const ArrayView& residual) {
-  std::vector<float> weights = algebra.row_dots(residual, residual);
-  std::vector<float> sorted = weights;
-  std::erase_if(sorted, [](float square) { return !(square > 0); });
-  const auto middle = sorted.begin() + std::ssize(sorted) / 2;
-  std::ranges::nth_element(sorted, middle);
-  for (float& weight : weights) weight = sorted.empty() ? 1 : std::sqrt(*middle / std::max(weight, *middle / 4));
-  return weights;
-}
-
-// The inputs of a layer's experts, for the whole text.
-class RoutedInputs {
- public:
-  RoutedInputs(LayerwiseModel& model, std::size_t job, const HiddenStates& states, std::size_t sublayer,
-               std::span<const float> of_tokens)
-      : algebra_(&model.algebra()), experts_(model.config().experts.count) {
-    const std::int64_t top_k = model.config().experts.top_k;
-    for (const Chunk chunk : model.chunks(states)) {
-      const ArrayView x = model.input_of(job, states, chunk, sublayer, false);
-      const std::int64_t for_token = x.shape.size() == 3 ? top_k : 1;
-      if (!x_.memory) x_ = algebra_->empty(x.dtype, {states.rows() * for_token, x.shape.back()});
-      algebra_->copy(x, slice(x_.view, chunk.first * for_token, chunk.rows * for_token));
-      const auto ids = algebra_->downloaded<std::int32_t>(slice(model.arrays().expert_ids, 0, chunk.rows));
-      const std::vector<float> shares = algebra_->downloaded(slice(model.arrays().expert_weights, 0, chunk.rows));
-      for (std::int64_t i = 0, pair = chunk.first * top_k; i < std::ssize(ids); ++i, ++pair) {
-        if (ids[i] < 0 || ids[i] >= std::ssize(experts_)) continue;
-        experts_[ids[i]].rows.push_back(static_cast<std::int32_t>(pair * for_token / top_k));
-        experts_[ids[i]].weights.push_back(shares[i] * of_tokens[pair / top_k]);
-      }
-    }
-  }
-
-  // The float model may route a token elsewhere, so there is no drift to aim at.
-  [[nodiscard]] Statistics statistics(std::int64_t expert) const {
-    Statistics statistics(*algebra_, x_.view.shape[1]);
-    const Array rows = algebra_->uploaded(experts_[expert].rows);
-    const Array weights = algebra_->uploaded(experts_[expert].weights);
-    for (std::int64_t first = 0; first < rows.view.shape[0]; first += samples_at_once) {
-      const Chunk some{first, std::min(samples_at_once, rows.view.shape[0] - first)};
-      statistics.add({x_.view, some.of(weights.view), some.of(rows.view)});
-    }
-    return statistics;
-  }
-
- private:
-  struct Tokens {
-    std::vector<std::int32_t> rows;
-    std::vector<float> weights;
-  };
-
-  Algebra* algebra_;
-  Array x_;
-  std::vector<Tokens> experts_;
-};
 
 // A model's matrices at hand, and how far the text has come through it.
 struct Side {
@@ -123,8 +66,8 @@ class SequentialPass {
       const Unit* unit = unit_of_job(units_, use.job);
       if (unit == nullptr) continue;
       model_->use(rounded_.linears);
-      if (use.is_routed) {
-        const RoutedInputs inputs(*model_, use.job, rounded_.fitted, sublayer, of_tokens);
+      if (use.is_routed) {  // the float model may route a token elsewhere, so there is no drift to aim at
+        const Inputs inputs(*model_, use, rounded_.fitted, sublayer, of_tokens);
         rounded_.linears[use.job] = finished(*unit, [&](std::int64_t expert) { return inputs.statistics(expert); });
       } else {
         rounded_.linears[use.job] = finished(

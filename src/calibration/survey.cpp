@@ -3,41 +3,44 @@
 #include <cmath>
 
 #include "base/support/error.hpp"
+#include "calibration/inputs.hpp"
 
 namespace bitlathe::calibration {
 namespace {
 
-constexpr double probe_bits = 3.3;  // few, so that its error stands out from that of 16-bit activations
+constexpr double probe_bits = 3.6;  // at most, so that its error stands out from that of 16-bit activations
 constexpr std::int64_t probe_sequences = 4;
-constexpr std::int64_t sequences_for_head = 8;
+constexpr std::int64_t probe_length = 128;    // eight times the tokens gained 1%
+constexpr std::int64_t sample_sequences = 8;  // for the statistics
 
-// Feedback and the later layers make up for about half of the error of the layers' matrices, but not of these.
-constexpr double outer_penalty = 2;
+// Later layers make up for some of the error of the layers' matrices, but not for that of the embedding or the head.
+constexpr double outer_penalty = 1.2;
 
 std::size_t probe_rung(const Unit& unit) {
   std::size_t rung = 0;
-  while (rung + 1 < unit.members[0].ladder.size() && unit.bits(rung + 1) < (probe_bits + 0.3) * unit.weights()) ++rung;
+  while (rung + 1 < unit.members[0].ladder.size() && unit.bits(rung + 1) < probe_bits * unit.weights()) ++rung;
   return rung;
 }
 
 class Prober {
  public:
   // The probes pile up, so their time grows with the square of the depth.
-  Prober(LayerwiseModel& model, std::span<Unit> units, const Sequences& text, const Linears& embeddings)
+  Prober(LayerwiseModel& model, std::span<Unit> units, const Sequences& few, const Linears& embeddings)
       : model_(&model), units_(units) {
-    const Sequences few = text.starts(probe_sequences, model.algebra().is_on_cpu() ? 128 : 256);
     clean_ = model.embed(few);
     for (const auto& [job, linear] : embeddings) {
       Unit* const unit = unit_of_job(units, job);
       if (unit == nullptr) continue;
       Linears changed = embeddings;
-      changed[job] = coarse(*unit);
+      changed[job] = coarse(*unit, {});
       model.use(changed);
       probes_.push_back({model.embed(few), {{unit, outer_penalty}}});
     }
   }
 
-  void pass(std::size_t sublayer, const Linears& exact) {
+  // `samples` are other tokens, before the sublayer.
+  void pass(std::size_t sublayer, const Linears& exact, const HiddenStates& samples,
+            std::span<const float> of_samples) {
     model_->use(exact);
     HiddenStates next = model_->after(clean_, sublayer);
     for (Probe& probe : probes_) model_->advance(probe.states, sublayer);
@@ -48,7 +51,9 @@ class Prober {
       Unit* const unit = unit_of_job(units_, use.job);
       if (unit == nullptr) continue;
       Linears changed = exact;
-      all_changed[use.job] = changed[use.job] = coarse(*unit);
+      model_->use(exact);
+      const Inputs inputs(*model_, use, samples, sublayer, of_samples);
+      all_changed[use.job] = changed[use.job] = coarse(*unit, std::bind_front(&Inputs::statistics, &inputs));
       model_->use(changed);
       total += shares.emplace_back(unit, relative_error(model_->after(clean_, sublayer), next)).second;
     }
@@ -58,14 +63,14 @@ class Prober {
     clean_ = std::move(next);
   }
 
-  void finish(const llm::Linear& head) {
+  void finish(const llm::Linear& head, const HiddenStates& samples) {
+    Unit* const of_head = unit_of_job(units_, model_->head_job());
+    if (of_head != nullptr) probes_.push_back({clean_, {{of_head, outer_penalty}}});
     std::vector<LayerwiseModel::Contender> contenders;
-    probes_.reserve(probes_.size() + 1);
     for (const Probe& probe : probes_) contenders.push_back({&probe.states, head});
-    if (Unit* const unit = unit_of_job(units_, model_->head_job())) {
-      probes_.push_back({clean_, {{unit, outer_penalty}}});
-      contenders.push_back({&clean_, coarse(*unit)});
-    }
+    if (of_head != nullptr)
+      contenders.back().head =
+          coarse(*of_head, [&](std::int64_t /*expert*/) { return model_->head_statistics(samples); });
     const std::vector<double> losses = model_->divergences({&clean_, head}, contenders);
     for (std::size_t i = 0; i < losses.size(); ++i) {
       if (!std::isfinite(losses[i])) throw value_error("the float model's logits are not finite");
@@ -81,8 +86,8 @@ class Prober {
     std::vector<std::pair<Unit*, double>> shares;  // of its loss
   };
 
-  [[nodiscard]] llm::Linear coarse(const Unit& unit) const {
-    return model_->load(*unit.job, unit.rounded_at(probe_rung(unit), model_->algebra()));
+  [[nodiscard]] llm::Linear coarse(const Unit& unit, const Unit::StatisticsOf& statistics) const {
+    return model_->load(*unit.job, unit.rounded_at(probe_rung(unit), model_->algebra(), statistics));
   }
 
   // Each token's counts against its own residual, as the next norm divides by that.
@@ -110,26 +115,28 @@ std::optional<Statistics> survey(LayerwiseModel& model, std::span<Unit> units, c
       std::ranges::any_of(units, [](const Unit& unit) { return unit.members[0].ladder.size() > 1; });
   const bool rounds_head = unit_of_job(units, model.head_job()) != nullptr;
   if (!has_choice && !rounds_head) return std::nullopt;
-  std::optional<HiddenStates> for_head;
   std::optional<Prober> prober;
   Linears exact = model.load_embeddings();
   model.use(exact);
-  if (rounds_head) for_head = model.embed(text.starts(sequences_for_head, text.length));
-  if (has_choice) prober.emplace(model, units, text, exact);
+  HiddenStates samples = model.embed(text.some(0, sample_sequences, text.length));
+  if (has_choice)
+    prober.emplace(model, units, text.some(text.count() - probe_sequences, probe_sequences, probe_length), exact);
   for (std::size_t layer = 0; layer < model.config().layers.size(); ++layer) {
     model.use(exact = {});
     exact = model.load_layer(layer);
     for (const std::size_t sublayer : {2 * layer, 2 * layer + 1}) {
       model.use(exact);
-      if (for_head) model.advance(*for_head, sublayer);
-      if (prober) prober->pass(sublayer, exact);
+      HiddenStates next = model.after(samples, sublayer);
+      if (prober) prober->pass(sublayer, exact, samples, token_weights(model.algebra(), next.residual.view));
+      samples = std::move(next);
     }
     progress();
   }
   const llm::Linear head = model.load(model.head_job());
-  if (prober) prober->finish(head);
   model.use({{model.head_job(), head}});
-  return for_head ? std::optional(model.head_statistics(*for_head)) : std::nullopt;
+  std::optional<Statistics> of_head = rounds_head ? std::optional(model.head_statistics(samples)) : std::nullopt;
+  if (prober) prober->finish(head, samples);
+  return of_head;
 }
 
 }  // namespace bitlathe::calibration

@@ -1,8 +1,8 @@
 // The first pass through the float model, which finds what must be known before anything is rounded.
 //
 // A sublayer's sensitivity is the KL divergence of a probe: a few tokens that have met its matrices coarsely rounded,
-// and all others in floats. Its units share that by the errors that each alone leaves in the residual. Losses of
-// different units nearly add up, and grow with their weights' squared errors.
+// with the statistics of other tokens, and all others in floats. Its units share that by the errors that each alone
+// leaves in the residual. Losses of different units nearly add up, and grow with their weights' squared errors.
 #pragma once
 
 #include "calibration/units.hpp"

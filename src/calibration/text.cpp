@@ -55,9 +55,9 @@ std::int64_t sequences_for(std::int64_t count, std::int64_t length) {
 
 }  // namespace
 
-Sequences Sequences::starts(std::int64_t wanted, std::int64_t most_length) const {
+Sequences Sequences::some(std::int64_t first, std::int64_t wanted, std::int64_t most_length) const {
   Sequences result{{}, std::min(length, most_length)};
-  for (std::int64_t i = 0; i < std::min(wanted, count()); ++i)
+  for (std::int64_t i = first; i < std::min(first + wanted, count()); ++i)
     std::copy_n(tokens.begin() + i * length, result.length, std::back_inserter(result.tokens));
   return result;
 }

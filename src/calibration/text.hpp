@@ -18,8 +18,8 @@ struct Sequences {
 
   [[nodiscard]] std::int64_t count() const { return std::ssize(tokens) / length; }
 
-  // The first tokens of so many, or of all that there are.
-  [[nodiscard]] Sequences starts(std::int64_t wanted, std::int64_t most_length) const;
+  // The starts of so many of them from the `first` on, or of all that are left.
+  [[nodiscard]] Sequences some(std::int64_t first, std::int64_t wanted, std::int64_t most_length) const;
 };
 
 struct Text {

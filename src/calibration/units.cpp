@@ -51,9 +51,9 @@ void round_together(std::span<const Unit::Member* const> members, std::size_t ru
       matrix.shape.erase(matrix.shape.begin(), matrix.shape.end() - 2);
       matrix.strides.erase(matrix.strides.begin(), matrix.strides.end() - 2);
     }
-    const WeightSource all =
-        rounded(algebra, floats, members[0]->ladder.at(rung),
-                statistics ? std::optional(statistics(members[0]->expert + expert)) : std::nullopt);
+    const WeightSource all = rounded(algebra, floats, members[0]->ladder.at(rung),
+                                     statistics ? std::optional(statistics(members[0]->expert + expert)) : std::nullopt,
+                                     members[0]->matrix.is_outer);
     for (std::int64_t i = 0, first = 0; i < std::ssize(floats); first += floats[i++].shape[0])
       pieces[i].push_back(rows_of(all, first, floats[i].shape[0]));
   }

@@ -155,19 +155,20 @@ class TwoLevels(Case):
     def levels(self):
         """The super-blocks' scales and offsets, and the whole numbers that multiply them."""
         rng = np.random.default_rng([self.n, self.k, self.bits])
-        upper = (rng.uniform(0.02, 0.08, (2, self.n, self.k // 256)) * [[[1]], [[-4]]] / 2**self.bits).astype("f2")
+        upper = (rng.uniform(0.02, 0.08, (2, self.n, -(-self.k // 256))) * [[[1]], [[-4]]] / 2**self.bits).astype("f2")
         return upper, rng.integers(0, 2**self.bits, (2, self.n, self.k // self.group))
 
     def parts(self):
         upper, lower = self.levels()
-        scales, offsets = np.float32(upper).repeat(256 // self.group, 2) * np.float32(lower - [[[self.bias]], [[0]]])
+        spread = np.float32(upper).repeat(256 // self.group, 2)[..., : lower.shape[2]]
+        scales, offsets = spread * np.float32(lower - [[[self.bias]], [[0]]])
         return super().parts()[0], {"scales": scales} | ({"offsets": offsets} if self.offsets else {})
 
     def tensors(self):
         """As the manual describes version 2."""
         upper, lower = self.levels()
         description = {"version": 2, "format": self.name, "shape": [self.n, self.k], "group_size": 256}
-        description |= {"groups": self.k // 256, "block_rows": 1, "scales": "float16"}
+        description |= {"groups": upper.shape[2], "block_rows": 1, "scales": "float16"}
         description["sub_scales"] = {"size": self.group, "bits": self.bits, "bias": self.bias}
         tensors = {"codes": bit_stream(self.parts()[0], bits_of(self.name)), "scales": upper[0]}
         if self.offsets:

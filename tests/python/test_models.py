@@ -74,10 +74,12 @@ def test_quantize_model(place, kind, tmp_path):
 def test_the_command_and_from_pretrained(place, kind, tmp_path):
     dense = random_model(kind)
     dense.save_pretrained(tmp_path / "floats", max_shard_size="200KB")
-    done = command("quantize", tmp_path / "floats", "-o", tmp_path / "out", "--format", "UINT4", "--group-size", 32)
+    done = command(
+        "quantize", tmp_path / "floats", "-o", tmp_path / "out", "--format", "UINT4", "--group-size", 32, "--no-search"
+    )
     assert done.returncode == 0, done.stderr
     ours = bl.nn.from_pretrained(tmp_path / "out", place, torch.float32)
-    wanted = bl.nn.quantize_model(copy.deepcopy(dense), "uint4", 32, search=True)
+    wanted = bl.nn.quantize_model(copy.deepcopy(dense), "uint4", 32)
     assert count_weights(ours) == count_weights(wanted)
     assert_same(ours, give_values(dense, wanted))
     limited = bl.nn.from_pretrained(tmp_path / "out", place, torch.float32, memory_limit="30kB", disk_limit=0)

@@ -19,7 +19,7 @@ def two_levels(draw):
     bits = draw(st.integers(1, 8))
     sizes = {
         "n": draw(st.integers(1, 40)),
-        "k": 256 * draw(st.integers(1, 3)),
+        "k": 256 * draw(st.integers(1, 3)) + draw(st.sampled_from([0, 0, 32, 64, 128, 192])),
         "group": draw(st.sampled_from([16, 32])),
     }
     offsets, bias = draw(st.sampled_from([None, np.float16])), draw(st.integers(0, 2**bits - 1))
@@ -49,6 +49,17 @@ def test_every_way_to_cut_k(gpu, name, m):
     kinds = list({(plan[0], plan[3], plan[5], plan[8]): plan for plan in plans}.values())
     for plan in kinds if gpu == "cuda" else kinds[list(K_QUANTS).index(name) :: len(K_QUANTS)]:
         assert_product(with_plan(x, w, plan), x, values)
+
+
+@pytest.mark.parametrize(("k", "name"), [(288, "e2m1"), (576, "int5"), (960, "codebook:-7.9375,-2.75,1.125,5.625")])
+@pytest.mark.parametrize(("m", "activations"), [(1, None), (1, "int8"), (70, None), (70, "int8")])
+def test_a_short_last_super_block(device, k, name, m, activations):
+    w, values = TwoLevels(name, n=20, k=k, bits=5, bias=16).make(device)
+    x = np.float16(np.random.default_rng(0).integers(-127, 128, (m, k)))
+    x[:, ::16] = 127  # so that rounding changes nothing
+    x = on(device, x / np.float16(128))
+    assert_product(bl.matmul(x, w, activations=activations, out_dtype="float32"), x, values, listed=True)
+    assert_product(bl.matmul(x, w), x, values, listed=True)
 
 
 def test_batch_invariance(device):
