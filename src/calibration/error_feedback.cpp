@@ -7,13 +7,16 @@
 #include "base/support/integers.hpp"
 #include "base/types/rounding.hpp"
 #include "calibration/storage.hpp"
+#include "checkpoints/own.hpp"
 #include "ops/requests.hpp"
 #include "runtime/backends/cpu/thread_pool.hpp"
+#include "weights/saving.hpp"
 
 namespace bitlathe::calibration {
 namespace {
 
-constexpr std::int64_t most_weights_at_once = 1 << 25;  // where rows can be taken apart
+constexpr std::int64_t most_weights_at_once = 1 << 24;  // where rows can be taken apart
+constexpr std::int64_t most_on_host = 1 << 22;
 constexpr float largest_weight = 0x1p30F;
 
 std::int64_t rows_in(const FloatRows& floats) {
@@ -55,19 +58,22 @@ Scheme with_room_for(const FloatRows& floats, Scheme scheme) {
 // Padded with zeros.
 Array transposed_rows(Algebra& algebra, const FloatRows& floats, std::int64_t first_row, std::int64_t count) {
   const std::int64_t columns = floats[0].shape[1];
-  const Shape shape{round_up(columns, panel), round_up(count, panel)};
-  Array host = host_array(DType::float32, shape);
-  each_panel(floats, first_row, count, [&](std::int64_t first, std::vector<float>& values) {
-    values.resize(panel * columns);
-    for (std::int64_t column = 0; column < shape[0]; ++column) {
-      float* line = static_cast<float*>(host.view.data) + column * shape[1] + first;
-      for (std::int64_t i = 0; i < panel; ++i) line[i] = column < columns ? values[i * columns + column] : 0;
-    }
-  });
-  if (algebra.is_on_cpu()) return host;
-  Array array = algebra.empty(DType::float32, shape);
-  algebra.upload(host.view.data, array.view);
-  return array;
+  Array whole = algebra.empty(DType::float32, {round_up(columns, panel), round_up(count, panel)});
+  const std::int64_t width = std::min(round_up(most_on_host / columns + 1, panel), whole.view.shape[1]);
+  const Array strip = algebra.empty(DType::float32, {columns, width});
+  std::vector<float> on_host(columns * width);
+  for (std::int64_t done = 0; done < count; done += width) {
+    const std::int64_t rows = std::min(width, count - done);
+    each_panel(floats, first_row + done, rows, [&](std::int64_t first, std::vector<float>& values) {
+      values.resize(panel * columns);
+      for (std::int64_t column = 0; column < columns; ++column) {
+        for (std::int64_t i = 0; i < panel; ++i) on_host[column * width + first + i] = values[i * columns + column];
+      }
+    });
+    algebra.upload(on_host.data(), strip.view);
+    algebra.mix({strip.view}, column_slice(whole.view, done, round_up(rows, panel)));
+  }
+  return whole;
 }
 
 // Training tends to leave a column the smaller, the larger its inputs are.
@@ -166,20 +172,19 @@ WeightSource rounded(Algebra& algebra, const FloatRows& floats, Scheme scheme, s
   const std::int64_t rows = rows_in(floats);
   const bool has_drift = statistics && statistics->has_drift();
   const std::int64_t at_once = has_drift ? rows : round_up(most_weights_at_once / scheme.columns + 1, panel);
-  const auto whole = std::make_shared<Slab>(scheme, rows);
+  const checkpoints::OwnParts parts({rows, scheme.columns}, scheme);
   std::optional<Factor> factor;
   for (std::int64_t first = 0; first < rows; first += at_once) {
     const std::int64_t count = std::min(at_once, rows - first);
     Array weights = transposed_rows(algebra, floats, first, count);
     if (statistics) factor = std::exchange(statistics, {})->factor(weights.view);
     Array pivots = factor ? factor->pivots : guessed_pivots(algebra, weights.view, is_looked_up);
-    storage.fill(*whole, first, count, Sweep(algebra, storage, std::move(weights), std::move(pivots), factor).result());
+    const RoundedRows result = Sweep(algebra, storage, std::move(weights), std::move(pivots), factor).result();
+    cpu::parallel_for(ceil_div(count, panel), [&](std::int64_t run) {
+      parts.put(first + run * panel, storage.slab_of(result, run * panel, std::min(panel, count - run * panel)));
+    });
   }
-  return {{rows, scheme.columns}, scheme, [whole, scheme](std::int64_t first_row, std::int64_t count) {
-            Slab slab(scheme, count);
-            copy_rows(scheme, *whole, first_row, scheme, slab, 0, count);
-            return slab;
-          }};
+  return source_of(parts.arrays);
 }
 
 }  // namespace bitlathe::calibration

@@ -9,8 +9,6 @@
 namespace bitlathe::calibration {
 namespace {
 
-constexpr std::int64_t logits_at_once = 256;
-
 checkpoints::Checkpoint named_as_model(checkpoints::Checkpoint checkpoint, bool has_gguf_names,
                                        const LLMOptions& options) {
   if (has_gguf_names || !checkpoint.metadata) name_as_model(checkpoint, checkpoints::Audit(options.ignore));
@@ -18,7 +16,8 @@ checkpoints::Checkpoint named_as_model(checkpoints::Checkpoint checkpoint, bool 
 }
 
 llm::StepShape largest_chunk(const Target& target) {
-  return {.rows = std::max(llm::step_limits(target).prompt_rows, longest_sequence), .outputs = logits_at_once};
+  const llm::StepLimits limits = llm::step_limits(target);
+  return {.rows = std::max(limits.prompt_rows, longest_sequence), .outputs = limits.sequences};
 }
 
 checkpoints::Entry entry_of(const WeightSource& weight) {
@@ -42,6 +41,14 @@ LayerwiseModel::LayerwiseModel(Algebra& algebra, checkpoints::Checkpoint checkpo
       memory_(algebra.zeros(ceil_div(llm::StepArrays(listed_.model, largest_, nullptr).size, 4096), 1024)),
       arrays_(listed_.model, largest_, memory_.view.data) {}
 
+std::vector<std::size_t> LayerwiseModel::jobs_in(std::optional<std::size_t> layer) const {
+  std::vector<std::size_t> found;
+  for (std::size_t job = 0; job < jobs().size(); ++job) {
+    if (jobs()[job].layer == layer && jobs()[job].target != &listed_.model.head) found.push_back(job);
+  }
+  return found;
+}
+
 std::size_t LayerwiseModel::head_job() const {
   const auto found = std::ranges::find(jobs(), &listed_.model.head, &llm::LinearJobs::Job::target);
   return found != jobs().end() ? found - jobs().begin() : 0;
@@ -62,19 +69,9 @@ llm::Linear LayerwiseModel::load(std::size_t job, const Weights& replacements) c
   return llm::TensorReader(entries, algebra_->device().facts, &algebra_->device()).linear(jobs()[job].source);
 }
 
-Linears LayerwiseModel::load_layer(std::size_t layer) const {
+Linears LayerwiseModel::load(const std::vector<std::size_t>& some_jobs) const {
   Linears linears;
-  for (std::size_t job = 0; job < jobs().size(); ++job) {
-    if (jobs()[job].layer == layer) linears[job] = load(job);
-  }
-  return linears;
-}
-
-Linears LayerwiseModel::load_embeddings() const {
-  Linears linears;
-  for (std::size_t job = 0; job < jobs().size(); ++job) {
-    if (!jobs()[job].layer && jobs()[job].target != &listed_.model.head) linears[job] = load(job);
-  }
+  for (const std::size_t job : some_jobs) linears[job] = load(job);
   return linears;
 }
 
@@ -210,11 +207,10 @@ llm::StepPart LayerwiseModel::head_of(const HiddenStates& states, Chunk chunk) {
 
 Statistics LayerwiseModel::head_statistics(const HiddenStates& states) {
   Statistics statistics(*algebra_, config().hidden);
-  for (std::int64_t first = 0; first < states.rows(); first += logits_at_once) {
-    llm::StepPart part = head_of(states, {first, std::min(logits_at_once, states.rows() - first)});
-    part.list.launches.resize(part.inputs[0].launches_before);
-    algebra_->run(std::move(part.list));
-    statistics.add({part.inputs[0].x});
+  use({});  // which leaves only the norm
+  for (const Chunk chunk : chunks(states)) {
+    algebra_->run(head_of(states, chunk).list);
+    statistics.add({slice(arrays_.normed, 0, chunk.rows)});
   }
   return statistics;
 }
@@ -222,9 +218,9 @@ Statistics LayerwiseModel::head_statistics(const HiddenStates& states) {
 std::vector<double> LayerwiseModel::divergences(const Contender& reference, std::span<const Contender> others) {
   const std::int64_t rows = reference.states->rows();
   std::vector<double> means(others.size());
-  for (std::int64_t first = 0; first < rows; first += logits_at_once) {
+  for (std::int64_t first = 0; first < rows; first += largest_.outputs) {
     const auto logits_of = [&](const Contender& contender) {
-      const Chunk chunk{first, std::min(logits_at_once, rows - first)};
+      const Chunk chunk{first, std::min(largest_.outputs, rows - first)};
       use({{head_job(), contender.head}});
       algebra_->run(head_of(*contender.states, chunk).list);
       return slice(arrays_.logits, 0, chunk.rows);

@@ -43,12 +43,13 @@ class LayerwiseModel {
   [[nodiscard]] const llm::Config& config() const { return listed_.model.config; }
   [[nodiscard]] const llm::StepArrays& arrays() const { return arrays_; }
   [[nodiscard]] std::span<const llm::LinearJobs::Job> jobs() const { return listed_.jobs.listed(); }
+  [[nodiscard]] std::vector<std::size_t> jobs_in(std::optional<std::size_t> layer) const;  // never the head's own
+  [[nodiscard]] std::vector<std::size_t> embedding_jobs() const { return jobs_in(std::nullopt); }
   [[nodiscard]] std::size_t head_job() const;  // which is the embedding's if they are tied
   [[nodiscard]] std::vector<std::string> modules_of(const std::string& stored) const;  // as the jobs name them
 
   [[nodiscard]] llm::Linear load(std::size_t job, const Weights& replacements = {}) const;
-  [[nodiscard]] Linears load_layer(std::size_t layer) const;
-  [[nodiscard]] Linears load_embeddings() const;
+  [[nodiscard]] Linears load(const std::vector<std::size_t>& some_jobs) const;
   void use(const Linears& linears);  // and no others
 
   HiddenStates embed(const Sequences& text);
@@ -69,7 +70,7 @@ class LayerwiseModel {
 
   [[nodiscard]] std::vector<Chunk> chunks(const HiddenStates& states, std::int64_t at_least = 1) const;
 
-  // These take the final states, and need the head.
+  // These take the final states.
   Statistics head_statistics(const HiddenStates& states);
   struct Contender {
     const HiddenStates* states;

@@ -25,10 +25,12 @@ class SequentialPass {
     if (of_head)
       rounded_head_ =
           finished(*unit_of_job(units_, head), [&](std::int64_t /*expert*/) { return std::move(*of_head); });
-    rounded_.linears = exact_.linears = model_->load_embeddings();
-    for (auto& [job, linear] : rounded_.linears) {
-      if (const Unit* unit = unit_of_job(units_, job)) linear = job == head ? *rounded_head_ : finished(*unit, {});
+    for (const std::size_t job : model_->embedding_jobs()) {
+      if (const Unit* unit = unit_of_job(units_, job))
+        rounded_.linears[job] = job == head && rounded_head_ ? *rounded_head_ : finished(*unit, {});
     }
+    exact_.linears = model_->load(model_->embedding_jobs());
+    rounded_.linears.insert(exact_.linears.begin(), exact_.linears.end());
     for (Side* side : {&exact_, &rounded_}) {
       model_->use(side->linears);
       std::tie(side->fitted, side->held_out) = std::pair(model_->embed(text.fitted), model_->embed(text.held_out));
@@ -37,7 +39,7 @@ class SequentialPass {
   }
 
   void pass_layer(std::size_t layer) {
-    rounded_.linears = exact_.linears = model_->load_layer(layer);
+    rounded_.linears = exact_.linears = model_->load(model_->jobs_in(layer));
     pass_sublayer(2 * layer);
     pass_sublayer(2 * layer + 1);
     drop_linears();

@@ -8,7 +8,6 @@
 #include "base/types/dtype.hpp"
 #include "base/types/small_floats.hpp"
 #include "calibration/algebra.hpp"
-#include "runtime/backends/cpu/thread_pool.hpp"
 
 namespace bitlathe::calibration {
 namespace {
@@ -124,16 +123,15 @@ void Storage::fill_tables(Slab& slab, std::int64_t row, const RoundedRows& round
   }
 }
 
-void Storage::fill(Slab& slab, std::int64_t first_row, std::int64_t count, const RoundedRows& rounded) const {
-  cpu::parallel_for(ceil_div(count, panel), [&](std::int64_t run) {
-    for (std::int64_t lane = run * panel; lane < std::min(count, (run + 1) * panel); ++lane) {
-      const std::span places =
-          std::span(rounded.places).subspan(lane * round_up(scheme.columns, panel), scheme.columns);
-      std::ranges::transform(places, &slab.codes[(first_row + lane) * scheme.columns],
-                             [&](std::uint8_t place) { return codes[place]; });
-      fill_tables(slab, first_row + lane, rounded, lane);
-    }
-  });
+Slab Storage::slab_of(const RoundedRows& rounded, std::int64_t first_row, std::int64_t count) const {
+  Slab slab(scheme, count);
+  for (std::int64_t row = 0; row < count; ++row) {
+    const std::span places =
+        std::span(rounded.places).subspan((first_row + row) * round_up(scheme.columns, panel), scheme.columns);
+    std::ranges::transform(places, &slab.codes[row * scheme.columns], [&](std::uint8_t place) { return codes[place]; });
+    fill_tables(slab, row, rounded, first_row + row);
+  }
+  return slab;
 }
 
 }  // namespace bitlathe::calibration

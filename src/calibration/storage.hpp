@@ -28,8 +28,7 @@ struct Storage {
 
   explicit Storage(const Scheme& given);
 
-  // Writes so many of the rows to the slab, from `first_row` on.
-  void fill(Slab& slab, std::int64_t first_row, std::int64_t count, const RoundedRows& rounded) const;
+  [[nodiscard]] Slab slab_of(const RoundedRows& rounded, std::int64_t first_row, std::int64_t count) const;
 
   Scheme scheme;
   std::vector<Code> codes;    // from the lowest value

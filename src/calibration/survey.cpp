@@ -25,16 +25,20 @@ std::size_t probe_rung(const Unit& unit) {
 class Prober {
  public:
   // The probes pile up, so their time grows with the square of the depth.
-  Prober(LayerwiseModel& model, std::span<Unit> units, const Sequences& few, const Linears& embeddings)
-      : model_(&model), units_(units) {
-    clean_ = model.embed(few);
-    for (const auto& [job, linear] : embeddings) {
-      Unit* const unit = unit_of_job(units, job);
-      if (unit == nullptr) continue;
-      Linears changed = embeddings;
-      changed[job] = coarse(*unit, {});
-      model.use(changed);
-      probes_.push_back({model.embed(few), {{unit, outer_penalty}}});
+  Prober(LayerwiseModel& model, std::span<Unit> units, Sequences few)
+      : model_(&model), units_(units), few_(std::move(few)) {
+    for (const std::size_t job : model.embedding_jobs()) {
+      if (const Unit* unit = unit_of_job(units, job)) coarse_embeddings_[job] = coarse(*unit, {});
+    }
+  }
+
+  void embed(const Linears& exact) {
+    clean_ = model_->embed(few_);
+    for (const auto& [job, linear] : std::exchange(coarse_embeddings_, {})) {
+      Linears changed = exact;
+      changed[job] = linear;
+      model_->use(changed);
+      probes_.push_back({model_->embed(few_), {{unit_of_job(units_, job), outer_penalty}}});
     }
   }
 
@@ -63,14 +67,16 @@ class Prober {
     clean_ = std::move(next);
   }
 
-  void finish(const llm::Linear& head, const HiddenStates& samples) {
-    Unit* const of_head = unit_of_job(units_, model_->head_job());
-    if (of_head != nullptr) probes_.push_back({clean_, {{of_head, outer_penalty}}});
+  void finish(const HiddenStates& samples) {
+    std::optional<llm::Linear> coarse_head;
+    if (Unit* const unit = unit_of_job(units_, model_->head_job())) {
+      coarse_head = coarse(*unit, [&](std::int64_t /*expert*/) { return model_->head_statistics(samples); });
+      probes_.push_back({clean_, {{unit, outer_penalty}}});
+    }
+    const llm::Linear head = model_->load(model_->head_job());
     std::vector<LayerwiseModel::Contender> contenders;
     for (const Probe& probe : probes_) contenders.push_back({&probe.states, head});
-    if (of_head != nullptr)
-      contenders.back().head =
-          coarse(*of_head, [&](std::int64_t /*expert*/) { return model_->head_statistics(samples); });
+    if (coarse_head) contenders.back().head = *coarse_head;
     const std::vector<double> losses = model_->divergences({&clean_, head}, contenders);
     for (std::size_t i = 0; i < losses.size(); ++i) {
       if (!std::isfinite(losses[i])) throw value_error("the float model's logits are not finite");
@@ -103,6 +109,8 @@ class Prober {
 
   LayerwiseModel* model_;
   std::span<Unit> units_;
+  Sequences few_;
+  Linears coarse_embeddings_;  // made before the floats are loaded, which spares memory
   HiddenStates clean_;
   std::vector<Probe> probes_;
 };
@@ -116,14 +124,15 @@ std::optional<Statistics> survey(LayerwiseModel& model, std::span<Unit> units, c
   const bool rounds_head = unit_of_job(units, model.head_job()) != nullptr;
   if (!has_choice && !rounds_head) return std::nullopt;
   std::optional<Prober> prober;
-  Linears exact = model.load_embeddings();
+  if (has_choice)
+    prober.emplace(model, units, text.some(text.count() - probe_sequences, probe_sequences, probe_length));
+  Linears exact = model.load(model.embedding_jobs());
   model.use(exact);
   HiddenStates samples = model.embed(text.some(0, sample_sequences, text.length));
-  if (has_choice)
-    prober.emplace(model, units, text.some(text.count() - probe_sequences, probe_sequences, probe_length), exact);
+  if (prober) prober->embed(exact);
   for (std::size_t layer = 0; layer < model.config().layers.size(); ++layer) {
     model.use(exact = {});
-    exact = model.load_layer(layer);
+    exact = model.load(model.jobs_in(layer));
     for (const std::size_t sublayer : {2 * layer, 2 * layer + 1}) {
       model.use(exact);
       HiddenStates next = model.after(samples, sublayer);
@@ -132,11 +141,9 @@ std::optional<Statistics> survey(LayerwiseModel& model, std::span<Unit> units, c
     }
     progress();
   }
-  const llm::Linear head = model.load(model.head_job());
-  model.use({{model.head_job(), head}});
-  std::optional<Statistics> of_head = rounds_head ? std::optional(model.head_statistics(samples)) : std::nullopt;
-  if (prober) prober->finish(head, samples);
-  return of_head;
+  model.use(exact = {});
+  if (prober) prober->finish(samples);
+  return rounds_head ? std::optional(model.head_statistics(samples)) : std::nullopt;
 }
 
 }  // namespace bitlathe::calibration

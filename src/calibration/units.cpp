@@ -37,11 +37,22 @@ double sum_over(const Unit& unit, const auto& for_each_weight) {
   return sum;
 }
 
-// Members that have the same inputs, or would have them for each expert of a stack.
+// In a large group of integers, the least squared error comes from clipping the very weights that matter most. Without
+// statistics to say so, that made real models worse than plain rounding.
+bool is_better_unsearched(const Scheme& scheme) {
+  return scheme.format.kind == Format::Kind::integer && scheme.format.bits > 2 && scheme.finest_group() > 64;
+}
+
+// Members that have the same inputs, or would have them for each expert of a stack. Without statistics there is one.
 void round_together(std::span<const Unit::Member* const> members, std::size_t rung, Algebra& algebra,
                     const Unit::StatisticsOf& statistics, Weights& results) try {
   std::vector<Array> arrays;
   for (const Unit::Member* member : members) arrays.push_back(member->matrix.open());
+  const Scheme& scheme = members[0]->ladder.at(rung);
+  if (!statistics && is_better_unsearched(scheme)) {
+    results[members[0]->matrix.module] = source_of(quantize(arrays[0].view, scheme.format.name, scheme.group_size));
+    return;
+  }
   const bool are_stacks = arrays[0].view.shape.size() == 3;
   std::vector<std::vector<WeightSource>> pieces(members.size());
   for (std::int64_t expert = 0; expert < (are_stacks ? arrays[0].view.shape[0] : 1); ++expert) {
@@ -51,7 +62,7 @@ void round_together(std::span<const Unit::Member* const> members, std::size_t ru
       matrix.shape.erase(matrix.shape.begin(), matrix.shape.end() - 2);
       matrix.strides.erase(matrix.strides.begin(), matrix.strides.end() - 2);
     }
-    const WeightSource all = rounded(algebra, floats, members[0]->ladder.at(rung),
+    const WeightSource all = rounded(algebra, floats, scheme,
                                      statistics ? std::optional(statistics(members[0]->expert + expert)) : std::nullopt,
                                      members[0]->matrix.is_outer);
     for (std::int64_t i = 0, first = 0; i < std::ssize(floats); first += floats[i++].shape[0])

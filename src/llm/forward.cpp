@@ -60,9 +60,7 @@ class ForwardPass {
       project_output(i);
       feed_forward(i);
     }
-    project(model_.head, rows_of(arrays_.logits));
-    if (shape_.rows <= most_gemv_rows && is_uniform()) list_.alternate_occupancy();
-    cap_logits();
+    project_logits();
     sample();
     return std::move(list_);
   }
@@ -86,8 +84,7 @@ class ForwardPass {
 
   StepPart head() && {
     start_part(model_.final_norm);
-    project(model_.head, rows_of(arrays_.logits));
-    cap_logits();
+    if (!model_.head.parts.empty()) project_logits();
     return {std::move(list_), std::move(inputs_)};
   }
 
@@ -378,7 +375,9 @@ class ForwardPass {
     undivided_ = {.x_squares = squares, .epsilon = config_.epsilon, .weight_scale = merge.next->scale};
   }
 
-  void cap_logits() {
+  void project_logits() {
+    project(model_.head, rows_of(arrays_.logits));
+    if (shape_.rows <= most_gemv_rows && is_uniform()) list_.alternate_occupancy();
     if (config_.logit_cap) add_soft_cap(list_, rows_of(arrays_.logits), *config_.logit_cap);
   }
 

@@ -38,6 +38,7 @@ StepPart embedding_part(const Decoder& model, const StepShape& shape, const Step
 // Layer i has its attention in sublayer 2 i, and its feed-forward network in the next.
 StepPart sublayer_part(const Decoder& model, const StepShape& shape, const StepMemory& memory, std::size_t sublayer);
 
-StepPart head_part(const Decoder& model, const StepShape& shape, const StepMemory& memory);  // logits for every row
+StepPart head_part(const Decoder& model, const StepShape& shape,
+                   const StepMemory& memory);  // for every row; without a head, only the norm
 
 }  // namespace bitlathe::llm

@@ -41,14 +41,17 @@ Parts parts_of(const WeightSource& source) {
   return parts.arrays;
 }
 
-Weight weight_from(const Parts& parts, Device& device) {
+WeightSource source_of(const Parts& parts) {
   checkpoints::Layer layer;
   for (const auto& [name, array] : parts) {
-    const Array host = on_host(array.view, nullptr);
+    Array host = on_host(array.view, nullptr);
+    if (!host.memory) host.memory = array.memory;
     layer.tensors[name].array = host.view.strides == row_major_strides(host.view.shape) ? host : dense_copy(host.view);
   }
-  return packed_on(device, read_own(layer));
+  return read_own(layer);
 }
+
+Weight weight_from(const Parts& parts, Device& device) { return packed_on(device, source_of(parts)); }
 
 std::int64_t room_for_weight(const std::string& name, std::size_t rank) {
   std::int64_t room = 0;

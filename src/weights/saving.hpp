@@ -16,6 +16,7 @@ using Parts = std::map<std::string, Array, std::less<>>;
 
 // A weight as the host arrays that a file would hold, and back.
 Parts parts_of(const WeightSource& source);
+WeightSource source_of(const Parts& parts);
 Weight weight_from(const Parts& parts, Device& device);
 
 // The room that a weight's parts need in a header.
