@@ -51,10 +51,20 @@ def test_every_way_to_cut_k(gpu, name, m):
         assert_product(with_plan(x, w, plan), x, values)
 
 
-@pytest.mark.parametrize(("k", "name"), [(288, "e2m1"), (576, "int5"), (960, "codebook:-7.9375,-2.75,1.125,5.625")])
+@pytest.mark.parametrize(
+    ("k", "name", "bits"),
+    [
+        (288, "e2m1", 6),
+        (576, "int5", 6),
+        (960, "codebook:-8,-3,1,6", 4),
+        (320, "codebook:-9,-5,-3,-1,0,2,4,6", 5),
+        (544, "int6", 6),
+    ],
+)
 @pytest.mark.parametrize(("m", "activations"), [(1, None), (1, "int8"), (70, None), (70, "int8")])
-def test_a_short_last_super_block(device, k, name, m, activations):
-    w, values = TwoLevels(name, n=20, k=k, bits=5, bias=16).make(device)
+def test_a_short_last_super_block(device, k, name, bits, m, activations):
+    """These are the schemes of `bitlathe quantize`, for which the CPU has code of their own."""
+    w, values = TwoLevels(name, n=20, k=k, bits=bits, bias=2 ** (bits - 1)).make(device)
     x = np.float16(np.random.default_rng(0).integers(-127, 128, (m, k)))
     x[:, ::16] = 127  # so that rounding changes nothing
     x = on(device, x / np.float16(128))

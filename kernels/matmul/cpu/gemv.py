@@ -56,6 +56,13 @@ K_QUANTS = (
     (GRID, 4, 32, 4, False),
     (GRID, 4, 16, 4, False),
 )
+# So have the usual ones of `bitlathe quantize`, beside an int8 x. Its 4 bits are as IQ4_XS's.
+CALIBRATED = (
+    (SHORT, 3, 32, 5, False),
+    (INTEGER, 5, 32, 6, False),
+    (SHORT, 2, 32, 4, False),
+    (INTEGER, 6, 32, 6, False),
+)
 
 
 class KQuant:
@@ -187,7 +194,7 @@ def gemv(
                             for v, total in enumerate(add_tiles(totals, rows, *arguments)):
                                 accumulator[first + v] = total
 
-        k_quants = [kind for kind in K_QUANTS if kind[2] == form.step or not in_bytes]
+        k_quants = [kind for kind in K_QUANTS + CALIBRATED if kind[2] == form.step] if in_bytes else K_QUANTS
         kinds = LEVEL_KINDS if in_bytes else FLOAT_KINDS[:-1]
         if form.tabulated:
             k_quants, kinds = [kind for kind in K_QUANTS if kind[1] == 2], ((INTEGER, (2,)),)
