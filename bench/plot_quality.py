@@ -23,7 +23,8 @@ def main() -> None:
         axes.semilogy(bits, [row["bitlathe"] for row in rows], "o-", color="#d55e00", markersize=4, label="bitlathe")
         axes.semilogy(bits, [row["ggml"] for row in rows], "s", color="#0072b2", markersize=4, label="ggml")
         for row in rows:
-            axes.annotate(row["recipe"], (row["bits"], row["ggml"]), (5, 0), textcoords="offset points", fontsize=7)
+            shift = (5, 2 if row["recipe"].startswith("IQ") else -5)
+            axes.annotate(row["recipe"], (row["bits"], row["ggml"]), shift, textcoords="offset points", fontsize=7)
         axes.set(xlabel="Bits for each weight of the layers", xlim=(2.3, 6.1))
         axes.set_title(Path(report["model"]).name, fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
