@@ -7,7 +7,8 @@
 
 namespace bitlathe::calibration {
 
-// From the narrowest. All matrices get as many, or none if they must stay in floats.
+// A matrix's choices, from the narrowest. The list has one length for all matrices, but is empty for one that must
+// stay in floats.
 using Ladder = std::function<std::vector<Scheme>(const Matrix& matrix)>;
 
 // One scheme for each width from 1 to 8.

@@ -39,7 +39,10 @@ LayerwiseModel::LayerwiseModel(Algebra& algebra, checkpoints::Checkpoint checkpo
       listed_(checkpoint_, options_, algebra.device().facts, &algebra.device()),
       largest_(largest_chunk(algebra.device().facts.target)),
       memory_(algebra.zeros(ceil_div(llm::StepArrays(listed_.model, largest_, nullptr).size, 4096), 1024)),
-      arrays_(listed_.model, largest_, memory_.view.data) {}
+      arrays_(listed_.model, largest_, memory_.view.data) {
+  for (const llm::LinearJobs::Job& job : jobs()) listed_.tensors.claim(job.source);
+  listed_.tensors.check_all_read(listed_.unused, checkpoints::Audit(options_.ignore));
+}
 
 std::vector<std::size_t> LayerwiseModel::jobs_in(std::optional<std::size_t> layer) const {
   std::vector<std::size_t> found;

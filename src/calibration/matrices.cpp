@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/support/error.hpp"
 #include "base/types/dtype.hpp"
 #include "checkpoints/choice.hpp"
+#include "llm/config.hpp"
 #include "runtime/arrays.hpp"
 
 namespace bitlathe::calibration {
@@ -37,6 +39,27 @@ bool is_stack_of_experts(const std::string& module, const checkpoints::Entries& 
   return down[0] > 0 && shape_of("gate_up_proj") == Shape{down[0], 2 * down[2], down[1]};
 }
 
+// Some other models, such as Mamba, read their output layer's weight as a tensor.
+bool has_known_architecture(const checkpoints::Checkpoint& checkpoint) try {
+  if (!checkpoint.metadata) llm::read_config(checkpoint.config, checkpoints::Audit({"*"}));
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
+// A layer's experts are multiplied as two stacks, which the loaders take both quantized or both in floats.
+void check_whole_experts(const std::vector<std::string>& modules, const std::set<std::string>& chosen) {
+  std::map<std::string, std::string> first_of_layers;
+  for (const std::string& module : modules) {
+    const std::size_t at = module.find(".experts.");
+    const std::string& first =
+        at != std::string::npos ? first_of_layers.emplace(module.substr(0, at), module).first->second : module;
+    if (chosen.contains(first) != chosen.contains(module))
+      throw value_error("the patterns take only one of '{}' and '{}', but must take all of a layer's experts or none",
+                        first, module);
+  }
+}
+
 }  // namespace
 
 Shape Matrix::shape() const { return with_k_last(entry.array.view, is_transposed).shape; }
@@ -67,9 +90,10 @@ std::vector<Matrix> chosen_matrices(const checkpoints::Checkpoint& checkpoint, c
   }
   const std::vector<std::string> listed = checkpoints::chosen_modules(modules, selection.only, selection.skip);
   const std::set<std::string> chosen(listed.begin(), listed.end());
+  check_whole_experts(modules, chosen);
+  const bool takes_outer = selection.takes_outer && selection.only.empty() && has_known_architecture(checkpoint);
   std::erase_if(matrices, [&](const Matrix& matrix) {
-    const bool is_added = matrix.is_outer && selection.takes_outer && selection.only.empty() &&
-                          !checkpoints::matches_any(matrix.module, selection.skip);
+    const bool is_added = matrix.is_outer && takes_outer && !checkpoints::matches_any(matrix.module, selection.skip);
     return !is_added && !chosen.contains(matrix.module);
   });
   return matrices;

@@ -5,7 +5,7 @@
 
 namespace bitlathe::calibration {
 
-// Or a stack of them.
+// A linear layer's, an embedding's, or a stack of experts'.
 struct Matrix {
   std::string name;    // in the checkpoint
   std::string module;  // the name of the weight that takes its place
@@ -13,7 +13,8 @@ struct Matrix {
   bool is_transposed = false;  // it is stored as [..., K, N]
   bool is_outer = false;       // an embedding, or the output layer
 
-  [[nodiscard]] Shape shape() const;  // [N, K] or [E, N, K], as the next
+  // Both are [N, K] or [E, N, K], however it is stored.
+  [[nodiscard]] Shape shape() const;
   [[nodiscard]] Array open() const;
 };
 
@@ -21,7 +22,7 @@ struct Matrix {
 struct Selection {
   std::vector<std::string> only;
   std::vector<std::string> skip;
-  bool takes_outer = false;  // unless `only` says which
+  bool takes_outer = false;  // those of a model that the engine knows, if `only` is empty
 };
 
 // In the order of their names.

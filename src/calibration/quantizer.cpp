@@ -6,6 +6,7 @@
 #include "calibration/allocation.hpp"
 #include "calibration/sequential.hpp"
 #include "calibration/survey.hpp"
+#include "checkpoints/choice.hpp"
 #include "llm/generator.hpp"
 
 namespace bitlathe::calibration {
@@ -39,17 +40,18 @@ Text text_for(const LayerwiseModel& model, const Recipe& recipe) {
 }
 
 // As measured on small models: a matrix matters as the root of its size, and an embedding far more.
-double usual_sensitivity(const Unit& unit) {
+double usual_sensitivity(const Fusion& fusion) {
   double sum = 0;
-  for (const Unit::Member& member : unit.members)
+  for (const Fusion::Member& member : fusion.members)
     sum += static_cast<double>(element_count(member.matrix.shape())) * (member.matrix.is_outer ? 64 : 1);
   return std::sqrt(sum);
 }
 
-double budget_for(std::span<const Unit> units, double bits) {
+double budget_for(std::span<const Fusion> fusions, double bits) {
   double weights = 0;
   double least = 0;
-  for (const Unit& unit : units) std::tie(weights, least) = std::pair(weights + unit.weights(), least + unit.bits(0));
+  for (const Fusion& fusion : fusions)
+    std::tie(weights, least) = std::pair(weights + fusion.weights(), least + fusion.bits(0));
   if (least > bits * weights)
     throw value_error("{} bits are too few: these matrices need {:.2f} at least", bits,
                       std::ceil(100 * least / weights) / 100);
@@ -57,22 +59,23 @@ double budget_for(std::span<const Unit> units, double bits) {
 }
 
 // A sensitivity that was not measured is put in proportion to those that were.
-void choose_rungs(std::span<Unit> units, double budget) {
+void choose_rungs(std::span<Fusion> fusions, double budget) {
   double measured = 0;
   double usual = 0;
-  for (const Unit& unit : units) {
-    if (unit.sensitivity)
-      std::tie(measured, usual) = std::pair(measured + *unit.sensitivity, usual + usual_sensitivity(unit));
+  for (const Fusion& fusion : fusions) {
+    if (fusion.sensitivity)
+      std::tie(measured, usual) = std::pair(measured + *fusion.sensitivity, usual + usual_sensitivity(fusion));
   }
   std::vector<std::vector<Rung>> ladders;
-  for (const Unit& unit : units) {
-    const double sensitivity = unit.sensitivity.value_or(usual_sensitivity(unit) * (usual > 0 ? measured / usual : 1));
+  for (const Fusion& fusion : fusions) {
+    const double sensitivity =
+        fusion.sensitivity.value_or(usual_sensitivity(fusion) * (usual > 0 ? measured / usual : 1));
     std::vector<Rung>& ladder = ladders.emplace_back();
-    for (std::size_t rung = 0; rung < unit.members[0].ladder.size(); ++rung)
-      ladder.push_back({unit.bits(rung), sensitivity * unit.error(rung)});
+    for (std::size_t rung = 0; rung < fusion.members[0].ladder.size(); ++rung)
+      ladder.push_back({fusion.bits(rung), sensitivity * fusion.error(rung)});
   }
   const std::vector<std::size_t> rungs = allocate(ladders, budget);
-  for (std::size_t i = 0; i < units.size(); ++i) units[i].rung = rungs[i];
+  for (std::size_t i = 0; i < fusions.size(); ++i) fusions[i].rung = rungs[i];
 }
 
 }  // namespace
@@ -91,10 +94,13 @@ Outcome quantize(const checkpoints::Checkpoint& checkpoint, const std::vector<Ma
         throw Error(error.kind(), text("calibration needs a model that the engine runs, but {}", error.what()));
       outcome.obstacle = error.what();
     }
-  std::vector<Unit> units = units_of(matrices, recipe.ladder, model ? &*model : nullptr);
-  const std::optional<double> budget = recipe.bits ? std::optional(budget_for(units, *recipe.bits)) : std::nullopt;
-  const std::size_t unread = std::ranges::count_if(units, [](const Unit& unit) { return !unit.job; });
-  if (unread == units.size()) model.reset();
+  std::vector<Fusion> fusions = fusions_of(matrices, recipe.ladder, model ? &*model : nullptr);
+  std::erase_if(fusions, [&](const Fusion& fusion) {  // it keeps its name, so that the same pattern goes on ignoring it
+    return model && !fusion.job && checkpoints::matches_any(fusion.members[0].matrix.name, recipe.ignore);
+  });
+  const std::optional<double> budget = recipe.bits ? std::optional(budget_for(fusions, *recipe.bits)) : std::nullopt;
+  const std::size_t unread = std::ranges::count_if(fusions, [](const Fusion& fusion) { return !fusion.job; });
+  if (unread == fusions.size()) model.reset();
 
   const std::size_t layers = model ? model->config().layers.size() : 0;
   std::size_t done = 0;
@@ -105,17 +111,17 @@ Outcome quantize(const checkpoints::Checkpoint& checkpoint, const std::vector<Ma
   step();
   if (model) {
     const Text tokens = text_for(*model, recipe);
-    std::optional<Statistics> of_head = survey(*model, units, tokens.fitted, step);
-    if (budget) choose_rungs(units, *budget);
+    std::optional<Statistics> of_head = survey(*model, fusions, tokens.fitted, step);
+    if (budget) choose_rungs(fusions, *budget);
     done = layers + 1;
     outcome = {std::ssize(tokens.fitted.tokens), std::ssize(tokens.held_out.tokens),
-               round_in_sequence(*model, units, tokens, std::move(of_head), keep_all, step)};
+               round_in_sequence(*model, fusions, tokens, std::move(of_head), keep_all, step)};
   } else if (budget) {
-    choose_rungs(units, *budget);
+    choose_rungs(fusions, *budget);
   }
-  for (const Unit& unit : units) {
-    if (unit.job) continue;
-    keep_all(unit.rounded_at(unit.rung, algebra));
+  for (const Fusion& fusion : fusions) {
+    if (fusion.job) continue;
+    keep_all(fusion.rounded_at(fusion.rung, algebra));
     step();
   }
   return outcome;

@@ -16,18 +16,18 @@ struct Side {
 
 class SequentialPass {
  public:
-  SequentialPass(LayerwiseModel& model, std::span<Unit> units, std::function<void(const Weights&)> keep)
-      : model_(&model), algebra_(&model.algebra()), units_(units), keep_(std::move(keep)) {}
+  SequentialPass(LayerwiseModel& model, std::span<Fusion> fusions, std::function<void(const Weights&)> keep)
+      : model_(&model), algebra_(&model.algebra()), fusions_(fusions), keep_(std::move(keep)) {}
 
   // A tied head is the embedding, so that comes first.
   void start(const Text& text, std::optional<Statistics> of_head) {
     const std::size_t head = model_->head_job();
     if (of_head)
       rounded_head_ =
-          finished(*unit_of_job(units_, head), [&](std::int64_t /*expert*/) { return std::move(*of_head); });
+          finished(*fusion_of_job(fusions_, head), [&](std::int64_t /*expert*/) { return std::move(*of_head); });
     for (const std::size_t job : model_->embedding_jobs()) {
-      if (const Unit* unit = unit_of_job(units_, job))
-        rounded_.linears[job] = job == head && rounded_head_ ? *rounded_head_ : finished(*unit, {});
+      if (const Fusion* fusion = fusion_of_job(fusions_, job))
+        rounded_.linears[job] = job == head && rounded_head_ ? *rounded_head_ : finished(*fusion, {});
     }
     exact_.linears = model_->load(model_->embedding_jobs());
     rounded_.linears.insert(exact_.linears.begin(), exact_.linears.end());
@@ -53,10 +53,10 @@ class SequentialPass {
  private:
   void drop_linears() { model_->use(rounded_.linears = exact_.linears = {}); }
 
-  llm::Linear finished(const Unit& unit, const Unit::StatisticsOf& statistics) {
-    const Weights weights = unit.rounded_at(unit.rung, *algebra_, statistics);
+  llm::Linear finished(const Fusion& fusion, const Fusion::StatisticsOf& statistics) {
+    const Weights weights = fusion.rounded_at(fusion.rung, *algebra_, statistics);
     keep_(weights);
-    return model_->load(*unit.job, weights);
+    return model_->load(*fusion.job, weights);
   }
 
   void pass_sublayer(std::size_t sublayer) {
@@ -65,15 +65,15 @@ class SequentialPass {
     HiddenStates wanted = model_->after(exact_.fitted, sublayer);
     const std::vector<float> of_tokens = token_weights(*algebra_, wanted.residual.view);
     for (const LayerwiseModel::Use& use : model_->uses_in(wanted, sublayer)) {
-      const Unit* unit = unit_of_job(units_, use.job);
-      if (unit == nullptr) continue;
+      const Fusion* fusion = fusion_of_job(fusions_, use.job);
+      if (fusion == nullptr) continue;
       model_->use(rounded_.linears);
       if (use.is_routed) {  // the float model may route a token elsewhere, so there is no drift to aim at
         const Inputs inputs(*model_, use, rounded_.fitted, sublayer, of_tokens);
-        rounded_.linears[use.job] = finished(*unit, [&](std::int64_t expert) { return inputs.statistics(expert); });
+        rounded_.linears[use.job] = finished(*fusion, [&](std::int64_t expert) { return inputs.statistics(expert); });
       } else {
         rounded_.linears[use.job] = finished(
-            *unit, [&](std::int64_t /*expert*/) { return statistics(*unit, use, sublayer, wanted, of_tokens); });
+            *fusion, [&](std::int64_t /*expert*/) { return statistics(*fusion, use, sublayer, wanted, of_tokens); });
       }
     }
     model_->use(rounded_.linears);
@@ -83,10 +83,10 @@ class SequentialPass {
   }
 
   // A matmul that ends the sublayer aims at the float model's whole residual, and any other at its own float result.
-  Statistics statistics(const Unit& unit, const LayerwiseModel::Use& use, std::size_t sublayer,
+  Statistics statistics(const Fusion& fusion, const LayerwiseModel::Use& use, std::size_t sublayer,
                         const HiddenStates& wanted, std::span<const float> of_tokens) {
-    const std::int64_t columns = unit.members[0].matrix.shape().back();
-    Statistics statistics(*algebra_, columns, std::llround(unit.weights()) / columns);
+    const std::int64_t columns = fusion.members[0].matrix.shape().back();
+    Statistics statistics(*algebra_, columns, std::llround(fusion.weights()) / columns);
     const Array weights = algebra_->uploaded(of_tokens);
     const std::vector<Chunk> chunks = model_->chunks(wanted, 2);
     const Array exact_x = algebra_->empty(DType::float32, {use.ends_sublayer ? 0 : chunks[0].rows, columns});
@@ -111,7 +111,7 @@ class SequentialPass {
 
   LayerwiseModel* model_;
   Algebra* algebra_;
-  std::span<Unit> units_;
+  std::span<Fusion> fusions_;
   std::function<void(const Weights&)> keep_;
   Side exact_;
   Side rounded_;
@@ -120,10 +120,10 @@ class SequentialPass {
 
 }  // namespace
 
-double round_in_sequence(LayerwiseModel& model, std::span<Unit> units, const Text& text,
+double round_in_sequence(LayerwiseModel& model, std::span<Fusion> fusions, const Text& text,
                          std::optional<Statistics> of_head, const std::function<void(const Weights&)>& keep,
                          const std::function<void()>& progress) {
-  SequentialPass pass(model, units, keep);
+  SequentialPass pass(model, fusions, keep);
   pass.start(text, std::move(of_head));
   for (std::size_t layer = 0; layer < model.config().layers.size(); ++layer) {
     pass.pass_layer(layer);

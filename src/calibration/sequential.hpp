@@ -2,13 +2,13 @@
 // rounded one side by side, so each matrix sees the errors of all before it, and makes up for what it can.
 #pragma once
 
-#include "calibration/units.hpp"
+#include "calibration/fusions.hpp"
 
 namespace bitlathe::calibration {
 
-// Rounds each unit that has a job, at its rung, and hands it to `keep`. Gives the KL divergence on the held-out text.
+// Rounds each fusion that has a job, at its rung, and hands it to `keep`. Gives the KL divergence on the held-out text.
 // `progress` is called after each layer.
-double round_in_sequence(LayerwiseModel& model, std::span<Unit> units, const Text& text,
+double round_in_sequence(LayerwiseModel& model, std::span<Fusion> fusions, const Text& text,
                          std::optional<Statistics> of_head, const std::function<void(const Weights&)>& keep,
                          const std::function<void()>& progress);
 

@@ -19,9 +19,11 @@ Statistics::Statistics(Algebra& algebra, std::int64_t columns, std::int64_t outp
     : algebra_(&algebra),
       columns_(round_up(columns, panel)),
       outputs_(round_up(outputs, panel)),
-      sums_(algebra.zeros(columns_, columns_ + 2 * outputs_)) {}
+      augmented_(algebra.zeros(columns_, columns_ + 2 * outputs_)) {}
 
-ArrayView Statistics::drift(int half) const { return column_slice(sums_.view, columns_ + half * outputs_, outputs_); }
+ArrayView Statistics::drift(int half) const {
+  return column_slice(augmented_.view, columns_ + half * outputs_, outputs_);
+}
 
 ArrayView Statistics::staged(Array& room, const Samples& samples, Mix terms, std::int64_t width) {
   const std::int64_t count = samples.rows.value_or(samples.x).shape[0];
@@ -34,7 +36,7 @@ ArrayView Statistics::staged(Array& room, const Samples& samples, Mix terms, std
 
 ArrayView Statistics::add_to_hessian(const Samples& samples) {
   ArrayView x = staged(staged_x_, samples, {samples.x}, columns_);
-  algebra_->add_product(x, x, column_slice(sums_.view, 0, columns_), 1, true);
+  algebra_->add_product(x, x, column_slice(augmented_.view, 0, columns_), 1, true);
   count_ += x.shape[0];
   return x;
 }
@@ -56,7 +58,7 @@ void Statistics::add_with_results(const Samples& samples, const ArrayView& exact
 // This makes any Hessian well conditioned. One from fewer samples than columns, as a rare expert's is, ends nearly
 // diagonal.
 bool Statistics::damp() {
-  ArrayView diagonal = column_slice(sums_.view, 0, 1);
+  ArrayView diagonal = column_slice(augmented_.view, 0, 1);
   ++diagonal.strides[0];
   const Array dense = algebra_->empty(DType::float32, {columns_, 1});
   algebra_->mix({diagonal}, dense.view);
@@ -87,8 +89,8 @@ std::optional<Factor> Statistics::factor(const ArrayView& weights) {
   for (const int half : {0, 1}) {
     if (const Array& sum = input_drifts_.at(half); sum.memory) algebra_->add_product(sum.view, weights, drift(half));
   }
-  const Array pivots = algebra_->cholesky(sums_.view);
-  return Factor{{column_slice(sums_.view, 0, columns_), sums_.memory},
+  const Array pivots = algebra_->cholesky(augmented_.view);
+  return Factor{{column_slice(augmented_.view, 0, columns_), augmented_.memory},
                 pivots,
                 has_drift() ? std::optional(trusted_drift()) : std::nullopt};
 }

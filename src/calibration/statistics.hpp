@@ -49,10 +49,10 @@ class Statistics {
   ArrayView trusted_drift();
 
   Algebra* algebra_;
-  std::int64_t columns_;  // padded, as the next
+  std::int64_t columns_;  // padded, and so are the outputs
   std::int64_t outputs_;
   std::int64_t count_ = 0;             // of samples
-  Array sums_;                         // the Hessian, and beside it x.T @ drift for each half
+  Array augmented_;                    // the Hessian, and beside it x.T @ drift for each half
   std::array<Array, 2> input_drifts_;  // (exact x - x).T @ x
   Array staged_x_;
   Array staged_drift_;

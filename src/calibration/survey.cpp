@@ -16,19 +16,19 @@ constexpr std::int64_t sample_sequences = 8;  // for the statistics
 // Later layers make up for some of the error of the layers' matrices, but not for that of the embedding or the head.
 constexpr double outer_penalty = 1.2;
 
-std::size_t probe_rung(const Unit& unit) {
+std::size_t probe_rung(const Fusion& fusion) {
   std::size_t rung = 0;
-  while (rung + 1 < unit.members[0].ladder.size() && unit.bits(rung + 1) < probe_bits * unit.weights()) ++rung;
+  while (rung + 1 < fusion.members[0].ladder.size() && fusion.bits(rung + 1) < probe_bits * fusion.weights()) ++rung;
   return rung;
 }
 
 class Prober {
  public:
   // The probes pile up, so their time grows with the square of the depth.
-  Prober(LayerwiseModel& model, std::span<Unit> units, Sequences few)
-      : model_(&model), units_(units), few_(std::move(few)) {
+  Prober(LayerwiseModel& model, std::span<Fusion> fusions, Sequences few)
+      : model_(&model), fusions_(fusions), few_(std::move(few)) {
     for (const std::size_t job : model.embedding_jobs()) {
-      if (const Unit* unit = unit_of_job(units, job)) coarse_embeddings_[job] = coarse(*unit, {});
+      if (const Fusion* fusion = fusion_of_job(fusions, job)) coarse_embeddings_[job] = coarse(*fusion, {});
     }
   }
 
@@ -38,7 +38,7 @@ class Prober {
       Linears changed = exact;
       changed[job] = linear;
       model_->use(changed);
-      probes_.push_back({model_->embed(few_), {{unit_of_job(units_, job), outer_penalty}}});
+      probes_.push_back({model_->embed(few_), {{fusion_of_job(fusions_, job), outer_penalty}}});
     }
   }
 
@@ -48,20 +48,20 @@ class Prober {
     model_->use(exact);
     HiddenStates next = model_->after(clean_, sublayer);
     for (Probe& probe : probes_) model_->advance(probe.states, sublayer);
-    std::vector<std::pair<Unit*, double>> shares;
+    std::vector<std::pair<Fusion*, double>> shares;
     Linears all_changed = exact;
     double total = std::numeric_limits<double>::min();
     for (const LayerwiseModel::Use& use : model_->uses_in(clean_, sublayer)) {
-      Unit* const unit = unit_of_job(units_, use.job);
-      if (unit == nullptr) continue;
+      Fusion* const fusion = fusion_of_job(fusions_, use.job);
+      if (fusion == nullptr) continue;
       Linears changed = exact;
       model_->use(exact);
       const Inputs inputs(*model_, use, samples, sublayer, of_samples);
-      all_changed[use.job] = changed[use.job] = coarse(*unit, std::bind_front(&Inputs::statistics, &inputs));
+      all_changed[use.job] = changed[use.job] = coarse(*fusion, std::bind_front(&Inputs::statistics, &inputs));
       model_->use(changed);
-      total += shares.emplace_back(unit, relative_error(model_->after(clean_, sublayer), next)).second;
+      total += shares.emplace_back(fusion, relative_error(model_->after(clean_, sublayer), next)).second;
     }
-    for (auto& [unit, share] : shares) share /= total;
+    for (auto& [fusion, share] : shares) share /= total;
     model_->use(all_changed);
     if (!shares.empty()) probes_.push_back({model_->after(clean_, sublayer), shares});
     clean_ = std::move(next);
@@ -69,9 +69,9 @@ class Prober {
 
   void finish(const HiddenStates& samples) {
     std::optional<llm::Linear> coarse_head;
-    if (Unit* const unit = unit_of_job(units_, model_->head_job())) {
-      coarse_head = coarse(*unit, [&](std::int64_t /*expert*/) { return model_->head_statistics(samples); });
-      probes_.push_back({clean_, {{unit, outer_penalty}}});
+    if (Fusion* const fusion = fusion_of_job(fusions_, model_->head_job())) {
+      coarse_head = coarse(*fusion, [&](std::int64_t /*expert*/) { return model_->head_statistics(samples); });
+      probes_.push_back({clean_, {{fusion, outer_penalty}}});
     }
     const llm::Linear head = model_->load(model_->head_job());
     std::vector<LayerwiseModel::Contender> contenders;
@@ -80,20 +80,20 @@ class Prober {
     const std::vector<double> losses = model_->divergences({&clean_, head}, contenders);
     for (std::size_t i = 0; i < losses.size(); ++i) {
       if (!std::isfinite(losses[i])) throw value_error("the float model's logits are not finite");
-      for (const auto& [unit, share] : probes_[i].shares)
-        unit->sensitivity =
-            unit->sensitivity.value_or(0) + std::max(losses[i] * share, 1e-9) / unit->error(probe_rung(*unit));
+      for (const auto& [fusion, share] : probes_[i].shares)
+        fusion->sensitivity =
+            fusion->sensitivity.value_or(0) + std::max(losses[i] * share, 1e-9) / fusion->error(probe_rung(*fusion));
     }
   }
 
  private:
   struct Probe {
     HiddenStates states;
-    std::vector<std::pair<Unit*, double>> shares;  // of its loss
+    std::vector<std::pair<Fusion*, double>> shares;  // of its loss
   };
 
-  [[nodiscard]] llm::Linear coarse(const Unit& unit, const Unit::StatisticsOf& statistics) const {
-    return model_->load(*unit.job, unit.rounded_at(probe_rung(unit), model_->algebra(), statistics));
+  [[nodiscard]] llm::Linear coarse(const Fusion& fusion, const Fusion::StatisticsOf& statistics) const {
+    return model_->load(*fusion.job, fusion.rounded_at(probe_rung(fusion), model_->algebra(), statistics));
   }
 
   // Each token's counts against its own residual, as the next norm divides by that.
@@ -108,7 +108,7 @@ class Prober {
   }
 
   LayerwiseModel* model_;
-  std::span<Unit> units_;
+  std::span<Fusion> fusions_;
   Sequences few_;
   Linears coarse_embeddings_;  // made before the floats are loaded, which spares memory
   HiddenStates clean_;
@@ -117,15 +117,15 @@ class Prober {
 
 }  // namespace
 
-std::optional<Statistics> survey(LayerwiseModel& model, std::span<Unit> units, const Sequences& text,
+std::optional<Statistics> survey(LayerwiseModel& model, std::span<Fusion> fusions, const Sequences& text,
                                  const std::function<void()>& progress) {
   const bool has_choice =
-      std::ranges::any_of(units, [](const Unit& unit) { return unit.members[0].ladder.size() > 1; });
-  const bool rounds_head = unit_of_job(units, model.head_job()) != nullptr;
+      std::ranges::any_of(fusions, [](const Fusion& fusion) { return fusion.members[0].ladder.size() > 1; });
+  const bool rounds_head = fusion_of_job(fusions, model.head_job()) != nullptr;
   if (!has_choice && !rounds_head) return std::nullopt;
   std::optional<Prober> prober;
   if (has_choice)
-    prober.emplace(model, units, text.some(text.count() - probe_sequences, probe_sequences, probe_length));
+    prober.emplace(model, fusions, text.some(text.count() - probe_sequences, probe_sequences, probe_length));
   Linears exact = model.load(model.embedding_jobs());
   model.use(exact);
   HiddenStates samples = model.embed(text.some(0, sample_sequences, text.length));

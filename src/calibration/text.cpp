@@ -68,8 +68,8 @@ Text sampled_text(const checkpoints::Checkpoint& model, const llm::Config& confi
   const std::int64_t length = sequence_length(config, count);
   options.context = length;
   llm::Generator generator(model, options);
-  std::mt19937_64 random(
-      0);  // NOLINT(*-msc51-cpp, *-msc32-c, *-random-generator-seed): each run must give the same text
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): each run must give the same text
+  std::mt19937_64 random(0);
   std::vector sequences(sequences_for(count, length), start_of_text(model, config));
   llm::Sequences running;
   for (std::vector<Token>& prompt : sequences) {

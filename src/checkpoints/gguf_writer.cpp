@@ -129,6 +129,7 @@ bool GgufWriter::has_written(const Settings& metadata) { return metadata[writer_
 void GgufWriter::add_record(const std::string& name, const Shape& shape, std::string_view type) {
   records_ += tensor_record(name, shape, ggml_type_number(type), data_size_);
   ++tensors_;
+  weights_by_type_[std::string(type)] += element_count(shape);
 }
 
 void GgufWriter::append(std::string_view bytes) {
@@ -159,14 +160,14 @@ void GgufWriter::add(const std::string& module, const WeightSource& weight) {
   });
   add_record(module + ".weight", weight.shape, type->name);
   append(bytes);
-  weights_by_type_[type->name] += element_count(weight.shape);
 }
 
 std::string GgufWriter::header() const {
   constexpr std::uint32_t uint32_value = 4;
   constexpr std::uint32_t text_value = 8;
   const auto* commonest = std::ranges::max_element(file_types, {}, [&](const auto& type) {
-    return weights_by_type_.contains(type.first) ? weights_by_type_.at(type.first) : 0;
+    const auto found = weights_by_type_.find(type.first);
+    return found != weights_by_type_.end() ? found->second : 0;
   });
   const std::array added{
       encoded_text("general.file_type") + encoded(uint32_value) + encoded(commonest->second),

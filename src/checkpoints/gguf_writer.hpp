@@ -31,7 +31,7 @@ class GgufWriter {
   std::int64_t tensors_ = 0;
   std::int64_t data_start_ = 0;
   std::int64_t data_size_ = 0;
-  std::map<std::string_view, std::int64_t> weights_by_type_;
+  std::map<std::string, std::int64_t, std::less<>> weights_by_type_;
 };
 
 }  // namespace bitlathe::checkpoints

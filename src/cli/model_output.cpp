@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/support/error.hpp"
+#include "checkpoints/choice.hpp"
 #include "checkpoints/gguf.hpp"
 #include "checkpoints/quantization_config.hpp"
 #include "cli/output.hpp"
@@ -17,7 +18,7 @@ namespace {
 using std::filesystem::path;
 using Files = std::map<path, std::string>;
 
-// The tokenizer's files, and the settings for generation, from the folder on.
+// The tokenizer's files, the licence, and the settings for generation and pooling, from the folder on.
 std::set<path> companions_in(const path& folder, const path& inner = {}) {
   constexpr std::array endings{".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken"};
   std::set<path> found;
@@ -25,8 +26,10 @@ std::set<path> companions_in(const path& folder, const path& inner = {}) {
   for (const path& file : std::filesystem::directory_iterator(folder / inner, missing)) {
     const std::string name = file.filename();
     const bool is_of_weights = name.ends_with(".index.json") || name.find("quant") != std::string::npos;
-    if (name == "additional_chat_templates") found.merge(companions_in(folder, inner / name));
-    if (name != "config.json" && !is_of_weights && is_regular_file(file) &&
+    if (checkpoints::matches_any(name, {"LICEN[CS]E*", "NOTICE*"}) && is_regular_file(file)) found.insert(inner / name);
+    if (checkpoints::matches_any(name, {"additional_chat_templates", "[0-9]_Pooling"}))
+      found.merge(companions_in(folder, inner / name));
+    if (inner / name != "config.json" && !is_of_weights && is_regular_file(file) &&
         std::ranges::count(endings, file.extension().string()) > 0)
       found.insert(inner / name);
   }
@@ -114,13 +117,20 @@ ModelOutput::ModelOutput(const checkpoints::Checkpoint& source, const path& outp
   if (form_of_output(output) == OutputForm::folder) {
     companions_ = companions_of(source);
     check_folder_output(source, file, companions_, force);
-    create_directories(output);
+    std::error_code failure;
+    if (create_directories(output, failure)) new_folder_.path = output;
+    if (failure) throw file_error("make the folder", output, failure.value());
   }
   if (form_of_output(output) == OutputForm::gguf) {
     gguf_.emplace(file, source);
   } else {
     safetensors_.emplace(file, header_room(source.entries), "quantize");
   }
+}
+
+ModelOutput::NewFolder::~NewFolder() {
+  std::error_code is_not_empty;
+  if (!path.empty()) std::filesystem::remove(path, is_not_empty);
 }
 
 void ModelOutput::add(const std::string& module, const WeightSource& weight) {

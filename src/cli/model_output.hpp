@@ -23,6 +23,14 @@ class ModelOutput {
   const std::filesystem::path file;  // of the weights
 
  private:
+  // It goes away again if it is left empty.
+  struct NewFolder {
+    ~NewFolder();
+
+    std::filesystem::path path;
+  };
+
+  NewFolder new_folder_;
   std::map<std::filesystem::path, std::string> companions_;  // all else that a folder gets
   std::optional<checkpoints::SafetensorsWriter> safetensors_;
   std::optional<checkpoints::GgufWriter> gguf_;

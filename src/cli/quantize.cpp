@@ -6,6 +6,7 @@
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
 #include "calibration/quantizer.hpp"
+#include "checkpoints/gguf.hpp"
 #include "checkpoints/model.hpp"
 #include "cli/json.hpp"
 #include "cli/model_output.hpp"
@@ -49,6 +50,7 @@ std::optional<calibration::Recipe> recipe_for(const QuantizeOptions& options, Ou
                              .device = options.device,
                              .ignore = options.ignore,
                              .progress = show_progress};
+  if (!options.device.empty()) device_named(options.device);
   if (!options.calibration_ids.empty()) recipe.document = tokens_in(options.calibration_ids);
   if (form == OutputForm::gguf && (options.group_size || !options.search))
     throw value_error("a GGUF file takes neither --group-size nor --no-search; --format names one of ggml's types");
@@ -59,8 +61,13 @@ std::optional<calibration::Recipe> recipe_for(const QuantizeOptions& options, Ou
   } else if (form == OutputForm::gguf) {
     recipe.ladder = calibration::one_ggml_type(*options.format);
   } else {
+    if (options.format && checkpoints::block_type_named(*options.format) != nullptr &&
+        !options.format->ends_with("FP4"))
+      throw value_error("{} is one of ggml's types, and so needs -o OUT.gguf", *options.format);
     const Format format = format_named(options.format.value_or("int4"));
     recipe.ladder = calibration::one_format(format, group_size_in(options));
+    if (format.kind == Format::Kind::wide && (recipe.document || recipe.tokens))
+      throw value_error("{} takes no calibration", format.name);
     if (!options.search || format.kind == Format::Kind::wide) return std::nullopt;
   }
   return recipe;
@@ -129,6 +136,8 @@ void quantize(const QuantizeOptions& options) {
   if (form == OutputForm::gguf && !checkpoint.metadata)
     throw value_error(
         "a GGUF file is written only from a GGUF file in floats, as llama.cpp's convert_hf_to_gguf.py makes");
+  std::int64_t before = 0;
+  for (const auto& [name, entry] : checkpoint.entries) before += entry.stored_size();
   if (form == OutputForm::folder && checkpoint.metadata) as_model(checkpoint, audit);
   const std::vector<Matrix> matrices = calibration::chosen_matrices(
       checkpoint, {options.only, options.skip, form == OutputForm::gguf || !options.has_one_format()});
@@ -152,6 +161,10 @@ void quantize(const QuantizeOptions& options) {
     };
     recipe ? static_cast<void>(outcome = calibration::quantize(checkpoint, matrices, *recipe, keep))
            : round_plainly(matrices, options, keep);
+    if (tally.bits.empty() && (options.bits || form == OutputForm::gguf)) {
+      throw value_error("'{}' has no matrix of floats that suits such an output, and quantized layers keep their codes",
+                        options.source);
+    }
     std::set<std::string> replaced;
     for (const Matrix& matrix : matrices) {
       if (tally.bits.contains(matrix.module)) replaced.insert(matrix.name);
@@ -168,8 +181,6 @@ void quantize(const QuantizeOptions& options) {
   show_progress(1, 1);
 
   Json report = report_of(tally, outcome, file);
-  std::int64_t before = 0;
-  for (const auto& [name, entry] : checkpoint.entries) before += entry.stored_size();
   const std::string format = options.format.value_or("int4");
   report.update({{"bytes_before", before},
                  {"format", !options.has_one_format()  ? "mixed"

@@ -59,7 +59,7 @@ std::int64_t TensorReader::packed_size(const LinearSource& source) const {
     const bool is_apart = projection.has_experts_apart();
     const std::string module = is_apart ? projection.of_expert(0) : projection.name;
     if (!has(module)) continue;
-    const checkpoints::Entry& entry = entries_->at(entries_->contains(module) ? module : module + ".weight");
+    const checkpoints::Entry& entry = entries_->at(weight_name(module));
     size += (entry.open ? entry.stored_size() : element_count(entry.array.view.shape) * float_bits / 8) *
             (is_apart ? source.experts : 1);
   }
@@ -106,10 +106,18 @@ Array TensorReader::placed(std::span<const float> values, Shape shape) const {
   return {{address, DType::float32, std::move(shape), std::move(strides), facts_->memory}, memory};
 }
 
+std::string TensorReader::weight_name(const std::string& module) const {
+  return entries_->contains(module) ? module : module + ".weight";
+}
+
 // A stack that is no module has NAME_bias, where a module has NAME.bias.
+std::string TensorReader::bias_name(const std::string& module) const {
+  return module + (entries_->contains(module + "_bias") ? "_bias" : ".bias");
+}
+
 TensorReader::Piece TensorReader::stored_piece(const std::string& module, const Shape& shape, bool needs_bias,
                                                const LinearSource& source) {
-  const auto& [name, entry] = take(entries_->contains(module) ? module : module + ".weight");
+  const auto& [name, entry] = take(weight_name(module));
   Piece piece{entry.open ? open_weight(name, entry)
                          : float_source(name, entry, source.format, source.has_floats_transposed && name == module),
               {}};
@@ -117,7 +125,7 @@ TensorReader::Piece TensorReader::stored_piece(const std::string& module, const 
     throw value_error("'{}' in '{}' has shape {}, but the config calls for {}", name, entry.file,
                       bracketed(piece.weight.shape), bracketed(shape));
   }
-  const std::string bias = module + (entries_->contains(module + "_bias") ? "_bias" : ".bias");
+  const std::string bias = bias_name(module);
   if (needs_bias || entries_->contains(bias)) piece.bias = floats(bias, {shape.begin(), shape.end() - 1});
   return piece;
 }
@@ -198,6 +206,16 @@ Linear TensorReader::linear(const LinearSource& source, tiers::Store* store) {
          bias.empty() ? std::nullopt : std::optional(placed(bias, {weight.shape.begin(), weight.shape.end() - 1}))});
   }
   return linear;
+}
+
+void TensorReader::claim(const LinearSource& source) {
+  for (const Projection& projection : source.projections) {
+    for (std::int64_t i = 0; i < (projection.has_experts_apart() ? source.experts : 1); ++i) {
+      const std::string module = projection.has_experts_apart() ? projection.of_expert(i) : projection.name;
+      take(weight_name(module));
+      if (projection.needs_bias || entries_->contains(bias_name(module))) take(bias_name(module));
+    }
+  }
 }
 
 void TensorReader::check_all_read(const std::vector<std::string>& unused, const checkpoints::Audit& audit) const {

@@ -62,6 +62,8 @@ class TensorReader {
   // With a store, the weights move between its tiers.
   Linear linear(const LinearSource& source, tiers::Store* store = nullptr);
 
+  void claim(const LinearSource& source);  // counts its tensors as read, and throws if one is missing
+
   std::vector<float> floats(const std::string& name, const Shape& shape);
   [[nodiscard]] Array placed(std::span<const float> values, Shape shape) const;
 
@@ -77,6 +79,8 @@ class TensorReader {
     std::vector<float> bias;  // or empty
   };
 
+  [[nodiscard]] std::string weight_name(const std::string& module) const;
+  [[nodiscard]] std::string bias_name(const std::string& module) const;
   const checkpoints::Entries::value_type& take(const std::string& name);
   Piece stored_piece(const std::string& module, const Shape& shape, bool needs_bias, const LinearSource& source);
   Piece piece_of(const Projection& projection, const LinearSource& source);

@@ -32,7 +32,7 @@ def quantize(source, output, *options, ids=DOCUMENT, device="cpu", **environment
 
 def refusal(source, output, *options):
     done = command("quantize", source, "-o", output, *options)
-    assert done.returncode != 0 and not (output / "model.safetensors" if output.is_dir() else output).exists()
+    assert done.returncode != 0 and not output.exists()
     return done.stderr
 
 
@@ -141,6 +141,26 @@ def test_degenerate_statistics_give_a_sound_model(name, tmp_path):
     assert np.abs(tiny - model.model.layers[1].self_attn.v_proj.weight.numpy()).max() < 0.1
 
 
+def test_what_cannot_be_calibrated_is_still_quantized(tmp_path):
+    model = smallest_model(source := tmp_path / "floats")
+    (source / "LICENSE").write_text("terms")
+    model.model.layers[0].extra = torch.nn.Linear(32, 32, bias=False)
+    model.save_pretrained(source)
+    assert "extra.weight" in quantize(source, tmp_path / "out", ids=None)["not_calibrated_because"]
+    assert quantize(source, tmp_path / "out", "--ignore", "*.extra.weight")["kl_divergence"] > 0
+    assert bl.LLM(tmp_path / "out", ignore="*.extra.weight") and (tmp_path / "out/LICENSE").exists()
+    assert "keep their codes" in refusal(tmp_path / "out", tmp_path / "again", "--bits", 3, "--skip", "extra")
+    del model.model.layers[0].extra
+    model.model.save_pretrained(source)
+    assert "lm_head" in quantize(source, tmp_path / "headless", ids=None)["not_calibrated_because"]
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("mixtral", "experts.0.w1"), ("gpt_oss", "down_proj")])
+def test_a_part_of_the_experts_is_refused(name, pattern, tmp_path):
+    smallest_model(tmp_path / "floats", name)
+    assert "all of a layer's experts" in refusal(tmp_path / "floats", tmp_path / "out", "--skip", pattern)
+
+
 def test_refusals(tmp_path):
     model, source, out = smallest_model(tmp_path / "floats"), tmp_path / "floats", tmp_path / "out"
     for text, cause in (("5 " * 1000, "has 1000 tokens"), ("5 " * 1024 + "203", "token 203"), ("5 a", "word 2")):
@@ -149,6 +169,7 @@ def test_refusals(tmp_path):
     assert "python -m bitlathe" in refusal(source, out, "--calibration", tmp_path / "ids")
     assert "excludes" in refusal(source, out, "--bits", 4, "--format", "int4")
     assert "--bits" in refusal(source, out, "--bits", "nan")
+    assert "OUT.gguf" in refusal(source, out, "--format", "Q4_K")
     assert "only from a GGUF" in refusal(source, tmp_path / "out.gguf")
     (tmp_path / "ids").write_text("5 " * 1024)
     model.model.layers[0].mlp.up_proj.weight[3, 4] = float("inf")
@@ -162,7 +183,13 @@ def test_refusals(tmp_path):
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e7])
 @pytest.mark.parametrize(
     "options",
-    [["--bits", 4.4], *(["--format", name] for name in "int2 uint1 uint4 binary ternary nf4 e4m3 mxfp4 nvfp4".split())],
+    [
+        ["--bits", 4.4],
+        *(
+            ["--format", name]
+            for name in ["int2", "uint1", "uint4", "binary", "ternary", "nf4", "e4m3", "mxfp4", "nvfp4"]
+        ),
+    ],
     ids=lambda options: options[1],
 )
 def test_the_search_without_data_beats_plain_rounding(options, scale, tmp_path):
@@ -220,7 +247,9 @@ def values_in(path):
     return {t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type)) for t in gguf.GGUFReader(path).tensors}
 
 
-@pytest.mark.parametrize("name", "Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL".split())
+@pytest.mark.parametrize(
+    "name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"]
+)
 def test_each_of_ggmls_types(name, tmp_path):
     model = random_model("llama", **WIDE)
     source = write_gguf(tmp_path / "floats.gguf", model, lambda name: "Q8_0" if "k_proj" in name else "F16")

@@ -6,11 +6,12 @@ from typing import NoReturn
 from bitlathe._checkpoint import WEIGHT_FILES, located
 from bitlathe.commands import PROGRAM
 from bitlathe.commands._loading import check_text_libraries
+from bitlathe.errors import InvalidValue
 from bitlathe.text._files import opened
 from bitlathe.text._tokenizer import Tokenizer
 
 FLAGS = ("--", "--json", "--force", "--no-search", "--no-calibration")
-COMPANIONS = ("*.txt", "*.model", "*.jinja", "*.tiktoken")
+COMPANIONS = ("*.txt", "*.model", "*.jinja", "*.tiktoken", "LICEN[CS]E*", "NOTICE*")
 LONGEST_TEXT = 1 << 22  # characters, which is more than the most tokens that calibration takes
 
 
@@ -27,7 +28,7 @@ def _places(words: list[str]) -> tuple[int | None, int | None]:
 
 
 def _file_of_ids(model: str, path: str) -> str:
-    """It has no name, and lasts into the program."""
+    """The file is in memory, and the program inherits its descriptor."""
     check_text_libraries()
     with opened(path) as file:
         text = file.read(LONGEST_TEXT)
@@ -43,6 +44,8 @@ def start(words: list[str]) -> NoReturn:
     if source is not None and not {"-h", "--help"} & set(words):
         words[source] = os.fsdecode(located(words[source], (*WEIGHT_FILES, *COMPANIONS)))
         if calibration is not None:
+            if rival := {"--no-calibration", "--no-search", "--calibration-ids"} & {w.split("=")[0] for w in words}:
+                raise InvalidValue(f"--calibration excludes {min(rival)}")
             model = words[source]
             words[calibration : calibration + 1] = words[calibration].split("=", 1)
             if calibration + 1 < len(words):  # or else the program says that the file is missing

@@ -6,7 +6,7 @@
 
 namespace bitlathe::calibration {
 
-struct Unit {
+struct Fusion {
   struct Member {
     Matrix matrix;
     std::vector<Scheme> ladder;
@@ -24,14 +24,14 @@ struct Unit {
 
   std::vector<Member> members;
   std::optional<std::size_t> job = {};     // of the model, if that reads them
-  std::optional<double> sensitivity = {};  // KL divergence, for each unit of `error`
+  std::optional<double> sensitivity = {};  // KL divergence, over `error`
   std::size_t rung = 0;
 };
 
 // Of those that have a ladder. They are grouped by the model's jobs, and failing that by their names.
-std::vector<Unit> units_of(const std::vector<Matrix>& matrices, const Ladder& ladder, const LayerwiseModel* model);
+std::vector<Fusion> fusions_of(const std::vector<Matrix>& matrices, const Ladder& ladder, const LayerwiseModel* model);
 
 // Null if it has none.
-Unit* unit_of_job(std::span<Unit> units, std::size_t job);
+Fusion* fusion_of_job(std::span<Fusion> fusions, std::size_t job);
 
 }  // namespace bitlathe::calibration

@@ -1,4 +1,4 @@
-#include "calibration/units.hpp"
+#include "calibration/fusions.hpp"
 
 #include "base/support/error.hpp"
 #include "calibration/error_feedback.hpp"
@@ -30,9 +30,9 @@ std::map<std::string, std::pair<std::size_t, std::int64_t>> places_in(const Laye
   return places;
 }
 
-double sum_over(const Unit& unit, const auto& for_each_weight) {
+double sum_over(const Fusion& fusion, const auto& for_each_weight) {
   double sum = 0;
-  for (const Unit::Member& member : unit.members)
+  for (const Fusion::Member& member : fusion.members)
     sum += static_cast<double>(element_count(member.matrix.shape())) * for_each_weight(member);
   return sum;
 }
@@ -44,10 +44,10 @@ bool is_better_unsearched(const Scheme& scheme) {
 }
 
 // Members that have the same inputs, or would have them for each expert of a stack. Without statistics there is one.
-void round_together(std::span<const Unit::Member* const> members, std::size_t rung, Algebra& algebra,
-                    const Unit::StatisticsOf& statistics, Weights& results) try {
+void round_together(std::span<const Fusion::Member* const> members, std::size_t rung, Algebra& algebra,
+                    const Fusion::StatisticsOf& statistics, Weights& results) try {
   std::vector<Array> arrays;
-  for (const Unit::Member* member : members) arrays.push_back(member->matrix.open());
+  for (const Fusion::Member* member : members) arrays.push_back(member->matrix.open());
   const Scheme& scheme = members[0]->ladder.at(rung);
   if (!statistics && is_better_unsearched(scheme)) {
     results[members[0]->matrix.module] = source_of(quantize(arrays[0].view, scheme.format.name, scheme.group_size));
@@ -72,25 +72,25 @@ void round_together(std::span<const Unit::Member* const> members, std::size_t ru
     results[members[i]->matrix.module] = are_stacks ? stacked(std::move(pieces[i])) : pieces[i][0];
 } catch (const Error& error) {
   const std::string names =
-      join(members, " or ", [](const Unit::Member* member) { return "'" + member->matrix.name + "'"; });
+      join(members, " or ", [](const Fusion::Member* member) { return "'" + member->matrix.name + "'"; });
   throw Error(error.kind(), text("{} in '{}': {}", names, members[0]->matrix.entry.file, error.what()));
 }
 
 }  // namespace
 
-double Unit::weights() const {
+double Fusion::weights() const {
   return sum_over(*this, [](const Member& /*member*/) { return 1; });
 }
 
-double Unit::bits(std::size_t at) const {
+double Fusion::bits(std::size_t at) const {
   return sum_over(*this, [&](const Member& member) { return stored_bits(member.ladder.at(at)); });
 }
 
-double Unit::error(std::size_t at) const {
+double Fusion::error(std::size_t at) const {
   return sum_over(*this, [&](const Member& member) { return expected_error(member.ladder.at(at)); }) / weights();
 }
 
-Weights Unit::rounded_at(std::size_t at, Algebra& algebra, const StatisticsOf& statistics) const {
+Weights Fusion::rounded_at(std::size_t at, Algebra& algebra, const StatisticsOf& statistics) const {
   std::map<std::int64_t, std::vector<const Member*>> by_inputs;
   for (const Member& member : members)
     by_inputs[statistics ? member.expert : &member - members.data()].push_back(&member);
@@ -99,11 +99,11 @@ Weights Unit::rounded_at(std::size_t at, Algebra& algebra, const StatisticsOf& s
   return results;
 }
 
-std::vector<Unit> units_of(const std::vector<Matrix>& matrices, const Ladder& ladder, const LayerwiseModel* model) {
+std::vector<Fusion> fusions_of(const std::vector<Matrix>& matrices, const Ladder& ladder, const LayerwiseModel* model) {
   const auto places = model != nullptr ? places_in(*model) : decltype(places_in(*model))();
-  std::map<std::pair<std::optional<std::size_t>, std::string>, std::vector<Unit::Member>> grouped;
+  std::map<std::pair<std::optional<std::size_t>, std::string>, std::vector<Fusion::Member>> grouped;
   for (const Matrix& matrix : matrices) {
-    Unit::Member member{matrix, ladder(matrix)};
+    Fusion::Member member{matrix, ladder(matrix)};
     if (member.ladder.empty()) continue;
     std::optional<std::size_t> job;
     for (const std::string& module : model != nullptr ? model->modules_of(matrix.module) : std::vector<std::string>{}) {
@@ -111,14 +111,14 @@ std::vector<Unit> units_of(const std::vector<Matrix>& matrices, const Ladder& la
     }
     grouped[{job, job ? "" : family_of(matrix.module)}].push_back(std::move(member));
   }
-  std::vector<Unit> units;
-  for (auto& [key, members] : grouped) units.push_back({std::move(members), key.first});
-  return units;
+  std::vector<Fusion> fusions;
+  for (auto& [key, members] : grouped) fusions.push_back({std::move(members), key.first});
+  return fusions;
 }
 
-Unit* unit_of_job(std::span<Unit> units, std::size_t job) {
-  const auto found = std::ranges::find(units, std::optional(job), &Unit::job);
-  return found != units.end() ? &*found : nullptr;
+Fusion* fusion_of_job(std::span<Fusion> fusions, std::size_t job) {
+  const auto found = std::ranges::find(fusions, std::optional(job), &Fusion::job);
+  return found != fusions.end() ? &*found : nullptr;
 }
 
 }  // namespace bitlathe::calibration
