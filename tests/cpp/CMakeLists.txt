@@ -20,8 +20,10 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE bitlathe settings GTest::gtest_main ${rapidcheck})
 unite_folders(cpp_tests)
-add_test(NAME cpp_tests COMMAND cpp_tests)
-set_tests_properties(cpp_tests PROPERTIES COST 10 ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+add_test(NAME calibration_tests COMMAND cpp_tests --gtest_filter=*Calibration*)
+add_test(NAME cpp_tests COMMAND cpp_tests --gtest_filter=-*Calibration*)
+set_tests_properties(calibration_tests cpp_tests PROPERTIES COST 10
+  ENVIRONMENT "RC_PARAMS=seed=1;BITLATHE_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 
 # ThreadSanitizer cannot share a program with the other sanitizers.
 set(root ${PROJECT_SOURCE_DIR}/src)

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <random>
+#include <string_view>
 
 #include "calibration/allocation.hpp"
 #include "calibration/error_feedback.hpp"
@@ -43,6 +44,7 @@ double sum_to(std::int64_t count, const auto& term) {
 class Calibration : public testing::TestWithParam<const char*> {
  protected:
   Algebra algebra{device_named(GetParam())};
+  std::int64_t panels = std::string_view(GetParam()) == "cpu" ? 3 : 2;  // the sanitized simulator is slow
 };
 
 TEST_P(Calibration, ProductsAreExactOnSmallNumbers) {
@@ -59,7 +61,7 @@ TEST_P(Calibration, ProductsAreExactOnSmallNumbers) {
 }
 
 TEST_P(Calibration, CholeskyGivesTheMatrixBack) {
-  constexpr std::int64_t size = 96;
+  const std::int64_t size = panels * panel;
   Dense x(2 * size, size, 1);
   Dense given(size, size + 32, 2);
   for (std::int64_t i = 0; i < size * size; ++i)
@@ -93,7 +95,8 @@ TEST_P(Calibration, Divergences) {
 
 // With H = L @ L.T, each column must be the level that is nearest to its weight plus what the later ones feed back.
 TEST_P(Calibration, EachCodeIsTheNearestToItsTarget) {
-  Dense x(40, 72, 1);
+  Dense x(24, panels * panel - 24, 1);
+  const std::int64_t group = x.columns * 2 / 3;
   for (std::int64_t i = 0; i < std::ssize(x.values); ++i) x.values[i] = x.values[i] / 4 + x(i / x.columns, 0);
   const auto statistics = [&] {
     Statistics gathered(algebra, x.columns);
@@ -108,7 +111,7 @@ TEST_P(Calibration, EachCodeIsTheNearestToItsTarget) {
   for (const char* format : {"uint3", "nf4"}) {
     const Matrix matrix{.name = "", .module = "", .entry = {"", "", {}, {w.view(), nullptr}}};
     const WeightSource weight =
-        rounded(algebra, {w.view()}, one_format(format_named(format), 50)(matrix)[0], statistics());
+        rounded(algebra, {w.view()}, one_format(format_named(format), group)(matrix)[0], statistics());
     const Slab slab = weight.slab(0, w.rows);
     std::vector<float> values(w.columns);
     for (std::int64_t i = 0; i < std::ssize(w.values); ++i) {
@@ -120,7 +123,7 @@ TEST_P(Calibration, EachCodeIsTheNearestToItsTarget) {
       const RowTables tables(weight.scheme, slab, row);
       for (const float level : weight.scheme.format.values)
         ASSERT_LE(std::abs(values[k] - target),
-                  std::abs((level - tables.zeros[k / 50]) * tables.scales[k / 50] - target) + 1e-4);
+                  std::abs((level - tables.zeros[k / group]) * tables.scales[k / group] - target) + 1e-4);
     }
   }
 }
