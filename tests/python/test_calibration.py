@@ -216,7 +216,7 @@ def test_an_interrupted_run_keeps_the_earlier_result(tmp_path):
     quantize(tmp_path / "floats", out := tmp_path / "out")
     before = {path: path.read_bytes() for path in out.iterdir()}
     words = [COMMAND, "quantize", tmp_path / "floats", "-o", out, "--calibration-tokens", "1000000", "--device", "cpu"]
-    with subprocess.Popen(words) as process:
+    with subprocess.Popen(words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.5)
         process.send_signal(signal.SIGINT)

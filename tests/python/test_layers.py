@@ -17,6 +17,7 @@ FOLDERS = [
     "jit",
     "graph",
     "llm",
+    "calibration",
     "bundling",
     "api",
     "cli",
