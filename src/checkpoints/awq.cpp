@@ -37,8 +37,9 @@ WeightSource read_awq(const Layer& layer) {
   }
   Array scales = transposed(layer.floats("scales"));
   std::vector<Grid> candidates;
-  if (layer.config)
-    candidates.push_back({1, grid_extent(layer.config["q_group_size"].otherwise(layer.config["group_size"]))});
+  for (const Settings& size : layer.values_of(layer.config["q_group_size"] ? "q_group_size" : "group_size"))
+    candidates.push_back({1, grid_extent(size)});
+  if (layer.config && candidates.empty()) throw layer.config["group_size"].refusal("AWQ needs it");
   const Grid grid = layer.grid_of("scales", scales, shape, candidates);
   if (shape[1] % grid.columns != 0)
     throw value_error("K is {}, but AWQ has whole groups of {}", shape[1], grid.columns);

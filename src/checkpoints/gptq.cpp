@@ -11,20 +11,9 @@
 namespace bitlathe::checkpoints {
 namespace {
 
-// `dynamic` overrides settings for the layers that its patterns match. The tensors' shapes tell which, so no pattern is
-// ever run.
-std::vector<Settings> values_of(const Settings& config, std::string_view key) {
-  std::vector<Settings> values;
-  if (config[key]) values.push_back(config[key]);
-  for (const Settings& exception : config["dynamic"].items()) {
-    if (exception[key]) values.push_back(exception[key]);
-  }
-  return values;
-}
-
 int bits_of(const Layer& layer, std::int64_t rows) {
   const Shape& shape = layer.tensor("qzeros", DType::int32, 2).view.shape;
-  const std::vector<Settings> stated = values_of(layer.config, "bits");
+  const std::vector<Settings> stated = layer.values_of("bits");
   for (const int bits : {2, 3, 4, 8}) {
     const bool is_stated =
         stated.empty() || std::ranges::count(stated, bits, [](const Settings& value) { return value.integer(); }) > 0;
@@ -101,7 +90,7 @@ WeightSource read_gptq(const Layer& layer) {
   const Array& qweight = layer.shaped("qweight", DType::int32, {shape[1] * bits / 32, rows});
 
   std::vector<Grid> candidates;
-  for (const Settings& size : values_of(config, "group_size")) candidates.push_back({1, grid_extent(size)});
+  for (const Settings& size : layer.values_of("group_size")) candidates.push_back({1, grid_extent(size)});
   Array& scales = tables.tables[scale_table].emplace(transposed(layer.floats("scales")));
   const Grid grid = layer.grid_of("scales", scales, shape, candidates);
   if (tables.g_idx) checked_g_idx(*tables.g_idx, grid.columns);

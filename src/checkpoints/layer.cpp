@@ -63,6 +63,15 @@ Settings Layer::json(std::string_view name) const {
                          std::string(name));
 }
 
+std::vector<Settings> Layer::values_of(std::string_view key) const {
+  std::vector<Settings> values;
+  if (config[key]) values.push_back(config[key]);
+  for (const Settings& exception : config["dynamic"].otherwise(config["extra_config"]).items()) {
+    if (exception[key]) values.push_back(exception[key]);
+  }
+  return values;
+}
+
 Grid Layer::grid_of(std::string_view name, Array& scales, const Shape& shape, std::vector<Grid> candidates) const {
   check_weight_shape(shape);
   ArrayView& view = scales.view;

@@ -40,6 +40,10 @@ struct Layer {
   [[nodiscard]] float number(std::string_view name) const;  // of a tensor with one element
   [[nodiscard]] Settings json(std::string_view name) const;
 
+  // A setting, and what overrides it for the layers that some pattern matches. The tensors' shapes tell which holds, so
+  // no pattern is ever run.
+  [[nodiscard]] std::vector<Settings> values_of(std::string_view key) const;
+
   // The one candidate by which a weight of this shape has as many scales as the tensor, which is then reshaped to suit.
   // With no config, those that a power of two gives are candidates too.
   [[nodiscard]] Grid grid_of(std::string_view name, Array& scales, const Shape& shape,

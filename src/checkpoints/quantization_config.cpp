@@ -51,6 +51,21 @@ void check_awq(const Settings& config, const Audit& /*audit*/) {
   if (config["backend"].word().starts_with("llm")) throw config["backend"].refusal("that layout is not supported");
 }
 
+void check_auto_round(const Settings& config, const Audit& audit) {
+  for (const Settings& layers : config["extra_config"].items())
+    audit.check_keys(layers, text("{}{}", gptqmodel_keys, integer_keys));
+}
+
+// Its tensors are those of another method.
+Quantization auto_round_as_packed(const Settings& config) {
+  const std::string packing = config["packing_format"].one_of(
+      {"auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"});
+  if (packing.ends_with("awq")) return {config, "awq"};
+  nlohmann::json settings = config.json();
+  settings["checkpoint_format"] = packing.ends_with("auto_gptq") ? "gptq" : "gptq_v2";
+  return {config.with_value(std::move(settings)), "gptq"};
+}
+
 void check_groups(const Settings& config, const Audit& audit) {
   for (const Settings& group : config["config_groups"].items()) {
     audit.check_keys(group, group_keys);
@@ -96,13 +111,16 @@ struct Method {
   std::array<const char*, 2> files = {};  // that may have its settings too
 };
 
-constexpr std::array<Method, 10> methods{{
+constexpr std::array<Method, 11> methods{{
     {"gptq", {"checkpoint_format format", gptqmodel_keys, integer_keys}, check_gptq, {"quantize_config.json"}},
     {"awq",
      {"version format checkpoint_format w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse",
       gptqmodel_keys, integer_keys},
      check_awq,
      {"quantize_config.json", "quant_config.json"}},
+    {"auto-round",
+     {"packing_format extra_config block_name_to_quantize", gptqmodel_keys, integer_keys},
+     check_auto_round},
     {"compressed-tensors",
      {"format config_groups kv_cache_scheme quantization_status global_compression_ratio version "
       "sparsity_config "
@@ -169,6 +187,7 @@ Quantization quantization_of(const Settings& config, const std::filesystem::path
     if (method.check != nullptr) method.check(settings, audit);
     audit.check_keys(settings, known);
   }
+  if (method.name == "auto-round") return auto_round_as_packed(found);
   // transformers once left out GPTQ's format, which the file beside it still has.
   const auto has_format = [](const Settings& settings) { return settings["checkpoint_format"] || settings["format"]; };
   const bool prefers_side_file = method.name == "gptq" && !has_format(found) && has_format(all.back());

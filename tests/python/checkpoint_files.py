@@ -102,6 +102,14 @@ def awq(n=40, k=256):
     return tensors, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}, values
 
 
+def auto_round(packing, layer):
+    """The layer's own settings override those of the model."""
+    tensors, own, values = layer
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "sym": False}
+    config["extra_config"] = {LAYER: {key: own[key] for key in ("bits", "group_size")}, "lm_head": {"bits": 16}}
+    return {name: tensor for name, tensor in tensors.items() if name != "g_idx"}, config, values
+
+
 def compressed_config(kind, **weights):
     return {"quant_method": "compressed-tensors", "format": kind, "config_groups": {"first": {"weights": weights}}}
 
@@ -157,6 +165,10 @@ WRITERS = {
     "gptq v2, act-order": lambda: gptq(3, version=2, shuffled=True, least_zero=0),
     "gptq symmetric, by row": lambda: gptq(symmetric=True, group=-1),
     "awq": awq,
+    "auto-round": lambda: auto_round("auto_round", gptq(3, version=2, least_zero=0)),
+    "auto-round as gptq": lambda: auto_round("auto_round:auto_gptq", gptq(8)),
+    "auto-round as gptq v2": lambda: auto_round("auto_round:gptqmodel", gptq(2, version=2, least_zero=0)),
+    "auto-round as awq": lambda: auto_round("auto_round:auto_awq", awq()),
     **{f"pack-quantized {bits} bits": lambda bits=bits: pack_quantized(bits, bits % 2 == 0) for bits in range(2, 9)},
     "pack-quantized, act-order": lambda: pack_quantized(4, False, True),
     "pack-quantized, by row": lambda: pack_quantized(8, group=-1),

@@ -216,6 +216,39 @@ def test_a_file_of_compressed_tensors(preset, tmp_path):
     np.testing.assert_allclose(bl.load(tmp_path)["0"].dequantize(), expected.float(), rtol=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("packing", "bits", "symmetric"),
+    [("", 4, True), ("", 4, False), ("", 3, False), (":gptqmodel", 2, False), (":auto_gptq", 4, False)],
+)
+def test_a_file_of_auto_round(packing, bits, symmetric, tmp_path):
+    library = pytest.importorskip("auto_round", reason="auto-round is not in the test extra, as it brings datasets")
+    import tokenizers
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+    from safetensors.torch import load_file
+    from test_models import random_model, torch, transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    options = {"bits": bits, "sym": symmetric, "group_size": 32, "iters": 0, "disable_opt_rtn": True}
+    writer = library.AutoRound(
+        random_model("llama"), transformers.PreTrainedTokenizerFast(tokenizer_object=words), device_map="cpu", **options
+    )
+    writer.quantize_and_save(str(tmp_path), format=f"auto_round{packing}")
+    folder, name = next(tmp_path.rglob("config.json")).parent, "model.layers.1.mlp.down_proj"
+    packing = json.loads((folder / "config.json").read_text())["quantization_config"]["packing_format"]
+    tensors, w = load_file(folder / "model.safetensors"), bl.load(folder)[name]
+    parts = tensors[f"{name}.qweight"], tensors[f"{name}.qzeros"], tensors[f"{name}.scales"].float()
+    if "awq" in packing:
+        expected = dequantize_gemm(*parts, bits, 32)
+    else:
+        layer = (qlinear_torch_zp if "auto_gptq" in packing else qlinear_torch).QuantLinear(
+            bits, 32, *w.shape[::-1], False
+        )
+        layer.qweight, layer.qzeros, layer.scales = parts
+        expected = layer(torch.eye(w.shape[1]))
+    np.testing.assert_array_equal(w.dequantize(), expected.T)
+
+
 def test_shards_may_split_a_layer(tmp_path):
     tensors, config, values = gptq()
     write_folder(tmp_path, {}, config).joinpath("model.safetensors").unlink()
