@@ -25,34 +25,38 @@ def _encoded(path: AnyPath) -> bytes:
     return encoded
 
 
-def _download(name: str, wanted: tuple[str, ...]) -> str:
+def _download(name: str, wanted: tuple[str, ...], subfolder: str, options: dict[str, Any]) -> str:
     """A third part of the name picks one file of the repository, with its other shards."""
     import huggingface_hub as hub
 
     owner, model, *file = name.split("/", 2)
     if file:
-        first = Path(hub.hf_hub_download(f"{owner}/{model}", file[0]))
+        first = Path(hub.hf_hub_download(f"{owner}/{model}", file[0], **options))
         revision = first.parents[file[0].count("/")].name  # the cache has a folder for each commit
         for shard in set(_core.shards_of(file[0])) - {file[0]}:
-            hub.hf_hub_download(f"{owner}/{model}", shard, revision=revision)
+            hub.hf_hub_download(f"{owner}/{model}", shard, **options | {"revision": revision})
         return str(first)
-    return str(hub.snapshot_download(name, allow_patterns=list(wanted), ignore_patterns=["*/*", "consolidated*"]))
+    inner = f"{subfolder}/" if subfolder else ""
+    wanted_files, unwanted = ([inner + each for each in names] for names in (wanted, ("*/*", "consolidated*")))
+    return str(
+        Path(hub.snapshot_download(name, allow_patterns=wanted_files, ignore_patterns=unwanted, **options), inner)
+    )
 
 
 def is_url(path: AnyPath) -> TypeGuard[str]:
     return isinstance(path, str) and re.match(r"[\w+:]+://", path) is not None
 
 
-def located(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES) -> bytes:
+def located(path: AnyPath, wanted: tuple[str, ...] = WEIGHT_FILES, subfolder: str = "", **hub_options: Any) -> bytes:
     """The path itself, unless nothing is there and it has the form of a name on the Hugging Face hub."""
     encoded = _encoded(path)
     is_name = isinstance(path, str) and re.fullmatch(
         r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)(/.+\.gguf)?", path
     )
     if not is_name or os.path.lexists(encoded):
-        return encoded
+        return os.path.join(encoded, _encoded(subfolder)) if subfolder else encoded
     try:
-        return os.fsencode(_download(str(path), wanted))
+        return os.fsencode(_download(str(path), wanted, subfolder, hub_options))
     except ImportError:
         raise SystemFailure(
             f"there is no file or folder {path!r}; for names on the hub, install huggingface_hub or our extra 'text'"

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import abc
 import itertools
 import secrets
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ def _table(name: str, given: Any) -> object:
     return None if given is None else borrow(name, given)
 
 
-class Weight:
+class Weight(metaclass=abc.ABCMeta):  # noqa: B024, as a layer's weight registers as one
     """A low-bit matrix [N, K], packed for one device. It never changes."""
 
     __slots__ = ("__weakref__", "_device", "_dtype", "_handle", "_nbytes", "_number", "_shape", "_token")
@@ -135,8 +136,8 @@ class Weight:
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
         raise InvalidValue(
-            f"PyTorch's {getattr(function, '__name__', function)} cannot take a Weight; use bl.matmul, or if a"
-            " model reads a layer's weight directly, skip that layer when quantizing"
+            f"PyTorch's {getattr(function, '__name__', function)} cannot take a Weight; use bl.matmul, or the `weight`"
+            " of a bl.nn.Linear outside torch.compile"
         )
 
     def __copy__(self) -> Weight:

@@ -16,7 +16,7 @@ EXAMPLES["tutorial"] = "\n".join(EXAMPLES.pop(name) for name in list(EXAMPLES) i
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_docs_code_runs(name, tmp_path):
-    for model in re.findall(r'bl\.LLM\("([\w-]+/[\w.-]+)"', EXAMPLES[name]):
+    for model in re.findall(r'(?:bl\.LLM|from_pretrained)\("([\w-]+/[\w.-]+)"', EXAMPLES[name]):
         try:
             pytest.importorskip("huggingface_hub").hf_hub_download(model, "model.safetensors")
         except OSError as error:

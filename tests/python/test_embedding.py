@@ -74,4 +74,4 @@ def test_the_module_follows_its_model_and_compiles():
 def test_tied_layers_stay_tied_on_another_device(torch_cuda):
     w = Case().make("cpu")[0]
     first, last = torch_cuda.nn.Sequential(bl.nn.Embedding(w), bl.nn.Linear(w)).cuda()
-    assert first.weight is last.weight and last.weight.device == "cuda:0"
+    assert first.packed is last.packed and last.weight.device == "cuda:0"

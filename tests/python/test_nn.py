@@ -139,8 +139,8 @@ def test_what_cannot_be_followed_is_refused():
     ours, x = layers("cpu")[0], torch.ones(256)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="tangent"):
         ours(torch.autograd.forward_ad.make_dual(x, x))
-    with pytest.raises(ValueError, match="skip that layer"):
-        ours.weight @ x
+    with pytest.raises(ValueError, match="cannot take a Weight"):
+        ours.packed @ x
 
 
 def test_two_processes_share_a_layer(tmp_path):
@@ -166,7 +166,7 @@ def test_two_processes_share_a_layer(tmp_path):
             own.load_state_dict(given[0])
         except RuntimeError as error:
             print(error, flush=True)
-        print(up.shard(0).weight.shape, flush=True)
+        print(up.shard(0).packed.shape, flush=True)
         torch.distributed.destroy_process_group()
         sys.exit(0 if rank else os.wait()[1] > 0)
     """

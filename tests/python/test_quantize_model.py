@@ -105,10 +105,3 @@ def test_adapters_stay_trainable():
     bl.nn.quantize_model(model, "int8", 16)(TOKENS, labels=TOKENS).loss.backward()
     assert [sum(isinstance(own, bl.nn.Linear) for own in each.modules()) for each in (model, skipping)] == [14, 12]
     assert {name for name, own in model.named_parameters() if own.grad is not None and own.grad.any()} == trainable
-
-
-def test_an_adapter_that_reads_the_weight_is_refused():
-    peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(random_model("llama"), peft.LoraConfig(target_modules=["up_proj"], use_dora=True))
-    with pytest.raises(ValueError, match="0.mlp.up_proj: its DoRA"):
-        bl.nn.quantize_model(model, "int8", 16)

@@ -37,9 +37,9 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         way = None if hidden_states.is_cuda else self.activations
         inner = experts(
-            hidden_states, self.gate_up_proj.weight, top_k_index, bias=self.gate_up_proj_bias, activations=way
+            hidden_states, self.gate_up_proj.packed, top_k_index, bias=self.gate_up_proj_bias, activations=way
         )
         gated = self.gating._apply_gate(inner.flatten(0, 1)).unflatten(0, top_k_index.shape)
         return experts(
-            gated, self.down_proj.weight, top_k_index, top_k_weights, bias=self.down_proj_bias, activations=way
+            gated, self.down_proj.packed, top_k_index, top_k_weights, bias=self.down_proj_bias, activations=way
         )

@@ -22,11 +22,9 @@ def _device_hook(module: Any) -> Any:
     return hook if type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True) else None
 
 
-def check_replaceable(module: Any, parent: Any) -> None:
+def check_replaceable(module: Any) -> None:
     if any(getattr(type(module), name) is not getattr(torch.nn.Module, name) for name in ("__call__", "_call_impl")):
         raise InvalidValue("its class has its own __call__; skip this layer")
-    if any(getattr(parent, "use_dora", {}).values()):
-        raise InvalidValue("its DoRA adapter needs its weight in floats; skip this layer, or merge the adapter first")
     forward = module._old_forward if _device_hook(module) else module.forward
     if getattr(forward, "__func__", None) is not type(module).forward:
         raise InvalidValue("its forward has been replaced; skip this layer, or quantize before patching it")

@@ -9,8 +9,9 @@ from bitlathe._eager import run_matmul
 from bitlathe._operators import traced_matmul
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
-from bitlathe.nn._packed import Packed, torch_device_of
+from bitlathe.nn._packed import Packed
 from bitlathe.nn._parallel import Place
+from bitlathe.nn._tensor import torch_device_of
 from torch import Tensor
 
 
@@ -26,13 +27,27 @@ def as_parameter(bias: Any, shape: tuple[int, ...], weight: Weight) -> Any:
     return torch.nn.Parameter(bias.detach().to(torch_device_of(weight.device)), bias.requires_grad)
 
 
-class Linear(Packed):
+class TransposedLinear(torch.nn.Linear):  # type: ignore[misc]
+    """A layer in floats that stands where GPT-2 has a Conv1D, whose files hold the weight as [K, N]."""
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = destination[prefix + "weight"].T
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        turned = {key: value.T if key == prefix + "weight" else value for key, value in state.items()}
+        super()._load_from_state_dict(turned, prefix, *rest)
+
+
+class Linear(Packed, torch.nn.Linear):  # type: ignore[misc]
     """x @ weight.T + bias. The weight is frozen; x and the bias get gradients."""
+
+    replaces_conv1d = False
 
     def __init__(
         self, weight: Weight, bias: Any = None, activations: str | None = None, batch_invariant: bool = False
     ) -> None:
-        super().__init__(weight)
+        super().__init__(weight, bias.dtype if isinstance(bias, Tensor) and bias.is_floating_point() else torch.float32)
         if len(weight.shape) != 2:
             raise InvalidValue(f"a Linear takes a weight [N, K], but this one has shape {list(weight.shape)}")
         _core.check_activations(activations)
@@ -40,6 +55,12 @@ class Linear(Packed):
         self.activations, self.batch_invariant = activations, batch_invariant
         self.place: Place | None = None
         self.register_parameter("bias", as_parameter(bias, weight.shape[:1], weight))
+
+    def _plain_class(self) -> Any:
+        return TransposedLinear if self.replaces_conv1d else torch.nn.Linear
+
+    def reset_parameters(self) -> None:
+        """The weight is frozen."""
 
     def forward(self, input: Tensor) -> Any:
         bias = self._parameters["bias"]
@@ -53,14 +74,14 @@ class Linear(Packed):
                 check_may_copy("x", "autocast would copy it")
             x = x.to(torch.get_autocast_dtype(x.device.type))
         if is_traced(x, bias):
-            return traced_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None)
+            return traced_matmul(x, self.packed, bias, self.activations, self.batch_invariant, None)
         if not x.is_cuda or x.itemsize == 1 or x.is_neg() or _core.is_recording():
-            return run_matmul(x, self.weight, bias, self.activations, self.batch_invariant, None, None, None)
+            return run_matmul(x, self.packed, bias, self.activations, self.batch_invariant, None, None, None)
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
         y, export = x.new_empty((*x.shape[:-1], self.out_features)), torch.to_dlpack
         added, stream = None if bias is None else export(bias), torch._C._cuda_getCurrentRawStream(x.get_device())
         options = self.activations, self.batch_invariant, stream, None, None, 0, None, False, None
-        _core.matmul(export(x), self.weight._handle, export(y), added, *options)
+        _core.matmul(export(x), self.packed._handle, export(y), added, *options)
         return y
 
     def shard(self, axis: int, group: Any = None, whole: bool = True) -> Linear:
@@ -72,7 +93,7 @@ class Linear(Packed):
         if self.place is not None:
             raise InvalidValue("this layer is a part already")
         place = Place(axis, group, whole)
-        weight, bias = self.weight.shard(axis, place.rank, place.world), self.bias
+        weight, bias = self.packed.shard(axis, place.rank, place.world), self.bias
         if bias is not None:
             part_bias = bias.chunk(place.world)[place.rank] if place.by_rows else bias
             bias = part_bias.detach().clone().requires_grad_(bias.requires_grad)
@@ -94,5 +115,5 @@ class Linear(Packed):
             super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
-        name = self.weight.dtype.partition(":")[0]
+        name = self.packed.dtype.partition(":")[0]
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, {name}"

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from bitlathe import _core
+from bitlathe._arrays import DeviceArray
 from bitlathe._operators import dense
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidValue
 from bitlathe.nn._embedding import Embedding, looks_up_rows
 from bitlathe.nn._experts import STACKS, Experts, holds_experts
-from bitlathe.nn._linear import Linear
 from bitlathe.nn._packed import Packed
-from bitlathe.nn._quantize import matrix_of
+from bitlathe.nn._quantize import linear_for, matrix_of
 
 # Static scales of the cache, which stays in floats here, and constants that old files hold.
 UNUSED = r"\.([qkv]|kv|prob)_(scale|zero_point)$|\._?amax$|\.(inv_freq|position_ids|attn\.bias|masked_bias)$"
@@ -33,7 +33,41 @@ class DividedActivation(torch.nn.Module):  # type: ignore[misc]
         return self.activation(x) / self.scales.to(x.dtype)
 
 
-def _rename(tensors: dict[str, Any], model: Any) -> None:
+def torch_tensors(held: Any) -> dict[str, Any]:
+    """Of those that the core has loaded."""
+    return {
+        name: Weight._holding(handle) if is_weight else torch.from_dlpack(DeviceArray(handle))
+        for name, is_weight, handle in held
+    }
+
+
+def _convert(tensors: dict[str, Any], model: Any) -> None:
+    """By transformers' converters, which turn, cut or join the floats that do not fit the model as they are."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    mapping, places = get_model_conversion_mapping(model), model.state_dict()
+    renamings, converters = (
+        [each for each in mapping if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    started: dict[str, Any] = {}
+    for name in sorted(tensors, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, places)
+        fits = name in places and places[name].shape == tensors[name].shape
+        if pattern is not None and target in places and not fits and not isinstance(tensors[name], Weight):
+            started.setdefault(target, copy.deepcopy(by_pattern[pattern])).add_tensor(
+                target, name, pattern, tensors.pop(name)
+            )
+    for target, converter in started.items():
+        try:
+            converted = converter.convert(target, model=model, config=model.config)
+        except Exception as error:  # each operation fails in its own way
+            raise InvalidValue(f"the file's tensors do not make {target!r}: {error}") from error
+        tensors.update({name: value[0] if isinstance(value, list) else value for name, value in converted.items()})
+
+
+def rename(tensors: dict[str, Any], model: Any) -> None:
     """To the names of the model's parameters, so a quantized layer's gets its ".weight" back."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -124,7 +158,7 @@ def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -
             _check_shape(name, tensors[f"{name}.weight"], matrix_of(module))
             if module.bias is not None and module.bias.is_meta:
                 raise InvalidValue(f"'{name}.bias' is missing")
-            model.set_submodule(name, Linear(tensors.pop(f"{name}.weight"), module.bias, activations))
+            model.set_submodule(name, linear_for(module, tensors.pop(f"{name}.weight"), activations))
             _untie(model, f"{name}.weight")
         elif holds_experts(module) and any(found := [f"{name}.{stack}" in tensors for stack in STACKS]):
             if not all(found):
@@ -137,6 +171,14 @@ def _set_weights(model: Any, tensors: dict[str, Any], activations: str | None) -
                 )
             except InvalidValue as error:
                 raise InvalidValue(f"in {name!r}, {error}") from None
+
+
+def _share_weights(model: Any) -> None:
+    """So that a write to one reaches all, as with tied parameters."""
+    first: dict[Weight, Any] = {}
+    for module in model.modules():
+        if isinstance(module, Packed):
+            module.weight = first.setdefault(module.packed, module.weight)
 
 
 def _set_extras(model: Any, tensors: dict[str, Any]) -> None:
@@ -202,7 +244,8 @@ def fill(
     packs_embeddings: bool,
 ) -> None:
     """Empties `tensors`, so that each is freed once it has been converted."""
-    _rename(tensors, model)
+    _convert(tensors, model)
+    rename(tensors, model)
     for target, source in model.all_tied_weights_keys.items():  # an output layer gains from the embedding's codes
         if isinstance(tensors.get(source), Weight):
             tensors.setdefault(target, tensors[source])
@@ -211,6 +254,7 @@ def fill(
     _set_tensors(model, tensors, device)
     _tie(model)
     _set_weights(model, tensors, activations)
+    _share_weights(model)
     if not getattr(model.config.get_text_config(), "tie_word_embeddings", True):
         _separate(model)
     _set_extras(model, tensors)

@@ -9,6 +9,7 @@ from bitlathe.errors import Error, InvalidType
 from bitlathe.nn._experts import STACKS, Experts, holds_experts, stack_of
 from bitlathe.nn._hooks import check_replaceable, move_hooks
 from bitlathe.nn._linear import Linear
+from bitlathe.nn._tensor import LayerWeight
 
 READS_WEIGHTS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)  # of its layers, without calling them
 
@@ -43,12 +44,36 @@ def _places(module: Any, prefix: str) -> dict[str, tuple[Any, str]]:
     return found
 
 
+def linear_for(module: Any, weight: Weight, activations: str | None) -> Linear:
+    new = Linear(weight, module.bias, activations)
+    new.weight, new.replaces_conv1d = LayerWeight(weight, module.weight.dtype), is_conv1d(module)
+    return new
+
+
 def _replacement(module: Any, weights: list[Weight], activations: str | None) -> Any:
     new = (
-        Experts(module, weights, activations) if holds_experts(module) else Linear(weights[0], module.bias, activations)
+        Experts(module, weights, activations) if holds_experts(module) else linear_for(module, weights[0], activations)
     )
     move_hooks(module, new)
     return new.train(module.training)
+
+
+Layers = list[tuple[str, Any, str]]  # each one's name, parent and key
+
+
+def chosen_layers(model: Any, only: Patterns, skip: Patterns) -> Layers:
+    wanted, places = patterns(only), _places(model, "")
+    head = model.get_output_embeddings() if not wanted and hasattr(model, "get_output_embeddings") else None
+    left = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
+    chosen = [(name, *places[name]) for name in _core.chosen_modules(tuple(places), wanted, patterns(skip))]
+    return [(name, parent, key) for name, parent, key in chosen if parent._modules[key] not in left]
+
+
+def replace_layers(layers: Layers, weights: dict[Any, list[Weight]], activations: str | None) -> None:
+    """`weights` goes by the module, which may stand in several places."""
+    replacements = {module: _replacement(module, own, activations) for module, own in weights.items()}
+    for _, parent, key in layers:
+        parent._modules[key] = replacements.get(parent._modules[key], parent._modules[key])
 
 
 def quantize_model(
@@ -71,27 +96,19 @@ def quantize_model(
         raise InvalidType(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _core.check_activations(activations)
 
-    def quantized(module: Any, parent: Any) -> list[Weight]:
-        check_replaceable(module, parent)
+    def quantized(module: Any) -> list[Weight]:
+        check_replaceable(module)
         matrices = [stack_of(module, name) for name in STACKS] if holds_experts(module) else [matrix_of(module)]
         return [quantize(matrix, dtype, group_size, search=search) for matrix in matrices]
 
     if matrix_of(model) is not None:
-        return _replacement(model, quantized(model, None), activations)
-    wanted, places = patterns(only), _places(model, "")
-    head = model.get_output_embeddings() if not wanted and hasattr(model, "get_output_embeddings") else None
-    left = set(head.modules()) if isinstance(head, torch.nn.Module) else set()
-    chosen = [(name, *places[name]) for name in _core.chosen_modules(tuple(places), wanted, patterns(skip))]
-
-    weights = {}  # by the layer, which may stand in several places
-    for name, parent, key in chosen:
-        if (module := parent._modules[key]) not in left and module not in weights:
+        return _replacement(model, quantized(model), activations)
+    layers, weights = chosen_layers(model, only, skip), {}
+    for name, parent, key in layers:
+        if (module := parent._modules[key]) not in weights:
             try:
-                weights[module] = quantized(module, parent)
+                weights[module] = quantized(module)
             except Error as error:
                 raise type(error)(f"{name}: {error}") from None
-
-    replacements = {module: _replacement(module, weight, activations) for module, weight in weights.items()}
-    for _, parent, key in chosen:
-        parent._modules[key] = replacements.get(parent._modules[key], parent._modules[key])
+    replace_layers(layers, weights, activations)
     return model

@@ -6,13 +6,12 @@ for this, and a layer can get into a model in many ways, so the methods are wrap
 
 import functools
 import json
-import sys
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._weight import Weight
+from bitlathe.nn._packed import Packed
 
 _is_quantized: ContextVar[bool | None] = ContextVar("whether the model that is being saved is quantized", default=None)
 
@@ -35,13 +34,12 @@ def _is_marked(folder: Any) -> bool:
         return False
 
 
-@functools.cache
-def _wrap(models: Any, configs: Any) -> None:
+def mark_saved_folders(models: Any, configs: Any) -> None:
     save_model, save_config = models.save_pretrained, configs.save_pretrained
 
     @functools.wraps(save_model)
     def save_model_with_mark(model: Any, *values: Any, **named: Any) -> Any:
-        is_quantized = any(isinstance(vars(module).get("weight"), Weight) for module in model.modules())
+        is_quantized = any(isinstance(module, Packed) for module in model.modules())
         if is_quantized:
             model._weight_conversions = []  # or it would cut stacks of codes into the tensors of an original checkpoint
         earlier = _is_quantized.set(is_quantized)
@@ -62,8 +60,3 @@ def _wrap(models: Any, configs: Any) -> None:
             config.__class__ = kind
 
     models.save_pretrained, configs.save_pretrained = save_model_with_mark, save_config_with_mark
-
-
-def mark_saved_folders() -> None:
-    if models := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
-        _wrap(models, sys.modules["transformers"].PreTrainedConfig)
