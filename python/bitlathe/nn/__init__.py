@@ -1,10 +1,9 @@
 """PyTorch modules with low-bit weights, and models made of them."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from bitlathe.nn._embedding import Embedding
-from bitlathe.nn._integration import MODELS, join_transformers
+from bitlathe.nn._integration import join_transformers, quantizer_module
 from bitlathe.nn._linear import Linear
 from bitlathe.nn._pretrained import from_pretrained
 from bitlathe.nn._quantize import quantize_model
@@ -18,8 +17,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name != "Config":  # which needs transformers
             raise AttributeError(f"module 'bitlathe.nn' has no attribute {name!r}")
-        importlib.import_module(MODELS)
-        return importlib.import_module("bitlathe.nn._quantizer").Config
+        return quantizer_module().Config
 
 
 join_transformers()

@@ -45,10 +45,24 @@ def _when_imported(name: str, join: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, join))
 
 
+def _check_version() -> None:
+    importlib.import_module("transformers.utils.versions").require_version("transformers>=5.17")
+
+
+def quantizer_module() -> Any:
+    _check_version()
+    importlib.import_module(MODELS)
+    return importlib.import_module("bitlathe.nn._quantizer")
+
+
 def _join_models(module: Any) -> None:
-    mark_saved_folders(module.PreTrainedModel, module.PreTrainedConfig)
+    mark_saved_folders(module.PreTrainedModel, sys.modules["transformers.configuration_utils"].PretrainedConfig)
+    try:
+        _check_version()
+    except ImportError:  # an older transformers still serves `quantize_model`
+        return
     wrap_methods(module.PreTrainedModel)
-    importlib.import_module("bitlathe.nn._quantizer")
+    quantizer_module()
 
 
 def join_transformers() -> None:

@@ -163,6 +163,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         vars(config).pop("transformers_weights", None)  # the message that stops transformers without bitlathe
         return config
 
+    update_tp_plan = update_attn_implementation  # the hook that transformers 5.17 has there
+
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         config = self.quantization_config
         self._loading = (
