@@ -59,7 +59,8 @@ def test_each_tensor_is_needed_whole(name, tmp_path):
         for damaged in spoilt + ([] if is_optional else [others]):
             with contextlib.suppress(bl.Error):  # a layer's last row or column can go if no other tensor counts them
                 loaded = bl.load(write_folder(tmp_path, damaged, config))
-                assert key == "weight" and loaded[LAYER].shape != values.shape, f"without all of {key}"
+                is_uncounted = key == "weight" or (key == "qweight" and "g_idx" not in tensors)
+                assert is_uncounted and loaded[LAYER].shape != values.shape, f"without all of {key}"
 
 
 @pytest.mark.parametrize(
