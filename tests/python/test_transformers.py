@@ -1,6 +1,7 @@
 """Through transformers' own loading and methods, and PEFT."""
 
 import copy
+import importlib
 import pickle
 import weakref
 
@@ -20,6 +21,7 @@ from test_models import (
 )
 
 peft, Auto = pytest.importorskip("peft"), transformers.AutoModelForCausalLM
+importlib.import_module("bitlathe.nn")  # or transformers would not open our folders
 
 
 def saved(kind, folder, settings=None):
