@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from bitlathe._weight import Weight
-from bitlathe.nn._packed import Packed
+from bitlathe.nn._packed import Packed, has_packed_layers
 
 
 def _weights_in(model: Any, left_out: Any = ()) -> set[Weight]:
@@ -59,7 +59,7 @@ def _wrapped(method: Callable[..., Any], original: Any) -> Any:
 
 class _HasQuantizedLayers:
     def __get__(self, model: Any, _: Any) -> bool:
-        return model is not None and bool(_weights_in(model))
+        return model is not None and has_packed_layers(model)
 
 
 def train_saved_modules(original: Any, wrapper: Any, adapter_name: str, *values: Any, **named: Any) -> None:

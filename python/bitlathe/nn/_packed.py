@@ -101,3 +101,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
             self.weight = weight
         else:
             errors.append(f"size mismatch for {prefix}codes: a weight of {weight.shape}, not of {self.packed.shape}")
+
+
+def has_packed_layers(model: Any) -> bool:
+    return any(isinstance(module, Packed) for module in model.modules())

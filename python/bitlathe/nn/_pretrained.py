@@ -12,7 +12,6 @@ from bitlathe._arrays import device_name, dtype_name
 from bitlathe._checkpoint import AnyPath, Patterns, Size, is_url, located, opened, patterns
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.nn._placing import fill, torch_tensors
-from bitlathe.nn._quantize import quantize_model
 from bitlathe.nn._tensor import torch_device_of
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -142,8 +141,6 @@ def from_pretrained(
     except InvalidValue as error:
         raise InvalidValue(f"'{shown}': {error}") from None
     if quantization is not None:
-        names = ("only", "skip", "activations", "search")
-        size = getattr(quantization, "group_size", ...)
-        quantize_model(model, quantization.format, size, **{name: getattr(quantization, name) for name in names})
+        quantization.apply_to(model)
     model.config.name_or_path = model.name_or_path = os.fsdecode(path)
     return model.to(where).eval()

@@ -13,7 +13,7 @@ from bitlathe._weight import Weight, quantize
 from bitlathe.errors import Error, InvalidValue
 from bitlathe.nn._experts import STACKS, holds_experts
 from bitlathe.nn._placing import fill, rename, torch_tensors
-from bitlathe.nn._quantize import chosen_layers, is_conv1d, replace_layers
+from bitlathe.nn._quantize import chosen_layers, is_conv1d, quantize_model, replace_layers
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -24,6 +24,8 @@ METHOD = "bitlathe"
 @register_quantization_config(METHOD)
 class Config(QuantizationConfigMixin):  # type: ignore[misc]
     """As transformers' `quantization_config`. The arguments are those of `quantize_model`."""
+
+    group_size: int | EllipsisType | None = ...  # here, as an instance's attributes are written as JSON
 
     def __init__(
         self,
@@ -50,7 +52,11 @@ class Config(QuantizationConfigMixin):  # type: ignore[misc]
         return (config, more) if return_unused_kwargs else config
 
     def quantized(self, matrix: Any) -> Weight:
-        return quantize(matrix, self.format, getattr(self, "group_size", ...), search=self.search)
+        return quantize(matrix, self.format, self.group_size, search=self.search)
+
+    def apply_to(self, model: Any) -> None:
+        options = {name: getattr(self, name) for name in ("only", "skip", "activations", "search")}
+        quantize_model(model, self.format, self.group_size, **options)
 
 
 def _parameter_names(module: Any) -> tuple[str, ...]:
@@ -144,7 +150,7 @@ class OwnFolder:
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
-    is_trainable = is_compileable = True
+    is_trainable = True
     _loading: Any = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe import _core
-from bitlathe.nn._packed import Packed
+from bitlathe.nn._packed import has_packed_layers
 
 _is_quantized: ContextVar[bool | None] = ContextVar("whether the model that is being saved is quantized", default=None)
 
@@ -39,7 +39,7 @@ def mark_saved_folders(models: Any, configs: Any) -> None:
 
     @functools.wraps(save_model)
     def save_model_with_mark(model: Any, *values: Any, **named: Any) -> Any:
-        is_quantized = any(isinstance(module, Packed) for module in model.modules())
+        is_quantized = has_packed_layers(model)
         if is_quantized:
             model._weight_conversions = []  # or it would cut stacks of codes into the tensors of an original checkpoint
         earlier = _is_quantized.set(is_quantized)
