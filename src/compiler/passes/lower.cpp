@@ -30,11 +30,12 @@ constexpr std::array<Pass, 10> on_tiles{{
     {"lower_tiles", lower_tiles},
 }};
 
-constexpr std::array<Pass, 6> on_threads{{
+constexpr std::array<Pass, 7> on_threads{{
     {"find_accesses", find_accesses},
     {"select_instructions", select_instructions},
     {"split_vectors", split_vectors},
     {"merge_common_values", merge_common_values},
+    {"hoist_addresses", hoist_addresses},
     {"remove_dead_code", remove_dead_code},
     {"plan_memory", plan_memory},
 }};

@@ -52,6 +52,10 @@ void split_vectors(ir::Kernel& kernel, const Target& target);
 // Computes each pure value once. Kernels lean on this: they call small functions freely and share nothing by hand.
 void merge_common_values(ir::Kernel& kernel, const Target& target);
 
+// In a pipeline's main loop, the part of a shared address that never changes is computed once, ahead of it. NVRTC would
+// compute it at each turn to save registers, which takes a quarter of a GEMV's instructions.
+void hoist_addresses(ir::Kernel& kernel, const Target& target);
+
 void remove_dead_code(ir::Kernel& kernel, const Target& target);
 
 // Moves shared tiles to the top of the body, where they lie in order, and checks that memory suffices.
