@@ -13,7 +13,7 @@ from bitlathe.kernels.instructions.ptx import (
     permute_bytes,
     round_pair,
 )
-from bitlathe.kernels.matmul.cuda.shared_memory import TABLE_SIZE
+from bitlathe.kernels.matmul.cuda.shared_memory import table_lines
 from bitlathe.kernels.quant.decode_narrow import NarrowDecoder
 from bitlathe.kernels.quant.packing import Tile, shift_right
 from bitlathe.kernels.quant.scaled_rows import scaled_rows
@@ -38,9 +38,8 @@ class Decoder:
     def __init__(self, scheme, dtype, values, has_room):
         self.scheme, self.dtype, self.values, self.tile = scheme, dtype, values, Tile(scheme.bits)
         self.steps, self.excess, self.byte_tables = 8, 2.0**-20 if self.scales_subnormals() else 1, None
-        self.table = (
-            T.shared(TABLE_SIZE, T.uint8) if has_room and scheme.decoder == "table" and scheme.bits > 3 else None
-        )
+        is_shared = has_room and scheme.decoder == "table"
+        self.table = T.shared(128 * table_lines(scheme.bits), T.uint8) if is_shared else None
         if scheme.decoder == "table" and scheme.bits <= 4 and self.table is None:
             listed = [values[code % (1 << scheme.bits)] for code in range(16)]
             pairs = [T.bitcast(self.rounded(listed[i], listed[i + 1]), T.uint32) for i in range(0, 16, 2)]
@@ -88,6 +87,10 @@ class Decoder:
             top = and_xor(words[0][unit] >> 8 * byte, 0x80 * BOTH, 0xC380 * BOTH)
             return add_pairs(add_pairs(T.bitcast(low, pair), T.bitcast(top, pair)), pair(128 - zero))
         widest = self.tile.planes[0]
+        if self.dtype == T.bfloat16 and len(self.tile.planes) > 1:  # the planes are joined once for two pairs
+            exponent = T.uint32(0x43 | T.lane() << 8)  # beside a constant, ptxas would copy the selector for each use
+            raised = permute_bytes(self.tile.levels(words, unit), exponent, 0x4240 + 0x101 * byte)
+            return add_pairs(T.bitcast(raised, pair), pair(-128 - zero))
         window = widest.width * ((mantissa - bits) // widest.width + 1)
         place = (widest.position(unit)[1] + 8 * byte) % window
         raised = self.field(words, unit, byte, 0, bits, place, (bias + mantissa - place << mantissa) * BOTH)
@@ -133,21 +136,26 @@ class Decoder:
         return T.bitcast(permute_bytes(halves[0], halves[1], 0x7351 if unit % 2 else 0x6240), self.dtype[2])
 
     def fill_table(self):
-        """The block's threads give each byte a line, with a copy of its one or two values in every bank."""
-        for chunk in range(T.thread_index(), 256 * 8, T.block_size()):
-            byte, codes = chunk // 8, 1 << self.tile.bits
-            pair = self.rounded(self.values[byte % codes], self.values[byte // codes % codes])
+        """The block's threads write each line: its one or two values, once for every bank."""
+        for chunk in range(T.thread_index(), len(self.table) // 16, T.block_size()):
+            line, codes = chunk // 8, 1 << self.tile.bits
+            pair = self.rounded(self.values[line % codes], self.values[line // codes % codes])
             T.store(self.table[16 * chunk], T.uint32[4](T.bitcast(pair, T.uint32)))
 
-    def line_of(self, codes, byte):
-        """The shared table's one or two values for a byte of the codes."""
-        return T.load(self.table[dot_bytes(codes, T.uint32(128 << 8 * byte), T.uint32(4 * T.lane()))], T.uint32)
+    def look_up(self, codes, factors):
+        """In the shared table. The bytes of `codes`, times those of `factors`, add up to the start of a line."""
+        return T.load(self.table[dot_bytes(codes, T.uint32(factors), T.uint32(4 * T.lane()))], T.uint32)
 
     def from_shared(self, words, unit, byte):
-        codes = self.nibbles(words, unit) if self.tile.bits == 4 else self.tile.levels(words, unit)
-        first, second = [self.line_of(codes, i) for i in (byte, byte + 2)]
-        upper = self.tile.bits == 4 and unit % 2 == 1
-        return T.bitcast(permute_bytes(first, second, 0x7632 if upper else 0x5410), self.dtype[2])
+        """Up to 4 bits, a line is a whole pair. Its codes must lie so high in their bytes that a factor fits in one."""
+        bits = self.tile.bits
+        if bits > 4:
+            first, second = [self.look_up(self.tile.levels(words, unit), 128 << 8 * i) for i in (byte, byte + 2)]
+            return T.bitcast(permute_bytes(first, second, 0x5410), self.dtype[2])
+        stored_at = self.tile.planes[0].position(unit)[1]
+        place = stored_at if bits <= stored_at <= 8 - bits else 4
+        factors = (128 >> place) * (1 + (1 << bits + 16)) << 8 * byte
+        return T.bitcast(self.look_up(self.tile.levels(words, unit, place), factors), self.dtype[2])
 
     def from_memory(self, words, unit, byte):
         codes = self.tile.levels(words, unit) >> 8 * byte
@@ -207,5 +215,5 @@ class Decoder:
 
 
 def decoder_for(scheme, dtype, values, has_room=False):
-    """`has_room` says that 32 KB of shared memory can go to a table."""
+    """`has_room` says that a codebook can go in shared memory."""
     return Decoder(scheme, dtype, values, has_room) if dtype.size == 2 else NarrowDecoder(scheme, dtype)

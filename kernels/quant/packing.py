@@ -89,13 +89,12 @@ class Tile:
             for plane in self.planes
         ]
 
-    def levels(self, words, unit):
-        """A unit's four levels, one in each byte, from the words of each plane."""
+    def levels(self, words, unit, place=0):
+        """A unit's four levels, one in each byte from bit `place` on, from the words of each plane."""
         result = 0
         for plane, of_plane in zip(self.planes, words):
-            word, bit = plane.position(unit)
-            mask = plane.mask << plane.low
-            result |= of_plane[word] if plane.width == 8 else shift_right(of_plane[word], bit - plane.low) & mask
+            (word, bit), low = plane.position(unit), plane.low + place
+            result |= of_plane[word] if plane.width == 8 else shift_right(of_plane[word], bit - low) & plane.mask << low
         return result
 
     def read_unit(self, words, k_tile, lane, unit):

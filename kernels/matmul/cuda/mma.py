@@ -134,7 +134,9 @@ def add_runs(decoder, runs, scales, tile_of_x, accumulator):
     eights = [T.load(x[token, first + 8 * run], T.uint32[4]) if is_own else T.uint32[4](0) for run in range(4)]
 
     def product(of_tile, run, half, total):
-        weights = T.uint32[4]([decoder.line_of(row[run], 2 * half + i) for i in range(2) for row in of_tile])
+        weights = T.uint32[4](
+            [decoder.look_up(row[run], 128 << 8 * (2 * half + i)) for i in range(2) for row in of_tile]
+        )
         pairs = T.uint32[2]([permute_bytes(eights[run][half], eights[run][half + 2], which) for which in HALVES])
         return mma(T.bitcast(weights, dtype[8]), T.bitcast(pairs, dtype[4]), total)
 

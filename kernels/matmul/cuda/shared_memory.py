@@ -7,7 +7,6 @@ import bitlathe.lang as T
 
 WIDEST_BOX = 2048  # bytes, in a row that TMA copies
 LINE = 128  # bytes; each array starts at one
-TABLE_SIZE = 256 * LINE  # of a codebook: a line for each byte of codes
 LARGEST_INBOX = 12288  # bytes
 TOO_MUCH = 1 << 30
 
@@ -18,6 +17,16 @@ def round_up(size, multiple):
 
 def tile_words(scheme):
     return 4 * scheme.piece_words
+
+
+def table_lines(bits):
+    """Of a codebook: one for each pair of codes of up to 4 bits, or else for each code."""
+    return 1 << (2 * bits if bits <= 4 else bits)
+
+
+def has_table(plan, bits, x_size):
+    """Whether a kernel with a ring keeps a codebook in shared memory. The widest `wgmma` needs that bandwidth itself."""
+    return x_size == 2 and (bits != 4 or plan.tokens <= 128)
 
 
 def scale_bytes(scheme, tiles):
@@ -126,7 +135,7 @@ class Scheme:
     points: T.int32
     block_span: T.int32
     scale_block_size: T.int32
-    looks_up: T.bool
+    table_bits: T.int32  # of the codes, if they are looked up
 
 
 def inbox_size(plan: Plan):
@@ -142,7 +151,9 @@ def shared_size(plan: Plan, scheme: Scheme, x_size: T.int32, kernel: T.const):
     layout = RingLayout(plan, scheme, x_size, kernel == "gemv_tma")
     parts = parts_size(plan) if plan.split == 1 and plan.warps_k > 1 else 0
     parts += inbox_size(plan)
-    more = (TABLE_SIZE if scheme.looks_up else 0) if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
+    more = 0 if kernel == "gemv_tma" else size_of(stage_shape(plan), 16)
+    if scheme.table_bits > 0 and has_table(plan, scheme.table_bits, x_size):
+        more += LINE * table_lines(scheme.table_bits)
     more += 2 * (plan.longest_row + gathered_columns(plan)) + 2 * LINE if plan.longest_row > 0 else 0
     barriers = (10 if layout.x_in_halves else 8) * LINE  # and the totals of squares
     return layout.size + parts + more + 4 * scheme.points + barriers if layout.scales.size <= WIDEST_BOX else TOO_MUCH

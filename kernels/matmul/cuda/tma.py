@@ -20,7 +20,7 @@ from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_depe
 from bitlathe.kernels.matmul.cuda.accumulators import new_accumulator
 from bitlathe.kernels.matmul.cuda.fragments import Output
 from bitlathe.kernels.matmul.cuda.gathered_row import GatheredRow
-from bitlathe.kernels.matmul.cuda.shared_memory import stage_shape, tile_words
+from bitlathe.kernels.matmul.cuda.shared_memory import has_table, stage_shape, tile_words
 from bitlathe.kernels.matmul.cuda.split_k import JobEnd, new_split_k
 from bitlathe.kernels.matmul.cuda.squares import square_totals
 from bitlathe.kernels.matmul.cuda.tma_ring import Ring, Stage, TileScheduler, produce
@@ -112,7 +112,7 @@ def run_block(scheduler, x, w, epilogue, boost, scheme, plan, gathered=None):
     warps, moves_registers = plan.warps_n * plan.warps_k, uses_setmaxnreg(plan)
     keeps_few = x.dtype.size == 1 and plan.tokens > 64 and plan.warp_k_tiles == 2
     warp = T.shuffle(T.thread_index() // 32, 0)  # tells the compiler that a warp's lanes agree
-    has_room = plan.kernel == "gemv_tma"
+    has_room = has_table(plan, scheme.bits, x.dtype.size)
     decoder = Requantizer(scheme, w.values) if scheme.requantized else decoder_for(scheme, x.dtype, w.values, has_room)
     split_k = new_split_k(scheduler.rank, epilogue.y, plan)
     ring = Ring(x, w, decoder, plan, gathered)

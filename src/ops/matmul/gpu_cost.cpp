@@ -109,7 +109,8 @@ struct Effort {
     const bool is_rounded = plan.kernel == GpuPlan::gemm_wgmma && problem.rounds_scales && !problem.requantized;
     const double for_levels = packing.block_span == packing.span || is_rounded ? 0 : two_levels;
     const int planes = std::popcount(static_cast<unsigned>(packing.bits));
-    return 1 + (problem.looks_up ? looking_up : 0) + (planes - 1) * further_plane + for_levels +
+    const bool looks_up = plan.kernel == GpuPlan::gemm_wgmma ? problem.looks_up_slowly() : problem.looks_up;
+    return 1 + (looks_up ? looking_up : 0) + (planes - 1) * further_plane + for_levels +
            (problem.shifted && !problem.by_quarters() ? shifts : 0) + (problem.requantized ? requantizing : 0);
   }
 };

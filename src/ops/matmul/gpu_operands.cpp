@@ -129,7 +129,7 @@ GpuProblem gpu_problem(const PackedWeight& weight, std::int64_t tokens, DType x,
           .may_round_weights = may_round,
           .heavy = heavy,
           .shifted = is_shifted(scheme),
-          .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table" && weight.packing.bits > 3,
+          .looks_up = decoder_of(scheme.format, weight.magnitudes.finite, x) == "table",
           .x = x,
           .is_stack = weight.shape.size() == 3};
 }

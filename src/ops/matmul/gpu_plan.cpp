@@ -163,7 +163,7 @@ bool registers_suffice(const GpuPlan& plan, const GpuProblem& problem) {
 }
 
 void add_gemm_wgmma(GpuProblem problem, std::vector<GpuPlan>& plans) {
-  problem.heavy &= !problem.rounds_scales || problem.looks_up;
+  problem.heavy &= !problem.rounds_scales || problem.looks_up_slowly();
   constexpr std::array<BlockShape, 10> shapes{{{4, 1, 1, 1},
                                                {4, 1, 1, 2},
                                                {4, 1, 2, 1},
@@ -263,7 +263,7 @@ std::int64_t shared_size(const GpuPlan& plan, const GpuProblem& problem) {
   return formulas.at(kernel)({plan.tokens, plan.warps_n, plan.warps_k, plan.row_tiles, plan.split, plan.stages,
                               plan.warp_k_tiles, longest_row(plan, packing), packing.tile_words / 4,
                               packing.grid != nullptr ? std::ssize(packing.grid->points) : 0, packing.block_span,
-                              packing.scale_block_size, problem.looks_up ? 1 : 0, size_of(problem.x)});
+                              packing.scale_block_size, problem.looks_up ? packing.bits : 0, size_of(problem.x)});
 }
 
 std::vector<GpuPlan> tall_plans(const GpuProblem& problem) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/support/integers.hpp"
+#include "base/types/dtype.hpp"
 #include "bitlathe/array.hpp"
 #include "compiler/ir/target.hpp"
 #include "weights/packing.hpp"
@@ -82,7 +83,7 @@ struct GpuProblem {
   bool may_round_weights;       // to the type of x, once they are scaled
   bool heavy;                   // decoding or scaling takes more registers than for a plain integer
   bool shifted;                 // so that `mma` must also sum x
-  bool looks_up;                // each code is found in a table of more than eight values
+  bool looks_up;                // each code is found in a table
   DType x;                      // as the kernel gets it; a uint8 holds two int4
   bool rounds_scales = false;   // which `wgmma` then applies as cheaply as a plain integer's
   bool requantized = false;     // as in GpuOperands
@@ -90,6 +91,10 @@ struct GpuProblem {
   bool may_gather = false;      // x is one token, which `gemv_gather` can read where it lies
   bool follows_others = false;  // kernels of other shapes, whose blocks end at different times
 
+  // Beside `wgmma`, a large table is slow where the best plans have no room for it in shared memory.
+  [[nodiscard]] bool looks_up_slowly() const {
+    return looks_up && packing->bits > 3 && (size_of(x) == 1 || segment > 7);
+  }
   [[nodiscard]] bool by_quarters() const { return sums_by_quarters(1 << segment, *packing, batch_invariant); }
 };
 

@@ -99,7 +99,8 @@ lang::Constants constants_of(const EpilogueForm& epilogue) {
 }
 
 bool rounds_scales(const Scheme& scheme, const GpuOperands& operands) {
-  return operands.requantized || (operands.in_precision_of_x && scheme.sub_scales && operands.x == DType::float16);
+  const bool is_fine_enough = operands.x == DType::float16 || (operands.x == DType::bfloat16 && !is_shifted(scheme));
+  return operands.requantized || (operands.in_precision_of_x && scheme.sub_scales && is_fine_enough);
 }
 
 Request add_parts_request(const EpilogueForm& epilogue) {
