@@ -70,19 +70,25 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def is_traced(x: Any, second: Any = None, third: Any = None) -> bool:
-    """Whether a compiler, a mode or autograd must see what is done with the tensor x and its companions."""
+def is_watched(x: Any) -> bool:
+    """Whether a compiler, a mode or a transform must see what is done with the tensor x."""
     torch = sys.modules["torch"]
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return True
     if (modes := torch._C._len_torch_dispatch_stack()) and modes > _core.is_recording():  # bl.record has its own
         return True
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or torch.autograd.forward_ad._current_level >= 0:
-        return True
+    return type(x) not in (torch.Tensor, torch.nn.Parameter) or torch.autograd.forward_ad._current_level >= 0
+
+
+def wants_gradient(x: Any, second: Any = None, third: Any = None) -> bool:
     return bool(
-        torch.is_grad_enabled()
+        sys.modules["torch"].is_grad_enabled()
         and (x.requires_grad or getattr(second, "requires_grad", False) or getattr(third, "requires_grad", False))
     )
+
+
+def is_traced(x: Any, second: Any = None, third: Any = None) -> bool:
+    return is_watched(x) or wants_gradient(x, second, third)
 
 
 @cache

@@ -65,6 +65,11 @@ def _join_models(module: Any) -> None:
     quantizer_module()
 
 
+def _join_lora(peft: Any) -> None:
+    importlib.import_module("bitlathe.nn._lora").wrap_dispatcher(peft.tuners.lora.model)
+
+
 def join_transformers() -> None:
     _when_imported(MODELS, _join_models)
     _when_imported("peft.utils.other", lambda module: wrap_peft(module.ModulesToSaveWrapper))
+    _when_imported("peft", _join_lora)

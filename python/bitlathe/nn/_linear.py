@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from bitlathe import _core
-from bitlathe._arrays import check_may_copy, is_traced
+from bitlathe._arrays import check_may_copy, is_watched, wants_gradient
 from bitlathe._eager import run_matmul
-from bitlathe._operators import traced_matmul
+from bitlathe._operators import dense, traced_matmul
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType, InvalidValue
 from bitlathe.nn._packed import Packed
@@ -37,6 +37,21 @@ class TransposedLinear(torch.nn.Linear):  # type: ignore[misc]
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         turned = {key: value.T if key == prefix + "weight" else value for key, value in state.items()}
         super()._load_from_state_dict(turned, prefix, *rest)
+
+
+class Product(torch.autograd.Function):  # type: ignore[misc]
+    """A layer's call for eager autograd. The operator's way takes so much Python that a GPU would wait for it."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, bias: Any, layer: Linear) -> Any:
+        context.weight = layer.packed
+        return layer._run(x, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wants_x, wants_bias, _ = context.needs_input_grad
+        of_x = gradient @ dense(context.weight, gradient) if wants_x else None
+        return of_x, gradient.reshape(-1, gradient.shape[-1]).sum(0) if wants_bias else None, None
 
 
 class Linear(Packed, torch.nn.Linear):  # type: ignore[misc]
@@ -73,8 +88,11 @@ class Linear(Packed, torch.nn.Linear):  # type: ignore[misc]
             if x.dtype != torch.get_autocast_dtype(x.device.type) and not torch.compiler.is_compiling():
                 check_may_copy("x", "autocast would copy it")
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        if is_traced(x, bias):
+        if is_watched(x):
             return traced_matmul(x, self.packed, bias, self.activations, self.batch_invariant, None)
+        return Product.apply(x, bias, self) if wants_gradient(x, bias) else self._run(x, bias)
+
+    def _run(self, x: Tensor, bias: Any) -> Any:
         if not x.is_cuda or x.itemsize == 1 or x.is_neg() or _core.is_recording():
             return run_matmul(x, self.packed, bias, self.activations, self.batch_invariant, None, None, None)
         # The same with less Python, as a GPU can be done with a layer in a few microseconds.
