@@ -24,7 +24,7 @@ from cpu_tables import print_head, print_row
 from llm_contenders import Result, Setup
 from llm_timing import Work
 
-OURS, LLAMA_CPP = "bitlathe", "llama.cpp"
+OURS, PLUG_IN, LLAMA_CPP = "bitlathe", "vLLM, bitlathe", "llama.cpp"
 KIND_NAMES = {"q4_k_m": "Q4_K_M", "q4_0": "Q4_0", "mxfp4": "MXFP4", "int4": "int4/128"}
 START = "start"
 
@@ -93,11 +93,13 @@ def speed_text(result: Result | None) -> str:
 def print_speeds(row: Row, results: Results) -> None:
     """The ratio is to the fastest peer."""
     peers = {name: timed.get(row.work) for name, timed in results.items()}
-    ours = peers.pop(OURS)
+    ours = {name: peers.pop(name) for name in (OURS, PLUG_IN) if name in peers}
     best = max((result.speed for result in peers.values() if result), default=None)
     theirs = "; ".join(f"{name} {speed_text(result)}" for name, result in peers.items())
-    ratio = f"{ours.speed / best:.2f}" if ours and best else ""
-    print_row(f"{KIND_NAMES[row.kind]}, {row.title}", speed_text(ours), theirs, ratio)
+    for name, result in ours.items():
+        ratio = f"{result.speed / best:.2f}" if result and best else ""
+        title = f"{KIND_NAMES[row.kind]}, {row.title}{', inside vLLM' if name == PLUG_IN else ''}"
+        print_row(title, speed_text(result), theirs, ratio)
 
 
 def print_cpu_limits(shape: llm_models.Shape, setup: Setup, results: Results, bandwidth: float) -> None:

@@ -21,7 +21,7 @@ import sys, bitlathe as bl
 llm = bl.LLM(sys.argv[1], device=sys.argv[2])
 print({RESULT_MARK!r}, llm.generate(list(range({START_PROMPT})), max_tokens=1, ignore_eos=True).tokens, flush=True)
 """
-VLLM_KERNELS = {"machete": {}, "marlin": {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}}
+VLLM_KERNELS = {"machete": {}, "marlin": {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}, "bitlathe": {}}
 VLLM_ENVIRONMENT = {  # no traffic beyond loopback, and no need for FlashInfer
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -39,7 +39,7 @@ class Setup(NamedTuple):
     device: str
     threads: int
     repeats: int
-    loading: dict[str, str | None]  # for bl.LLM
+    loading: dict[str, str | None]  # the engine's options
 
 
 class Result(NamedTuple):
@@ -101,8 +101,9 @@ def bitlathe_start_seconds(setup: Setup) -> list[float | None]:
 
 def time_vllm(setup: Setup, works: list[Work], kernel: str, packages: Path | None) -> tuple[str, dict[Work, Result]]:
     """Its name, with the kernel that its log says it chose, and its results."""
-    environment = VLLM_ENVIRONMENT | VLLM_KERNELS[kernel] | ({"PYTHONPATH": str(packages)} if packages else {})
-    results, log = time_engine("vllm", setup, works, environment)
+    paths = os.pathsep.join(filter(None, [str(packages or ""), os.environ.get("PYTHONPATH")]))
+    setup = setup._replace(loading={"quantization": "bitlathe"} if kernel == "bitlathe" else {})
+    results, log = time_engine("vllm", setup, works, VLLM_ENVIRONMENT | VLLM_KERNELS[kernel] | {"PYTHONPATH": paths})
     chosen = re.search(r"Using (\w+)LinearKernel", log)
     return f"vLLM, {chosen[1] if chosen else kernel}", results
 

@@ -74,10 +74,10 @@ def load_bitlathe(path: str, device: str, vocabulary: int, loading: dict[str, An
     return speed
 
 
-def load_vllm(path: str, vocabulary: int) -> Callable[[Work], float]:
-    import vllm  # type: ignore[import-not-found]
+def load_vllm(path: str, vocabulary: int, loading: dict[str, Any]) -> Callable[[Work], float]:
+    import vllm
 
-    llm = vllm.LLM(path, skip_tokenizer_init=True, max_model_len=LONG_PROMPT)
+    llm = vllm.LLM(path, skip_tokenizer_init=True, max_model_len=LONG_PROMPT, **loading)
 
     def generate(prompts: list[list[int]], count: int) -> list[Any]:
         sampling = vllm.SamplingParams(max_tokens=count, ignore_eos=True, temperature=0, detokenize=False)
@@ -91,7 +91,9 @@ def serve(
     engine: str, path: str, device: str, vocabulary: int, repeats: int, works: list[list[int]], loading: dict[str, Any]
 ) -> None:
     """Prints a result after each work, so that a failure keeps the earlier ones."""
-    speed = load_vllm(path, vocabulary) if engine == "vllm" else load_bitlathe(path, device, vocabulary, loading)
+    speed = (
+        load_vllm(path, vocabulary, loading) if engine == "vllm" else load_bitlathe(path, device, vocabulary, loading)
+    )
     for work in map(Work._make, works):
         speed(work._replace(decoded=min(work.decoded, 128)))  # to warm up
         speeds = [speed(work) for _ in range(repeats)]

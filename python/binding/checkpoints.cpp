@@ -7,10 +7,13 @@
 #include "checkpoints/own.hpp"
 #include "checkpoints/quantization_config.hpp"
 #include "functions.hpp"
+#include "weights/assembling.hpp"
 #include "weights/packed_weight.hpp"
 
 namespace bitlathe::python {
 namespace {
+
+constexpr const char* layer_name = "bitlathe.Layer";
 
 Tensors tensors_from(PyObject* tuple) {
   Tensors tensors;
@@ -75,6 +78,44 @@ Reference from_parts(Arguments in) {
   return capsule(without_lock([&] { return weight_from(parts, device_named(device)); }), weight_name);
 }
 
+// The name, the shape and the handle of each. Their codes stay in the files.
+Reference quantized_layers(Arguments in) {
+  const std::filesystem::path path = path_of(in[0]);
+  std::vector<std::pair<Layer, Shape>> layers;
+  without_lock([&] {
+    for (const Layer& layer : checkpoints::open_checkpoint(path).entries) {
+      if (layer.second.open) layers.emplace_back(layer, describe_weight(layer.first, layer.second).shape);
+    }
+  });
+  return tuple_of(layers, [](const auto& found) {
+    return Py_BuildValue("sOO", found.first.first.c_str(), tuple_of(found.second, PyLong_FromLongLong).get(),
+                         capsule(found.first, layer_name).get());
+  });
+}
+
+Cut cut_of(PyObject* tuple) {
+  const std::vector<PyObject*> fields = items_of(tuple);
+  const auto number = [&](std::size_t i) { return integer_of("a window's bound", fields.at(i)); };
+  Cut cut{nullptr, number(1), number(2), number(3), number(4), number(5)};
+  if (PyCapsule_IsValid(fields[0], layer_name) != 0) {
+    cut.whole = &inside<Layer>(fields[0], layer_name);
+  } else {
+    cut.whole = weight_of(fields[0]);
+  }
+  return cut;
+}
+
+Reference assemble(Arguments in) {
+  std::vector<std::vector<Cut>> experts;
+  for (PyObject* cuts : items_of(in[0]))
+    std::ranges::transform(items_of(cuts), std::back_inserter(experts.emplace_back()), cut_of);
+  const bool is_stack = truth_of(in[1]);
+  const bool interleave = truth_of(in[2]);
+  const std::string device = string_of("the device", in[3]);
+  const auto pack = [&] { return packed_on(device_named(device), assembled(experts, is_stack, interleave)); };
+  return capsule(without_lock(pack), weight_name);
+}
+
 }  // namespace
 
 Reference tensors_tuple(const Tensors& tensors) {
@@ -97,6 +138,8 @@ std::vector<PyMethodDef> checkpoint_functions() {
           method<part_names, 0>("part_names"),
           method<parts_of, 1>("parts_of"),
           method<from_parts, 2>("from_parts"),
+          method<quantized_layers, 1>("quantized_layers"),
+          method<assemble, 4>("assemble"),
           {}};
 }
 

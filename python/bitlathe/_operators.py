@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 _library = torch.library.Library("bitlathe", "DEF")
 
 
-def _define(schema: str, run: Any, fake: Any) -> None:
+def define(schema: str, run: Any, fake: Any) -> None:
     name = schema.partition("(")[0]
     _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -44,18 +44,18 @@ def _matmul(
     return run_matmul(x, numbered(weight), bias, activations, invariant, None, dtype, None, *rest)
 
 
-_define(
+define(
     "matmul(Tensor x, SymInt weight, SymInt n, Tensor? bias, str? activations, bool batch_invariant,"
     " ScalarType? out_dtype, Tensor? residual=None, str? activation=None, bool gated=False) -> Tensor",
     _matmul,
     lambda x, weight, n, bias, activations, invariant, dtype, *_: x.new_empty((*x.shape[:-1], n), dtype=dtype),
 )
-_define(
+define(
     "matmul_transposed(Tensor gradient, SymInt weight, SymInt k) -> Tensor",
     lambda gradient, weight, k: (gradient @ dense(numbered(weight), gradient)).to(gradient.dtype).contiguous(),
     lambda gradient, weight, k: gradient.new_empty((*gradient.shape[:-1], k)),
 )
-_define(
+define(
     "experts(Tensor x, SymInt weight, SymInt n, Tensor expert_ids, Tensor? routing_weights, Tensor? bias,"
     " str? activations) -> Tensor",
     lambda x, weight, n, ids, factors, bias, activations: run_experts(
@@ -63,12 +63,12 @@ _define(
     ),
     lambda x, weight, n, ids, factors, *_: x.new_empty((*ids.shape[: 2 if factors is None else 1], n)),
 )
-_define(
+define(
     "embedding(Tensor ids, SymInt weight, SymInt k, ScalarType dtype) -> Tensor",
     lambda ids, weight, k, dtype: run_embedding(ids, numbered(weight), dtype),
     lambda ids, weight, k, dtype: ids.new_empty((*ids.shape, k), dtype=dtype),
 )
-_define(
+define(
     "experts_transposed(Tensor gradient, SymInt weight, SymInt k, Tensor expert_ids) -> Tensor",
     _experts_transposed,
     lambda gradient, weight, k, ids: gradient.new_empty((*ids.shape, k)),
@@ -80,7 +80,7 @@ def _refuse_gradient(gradient: Tensor, n: int) -> Tensor:
 
 
 # An operator, as a compiler traces the backward pass even where it never runs.
-_define(
+define(
     "refuse_gradient(Tensor gradient, SymInt n) -> Tensor",
     _refuse_gradient,
     lambda gradient, n: gradient.new_empty((*gradient.shape[:-1], n)),

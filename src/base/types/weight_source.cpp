@@ -86,13 +86,6 @@ WeightSource picked_columns(const WeightSource& whole, const Shape& columns) {
           }};
 }
 
-WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
-  Shape columns(count);
-  std::iota(columns.begin(), columns.end(), first);
-  const bool keeps_levels = count % SubScales::super_block == 0 || count == whole.scheme.columns;
-  return picked_columns(keeps_levels ? whole : in_one_level(whole), columns);
-}
-
 void check_alike(const WeightSource& first, const WeightSource& other, std::size_t number) {
   const Scheme& a = first.scheme;
   const Scheme& b = other.scheme;
@@ -174,6 +167,13 @@ WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count)
   whole.shape.end()[-2] = count;
   whole.scheme.block_rows = std::min(std::gcd(whole.scheme.block_rows, first), count);
   return whole;
+}
+
+WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count) {
+  Shape columns(count);
+  std::iota(columns.begin(), columns.end(), first);
+  const bool keeps_levels = (first | count) % SubScales::super_block == 0 || count == whole.scheme.columns;
+  return picked_columns(keeps_levels ? whole : in_one_level(whole), columns);
 }
 
 WeightSource with_columns_moved(const WeightSource& source, const Shape& columns) {

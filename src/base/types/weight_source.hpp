@@ -23,6 +23,7 @@ WeightSource experts_of(WeightSource whole, std::int64_t first, std::int64_t cou
 
 // Of a matrix, or of each expert.
 WeightSource rows_of(WeightSource whole, std::int64_t first, std::int64_t count);
+WeightSource columns_of(const WeightSource& whole, std::int64_t first, std::int64_t count);
 
 // The same values, with the tables of a scheme that can hold them.
 WeightSource in_scheme(WeightSource source, const Scheme& scheme);
