@@ -65,6 +65,7 @@ bool only_rounds_activations(const std::string& name, const Entry& tensor) {
   static const Words of_cache = words_in("[qkv]_scale [qkv]_zero_point kv_scale prob_scale [kv]_bias");
   static const Words of_x = words_in(
       "input_scale input_scale_ub input_global_scale input_zero_point output_scale output_zero_point activation_scale "
+      "input_scale_2 _weight_act_quant_scale _weight_act_quant_zero_point _weight_act_per_tensor_scale "
       "*_quantizer._amax");
   return !tensor.open &&
          (matches_any(name, of_cache) || (matches_any(name, of_x) && element_count(tensor.array.view.shape) <= 1));

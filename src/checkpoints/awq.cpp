@@ -2,28 +2,10 @@
 //
 //   0 2 4 6 1 3 5 7
 #include "base/support/error.hpp"
-#include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
 #include "checkpoints/layer.hpp"
 
 namespace bitlathe::checkpoints {
-namespace {
-
-void read_rows(const ArrayView& packed, std::int64_t first_row, std::span<Code> codes) {
-  const std::int64_t columns = packed.shape[0];
-  const std::int64_t rows = std::ssize(codes) / columns;
-  const std::vector<std::uint32_t> words =
-      word_columns(packed, first_row / 8, ceil_div(first_row + rows, 8) - first_row / 8);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const std::int64_t place = first_row % 8 + row;
-    const std::uint32_t* source = &words[place / 8 * columns];
-    const auto shift = static_cast<int>(place % 8 / 2 * 4 + place % 2 * 16);
-    for (std::int64_t column = 0; column < columns; ++column)
-      codes[row * columns + column] = source[column] >> shift & 15;
-  }
-}
-
-}  // namespace
 
 WeightSource read_awq(const Layer& layer) {
   const Settings bits = layer.config["bits"].otherwise(layer.config["w_bit"]);
@@ -45,11 +27,12 @@ WeightSource read_awq(const Layer& layer) {
     throw value_error("K is {}, but AWQ has whole groups of {}", shape[1], grid.columns);
 
   const Array zeros = host_array(DType::uint16, scales.view.shape);
-  read_rows(layer.shaped("qzeros", DType::int32, {given[0], shape[0] / 8}).view, 0,
-            {static_cast<Code*>(zeros.view.data), static_cast<std::size_t>(element_count(given))});
-  return coded_source(
-      shape, make_stored_scheme(format_named("uint4"), shape, grid.columns), {{scales, zeros}},
-      [qweight](std::int64_t first_row, std::span<Code> codes) { read_rows(qweight.view, first_row, codes); });
+  read_nibble_columns(layer.shaped("qzeros", DType::int32, {given[0], shape[0] / 8}).view, 0,
+                      {static_cast<Code*>(zeros.view.data), static_cast<std::size_t>(element_count(given))}, true);
+  return coded_source(shape, make_stored_scheme(format_named("uint4"), shape, grid.columns), {{scales, zeros}},
+                      [qweight](std::int64_t first_row, std::span<Code> codes) {
+                        read_nibble_columns(qweight.view, first_row, codes, true);
+                      });
 }
 
 }  // namespace bitlathe::checkpoints

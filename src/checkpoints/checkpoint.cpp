@@ -11,6 +11,7 @@
 #include "base/support/integers.hpp"
 #include "checkpoints/gguf.hpp"
 #include "checkpoints/layers.hpp"
+#include "checkpoints/rotations.hpp"
 #include "checkpoints/safetensors.hpp"
 
 namespace bitlathe::checkpoints {
@@ -153,12 +154,16 @@ class Opener {
       if (!is_own) throw;  // our own file needs none
     }
     const Settings stated = checkpoint_.config["quantization_config"];
-    const bool may_be_foreign = !is_own || (stated.json().is_object() && stated["quant_method"].json() == own_method);
+    const bool may_be_foreign = !is_own || (stated.is_object() && stated["quant_method"].json() == own_method);
     Entries& entries = checkpoint_.entries;
-    gather_layers(entries,
-                  may_be_foreign ? quantization_of(checkpoint_.config, checkpoint_.folder, *audit_)
-                                 : Quantization{{}, std::string(own_method)},
-                  *audit_);
+    const Quantization quantization = may_be_foreign ? quantization_of(checkpoint_.config, checkpoint_.folder, *audit_)
+                                                     : Quantization{{}, std::string(own_method)};
+    nlohmann::json all = nlohmann::json::object();
+    for (const auto& [file, metadata] : metadata_) {
+      if (metadata.is_object()) all.update(metadata.json());
+    }
+    gather_layers(entries, quantization, {std::move(all), "the files' metadata"}, *audit_);
+    fold_rotations(entries, quantization, *audit_);
     if (std::ranges::none_of(entries, [](const auto& named) { return is_foreign_layer(named.second); })) return;
     for (const auto& [file, metadata] : metadata_) check_metadata(metadata, entries, *audit_);
     check_side_tensors(entries, *audit_);

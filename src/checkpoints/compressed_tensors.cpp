@@ -13,19 +13,6 @@
 namespace bitlathe::checkpoints {
 namespace {
 
-Grid block_of(const Settings& setting) {
-  if (setting.is_string()) {  // as in "128x128"
-    const std::string word = setting.word();
-    const std::int64_t rows = parse_integer(word.substr(0, word.find('x'))).value_or(0);
-    const std::int64_t columns = parse_integer(word.substr(word.find('x') + 1)).value_or(0);
-    if (std::min(rows, columns) < 1) throw setting.refusal("it must be the rows and the columns of a block");
-    return {std::min(rows, Grid::all), std::min(columns, Grid::all)};
-  }
-  const std::vector<Settings> extents = setting.items();
-  if (extents.size() != 2) throw setting.refusal("it must be the rows and the columns of a block");
-  return {grid_extent(extents[0]), grid_extent(extents[1])};
-}
-
 Grid grid_in(const Settings& weights) {
   const std::int64_t size = weights["group_size"].integer(0);
   const std::string strategy =
@@ -122,13 +109,6 @@ Array unpacked_zeros(const Layer& layer, PackedWords words, const Shape& shape) 
   return transposed(zeros);
 }
 
-// Zero points may be stored flat, as scales may.
-Array like_scales(Array zeros, const Array& scales) {
-  if (zeros.view.shape.size() < 2 && element_count(zeros.view.shape) == element_count(scales.view.shape))
-    zeros.view = checked("weight_zero_point", {zeros.view.data, zeros.view.dtype, scales.view.shape});
-  return zeros;
-}
-
 Array reciprocals(const Array& given) {
   const ArrayView& view = given.view;
   Array result = host_array(DType::float32, view.shape);
@@ -143,6 +123,12 @@ Array reciprocals(const Array& given) {
 
 WeightSource read_packed_integers(const Layer& layer) {
   if (!layer.config) throw value_error("its num_bits are in a config.json, and there is none beside it");
+  if (const Array& bytes = layer.tensor("weight_packed"); bytes.view.dtype == DType::uint8) {
+    const bool has_6_bits =
+        element_count(bytes.view.shape) == 24 * element_count(layer.tensor("weight_scale").view.shape);
+    groups_for(layer, "float", "weight_packed", [&](std::int64_t bits) { return bits == (has_6_bits ? 6 : 4); });
+    return read_microscaled(layer, "weight_packed", has_6_bits ? "e2m3" : "e2m1");
+  }
   const Array& packed = layer.tensor("weight_packed", DType::int32, 2);
   const ArrayView& extents = layer.tensor("weight_shape").view;
   if (!is_integer(extents.dtype) || extents.shape != Shape{2}) throw value_error("weight_shape must be two integers");
@@ -167,7 +153,7 @@ WeightSource read_packed_integers(const Layer& layer) {
   const Grid grid = layer.grid_of("weight_scale", scales, shape, grids_for(layer, groups));
   CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer, grid)};
   if (layer.has("weight_zero_point"))
-    tables.tables[zero_table] = like_scales(unpacked_zeros(layer, words, scales.view.shape), scales);
+    tables.tables[zero_table] = zeros_like_scales(unpacked_zeros(layer, words, scales.view.shape), scales);
   return coded_source(shape, make_stored_scheme(format_named(text("int{}", words.bits)), shape, grid.columns), tables,
                       [packed, words, columns = shape[1]](std::int64_t first_row, std::span<Code> codes) {
                         for (std::int64_t row = 0; row * columns < std::ssize(codes); ++row)
@@ -175,20 +161,13 @@ WeightSource read_packed_integers(const Layer& layer) {
                       });
 }
 
-WeightSource read_scaled_bytes(const Layer& layer) {
+WeightSource read_bytes_in(const Layer& layer, const std::vector<Grid>& candidates) {
   const Array& weight = layer.tensor("weight");
   const std::string& format = layer.tensors.at("weight").kind;
   const Shape& shape = weight.view.shape;
   if ((format != "e4m3" && format != e5m2_kind && format != "int8") || shape.size() != 2) {
     throw value_error("weight is {} of shape {}, but beside its scale it must be an e4m3, e5m2 or int8 matrix{}",
                       format, bracketed(shape), layer.config ? "" : "; other kinds need a config.json");
-  }
-  std::vector<Grid> candidates{{Grid::all, Grid::all}, {1, Grid::all}};
-  if (!layer.config || layer.method == "fp8") candidates.push_back({128, 128});  // transformers' default
-  if (layer.config["weight_block_size"]) candidates = {block_of(layer.config["weight_block_size"])};
-  if (layer.method == "compressed-tensors") {
-    const auto is_byte = [&](std::int64_t bits) { return bits == 8 || (format == "int8" && bits < 8); };
-    candidates = grids_for(layer, groups_for(layer, format == "int8" ? "int" : "float", "weight", is_byte));
   }
   // DeepSeek's weight_scale_inv multiplies, in spite of its name. GPTQModel's divides, and its config says so.
   const char* name = layer.has("weight_scale") ? "weight_scale" : "weight_scale_inv";
@@ -199,9 +178,23 @@ WeightSource read_scaled_bytes(const Layer& layer) {
   const Grid grid = layer.grid_of(name, scales, shape, candidates);
   CodeTables tables{{scales}, grid.rows, {}, g_idx_of(layer, grid)};
   if (layer.has("weight_zero_point"))
-    tables.tables[zero_table] = like_scales(layer.tensor("weight_zero_point"), scales);
+    tables.tables[zero_table] = zeros_like_scales(layer.tensor("weight_zero_point"), scales);
   return coded_source(shape, make_stored_scheme(format_named(format), shape, grid.columns), tables,
                       rows_of_fields(weight, shape[1], shape[1], 8));
+}
+
+WeightSource read_scaled_bytes(const Layer& layer) {
+  std::vector<Grid> candidates{{Grid::all, Grid::all}, {1, Grid::all}};
+  if (!layer.config || layer.method == "fp8") candidates.push_back({128, 128});  // transformers' default
+  if (layer.config["weight_block_size"]) candidates = {block_of(layer.config["weight_block_size"])};
+  if (layer.method == "compressed-tensors") {
+    const std::string format = layer.has("weight") ? layer.tensors.at("weight").kind : "";
+    if (format == "e4m3" && layer.tensor("weight_scale").view.dtype == DType::uint8)
+      return read_microscaled(layer, "weight", format);
+    const auto is_byte = [&](std::int64_t bits) { return bits == 8 || (format == "int8" && bits < 8); };
+    candidates = grids_for(layer, groups_for(layer, format == "int8" ? "int" : "float", "weight", is_byte));
+  }
+  return read_bytes_in(layer, candidates);
 }
 
 }  // namespace bitlathe::checkpoints

@@ -1,4 +1,4 @@
-// E2M1 codes, two to a byte with the even column in the low nibble, and a scale for each block of a row.
+// NVFP4 and the microscaling formats: each row is a bit stream of small floats, with a scale for each block.
 #include "base/support/error.hpp"
 #include "checkpoints/layer.hpp"
 
@@ -17,6 +17,20 @@ WeightSource read_nvfp4(const Layer& layer) {
   return coded_source(shape, scheme,
                       {{layer.shaped("weight_scale", DType::e4m3, {shape[0], scheme.groups})}, 1, scalar(global)},
                       rows_of_fields(codes, shape[1] / 2, shape[1], 4));
+}
+
+WeightSource read_microscaled(const Layer& layer, std::string_view codes, const std::string& element) {
+  const Format format = format_named(element == "e2m1"   ? "mxfp4"
+                                     : element == "e3m2" ? "mxfp6"
+                                     : element == "e4m3" ? "mxfp8"
+                                                         : element);
+  Array scales = layer.tensor("weight_scale", DType::uint8, 2);
+  scales.view.dtype = DType::e8m0;
+  const Shape shape{scales.view.shape[0], 32 * scales.view.shape[1]};
+  const std::int64_t row_size = shape[1] * format.bits / 8;
+  const Array& bytes = layer.shaped(codes, element == "e4m3" ? DType::e4m3 : DType::uint8, {shape[0], row_size});
+  return coded_source(shape, make_scheme(format, shape, 32), {{scales}},
+                      rows_of_fields(bytes, row_size, shape[1], format.bits));
 }
 
 // gpt-oss: blocks [E, N, K / 32, 16].

@@ -11,10 +11,29 @@
 namespace bitlathe::checkpoints {
 namespace {
 
+std::string format_of(const Settings& config) { return config["checkpoint_format"].otherwise(config["format"]).word(); }
+
+// In GPTQModel's `gptq_p`, each 32 fields of an odd width are planes of 4, 2 and 1 bits, from the lowest bits up.
+void read_words(const std::uint32_t* words, int bits, bool is_planar, std::span<Code> fields) {
+  if (!is_planar || is_power_of_two(bits)) return read_fields(reinterpret_cast<const std::byte*>(words), bits, fields);
+  if (fields.size() % 32 != 0) throw value_error("in gptq_p, N and K must be multiples of 32");
+  std::ranges::fill(fields, 0);
+  for (std::size_t first = 0; first < fields.size(); first += 32) {
+    for (int low = 0; const int width : {4, 2, 1}) {
+      if ((bits & width) == 0) continue;
+      for (int i = 0; i < 32; ++i)
+        fields[first + i] |= (words[i * width / 32] >> i * width % 32 & ((1 << width) - 1)) << low;
+      words += width;
+      low += width;
+    }
+  }
+}
+
 int bits_of(const Layer& layer, std::int64_t rows) {
   const Shape& shape = layer.tensor("qzeros", DType::int32, 2).view.shape;
   const std::vector<Settings> stated = layer.values_of("bits");
-  for (const int bits : {2, 3, 4, 8}) {
+  for (const int bits : {2, 3, 4, 8, 5, 6, 7}) {
+    if (bits > 4 && bits < 8 && format_of(layer.config) != "gptq_p") break;
     const bool is_stated =
         stated.empty() || std::ranges::count(stated, bits, [](const Settings& value) { return value.integer(); }) > 0;
     if (is_stated && ceil_div(rows * bits, 32) == shape[1]) return bits;
@@ -46,7 +65,7 @@ std::vector<Code> zeros_of(const Layer& layer, const ArrayView& packed, int bits
     for (std::int64_t group = 0; group < packed.shape[0]; ++group) {
       std::memcpy(words.data(), row_address(packed, group), 4 * words.size());
       for (std::uint32_t& word : words) word += added;
-      read_fields(reinterpret_cast<const std::byte*>(words.data()), bits, std::span(all).subspan(group * rows, rows));
+      read_words(words.data(), bits, format_of(config) == "gptq_p", std::span(all).subspan(group * rows, rows));
     }
     return all;
   };
@@ -56,7 +75,7 @@ std::vector<Code> zeros_of(const Layer& layer, const ArrayView& packed, int bits
   const bool is_constant = std::ranges::count(zeros, zeros[0]) == std::ssize(zeros);
   if (config["sym"].flag(true) && is_constant && (zeros[0] == middle || zeros[0] == middle - 1))
     return std::vector(zeros.size(), middle);
-  if (config["checkpoint_format"].otherwise(config["format"]).word() == "gptq_v2") return zeros;
+  if (format_of(config) == "gptq_v2" || format_of(config) == "gptq_p") return zeros;
   const unsigned ones = (1U << bits) - 1;
   if (std::ranges::count(zeros, ones) > 0) {
     if (!is_by_gptqmodel(config)) {
@@ -109,9 +128,11 @@ WeightSource read_gptq(const Layer& layer) {
   const Code flip = is_centred ? middle : 0;  // signed integers need no zeros
   const Format format = format_named(text("{}int{}", is_centred ? "" : "u", bits));
   return coded_source(shape, make_stored_scheme(format, shape, grid.columns), tables,
-                      [qweight, columns = shape[1], bits, flip](std::int64_t first_row, std::span<Code> codes) {
-                        auto words = word_columns(qweight.view, first_row, std::ssize(codes) / columns);
-                        rows_of_fields({{words.data()}, {}}, 4 * qweight.view.shape[0], columns, bits, flip)(0, codes);
+                      [qweight, columns = shape[1], bits, flip, is_planar = format_of(config) == "gptq_p"](
+                          std::int64_t first_row, std::span<Code> codes) {
+                        const auto words = word_columns(qweight.view, first_row, std::ssize(codes) / columns);
+                        read_words(words.data(), bits, is_planar, codes);
+                        for (Code& code : codes) code ^= flip;
                       });
 }
 

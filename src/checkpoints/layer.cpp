@@ -19,6 +19,19 @@ std::int64_t grid_extent(const Settings& setting) {
   return extent == -1 ? Grid::all : std::min(extent, Grid::all);
 }
 
+Grid block_of(const Settings& setting) {
+  if (setting.is_string()) {  // as in "128x128"
+    const std::string word = setting.word();
+    const std::int64_t rows = parse_integer(word.substr(0, word.find('x'))).value_or(0);
+    const std::int64_t columns = parse_integer(word.substr(word.find('x') + 1)).value_or(0);
+    if (std::min(rows, columns) < 1) throw setting.refusal("it must be the rows and the columns of a block");
+    return {std::min(rows, Grid::all), std::min(columns, Grid::all)};
+  }
+  const std::vector<Settings> extents = setting.items();
+  if (extents.size() != 2) throw setting.refusal("it must be the rows and the columns of a block");
+  return {grid_extent(extents[0]), grid_extent(extents[1])};
+}
+
 const Array& Layer::tensor(std::string_view name) const {
   const auto found = tensors.find(name);
   if (found == tensors.end()) throw value_error("its tensor {} is missing", name);
@@ -112,6 +125,14 @@ Array checked_g_idx(const Array& g_idx, std::int64_t group_size) {
   return g_idx;
 }
 
+std::optional<Array> zeros_like_scales(Array zeros, const Array& scales) {
+  if (zeros.view.shape.size() < 2 && element_count(zeros.view.shape) == element_count(scales.view.shape))
+    zeros.view = checked("the zero points", {zeros.view.data, zeros.view.dtype, scales.view.shape});
+  const bool are_absent =
+      zeros.view.shape == scales.view.shape && letters_in(zeros).find_first_not_of('\0') == std::string::npos;
+  return are_absent ? std::nullopt : std::optional(zeros);
+}
+
 Array transposed(Array matrix) {
   std::ranges::reverse(matrix.view.shape);
   std::ranges::reverse(matrix.view.strides);
@@ -120,13 +141,11 @@ Array transposed(Array matrix) {
 
 Array scalar(float value) { return dense_copy({&value, DType::float32}); }
 
-CodeReader rows_of_fields(Array packed, std::int64_t row_size, std::int64_t columns, int bits, Code flip) {
+CodeReader rows_of_fields(Array packed, std::int64_t row_size, std::int64_t columns, int bits) {
   return [=, packed = std::move(packed)](std::int64_t first_row, std::span<Code> codes) {
     for (std::int64_t row = 0; row * columns < std::ssize(codes); ++row) {
-      const std::span row_codes = codes.subspan(row * columns, columns);
-      read_fields(static_cast<const std::byte*>(packed.view.data) + (first_row + row) * row_size, bits, row_codes);
-      if (flip != 0)
-        std::ranges::transform(row_codes, row_codes.begin(), [mask = flip](Code code) { return code ^ mask; });
+      read_fields(static_cast<const std::byte*>(packed.view.data) + (first_row + row) * row_size, bits,
+                  codes.subspan(row * columns, columns));
     }
   };
 }
@@ -145,6 +164,20 @@ std::vector<std::uint32_t> word_columns(const ArrayView& matrix, std::int64_t fi
     }
   }
   return words;
+}
+
+void read_nibble_columns(const ArrayView& matrix, std::int64_t first_row, std::span<Code> codes, bool is_reordered) {
+  const std::int64_t columns = matrix.shape[0];
+  const std::int64_t rows = std::ssize(codes) / columns;
+  const std::vector<std::uint32_t> words =
+      word_columns(matrix, first_row / 8, ceil_div(first_row + rows, 8) - first_row / 8);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::int64_t place = first_row % 8 + row;
+    const std::uint32_t* source = &words[place / 8 * columns];
+    const auto shift = static_cast<int>(is_reordered ? place % 8 / 2 * 4 + place % 2 * 16 : place % 8 * 4);
+    for (std::int64_t column = 0; column < columns; ++column)
+      codes[row * columns + column] = source[column] >> shift & 15;
+  }
 }
 
 }  // namespace bitlathe::checkpoints

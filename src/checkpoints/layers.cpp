@@ -15,7 +15,8 @@ namespace {
 
 using Names = std::vector<std::string_view>;
 
-constexpr std::array<std::string_view, 5> names_of_codes{"codes", "qweight", "weight", "weight_packed", "blocks"};
+constexpr std::array<std::string_view, 6> names_of_codes{"_weight_qdata", "codes",         "qweight",
+                                                         "weight",        "weight_packed", "blocks"};
 
 // In a stack these tensors have the experts along their first axis, and the first of them has this rank.
 struct Stacking {
@@ -56,6 +57,24 @@ const std::vector<Reader>& readers() {
        {{"codes", "scales", "zeros", "offsets", "global_scale", "bitlathe_sub_scales"}, 3}},
       {"awq", {"awq"}, {".qweight", ".qzeros"}, {".scales"}, read_awq, is_awq},
       {"gptq", {"gptq"}, {".qweight", ".qzeros"}, {".scales", ".g_idx"}, read_gptq},
+      {"mlx",
+       {"mlx"},
+       {".scales"},
+       {".weight", ".biases"},
+       read_mlx,
+       [](const Layer& layer) { return has_dtype(layer, "weight", DType::uint32); },
+       {{"weight", "scales", "biases"}, 3}},
+      {"torchao",
+       {"torchao"},
+       {"._weight_qdata"},
+       {"._weight_scale", "._weight_zero_point", "._weight_scale_and_zero", "._weight_per_tensor_scale"},
+       read_torchao},
+      {"quark",
+       {"quark"},
+       {".weight_scale"},
+       {".weight", ".weight_zero_point", ".weight_scale_2"},
+       read_quark,
+       [](const Layer& layer) { return layer.method == "quark"; }},
       {"nvfp4",
        {"compressed-tensors", "modelopt"},
        {".weight_global_scale", ".weight_scale_2"},
@@ -148,6 +167,7 @@ Entry entry_of(const std::string& name, const std::string& file, const Reader& r
 void gather(Entries& entries, const std::string& name, const Reader& reader, Layer layer) {
   std::string file;
   std::vector<std::string> taken;
+  layer.name = name;
   for (const Names& suffixes : {reader.marks, reader.others}) {
     for (const std::string_view suffix : suffixes) {
       const auto found = entries.find(tensor_name(name, suffix));
@@ -175,16 +195,17 @@ void gather(Entries& entries, const std::string& name, const Reader& reader, Lay
 
 }  // namespace
 
-void gather_layers(Entries& entries, const Quantization& quantization, const Audit& audit) {
+void gather_layers(Entries& entries, const Quantization& quantization, const Settings& metadata, const Audit& audit) {
   const bool is_own = quantization.method == own_method;
-  const Layer empty{{}, is_own ? Settings() : quantization.config, quantization.method, audit};
+  const Layer empty{{}, is_own ? Settings() : quantization.config, quantization.method, audit, metadata};
   for (const Reader& reader : std::span(readers()).first(is_own ? 1 : readers().size())) {
     for (const std::string& name : marked_layers(entries, reader)) gather(entries, name, reader, empty);
   }
   for (const auto& [name, entry] : entries) {
     const DType dtype = entry.array.view.dtype;
     const bool is_codes =
-        dtype == DType::e4m3 || (is_integer(dtype) && (name.ends_with(".weight") || name.ends_with("scales")));
+        dtype == DType::e4m3 ||
+        (is_integer(dtype) && (name.ends_with(".weight") || name.ends_with("scales") || name.ends_with("_qdata")));
     if (!entry.open && (entry.kind == e5m2_kind || (empty.config && is_codes)))
       throw value_error(
           "'{}' in '{}' is {}, but the rest of its layer is missing, or has a layout that is not supported", name,

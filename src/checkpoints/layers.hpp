@@ -6,7 +6,7 @@
 namespace bitlathe::checkpoints {
 
 // Puts each layer in the place of its parts. With our own method, the names of other formats mean nothing.
-void gather_layers(Entries& entries, const Quantization& quantization, const Audit& audit);
+void gather_layers(Entries& entries, const Quantization& quantization, const Settings& metadata, const Audit& audit);
 
 // Whether it is quantized in another library's format. Beside our own weights, users may keep any array.
 bool is_foreign_layer(const Entry& entry);

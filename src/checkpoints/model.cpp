@@ -142,9 +142,9 @@ Entry joined_stacks(const Named& parts, bool interleaves) {
   return {gate.file, gate.kind, {}, whole};
 }
 
-// Joins GGUF's stacks of gate and up, and renames STACK.weight to STACK and STACK.bias to STACK_bias. transformers
-// holds gpt-oss's float stacks transposed.
-void shape_gguf_stacks(Entries& entries, bool is_gpt_oss) {
+// Joins GGUF's and MLX's stacks of gate and up, and renames STACK.weight to STACK and STACK.bias to STACK_bias.
+// transformers holds gpt-oss's float stacks transposed.
+void shape_stacks(Entries& entries, bool is_gpt_oss) {
   const auto is_of = [](const std::string& name, std::string_view stack) {
     return name.find(text(".experts.{}", stack)) != std::string::npos;
   };
@@ -170,6 +170,16 @@ void shape_gguf_stacks(Entries& entries, bool is_gpt_oss) {
   }
 }
 
+// MLX has a stack for each projection, as GGUF does, in a module of its own.
+void rename_mlx_experts(Entries& entries) {
+  constexpr std::string_view theirs = ".switch_mlp.";
+  for (const std::string& name : names_in(entries)) {
+    if (const std::size_t place = name.find(theirs); place != std::string::npos)
+      add_entry(entries, std::string(name).replace(place, theirs.size(), ".experts."),
+                std::move(entries.extract(name).mapped()));
+  }
+}
+
 }  // namespace
 
 void name_as_model(Checkpoint& checkpoint, const Audit& audit) {
@@ -177,14 +187,14 @@ void name_as_model(Checkpoint& checkpoint, const Audit& audit) {
   if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
   if (!checkpoint.metadata && is_there(checkpoint.folder / "adapter_config.json"))
     audit.refuse("adapter_config.json", text("'{}' has an adapter of PEFT's", checkpoint.folder.string()));
+  rename_mlx_experts(checkpoint.entries);
 }
 
 std::string as_model(Checkpoint& checkpoint, const Audit& audit) {
   name_as_model(checkpoint, audit);
-  if (checkpoint.metadata) {
-    untile_value_heads(checkpoint);
-    shape_gguf_stacks(checkpoint.entries, checkpoint.config["model_type"].word() == "gpt_oss");
-  }
+  if (checkpoint.metadata) untile_value_heads(checkpoint);
+  if (checkpoint.metadata || checkpoint.config["quantization"])
+    shape_stacks(checkpoint.entries, checkpoint.config["model_type"].word() == "gpt_oss");
   stack_experts(checkpoint.entries);
   return checkpoint.config.text_form();
 }

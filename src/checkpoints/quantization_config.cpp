@@ -39,7 +39,7 @@ constexpr std::string_view weights_keys =
     "zp_dtype";
 
 void check_gptq(const Settings& config, const Audit& audit) {
-  config["checkpoint_format"].otherwise(config["format"]).one_of({"gptq", "gptq_v2"}, "gptq");
+  config["checkpoint_format"].otherwise(config["format"]).one_of({"gptq", "gptq_v2", "gptq_p"}, "gptq");
   config["pack_dtype"].one_of({"int32"}, "int32");
   if (config["is_marlin_format"].flag(false)) throw config["is_marlin_format"].refusal("that is not supported");
   for (const Settings& layers : config["dynamic"].items())
@@ -74,17 +74,20 @@ void check_groups(const Settings& config, const Audit& audit) {
 }
 
 void check_compressed_tensors(const Settings& config, const Audit& audit) {
-  const std::initializer_list<std::string_view> formats{"pack-quantized",  "float-quantized",      "int-quantized",
-                                                        "naive-quantized", "nvfp4-pack-quantized", "mixed-precision"};
+  const std::initializer_list<std::string_view> formats{
+      "pack-quantized",       "float-quantized",      "int-quantized",   "naive-quantized", "nvfp4-pack-quantized",
+      "mxfp4-pack-quantized", "mxfp6-pack-quantized", "mxfp8-quantized", "mixed-precision"};
   for (const Settings& group : config["config_groups"].items()) {
     if (group["weights"]) group["format"].otherwise(config["format"]).one_of(formats);
   }
   config["sparsity_config"]["format"].one_of({"dense"}, "dense");
-  if (!config["transform_config"]["config_groups"].items().empty())
-    throw config["transform_config"].refusal("rotated weights are not supported");
+  for (const Settings& scheme : config["transform_config"]["config_groups"].items()) {
+    audit.check_keys(scheme, "type apply randomize requires_grad head_dim precision");
+    for (const Settings& use : scheme["apply"].items()) audit.check_keys(use, "targets location inverse ignore");
+  }
   audit.check_keys(config["sparsity_config"],
                    "format targets ignore global_sparsity sparsity_structure registry_requires_subclass");
-  audit.check_keys(config["transform_config"], "");
+  audit.check_keys(config["transform_config"], "config_groups");
   check_groups(config, audit);
 }
 
@@ -99,6 +102,31 @@ void check_bitnet(const Settings& config, const Audit& /*audit*/) {
   config["quantization_mode"].one_of({"offline"}, "offline");
 }
 
+void check_mlx(const Settings& config, const Audit& audit) {
+  for (const Settings& layer : config.items()) {
+    if (layer.is_object()) audit.check_keys(layer, "bits group_size mode");
+  }
+}
+
+void check_quark(const Settings& config, const Audit& audit) {
+  audit.check_keys(config["export"], "pack_method weight_format=real_quantized kv_cache_group min_kv_scale");
+  for (const Settings& algorithm : config["algo_config"].items())
+    algorithm["name"].one_of({"awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant"});
+  std::vector<Settings> all{config["global_quant_config"]};
+  for (const char* key : {"layer_quant_config", "layer_type_quant_config"})
+    std::ranges::copy(config[key].items(), std::back_inserter(all));
+  for (const Settings& layers : all) {
+    audit.check_keys(layers, "weight input_tensors output_tensors target_device");
+    for (const Settings& stage :
+         layers["weight"].is_object() ? std::vector{layers["weight"]} : layers["weight"].items()) {
+      audit.check_keys(
+          stage,
+          "dtype qscheme ch_axis group_size block_size symmetric scale_format scale_type is_scale_quant "
+          "zero_point_type=int32 observer_cls round_method scale_calculation_mode max_input_numel enable_buffer_reuse");
+    }
+  }
+}
+
 void check_own(const Settings& config, const Audit& /*audit*/) {
   if (config["version"].integer(own_folder_version) != own_folder_version)
     throw config["version"].refusal(text("this release reads folders up to version {}", own_folder_version));
@@ -111,8 +139,11 @@ struct Method {
   std::array<const char*, 2> files = {};  // that may have its settings too
 };
 
-constexpr std::array<Method, 11> methods{{
-    {"gptq", {"checkpoint_format format", gptqmodel_keys, integer_keys}, check_gptq, {"quantize_config.json"}},
+constexpr std::array<Method, 14> methods{{
+    {"gptq",
+     {"checkpoint_format format rotation=hadamard|random", gptqmodel_keys, integer_keys},
+     check_gptq,
+     {"quantize_config.json"}},
     {"awq",
      {"version format checkpoint_format w_bit q_group_size zero_point do_fuse fuse_max_seq_len modules_to_fuse",
       gptqmodel_keys, integer_keys},
@@ -145,6 +176,12 @@ constexpr std::array<Method, 11> methods{{
      {"quantize_config.json"}},
     {"fbgemm_fp8", {"activation_scale_ub"}},
     {"bitnet", {"linear_class quantization_mode rms_norm_eps"}, check_bitnet},
+    {"mlx", {"bits group_size mode *.* lm_head"}, check_mlx},
+    {"quark",
+     {"global_quant_config layer_quant_config layer_type_quant_config algo_config exclude export quant_mode version "
+      "kv_cache_quant_config kv_cache_post_rope softmax_quant_spec"},
+     check_quark},
+    {"torchao", {"quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights"}},
     {own_method, {"version"}, check_own},
 }};
 
@@ -153,6 +190,7 @@ const Method& method_of(const Settings& config) {
                         : config["w_bit"]                                  ? "awq"
                         : config["desc_act"] || config["sym"]              ? "gptq"
                         : config["load_in_4bit"] || config["load_in_8bit"] ? "bitsandbytes"
+                        : config["bits"] && config["group_size"]           ? "mlx"
                                                                            : "";
   const auto* found = std::ranges::find(methods, config["quant_method"].word(implied), &Method::name);
   if (found != methods.end()) return *found;
@@ -169,7 +207,8 @@ Settings side_file(const std::filesystem::path& folder, std::string_view name) {
 Quantization quantization_of(const Settings& config, const std::filesystem::path& folder, const Audit& audit) {
   Settings found = config["quantization_config"]
                        .otherwise(config["text_config"]["quantization_config"])
-                       .otherwise(config["compression_config"]);
+                       .otherwise(config["compression_config"])
+                       .otherwise(config["quantization"].is_object() ? config["quantization"] : Settings());
   for (const char* name : {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}) {
     if (!found) found = side_file(folder, name);
   }
@@ -191,7 +230,12 @@ Quantization quantization_of(const Settings& config, const std::filesystem::path
   // transformers once left out GPTQ's format, which the file beside it still has.
   const auto has_format = [](const Settings& settings) { return settings["checkpoint_format"] || settings["format"]; };
   const bool prefers_side_file = method.name == "gptq" && !has_format(found) && has_format(all.back());
-  return {prefers_side_file ? all.back() : found, std::string(method.name)};
+  const auto has_rotation = [](const Settings& settings) {
+    return settings["rotation"].is_string() && !settings["rotation"].word().empty();
+  };
+  const auto rotated = method.name == "gptq" ? std::ranges::find_if(all, has_rotation) : all.end();
+  return {prefers_side_file ? all.back() : found, std::string(method.name),
+          rotated != all.end() ? (*rotated)["rotation"] : Settings()};
 }
 
 // transformers skips a quant_method that it does not know, and fills the layers at random. But it stops at a name for

@@ -11,6 +11,7 @@ namespace bitlathe::checkpoints {
 struct Quantization {
   Settings config = {};     // absent if there is none
   std::string method = {};  // its quant_method
+  Settings rotation = {};   // GPTQModel's
 };
 
 inline constexpr std::string_view own_method = "bitlathe";

@@ -24,7 +24,8 @@ constexpr std::int64_t length_size = 8;
 
 // Where a file comes from, and what its tensors show anyway.
 constexpr std::string_view known_metadata =
-    "format=pt|np|tf|flax name title description author organization license source url model base_model version date "
+    "format=pt|np|tf|flax|mlx tensor_names name title description author organization license source url model "
+    "base_model version date "
     "created* modified* *_by *_version notes comment tags modelspec.* total_size total_parameters "
     "gptq_bits gptq_group_size gptq_desc_act gptq_damp_percent gptq_is_marlin_format=false "
     "layer scheme n k bits group_size block_rows double_quant nested_blocksize nested_offset "
@@ -113,7 +114,8 @@ void check_metadata(const Settings& metadata, const Entries& entries, const Audi
   for (const Settings& item : metadata.items()) {
     const bool is_tied =
         item.is_string() && entries.contains(item.string());  // safetensors notes those that it left out
-    if (!is_tied) rest[item.key()] = item.json();
+    const bool is_torchaos = item.is_string() && item.string().starts_with(R"({"_type")");  // which its reader checks
+    if (!is_tied && !is_torchaos) rest[item.key()] = item.json();
   }
   audit.check_keys(metadata.with_value(std::move(rest)), known_metadata);
 }

@@ -122,6 +122,7 @@ bool Settings::flag(bool if_absent) const {
   return value_ ? value_->get<bool>() : if_absent;
 }
 
+bool Settings::is_object() const { return json().is_object(); }
 bool Settings::is_string() const { return json().is_string(); }
 
 std::string Settings::string() const {

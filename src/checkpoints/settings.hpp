@@ -35,6 +35,7 @@ class Settings {
   [[nodiscard]] double number() const;
   [[nodiscard]] bool flag(bool if_absent) const;
   [[nodiscard]] bool is_string() const;
+  [[nodiscard]] bool is_object() const;
   [[nodiscard]] std::string string() const;
   [[nodiscard]] std::string word(std::string_view if_absent = "") const;  // in lower case, without blanks around it
 

@@ -187,7 +187,20 @@ def test_a_file_of_bitsandbytes(place, kind, shape, nested, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16"]
+    "preset",
+    [
+        "W4A16",
+        "W4A16_ASYM",
+        "W8A16",
+        "W8A8",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "NVFP4A16",
+        "MXFP4A16",
+        "MXFP6A16",
+        "MXFP8A16",
+    ],
 )
 def test_a_file_of_compressed_tensors(preset, tmp_path):
     torch, library = pytest.importorskip("torch"), pytest.importorskip("compressed_tensors")
@@ -202,7 +215,7 @@ def test_a_file_of_compressed_tensors(preset, tmp_path):
             scales = torch.rand(parameter.shape) * 0.01 + 0.003
             if "NVFP4" in preset:
                 scales = (scales * 1e4).to(torch.float8_e4m3fn).float() * (70 if "global" in name else 1)
-            parameter.copy_(scales)
+            parameter.copy_(scales.log2().round().exp2() if "MX" in preset else scales)
         elif name.endswith("zero_point"):
             parameter.copy_(torch.randint(-8, 8, parameter.shape) * ("ASYM" in preset))
     compressor = library.ModelCompressor.from_pretrained_model(model)

@@ -37,7 +37,7 @@ TENSORS = {"first": np.zeros(4, np.float32), "second": np.zeros((2, 2), np.float
             {"config_groups": {"a": {"weights": {"num_bits": 8}}}},
             "suits the type and num_bits",
         ),
-        ("pack-quantized 4 bits", {"transform_config": {"config_groups": {"a": {}}}}, "rotated weights"),
+        ("pack-quantized 4 bits", {"transform_config": {"config_groups": {"a": {"kind": "new"}}}}, "kind"),
         ("fp8 blocks", {"weight_block_size": [64, 64]}, "weight_scale_inv has"),
         ("modelopt", {"quant_algo": "NVFP4_AWQ"}, '"NVFP4_AWQ"'),
         ("bitlinear", {"quantization_mode": "online"}, '"online"'),
