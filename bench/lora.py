@@ -52,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--format", default="int4")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 8192])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     options = parser.parse_args()
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
     for name, quantization in (

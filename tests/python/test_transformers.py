@@ -218,3 +218,26 @@ def test_the_data_of_a_weight_is_changed_and_put_back():
     third.weight.to("cpu").requires_grad = True
     third(x).sum().backward()
     assert third.weight.grad.all()
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_our_lora_layer_computes_what_pefts_does(is_cast):
+    torch.manual_seed(0)
+    model = bl.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 48)), "int4", 32)
+    config = peft.LoraConfig(target_modules=["0"], lora_alpha=24, init_lora_weights=False)
+    layer, x = peft.inject_adapter_in_model(config, model)[0], torch.randn(2, 5, 64, requires_grad=True)
+    assert type(layer) is not peft.tuners.lora.Linear
+    results = []
+    for forward in type(layer).forward, peft.tuners.lora.Linear.forward:
+        with torch.autocast("cpu", torch.bfloat16, is_cast):
+            y = forward(layer, x)
+        trained = [x, *(each for each in layer.parameters() if each.requires_grad)]
+        results.append([y, *torch.autograd.grad(y.square().sum(), trained)])
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == theirs.dtype and (ours - theirs).norm() < (0.02 if is_cast else 1e-5) * theirs.norm()
+
+
+def test_activations_reach_the_layers_that_a_config_quantizes(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    model = bl.nn.from_pretrained(tmp_path, activations="int8", quantization_config=bl.nn.Config("int4", 32))
+    assert {layer.activations for layer in model.modules() if isinstance(layer, bl.nn.Linear)} == {"int8"}

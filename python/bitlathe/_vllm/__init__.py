@@ -1,11 +1,3 @@
-"""The plug-in for vLLM. Every vLLM process calls `register`, so that imports no more than it must."""
+"""The plug-in for vLLM. It starts at `_config.register`."""
 
 NAME = "bitlathe"
-
-
-def register() -> None:
-    from vllm.model_executor.layers.quantization import register_quantization_config
-
-    from bitlathe._vllm._config import Config
-
-    register_quantization_config(NAME)(Config)

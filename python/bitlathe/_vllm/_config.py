@@ -1,3 +1,5 @@
+"""Every vLLM process imports this, so it imports no more than it must."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -5,6 +7,7 @@ from typing import Any
 import torch
 from bitlathe._vllm import NAME
 from bitlathe.errors import InvalidValue
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 
@@ -43,3 +46,7 @@ class Config(QuantizationConfig):  # type: ignore[misc]
         from bitlathe._vllm._loading import method_for
 
         return method_for(self, layer, prefix)
+
+
+def register() -> None:
+    register_quantization_config(NAME)(Config)

@@ -117,16 +117,23 @@ class Target(Owner):
         self.pieces, self.is_plain = {}, True
         return self._buffer()
 
-    def note(self, function: Any, view: StandIn, *operands: Any) -> bool:
+    def _is_free(self, view: StandIn) -> bool:
+        """Whether it is whole rows that nothing was copied to."""
+        if (new := view.window()) is None or new.columns != self.shape[-1]:
+            return False
+        return all(
+            old.expert != new.expert or not -new.rows < new.first_row - old.first_row < old.rows for old in self.pieces
+        )
+
+    def note(self, function: Any, view: StandIn, given: Any = None, *_: Any) -> bool:
         """False if the operation needs the floats. Zeros are padding, and `uniform_` is the dummy loader's."""
-        if self.is_plain or function is not aten.copy_.default or view.shape != operands[0].shape:
-            is_zeroing = function is aten.fill_.Scalar and operands[0] == 0 and view.window() not in self.pieces
-            return not self.is_plain and (is_zeroing or function is aten.uniform_.default)
-        given, window = operands[0], view.window()
+        if self.is_plain or function is not aten.copy_.default or view.shape != given.shape:
+            is_padding = function is aten.fill_.Scalar and given == 0 and (view.numel() == 0 or self._is_free(view))
+            return not self.is_plain and (is_padding or function is aten.uniform_.default)
         if view.ndim == 3:
             for matrix, of_expert in zip(view, given, strict=True):
                 matrix.copy_(of_expert)
-        elif window is None or window.columns != self.shape[-1]:
+        elif not self._is_free(view) or (window := view.window()) is None:
             return False
         elif isinstance(given, StandIn) and isinstance(given.owner, Source) and given.window() is not None:
             self.pieces[window] = given

@@ -141,6 +141,6 @@ def from_pretrained(
     except InvalidValue as error:
         raise InvalidValue(f"'{shown}': {error}") from None
     if quantization is not None:
-        quantization.apply_to(model)
+        quantization.apply_to(model, activations)
     model.config.name_or_path = model.name_or_path = os.fsdecode(path)
     return model.to(where).eval()

@@ -54,9 +54,10 @@ class Config(QuantizationConfigMixin):  # type: ignore[misc]
     def quantized(self, matrix: Any) -> Weight:
         return quantize(matrix, self.format, self.group_size, search=self.search)
 
-    def apply_to(self, model: Any) -> None:
-        options = {name: getattr(self, name) for name in ("only", "skip", "activations", "search")}
-        quantize_model(model, self.format, self.group_size, **options)
+    def apply_to(self, model: Any, activations: str | None) -> None:
+        """Its own `activations` go first."""
+        options = {name: getattr(self, name) for name in ("only", "skip", "search")}
+        quantize_model(model, self.format, self.group_size, activations=self.activations or activations, **options)
 
 
 def _parameter_names(module: Any) -> tuple[str, ...]:
