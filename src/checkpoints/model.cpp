@@ -7,6 +7,7 @@
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
 #include "checkpoints/gguf_model.hpp"
+#include "checkpoints/mlx_model.hpp"
 
 namespace bitlathe::checkpoints {
 namespace {
@@ -170,16 +171,6 @@ void shape_stacks(Entries& entries, bool is_gpt_oss) {
   }
 }
 
-// MLX has a stack for each projection, as GGUF does, in a module of its own.
-void rename_mlx_experts(Entries& entries) {
-  constexpr std::string_view theirs = ".switch_mlp.";
-  for (const std::string& name : names_in(entries)) {
-    if (const std::size_t place = name.find(theirs); place != std::string::npos)
-      add_entry(entries, std::string(name).replace(place, theirs.size(), ".experts."),
-                std::move(entries.extract(name).mapped()));
-  }
-}
-
 }  // namespace
 
 void name_as_model(Checkpoint& checkpoint, const Audit& audit) {
@@ -187,7 +178,7 @@ void name_as_model(Checkpoint& checkpoint, const Audit& audit) {
   if (!checkpoint.config) throw value_error("a model is a folder with a config.json, or a GGUF file");
   if (!checkpoint.metadata && is_there(checkpoint.folder / "adapter_config.json"))
     audit.refuse("adapter_config.json", text("'{}' has an adapter of PEFT's", checkpoint.folder.string()));
-  rename_mlx_experts(checkpoint.entries);
+  translate_mlx(checkpoint.entries);
 }
 
 std::string as_model(Checkpoint& checkpoint, const Audit& audit) {

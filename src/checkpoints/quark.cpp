@@ -62,7 +62,7 @@ WeightSource read_integers(const Layer& layer, const Settings& spec) {
 WeightSource read_quark(const Layer& layer) {
   const Settings spec = settings_of(layer);
   if (layer.has("weight_scale_2")) return read_nvfp4(layer);
-  if (!spec.is_object()) throw spec.refusal("the layer has scales, and one stage of them");
+  if (!spec.is_object()) throw spec.refusal("a layer with scales needs settings for exactly one stage of quantization");
   const std::string dtype =
       spec["dtype"].one_of({"int4", "uint4", "int8", "fp8_e4m3", "fp8_e5m2", "fp4", "fp6_e2m3", "fp6_e3m2"});
   const std::string scheme = spec["qscheme"].word();

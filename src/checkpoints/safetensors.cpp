@@ -114,7 +114,9 @@ void check_metadata(const Settings& metadata, const Entries& entries, const Audi
   for (const Settings& item : metadata.items()) {
     const bool is_tied =
         item.is_string() && entries.contains(item.string());  // safetensors notes those that it left out
-    const bool is_torchaos = item.is_string() && item.string().starts_with(R"({"_type")");  // which its reader checks
+    const bool is_torchaos =
+        item.is_string() &&
+        nlohmann::json::parse(item.string(), nullptr, false).contains("_type");  // which its reader checks
     if (!is_tied && !is_torchaos) rest[item.key()] = item.json();
   }
   audit.check_keys(metadata.with_value(std::move(rest)), known_metadata);

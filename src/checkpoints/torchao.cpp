@@ -117,7 +117,7 @@ Array unswizzled(const Array& given, const Shape& shape) {
 
 WeightSource read_blocks(const Layer& layer, const Settings& data, bool is_nvfp4) {
   const bool is_fp8 =
-      !is_nvfp4 && unwrapped(data["elem_dtype"]).one_of({"float8_e4m3fn", "float4_e2m1fn_x2"})[5] == '8';
+      !is_nvfp4 && unwrapped(data["elem_dtype"]).one_of({"float8_e4m3fn", "float4_e2m1fn_x2"}) == "float8_e4m3fn";
   const Format format = format_named(is_nvfp4 ? "nvfp4" : is_fp8 ? "mxfp8" : "mxfp4");
   const Array& codes = layer.tensor(codes_name, is_fp8 ? DType::e4m3 : DType::uint8, 2);
   const Shape shape{codes.view.shape[0], codes.view.shape[1] * 8 / format.bits};

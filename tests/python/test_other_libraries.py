@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 import bitlathe as bl
 import numpy as np
 import pytest
+import safetensors.numpy
 from checkpoint_files import LAYER, integers, words, write_folder
 from conftest import need
 from llm_files import logits_of, random_model, random_tokens, torch, transformers, update_json, using_all_experts
@@ -59,6 +61,35 @@ def test_a_model_of_mlx(name, options, tmp_path):
         np.testing.assert_allclose(weights[path].dequantize(), mx.dequantize(*parts, dtype=mx.float32), atol=1e-7)
     assert len(layers) >= 13
     assert_runs(tmp_path, np.array(model(mx.array([TOKENS]))[0].astype(mx.float32)), 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "settings"),
+    [
+        (
+            "qwen3_5",
+            {"linear_key_head_dim": 32, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+            {"full_attention_interval": 2},
+        ),
+        ("gemma4_moe", using_all_experts("gemma4_moe"), {"global_head_dim": 64, "num_global_key_value_heads": 1}),
+    ],
+)
+def test_the_text_part_of_a_multimodal_model_of_mlx(name, sizes, settings, tmp_path):
+    mx, library = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm.utils")
+    original = random_model(name, hidden_size=128, intermediate_size=256, **sizes)
+    original.save_pretrained(floats := tmp_path / "floats")
+    text = json.loads((floats / "config.json").read_text()) | settings
+    outer = {key: text[key] for key in ("tie_word_embeddings", "vocab_size")} | {"text_config": text}
+    (floats / "config.json").write_text(json.dumps(outer | {"model_type": name.removesuffix("_moe")}))
+    tensors = safetensors.numpy.load_file(file := floats / "model.safetensors")
+    nested = {re.sub(r"^model\.(language_model\.)?", "model.language_model.", key): tensors[key] for key in tensors}
+    safetensors.numpy.save_file(nested, file)
+    model, config = library.quantize_model(*library.load_model(floats), group_size=32, bits=8)
+    library.save_model(tmp_path, model)
+    library.save_config(config, tmp_path / "config.json")
+    expected = np.array(model(mx.array([TOKENS]))[0].astype(mx.float32))
+    logits = bl.LLM(tmp_path, "cpu", activations=None).logits(TOKENS)
+    assert np.linalg.norm(logits - expected) < 3e-3 * np.linalg.norm(expected)
 
 
 def torchao_tensor(kind, floats):
