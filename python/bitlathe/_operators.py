@@ -26,7 +26,8 @@ def define(schema: str, run: Any, fake: Any) -> None:
 
 def dense(w: Weight, like: Tensor) -> Tensor:
     """A weight's values, with the dtype and the device of `like`."""
-    values = like.new_empty(w.shape, dtype=None if like.is_cuda else torch.float32)
+    dtype = like.dtype if like.is_cuda else torch.float32
+    values = torch.empty(w.shape, dtype=dtype, device=like.device)  # under vmap, `like.new_empty` has no memory
     _core.dequantize_into(w._handle, borrow("out", values), stream_of(values))
     return values.to(like.dtype)
 

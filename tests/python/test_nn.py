@@ -44,6 +44,11 @@ def test_a_low_rank_adapter_gets_its_gradients(place, compiled):
         assert_close(torch.autograd.grad(own_loss(ours, x), [down, ours.bias]), wanted)
 
 
+def test_a_batch_of_backward_passes(place):
+    x = torch.randn(256, device=place)
+    assert_close(*(torch.autograd.functional.jacobian(layer, x, vectorize=True) for layer in layers(place)))
+
+
 def test_the_functions_compile_and_have_gradients(place):
     w = bl.quantize(torch.randn(3, 32, 32, device=place), "int4")
     square = bl.quantize(torch.randn(32, 32, device=place), "nf4")
