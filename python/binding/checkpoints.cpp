@@ -78,19 +78,27 @@ Reference from_parts(Arguments in) {
   return capsule(without_lock([&] { return weight_from(parts, device_named(device)); }), weight_name);
 }
 
-// The name, the shape and the handle of each. Their codes stay in the files.
+// The name, the shape and the handle of each, and then their biases, which a rotation changes. The codes stay in the
+// files.
 Reference quantized_layers(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
+  const checkpoints::Audit audit(patterns_of(in[1]));
   std::vector<std::pair<Layer, Shape>> layers;
+  Tensors biases;
   without_lock([&] {
-    for (const Layer& layer : checkpoints::open_checkpoint(path).entries) {
-      if (layer.second.open) layers.emplace_back(layer, describe_weight(layer.first, layer.second).shape);
+    const checkpoints::Entries entries = checkpoints::open_checkpoint(path, audit).entries;
+    for (const Layer& layer : entries) {
+      if (!layer.second.open) continue;
+      layers.emplace_back(layer, describe_weight(layer.first, layer.second).shape);
+      if (const auto bias = entries.find(layer.first + ".bias"); bias != entries.end())
+        biases.emplace(bias->first, dense_copy(open_array(bias->second).view));
     }
   });
-  return tuple_of(layers, [](const auto& found) {
+  const Reference described = tuple_of(layers, [](const auto& found) {
     return Py_BuildValue("sOO", found.first.first.c_str(), tuple_of(found.second, PyLong_FromLongLong).get(),
                          capsule(found.first, layer_name).get());
   });
+  return steal(Py_BuildValue("OO", described.get(), tensors_tuple(biases).get()));
 }
 
 Cut cut_of(PyObject* tuple) {
@@ -138,7 +146,7 @@ std::vector<PyMethodDef> checkpoint_functions() {
           method<part_names, 0>("part_names"),
           method<parts_of, 1>("parts_of"),
           method<from_parts, 2>("from_parts"),
-          method<quantized_layers, 1>("quantized_layers"),
+          method<quantized_layers, 2>("quantized_layers"),
           method<assemble, 4>("assemble"),
           {}};
 }

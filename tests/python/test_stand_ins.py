@@ -29,7 +29,7 @@ def layers(tmp_path_factory):
     bl.save(file, weights)
     return {
         name: (Source(name, shape, layer, torch.float32).stand_in(), torch.from_numpy(weights[name].dequantize()))
-        for name, shape, layer in _core.quantized_layers(os.fsencode(file))
+        for name, shape, layer in _core.quantized_layers(os.fsencode(file), ())[0]
     }
 
 

@@ -16,6 +16,7 @@ from checkpoint_files import safetensors_bytes
 from conftest import command, need
 from llm_files import logits_of, random_model, random_tokens, torch, transformers, update_json
 from test_llm_formats import as_act_order, as_awq, as_compressed_tensors, as_gptq, as_shared_act_order
+from test_other_libraries import TRANSFORMS, write_transformed
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("vllm"), reason="this needs vLLM, which pins its own PyTorch"
@@ -153,16 +154,24 @@ def test_the_ranks_give_the_logits_of_the_whole(name, checkpoints, results):
     assert found["packed"] == CASES[name][2]
 
 
+def test_a_rotation_reaches_the_biases(tmp_path):
+    expected = logits_of(write_transformed(tmp_path / "codes", TRANSFORMS["both sides"]), TOKENS)
+    found = on_ranks(tmp_path, 1, {"rotated": (tmp_path / "codes", OURS)})["rotated"]
+    assert np.linalg.norm(found["logits"] - expected) < 3e-3 * np.linalg.norm(expected)
+
+
 def test_what_is_refused_and_the_dummy_loader(checkpoints, tmp_path):
     written_by(as_act_order, "qwen3_moe", **EXPERTS)(tmp_path / "experts")
-    written_by(as_gptq, "llama")(tmp_path / "lacking")
-    tensors = safetensors.numpy.load_file(file := tmp_path / "lacking/codes/model.safetensors")
-    safetensors.numpy.save_file({key: array for key, array in tensors.items() if "1.mlp.up_proj" not in key}, file)
+    for name, kept, lost in ("codes", "lm_head", "1.mlp.up_proj"), ("floats", "gate_proj|up_proj", "0.mlp.up_proj"):
+        written_by(as_gptq, "llama", kept)(tmp_path / name)
+        tensors = safetensors.numpy.load_file(file := tmp_path / name / "codes/model.safetensors")
+        safetensors.numpy.save_file({key: array for key, array in tensors.items() if lost not in key}, file)
     gptq, experts = checkpoints["gptq"][0], checkpoints["experts"][0]
     refusals = {
         "no quantized layers": (gptq / "floats", OURS),
         "no act-order": (tmp_path / "experts/codes", OURS),
-        "lacks a part of 'model.layers.1.mlp.gate_up_proj'": (tmp_path / "lacking/codes", OURS),
+        "lacks a part of 'model.layers.1.mlp.gate_up_proj'": (tmp_path / "codes/codes", OURS),
+        "lacks a part of 'model.layers.0.mlp.gate_up_proj'": (tmp_path / "floats/codes", OURS),
         "--load-format is npcache": (gptq / "codes", OURS | {"load_format": "npcache"}),
     }
     found = on_ranks(tmp_path, 1, refusals | {"dummy": (experts / "codes", OURS | {"load_format": "dummy"})})

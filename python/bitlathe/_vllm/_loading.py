@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from bitlathe import _core
-from bitlathe._checkpoint import located
+from bitlathe._arrays import DeviceArray
+from bitlathe._checkpoint import located, patterns
 from bitlathe._vllm import NAME
 from bitlathe._vllm._methods import ExpertsMethod, LinearMethod, VocabularyMethod
 from bitlathe._vllm._stand_ins import Source
@@ -44,19 +45,23 @@ def method_for(config: Any, layer: Any, name: str) -> Any:
 
 def _with_stand_ins(tensors: Iterator[tuple[str, Any]], folder: bytes, dtype: Any) -> Iterator[tuple[str, Any]]:
     """The checkpoint as if it were in floats."""
-    layers = {name: (shape, layer) for name, shape, layer in _core.quantized_layers(folder)}
+    ignored = patterns(get_current_vllm_config().additional_config.get("bitlathe_ignore"))
+    found, biases = _core.quantized_layers(folder, ignored)
+    layers = {name: (shape, layer) for name, shape, layer in found}
     if not layers:
         raise InvalidValue("the checkpoint has no quantized layers; make one with `bitlathe quantize MODEL -o OUT`")
     for name, tensor in tensors:
         if not _is_part_of(layers, name):
             yield name, tensor
+    for name, _, bias in biases:
+        yield name, torch.from_dlpack(DeviceArray(bias))
     for name, (shape, layer) in layers.items():
         yield name + ".weight" * (len(shape) == 2), Source(name, shape, layer, dtype).stand_in()
 
 
 def _is_part_of(layers: dict[str, Any], name: str) -> bool:
     words = name.split(".")
-    is_kept = words[-1] in ("bias", "k_scale", "v_scale")
+    is_kept = words[-1] in ("k_scale", "v_scale")
     return not is_kept and any(".".join(words[:end]) in layers for end in range(1, len(words) + 1))
 
 
@@ -91,8 +96,8 @@ def _launch_early(inductor_settings: dict[str, Any]) -> None:
     """
     from torch._inductor.scheduler import Scheduler
 
-    Scheduler.previous_node = Scheduler.previous_nodes = property(lambda _: None, lambda *_: None)
-    inductor_settings.setdefault("triton.enable_pdl", True)
+    if inductor_settings.setdefault("triton.enable_pdl", True):
+        Scheduler.previous_node = Scheduler.previous_nodes = property(lambda _: None, lambda *_: None)
 
 
 def _pack(model: Any, dtype: Any) -> None:

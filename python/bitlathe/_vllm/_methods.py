@@ -6,7 +6,7 @@ import torch
 from bitlathe._eager import run_experts
 from bitlathe._matmul import warmup
 from bitlathe._vllm._operators import Matrix
-from bitlathe._vllm._packing import is_quantized, packed, random_weight
+from bitlathe._vllm._packing import is_quantized, packed, random_weight, whole_windows
 from bitlathe._vllm._stand_ins import StandIn, Target
 from bitlathe._weight import Weight
 from bitlathe.errors import InvalidValue
@@ -71,13 +71,14 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
         target = layer.weight.owner
         del layer.weight
         if matrix is None:
-            if not (target.pieces or target.is_plain or self.dummy is not None):
-                raise InvalidValue(f"the checkpoint lacks '{target.name}'")
+            if not target.is_plain and self.dummy is None:
+                whole_windows(target, self.rows_in_checkpoint(layer))
             layer.weight = torch.nn.Parameter(target.floats(), requires_grad=False)
             layer.quant_method = self.for_floats()
             return
         # vLLM asks this parameter for a quantized layer's device.
         layer.weight_packed = torch.nn.Parameter(torch.empty(0, dtype=torch.int32, device=target.device), False)
+        layer._use_min_latency_gemm = False  # DeepSeek's layer took the stand-in for floats, and would read `weight`
         self.matrix, self.number = matrix, matrix.number
         self.width //= 2 if matrix.activation else 1
 

@@ -27,7 +27,7 @@ def _cut(target: Target, window: Window) -> Cut:
     return (_wide(target.floats_in(window))._handle, 0, 0, window.rows, 0, window.columns)
 
 
-def _cuts(target: Target, rows: int) -> list[tuple[Cut, ...]]:
+def whole_windows(target: Target, rows: int) -> list[list[Window]]:
     """Each expert's, which must fill so many rows."""
     windows: list[list[Window]] = [[] for _ in experts_of(target)]
     for window in sorted(target.pieces):
@@ -36,17 +36,18 @@ def _cuts(target: Target, rows: int) -> list[tuple[Cut, ...]]:
         ends = [0, *(window.first_row + window.rows for window in of_expert)]
         if ends != [*(window.first_row for window in of_expert), rows]:
             raise InvalidValue(f"the checkpoint lacks a part of '{target.name}', or has it in another shape")
-    return [tuple(_cut(target, window) for window in of_expert) for of_expert in windows]
+    return windows
 
 
 def packed(target: Target, rows: int, interleave: bool = False) -> list[Weight]:
     """One weight, or if the pieces differ in their formats one for each, which is then not interleaved."""
     if target.is_plain:
         return [_wide(target.buffer)]
-    cuts, is_stack, device = _cuts(target, rows), len(target.shape) == 3, device_name(target.device)
+    cuts = [tuple(_cut(target, window) for window in of_expert) for of_expert in whole_windows(target, rows)]
+    is_stack, device = len(target.shape) == 3, device_name(target.device)
     try:
         return [Weight._holding(_core.assemble(tuple(cuts), is_stack, interleave and len(cuts[0]) == 2, device))]
-    except InvalidValue:
+    except InvalidValue:  # any cause but unlike formats is raised again below
         parts = [tuple((cut,) for cut in part) for part in zip(*cuts, strict=True)]
     try:
         return [Weight._holding(_core.assemble(part, is_stack, False, device)) for part in parts]

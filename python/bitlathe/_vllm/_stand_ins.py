@@ -126,10 +126,15 @@ class Target(Owner):
         )
 
     def note(self, function: Any, view: StandIn, given: Any = None, *_: Any) -> bool:
-        """False if the operation needs the floats. Zeros are padding, and `uniform_` is the dummy loader's."""
-        if self.is_plain or function is not aten.copy_.default or view.shape != given.shape:
-            is_padding = function is aten.fill_.Scalar and given == 0 and (view.numel() == 0 or self._is_free(view))
-            return not self.is_plain and (is_padding or function is aten.uniform_.default)
+        """False if the operation needs the floats."""
+        if self.is_plain:
+            return False
+        if function is aten.uniform_.default:  # the dummy loader's
+            return True
+        if function is aten.fill_.Scalar:  # zeros are padding
+            return bool(given == 0) and (view.numel() == 0 or self._is_free(view))
+        if function is not aten.copy_.default or view.shape != given.shape:
+            return False
         if view.ndim == 3:
             for matrix, of_expert in zip(view, given, strict=True):
                 matrix.copy_(of_expert)
