@@ -25,7 +25,7 @@ def table_lines(bits):
 
 
 def has_table(plan, bits, x_size):
-    """Whether a kernel with a ring keeps a codebook in shared memory. The widest `wgmma` needs that bandwidth itself."""
+    """Whether a kernel with a ring keeps a codebook in shared memory. The widest `wgmma` needs that bandwidth."""
     return x_size == 2 and (bits != 4 or plan.tokens <= 128)
 
 
