@@ -27,14 +27,16 @@ def launch(kernel: Any, *arguments: Any, **constants: Any) -> None:
         return
     import torch
 
-    moved = [
-        torch.from_numpy(given).to(device().replace("hip", "cuda")) if isinstance(given, np.ndarray) else given
-        for given in arguments
-    ]
+    def to_device(array: Any) -> Any:
+        """By its bytes, as PyTorch takes no NumPy array of FP8."""
+        raw = torch.from_numpy(array.view(np.uint8)).to(device().replace("hip", "cuda"))
+        return raw.view(getattr(torch, array.dtype.name))
+
+    moved = [to_device(given) if isinstance(given, np.ndarray) else given for given in arguments]
     kernel(*moved, **constants)
     for given, tensor in zip(arguments, moved, strict=True):
         if isinstance(given, np.ndarray):
-            given[...] = tensor.cpu().numpy()
+            given.view(np.uint8)[...] = tensor.view(torch.uint8).cpu().numpy()
 
 
 def check(name: str, result: Any, expected: Any, tolerance: float = 2e-3) -> None:
@@ -49,3 +51,14 @@ def attention(q: Any, k: Any, v: Any, allowed: Any) -> Any:
     scores = np.where(allowed, q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]), -np.inf)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))
     return weights / weights.sum(axis=3, keepdims=True) @ v
+
+
+def philox(seed: int, counter: int) -> int:
+    """The first word of Philox4x32-10, which T.random_bits gives."""
+    (b, a), c, d = divmod(counter % 2**64, 2**32), 0, 0
+    high, low = divmod(seed % 2**64, 2**32)
+    for _ in range(10):
+        (upper_a, lower_a), (upper_c, lower_c) = divmod(a * 0xD2511F53, 2**32), divmod(c * 0xCD9E8D57, 2**32)
+        a, b, c, d = upper_c ^ b ^ low, lower_c, upper_a ^ d ^ high, lower_a
+        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
+    return a

@@ -13,7 +13,7 @@ def rms_norm(
     with T.grid(rows, threads=256) as row:
         values = T.read(x[row], (BN,), T.float32)
         scale = T.rsqrt(T.sum(values * values) / T.float32(N) + epsilon)
-        T.copy(values * scale * T.read(w, (BN,)), y[row])
+        T.copy(values * scale * T.read(w, (BN,), T.float32), y[row])
 
 
 if __name__ == "__main__":

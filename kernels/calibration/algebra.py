@@ -75,5 +75,5 @@ def add_product(
             for k in T.pipelined(T.cdiv(len(a), BK), stages=2 if T.target.is_gpu else 1):
                 T.copy(a[k * BK, m * BM], left)
                 T.copy(b[k * BK, n * BN], right)
-                T.gemm(T.transpose(left), right, accumulator)
+                T.gemm(left, right, accumulator, transpose_a=True)
             T.copy(T.read(c[m * BM, n * BN], (BM, BN)) + accumulator * factor, c[m * BM, n * BN])

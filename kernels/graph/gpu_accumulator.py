@@ -28,12 +28,13 @@ class TileAccumulator:
 
     def __init__(self, sizes, dtype, span, k_is_last):
         (m, n, _), threads, self.k_is_last = sizes, T.block_size(), k_is_last
-        self.method, axes, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, (threads, REGISTERS), False)
+        block = threads, REGISTERS
+        self.method, axes, _, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, 0, block, False)
         plain = [(threads // 16, 16), (16 * m // threads, 0)], [(16, 1), (n // 16, 0)]
         self.tile, self.is_async = fragment((m, n), axes or plain, T.float32(0)), self.method == "wgmma"
 
     def start(self, left, right):
-        gemm.multiply(self.method, left, right, self.tile, self.k_is_last, True, REGISTERS)
+        gemm.multiply(self.method, left, right, self.tile, self.k_is_last, 0, True, REGISTERS)
 
     def wait(self):
         if self.is_async:

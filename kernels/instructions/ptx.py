@@ -264,6 +264,32 @@ def e4m3_pair(codes):
 
 
 @T.instruction
+def widen_byte_floats(codes, kind):
+    """The two bytes of a uint16, which are "e4m3" or "e5m2", as float16. A NaN stays one."""
+    pattern = "cvt.rn.f16x2.e4m3x2 {result}, {codes};" if kind == "e4m3" else "cvt.rn.f16x2.e5m2x2 {result}, {codes};"
+    return T.ptx(pattern, needs="sm_89", returns=T.float16[2])
+
+
+def mma_words(a, b, c, kind):
+    """c + a @ b.T over 32 bytes of K, for operands that are given as words.
+
+    FP8 is widened first. That takes its columns in another order, but in the same for `a` and `b`.
+    """
+    if kind == "s8":
+        return mma_integers(a, b, c, 8)
+    if kind == "tf32":
+        return mma_tf32(a, b, c)
+    if kind in ("f16", "bf16"):
+        dtype = T.float16 if kind == "f16" else T.bfloat16
+        return mma(T.bitcast(a, dtype[8]), T.bitcast(b, dtype[4]), c)
+    a, b = [[[widen_byte_floats(pair, kind) for pair in T.bitcast(word, T.uint16[2])] for word in x] for x in (a, b)]
+    for half in T.unroll(2):
+        rows = T.float16[8]([a[2 * half + row][pair] for pair in range(2) for row in range(2)])
+        c = mma(rows, T.float16[4](b[half]), c)
+    return c
+
+
+@T.instruction
 def dot_bytes(a, b, c):
     """c + the sum of the products of unsigned bytes."""
     T.ptx("dp4a.u32.u32 {result}, {a}, {b}, {c};")

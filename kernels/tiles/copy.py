@@ -2,12 +2,14 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.cpu import round_to_float16, widen_float16, widen_integers
-from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, round_pair, wait_for_copies
+from bitlathe.kernels.instructions.ptx import commit_copies, copy_async, round_pair, wait_for_copies, widen_byte_floats
 from bitlathe.kernels.tiles.storage import CPU_LANES, product
 
 
 def converted(values, dtype):
     lanes = len(values)
+    if values.dtype == dtype:
+        return values
     if not T.target.is_gpu and lanes == CPU_LANES:
         if (values.dtype, dtype) == (T.float16, T.float32):
             return widen_float16(values)
@@ -17,6 +19,16 @@ def converted(values, dtype):
             return T.bitcast(widen_integers(T.bitcast(values, T.uint16[lanes])) << 16, T.float32[lanes])
     if T.target.has("sm_80") and lanes > 1 and values.dtype == T.float32 and dtype in (T.float16, T.bfloat16):
         return dtype[lanes]([round_pair(values[i], values[i + 1], dtype) for i in range(0, lanes, 2)])
+    is_half = dtype in (T.float16, T.bfloat16)
+    if T.target.has("sm_80") and lanes > 1 and values.dtype in (T.int8, T.uint8) and is_half:
+        from bitlathe.kernels.tiles.decode import pairs_of_bytes
+
+        words = T.bitcast(values, T.uint32[lanes // 4]) if lanes > 2 else [T.uint32(T.bitcast(values, T.uint16))]
+        pairs = [pair for word in words for pair in pairs_of_bytes(word, values.dtype == T.int8, dtype)]
+        return dtype[lanes](pairs[: lanes // 2])
+    if T.target.has("sm_89") and lanes > 1 and values.dtype == T.e4m3 and (is_half or dtype == T.float32):
+        pairs = [widen_byte_floats(pair, "e4m3") for pair in T.bitcast(values, T.uint16[lanes // 2])]
+        return T.float16[lanes](pairs) if dtype == T.float16 else converted(T.float32[lanes](pairs), dtype)
     return dtype[lanes](values)
 
 

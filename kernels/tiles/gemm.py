@@ -10,6 +10,8 @@ from bitlathe.kernels.tiles.primitives import unrolled
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
 SPARE = 40  # registers that a thread needs beside the accumulator of one `wgmma`
+# What operands may be besides what they seem: float32 as TF32, uint8 as e5m2, and a 16-bit `a` as [K, M].
+READINGS = (None, "tf32", "e5m2", "transposed")
 
 
 def divisors(number):
@@ -31,24 +33,46 @@ def plan_for_unit(m, n, k, threads, rows_first):
     """A block has other numbers of warps here than on CUDA, so `warps_m` says nothing."""
     lanes = T.target.warp_size
     if threads % lanes or m % UNIT.m or n % UNIT.n or k % STEP:
-        return "fma", None, None
+        return "fma", None, None, "M, N and K must be multiples of 16, and the threads whole warps"
     along_m, along_n = warps_for(m, n, threads // lanes, 1, UNIT.n, 0, rows_first, UNIT.m)
     rows = digits(UNIT.accumulator, 0) + [(along_m, lanes), (m // UNIT.m // along_m, 0)]
     columns = digits(UNIT.accumulator, 1) + [(n // UNIT.n // along_n, 0), (along_n, lanes * along_m)]
-    return "unit", (rows, columns), (rows, digits(UNIT.rows, 1) + [(k // STEP, 0)])
+    return "unit", (rows, columns), (rows, digits(UNIT.rows, 1) + [(k // STEP, 0)]), None
 
 
-def plan(sizes, dtype, c_dtype, a_suits, b_span, transpose_b, wanted_m, block, rows_first):
-    """(method, the spread of the accumulator, that of `a` if it may be in registers)."""
-    (m, n, k), (threads, registers), warps = sizes, block, None
-    is_half = dtype in (T.float16, T.bfloat16) and c_dtype == T.float32
-    is_byte = dtype == T.int8 and c_dtype == T.int32 and transpose_b
-    if UNIT is not None and is_half:
+def kind_in_ptx(dtype, reading):
+    if READINGS[reading] in ("tf32", "e5m2"):
+        return READINGS[reading]
+    return "s8" if dtype == T.int8 else "e4m3" if dtype == T.e4m3 else dtype.short_name
+
+
+def has_instruction(kind, c_dtype):
+    if kind == "s8":
+        return c_dtype == T.int32
+    return kind in ("f16", "bf16", "tf32", "e4m3", "e5m2") and c_dtype == T.float32
+
+
+def obstacle(sizes, dtype, c_dtype, kind, threads):
+    """Why CUDA's tensor cores cannot take a product."""
+    m, n, k = sizes
+    if not T.target.has("sm_80"):
+        return "this target has none for its types"
+    if not has_instruction(kind, c_dtype):
+        return "they take 16-bit floats, FP8, and float32 with tf32=True, into float32; and int8 into int32"
+    if threads % 32 or m % 16 or n % 8 or k * dtype.size % 32:
+        return "M must be a multiple of 16, N of 8, K of 32 bytes, and the threads of 32"
+    return None
+
+
+def plan(sizes, dtype, c_dtype, a_suits, b_span, transpose_b, wanted_m, reading, block, rows_first):
+    """(method, the spread of the accumulator, that of `a` if it may be in registers, why it has no tensor cores)."""
+    (m, n, k), (threads, registers), warps, kind = sizes, block, None, kind_in_ptx(dtype, reading)
+    if UNIT is not None and kind in ("f16", "bf16") and c_dtype == T.float32:
         return plan_for_unit(m, n, k, threads, rows_first)
-    fits = not (threads % 32 or m % 16 or n % 8 or k * dtype.size % 32)
-    if not (T.target.has("sm_80") and (is_half or is_byte) and fits):
-        return "fma", None, None
-    if is_half and T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0 and registers >= 32 + SPARE:
+    reason = obstacle(sizes, dtype, c_dtype, kind, threads)
+    if reason is not None:
+        return "fma", None, None, reason
+    if T.target.has("sm_90a") and a_suits and b_span and threads % 128 == 0 and registers >= 32 + SPARE:
         warps = warps_for(m, n, threads // 32, 4, 8 if transpose_b else b_span // 2, wanted_m, True)
     method, warps = ("wgmma", warps) if warps else ("mma", warps_for(m, n, threads // 32, 1, 8, wanted_m, rows_first))
     assert warps, (
@@ -63,7 +87,7 @@ def plan(sizes, dtype, c_dtype, a_suits, b_span, transpose_b, wanted_m, block, r
     (along_m, along_n), word = warps, 4 // dtype.size
     rows = [(8, 4), (2, 0), (along_m, 32), (m // 16 // along_m, 0)]
     columns = [(2, 0), (4, 1), (n // 8 // along_n, 0), (along_n, 32 * along_m)]
-    return method, (rows, columns), (rows, [(word, 0), (4, 1), (k // 4 // word, 0)])
+    return method, (rows, columns), (rows, [(word, 0), (4, 1), (k // 4 // word, 0)]), None
 
 
 def cells_of(accumulator, i, first, count):
@@ -89,13 +113,7 @@ def from_registers(a, i, step):
     return T.uint32[4]([T.bitcast(part, T.uint32) for part in words])
 
 
-def mma(a, b, accumulator, dtype):
-    if dtype == T.int8:
-        return ptx.mma_integers(a, b, accumulator, 8)
-    return ptx.mma(T.bitcast(a, dtype[8]), T.bitcast(b, dtype[4]), accumulator)
-
-
-def by_mma(a, b, accumulator, transpose_b):
+def by_mma(a, b, accumulator, transpose_a, transpose_b, kind):
     (tiles_m, tiles_n), chunk, lane = [count // 2 for count in accumulator.spread.counts], 16 // a.dtype.size, T.lane()
     together, warp = 2 - tiles_n % 2, T.thread_index() & -32
     second = lane // 16 * 8 * (together - 1)  # an odd tile is read twice
@@ -104,6 +122,9 @@ def by_mma(a, b, accumulator, transpose_b):
         if a.kind == "fragment":
             return from_registers(a, i, step)
         row = accumulator.spread.index((2 * i, 0), warp)[0]
+        if transpose_a:
+            index = (16 * step + lane // 16 * 8 + lane % 8, row + lane // 8 % 2 * 8)
+            return ptx.ldmatrix_transposed(a.cells[a.offset(index)])
         return ptx.ldmatrix(a.cells[a.offset((row + lane % 16, (2 * step + lane // 16) * chunk))])
 
     def columns(j, step):
@@ -112,7 +133,7 @@ def by_mma(a, b, accumulator, transpose_b):
             return ptx.ldmatrix(b.cells[b.offset((first + lane % 8, (2 * step + lane // 8 % 2) * chunk))])
         return ptx.ldmatrix_transposed(b.cells[b.offset((16 * step + lane % 16, first))])
 
-    for step in unrolled(a.shape[1] // chunk // 2):
+    for step in unrolled(b.shape[transpose_b] // chunk // 2):
         left = [rows(i, step) for i in range(tiles_m)]
         for pair in unrolled(tiles_n // together):
             right = columns(pair * together, step)
@@ -122,7 +143,7 @@ def by_mma(a, b, accumulator, transpose_b):
                     accumulator,
                     i,
                     j,
-                    mma(left[i], right[2 * half : 2 * half + 2], load_cells(accumulator, i, j, 1), a.dtype),
+                    ptx.mma_words(left[i], right[2 * half : 2 * half + 2], load_cells(accumulator, i, j, 1), kind),
                 )
 
 
@@ -152,28 +173,29 @@ def by_unit(a, b, accumulator, transpose_b):
 
 
 def start_of(tile, row, column):
-    return T.int32(2 * tile.unswizzled(row, column)), (tile.span, tile.span * tile.shape[0])
+    return T.int32(tile.dtype.size * tile.unswizzled(row, column)), (tile.span, tile.span * tile.shape[0])
 
 
-def by_wgmma(a, b, accumulator, transpose_b, trails, registers):
-    (tiles_m, tiles_n), steps = [count // 2 for count in accumulator.spread.counts], a.shape[1] // 16
-    count = max(
-        [d for d in divisors(tiles_n) if 4 * d <= min(128, registers - SPARE) and (transpose_b or 16 * d % b.span == 0)]
-    )
+def by_wgmma(a, b, accumulator, transpose_a, transpose_b, kind, trails, registers):
+    (tiles_m, tiles_n), depth = [count // 2 for count in accumulator.spread.counts], 32 // a.dtype.size
+    steps = b.shape[transpose_b] // depth
+    counts = [d for d in divisors(tiles_n) if 4 * d <= min(128, registers - SPARE)]
+    count = max([d for d in counts if (transpose_b or 16 * d % b.span == 0) and (kind != "s8" or d < 4 or d % 2 == 0)])
     group = T.shuffle(T.thread_index() // 128, 0) * 128  # tells the compiler that a warp's lanes agree
     parts = [(i, first) for i in range(tiles_m) for first in range(0, tiles_n, count)]
     if a.kind == "fragment":
-        left = [[T.bitcast(pin(from_registers(a, i, s)), a.dtype[8]) for s in range(steps)] for i in range(tiles_m)]
+        left = [[pin(from_registers(a, i, s)) for s in range(steps)] for i in range(tiles_m)]
 
     def started(total, i, first):
         row, column = accumulator.spread.index((2 * i, 2 * first), group)
         for step in T.unroll(steps):
-            start, shape = start_of(b, column, 16 * step) if transpose_b else start_of(b, 16 * step, column)
+            start, shape = start_of(b, column, depth * step) if transpose_b else start_of(b, depth * step, column)
             if a.kind == "fragment":
-                total = wgmma_registers(left[i][step], b.cells[0], start, shape, transpose_b, total)
+                total = wgmma_registers(left[i][step], b.cells[0], start, shape, transpose_b, total, kind)
             else:
-                a_start, a_shape = start_of(a, row, 16 * step)
-                total = wgmma_shared(a.cells[0], a_start, a_shape, b.cells[0], start, shape, transpose_b, total)
+                a_start, a_shape = start_of(a, depth * step, row) if transpose_a else start_of(a, row, depth * step)
+                k_is_last = not transpose_a, transpose_b
+                total = wgmma_shared(a.cells[0], a_start, a_shape, b.cells[0], start, shape, k_is_last, total, kind)
         return total
 
     totals = [pin(load_cells(accumulator, i, first, count)) for i, first in parts]
@@ -233,11 +255,12 @@ def by_vectors(a, b, accumulator):
             multiply_at(row, column)
 
 
-def multiply(method, a, b, accumulator, transpose_b, trails, registers):
+def multiply(method, a, b, accumulator, transpose_b, reading, trails, registers):
+    kind, transpose_a = kind_in_ptx(a.dtype, reading), READINGS[reading] == "transposed"
     if method == "wgmma":
-        by_wgmma(a, b, accumulator, transpose_b, trails, registers)
+        by_wgmma(a, b, accumulator, transpose_a, transpose_b, kind, trails, registers)
     elif method == "mma":
-        by_mma(a, b, accumulator, transpose_b)
+        by_mma(a, b, accumulator, transpose_a, transpose_b, kind)
     elif method == "unit":
         by_unit(a, b, accumulator, transpose_b)
     elif not T.target.is_gpu and accumulator.dtype == T.float32 and accumulator.shape[1] % CPU_LANES == 0:

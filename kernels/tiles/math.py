@@ -3,7 +3,7 @@
 import bitlathe.kernels.instructions.math as math
 import bitlathe.kernels.instructions.ptx as ptx
 import bitlathe.lang as T
-from bitlathe.kernels.tiles.primitives import typed
+from bitlathe.kernels.tiles.primitives import is_constant, typed
 
 _PI = 3.141592653589793
 
@@ -130,3 +130,34 @@ def sin(x):
 
 def cos(x):
     return _wave_of(x, "cos", _cos)
+
+
+def _whole_power(base, exponent):
+    """By squaring. A negative exponent gives the whole part."""
+    result, rest = base.dtype(1), abs(exponent)
+    square = base if exponent >= 0 or abs(base) == 1 else 0
+    while rest > 0:
+        result, square, rest = result * square if rest & 1 else result, square * square, rest >> 1
+    return result
+
+
+def _real_power(base, exponent):
+    size = 1.0 if abs(base) == 1 else math.exp2(exponent * math.log2(abs(base)))
+    is_whole = math.nearest(exponent) == exponent
+    is_odd = is_whole & (math.nearest(exponent / 2) * 2 != exponent)
+    signed = -size if is_odd & (T.bitcast(base, T.int32) < 0) else size
+    return 1.0 if exponent == 0 else T.nan if (-T.inf < base) & (base < 0) & ~is_whole else signed
+
+
+def _power(base, exponent):
+    """What `**` cannot do by a few products."""
+    dtype = typed(base + exponent).dtype
+    if not dtype.is_float:
+        assert not is_constant(exponent) or exponent >= 0, "an integer has no negative powers; cast it to a float"
+        return _whole_power(dtype(base), typed(exponent))
+    if is_constant(exponent) and exponent in (0.5, -0.5) and dtype != T.float64:
+        return sqrt(base) if exponent > 0 else rsqrt(base)
+    counts = [count for count in range(-8, 9) if is_constant(exponent) and exponent == count]
+    if counts:
+        return dtype(base) ** counts[0] if exponent >= 0 else 1 / dtype(base) ** -counts[0]
+    return _in_float32(_real_power, base, exponent)

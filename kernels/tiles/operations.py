@@ -1,7 +1,19 @@
-"""T.copy, T.gemm and the other operations on whole tiles. They check what they are given, and emit the tile IR."""
+"""T.copy and the other basic operations on whole tiles. They check what they are given, and emit the tile IR."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.tiles.primitives import emit_copy, emit_gemm, is_constant, is_format, is_number, kind_of, typed
+from bitlathe.kernels.tiles.primitives import (
+    dense_shape,
+    emit_copy,
+    emit_decode,
+    is_constant,
+    is_format,
+    is_instance,
+    is_number,
+    kind_of,
+    typed,
+)
+from bitlathe.kernels.tiles.storage import product, row_major
+from bitlathe.kernels.tiles.windows import Sliced
 
 
 def _is_tile(given):
@@ -11,6 +23,18 @@ def _is_tile(given):
 def _need_tile(given):
     assert kind_of(given) != "global", ("take a tile of", _parts(given)[0], "first, with T.read or T.copy")
     assert _is_tile(given), ("expected a tile, not", given)
+
+
+def _need_dense(tile, axis=None):
+    """For what would count the elements that a tile from T.indices leaves out."""
+    dense, sparse = [shape if axis is None else shape[axis] for shape in (dense_shape(tile), tile.shape)]
+    assert dense == sparse, (
+        "this tile comes from T.indices, and has the shape",
+        tile.shape,
+        "where NumPy's has",
+        dense_shape(tile),
+        "; give T.broadcast the one that you mean",
+    )
 
 
 def _shape(given):
@@ -67,17 +91,28 @@ def _copy_codes(source, target):
         copy(codes, place)
 
 
-def copy(source: T.place, target: T.place, fill=0):
+def copy(source: T.place, target: T.place, fill=0, mask=None):
     """Copies a tile, or the window of its shape that starts at an element. Past a tensor's edge, `fill` is read."""
     for side in (source, target):
-        assert kind_of(side) is not None, ("expected a tile, or an element of a tensor, not", side)
+        assert kind_of(side) or is_instance(side, Sliced), ("expected a tile, or an element of a tensor, not", side)
     assert _is_tile(source) or _is_tile(target), "one side of a copy must be a whole tile"
+    if is_instance(source, Sliced):
+        tensor, start = source.for_tile(target.shape)
+        copy(tensor[start], target, fill, mask)
+        return
+    if is_instance(target, Sliced):
+        tensor, start = target.for_tile(source.shape)
+        copy(source, tensor[start], fill, mask)
+        return
+    if not _is_tile(target):
+        _need_dense(source)
     is_shifted = _parts(source)[0] is _parts(target)[0] and not (_is_tile(source) and _is_tile(target))
     assert not is_shifted, "a tile cannot be copied onto a part of itself; go through another"
     shape, kinds = (target if _is_tile(target) else source).shape, (kind_of(source), kind_of(target))
     _need_window(source, shape)
     _need_window(target, shape)
     if is_format(target.dtype) or is_format(source.dtype) and not _is_tile(source):
+        assert mask is None, "a copy of packed codes takes no mask"
         assert is_constant(fill) and fill == 0, "past the edge of packed codes lies the code 0, and no other fill"
         if source.dtype == target.dtype:
             _copy_codes(source, target)
@@ -85,26 +120,41 @@ def copy(source: T.place, target: T.place, fill=0):
             _copy_codes(cast(source, target.dtype), target)
         else:
             copy(read(source, shape), target)
-    elif "view" not in kinds and kinds != ("fragment", "fragment") and not is_format(source.dtype):
+    elif mask is None and _decodes_in_words(source, target):
+        emit_decode(source.dtype, source.bytes, target)
+    elif mask is None and "view" not in kinds and kinds != ("fragment", "fragment") and not is_format(source.dtype):
         emit_copy(source, target, fill)
     else:
-        (tensor, start), (place, first) = _parts(source), _parts(target)
-        for index in T.parallel(shape):
-            is_there = _is_tile(source) or _is_inside(tensor, start, index)
-            value = place.dtype(tensor[_moved(start, index)]) if is_there else place.dtype(fill)
-            if _is_tile(target) or _is_inside(place, first, index):
-                place[_moved(first, index)] = value
+        _copy_elements(source, target, shape, fill, None if mask is None else broadcast(mask, shape))
 
 
-def read(source: T.place, shape, dtype=None, fill=0):
+def _decodes_in_words(codes, target):
+    """Whether tiles/decode.py serves."""
+    if not (T.target.has("sm_80") and kind_of(codes) == "shared" and kind_of(target) == "fragment"):
+        return False
+    is_narrow = is_format(codes.dtype) and codes.dtype.bits == 4
+    return is_narrow and target.dtype in (T.float16, T.bfloat16) and len(codes.shape) == 2 and codes.shape[1] % 8 == 0
+
+
+def _copy_elements(source: T.place, target: T.place, shape, fill, mask):
+    (tensor, start), (place, first) = _parts(source), _parts(target)
+    for index in T.parallel(shape):
+        is_wanted = mask is None or mask[index] != 0
+        is_there = is_wanted & (_is_tile(source) or _is_inside(tensor, start, index))
+        value = place.dtype(tensor[_moved(start, index)]) if is_there else place.dtype(fill)
+        if _is_tile(target) or is_wanted & _is_inside(place, first, index):
+            place[_moved(first, index)] = value
+
+
+def read(source: T.place, shape, dtype=None, fill=0, mask=None):
     """A new tile with the window that starts at `source`. It is in registers, unless its elements are packed."""
-    assert kind_of(source) is not None, ("expected an element of a tensor, not", source)
+    assert kind_of(source) or is_instance(source, Sliced), ("expected an element of a tensor, not", source)
     dtype = source.dtype if dtype is None else dtype
     tile = (T.shared if is_format(dtype) else T.fragment)(shape, dtype)
     if is_format(dtype) and dtype != source.dtype:
-        copy(read(source, shape), tile, fill)
+        copy(read(source, shape), tile, fill, mask)
     else:
-        copy(source, tile, fill)
+        copy(source, tile, fill, mask)
     return tile
 
 
@@ -116,7 +166,9 @@ def cast(tile, dtype):
         from bitlathe.kernels.tiles.formats import packed
 
         return packed(tile, dtype)
-    return read(tile, tile.shape, dtype)
+    result = read(tile, tile.shape, dtype)
+    dense_shape(result, dense_shape(tile))
+    return result
 
 
 def full(shape, value, dtype, layout=None):
@@ -137,6 +189,7 @@ def indices(shape):
     for axis, tile in enumerate(tiles):
         for index in T.parallel(tile.shape):
             tile[index] = index[axis]
+        dense_shape(tile, shape)
     return tiles
 
 
@@ -160,6 +213,27 @@ def transpose(tile):
     result = T.fragment((tile.shape[1], tile.shape[0]), _value_type(tile.dtype))
     for i, j in T.parallel(result.shape):
         result[i, j] = tile[j, i]
+    dense_shape(result, (dense_shape(tile)[1], dense_shape(tile)[0]))
+    return result
+
+
+def reshape(tile, shape):
+    """In row-major order. One extent may be -1."""
+    _need_tile(tile)
+    _need_dense(tile)
+    count, given = product(tile.shape), _shape(shape)
+    shape = [count // max(-product(given), 1) if extent == -1 else extent for extent in given]
+    fits = product(shape) == count and sum([extent == -1 for extent in given]) <= 1
+    assert fits, ("a tile of shape", tile.shape, "cannot take the shape", given)
+    result = T.fragment(shape, _value_type(tile.dtype))
+    old, new = [[axis for axis, extent in enumerate(each) if extent > 1] for each in (tile.shape, shape)]
+    keeps_axes = [tile.shape[axis] for axis in old] == [shape[axis] for axis in new]  # and so stays in registers
+    for index in T.parallel(shape):
+        if keeps_axes:
+            at = [sum([index[j] for i, j in zip(old, new) if i == axis]) for axis in range(len(tile.shape))]
+        else:
+            at = [row_major(shape, index) // product(tile.shape[i + 1 :]) % n for i, n in enumerate(tile.shape)]
+        result[index] = tile[at]
     return result
 
 
@@ -184,6 +258,10 @@ def gather(source, *index, fill=0):
     return T.map(one, *index)
 
 
+def _first(*numbers):
+    return numbers[0]
+
+
 def scatter(target, values, *index, combine=None):
     """target[index] = values, where that is inside the target. `combine` is such as T.atomic_add."""
     _need_indices(target, index)
@@ -196,25 +274,9 @@ def scatter(target, values, *index, combine=None):
             else:
                 combine(target[at], value)
 
+    if combine is not None and sum([T.is_tensor(each) for each in (values,) + index]):
+        _need_dense(T.map(_first, 0, values, *index))
     T.map(one, values, *index)
-
-
-def dequantize(codes, scales, zeros=None, dtype=T.float16):
-    """(codes - zeros) * scales, where each of those has one element for each equal part of each axis."""
-    _need_tile(codes)
-    for table in (scales,) if zeros is None else (scales, zeros):
-        _need_tile(table)
-        fits = len(table.shape) == len(codes.shape) and not sum([a % b for a, b in zip(codes.shape, table.shape)])
-        assert fits, ("a tile of shape", codes.shape, "has no groups for a table of shape", table.shape)
-
-    def of_group(table, index):
-        return T.float32(table[[i // (whole // parts) for i, whole, parts in zip(index, codes.shape, table.shape)]])
-
-    result = T.fragment(codes.shape, dtype)
-    for index in T.parallel(codes.shape):
-        level = T.float32(codes[index])
-        result[index] = (level if zeros is None else level - of_group(zeros, index)) * of_group(scales, index)
-    return result
 
 
 def _in_shared(tile):
@@ -225,34 +287,14 @@ def _in_shared(tile):
     return held
 
 
-def gemm(a, b, sums, transpose_b=False, warps_m=0):
-    """sums += a @ b, or a @ b.T."""
-    for tile in (a, b, sums):
-        _need_tile(tile)
-        assert len(tile.shape) == 2, ("T.gemm takes tiles of two axes, not one of shape", tile.shape)
-    assert kind_of(sums) == "fragment", "the sums must be in registers, as from T.zeros"
-    assert is_constant(transpose_b) and is_constant(warps_m), "transpose_b and warps_m must be known while compiling"
-    (m, n), k = sums.shape, a.shape[1]
-    fits = a.shape == (m, k) and b.shape == ((n, k) if transpose_b else (k, n))
-    assert fits, (a.shape, "times", b.shape, "transposed does not give" if transpose_b else "does not give", (m, n))
-    assert a.dtype == b.dtype and not is_format(a.dtype), ("cannot multiply", a.dtype, "by", b.dtype, "; use T.cast")
-    assert sums.dtype.size >= 4 and sums.dtype.is_float >= a.dtype.is_float, (sums.dtype, "cannot hold these sums")
-    if T.target.is_gpu:
-        emit_gemm(a if kind_of(a) == "fragment" else _in_shared(a), _in_shared(b), sums, transpose_b, warps_m)
-    else:
-        a, b = [t if kind_of(t) == "fragment" and t.dtype == sums.dtype else cast(t, sums.dtype) for t in (a, b)]
-        emit_gemm(
-            cast(a, a.dtype) if a is sums else a,
-            transpose(b) if transpose_b else cast(b, b.dtype) if b is sums else b,
-            sums,
-            False,
-            0,
-        )
-
-
-def _update(target, tile, atomic):
+def _update(target: T.place, tile, atomic):
     """An atomic operation on each element of the window that starts at `target`."""
     _need_tile(tile)
+    _need_dense(tile)
+    if is_instance(target, Sliced):
+        tensor, start = target.for_tile(tile.shape)
+        _update(tensor[start], tile, atomic)
+        return
     _need_window(target, tile.shape)
     tensor, start = _parts(target)
     for index in T.parallel(tile.shape):

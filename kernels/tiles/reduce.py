@@ -69,17 +69,17 @@ def in_sixteens(count, place):
     return [(16, place)] + in_sixteens(count // 16, 16 * place) if count > 16 and count % 16 == 0 else [(count, place)]
 
 
+def into_lanes(source, shape, identity, combine):
+    """On a CPU, into a vector for each row, or into several so that no addition waits for the one before."""
+    lanes = Fragment(T.local(product(shape), source.dtype), Spread(shape, [[(n, 0)] for n in shape]))
+    reduce_in_thread(source, lanes, identity, combine, shape[-1])
+    return lanes
+
+
 def reduce(source, target, identity, combine):
-    if (
-        not T.target.is_gpu
-        and target.shape[-1] == 1
-        and source.shape[-1] % CPU_LANES == 0
-        and source.shape[-1] > CPU_LANES
-    ):
-        shape = target.shape[:-1] + [CPU_LANES]
-        lanes = Fragment(T.local(product(shape), source.dtype), Spread(shape, [[(n, 0)] for n in shape]))
-        reduce_in_thread(source, lanes, identity, combine, CPU_LANES)
-        source = lanes
+    for width, least in ((4 * CPU_LANES, 4), (CPU_LANES, 2)) if not T.target.is_gpu and target.shape[-1] == 1 else ():
+        if source.shape[-1] % width == 0 and source.shape[-1] >= least * width:
+            source = into_lanes(source, target.shape[:-1] + [width], identity, combine)
     reduce_in_thread(source, target, identity, combine, 1)
     axes = [axis for axis, kept, whole in zip(source.spread.axes, target.shape, source.shape) if kept < whole]
     digits = [across_lanes(target, count, place, combine) for axis in axes for count, place in axis if place > 0]

@@ -140,10 +140,12 @@ class Window:
         self.widest = chunk if T.target.is_gpu else CPU_LANES
         rank = min(len(axes), len(shape))
         outer, inner = axes[: len(axes) - rank], axes[len(axes) - rank :]
-        self.is_there = every([(start >= 0) & (start < extent) for start, extent, _ in outer])
+        sizes = shape[len(shape) - rank :]
+        single = outer + [axis for axis, size in zip(inner, sizes) if size == 1]
+        self.is_there = every([T.uint64(start) < T.uint64(extent) for start, extent, _ in single])
         self.bounds = [
-            [T.int32(min(max(edge - start, 0), size)) for edge in (0, extent)]
-            for (start, extent, _), size in zip(inner, shape[len(shape) - rank :])
+            (0, 1) if size == 1 else [T.int32(min(max(edge - start, 0), size)) for edge in (0, extent)]
+            for (start, extent, _), size in zip(inner, sizes)
         ]
         is_dense = chunk > 1 or not (has_edge or T.target.is_gpu)
         strides = [stride for _, _, stride in axes[:-1]] + [1 if is_dense else axes[-1][2]]

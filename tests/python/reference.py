@@ -274,9 +274,8 @@ def on(device, array):
         return array
     import torch
 
-    return torch.from_numpy(array.astype(np.float32)).to(
-        device.replace("hip", "cuda"), getattr(torch, array.dtype.name)
-    )
+    exact = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32)
+    return torch.from_numpy(exact).to(device.replace("hip", "cuda"), getattr(torch, array.dtype.name))
 
 
 def to_host(array):

@@ -7,7 +7,10 @@ import sys
 import pytest
 from conftest import ROOT, command, info
 
-HALVES = {name: [f"{tensor}.dtype=float16" for tensor in name.split()] for name in ("q k v out", "x w y", "x y")}
+HALVES = {
+    name: [f"{tensor}.dtype=float16" for tensor in name.split()]
+    for name in ("q k v out", "x w y", "x y", "x w dy dx", "logits", "a b h")
+}
 # example: its kernels, each with the constants that the command needs
 EXAMPLES = {
     "linear": {"linear": []},
@@ -18,6 +21,13 @@ EXAMPLES = {
     "conv2d": {"conv2d": []},
     "rms_norm": {"rms_norm": HALVES["x w y"]},
     "softmax": {"softmax": HALVES["x y"]},
+    "transpose": {"transpose": HALVES["x y"]},
+    "layer_norm_backward": {"layer_norm_backward": HALVES["x w dy dx"]},
+    "topk_sampling": {"topk_sampling": HALVES["logits"]},
+    "fp8_matmul": {"fp8_matmul": ["panels=1", "BN=64"]},
+    "grouped_matmul": {"grouped_matmul": []},
+    "mla_decode": {"mla_decode": ["BN=32"]},
+    "chunked_scan": {"chunked_scan": HALVES["a b h"]},
     "custom_format": {"round_to_powers": [], "multiply": []},
     "custom_instruction": {"hamming": []},
 }
@@ -31,6 +41,8 @@ def run_example(name, device, monkeypatch):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_matches_numpy(name, device, monkeypatch, capsys):
+    if (name, device) == ("topk_sampling", "opencl"):
+        pytest.skip("OpenCL 1.2 has no fence between blocks")
     run_example(name, device, monkeypatch)
     assert capsys.readouterr().out == f"{name} on {device} matches NumPy\n"
 

@@ -164,7 +164,7 @@ MISTAKES = {
     "x[0] = lambda: 1": "'lambda' is Python that kernels do not have",
     "for i in range(4):\n    v = i\nx[0] = v": "set inside a run-time loop",
     "if x[0]:\n    v = 1\nx[0] = v": "only one side",
-    "v = 0\nfor i in range(4):\n    v += 0.5": "expected int32",
+    "v = 0\nfor i in range(4):\n    v += 0.5": "'v' is int32 before this loop, and float32 inside it",
     "for i in range(4):\n    break": "cannot leave a run-time loop",
     "T.shared((1024, 1024), T.float32)[0, 0] = 1": "brings shared memory to 4194304 bytes",
     "def f():\n    return f()\nf()": "nested more than",

@@ -5,6 +5,7 @@ import random
 import textwrap
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kernel_text import kernel_source, run
@@ -22,7 +23,7 @@ class Window:
         self.array, self.shape = array, array.shape
 
     def __getitem__(self, corner):
-        return self.array, corner
+        return self.array, tuple(at.start if isinstance(at, slice) else at for at in corner)
 
 
 def covered(array, corner, shape):
@@ -43,17 +44,31 @@ def copy(source, target):
         target[...] = source
 
 
-def read(source, shape, dtype):
+def read(source, shape, dtype, mask=True):
     copy(source, tile := np.zeros(shape, dtype))
-    return tile
+    return tile * mask
 
 
-def gemm(a, b, sums, transpose_b):
-    sums += a.astype(sums.dtype) @ (b.T if transpose_b else b).astype(sums.dtype)
+def gemm(a, b, sums, transpose_b, transpose_a, tf32):
+    sums += (a.T if transpose_a else a).astype(sums.dtype) @ (b.T if transpose_b else b).astype(sums.dtype)
+
+
+def topk(tile, k, axis):
+    places = np.argsort(-tile, axis, kind="stable").take(range(k), axis)
+    return np.take_along_axis(tile, places, axis), places
+
+
+def cumsum(tile, axis, reverse):
+    return np.flip(np.flip(tile, axis).cumsum(axis), axis) if reverse else tile.cumsum(axis)
 
 
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in ("int8", "int32", "float16", "float32", "where")},
+    **{name: getattr(np, name) for name in ("int8", "int32", "float16", "float32", "where", "reshape")},
+    e4m3=ml_dtypes.float8_e4m3fn,
+    topk=topk,
+    cumsum=cumsum,
+    argmax=lambda tile, axis: tile.argmax(axis, keepdims=True),
+    argmin=lambda tile, axis: tile.argmin(axis, keepdims=True),
     copy=copy,
     read=read,
     gemm=gemm,
@@ -118,12 +133,13 @@ class Program:
 
     def product(self, m, n):
         k, flipped = self.pick(*self.sides), self.pick(False, True)
-        dtype, wide = self.pick(*[("T.float16", "T.float32")] * 4, ("T.int8", "T.int32"), ("T.float32", "T.float32"))
+        dtype, turned = self.pick(*["T.float16"] * 4, "T.int8", "T.e4m3", "T.float32"), self.random.random() < 0.2
+        wide, tf32 = "T.int32" if dtype == "T.int8" else "T.float32", dtype == "T.float32" and self.pick(False, True)
         self.say(f"{(sums := self.name())} = T.cast({self.tile((m, n))}, {wide})")
 
         def add():
-            a, b = self.operand((m, k), dtype), self.operand((n, k) if flipped else (k, n), dtype)
-            self.say(f"T.gemm({a}, {b}, {sums}, transpose_b={flipped})")
+            a, b = self.operand((k, m) if turned else (m, k), dtype), self.operand((n, k) if flipped else (k, n), dtype)
+            self.say(f"T.gemm({a}, {b}, {sums}, transpose_b={flipped}, transpose_a={turned}, tf32={tf32})")
 
         self.pick(add, lambda: self.loop(add))()
         self.define((m, n), sums)
@@ -159,8 +175,12 @@ class Program:
             return self.tile(self.pick((m, n), (m, n), (m, 1), (1, n)))
 
         def reduce():
-            axis = self.pick(0, 1)
-            self.define((m, 1) if axis else (1, n), f"T.{self.pick('sum', 'max')}({self.tile((m, n))}, axis={axis})")
+            axis, kind = self.pick(0, 1), self.pick("sum", "max", "argmax", "argmin")
+            self.define((m, 1) if axis else (1, n), f"T.{kind}({self.tile((m, n))}, axis={axis})")
+
+        def top():
+            k = min(self.pick(1, 3), n)
+            self.define((m, k), f"T.topk({self.tile((m, n))}, {k}, 1)[{self.pick(0, 1)}]")
 
         steps = [
             lambda: self.define((m, n), f"{self.tile((m, n))} {self.pick('+', '-', '*')} {any_tile()}"),
@@ -171,11 +191,16 @@ class Program:
             ),
             lambda: self.define((m, n), self.in_shared(self.tile((m, n)), (m, n), self.pick("T.int8", "T.float32"))),
             lambda: self.elements(m, n),
+            lambda: self.define((m, n), f"T.cumsum({self.tile((m, n))}, {self.pick(0, 1)}, {self.pick(False, True)})"),
+            lambda: self.define((m, n), f"T.reshape({self.tile((n, m))}, {(m, n)})"),
+            lambda: self.define((m, n), f"T.read(x[3:, 8:], {(m, n)}, T.float32, mask={any_tile()} > 0)"),
+            lambda: self.define((m, n), f"{self.tile((m, n))} ** ({any_tile()} + 3)"),
+            top,
             reduce,
             reduce,
         ]
         if self.depth < 2:
-            steps += [lambda: self.product(m, n)] * 3 + [lambda: self.carry(m, n)]
+            steps += [lambda: self.product(m, n)] * 5 + [lambda: self.carry(m, n)] * 2
         self.pick(*steps)()
 
 

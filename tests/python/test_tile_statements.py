@@ -135,6 +135,23 @@ MISTAKES = {
     "other = sums * 2\nT.copy(x, sums if x[0, 0] > 0 else other)": "also goes by another name",
     "same = sums\nfor k in range(len(x)):\n    T.gemm(a, b, same);     sums = sums * 2": "also goes by another name",
     "other = sums * 2\nfor k in range(len(x)):\n    other += 1;     other = sums": "also goes by another name",
+    "T.maximum(a, 0)": "use the builtin max(a, b)",
+    "T.arange(0, 16)": "use T.indices(n)[0]",
+    "a.to(T.float32)": "use T.cast(x, dtype)",
+    "x[0:16, 0]": "write T.read(x[0], (16,)) for x[0:16]",
+    "a[:, None]": "T.reshape adds an axis",
+    "T.read(x[:, 0], (4, 4))": "does not suit a window with 1 slices",
+    "T.sum(T.indices((4, 8))[1] < 5)": "where NumPy's has (4, 8)",
+    "T.cumsum(T.transpose(T.cast(T.indices((4, 8))[1], T.int8)))": "where NumPy's has (8, 4)",
+    "T.copy(T.indices((4, 8))[0], x)": "give T.broadcast the one that you mean",
+    "T.scatter(x, 1, 0, T.indices((4, 8))[1], combine=T.atomic_add)": "comes from T.indices",
+    "T.copy(T.sum(sums, axis=1), x[0, 16 * block])": "Mark the axis that you mean",
+    "for k in range(0, 64, 16):\n    sums += T.read(x[block, k], (16, 1))": "Mark the axis that you mean",
+    "T.reshape(a, (3, -1))": "cannot take the shape",
+    "T.topk(a, 99)": "has no top 99",
+    "T.scan(T.indices(8)[0], T.exp)": "takes 1 arguments",
+    "T.gemm(a, b, sums, tf32=True)": "is for float32",
+    "T.indices(8)[0] ** -1": "no negative powers",
     "T.exp(T.cast(a, T.float64))": "works in float32",
 }
 
@@ -147,3 +164,24 @@ def test_a_mistake_with_tiles_is_shown_with_its_line(body):
     first, shown, caret = str(caught.value).splitlines()[:3]
     assert first.startswith("k.py:") and MISTAKES[body] in first and caret.strip() == "^"
     assert shown.strip() == body.split("; ")[0].splitlines()[-1].strip()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "t = T.zeros(4, T.int32)\nfor i in range(len(x)):\n    t = t / 2",
+            "'t' .* from a tile of int32 .* of float32",
+        ),
+        ("for i in range(len(x)):\n    if i == 2:\n        return", "cannot leave a run-time loop"),
+        ("T.copy(T.zeros((4, 1), T.float32), x[block, 0])", "Mark the axis that you mean"),
+        (
+            "big, small = T.shared((256, 256), x.dtype), T.shared(64, x.dtype)\n"
+            "for side in (big, small):\n    T.copy(x, side)\nT.copy(big, x)\nT.copy(small, x)",
+            "the tiles take: big 262144, small 256",
+        ),
+    ],
+)
+def test_a_message_names_what_is_wrong(body, message):
+    with pytest.raises(bl.errors.CompileError, match=message):
+        run(kernel_source(body, MATRIX, "2, threads=64"), "sim:sm_90", np.zeros((4, 4), np.float32))

@@ -161,7 +161,28 @@ std::string CPrinter::printf_arguments(const ir::Op& print) {
   return quoted(pattern) + values;
 }
 
+std::string CPrinter::swap_half(const ir::Op& atomic, std::string_view swap) {
+  const ir::Type place = kernel_->type(atomic.operands[0]);
+  const std::string name = place.space == ir::Space::shared ? "swap_half_shared" : "swap_half";
+  helper(name, "",
+         text(R"({0} {1}({2} place, {0} expected, {0} wanted) {{
+  int is_upper = (size_t)place / 2 % 2, shift = 16 * is_upper;
+  for ({3} others = 0;;) {{
+    {3} old = others | ({3})expected << shift;
+    {3} found = {4}(({5})(place - is_upper), old, others | ({3})wanted << shift);
+    if (found == old || ({0})(found >> shift) != expected) return found >> shift;
+    others = found & ~(0xFFFFu << shift);
+  }}
+}})",
+              type_name(place.scalar()), name, type_name(place), type_name({DType::uint32}), swap,
+              type_name(place.with(DType::uint32))));
+  return text("{}({}, {}, {})", name, whole(atomic.operands[0]), whole(atomic.operands[2]), whole(atomic.operands[1]));
+}
+
 std::string CPrinter::swap_loop(const ir::Op& atomic, std::string_view swap) {
+  if (is_swap(atomic))
+    return text("{}({}, {}, {})", swap, whole(atomic.operands[0]), whole(atomic.operands[2]),
+                whole(atomic.operands[1]));
   const ir::Type type = kernel_->type(atomic.operands[1]);
   const ir::Type place = kernel_->type(atomic.operands[0]);
   const ir::Type word{type.size() == 4 ? DType::uint32 : DType::uint64};

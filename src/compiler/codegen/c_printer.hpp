@@ -57,7 +57,11 @@ class CPrinter {
 
   std::string printf_arguments(const ir::Op& print);
   // An atomic operation as a loop around `swap(place, expected, wanted)`, which returns the integer that it found.
+  // A compare-and-swap is one call of it.
   std::string swap_loop(const ir::Op& atomic, std::string_view swap);
+  // A compare-and-swap of 16 bits, for a target whose `swap` has only 32.
+  std::string swap_half(const ir::Op& atomic, std::string_view swap);
+  static bool is_swap(const ir::Op& atomic) { return static_cast<ir::OpCode>(atomic.number) == ir::OpCode::equal; }
 
   // A native form that is an expression, with each operand as `passed` spells it.
   std::string form_expression(const ir::Instruction& instruction, const std::function<std::string(ir::Value)>& passed);

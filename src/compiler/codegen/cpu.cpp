@@ -103,6 +103,7 @@ class CpuPrinter final : public CPrinter {
         return text("store<{}>({}, {})", type_name(kernel().type(op.operands[1])), whole(op.operands[0]),
                     whole(op.operands[1]));
       case OpCode::atomic: return swap_loop(op, "__sync_val_compare_and_swap");
+      case OpCode::fence: return "__atomic_thread_fence(__ATOMIC_ACQ_REL)";
       case OpCode::print:
         define("dprintf", R"(extern "C" int dprintf(int, const char*, ...);)");
         return text("dprintf(1, {})", printf_arguments(op));

@@ -131,7 +131,8 @@ class CudaPrinter final : public CPrinter {
 
   std::string atomic(const ir::Op& op, DType dtype) {
     const auto code = static_cast<OpCode>(op.number);
-    if (code == OpCode::add ? dtype == DType::int64 : is_float(dtype)) return swap_loop(op, "atomicCAS");
+    if (is_swap(op) || (code == OpCode::add ? dtype == DType::int64 : is_float(dtype)))
+      return swap_loop(op, "atomicCAS");
     return text("atomic{}({}, {})",
                 code == OpCode::add       ? "Add"
                 : code == OpCode::minimum ? "Min"
@@ -154,6 +155,7 @@ class CudaPrinter final : public CPrinter {
       case OpCode::load: return pointee(op.operands[0]);
       case OpCode::store: return text("{} = {}", pointee(op.operands[0]), whole(op.operands[1]));
       case OpCode::shuffle: return shuffle(op);
+      case OpCode::fence: return R"(asm volatile("fence.acq_rel.gpu;" ::: "memory"))";
       case OpCode::sync_warp: return "__syncwarp()";
       case OpCode::atomic: return atomic(op, type.dtype);
       case OpCode::print: return text("printf({})", printf_arguments(op));

@@ -38,7 +38,7 @@ class HipPrinter final : public ClangPrinter {
   }
 
   std::string atomic(const ir::Op& op, DType dtype) {
-    if (is_float(dtype)) return swap_loop(op, compare_and_swap());
+    if (is_swap(op) || is_float(dtype)) return swap_loop(op, compare_and_swap());
     return text("__hip_atomic_fetch_{}({}, {}, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)",
                 name_of(static_cast<OpCode>(op.number)).substr(0, 3), whole(op.operands[0]), whole(op.operands[1]));
   }
@@ -72,6 +72,7 @@ class HipPrinter final : public ClangPrinter {
       case OpCode::block_index: return text("(int)__builtin_amdgcn_workgroup_id_{}()", "xyz"[op.number]);
       case OpCode::atomic: return atomic(op, kernel().type(op.operands[1]).dtype);
       case OpCode::shuffle: return shuffle(op);
+      case OpCode::fence: return R"(__builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"))";
       case OpCode::sync_warp: return barrier("wavefront", "wave_barrier");
       case OpCode::barrier: return barrier("workgroup", "s_barrier");
       case OpCode::print: throw compile_error(op.where, "a kernel for HIP cannot print; run it on the simulator");

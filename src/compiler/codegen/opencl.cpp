@@ -96,7 +96,8 @@ class OpenClPrinter final : public GroupPrinter {
     if (is_long) {
       define("long atomics", "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable");
     }
-    if (is_long || is_float(dtype)) return swap_loop(op, is_long ? "atom_cmpxchg" : "atomic_cmpxchg");
+    if (size_of(dtype) == 2) return swap_half(op, compare_and_swap());
+    if (is_long || is_swap(op) || is_float(dtype)) return swap_loop(op, is_long ? "atom_cmpxchg" : "atomic_cmpxchg");
     const auto code = static_cast<OpCode>(op.number);
     return text("atomic_{}({}, {})",
                 code == OpCode::add       ? "add"
@@ -132,6 +133,7 @@ class OpenClPrinter final : public GroupPrinter {
       case OpCode::thread_index: return "(int)get_local_id(0)";
       case OpCode::block_index: return text("(int)get_group_id({})", op.number);
       case OpCode::atomic: return atomic(op, type.dtype);
+      case OpCode::fence: throw compile_error(op.where, "OpenCL 1.2 orders no memory between blocks; use two kernels");
       case OpCode::print: return text("printf({})", printf_arguments(op));
       case OpCode::shuffle: return shuffle(op, type);
       case OpCode::sync_warp:

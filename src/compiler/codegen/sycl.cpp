@@ -137,9 +137,13 @@ class SyclPrinter final : public ClangPrinter {
       case OpCode::thread_index: return "(int)item.get_local_id(2)";
       case OpCode::block_index: return text("(int)item.get_group({})", 2 - op.number);
       case OpCode::atomic:
-        if (is_float(kernel().type(op.operands[1]).dtype)) return swap_loop(op, compare_and_swap());
+        if (kernel().type(op.operands[1]).size() == 2) return swap_half(op, compare_and_swap());
+        if (is_swap(op) || is_float(kernel().type(op.operands[1]).dtype)) return swap_loop(op, compare_and_swap());
         return text("{}.fetch_{}({})", atomic_at(type_name(kernel().type(op.operands[1])), pointee(op.operands[0])),
                     name_of(static_cast<OpCode>(op.number)).substr(0, 3), whole(op.operands[1]));
+      case OpCode::fence:
+        uses_more_ = true;
+        return "sycl::atomic_fence(sycl::memory_order::acq_rel, sycl::memory_scope::device)";
       case OpCode::barrier: return "sycl::group_barrier(item.get_group())";
       case OpCode::print: throw compile_error(op.where, "a kernel for SYCL cannot print; run it on the simulator");
       default: return ClangPrinter::intrinsic(op);

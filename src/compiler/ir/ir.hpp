@@ -98,7 +98,8 @@ enum class OpCode : std::uint8_t {
   allocate,  // `number` elements
   load,      // (pointer)
   store,     // (pointer, value)
-  atomic,    // (pointer, value): combines them by the OpCode `number`, and gives what was there
+  atomic,    // (pointer, value): combines them by the OpCode `number`, and gives what was there. `equal`
+             // stores the value only in place of a third operand's
   // Control.
   for_loop,     // (begin, end), in steps of `number`; the region's argument is the counter
   while_loop,   // the first region yields the condition, the second is the body
@@ -111,10 +112,12 @@ enum class OpCode : std::uint8_t {
   parallel,  // the region's arguments are an element's indices
   copy,      // see CopyOperand
   gemm,      // see GemmOperand; `text` names the method
+  decode,    // (bytes of 4-bit codes, target, and perhaps a scale for each row); `text` names their format
   reduce,    // (source, target, identity); the region combines two numbers
   // Between threads.
   shuffle,  // (value, lane)
   sync_warp,
+  fence,           // orders a thread's accesses for the whole device
   barrier,         // of the first `number` threads; with 0, of all
   cluster_arrive,  // with the number 1 it orders no memory, and says only that the block has started
   cluster_wait,
@@ -128,8 +131,9 @@ constexpr bool is_on_tiles(OpCode code) { return code >= OpCode::parallel && cod
 // One side may be a global tensor. Then its window follows: a start, an extent and a stride for each axis. `chunk` is
 // how many of its elements are sure to be aligned neighbours.
 enum CopyOperand : std::uint8_t { copy_source, copy_target, copy_fill, copy_chunk, copy_window };
-// `warps_m` is how many warps lie along the rows, or 0 if that is left open.
-enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_accumulator, gemm_transpose_b, gemm_warps_m };
+// `warps_m` is how many warps lie along the rows, or 0 if that is left open. `reading` is the place in
+// kernels/tiles/gemm.py's `READINGS` of what the operands' bits mean.
+enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_accumulator, gemm_transpose_b, gemm_warps_m, gemm_reading };
 
 // The text of a `parallel` that only hands a tile to a name which a run-time branch or loop sets.
 inline constexpr std::string_view carrying = "carrying";
@@ -185,6 +189,7 @@ enum class Effect : std::uint8_t {
   async_mma,       // its loads, and its reading of the first operand, happen some time before the wait for their group
   mma_commit,
   mma_wait,
+  proxy_fence,  // lets `async_mma` see the stores of threads that came before it
 };
 
 // Assembly for targets that have all the features of `needs`.

@@ -33,7 +33,9 @@ bool gives(const Op& op, const std::vector<Type>& in, Type out) {
     case OpCode::peer: return count == 2 && in[0] == out && out.space == Space::shared && is_index(in[1]);
     case OpCode::allocate: return op.number >= 0 && out.space > Space::global;
     case OpCode::load: return count == 1 && in[0].is_pointer() && in[0].in(Space::value) == out;
-    case OpCode::atomic: return count == 2 && in[0].is_pointer() && in[0].in(Space::value) == out && in[1] == out;
+    case OpCode::atomic:
+      return count == (static_cast<OpCode>(op.number) == OpCode::equal ? 3 : 2) && in[0].is_pointer() &&
+             in[0].in(Space::value) == out && in[1] == out && in.back() == out;
     case OpCode::element: return count >= 1 && in[0] == out && std::all_of(in.begin() + 1, in.end(), is_index);
     case OpCode::shuffle: return count == 2 && in[0] == out && in[1] == Type{DType::int32};
     default: return false;
@@ -55,7 +57,8 @@ bool takes(const Op& op, const std::vector<Type>& in) {
     case OpCode::print: return std::ranges::count(op.text, hole) == std::ssize(in);
     case OpCode::parallel: return count == 0 && op.regions.size() == 1;
     case OpCode::copy: return count >= copy_window && (count - copy_window) % 3 == 0;
-    case OpCode::gemm: return count == gemm_warps_m + 1 && in[gemm_accumulator].space == Space::fragment;
+    case OpCode::gemm: return count == gemm_reading + 1 && in[gemm_accumulator].space == Space::fragment;
+    case OpCode::decode: return (count == 2 || count == 3) && in[1].space == Space::fragment;
     case OpCode::reduce: return count == 3 && in[0] == in[1] && op.regions.size() == 1;
     default: return op.code >= OpCode::sync_warp && count == 0;
   }

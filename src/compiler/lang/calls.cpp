@@ -164,7 +164,7 @@ Object Elaborator::run(const Function& function, const Objects& values) {
   for (std::size_t i = 0; i < values.size(); ++i) scope_->names[function.parameters()[i].text] = values[i];
   Object result;
   try {
-    const Flow flow = execute((*function.node)[1]);
+    const Flow flow = execute_body({&(*function.node)[1]});
     if (flow == Flow::broke || flow == Flow::continued)
       throw error("this function has 'break' or 'continue' outside a loop");
     if (flow == Flow::returned) result = returned_;

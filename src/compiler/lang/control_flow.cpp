@@ -3,6 +3,7 @@
 // registers is another such tile.
 #include <algorithm>
 #include <functional>
+#include <ranges>
 #include <set>
 
 #include "base/types/dtype.hpp"
@@ -32,6 +33,18 @@ void collect_assigned(const Elaborator& e, const Node& node, std::set<std::strin
   for (const Node& child : node.children) collect_assigned(e, child, names);
 }
 
+bool may_return(const Node& node) {
+  if (node.kind == Kind::block || node.kind == Kind::branch) return std::ranges::any_of(node.children, may_return);
+  return node.kind == Kind::leave && node.text == "return";
+}
+
+std::string type_in_words(const Elaborator& e, const Object& object) {
+  const Tensor* tile = object.get<Tensor>();
+  if (tile == nullptr) return e.describe(object);
+  return text("a tile of {} with the shape {}", e.builder.type(tile->pointer).scalar().to_string(),
+              e.describe(e.tuple(tile->shape)));
+}
+
 // Whether the objects are numbers, tiles in registers of one type, or tuples of those, of one shape.
 bool alike(const Elaborator& e, const Object& a, const Object& b) {
   if (e.is_fragment(a) && e.is_fragment(b)) {
@@ -52,6 +65,8 @@ Object new_cell(Elaborator& e, const Object& a, const Object& b) {
   if (tile == nullptr) return {e.builder.allocate(e.common_type(a, b).in(ir::Space::local), 1)};
   Object cell = e.allocate(ir::Space::fragment, e.tuple(tile->shape), e.builder.type(tile->pointer).scalar());
   e.kernel.tile(cell.get<Tensor>()->pointer).spread = e.kernel.tile(tile->pointer).spread;
+  if (const auto dense = e.dense_shapes.find(tile->pointer); dense != e.dense_shapes.end())
+    e.dense_shapes[cell.get<Tensor>()->pointer] = dense->second;
   return cell;
 }
 
@@ -151,7 +166,51 @@ Object Elaborator::choose(const Object& condition, const std::function<Object()>
 
 void Elaborator::execute_at_run_time(const Node& block) {
   if (execute(block) != Flow::next)
-    throw error("'return', 'break' and 'continue' cannot leave a run-time loop or branch");
+    throw error("'return', 'break' and 'continue' cannot leave a run-time loop, and only 'return' a run-time branch");
+}
+
+// Each side of a run-time branch that may return runs on to the body's end.
+Elaborator::Flow Elaborator::execute_body(std::vector<const Node*> rest) {
+  while (!rest.empty()) {
+    const Node& node = *rest.back();
+    rest.pop_back();
+    if (node.kind == Kind::block) {
+      for (const Node& statement : std::views::reverse(node.children)) rest.push_back(&statement);
+      continue;
+    }
+    if (node.kind != Kind::branch || !may_return(node) || stage_ == Stage::after_grid) {
+      if (const Flow flow = execute(node); flow != Flow::next) return flow;
+      continue;
+    }
+    const Visit visit(*this, node);
+    const Object taken = truth(evaluate(node[0]));
+    if (const auto* known = taken.get<bool>()) {
+      rest.push_back(&node[*known ? 1 : 2]);
+      continue;
+    }
+    const auto side = [&, before = scope_->names](const Node& block) {
+      scope_->names = before;
+      std::vector<const Node*> statements = rest;
+      statements.push_back(&block);
+      const Flow flow = execute_body(std::move(statements));
+      if (flow == Flow::broke || flow == Flow::continued) throw error("this has 'break' or 'continue' outside a loop");
+      return flow == Flow::returned ? returned_ : Object{};
+    };
+    Object first;
+    Object second;
+    Fork fork(*this, value_of(taken), [&] { first = side(node[1]); }, [&] { second = side(node[2]); });
+    if (alike(*this, first, second)) {
+      returned_ = fork.join({{first, second}})[0];
+    } else if (first.is_none() && second.is_none()) {
+      fork.join({});
+      returned_ = {};
+    } else {
+      throw error("this returns {} on one side of a run-time branch, and {} on the other", describe(first),
+                  describe(second));
+    }
+    return Flow::returned;
+  }
+  return Flow::next;
 }
 
 Elaborator::Flow Elaborator::branch(const Node& node) {
@@ -217,12 +276,20 @@ void Elaborator::store_carried(const Names& cells) {
   for (const auto& [name, cell] : cells) {
     if (cell.is<Unavailable>()) continue;
     const Object& value = scope_->names[name];
-    if (!alike(*this, cell, value)) throw error("'{}' changes its shape or its type inside this loop", name);
+    if (!alike(*this, cell, value)) {
+      throw error("'{}' changes its shape or its type inside this loop, from {} to {}", name,
+                  type_in_words(*this, load_cells(*this, cell)), type_in_words(*this, value));
+    }
     zip_numbers(*this, cell, value, [&](const Object& place, const Object& now) {
       const auto* pointer = place.get<ir::Value>();
       if (pointer == nullptr) tiles.insert(place.get<Tensor>()->pointer);
-      stores.emplace_back(place,
-                          pointer == nullptr ? now : Object{coerce(now, builder.type(*pointer).in(ir::Space::value))});
+      const ir::Type type = pointer == nullptr ? ir::Type{} : builder.type(*pointer).in(ir::Space::value);
+      if (pointer != nullptr && !is_lossless(now, type)) {
+        throw error(
+            "'{}' is {} before this loop, and {} inside it; give it that type from the start, as in T.{}(value)", name,
+            type.to_string(), type_of(now).to_string(), name_of(type_of(now).dtype));
+      }
+      stores.emplace_back(place, pointer == nullptr ? now : Object{convert(now, type)});
       return Object{};
     });
   }

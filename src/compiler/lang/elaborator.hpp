@@ -54,6 +54,9 @@ class Elaborator {
   Portion portion = Portion::whole;
   ir::Kernel& kernel;
   ir::Builder builder{kernel};
+  // T.indices keeps one element along the other axes. For such a tile and what is computed from it alone, this has the
+  // shape that NumPy's would have.
+  std::map<ir::Value, Shape> dense_shapes;
 
   template <typename... Values>
   [[nodiscard]] Error error(fmt::format_string<Values...> pattern, Values&&... values) const {
@@ -82,13 +85,15 @@ class Elaborator {
   [[nodiscard]] ir::Type type_of(const Object& number) const;
   [[nodiscard]] ir::Type common_type(const Object& a, const Object& b) const;
   ir::Value convert(const Object& number, ir::Type type);  // as a cast does
-  ir::Value coerce(const Object& number, ir::Type type);   // only if nothing can be lost
+  [[nodiscard]] bool is_lossless(const Object& number, ir::Type type) const;
+  ir::Value coerce(const Object& number, ir::Type type);  // only if nothing can be lost
   ir::Value value_of(const Object& number) { return convert(number, type_of(number)); }
 
   // tensors.cpp
   Tensor row_major(const Object& shape);  // with no pointer yet
   Object allocate(ir::Space space, const Object& shape, ir::Type element, std::optional<bool> swizzled = {});
   Object locate(const Shared<Tensor>& tensor, const Object& index);  // a place, or with fewer indices a tensor
+  Object window(const Tensor& tensor, const Node& index);            // for an index with slices
   ir::Value address(const Place& place, std::optional<ir::Type> as = {});
   Objects apply(const Layout& layout, const Objects& index);
 
@@ -172,6 +177,7 @@ class Elaborator {
   void update(const Node& node);
   void set_attribute(const Object& object, const std::string& name, const Object& value);
   void name_after(const std::string& name, Object& value);
+  Flow execute_body(std::vector<const Node*> rest);  // of a function or the grid; the next statement is the last
   Flow branch(const Node& node);
   Flow for_loop(const Node& node);
   void counted_loop(const Node& node, const Range& range);
@@ -211,6 +217,8 @@ void add_language(Elaborator& elaborator, Scope& scope);
 void add_tiles(Scope& scope);
 void add_tile_primitives(Scope& scope);
 void add_formats(Scope& scope);
+void add_atomics(Scope& scope);
+std::string advice_for(std::string_view missing_name);  // empty, or what to write in its place
 std::optional<Object> find_format(std::string_view name);
 std::optional<Object> format_attribute(const Elaborator& e, const Format& format, const std::string& name);
 Object print(Elaborator& e, Arguments& arguments);

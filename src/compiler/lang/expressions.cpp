@@ -96,6 +96,10 @@ Object Elaborator::evaluate_place(const Node& node) {
   if (node.kind != Kind::subscript) return evaluate(node);
   const Visit visit(*this, node);
   const Object object = evaluate(node[0]);
+  const bool has_slices =
+      node[1].kind == Kind::slice ||
+      (node[1].kind == Kind::tuple && std::ranges::count(node[1].children, Kind::slice, &Node::kind) > 0);
+  if (has_slices && object.is<Tensor>()) return window(*object.get<Tensor>(), node[1]);
   if (node[1].kind == Kind::slice) return slice(*this, object, node[1]);
   const Object index = evaluate(node[1]);
   return object.is<Tensor>() ? locate(std::get<Shared<Tensor>>(object.held), index) : subscript(object, index);

@@ -124,25 +124,6 @@ Object bitcast(Elaborator& e, Arguments& arguments) {
   });
 }
 
-void add_atomic(Scope& scope, const std::string& name, OpCode code) {
-  const auto run = [name, code](Elaborator& e, Arguments& arguments) {
-    const Object place = arguments.next("place");
-    const Object value = arguments.next("value");
-    if (value.is<Tensor>())
-      return e.call_library("operations", "_update", {place, value, e.attribute(e.import("bitlathe.lang"), name)});
-    const ir::Value pointer = e.address(e.expect<Place>(place, "an element of a tensor"));
-    const ir::Type type = e.builder.type(pointer);
-    if (type.space > ir::Space::shared || type.lanes > 1 || type.size() < 4)
-      throw e.error("an atomic operation needs a number of 32 or 64 bits in global or shared memory, not {}",
-                    e.describe(place));
-    const ir::Op op{.code = OpCode::atomic,
-                    .operands = {pointer, e.convert(value, type.scalar())},
-                    .number = static_cast<int>(code)};
-    return Object{e.builder.emit(op, type.scalar())};
-  };
-  add_builtin(scope, name, run, true);
-}
-
 Object peer(Elaborator& e, Arguments& arguments) {
   need_warps(e);
   Tensor tensor = e.expect<Tensor>(arguments.next("tile"), "a shared tile");
@@ -180,9 +161,9 @@ void add_synchronization(Scope& scope, OpCode code) {
 }
 
 Object instruction(Elaborator& elaborator, Arguments& options) {
-  constexpr std::array<std::string_view, 13> effects{
-      "none",           "async_copy",   "async_commit", "async_wait", "grid_dependency", "hint",    "barrier_init",
-      "barrier_arrive", "barrier_wait", "bulk_copy",    "async_mma",  "mma_commit",      "mma_wait"};
+  constexpr std::array<std::string_view, 14> effects{
+      "none",           "async_copy",   "async_commit", "async_wait", "grid_dependency", "hint",     "barrier_init",
+      "barrier_arrive", "barrier_wait", "bulk_copy",    "async_mma",  "mma_commit",      "mma_wait", "proxy_fence"};
   const auto word = [&](std::string_view name, const char* otherwise) {
     return elaborator.expect<std::string>(options.optional(name).value_or(Object{std::string(otherwise)}), "a string");
   };
@@ -275,6 +256,10 @@ void add_language(Elaborator& elaborator, Scope& scope) {
     need_grid(e);
     return whole(e.kernel.threads);
   });
+  add_builtin(scope, "cluster_size", [](Elaborator& e, Arguments&) {
+    need_grid(e);
+    return whole(e.kernel.cluster);
+  });
   add_builtin(scope, "lane", [](Elaborator& e, Arguments& arguments) {
     return e.binary("%", thread_index(e, arguments), whole(e.target->warp_size));
   });
@@ -302,9 +287,7 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "store", store, true);
   add_builtin(scope, "bitcast", bitcast);
   add_builtin(scope, "layout", make_layout);
-  add_atomic(scope, "atomic_add", OpCode::add);
-  add_atomic(scope, "atomic_min", OpCode::minimum);
-  add_atomic(scope, "atomic_max", OpCode::maximum);
+  add_atomics(scope);
   add_tiles(scope);
   add_formats(scope);
 

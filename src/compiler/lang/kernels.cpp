@@ -112,7 +112,7 @@ void Elaborator::grid(const Node& node) {
     }
     if (node[0].present())
       assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));
-    if (const Flow flow = execute(node[2]); flow == Flow::broke || flow == Flow::continued)
+    if (const Flow flow = execute_body({&node[2]}); flow == Flow::broke || flow == Flow::continued)
       throw error("this block has 'break' or 'continue' outside a loop");
   });
   stage_ = Stage::after_grid;

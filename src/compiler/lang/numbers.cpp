@@ -89,12 +89,17 @@ std::optional<Object> run_time_result(Elaborator& e, OpCode code, const Object& 
 }
 
 Object power(Elaborator& e, const Object& base, const Object& exponent) {
-  if (!exponent.is_constant_number()) throw e.error("an exponent must be known while compiling");
-  if (base.is_constant_number() && (base.is<double>() || exponent.is<double>() || real_of(e, exponent) < 0)) {
+  constexpr std::int64_t most_factors = 64;
+  if (base.is_constant_number() && exponent.is_constant_number() &&
+      (base.is<double>() || exponent.is<double>() || real_of(e, exponent) < 0)) {
     return {std::pow(real_of(e, base), real_of(e, exponent))};
   }
-  const std::int64_t count = e.constant_integer(exponent);
-  if (count < 0 || count > 64) throw e.error("the exponent {} is not between 0 and 64", count);
+  const std::int64_t count = exponent.is<std::int64_t>() ? *exponent.get<std::int64_t>() : -1;
+  if (count < 0 || count > most_factors) {
+    if (base.is_constant_number() && exponent.is<std::int64_t>())
+      throw e.error("the exponent {} is not between 0 and {}", count, most_factors);
+    return e.call_library("math", "_power", {base, exponent});
+  }
   Object result = whole(1);
   for (std::int64_t i = 0; i < count; ++i) result = e.binary("*", result, base);
   return result;
@@ -218,14 +223,18 @@ ir::Value Elaborator::convert(const Object& number, ir::Type type) {
   return given.lanes == 1 ? builder.broadcast(value, type.lanes) : value;
 }
 
-ir::Value Elaborator::coerce(const Object& number, ir::Type type) {
+bool Elaborator::is_lossless(const Object& number, ir::Type type) const {
   const DType given = type_of(number).dtype;
   const bool widens = is_float(given) == is_float(type.dtype) && size_of(given) < size_of(type.dtype) &&
                       !(is_signed_integer(given) && is_unsigned_integer(type.dtype));
   const bool adapts = number.is_constant_number() && (!number.is<double>() || is_float(type.dtype));
-  if (given != type.dtype && !widens && !adapts) {
+  return given == type.dtype || widens || adapts;
+}
+
+ir::Value Elaborator::coerce(const Object& number, ir::Type type) {
+  if (!is_lossless(number, type)) {
     throw error("expected {}, not {}; cast one of them, as in T.{}(value)", type.to_string(), describe(number),
-                name_of(given));
+                name_of(type_of(number).dtype));
   }
   return convert(number, type);
 }

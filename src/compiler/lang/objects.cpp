@@ -41,7 +41,8 @@ std::optional<Object> place_attribute(const Elaborator& e, const Place& place, c
 // The upper level is written in the lower.
 std::optional<Object> language_member(Elaborator& e, const std::string& name) {
   if (std::optional<Object> format = find_format(name)) return format;
-  for (const char* file : {"operations", "reductions", "math"}) {
+  for (const char* file :
+       {"operations", "reductions", "math", "products", "dequantizing", "scans", "random", "blocks"}) {
     Scope* module = e.import(text("bitlathe.kernels.tiles.{}", file)).scope();
     const auto found = module->names.find(name);
     const Function* function = found != module->names.end() ? found->second.get<Function>() : nullptr;
@@ -173,7 +174,10 @@ Object Elaborator::attribute(const Object& object, const std::string& name) {
   } else if (object.is<ir::Value>() && name == "dtype") {
     result = Object{type_of(object).scalar()};
   }
-  if (!result) throw error("{} has no attribute '{}'", describe(object), name);
+  if (!result) {
+    const bool is_ours = object.scope() == nullptr || object.scope()->name == "bitlathe.lang";
+    throw error("{} has no attribute '{}'{}", describe(object), name, is_ours ? advice_for(name) : "");
+  }
   return usable(name, *result);
 }
 

@@ -1,4 +1,6 @@
 // From indices to addresses.
+#include <span>
+
 #include "base/layout/banks.hpp"
 #include "base/types/dtype.hpp"
 #include "compiler/ir/arithmetic.hpp"
@@ -84,6 +86,35 @@ Object Elaborator::locate(const Shared<Tensor>& tensor, const Object& index) {
                       tensor->swizzle,
                       tensor,
                       indices});
+}
+
+Object Elaborator::window(const Tensor& tensor, const Node& index) {
+  if (builder.type(tensor.pointer).space != ir::Space::global) {
+    throw error(
+        "a tile cannot be sliced; T.read(tile[i, j], shape) takes a part of one in shared memory, T.gather of "
+        "any, and T.reshape adds an axis");
+  }
+  Objects start;
+  Objects is_sliced;
+  for (const Node& part : index.kind == Node::Kind::tuple ? std::span(index.children) : std::span(&index, 1)) {
+    const bool is_slice = part.kind == Node::Kind::slice;
+    if (is_slice && part[1].present())
+      throw error("a window has a start and no end, as its tile has the shape: write T.read(x[0], (16,)) for x[0:16]");
+    start.push_back(!is_slice ? evaluate(part) : part[0].present() ? evaluate(part[0]) : whole(0));
+    is_sliced.push_back({is_slice});
+  }
+  if (start.size() != tensor.shape.size())
+    throw error("{} has {} axes, and a window with slices names them all, not {}", tensor.name, tensor.shape.size(),
+                start.size());
+  const Tensor* outermost = &tensor;
+  for (; outermost->whole; outermost = outermost->whole.get()) {
+    start.insert(start.begin(), outermost->position.begin(), outermost->position.end());
+    is_sliced.insert(is_sliced.begin(), outermost->position.size(), {false});
+  }
+  const Object base = boxed(Tensor(*outermost));
+  return call_library(
+      "windows", "Sliced",
+      {tensor.format && !outermost->format ? unpacked(base, tensor.format) : base, tuple(start), tuple(is_sliced)});
 }
 
 ir::Value Elaborator::address(const Place& place, std::optional<ir::Type> as) {

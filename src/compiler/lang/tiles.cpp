@@ -99,7 +99,9 @@ Object copy(Elaborator& e, Arguments& arguments) {
   std::vector<ir::Value> window;
   const ir::Value source = side_of_copy(e, arguments.next("source"), window);
   const ir::Value target = side_of_copy(e, arguments.next("target"), window);
-  const ir::Value fill = e.convert(arguments.next("fill"), e.builder.type(target).scalar());
+  const Object given = arguments.next("fill");
+  const ir::Type type = e.builder.type(target).scalar();
+  const ir::Value fill = given == whole(0) ? e.builder.constant(type.dtype, 0) : e.convert(given, type);
   window.insert(window.begin(), {source, target, fill, e.builder.integer(DType::int32, 1)});
   const Shape shape =
       e.kernel.tile(e.kernel.is_tile(source) && window.size() > ir::copy_window ? source : target).shape;
@@ -115,6 +117,49 @@ Object gemm(Elaborator& e, Arguments& arguments) {
   op.number = e.builder.domain(e.kernel.tile(op.operands[ir::gemm_accumulator]).shape);
   e.builder.emit(std::move(op));
   return {};
+}
+
+Object decode(Elaborator& e, Arguments& arguments) {
+  e.need_whole_block();
+  ir::Op op{.code = OpCode::decode, .text = arguments.next("format").get<Format>()->name};
+  for (const Object& tile : arguments.rest()) op.operands.push_back(tile.get<Tensor>()->pointer);
+  op.number = e.builder.domain(e.kernel.tile(op.operands[1]).shape);
+  e.builder.emit(std::move(op));
+  return {};
+}
+
+// The same memory with the axes in another order. None adds one of extent 1.
+Object permuted(Elaborator& e, Arguments& arguments) {
+  const Tensor tensor = *arguments.next("tensor").get<Tensor>();
+  Tensor result{tensor.name, tensor.pointer, {}, {}};
+  for (const Object& axis : e.items_of(arguments.next("axes"))) {
+    result.shape.push_back(axis.is_none() ? whole(1) : tensor.shape.at(e.constant_integer(axis)));
+    result.strides.push_back(axis.is_none() ? whole(0) : tensor.strides.at(e.constant_integer(axis)));
+  }
+  return boxed(std::move(result));
+}
+
+// Gives a tile's entry of `dense_shapes`, or else its shape. A second argument sets that.
+Object dense_shape(Elaborator& e, Arguments& arguments) {
+  const Tensor tile = *arguments.next("tile").get<Tensor>();
+  if (const std::optional<Object> shape = arguments.optional("shape"); shape && e.items_of(*shape) != tile.shape)
+    e.dense_shapes[tile.pointer] = shape_of(e, e.items_of(*shape));
+  const auto found = e.dense_shapes.find(tile.pointer);
+  return found == e.dense_shapes.end() ? e.tuple(tile.shape) : e.integers(found->second);
+}
+
+// Of a result of that shape, unless an operand is an ordinary tile.
+std::optional<Shape> dense_shape_of(const Elaborator& e, const Objects& operands, const Shape& shape) {
+  Shape dense = shape;
+  for (const Object& operand : operands) {
+    if (!operand.is<Tensor>()) continue;
+    const auto found = e.dense_shapes.find(operand.get<Tensor>()->pointer);
+    if (found == e.dense_shapes.end()) return std::nullopt;
+    for (std::ptrdiff_t back = 0; back < std::ssize(found->second); ++back) {
+      if (dense.rbegin()[back] == 1) dense.rbegin()[back] = found->second.rbegin()[back];
+    }
+  }
+  return dense == shape ? std::nullopt : std::optional(dense);
 }
 
 Object reduce(Elaborator& e, Arguments& arguments) {
@@ -196,6 +241,7 @@ Object Elaborator::map(Objects operands, const std::function<Object(const Object
     if (operand.is<Tensor>() && !is_fragment(operand)) operand = call_library("operations", "_in_registers", {operand});
   }
   const Shape shape = broadcast_shape(*this, operands);
+  const std::optional<Shape> dense = dense_shape_of(*this, operands, shape);
   Objects index;
   Object number;
   ir::Op loop = parallel(shape, [&](const Objects& given) {
@@ -209,6 +255,7 @@ Object Elaborator::map(Objects operands, const std::function<Object(const Object
   if (!number.is_none()) {
     if (type_of(number).lanes > 1) throw error("an element must be one number, not {}", describe(number));
     result = allocate(ir::Space::fragment, integers(shape), type_of(number));
+    if (dense) dense_shapes[result.get<Tensor>()->pointer] = *dense;
     for_one_element(loop.regions[0], [&] { builder.store(element_of(*this, result, index), value_of(number)); });
   }
   builder.emit(std::move(loop));
@@ -226,6 +273,14 @@ void add_tile_primitives(Scope& scope) {
   add_builtin(scope, "emit_copy", copy);
   add_builtin(scope, "emit_gemm", gemm);
   add_builtin(scope, "emit_reduce", reduce);
+  add_builtin(scope, "emit_decode", decode);
+  add_builtin(scope, "permuted", permuted);
+  add_builtin(scope, "dense_shape", dense_shape);
+  add_builtin(scope, "is_instance", [](Elaborator&, Arguments& arguments) {
+    const Scope* instance = arguments.next("object").scope();
+    const Scope* type = arguments.next("type").scope();
+    return Object{instance != nullptr && instance->parent == type};
+  });
   add_builtin(scope, "kind_of", tile_kind);
   add_builtin(scope, "is_number", [](Elaborator& e, Arguments& arguments) {
     const Object object = arguments.next("object");

@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "compiler/passes/passes.hpp"
+#include "compiler/passes/uses.hpp"
 
 namespace bitlathe::passes {
 namespace {
@@ -19,7 +20,7 @@ class Finder {
   // Returns whether every thread that leaves the region has waited for the previous kernel.
   bool visit(const ir::Region& region, bool waited) {
     for (const ir::Op& op : region.ops) {
-      waited |= op.code == OpCode::call && kernel_->callee(op).effect == ir::Effect::grid_dependency;
+      waited |= waits_for_predecessor(*kernel_, op);
       note(op, waited);
       for (const ir::Region& inner : op.regions) visit(inner, waited);
     }

@@ -71,6 +71,8 @@ void find_alignments(ir::Kernel& kernel, const Target& /*target*/) {
     const int whole_bits =
         std::min(zeros.of(op.operands.end()[-3]), std::countr_zero<ir::Bits>(kernel.tiles[op.number].shape.back()));
     if (!parameter || !kernel.parameters[*parameter].aligned || whole_bits == 0) return;
+    const Value stride = op.operands.back();  // slices may have put another axis last
+    if (stride != kernel.parameters[*parameter].values.back() && kernel.info(stride).constant != 1) return;
     op.operands[ir::copy_chunk] =
         builder.integer(DType::int32, std::min(16 / kernel.type(tensor).size(), 1 << whole_bits));
     counted_on.insert(*parameter);

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <queue>
 
+#include "base/support/environment.hpp"
+#include "base/support/integers.hpp"
 #include "compiler/lang/elaborator.hpp"
 #include "compiler/passes/insertions.hpp"
 #include "compiler/passes/passes.hpp"
@@ -25,6 +27,11 @@ struct Access {
   Value* tile;                           // the operand that names it
   std::optional<std::vector<int>> axes;  // the operation's axis for each of the tile's; none if they are computed
   bool writes = false;
+  std::int64_t whole_rows = 0;  // of so many elements, if a thread needs all of each row of which it has a part
+
+  [[nodiscard]] Spread wanted_by(const Spread& operation) const {
+    return whole_rows > 0 ? Spread({operation.axes()[0], {{whole_rows}}}) : operation.picked(*axes);
+  }
 };
 
 struct Site {
@@ -71,6 +78,12 @@ class Inference {
       waiting_.emplace(domain(sites_[site]).count(), -site);
     }
     propagate();
+    for (int site = 0; site < std::ssize(sites_); ++site) {
+      if (domain(sites_[site]).spread) continue;
+      domain(sites_[site]).spread = in_squares(sites_[site]);
+      waiting_.emplace(0, -site);
+      propagate();
+    }
     std::vector<int> order(sites_.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](int site) {
@@ -115,7 +128,8 @@ class Inference {
       std::vector<int> axes;
       for (const std::int64_t extent : tile(op.operands[i]).shape)
         axes.push_back(extent > 1 ? static_cast<int>(axes.size()) : -1);
-      site.accesses.push_back({&op.operands[i], axes, i > 0});
+      site.accesses.push_back({&op.operands[i], axes, op.code == OpCode::gemm || i == 1});
+      if (op.code == OpCode::decode && i == 2) site.accesses.back().whole_rows = tile(op.operands[i]).shape[1];
     }
     if (op.code == OpCode::parallel) {
       walk(op.regions[0], [&](Op& inner) {
@@ -155,18 +169,21 @@ class Inference {
     const auto [a, b] = std::pair(op.operands[ir::gemm_a], op.operands[ir::gemm_b]);
     const auto number = [&](int operand) { return lang::whole(*library_.builder.known_integer(op.operands[operand])); };
     library_.builder.where = op.where;
-    const lang::Objects plan = library_.items_of(
-        library_.call_library("gemm", "plan",
-                              {library_.integers({domain(site).shape[0], domain(site).shape[1], tile(a).shape[1]}),
-                               {kernel_->type(a).scalar()},
-                               {kernel_->type(op.operands[ir::gemm_accumulator]).scalar()},
-                               {is_fragment(a) || tile(a).span > 0},
-                               lang::whole(tile(b).span),
-                               number(ir::gemm_transpose_b),
-                               number(ir::gemm_warps_m),
-                               library_.integers({kernel_->threads, registers_at_hand(*kernel_)}),
-                               {rows_first}}));
+    const lang::Objects plan = library_.items_of(library_.call_library(
+        "gemm", "plan",
+        {library_.integers({domain(site).shape[0], domain(site).shape[1], tile(b).count() / domain(site).shape[1]}),
+         {kernel_->type(a).scalar()},
+         {kernel_->type(op.operands[ir::gemm_accumulator]).scalar()},
+         {is_fragment(a) || tile(a).span > 0},
+         lang::whole(tile(b).span),
+         number(ir::gemm_transpose_b),
+         number(ir::gemm_warps_m),
+         number(ir::gemm_reading),
+         library_.integers({kernel_->threads, registers_at_hand(*kernel_)}),
+         {rows_first}}));
     op.text = *plan[0].get<std::string>();
+    if (const auto* reason = plan[3].get<std::string>())
+      log(op.where.annotate(text("this product gets no tensor cores: {}", *reason)));
     domain(site).spread = spread_from(library_, plan[1]);
     site.first_operand = spread_from(library_, plan[2]);
     if (op.text == "wgmma" && is_fragment(a)) site.keeper = loop_that_keeps(op, a);
@@ -197,7 +214,7 @@ class Inference {
         spread = tile(*access.tile).spread->picked(inverse);
       }
       for (const Access& access : site.accesses) {
-        if (spread && access.axes) give(*access.tile, spread->picked(*access.axes));
+        if (spread && access.axes) give(*access.tile, access.wanted_by(*spread));
       }
       if (site.first_operand && is_fragment(site.op->operands[ir::gemm_a]))
         give(site.op->operands[ir::gemm_a], *site.first_operand);
@@ -206,7 +223,7 @@ class Inference {
 
   // The elements that a thread can move at once.
   std::int64_t run_of(const Op& op) {
-    if (op.code != OpCode::copy) return 1;
+    if (op.code != OpCode::copy) return op.code == OpCode::decode ? 8 : 1;
     if (op.operands.size() > ir::copy_window) return *library_.builder.known_integer(op.operands[ir::copy_chunk]);
     return 16 / kernel_->type(op.operands[is_fragment(op.operands[0]) ? 1 : 0]).size();
   }
@@ -218,6 +235,26 @@ class Inference {
     const std::int64_t run = run_of(*site.op);
     return Spread::blocked(domain(site).shape, kernel_->threads,
                            site.accesses.empty() ? run : std::min<std::int64_t>(run, per_thread));
+  }
+
+  // For a transpose from registers to registers. A thread with a whole square has runs along both axes.
+  std::optional<Spread> in_squares(const Site& site) {
+    const Shape& shape = domain(site).shape;
+    const auto has_axes = [&](const std::vector<int>& axes) {
+      return std::ranges::count(site.accesses, axes, &Access::axes) > 0;
+    };
+    const std::int64_t threads = kernel_->threads;
+    if (!has_axes({0, 1}) || !has_axes({1, 0}) || !is_power_of_two(domain(site).count() * threads)) return std::nullopt;
+    std::int64_t side =
+        std::min<std::int64_t>(16 / kernel_->type(*site.accesses[0].tile).size(), std::ranges::min(shape));
+    while (side > 0 && side * side * threads > domain(site).count()) side /= 2;
+    if (side < 2) return std::nullopt;
+    const auto [down, across] = std::pair(shape[0] / side, shape[1] / side);
+    const std::int64_t first = std::min({across, threads, std::int64_t{8}});
+    const std::int64_t second = std::min(down, threads / first);
+    const std::int64_t third = threads / first / second;
+    return Spread({{{side}, {second, first}, {down / second}},
+                   {{side}, {first, 1}, {third, first * second}, {across / first / third}}});
   }
 
   const Spread& spread_of(Value fragment) {
@@ -276,7 +313,7 @@ class Inference {
       writes[*access.tile] |= access.writes;
       const Spread& actual = spread_of(*access.tile);
       const bool all_write = op.code != OpCode::parallel || (covers(site, access) && !some_idle);
-      if (!access.axes || actual != spread.picked(*access.axes) || (access.writes && !all_write))
+      if (!access.axes || actual != access.wanted_by(spread) || (access.writes && !all_write))
         elsewhere.insert(*access.tile);
     }
     for (const Value fragment : elsewhere) {
@@ -286,7 +323,7 @@ class Inference {
         const bool in_registers = op.code != OpCode::parallel;
         if (!other)
           other = stand_in(op, fragment, writes[fragment],
-                           in_registers ? std::optional(spread.picked(*access.axes)) : std::nullopt);
+                           in_registers ? std::optional(access.wanted_by(spread)) : std::nullopt);
         *access.tile = *other;
       }
     }

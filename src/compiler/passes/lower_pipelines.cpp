@@ -42,6 +42,9 @@ void TileLowering::specialize() {
     has_producer.merge(*uses_.slice(op, nullptr));
     has_producer.insert(&op);
   });
+  for (const Op& op : ops) {
+    if (waits_for_predecessor(*kernel_, op)) rewriter_.emit(op);
+  }
   const auto role = [&](const std::set<const Op*>& only) {
     return callback([&, only](const Objects&) {
       producer_ops_ = only;

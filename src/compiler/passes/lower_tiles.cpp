@@ -109,6 +109,7 @@ void TileLowering::gemm(const Op& op, bool trails) {
                    tile_object(op.operands[ir::gemm_b]),
                    tile_object(op.operands[ir::gemm_accumulator]),
                    {e_.builder.known_integer(op.operands[ir::gemm_transpose_b]) != 0},
+                   whole(*e_.builder.known_integer(op.operands[ir::gemm_reading])),
                    {trails},
                    whole(registers_at_hand(*kernel_))});
 }
@@ -139,6 +140,10 @@ std::optional<Value> TileLowering::lower(const Op& op) {
                      {kernel_->info(op.operands[ir::copy_fill]).constant == 0}});
   } else if (op.code == OpCode::gemm) {
     gemm(old, false);
+  } else if (op.code == OpCode::decode) {
+    Objects arguments{{op.text}};
+    for (const Value tile : old.operands) arguments.push_back(tile_object(tile));
+    e_.call_library("decode", "decode_nibbles", arguments);
   } else if (op.code == OpCode::reduce) {
     const Object combine = callback([&](const Objects& pair) {
       return Object{*rewriter_.emit(old.regions[0], std::vector{e_.value_of(pair[0]), e_.value_of(pair[1])})};

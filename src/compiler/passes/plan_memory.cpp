@@ -29,6 +29,16 @@ std::int64_t bytes_of(const ir::Kernel& kernel, const ir::Op& allocation) {
   return allocation.result ? allocation.number * kernel.type(*allocation.result).size() : 0;
 }
 
+std::string listed(const ir::Kernel& kernel, std::vector<ir::Op> tiles) {
+  constexpr std::size_t most = 12;
+  std::ranges::stable_sort(tiles, std::greater(), [&](const ir::Op& tile) { return bytes_of(kernel, tile); });
+  tiles.resize(std::min(tiles.size(), most));
+  return join(tiles, ", ", [&](const ir::Op& tile) {
+    const std::string name = tile.result ? kernel.info(*tile.result).name : "";
+    return text("{} {}", name.empty() ? "(the compiler's)" : name, bytes_of(kernel, tile));
+  });
+}
+
 }  // namespace
 
 std::int64_t footprint(const ir::Kernel& kernel, const ir::Op& allocation) {
@@ -44,8 +54,10 @@ void plan_memory(ir::Kernel& kernel, const Target& target) {
   for (const ir::Op& tile : tiles) {
     kernel.shared_size += footprint(kernel, tile);
     if (kernel.shared_size <= target.shared_limit) continue;
-    throw compile_error(tile.where, text("this brings shared memory to {} bytes, but a block on {} has {}",
-                                         kernel.shared_size, target.name, target.shared_limit));
+    throw compile_error(
+        tile.where,
+        text("this brings shared memory to {} bytes, but a block on {} has {}. With their stages, the tiles take: {}",
+             kernel.shared_size, target.name, target.shared_limit, listed(kernel, tiles)));
   }
   kernel.body.ops.insert(kernel.body.ops.begin(), std::move_iterator(tiles.begin()), std::move_iterator(tiles.end()));
 

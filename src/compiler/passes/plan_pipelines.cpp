@@ -40,13 +40,18 @@ std::string_view obstacle(const ir::Kernel& kernel, const Uses& uses, const Op& 
   return {};
 }
 
-// A producer warp pays where the consumers keep `wgmma` busy.
-bool suits_producer_warp(const ir::Kernel& kernel) {
-  const auto waits = [&](const Op& op) {
-    return op.code == OpCode::call && kernel.callee(op).effect == ir::Effect::grid_dependency;
-  };
-  return kernel.may_specialize && has_wgmma(kernel) && kernel.cluster == 1 && kernel.threads <= 4 * warpgroup &&
-         !has(kernel.body, waits);
+// A producer warp pays where the consumers keep `wgmma` busy. It can share only a wait that is certain to come.
+bool suits_producer_warp(const ir::Kernel& kernel, const Uses& uses) {
+  const auto may_wait = [&](const Op& op) { return waits_for_predecessor(kernel, op) && uses.parent(op) != nullptr; };
+  return kernel.may_specialize && has_wgmma(kernel) && kernel.threads <= 4 * warpgroup && !has(kernel.body, may_wait);
+}
+
+// A tensor map has a parameter's own axes.
+bool has_axes_in_order(const ir::Kernel& kernel, const Uses& uses, const Op& copy) {
+  std::vector<Value> extents;
+  for (std::size_t i = ir::copy_window + 1; i < copy.operands.size(); i += 3) extents.push_back(copy.operands[i]);
+  const ir::Parameter& parameter = kernel.parameters[*uses.parameter_of(copy.operands[ir::copy_source])];
+  return std::ranges::equal(extents, std::span(parameter.values).subspan(1, parameter.rank));
 }
 
 }  // namespace
@@ -54,7 +59,7 @@ bool suits_producer_warp(const ir::Kernel& kernel) {
 void plan_pipelines(ir::Kernel& kernel, const Target& target) {
   if (target.family != Family::cuda) return;
   const Uses uses(kernel);
-  const bool may_have_producer = suits_producer_warp(kernel);
+  const bool may_have_producer = suits_producer_warp(kernel, uses);
   walk(kernel.body, [&](const Op& op) {
     const Op* loop = uses.parent(op);
     if (op.code != OpCode::copy || kernel.is_tile(op.operands[ir::copy_source]) || loop == nullptr || loop->stages == 1)
@@ -64,7 +69,8 @@ void plan_pipelines(ir::Kernel& kernel, const Target& target) {
     ir::Tile& tile = kernel.tile(op.operands[ir::copy_target]);
     const std::size_t rank = (op.operands.size() - ir::copy_window) / 3;
     tile.stages = loop->stages;
-    tile.has_producer = may_have_producer && tile.span > 0 && rank <= 4 && uses.slice(op, nullptr);
+    tile.has_producer = may_have_producer && tile.span > 0 && rank <= 4 && has_axes_in_order(kernel, uses, op) &&
+                        uses.slice(op, nullptr);
   });
 }
 

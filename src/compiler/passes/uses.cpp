@@ -91,6 +91,10 @@ std::optional<std::set<const Op*>> Uses::slice(const Op& copy, const Op* loop) c
   return ops;
 }
 
+bool waits_for_predecessor(const ir::Kernel& kernel, const Op& op) {
+  return op.code == OpCode::call && kernel.callee(op).effect == ir::Effect::grid_dependency;
+}
+
 bool has_wgmma(const ir::Kernel& kernel) {
   return has(kernel.body, [](const Op& op) { return op.code == OpCode::gemm && op.text == "wgmma"; });
 }

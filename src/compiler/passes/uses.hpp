@@ -60,6 +60,7 @@ inline bool has_tiles(const ir::Region& region) {
   return has(region, [](const ir::Op& op) { return is_on_tiles(op.code); });
 }
 
+bool waits_for_predecessor(const ir::Kernel& kernel, const ir::Op& op);
 bool has_wgmma(const ir::Kernel& kernel);
 
 // What ptxas will let one instruction of a thread have, if a producer warpgroup joins the block.

@@ -6,6 +6,7 @@
 
 #include "base/support/integers.hpp"
 #include "base/support/text.hpp"
+#include "compiler/passes/uses.hpp"
 
 namespace bitlathe::sim {
 using ir::OpCode;
@@ -29,6 +30,8 @@ Cluster::Cluster(const Program& program, const BoundLaunch& launch)
       for (Warp& warp : warps_) std::fill_n(warp.registers(program.register_of(value)), kernel.warp_size, bits);
     }
   }
+  const bool has_fence = passes::has(kernel.body, [](const ir::Op& op) { return op.code == OpCode::fence; });
+  for (Memory& tensor : tensors_) tensor.keeps_all_reads = has_fence;
   for (int rank = 0; rank < kernel.cluster; ++rank) {
     for (const Tile& tile : program.shared_tiles) {
       std::byte* origin = shared_lines_.emplace_back(ceil_div(tile.size, sizeof(Line)))[0].bytes.data();
@@ -92,9 +95,7 @@ void Cluster::advance(int warp) {
     while ((state.waits_at = warps_[warp].run()) != nullptr && state.waits_at->code == OpCode::cluster_arrive) {
       if (state.arrivals > state.waits) throw Fault{"deadlock: this warp arrives twice without waiting in between"};
       if (state.arrivals == phases_.size()) phases_.emplace_back();
-      Phase& phase = phases_[state.arrivals++];
-      merge(phase.known, state.waits_at->number != 0 ? Clock(warps_.size(), 1) : warps_[warp].known);
-      ++phase.arrivals;
+      merge(phases_[state.arrivals++], state.waits_at->number != 0 ? Clock(warps_.size(), 1) : warps_[warp].known);
     }
   } catch (const Fault& fault) {
     throw report(fault, warps_[warp].access(warps_[warp].faulting_lane()));
@@ -124,8 +125,9 @@ bool Cluster::release_wait(int warp) {
     return true;
   }
   if (state.ended || state.waits_at->code != OpCode::cluster_wait) return false;
-  if (state.waits == state.arrivals || phases_[state.waits].arrivals < warps_.size()) return false;
-  merge(warps_[warp].known, phases_[state.waits++].known);
+  const auto is_awaited = [&](const State& other) { return !other.ended && other.arrivals <= state.waits; };
+  if (std::ranges::any_of(states_, is_awaited)) return false;
+  merge(warps_[warp].known, phases_[state.waits++]);
   advance(warp);
   return true;
 }
@@ -162,6 +164,7 @@ void Cluster::run(const BlockIndex& first_block) {
   first_blocks_.push_back(first_block);
   states_.assign(warps, {});
   phases_.clear();
+  proxy_fenced.clear();
   phase_barriers_.clear();
   visits_.assign(blocks, {});
   for (Memory& tile : shared_) tile.reset();

@@ -34,6 +34,9 @@ class Cluster {
   PhaseBarrier& phase_barrier(ir::Bits pointer, std::int64_t arrivals = 0);  // giving `arrivals` sets it up
 
   std::optional<BankReport> banks;  // counting takes time, so it is done only if asked for
+  Times proxy_fenced;               // the stores that the tensor cores can see
+  // By address, what the threads that made atomic operations there knew at their last fences. All is `earlier`.
+  std::map<const std::byte*, Clock> released;
 
  private:
   struct alignas(128) Line {
@@ -46,11 +49,6 @@ class Cluster {
     bool ended = false;
     std::size_t arrivals = 0;  // at the cluster's barrier
     std::size_t waits = 0;
-  };
-
-  struct Phase {
-    Clock known;
-    std::size_t arrivals = 0;
   };
 
   [[nodiscard]] BlockIndex block_index(int cluster, int warp) const;
@@ -68,7 +66,7 @@ class Cluster {
   std::vector<Memory> shared_;  // [rank][tile]
   std::vector<Warp> warps_;
   std::vector<State> states_;
-  std::vector<Phase> phases_;
+  std::vector<Clock> phases_;  // of the cluster's barrier, which does not wait for warps that have ended
   std::map<ir::Bits, PhaseBarrier> phase_barriers_;
   std::vector<std::map<int, Access>> visits_;  // [rank][warp]: the last access to that block by another block's warp
 };

@@ -26,6 +26,10 @@ void Warp::note_pending(int lane, bool stores, Pending bytes) {
   if (stores && asynchronous_effect_ == Effect::bulk_copy) {
     carrier(lane)->land(bytes);
   } else if (asynchronous_effect_ == (stores ? Effect::async_copy : Effect::async_mma)) {
+    const int warps = cluster_->warps_per_block() * program_->kernel->cluster;
+    if (const Access* write =
+            stores ? nullptr : bytes.memory->write_since(cluster_->proxy_fenced, warps, bytes.offset, bytes.size))
+      throw Fault{"race: wgmma reads what a thread wrote, with no proxy fence in between", *write};
     Queue& queue = (stores ? copies_ : mma_reads_)[lane];
     bytes.group = queue.committed;
     queue.pending.push_back(bytes);
@@ -84,6 +88,10 @@ bool Warp::call(const Step& step) {
     ++frames_.back().next;
   }
   if (effect == Effect::barrier_arrive && frames_.back().mask == live_) tick();
+  if (effect == Effect::proxy_fence) {
+    tick();
+    merge(cluster_->proxy_fenced, known);
+  }
   if (effect != Effect::none) each_lane([&](int lane) { apply_effect(step, lane); });
   if (effect == Effect::async_mma && !step.operands.empty() &&
       !program_->kernel->type(step.op->operands[0]).is_pointer())

@@ -13,9 +13,14 @@ constexpr int widest_access = 16;
 
 }  // namespace
 
-void merge(Clock& into, const Clock& other) {
+void merge(Times& into, const Times& other) {
   into.resize(std::max(into.size(), other.size()));
   std::ranges::transform(other, into, into.begin(), [](std::uint32_t a, std::uint32_t b) { return std::max(a, b); });
+}
+
+void merge(Clock& into, const Clock& other) {
+  merge(static_cast<Times&>(into), other);
+  for (const auto& [cluster, times] : other.earlier) merge(into.earlier[cluster], times);
 }
 
 Memory::Memory(std::string name, std::byte* origin, Extent extent, bool watched)
@@ -60,7 +65,7 @@ void Memory::note(History& history, Use use, const Access& access, const Clock& 
     const bool ordered = same->precedes(access, known);
     *same = access;
     if (!ordered) same->lane = Access::several_lanes;
-  } else if (history.reads.empty() || history.reads[0].cluster == access.cluster) {
+  } else if (keeps_all_reads || history.reads.empty() || history.reads[0].cluster == access.cluster) {
     history.reads.push_back(access);
   }
 }
@@ -77,6 +82,14 @@ std::byte* Memory::use(Use use, std::int64_t offset, int size, const Access& acc
     for (History& history : histories(offset + first, size)) note(history, use, access, known);
   }
   return origin_ + offset;
+}
+
+const Access* Memory::write_since(const Times& times, int warps, std::int64_t offset, int size) {
+  for (const History& history : histories(offset, size)) {
+    if (history.write.where != nullptr && history.write.warp < warps && !history.write.is_before(times))
+      return &history.write;
+  }
+  return nullptr;
 }
 
 void Memory::finish_copy(std::int64_t offset, int size, const Access& landing) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -18,8 +19,15 @@ inline constexpr int poison = 0xFF;  // NaN as any float
 
 // A vector clock: for each warp of the cluster, the time before which its accesses are known to be over. A warp's own
 // time moves on whenever its lanes synchronize.
-using Clock = std::vector<std::uint32_t>;
+using Times = std::vector<std::uint32_t>;
 
+struct Clock : Times {
+  using Times::Times;
+
+  std::map<std::int32_t, Times> earlier;  // the same for the clusters whose releases it has acquired
+};
+
+void merge(Times& into, const Times& other);
 void merge(Clock& into, const Clock& other);
 
 struct Access {
@@ -33,9 +41,12 @@ struct Access {
   bool atomic = false;
 
   [[nodiscard]] bool precedes(const Access& later, const Clock& known) const {
-    return cluster == later.cluster &&
-           ((warp == later.warp && lane == later.lane) || (warp < std::ssize(known) && time < known[warp]));
+    if (cluster == later.cluster) return (warp == later.warp && lane == later.lane) || is_before(known);
+    const auto acquired = known.earlier.find(cluster);
+    return acquired != known.earlier.end() && is_before(acquired->second);
   }
+
+  [[nodiscard]] bool is_before(const Times& times) const { return warp < std::ssize(times) && time < times[warp]; }
 };
 
 // What the simulator throws inside itself. The cluster adds the thread and the line.
@@ -54,6 +65,11 @@ class Memory {
   // The address of `size` bytes at `offset`, once the access has been checked and noted.
   std::byte* use(Use use, std::int64_t offset, int size, const Access& access, const Clock& known);
   void finish_copy(std::int64_t offset, int size, const Access& landing);
+
+  // The last write to one of the bytes by one of the first `warps` that is not before those times, if any.
+  const Access* write_since(const Times& times, int warps, std::int64_t offset, int size);
+
+  bool keeps_all_reads = false;  // without fences, one read by an earlier cluster is as good as all
 
   // Poisons the bytes and forgets their history.
   void reset();

@@ -45,7 +45,8 @@ Warp::Warp(Cluster& cluster, int index)
       width_(program_->kernel->warp_size),
       first_thread_(index % cluster.warps_per_block() * width_),
       live_(first_lanes(std::min(program_->kernel->threads - first_thread_, width_))),
-      registers_(static_cast<std::size_t>(program_->register_count) * width_) {
+      registers_(static_cast<std::size_t>(program_->register_count) * width_),
+      accumulators_(*program_) {
   for (const ir::Value constant : program_->constants) {
     std::fill_n(registers(program_->register_of(constant)), width_,
                 program_->kernel->info(constant).constant.value_or(0));
@@ -59,6 +60,9 @@ void Warp::restart() {
   copies_.assign(width_, {});
   mma_reads_.assign(width_, {});
   lent_.clear();
+  accumulators_.restart();
+  known.earlier.clear();
+  fenced_ = observed_ = {};
   tick();
 }
 
@@ -224,19 +228,36 @@ void Warp::count_bank_turns(const Step& step, BankReport& report) {
 }
 
 void Warp::atomic(const Step& step) {
-  const ir::LaneFunction combine = ir::binary_function(static_cast<OpCode>(step.op->number), step.type.dtype);
+  const auto code = static_cast<OpCode>(step.op->number);
+  const ir::LaneFunction combine = ir::binary_function(code, step.type.dtype);
   const ir::Space space = program_->kernel->type(step.op->operands[0]).space;
   each_lane([&](int lane) {
-    const Bits pointer = registers(step.operands[0])[lane];
-    const auto offset = static_cast<std::int64_t>(pointer - pointer_to(memory_of(pointer)));
+    const auto operand = [&](int position) { return registers(step.operands[position])[lane]; };
+    const auto offset = static_cast<std::int64_t>(operand(0) - pointer_to(memory_of(operand(0))));
     Access made = access(lane);
     made.atomic = true;
-    std::byte* bytes =
-        cluster_->memory(space, memory_of(pointer), made).use(Memory::Use::read, offset, step.type.size(), made, known);
+    std::byte* bytes = cluster_->memory(space, memory_of(operand(0)), made)
+                           .use(Memory::Use::read, offset, step.type.size(), made, known);
     from_bytes(bytes, step.type, registers(step.result) + lane);
-    const Bits combined = ir::compute(combine, registers(step.result)[lane], registers(step.operands[1])[lane]);
+    const Bits old = registers(step.result)[lane];
+    const Bits combined = code != OpCode::equal ? ir::compute(combine, old, operand(1))
+                          : old == operand(2)   ? operand(1)
+                                                : old;
     to_bytes(&combined, step.type, bytes);
+    if (const auto found = cluster_->released.find(bytes); found != cluster_->released.end())
+      merge(observed_, found->second);
+    const bool has_stored = code != OpCode::equal || old == operand(2);
+    if (has_stored && !fenced_.earlier.empty()) merge(cluster_->released[bytes], fenced_);
   });
+}
+
+// An acquire and a release in one. The lanes of a warp count as one thread.
+void Warp::fence() {
+  tick();
+  merge(known, observed_);
+  if (const auto own = known.earlier.extract(cluster_->number())) merge(known, own.mapped());
+  fenced_.earlier = known.earlier;
+  fenced_.earlier[cluster_->number()] = static_cast<const Times&>(known);
 }
 
 // A print, or an assertion.
@@ -290,6 +311,7 @@ bool Warp::execute(const Step& step) {
     case OpCode::call: return call(step);
     case OpCode::check_index: check_index(step); break;
     case OpCode::atomic: atomic(step); break;
+    case OpCode::fence: fence(); break;
     case OpCode::assertion:
     case OpCode::print: report(step); break;
     case OpCode::shuffle:
@@ -319,6 +341,8 @@ const ir::Op* Warp::run() {
     const Step& step = (*frame.steps)[frame.next++];
     where_ = &(outer_call_ != nullptr ? outer_call_ : &step)->op->where;
     lane_ = std::countr_zero(frame.mask);
+    if (outer_call_ == nullptr)
+      accumulators_.follow(step, step.operands.empty() ? 0 : registers(step.operands[0])[lane_]);
     if (!execute(step)) return step.op;
   }
   return nullptr;

@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "runtime/backends/sim/accumulators.hpp"
 #include "runtime/backends/sim/memory.hpp"
 #include "runtime/backends/sim/phase_barrier.hpp"
 #include "runtime/backends/sim/program.hpp"
@@ -97,6 +98,7 @@ class Warp {
   void count_bank_turns(const Step& step, BankReport& report);
   void check_index(const Step& step);
   void atomic(const Step& step);
+  void fence();
   void report(const Step& step);
   bool execute(const Step& step);
 
@@ -112,6 +114,9 @@ class Warp {
   std::vector<Queue> copies_;
   std::vector<Queue> mma_reads_;
   std::map<const Step*, LentOperand> lent_;
+  Accumulators accumulators_;
+  Clock fenced_;    // what it knew at its last fence, all as `earlier`
+  Clock observed_;  // what its atomic operations have met, which its next fence acquires
   const Step* outer_call_ = nullptr;
   const Step* asynchronous_call_ = nullptr;
   ir::Effect asynchronous_effect_ = ir::Effect::none;
