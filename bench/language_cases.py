@@ -104,14 +104,11 @@ def dequant_matmuls(_: bool) -> Iterator[Case]:
     count = int(COLD_BYTES // (codes.numel() // 2)) + 1
     plain = [(codes[:, ::2] | codes[:, 1::2] << 4, scales.clone()) for _ in range(count)]
     weights = [bl.Weight.from_codes(codes, "int4", scales, group_size=128) for _ in range(count)]
-    few = [(64, 256, 2, 4), (64, 256, 2, 6), (64, 256, 3, 4), (64, 256, 4, 3), (64, 512, 1, 4), (64, 512, 2, 3)]
-    few += [(64, 512, 3, 2), (128, 256, 2, 6), (128, 512, 2, 4)]
-    for m, *choices in (
-        (1, *((8, *rest) for rest in few)),
-        (16, *((16, *rest) for rest in few)),
-        (256, (128, 128, 128, 1, 4), (128, 128, 256, 1, 2), (128, 64, 128, 1, 3)),
-        (4096, (256, 128, 128, 1, 2), (208, 128, 128, 1, 3), (232, 128, 128, 1, 3)),
-    ):
+    few = [(64, 256, 2, 4), (64, 512, 1, 4), (64, 512, 1, 5), (64, 512, 2, 3), (128, 512, 2, 4)]
+    choices_for: dict[int, list[tuple[int, ...]]] = {m: [(max(m, 8), *rest) for rest in few] for m in (1, 16)}
+    choices_for[256] = [(128, 128, 128, 1, 4), (128, 128, 256, 1, 2)]
+    choices_for[4096] = [(256, 128, 128, 1, 2), (208, 128, 128, 1, 3)]
+    for m, choices in choices_for.items():
         x, y = normal(m, 8192), normal(m, 8192)
         ours = settings(
             on_each, (dequant_matmul, [(x, *pair, y) for pair in plain]), "BM BN BK splits stages", *choices
@@ -120,7 +117,7 @@ def dequant_matmuls(_: bool) -> Iterator[Case]:
         yield Case(f"dequant_matmul, M = {m}", y, x @ dense.T, ours, {"bl.matmul": peer}, count)
 
 
-def attend_and_join(q: Tensor, cache: tuple[Tensor, ...], out: Tensor, splits: int, **constants: int) -> None:
+def attend_and_join(q: Tensor, cache: tuple[Tensor, ...], out: Tensor, splits: int, **constants: Any) -> None:
     parts = torch.empty(*q.shape[:2], splits, *q.shape[2:])
     log_totals = torch.empty(parts.shape[:4])
     attend(q, *cache, parts, log_totals, D=q.shape[3], **constants)
@@ -136,7 +133,7 @@ def decode_attentions(_: bool) -> Iterator[Case]:
         cache = k, k_scales, v, v_scales, torch.full((batch,), tokens, dtype=torch.int32)
         size = sum(part.nbytes for part in cache)
         copies = [(q, tuple(part.clone() for part in cache), out) for _ in range(int(COLD_BYTES // size) + 1)]
-        counts = (33, 49, 64) if batch == 1 else (1, 3)
+        counts = (32, 33, 49) if batch == 1 else (1, 3)
         choices = [(splits, stages) for splits in counts for stages in (2, 3, 4)]
         ours = settings(on_each, (attend_and_join, copies), "splits stages", *choices)
         weights = (q.float() @ (k * k_scales[..., None]).mT / 128**0.5).softmax(3)
@@ -159,7 +156,8 @@ def fp8_matmuls(_: bool) -> Iterator[Case]:
     arrays = a, a_scales, b, b_scales, c
     ours = settings(fp8_matmul, arrays, "BM panels stages", (128, 2, 4), (128, 2, 3), (192, 1, 4))
     peers = in_triton("fp8_matmul", arrays, "BM warps stages", (64, 4, 3), (64, 4, 4), (128, 8, 3), (128, 8, 4))
-    plain = {"torch._scaled_mm, with one scale": partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.float16)}
+    scaled_mm: Call = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.float16)
+    plain = {"torch._scaled_mm, with one scale": scaled_mm}
     yield Case(f"fp8_matmul {size}", c, (a.float() * left) @ (b.float() * right).T, ours, peers | plain)
     ours = settings(fp8_matmul, (a, None, b, None, c), "BN panels stages", (256, 1, 4), (256, 1, 3))
     yield Case(f"fp8_matmul {size} with no scales", c, a.float() @ b.float().T, ours, plain, tolerance=1e-2)
@@ -201,7 +199,7 @@ def samplings(_: bool) -> Iterator[Case]:
     best, places = logits.topk(k)
     shares, uniform = best.exp().cumsum(1), torch.tensor([[((philox(7, row) >> 9) + 0.5) / 2**23] for row in range(64)])
     expected = places.gather(1, (shares < uniform * shares[:, -1:]).sum(1, keepdim=True))[:, 0]
-    ours = {}
+    ours: dict[str, Call] = {}
     for width in 4096, 8192, 16384:
         count = -(-128256 // width) * k
         scratch = torch.empty(64, count), torch.empty(64, count, dtype=torch.int32)

@@ -53,9 +53,9 @@ def tinygemm(codes: Tensor, scales: Tensor) -> Packed:
 
 def marlin(codes: Tensor, scales: Tensor) -> Packed:
     """With each of its three ways to add up partial sums. The calls are those of vLLM 0.35."""
-    from vllm import _custom_ops as ops  # type: ignore[import-not-found]
-    from vllm.model_executor.layers.quantization.utils import marlin_utils  # type: ignore[import-not-found]
-    from vllm.scalar_type import scalar_types  # type: ignore[import-not-found]
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
 
     n, k = codes.shape
     weight = ops.gptq_marlin_repack(words_of(codes).T.contiguous(), size_k=k, size_n=n, num_bits=4)

@@ -57,4 +57,4 @@ if __name__ == "__main__":
     normed, weighted = (x - means[:, None]) * inverses[:, None], dy * w.astype(np.float64)
     along, mean = (weighted * normed).mean(axis=1, keepdims=True), weighted.mean(axis=1, keepdims=True)
     expected = [*(weighted - normed * along - mean) * inverses[:, None], (dy * normed).sum(0), dy.sum(0, np.float32)]
-    check("layer_norm_backward", np.float32([*dx, dw, db]), np.array(expected), 5e-4)
+    check("layer_norm_backward", np.vstack([dx, dw, db]), np.array(expected), 5e-4)

@@ -41,6 +41,11 @@ def encode(value, format):
     value = min(max(T.float32(value) if value == value else 0, format.lowest), format.highest)
     if not format.is_float:
         return T.int32(nearest(value)) - T.int32(format.values[0]) & (1 << format.bits) - 1
+    if format == T.e5m2:
+        bits = T.bitcast(abs(value), T.int32)
+        normal = (bits + 0xFFFFF + (bits >> 21 & 1) >> 21) - (112 << 2)
+        code = T.bitcast(abs(value) + 2.0**7, T.int32) & 7 if abs(value) < 2.0**-14 else normal
+        return code | 128 if value < 0 and code > 0 else code
     best, least = 0, T.inf
     for first in (0, 1):
         for code in T.unroll(first, len(format.values), 2):

@@ -134,7 +134,7 @@ def cos(x):
 
 def _whole_power(base, exponent):
     """By squaring. A negative exponent gives the whole part."""
-    result, rest = base.dtype(1), abs(exponent)
+    result, rest = base.dtype(1), T.uint64(abs(T.int64(exponent)))
     square = base if exponent >= 0 or abs(base) == 1 else 0
     while rest > 0:
         result, square, rest = result * square if rest & 1 else result, square * square, rest >> 1
@@ -159,5 +159,6 @@ def _power(base, exponent):
         return sqrt(base) if exponent > 0 else rsqrt(base)
     counts = [count for count in range(-8, 9) if is_constant(exponent) and exponent == count]
     if counts:
-        return dtype(base) ** counts[0] if exponent >= 0 else 1 / dtype(base) ** -counts[0]
+        wide = base if dtype == T.float64 else T.float32(base)
+        return wide ** counts[0] if exponent >= 0 else 1 / wide ** -counts[0]
     return _in_float32(_real_power, base, exponent)

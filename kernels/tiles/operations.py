@@ -10,10 +10,13 @@ from bitlathe.kernels.tiles.primitives import (
     is_instance,
     is_number,
     kind_of,
+    stride_of,
     typed,
 )
 from bitlathe.kernels.tiles.storage import product, row_major
 from bitlathe.kernels.tiles.windows import Sliced
+
+_USE_A_COLON = "Mark the axis that you mean with a colon, as in x[i, j:] or x[i:, j]"
 
 
 def _is_tile(given):
@@ -55,12 +58,26 @@ def _moved(start, index):
     return [at + (index[axis - len(start)] if len(start) - axis <= len(index) else 0) for axis, at in enumerate(start)]
 
 
-def _need_window(given, shape):
+def _need_window(given, shape, is_written=True):
     assert kind_of(given) is not None, ("expected a tile, or an element of a tensor, not", given)
     tensor, start = _parts(given)
     assert not _is_tile(given) or given.shape == shape, ("the tiles' shapes differ:", tensor.shape, "and", shape)
     for extent in shape[: max(len(shape) - len(start), 0)]:
-        assert extent == 1, ("a tile of shape", shape, "has more axes than", tensor, "has; only leading 1s may be more")
+        assert extent == 1, ("a tile of shape", shape, "has more axes than", tensor, "has.", _USE_A_COLON)
+    if kind_of(given) == "global" and min(len(shape), len(start)) > 1 and shape[-1] == 1 < shape[-2]:
+        _check_column(tensor, start, shape, is_written)
+
+
+def _check_column(tensor, start, shape, is_written):
+    """A column [n, 1] goes down the last axis but one.
+
+    That is a slip if the last index moves in steps of n and the other does not, or if each block would write over its
+    neighbour's elements.
+    """
+    down, along, is_sliced = stride_of(start[-2]), stride_of(start[-1]), is_constant(tensor.shape[-1])
+    overlaps = is_written and down == 1 and is_constant(start[-1])
+    is_slip = not is_sliced and down != shape[-2] and (along == shape[-2] or overlaps)
+    assert not is_slip, ("a tile of shape", shape, "would go down the last axis but one.", _USE_A_COLON)
 
 
 def _value_type(dtype):
@@ -109,17 +126,17 @@ def copy(source: T.place, target: T.place, fill=0, mask=None):
     is_shifted = _parts(source)[0] is _parts(target)[0] and not (_is_tile(source) and _is_tile(target))
     assert not is_shifted, "a tile cannot be copied onto a part of itself; go through another"
     shape, kinds = (target if _is_tile(target) else source).shape, (kind_of(source), kind_of(target))
-    _need_window(source, shape)
+    _need_window(source, shape, is_written=False)
     _need_window(target, shape)
     if is_format(target.dtype) or is_format(source.dtype) and not _is_tile(source):
-        assert mask is None, "a copy of packed codes takes no mask"
+        assert mask is None or not is_format(target.dtype), "a copy into packed codes takes no mask"
         assert is_constant(fill) and fill == 0, "past the edge of packed codes lies the code 0, and no other fill"
         if source.dtype == target.dtype:
             _copy_codes(source, target)
         elif _is_tile(source):
             _copy_codes(cast(source, target.dtype), target)
         else:
-            copy(read(source, shape), target)
+            copy(read(source, shape), target, fill, mask)
     elif mask is None and _decodes_in_words(source, target):
         emit_decode(source.dtype, source.bytes, target)
     elif mask is None and "view" not in kinds and kinds != ("fragment", "fragment") and not is_format(source.dtype):
@@ -132,7 +149,7 @@ def _decodes_in_words(codes, target):
     """Whether tiles/decode.py serves."""
     if not (T.target.has("sm_80") and kind_of(codes) == "shared" and kind_of(target) == "fragment"):
         return False
-    is_narrow = is_format(codes.dtype) and codes.dtype.bits == 4
+    is_narrow = is_format(codes.dtype) and codes.dtype.bits == 4 and T.block_size() % 32 == 0
     return is_narrow and target.dtype in (T.float16, T.bfloat16) and len(codes.shape) == 2 and codes.shape[1] % 8 == 0
 
 

@@ -19,7 +19,8 @@ def _on_gpu(a, b, sums, transpose_a, transpose_b, warps_m, tf32):
     stored, sizes = T.uint8 if reading == "e5m2" else a.dtype, sums.shape + [b.shape[1 if transpose_b else 0]]
     kind = kind_in_ptx(stored, _number_of(reading))
     has_cores = obstacle(sizes, stored, sums.dtype, kind, T.block_size()) is None
-    if kind == "e5m2" and not has_cores or kind == "e4m3" and UNIT is not None:
+    # Multiply-adds cannot read packed codes, and other GPUs' matrix units take only 16 bits.
+    if (kind == "e5m2" and not has_cores) or (kind == "e4m3" and UNIT is not None):
         a, b, reading = cast(a, T.float16), cast(b, T.float16), None
     elif kind == "e5m2":
         a, b = _in_shared(a).bytes, _in_shared(b).bytes

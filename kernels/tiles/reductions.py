@@ -20,7 +20,7 @@ def reduce(tile, combine, identity, axis=None):
     _need_axis(tile, axis)
     rank = len(tile.shape)
     if combine not in (_larger, _smaller):
-        _need_dense(tile, axis)
+        _need_dense(tile)
     tile = tile if kind_of(tile) == "fragment" else _in_registers(tile)
     result = T.fragment([1 if axis is None or i == axis % rank else n for i, n in enumerate(tile.shape)], tile.dtype)
     emit_reduce(tile, result, combine, identity)
@@ -69,7 +69,7 @@ def _positions(shape, axis):
 
 def _first_place_of(extreme, tile, axis):
     _need_axis(tile, axis)
-    _need_dense(tile, axis)
+    _need_dense(tile)
     tile = _widened(tile)
     is_found = (tile == extreme(tile, axis)) | (tile != tile)
     return min(where(is_found, _positions(tile.shape, axis), 2**31 - 1), axis)
@@ -101,7 +101,7 @@ def topk(tile, k, axis=-1):
     """The k largest along an axis, in descending order, and their indices. Each takes one reduction."""
     _need_axis(tile, axis)
     assert axis is not None and is_constant(k), "T.topk needs an axis, and a k that is known while compiling"
-    _need_dense(tile, axis)
+    _need_dense(tile)
     tile, axis = _widened(tile), axis % len(tile.shape)
     assert tile.dtype.size == 4, ("T.topk takes numbers of up to 32 bits, not", tile.dtype)
     assert 0 < k <= tile.shape[axis], ("an axis of", tile.shape[axis], "elements has no top", k)

@@ -2,7 +2,7 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.tiles.operations import _need_dense, _value_type, cast, copy
-from bitlathe.kernels.tiles.primitives import typed, unrolled
+from bitlathe.kernels.tiles.primitives import is_constant, typed, unrolled
 from bitlathe.kernels.tiles.reductions import _add, _need_axis, _widened
 from bitlathe.kernels.tiles.storage import product
 
@@ -55,11 +55,12 @@ def _scan_in_place(held, combine, axis):
 
 def scan(tiles, combine, axis=-1, reverse=False):
     """Inclusive, of a tile or a tuple of tiles. `combine(earlier, later)` must be associative."""
+    assert not is_constant(combine), "T.scan takes the function before the axis"
     is_one = T.is_tensor(tiles)
     tiles = [tiles] if is_one else tiles
     for tile in tiles:
         _need_axis(tile, axis)
-        _need_dense(tile, axis)
+        _need_dense(tile)
         assert tile.shape == tiles[0].shape, ("the tiles' shapes differ:", tiles[0].shape, "and", tile.shape)
     assert axis is not None, "a scan needs an axis"
     shape, axis, dtypes = tiles[0].shape, axis % len(tiles[0].shape), [_value_type(tile.dtype) for tile in tiles]
@@ -68,7 +69,9 @@ def scan(tiles, combine, axis=-1, reverse=False):
         numbers = [combine(earlier[0], later[0])] if is_one else combine(earlier, later)
         assert len(numbers) == len(tiles), ("the function must give", len(tiles), "numbers, not", len(numbers))
         for number, dtype in zip(numbers, dtypes):
-            assert dtype.is_float or not typed(number).dtype.is_float, ("a tile of", dtype, "cannot hold a float")
+            given = typed(number).dtype
+            fits = dtype.is_float >= given.is_float and (is_constant(number) or given.size <= dtype.size)
+            assert fits, ("the function gives", given, "for a tile of", dtype, "; cast the tile first")
         return [dtype(number) for number, dtype in zip(numbers, dtypes)]
 
     held = [T.shared(shape, dtype) for dtype in dtypes]

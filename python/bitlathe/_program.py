@@ -114,7 +114,7 @@ def _is_own_module(value: Any) -> bool:
 def variables_of(definition: Any, enclosing: dict[str, Any]) -> dict[str, Variable]:
     """What a definition can name. `enclosing` has the locals at its `def`, which only its annotations need."""
     is_class = isinstance(definition, type)
-    scopes = (vars(inspect.getmodule(definition)) if is_class else definition.__globals__, enclosing)
+    scopes = (getattr(inspect.getmodule(definition), "__dict__", {}) if is_class else definition.__globals__, enclosing)
     variables: dict[str, Variable] = {name: partial(scope.get, name) for scope in scopes for name in scope}
     cells = () if is_class else zip(definition.__code__.co_freevars, definition.__closure__ or (), strict=True)
     return variables | {name: partial(_contents, cell, enclosing.get(name)) for name, cell in cells}

@@ -146,6 +146,29 @@ def test_powers(device):
     assert y.tolist() == [[int(a**b) if a or b >= 0 else 0 for b in range(-2, 10)] for a in range(-3, 4)]
 
 
+def test_powers_of_narrow_types_do_not_overflow_on_the_way(device):
+    body = "T.copy(T.read(x, 2) ** -2, z[0])\nT.copy(T.int8(3) ** T.read(y, 2), z[1])"
+    *_, z = results(device, body, np.float16([300, 1000]), np.int8([-128, 4]), np.zeros((2, 2), np.float32))
+    np.testing.assert_allclose(z, [[300**-2, 1e-6], [0, 81]], rtol=1e-6)
+
+
+def test_rounding_to_e5m2(device):
+    x = np.arange(0, 0x7B00, 32, dtype=np.uint16).view(np.float16).astype(np.float32) * np.float32([[1], [-1]])
+    (y,) = results(device, f"T.copy(T.cast(T.read(x, {x.shape}), T.e5m2), x)", x)
+    np.testing.assert_array_equal(y, x.astype(ml_dtypes.float8_e5m2).astype(np.float32))
+
+
+def test_a_codebook_decodes_with_a_partial_warp_and_a_mask(device):
+    body = """
+        codes, is_even = T.unpacked(x, T.codebook([i * i for i in range(16)])), T.indices(32)[0] % 2 == 0
+        T.copy(T.cast(T.read(codes, (1, 32)), T.float16), y[0, 0])
+        T.copy(T.read(codes, (1, 32), T.float32, mask=is_even), y[1, 0])
+    """
+    _, y = results(device, body, np.uint8([np.arange(16) * 17]), np.zeros((2, 32), np.float32), grid="1, threads=48")
+    squares = np.arange(16).repeat(2) ** 2
+    np.testing.assert_array_equal(y, [squares, squares * (1 - np.arange(32) % 2)])
+
+
 def test_early_returns(device):
     before = """
 def sign_or_half(n):

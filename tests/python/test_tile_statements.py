@@ -147,6 +147,11 @@ MISTAKES = {
     "T.scatter(x, 1, 0, T.indices((4, 8))[1], combine=T.atomic_add)": "comes from T.indices",
     "T.copy(T.sum(sums, axis=1), x[0, 16 * block])": "Mark the axis that you mean",
     "for k in range(0, 64, 16):\n    sums += T.read(x[block, k], (16, 1))": "Mark the axis that you mean",
+    "T.atomic_add(x[0, block << 4], T.sum(sums, axis=1))": "Mark the axis that you mean",
+    "T.copy(T.sum(sums, axis=1), x[0, 16 * (block + 1) - 16], mask=True)": "Mark the axis that you mean",
+    "T.cumsum(T.indices((4, 8))[0], 0)": "comes from T.indices",
+    "T.argmax(T.indices((4, 8))[1], 1)": "comes from T.indices",
+    "T.read(x, (4, 4), other=0)": "use fill=",
     "T.reshape(a, (3, -1))": "cannot take the shape",
     "T.topk(a, 99)": "has no top 99",
     "T.scan(T.indices(8)[0], T.exp)": "takes 1 arguments",
@@ -174,6 +179,10 @@ def test_a_mistake_with_tiles_is_shown_with_its_line(body):
             "'t' .* from a tile of int32 .* of float32",
         ),
         ("for i in range(len(x)):\n    if i == 2:\n        return", "cannot leave a run-time loop"),
+        (
+            "def f(a, b):\n    return T.int32(a) + b\nT.scan(T.zeros(4, T.int8), f)",
+            "gives T.int32 for a tile of T.int8",
+        ),
         ("T.copy(T.zeros((4, 1), T.float32), x[block, 0])", "Mark the axis that you mean"),
         (
             "big, small = T.shared((256, 256), x.dtype), T.shared(64, x.dtype)\n"

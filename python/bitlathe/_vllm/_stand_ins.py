@@ -32,7 +32,7 @@ class Owner:
     def __init__(self, name: str, shape: tuple[int, ...], dtype: Any, device: Any) -> None:
         self.name, self.shape, self.dtype, self.device = name, shape, dtype, device
 
-    def stand_in(self) -> StandIn:
+    def stand_in(self) -> Any:
         return StandIn(torch.empty(self.shape, dtype=self.dtype, device="meta"), self)
 
     def floats(self) -> Any:

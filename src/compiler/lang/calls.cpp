@@ -68,7 +68,9 @@ Objects Arguments::rest() {
 void Arguments::finish() const {
   if (taken_ < positional.size())
     throw elaborator_->error("{} takes {} arguments, not {}", callee_, taken_, positional.size());
-  if (!keywords.empty()) throw elaborator_->error("{} has no further argument '{}'", callee_, keywords[0].first);
+  if (!keywords.empty())
+    throw elaborator_->error("{} has no further argument '{}'{}", callee_, keywords[0].first,
+                             advice_for(keywords[0].first));
 }
 
 Object Elaborator::call(const Node& node) {

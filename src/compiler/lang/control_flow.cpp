@@ -166,7 +166,9 @@ Object Elaborator::choose(const Object& condition, const std::function<Object()>
 
 void Elaborator::execute_at_run_time(const Node& block) {
   if (execute(block) != Flow::next)
-    throw error("'return', 'break' and 'continue' cannot leave a run-time loop, and only 'return' a run-time branch");
+    throw error(
+        "'return', 'break' and 'continue' cannot leave a run-time loop or branch, but for a 'return' that is in no "
+        "loop");
 }
 
 // Each side of a run-time branch that may return runs on to the body's end.
@@ -205,8 +207,8 @@ Elaborator::Flow Elaborator::execute_body(std::vector<const Node*> rest) {
       fork.join({});
       returned_ = {};
     } else {
-      throw error("this returns {} on one side of a run-time branch, and {} on the other", describe(first),
-                  describe(second));
+      throw error("this returns {} on one side of a run-time branch, and {} on the other", type_in_words(*this, first),
+                  type_in_words(*this, second));
     }
     return Flow::returned;
   }
@@ -330,6 +332,7 @@ void Elaborator::counted_loop(const Node& node, const Range& range) {
               .unrolling = range.unrolling};
   const Names cells = carry(node, node[0]);
   const ir::Value counter = builder.fresh(type);
+  if (range.step > 1) strides[counter] = range.step;
   loop.regions.push_back(builder.region([&] {
     load_carried(cells);
     const auto& scaled = range.first_and_step;

@@ -57,6 +57,9 @@ class Elaborator {
   // T.indices keeps one element along the other axes. For such a tile and what is computed from it alone, this has the
   // shape that NumPy's would have.
   std::map<ir::Value, Shape> dense_shapes;
+  // By how much an index moves from one block or turn to the next, where its arithmetic shows that.
+  std::map<ir::Value, std::int64_t> strides;
+  [[nodiscard]] std::int64_t stride_of(const Object& number) const;  // or else 0
 
   template <typename... Values>
   [[nodiscard]] Error error(fmt::format_string<Values...> pattern, Values&&... values) const {

@@ -18,7 +18,10 @@ ir::Type next_type(Elaborator& e, Arguments& arguments) {
   return e.expect<ir::Type>(arguments.next("dtype"), "a type such as T.float32");
 }
 Place next_place(Elaborator& e, Arguments& arguments) {
-  return e.expect<Place>(arguments.next("place"), "an element of a tensor");
+  const Object place = arguments.next("place");
+  if (place.is<Tensor>())
+    throw e.error("expected an element of a tensor, not {}; T.read and T.copy move whole tiles", e.describe(place));
+  return e.expect<Place>(place, "an element of a tensor");
 }
 
 void need_grid(const Elaborator& e) {

@@ -109,6 +109,7 @@ void Elaborator::grid(const Node& node) {
     Objects block;
     for (std::int64_t axis = 0; axis < std::ssize(extents); ++axis) {
       block.push_back({builder.emit({.code = OpCode::block_index, .number = axis}, {DType::int32})});
+      if (extents[axis] != whole(1)) strides[*block.back().get<ir::Value>()] = 1;
     }
     if (node[0].present())
       assign(node[0], block.size() == 1 && node[0].kind != Node::Kind::tuple ? block[0] : tuple(block));

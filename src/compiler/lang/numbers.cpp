@@ -105,6 +105,13 @@ Object power(Elaborator& e, const Object& base, const Object& exponent) {
   return result;
 }
 
+std::int64_t stride_after(const Elaborator& e, std::string_view word, const Object& a, const Object& b) {
+  const auto* constant = (b.is<std::int64_t>() ? b : a).get<std::int64_t>();
+  if (word == "*" && constant != nullptr && *constant > 1) return *constant;
+  if (word == "<<" && b.is<std::int64_t>() && *constant > 0 && *constant < 31) return std::int64_t{1} << *constant;
+  return word == "+" || word == "-" ? std::max(e.stride_of(a), e.stride_of(b)) : 0;
+}
+
 Object equality(Elaborator& e, const Object& a, const Object& b) {
   if (a.is<Layout>() && b.is<Layout>()) return {*a.get<Layout>() == *b.get<Layout>()};
   if (a.is<Format>() && b.is<Format>()) return {a.get<Format>()->name == b.get<Format>()->name};
@@ -152,7 +159,14 @@ Object Elaborator::binary(std::string_view word, const Object& a, const Object& 
     result = constant ? constant_result(*this, found->second, a, b) : run_time_result(*this, found->second, a, b);
   }
   if (!result) throw error("'{}' cannot take {} and {}", word, describe(a), describe(b));
+  if (const std::int64_t stride = result->is<ir::Value>() ? stride_after(*this, word, a, b) : 0)
+    strides.try_emplace(*result->get<ir::Value>(), stride);
   return *result;
+}
+
+std::int64_t Elaborator::stride_of(const Object& number) const {
+  const auto found = number.is<ir::Value>() ? strides.find(*number.get<ir::Value>()) : strides.end();
+  return found == strides.end() || kernel.info(found->first).constant ? 0 : found->second;
 }
 
 Object Elaborator::unary(std::string_view word, const Object& a) {
@@ -220,6 +234,7 @@ ir::Value Elaborator::convert(const Object& number, ir::Type type) {
     value = number.is<ir::Value>() ? *number.get<ir::Value>() : builder.integer(DType::int64, constant_integer(number));
   }
   value = builder.cast(value, type.dtype);
+  if (const std::int64_t stride = stride_of(number)) strides.try_emplace(value, stride);
   return given.lanes == 1 ? builder.broadcast(value, type.lanes) : value;
 }
 

@@ -274,6 +274,8 @@ void add_tile_primitives(Scope& scope) {
   add_builtin(scope, "emit_gemm", gemm);
   add_builtin(scope, "emit_reduce", reduce);
   add_builtin(scope, "emit_decode", decode);
+  add_builtin(scope, "stride_of",
+              [](Elaborator& e, Arguments& arguments) { return whole(e.stride_of(arguments.next("index"))); });
   add_builtin(scope, "permuted", permuted);
   add_builtin(scope, "dense_shape", dense_shape);
   add_builtin(scope, "is_instance", [](Elaborator&, Arguments& arguments) {

@@ -51,43 +51,6 @@ void check_stores(const ir::Kernel& kernel, const Op& loop) {
   }
 }
 
-// The operation that makes a value, with casts left out. Null for a constant or an argument.
-const Op* origin_of(const Uses& uses, Value value) {
-  const Op* op = uses.definition(value);
-  return op != nullptr && op->code == OpCode::cast ? origin_of(uses, op->operands[0]) : op;
-}
-
-bool steps_by(const ir::Kernel& kernel, const Uses& uses, Value value, std::int64_t step) {
-  const Op* op = origin_of(uses, value);
-  if (op == nullptr) return false;
-  if (op->code == OpCode::for_loop) return op->number == step;
-  return std::ranges::any_of(op->operands, [&](Value operand) {
-    const std::optional<ir::Bits> constant = kernel.info(operand).constant;
-    if (op->code == OpCode::add) return steps_by(kernel, uses, operand, step);
-    return op->code == OpCode::multiply && constant == step;
-  });
-}
-
-// A column [n, 1] goes down a tensor's last axis but one. That is a slip if the last index moves in steps of n and
-// the other does not, or if each block would write over its neighbour's elements.
-void check_column(const ir::Kernel& kernel, const Uses& uses, const Op& copy) {
-  const Shape& shape = kernel.tiles[copy.number].shape;
-  if (shape.size() < 2 || shape.back() != 1 || copy.operands.size() < ir::copy_window + 6) return;
-  const std::int64_t count = shape.end()[-2];
-  const auto [row, column] = std::pair(copy.operands.end()[-6], copy.operands.end()[-3]);
-  const bool is_sliced = kernel.info(copy.operands.back()).constant == 0;
-  if (count == 1 || is_sliced || steps_by(kernel, uses, row, count)) return;
-  const Op* origin = origin_of(uses, row);
-  const bool overlaps = !kernel.is_tile(copy.operands[ir::copy_target]) && origin != nullptr &&
-                        origin->code == OpCode::block_index && kernel.info(column).constant &&
-                        kernel.info(kernel.setup.yields[origin->number]).constant != 1;
-  if (!overlaps && !steps_by(kernel, uses, column, count)) return;
-  throw compile_error(copy.where,
-                      text("a tile of shape {} would go down the last axis but one. Mark the axis that you mean "
-                           "with a colon, as in x[i, j:] or x[i:, j]",
-                           bracketed(shape)));
-}
-
 }  // namespace
 
 void check_tiles(ir::Kernel& kernel, const Target& /*target*/) {
@@ -97,7 +60,6 @@ void check_tiles(ir::Kernel& kernel, const Target& /*target*/) {
       check_extents(kernel, op);
       check_stores(kernel, op);
     }
-    if (op.code == OpCode::copy) check_column(kernel, uses, op);
     if (!op.result || !kernel.is_tile(*op.result) || is_only_laid_out(uses, *op.result)) return;
     if (kernel.type(*op.result).space == ir::Space::fragment)
       throw compile_error(op.where,
