@@ -54,11 +54,12 @@ def fp8_matmul(
 
 if __name__ == "__main__":
     import numpy as np
-    from harness import check, launch, normal, rng
+    from harness import check, device, launch, normal, rng
     from ml_dtypes import float8_e4m3fn
 
     a, b = normal(70, 384, dtype=float8_e4m3fn), normal(136, 384, dtype=float8_e4m3fn)
     a_scales, b_scales, c = rng.random((70, 3), np.float32), rng.random((2, 3), np.float32), normal(70, 136)
-    launch(fp8_matmul, a, a_scales, b, b_scales, c, BM=64, stages=2)
+    panels = 2 if device().startswith(("cuda", "sim:sm")) else 1  # other GPUs have less shared memory
+    launch(fp8_matmul, a, a_scales, b, b_scales, c, BM=64, panels=panels, stages=2)
     left, right = a_scales.repeat(128, axis=1), np.kron(b_scales, np.ones((128, 128)))[:136]
     check("fp8_matmul", c, (a.astype(np.float64) * left) @ (b.astype(np.float64) * right).T)

@@ -41,7 +41,7 @@ bool is_main_loop(const ir::Kernel& kernel, const Op& op) {
 std::int64_t add_opaque_copy(ir::Builder& builder) {
   const Value value = builder.fresh({DType::uint32}, "address");
   builder.kernel().instructions.push_back(
-      {.name = "hoisted", .body = {{value}, {}, {value}}, .forms = {{.needs = {}, .updates = value}}});
+      {.name = "hoisted", .body = {{value}, {}, {value}}, .forms = {{.needs = {"sm_80"}, .updates = value}}});
   return std::ssize(builder.kernel().instructions) - 1;
 }
 
