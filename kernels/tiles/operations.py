@@ -28,10 +28,9 @@ def _need_tile(given):
     assert _is_tile(given), ("expected a tile, not", given)
 
 
-def _need_dense(tile, axis=None):
+def _need_dense(tile):
     """For what would count the elements that a tile from T.indices leaves out."""
-    dense, sparse = [shape if axis is None else shape[axis] for shape in (dense_shape(tile), tile.shape)]
-    assert dense == sparse, (
+    assert dense_shape(tile) == tile.shape, (
         "this tile comes from T.indices, and has the shape",
         tile.shape,
         "where NumPy's has",

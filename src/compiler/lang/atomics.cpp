@@ -1,4 +1,4 @@
-// Atomic operations, and the fence that lets them order other accesses.
+// Atomic operations.
 #include "base/types/dtype.hpp"
 #include "compiler/lang/elaborator.hpp"
 
@@ -48,12 +48,6 @@ Object compare_and_swap(Elaborator& e, Arguments& arguments) {
   return {e.builder.bitcast(e.builder.emit(op, word), place.scalar())};
 }
 
-Object fence(Elaborator& e, Arguments& /*arguments*/) {
-  if (!e.in_grid()) throw e.error("this can only run inside `with T.grid(...)`");
-  e.builder.emit({OpCode::fence});
-  return {};
-}
-
 }  // namespace
 
 void add_atomics(Scope& scope) {
@@ -62,7 +56,6 @@ void add_atomics(Scope& scope) {
   add_update(scope, "atomic_max", OpCode::maximum);
   add_update(scope, "atomic_exchange", OpCode::select);
   add_builtin(scope, "atomic_cas", compare_and_swap, true);
-  add_builtin(scope, "fence", fence);
 }
 
 }  // namespace bitlathe::lang

@@ -291,6 +291,11 @@ void add_language(Elaborator& elaborator, Scope& scope) {
   add_builtin(scope, "bitcast", bitcast);
   add_builtin(scope, "layout", make_layout);
   add_atomics(scope);
+  add_builtin(scope, "fence", [](Elaborator& e, Arguments&) {
+    need_grid(e);
+    e.builder.emit({OpCode::fence});
+    return Object{};
+  });
   add_tiles(scope);
   add_formats(scope);
 
