@@ -89,20 +89,8 @@ def _pack_linears(model: Any, may_fuse: bool) -> list[Any]:
     return [matrix for matrix in matrices if matrix is not None]
 
 
-def _launch_early(inductor_settings: dict[str, Any]) -> None:
-    """With dependent launch in Inductor's kernels, our matmuls fetch their weights while those run.
-
-    Inductor would skip a kernel's wait by the names that the one before it writes, which can miss a write in place.
-    """
-    from torch._inductor.scheduler import Scheduler
-
-    if inductor_settings.setdefault("triton.enable_pdl", True):
-        Scheduler.previous_node = Scheduler.previous_nodes = property(lambda _: None, lambda *_: None)
-
-
 def _pack(model: Any, dtype: Any) -> None:
     config = get_current_vllm_config()
-    _launch_early(config.compilation_config.inductor_compile_config)
     packed = _pack_linears(model, may_fuse=config.lora_config is None)
     for layer in model.modules():
         if isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, ExpertsMethod):
