@@ -102,17 +102,14 @@ def dequant_matmuls(_: bool) -> Iterator[Case]:
     codes, scales = random_int4(8192, 8192, torch.float16)
     dense, codes = (codes.half() - 8) * scales.repeat_interleave(128, 1), codes ^ 8
     count = int(COLD_BYTES // (codes.numel() // 2)) + 1
-    plain = [(codes[:, ::2] | codes[:, 1::2] << 4, scales.clone()) for _ in range(count)]
     weights = [bl.Weight.from_codes(codes, "int4", scales, group_size=128) for _ in range(count)]
-    few = [(64, 256, 2, 4), (64, 512, 1, 4), (64, 512, 1, 5), (64, 512, 2, 3), (128, 512, 2, 4)]
+    few = [(64, 256, 2, 3), (64, 256, 2, 4), (64, 512, 1, 5), (64, 512, 2, 3), (128, 512, 2, 4)]
     choices_for: dict[int, list[tuple[int, ...]]] = {m: [(max(m, 8), *rest) for rest in few] for m in (1, 16)}
-    choices_for[256] = [(128, 128, 128, 1, 4), (128, 128, 256, 1, 2)]
-    choices_for[4096] = [(256, 128, 128, 1, 2), (208, 128, 128, 1, 3)]
+    choices_for[256] = [(128, 128, 128, 1, 4), (128, 128, 256, 1, 2), (128, 128, 256, 1, 3), (128, 64, 128, 1, 3)]
+    choices_for[4096] = [(256, 128, 128, 1, 3), (208, 128, 128, 1, 3)]
     for m, choices in choices_for.items():
         x, y = normal(m, 8192), normal(m, 8192)
-        ours = settings(
-            on_each, (dequant_matmul, [(x, *pair, y) for pair in plain]), "BM BN BK splits stages", *choices
-        )
+        ours = settings(on_each, (dequant_matmul, [(x, w, y) for w in weights]), "BM BN BK splits stages", *choices)
         peer = partial(on_each, partial(bl.matmul, out=y), [(x, weight) for weight in weights])
         yield Case(f"dequant_matmul, M = {m}", y, x @ dense.T, ours, {"bl.matmul": peer}, count)
 
@@ -158,6 +155,8 @@ def fp8_matmuls(_: bool) -> Iterator[Case]:
     peers = in_triton("fp8_matmul", arrays, "BM warps stages", (64, 4, 3), (64, 4, 4), (128, 8, 3), (128, 8, 4))
     scaled_mm: Call = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.float16)
     plain = {"torch._scaled_mm, with one scale": scaled_mm}
+    by_blocks = a_scales.T.contiguous().T, b_scales.T
+    peers["torch._scaled_mm"] = partial(torch._scaled_mm, a, b.T, *by_blocks, out_dtype=torch.bfloat16)
     yield Case(f"fp8_matmul {size}", c, (a.float() * left) @ (b.float() * right).T, ours, peers | plain)
     ours = settings(fp8_matmul, (a, None, b, None, c), "BN panels stages", (256, 1, 4), (256, 1, 3))
     yield Case(f"fp8_matmul {size} with no scales", c, a.float() @ b.float().T, ours, plain, tolerance=1e-2)
@@ -189,7 +188,8 @@ def layer_norms(_: bool) -> Iterator[Case]:
     floats = x.float().requires_grad_()
     (expected,) = torch.autograd.grad(torch.layer_norm(floats, (4096,), w.float(), eps=0), floats, dy.float())
     choices = [(blocks, warps) for blocks in (264, 396) for warps in (4, 8)]
-    ours = settings(layer_norm_backward, arrays, "blocks threads", *((blocks, 32 * warps) for blocks, warps in choices))
+    own = (264, 128, 3), (264, 256, 2), (264, 256, 3), (396, 256, 2)
+    ours = settings(layer_norm_backward, arrays, "blocks threads stages", *own)
     peers = in_triton("layer_norm_backward", arrays, "blocks warps", *choices)
     yield Case("layer_norm_backward (16384, 4096)", dx, expected, ours, peers)
 
@@ -215,7 +215,7 @@ def scans(_: bool) -> Iterator[Case]:
     for step in (1 << i for i in range(13)):
         terms[..., step:] = terms[..., step:] + factors[..., step:] * terms[..., :-step]
         factors[..., step:] = factors[..., step:] * factors[..., :-step]
-    choices = (1024, 1), (2048, 2), (2048, 4), (4096, 4)
+    choices = (1024, 1), (2048, 4), (2048, 8), (4096, 4), (4096, 8), (4096, 16), (8192, 16)
     ours = settings(chunked_scan, (a, b, h), "BT threads", *((width, 32 * warps) for width, warps in choices))
     yield Case(
         "chunked_scan (8, 1024, 8192)", h, terms, ours, in_triton("chunked_scan", (a, b, h), "BT warps", *choices)

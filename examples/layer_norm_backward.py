@@ -1,4 +1,4 @@
-"""The gradients of a layer norm. A block takes a run of rows, and adds its part of dw and db at the end."""
+"""The gradients of a layer norm. Blocks take the rows in turn. Each adds its part of dw and db at the end."""
 
 from typing import TypeAlias
 
@@ -22,6 +22,7 @@ def layer_norm_backward(
     BN: T.const = 4096,
     blocks: T.const = 264,
     threads: T.const = 256,
+    stages: T.const = 3,
 ) -> None:
     """dw and db must hold zeros, or gradients to add to."""
     M, N = x.shape
@@ -30,7 +31,8 @@ def layer_norm_backward(
     with T.grid(blocks, threads=threads) as block:
         weight, of_w, of_b = T.read(w, BN, T.float32), T.zeros(BN, T.float32), T.zeros(BN, T.float32)
         inputs, gradients = T.shared(BN, x.dtype), T.shared(BN, dy.dtype)
-        for row in T.pipelined(M * block // blocks, M * (block + 1) // blocks, stages=3):
+        for turn in T.pipelined(T.cdiv(M - block, blocks), stages=stages):
+            row = turn * blocks + block
             T.copy(x[row], inputs)
             T.copy(dy[row], gradients)
             inverse = inverse_deviations[row]

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bitlathe/array.hpp"
+#include "bitlathe/weight.hpp"
 
 namespace bitlathe {
 
@@ -26,8 +27,8 @@ class UserKernel;
 // A kernel in the tile language. Copies are cheap, and threads may share one.
 class Kernel {
  public:
-  // An array or a number. The empty alternative leaves a tensor out, as None does.
-  using Argument = std::variant<std::monostate, std::int64_t, double, ArrayView>;
+  // An array, a number or a weight. The empty alternative leaves a tensor out, as None does.
+  using Argument = std::variant<std::monostate, std::int64_t, double, ArrayView, Weight>;
 
   // `name` may be empty if the source has only one kernel. Mistakes in the source are reported by `run`.
   static Kernel from_file(const std::filesystem::path& path, std::string_view name = {});

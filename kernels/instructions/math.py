@@ -19,23 +19,26 @@ def factorial(n):
     return n * factorial(n - 1) if n > 1 else 1.0
 
 
-def power_of_two(exponent):
-    return T.bitcast(exponent + 127 << 23, T.float32)
+@T.instruction
+def fused_if_cheap(a, b, c):
+    T.cxx("__builtin_fmaf({a}, {b}, {c})", needs="avx2")
+    T.cxx("__builtin_fmaf({a}, {b}, {c})", needs="neon")
+    return unfused(a, b, c)
 
 
 EXP2_SERIES = [LN_2**i / factorial(i) for i in range(7)]
+EXP2_FIT = (1.0, 0.6931517, 0.24015927, 0.055818677, 0.008990995, 0.0018793186)  # minimax on [0, 1]; exact at both ends
 
 
 @T.instruction
 def exp2(x):
-    """A result below 2^-126 is 0."""
+    """A result below 2^-126 is 0. The exponents of 0 and of infinity give those with no test."""
     T.ptx("ex2.approx.ftz.f32 {result}, {x};")
     T.hip("__builtin_amdgcn_exp2f({x})")
-    bounded = min(129, max(-126, x))
-    rounded = bounded + ROUNDER
-    whole = (T.bitcast(rounded, T.int32) & 0x7FFFFF) - 0x400000
-    fraction = polynomial(bounded - (rounded - ROUNDER), EXP2_SERIES)
-    return 0 if x < -126 else fraction * power_of_two(whole >> 1) * power_of_two(whole - (whole >> 1))
+    bounded = min(128, max(-126.75, x))
+    floor = bounded - 0.5 + ROUNDER
+    power = T.bitcast(T.bitcast(floor, T.int32) + 127 << 23, T.float32)
+    return polynomial(bounded - (floor - ROUNDER), [T.float32(term) for term in EXP2_FIT], fused_if_cheap) * power
 
 
 @T.instruction

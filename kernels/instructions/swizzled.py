@@ -22,24 +22,24 @@ def publish_tiles():
 
 @T.instruction(effect="bulk_copy")
 def copy_block(barrier: T.place, target: T.place, tensor_map: T.place, corner, source: T.place, sizes, steps, box):
-    """Starts to copy a box of (rows, span) from a tensor of four axes. Past the edges lie zeros.
+    """Starts to copy a box of (rows, bytes, span) from a tensor of four axes. Past the edges lie zeros.
 
     `corner` has the last axis first, and counts it in units of 8 bytes. The hardware reads the rest from the map: the
     first element, and the extents and strides in the same order.
     """
-    rows, span = box
+    rows, width, span = box
     T.ptx(
         "cp.async.bulk.tensor.4d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
         " [{target}], [{tensor_map}, {corner}], [{barrier}];",
         needs="sm_90",
     )
-    for byte in range(0, rows * span, 16):
-        at = T.int64[4](corner) * T.int64[4]((8, 1, 1, 1)) + T.int64[4]((byte % span, byte // span, 0, 0))
+    for byte in range(0, rows * width, 16):
+        at = T.int64[4](corner) * T.int64[4]((8, 1, 1, 1)) + T.int64[4]((byte % width, byte // width, 0, 0))
         at //= T.int64[4]((source.dtype.size, 1, 1, 1))
         chunk = T.uint32[4](0)
         if sum((at >= 0) & (at < sizes)) == 4:
             chunk = T.load(T.offset(source, sum(at * steps)), T.uint32[4])
-        T.store(T.offset(target, swizzle(byte, span) // target.dtype.size), chunk)
+        T.store(T.offset(target, (swizzle(byte, span) if span > 0 else byte) // target.dtype.size), chunk)
 
 
 def upper_word(span):

@@ -3,17 +3,20 @@
 import bitlathe.kernels.instructions.ptx as ptx
 import bitlathe.lang as T
 from bitlathe.kernels.tiles.operations import copy
+from bitlathe.kernels.tiles.primitives import need_whole_block
 from bitlathe.kernels.tiles.reductions import _widened
 
 
 def release():
     """Goes before the atomic operation that tells other blocks of this one's stores."""
+    need_whole_block()
     T.barrier()
     T.fence()
 
 
 def acquire():
     """Goes after the atomic operation that saw such a sign."""
+    need_whole_block()
     T.fence()
     T.barrier()
 

@@ -12,6 +12,7 @@ from bitlathe.kernels.instructions.hopper import (
 from bitlathe.kernels.instructions.ptx import commit_copies, wait_for_copies
 from bitlathe.kernels.instructions.swizzled import copy_block, publish_tiles
 from bitlathe.kernels.tiles.primitives import rolled
+from bitlathe.kernels.tiles.storage import product
 
 FARTHEST = 2**30  # no extent is larger
 
@@ -150,8 +151,12 @@ def run(begin, end, stages, start, body, finish, has_wgmma):
         finish()
 
 
-def box_rows(tile):
-    return max([rows for rows in range(8, 257, 8) if tile.shape[0] % rows == 0])
+def box_of(tile):
+    """The rows and the bytes of a row that TMA moves at once: at most 256 and 2048."""
+    rows, size = product(tile.shape[:-1]), tile.shape[-1] * tile.dtype.size
+    if tile.span > 0:
+        return max([count for count in range(8, 257, 8) if rows % count == 0]), tile.span
+    return (rows, size) if size <= 2048 else (1, max([part for part in range(128, 2049, 128) if size % part == 0]))
 
 
 def ring_for_tile(stages):
@@ -163,16 +168,16 @@ def ring_for_tile(stages):
 
 
 def fill(pipeline, window, tile, tensor_map: T.place):
-    size, rows = tile.dtype.size, box_rows(tile)
+    size, box = tile.dtype.size, box_of(tile)
     axes = [window.axes[-1 - i] if i < len(window.axes) else (0, 1, 0) for i in range(4)]
     starts, sizes, steps = [T.int64[4]([axis[i] for axis in axes]) for i in range(3)]
     slot = pipeline.acquire(len(tile.cells) * size)
-    for column in T.unroll(0, tile.shape[1], tile.span // size):
-        for row in T.unroll(0, tile.shape[0], rows):
+    for column in T.unroll(0, tile.shape[-1], box[1] // size):
+        for row in T.unroll(0, product(tile.shape[:-1]), box[0]):
             corner = ((starts[0] + column) * size // 8, starts[1] + row, starts[2], starts[3])
             corner = T.int32[4]([min(max(at, -FARTHEST), FARTHEST) for at in corner])
             target = T.offset(tile.cells[0], tile.unswizzled(row, column))
-            copy_block(pipeline.full[slot], target, tensor_map, corner, window.first, sizes, steps, (rows, tile.span))
+            copy_block(pipeline.full[slot], target, tensor_map, corner, window.first, sizes, steps, box + (tile.span,))
 
 
 def split(produce, work, moves_registers):

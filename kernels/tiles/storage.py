@@ -112,7 +112,7 @@ class Shared:
         self.widest = widest(self.dtype.size)
 
     def unswizzled(self, row, column):
-        width = self.span // self.dtype.size
+        width = self.span // self.dtype.size if self.span > 0 else self.shape[-1]
         return column // width * (self.shape[0] * width) + row * width + column % width
 
     def offset(self, index):
@@ -208,3 +208,10 @@ class Window:
                 at = index[:-1] + [index[-1] + i]
                 if self.has(at):
                     T.store(T.offset(self.first, self.offset(at)), some[i])
+
+
+def strips_inside(axes, width, most):
+    """How many runs of `width`, from the start of a window of one row, need no guards."""
+    start, extent, stride = axes[-1]
+    is_there = every([T.uint64(start) < T.uint64(extent) for start, extent, _ in axes]) & (stride == 1)
+    return T.int32(min((extent - start) // width, most)) if is_there else 0

@@ -1,10 +1,19 @@
-"""Windows such as x[batch, token:, head, :], whose colons mark the axes that a tile extends along."""
+"""The windows that are more than an element of a tensor."""
 
 import bitlathe.lang as T
 from bitlathe.kernels.tiles.primitives import is_format, permuted
 
 
+class Decoded:
+    """On a T.Weight."""
+
+    def __init__(self, weight, start):
+        self.weight, self.start, self.dtype = weight, start, weight.dtype
+
+
 class Sliced:
+    """Such as x[batch, token:, head, :], whose colons mark the axes that a tile extends along."""
+
     def __init__(self, tensor, start, is_sliced):
         self.tensor, self.start, self.dtype = tensor, start, tensor.dtype
         self.axes = [axis for axis, is_marked in enumerate(is_sliced) if is_marked]

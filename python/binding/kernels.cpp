@@ -87,6 +87,7 @@ Candidates candidates_of(PyObject* tuple) {
 Call call_of(Arguments in) {
   Call call{constants_of(in[0])};
   for_each_pair(in[1], [&](const std::string& name, PyObject* value) {
+    if (PyCapsule_IsValid(value, weight_name) != 0) return call.add(name, weight_of(value));
     Argument& argument = call.arguments.emplace_back();
     if (PyTuple_Check(value) != 0 || PyCapsule_CheckExact(value) != 0) {
       argument = view_of(name, value);

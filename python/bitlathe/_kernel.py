@@ -10,12 +10,13 @@ from bitlathe import _core
 from bitlathe._arrays import borrow, device_name, dtype_name, is_writable, stream_of
 from bitlathe._compiled import Compiled, InferredLayout
 from bitlathe._program import Source, Watch, sources_of, variables_of
+from bitlathe._weight import Weight
 from bitlathe.errors import InvalidType
 from bitlathe.lang import _Symbol
 
 Names = tuple[str, ...]
 Pairs = tuple[tuple[str, object], ...]
-Kind = str | dict[str, Any]  # "tensor", "number" or "constant"; for a struct, the kind of each field
+Kind = str | dict[str, Any]  # "tensor", "number", "weight" or "constant"; for a struct, the kind of each field
 
 
 class Kernel:
@@ -74,11 +75,11 @@ class Kernel:
         for name, (kind, default) in self._parameters.items():
             value = given.get(name, default)
             if isinstance(kind, dict):
-                launched += [(f"{name}.{field}", kind[field], _field(name, value, field)) for field in kind]
-            elif kind != "constant":
-                launched.append((name, kind, value))
-            elif name in given:
-                constants.append((name, _constant(name, value)))
+                parts = [(f"{name}.{field}", kind[field], _field(name, value, field)) for field in kind]
+            else:
+                parts = [(name, kind, value)] if kind != "constant" or name in given else []
+            launched += [part for part in parts if part[1] != "constant"]
+            constants += [(key, _constant(key, item)) for key, kind, item in parts if kind == "constant"]
         arguments = [(name, _argument(name, kind, value)) for name, kind, value in launched]
         read_only = [name for name, kind, value in launched if kind == "tensor" and not is_writable(value)]
         self._refresh()
@@ -106,8 +107,10 @@ class Kernel:
             fixed, arguments, stream, read_only = self._bind((), values | constants)
             self._run(fixed, arguments, None, stream, read_only + unmarked)
 
-        if structs := [key for key, (kind, _) in self._parameters.items() if isinstance(kind, dict)]:
-            raise InvalidType(f"PyTorch's operators take no struct, but {structs[0]} is one")
+        if structs := [
+            key for key, (kind, _) in self._parameters.items() if isinstance(kind, dict) or kind == "weight"
+        ]:
+            raise InvalidType(f"PyTorch's operators take no struct or weight, but {structs[0]} is one")
         self._refresh()
         parameters = _core.kernel_parameters(self._handle, self._candidates, constant_pairs(constants))
         return register(name, parameters, {key: default for key, (_, default) in self._parameters.items()}, launch)
@@ -122,6 +125,8 @@ def _kind_of(annotation: Any) -> Kind:
 def _kind_spelled(spelling: str) -> str:
     if spelling.endswith(".const"):
         return "constant"
+    if spelling.endswith(".Weight"):
+        return "weight"
     return "tensor" if ".Tensor[" in spelling or ".Dense[" in spelling else "number"
 
 
@@ -133,6 +138,10 @@ def _field(name: str, struct: Any, field: str) -> Any:
 
 
 def _argument(name: str, kind: Kind, value: Any) -> object:
+    if kind == "weight":
+        if not isinstance(value, Weight):
+            raise InvalidType(f"{name} must be a Weight, not {type(value).__name__}")
+        return value._handle
     return _number(name, value) if kind != "tensor" else None if value is None else borrow(name, value)
 
 

@@ -18,6 +18,10 @@ Kernel Kernel::from_text(std::string_view source, std::string_view name) {
 void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& options) const {
   Call call{.constants = options.constants, .stream = options.stream};
   for (const Argument& argument : arguments) {
+    if (const auto* weight = std::get_if<Weight>(&argument)) {
+      call.add(impl_->struct_at(call.arguments.size()), *weight);
+      continue;
+    }
     bitlathe::Argument& next = call.arguments.emplace_back();
     if (const auto* integer = std::get_if<std::int64_t>(&argument)) next = *integer;
     if (const auto* real = std::get_if<double>(&argument)) next = *real;

@@ -10,6 +10,7 @@
 #include "compiler/codegen/codegen.hpp"
 #include "compiler/ir/print.hpp"
 #include "compiler/lang/imports.hpp"
+#include "jit/weight_parameters.hpp"
 #include "runtime/backends/opencl/opencl.hpp"
 #include "runtime/binary.hpp"
 #include "runtime/request.hpp"
@@ -58,7 +59,9 @@ void compile(const CompileOptions& options) {
     throw value_error("--emit spirv goes with the targets opencl, spirv, intel:dg2 and intel:pvc");
   if (options.strip && !spirv && !(binary && target.has("spirv")))
     throw value_error("--strip goes with --emit spirv, or with --target spirv --emit binary");
-  const Request request{"", options.kernel, constants_of(options.constants), lang::read_program(options.file)};
+  Request request{"", options.kernel, constants_of(options.constants), lang::read_program(options.file)};
+  request.constants =
+      with_described_weights(request.constants, lang::signature_of(request.program, options.kernel, target), target);
   std::vector<std::filesystem::path> sources;
   for (const auto& file : request.program) sources.emplace_back(file->name);
   check_output(options.output, {"a compiled kernel", is_compiled_kernel}, options.force, sources);

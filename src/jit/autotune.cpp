@@ -175,8 +175,7 @@ Autotuner::Autotuner(std::shared_ptr<const UserKernel> tuned, Candidates choices
 
 const Candidates& Autotuner::ranking(const Call& call, Device& device) const {
   const Target& target = device.facts.target;
-  const std::pair<const Device*, std::string> key(
-      &device, situation_of(kernel->request(call.constants, call.arguments, target), call.arguments));
+  const std::pair<const Device*, std::string> key(&device, situation_of(kernel->request(call, target), call.arguments));
   if (const auto lock = lock_registries(); rankings_.contains(key)) return rankings_[key];
 
   check_names(candidates, kernel->signature(target));

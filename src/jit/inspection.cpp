@@ -30,8 +30,7 @@ Inspection inspection_of(const ir::Kernel& kernel, const Target& target) {
 }  // namespace
 
 Inspection inspect(const UserKernel& kernel, const Call& call, const Target* target) {
-  if (target != nullptr)
-    return inspection_of(kernel.request(call.constants, call.arguments, *target).lowered(*target), *target);
+  if (target != nullptr) return inspection_of(kernel.request(call, *target).lowered(*target), *target);
   Device& device = device_named(call.place());
   return inspection_of(kernel.executable(call, device).kernel(), device.facts.target);
 }

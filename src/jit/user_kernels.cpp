@@ -4,6 +4,7 @@
 
 #include "base/support/error.hpp"
 #include "base/types/array_view.hpp"
+#include "jit/weight_parameters.hpp"
 #include "ops/dispatches.hpp"
 #include "runtime/bundle/registry.hpp"
 
@@ -20,7 +21,8 @@ const Executable& aligned_or_not(const Request& request, const lang::Signature& 
 }
 
 // Nothing is known of a user's kernel but its arrays.
-void record_kernel(const Executable& executable, const std::vector<Argument>& arguments, Device& device) {
+void record_kernel(const Executable& executable, const Call& call, Device& device) {
+  const std::vector<Argument>& arguments = call.arguments;
   static_cast<void>(executable.bind(arguments));  // a fault is reported where the call stands
   queue::Dispatch dispatch{executable.kernel().name};
   std::vector<std::size_t> places;
@@ -33,8 +35,8 @@ void record_kernel(const Executable& executable, const std::vector<Argument>& ar
     bytes += static_cast<double>(bytes_of(*array));
   }
   dispatch.seconds = rough_seconds(device, bytes, 0);
-  dispatch.prepare = [&executable, places, arguments](std::span<const ArrayView> arrays) -> Work {
-    std::vector<Argument> moved = arguments;
+  dispatch.prepare = [&executable, places, call](std::span<const ArrayView> arrays) -> Work {
+    std::vector<Argument> moved = call.arguments;
     for (std::size_t i = 0; i < places.size(); ++i) moved[places[i]] = arrays[i];
     return [&executable, launch = executable.bind(std::move(moved))](Stream stream) mutable {
       if (launch) executable.start(*launch, stream);
@@ -53,7 +55,13 @@ Request unaligned(Request request, const lang::Signature& signature) {
   return request;
 }
 
+void Call::add(const std::string& parameter, const Weight& weight) {
+  std::ranges::move(weight_fields(parameter, weight.packed()), std::back_inserter(arguments));
+  weights.emplace(parameter, weight);
+}
+
 std::string Call::place() const {
+  if (!weights.empty()) return weights.begin()->second.device();
   const auto first = std::ranges::find_if(arguments, &Argument::array);
   return first != arguments.end() ? first->array()->device : "cpu";
 }
@@ -65,9 +73,19 @@ const lang::Signature& UserKernel::signature(const Target& target) const {
   return signature_ ? *signature_ : signature_.emplace(std::move(found));
 }
 
-Request UserKernel::request(lang::Constants constants, std::span<const Argument> arguments,
-                            const Target& target) const {
+std::string UserKernel::struct_at(std::size_t position) const {
+  const lang::Signature& takes = signature(device_named("cpu").facts.target);
+  const std::string field = position < takes.parameters.size() ? takes.parameters[position].name : "";
+  if (!field.ends_with(".words")) throw type_error("{} takes no T.Weight where one is given", takes.name);
+  return field.substr(0, field.find('.'));
+}
+
+Request UserKernel::request(const Call& call, const Target& target) const {
   using Kind = lang::Signature::Kind;
+  const std::vector<Argument>& arguments = call.arguments;
+  lang::Constants constants = call.constants;
+  for (const auto& [parameter, weight] : call.weights)
+    constants.merge(weight_constants(parameter, weight.packed(), target));
   const lang::Signature& takes = signature(target);
   if (arguments.size() != takes.parameters.size()) {
     throw type_error("{} takes {} arguments ({}), not {}", takes.name, takes.parameters.size(),
@@ -90,7 +108,12 @@ Request UserKernel::request(lang::Constants constants, std::span<const Argument>
 }
 
 const Executable& UserKernel::executable(const Call& call, Device& device) const {
-  const Request wanted = request(call.constants, call.arguments, device.facts.target);
+  for (const auto& [parameter, weight] : call.weights) {
+    if (weight.packed().device != &device)
+      throw value_error("{} is packed for {}, but the kernel is to run on {}", parameter, weight.device(),
+                        device.facts.name);
+  }
+  const Request wanted = request(call, device.facts.target);
   const std::pair<const Device*, std::string> key(&device, lang::to_string(wanted.constants));
   if (const auto lock = lock_registries(); executables_.contains(key)) return *executables_[key];
   const Executable& loaded = aligned_or_not(wanted, signature(device.facts.target), device);
@@ -104,7 +127,8 @@ void UserKernel::run(const Call& call, Device& device) const {
     if (parameter.written && std::ranges::count(call.read_only, parameter.name) > 0)
       throw value_error("{} is read-only, but {} writes it", parameter.name, loaded.kernel().name);
   }
-  queue::is_recording() ? record_kernel(loaded, call.arguments, device) : loaded.run(call.arguments, call.stream);
+  for (const auto& [parameter, weight] : call.weights) device.keep_for_capture(weight.packed().memory, call.stream);
+  queue::is_recording() ? record_kernel(loaded, call, device) : loaded.run(call.arguments, call.stream);
 }
 
 }  // namespace bitlathe

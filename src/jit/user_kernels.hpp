@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "bitlathe/weight.hpp"
 #include "compiler/lang/outline.hpp"
 #include "runtime/device.hpp"
 
@@ -18,9 +19,12 @@ struct Call {
   lang::Constants constants = {};
   std::vector<Argument> arguments = {};
   Stream stream = nullptr;
-  std::vector<std::string> read_only = {};  // parameters that the kernel may not write
+  std::vector<std::string> read_only = {};     // parameters that the kernel may not write
+  std::map<std::string, Weight> weights = {};  // by parameter; their fields are among the arguments
 
-  // Where the first array is, or "cpu".
+  void add(const std::string& parameter, const Weight& weight);  // as the next argument
+
+  // Where a weight is, or else the first array, or "cpu".
   [[nodiscard]] std::string place() const;
 };
 
@@ -38,10 +42,12 @@ class UserKernel {
   // Read once, for the first target that is asked about.
   [[nodiscard]] const lang::Signature& signature(const Target& target) const;
 
+  // The name of the struct whose first field is that argument.
+  [[nodiscard]] std::string struct_at(std::size_t position) const;
+
   // Adds to the constants all that compiling must know of the arguments. Every call, compilation and tuning starts
   // here.
-  [[nodiscard]] Request request(lang::Constants constants, std::span<const Argument> arguments,
-                                const Target& target) const;
+  [[nodiscard]] Request request(const Call& call, const Target& target) const;
 
   // The device's, found without hashing the program again.
   const Executable& executable(const Call& call, Device& device) const;

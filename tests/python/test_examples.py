@@ -15,7 +15,7 @@ HALVES = {
 EXAMPLES = {
     "linear": {"linear": []},
     "matmul": {"matmul": []},
-    "dequant_matmul": {"dequant_matmul": []},
+    "dequant_matmul": {"dequant_matmul": ["w=int4"]},
     "flash_attention": {"flash_attention": HALVES["q k v out"]},
     "decode_attention": {"attend": [], "join": []},
     "conv2d": {"conv2d": []},

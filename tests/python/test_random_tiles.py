@@ -2,12 +2,14 @@
 
 import os
 import random
+import runpy
 import textwrap
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import ROOT
 from kernel_text import kernel_source, run
 from reference import on, to_host
 
@@ -62,6 +64,15 @@ def cumsum(tile, axis, reverse):
     return np.flip(np.flip(tile, axis).cumsum(axis), axis) if reverse else tile.cumsum(axis)
 
 
+def atomic(combine):
+    def update(target, tile):
+        inside, index = covered(*target, tile.shape)
+        target[0][index] = combine(target[0][index], tile[inside])
+
+    return update
+
+
+PHILOX = np.vectorize(runpy.run_path(ROOT / "examples/harness.py")["philox"], [np.int64])
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name) for name in ("int8", "int32", "float16", "float32", "where", "reshape")},
     e4m3=ml_dtypes.float8_e4m3fn,
@@ -69,6 +80,9 @@ NUMPY = SimpleNamespace(
     cumsum=cumsum,
     argmax=lambda tile, axis: tile.argmax(axis, keepdims=True),
     argmin=lambda tile, axis: tile.argmin(axis, keepdims=True),
+    atomic_add=atomic(np.add),
+    atomic_max=atomic(np.maximum),
+    random_bits=lambda seed, counter: PHILOX(seed, counter.astype(object)),
     copy=copy,
     read=read,
     gemm=gemm,
@@ -78,7 +92,7 @@ NUMPY = SimpleNamespace(
     transpose=lambda tile: tile.T.copy(),
     indices=lambda shape: np.indices(shape, sparse=True),
     gather=lambda tile, *index: tile[index],
-    sum=lambda tile, axis: tile.sum(axis, keepdims=True),
+    sum=lambda tile, axis=None: tile.sum(axis, keepdims=axis is not None),
     max=lambda tile, axis: tile.max(axis, keepdims=True),
     parallel=np.ndindex,
     pipelined=lambda count, stages: range(count),
@@ -95,6 +109,7 @@ class Program:
             self.step()
         self.results = list(self.shapes)[-4:]
         self.lines += [f"T.copy({name}, y[{i}, 0, 0])" for i, name in enumerate(self.results)]
+        self.lines.insert(-1, f"if T.sum({self.results[0]}) % 3 == 0:\n    return")
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -168,6 +183,11 @@ class Program:
         other = f"{b}[j, i]" if b != target else "i"
         self.say(f"    {target}[i, j] = ({a}[i, j] + {other} + j) % 7 - 3")
 
+    def update(self, m, n):
+        tile, kind = self.tile((m, n)), self.pick("add", "max")
+        self.say(f"T.atomic_{kind}(y[4, {self.pick(0, 90)}, {self.pick(0, 3)}], T.cast({tile}, T.float32) * 4)")
+        self.define((m, n), f"T.read(y[4, 0, 0], {(m, n)}, T.float32)")
+
     def step(self):
         m, n = self.pick(*self.sides), self.pick(*self.sides)
 
@@ -195,6 +215,8 @@ class Program:
             lambda: self.define((m, n), f"T.reshape({self.tile((n, m))}, {(m, n)})"),
             lambda: self.define((m, n), f"T.read(x[3:, 8:], {(m, n)}, T.float32, mask={any_tile()} > 0)"),
             lambda: self.define((m, n), f"{self.tile((m, n))} ** ({any_tile()} + 3)"),
+            lambda: self.define((m, n), f"T.random_bits({self.count}, {self.tile((m, n))}) % 7"),
+            lambda: self.update(m, n),
             top,
             reduce,
             reduce,
@@ -211,8 +233,8 @@ def test_a_random_program_gives_what_numpy_does(device, seed):
     program = Program(seed)
     text = "\n".join(program.lines)
     x = np.random.default_rng(seed).integers(-3, 4, (100, 101 if seed % 4 == 3 else 104)).astype(np.float16)
-    expected, y = np.full((4, SIDE - 1, SIDE), 9, np.float32), on(device, np.full((4, SIDE - 1, SIDE), 9, np.float32))
-    exec(text, {"T": NUMPY, "x": Window(x), "y": Window(expected)})
+    expected, y = np.full((5, SIDE - 1, SIDE), 9, np.float32), on(device, np.full((5, SIDE - 1, SIDE), 9, np.float32))
+    exec(f"def run():\n{textwrap.indent(text, '  ')}\nrun()", {"T": NUMPY, "x": Window(x), "y": Window(expected)})
     try:
         run(kernel_source(text, PARAMETERS, f"1, threads={program.threads}"), device, on(device, x), y)
     except ValueError as error:

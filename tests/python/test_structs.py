@@ -61,15 +61,14 @@ def test_what_a_call_must_give():
     with pytest.raises(ValueError, match="result.y is read-only"):
         add(a, a, {"y": np.broadcast_to(np.float32(1), 4)}, device="sim:sm_80")
     pytest.importorskip("torch")
-    with pytest.raises(TypeError, match="take no struct, but a is one"):
+    with pytest.raises(TypeError, match="take no struct or weight, but a is one"):
         add.as_operator("structs::add")
 
 
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ("n: T.const", "a field is a tensor or a number, but 'n'"),
-        ("inner: S", "a field is a tensor or a number, but 'inner'"),
+        ("inner: S", "a field is a tensor, a number or a T.const, but 'inner'"),
         ("n: T.int32\n    n: T.int64", "S has the field 'n' twice"),
         ("n = 1", "a class with such fields, but 's' is marked"),
     ],

@@ -28,11 +28,17 @@ def whole_numbers(*shape, dtype=np.float32):
     return np.random.default_rng(0).integers(-4, 5, shape).astype(dtype)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((1000,), 0), ((6, 130), 1), ((70, 9), 0), ((3, 1, 5), -2)])
-def test_cumulative_sums(device, shape, axis):
+@pytest.mark.parametrize(
+    ("shape", "axis", "threads"),
+    [
+        *[((1000,), 0, 128), ((6, 130), 1, 128), ((70, 9), 0, 128), ((3, 1, 5), -2, 128), ((2048,), 0, 256)],
+        *[((129,), 0, 96), ((1025,), 0, 128), ((50, 3, 20), 1, 48), ((40, 64), 0, 256), ((2, 770), 1, 96)],
+    ],
+)
+def test_cumulative_sums(device, shape, axis, threads):
     x = whole_numbers(*shape, dtype=np.int8)
     body = f"for i in (0, 1):\n    T.copy(T.cumsum(T.read(x, {shape}), {axis}, reverse=i), y[i])"
-    _, y = results(device, body, x, np.zeros((2, *shape), np.int32))
+    _, y = results(device, body, x, np.zeros((2, *shape), np.int32), grid=f"1, threads={threads}")
     np.testing.assert_array_equal(y, [x.cumsum(axis), np.flip(np.flip(x, axis).cumsum(axis), axis)])
 
 
@@ -41,6 +47,33 @@ def test_a_scan_keeps_the_order_of_its_operands(device):
     before = "def last_nonzero(a, b):\n    return b if b else a"
     (y,) = results(device, "T.copy(T.scan(T.read(x, 500), last_nonzero), x)", x, before=before)
     np.testing.assert_array_equal(y, x[np.maximum.accumulate(np.where(x, np.arange(500), 0))])
+
+
+def test_a_reverse_scan_gives_its_function_only_real_elements(device):
+    x = np.abs(whole_numbers(1001, dtype=np.int32)) + 1
+    before = "def latest(a, b):\n    assert a > 0 and b > 0\n    return b if b > 4 else a"
+    (y,) = results(device, "T.copy(T.scan(T.read(x, 1001), latest, reverse=True), x)", x, before=before)
+    np.testing.assert_array_equal(y[::-1], x[::-1][np.maximum.accumulate(np.where(x[::-1] > 4, np.arange(1001), 0))])
+
+
+@pytest.mark.parametrize("columns", [256, 200, 63])
+def test_long_rows_keep_the_order_of_reads_and_writes(device, columns):
+    """A CPU takes such rows strip by strip, through several operations at once."""
+    x = whole_numbers(3, columns)
+    body = """
+        tile = T.read(x, (3, 256)) + 1
+        T.copy(tile * 2, x[0, 1])
+        peak = T.max(tile * tile, axis=1)
+        for i, j in T.parallel(3, 256):
+            if j % 3 == 0:
+                tile[i, j] = peak[i, 0]
+        T.copy(T.gather(tile + 0, T.indices((3, 256))[0], 255 - T.indices((3, 256))[1]) + tile, y)
+    """
+    moved, y = results(device, body, x, np.zeros((3, 256), np.float32))
+    tile = np.pad(x, ((0, 0), (0, 256 - columns))) + 1
+    np.testing.assert_array_equal(moved, np.hstack([x[:, :1], tile[:, : columns - 1] * 2]))
+    tile[:, ::3] = (tile * tile).max(1, keepdims=True)
+    np.testing.assert_array_equal(y, tile[:, ::-1] + tile)
 
 
 def test_the_first_extreme_is_found_and_nan_is_one(device):

@@ -154,6 +154,7 @@ MISTAKES = {
     "T.read(x, (4, 4), other=0)": "use fill=",
     "T.reshape(a, (3, -1))": "cannot take the shape",
     "T.topk(a, 99)": "has no top 99",
+    "for i in T.parallel(8):\n    T.release()": "this works on whole tiles",
     "T.scan(T.indices(8)[0], T.exp)": "takes 1 arguments",
     "T.gemm(a, b, sums, tf32=True)": "is for float32",
     "T.indices(8)[0] ** -1": "no negative powers",

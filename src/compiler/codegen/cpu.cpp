@@ -115,6 +115,9 @@ class CpuPrinter final : public CPrinter {
   }
 
   std::string assembly(const ir::Instruction& instruction) override {
+    if (instruction.forms[0].is_expression)
+      return (instruction.body.yields.empty() ? "" : "result = ") +
+             form_expression(instruction, [&](ir::Value value) { return whole(value); });
     const bool is_arm = instruction.forms[0].needs[0] == "neon";
     return form_assembly(instruction, is_arm ? "%" : "%{}|", [&](Type type, const std::string& value) {
       const char* vector_register = is_arm ? "w" : "v";

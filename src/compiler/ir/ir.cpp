@@ -21,15 +21,15 @@ std::string Type::to_string() const {
 std::int64_t Tile::count() const { return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()); }
 
 std::string_view name_of(OpCode code) {
-  constexpr std::array names{"add",         "subtract",    "multiply",  "divide",   "floor_divide", "modulo",
-                             "minimum",     "maximum",     "and",       "or",       "xor",          "shift_left",
-                             "shift_right", "equal",       "not_equal", "less",     "less_equal",   "select",
-                             "cast",        "bitcast",     "vector",    "extract",  "thread_index", "block_index",
-                             "offset",      "element",     "peer",      "allocate", "load",         "store",
-                             "atomic",      "for",         "while",     "if",       "call",         "assert",
-                             "print",       "check_index", "parallel",  "copy",     "gemm",         "decode",
-                             "reduce",      "shuffle",     "sync_warp", "fence",    "barrier",      "cluster_arrive",
-                             "cluster_wait"};
+  constexpr std::array names{
+      "add",         "subtract",     "multiply",    "divide",    "floor_divide", "modulo",      "minimum",
+      "maximum",     "and",          "or",          "xor",       "shift_left",   "shift_right", "equal",
+      "not_equal",   "less",         "less_equal",  "select",    "cast",         "bitcast",     "vector",
+      "extract",     "thread_index", "block_index", "offset",    "element",      "peer",        "allocate",
+      "load",        "store",        "atomic",      "for",       "while",        "if",          "call",
+      "assert",      "print",        "check_index", "parallel",  "copy",         "gemm",        "decode",
+      "reduce",      "per_thread",   "shuffle",     "sync_warp", "fence",        "barrier",     "cluster_arrive",
+      "cluster_wait"};
   static_assert(names.size() == static_cast<std::size_t>(OpCode::cluster_wait) + 1);
   return names.at(static_cast<std::size_t>(code));
 }

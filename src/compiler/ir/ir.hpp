@@ -114,6 +114,9 @@ enum class OpCode : std::uint8_t {
   gemm,      // see GemmOperand; `text` names the method
   decode,    // (bytes of 4-bit codes, target, and perhaps a scale for each row); `text` names their format
   reduce,    // (source, target, identity); the region combines two numbers
+  // (tiles...), of which the first is a fragment. Each thread runs the region once, whose arguments point at the tiles'
+  // cells. The fragments have their spreads already; shared tiles stay row-major, and are only read.
+  per_thread,
   // Between threads.
   shuffle,  // (value, lane)
   sync_warp,
@@ -126,7 +129,7 @@ enum class OpCode : std::uint8_t {
 std::string_view name_of(OpCode code);
 constexpr bool is_binary(OpCode code) { return code <= OpCode::less_equal; }
 constexpr bool is_comparison(OpCode code) { return code >= OpCode::equal && code <= OpCode::less_equal; }
-constexpr bool is_on_tiles(OpCode code) { return code >= OpCode::parallel && code <= OpCode::reduce; }
+constexpr bool is_on_tiles(OpCode code) { return code >= OpCode::parallel && code <= OpCode::per_thread; }
 
 // One side may be a global tensor. Then its window follows: a start, an extent and a stride for each axis. `chunk` is
 // how many of its elements are sure to be aligned neighbours.
@@ -137,6 +140,9 @@ enum GemmOperand : std::uint8_t { gemm_a, gemm_b, gemm_accumulator, gemm_transpo
 
 // The text of a `parallel` that only hands a tile to a name which a run-time branch or loop sets.
 inline constexpr std::string_view carrying = "carrying";
+
+// The text of a `copy` whose window is known to lie inside its tensor, with a last stride of 1.
+inline constexpr std::string_view inside = "inside";
 
 // Stands for a value in the text of an assertion or a print.
 inline constexpr char hole = '\0';

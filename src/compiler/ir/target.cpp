@@ -31,7 +31,9 @@ Target cpu(std::string_view name, int vector_size, std::vector<std::string> feat
 
 }  // namespace
 
-bool Target::has(std::string_view feature) const { return std::ranges::find(features, feature) != features.end(); }
+bool Target::has(std::string_view feature) const {
+  return feature == "cpu" ? family == Family::cpu : std::ranges::find(features, feature) != features.end();
+}
 
 bool Target::has_all(std::span<const std::string> wanted) const {
   return std::ranges::all_of(wanted, [&](const std::string& feature) { return has(feature); });

@@ -60,6 +60,9 @@ bool takes(const Op& op, const std::vector<Type>& in) {
     case OpCode::gemm: return count == gemm_reading + 1 && in[gemm_accumulator].space == Space::fragment;
     case OpCode::decode: return (count == 2 || count == 3) && in[1].space == Space::fragment;
     case OpCode::reduce: return count == 3 && in[0] == in[1] && op.regions.size() == 1;
+    case OpCode::per_thread:
+      return count > 0 && in[0].space == Space::fragment && op.regions.size() == 1 &&
+             op.regions[0].arguments.size() == count;
     default: return op.code >= OpCode::sync_warp && count == 0;
   }
 }

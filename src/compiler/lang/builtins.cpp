@@ -33,6 +33,7 @@ Object absolute(Elaborator& e, Arguments& arguments) {
 Object length(Elaborator& e, Arguments& arguments) {
   const Object items = arguments.next("items");
   if (const auto* tensor = items.get<Tensor>()) return tensor->shape[0];
+  if (std::optional<Object> count = e.call_special(items, "__len__")) return *count;
   return whole(items.is<ir::Value>() ? e.type_of(items).lanes : std::ssize(e.items_of(items)));
 }
 

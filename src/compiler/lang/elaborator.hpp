@@ -37,10 +37,12 @@ class Arguments {
   std::size_t taken_ = 0;
 };
 
-// What a kernel takes at launch: a parameter, or a field of one, named as in "w.scales".
+// A parameter, or a field of one, named as in "w.scales".
 struct Declaration {
+  [[nodiscard]] bool is_constant() const { return annotation == Object{Annotation{Annotation::Kind::constant}}; }
+
   std::string name;
-  Object annotation;  // a scalar's type, or a tensor's Annotation
+  Object annotation;  // a scalar's type, or the Annotation of a tensor or a constant
 };
 
 class Elaborator {
@@ -74,6 +76,8 @@ class Elaborator {
   Objects items_of(const Object& iterable);
   Object attribute(const Object& object, const std::string& name);
   Object subscript(const Object& object, const Object& index);
+  // Of an instance whose class has such a method as `__len__`.
+  std::optional<Object> call_special(const Object& object, const std::string& name, Objects positional = {});
   Scope& new_scope(Scope::Kind kind, std::string name, Scope* parent = nullptr);
   template <typename T>
   const T& expect(const Object& object, std::string_view what) const {
@@ -102,6 +106,7 @@ class Elaborator {
 
   // tiles.cpp
   [[nodiscard]] bool is_fragment(const Object& object) const;
+  std::optional<Spread> spread_from(const Object& axes);  // each is a tuple of digits (count, place); or None
   void need_whole_block() const;
   void for_one_element(ir::Region& region, const std::function<void()>& fill);
   ir::Op parallel(const Shape& shape, const std::function<void(const Objects&)>& fill);  // not yet emitted
@@ -146,7 +151,7 @@ class Elaborator {
 
   // kernels.cpp
   std::vector<std::string> find_kernels(const Program& program, Scope& scope);
-  // None for a T.const, and one for each field of a struct.
+  // One, or one for each field of a struct.
   std::vector<Declaration> declarations_of(const Function& function, std::size_t position);
   const Function& find_kernel(const Program& program, std::string_view name);
   void compile(const Function& function, const Constants& constants);

@@ -200,11 +200,12 @@ struct Assembler {
   bool is_expression = false;
 };
 
-constexpr std::array<Assembler, 8> assemblers{{{"ptx", "sm_80"},
+constexpr std::array<Assembler, 9> assemblers{{{"ptx", "sm_80"},
                                                {"amdgcn", "amd"},
                                                {"visa", "xe"},
                                                {"x86", "avx2"},
                                                {"arm", "neon"},
+                                               {"cxx", "cpu", true},
                                                {"hip", "amd", true},
                                                {"opencl", "opencl", true},
                                                {"sycl", "sycl", true}}};

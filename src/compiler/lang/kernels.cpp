@@ -28,13 +28,10 @@ std::optional<Object> take(Constants& constants, const std::string& name) {
   return entry ? std::optional(object_of(entry.mapped())) : std::nullopt;
 }
 
-bool marks_constant(const Object& annotation) {
-  return annotation.is<Annotation>() && annotation.get<Annotation>()->kind == Annotation::Kind::constant;
-}
-
-bool is_scalar_or_tensor(const Object& annotation) {
-  if (const auto* type = annotation.get<ir::Type>()) return type->lanes == 1;
-  return annotation.is<Annotation>() && annotation.get<Annotation>()->rank > 0;
+bool is_plain(const Declaration& declared) {
+  if (const auto* type = declared.annotation.get<ir::Type>()) return type->lanes == 1;
+  return declared.is_constant() ||
+         (declared.annotation.is<Annotation>() && declared.annotation.get<Annotation>()->rank > 0);
 }
 
 Scope* struct_in(const Object& annotation) {
@@ -42,8 +39,8 @@ Scope* struct_in(const Object& annotation) {
   return type != nullptr && type->kind == Scope::Kind::class_ && !type->fields.empty() ? type : nullptr;
 }
 
-Object constant_argument(Elaborator& e, const Function& function, std::size_t position, Constants& unused) {
-  const std::string& name = function.parameters()[position].text;
+Object constant_argument(Elaborator& e, const std::string& name, const std::optional<Object>& otherwise,
+                         Constants& unused) {
   if (std::optional<Object> given = take(unused, name)) return *given;
   Scope& record = e.new_scope(Scope::Kind::instance, name);
   for (auto next = unused.lower_bound(name + "."); next != unused.end() && next->first.starts_with(name + ".");) {
@@ -51,7 +48,7 @@ Object constant_argument(Elaborator& e, const Function& function, std::size_t po
     next = unused.erase(next);
   }
   if (!record.names.empty()) return {&record};
-  if (const std::optional<Object>& otherwise = function.defaults[position]) return *otherwise;
+  if (otherwise) return *otherwise;
   throw e.error("the constant '{}' has no default, so it must be given a value", name);
 }
 
@@ -122,14 +119,13 @@ void Elaborator::grid(const Node& node) {
 std::vector<Declaration> Elaborator::declarations_of(const Function& function, std::size_t position) {
   const Node& parameter = function.parameters()[position];
   const Object& annotation = function.annotations[position];
-  if (marks_constant(annotation)) return {};
-  if (is_scalar_or_tensor(annotation)) return {{parameter.text, annotation}};
+  if (is_plain({parameter.text, annotation})) return {{parameter.text, annotation}};
   Scope* type = struct_in(annotation);
   if (type == nullptr) {
     throw compile_error(
         {function.file, parameter.offset},
         text("a kernel's parameter is a T.Tensor[dtype, rank], a T.Dense[dtype, rank], a number type, a "
-             "T.const or a class with such fields, but '{}' is marked {}",
+             "T.const, a T.Weight or a class with such fields, but '{}' is marked {}",
              parameter.text, describe(annotation)));
   }
   Scope* const outer_scope = std::exchange(scope_, type->parent);
@@ -138,8 +134,9 @@ std::vector<Declaration> Elaborator::declarations_of(const Function& function, s
   for (const Node* field : type->fields) {
     const Visit visit(*this, *field);
     const Declaration declared{text("{}.{}", parameter.text, field->text), evaluate((*field)[0])};
-    if (!is_scalar_or_tensor(declared.annotation))
-      throw error("a field is a tensor or a number, but '{}' is marked {}", field->text, describe(declared.annotation));
+    if (!is_plain(declared))
+      throw error("a field is a tensor, a number or a T.const, but '{}' is marked {}", field->text,
+                  describe(declared.annotation));
     if (std::ranges::count(fields, declared.name, &Declaration::name) > 0)
       throw error("{} has the field '{}' twice", type->name, field->text);
     fields.push_back(declared);
@@ -166,12 +163,18 @@ Object Elaborator::argument_for(const Function& function, std::size_t position, 
   const Node& node = function.parameters()[position];
   const Visit visit(*this, node);
   const std::vector<Declaration> declarations = declarations_of(function, position);
-  if (declarations.empty()) return constant_argument(*this, function, position, unused);
+  const auto argument = [&](const Declaration& declared, const std::optional<Object>& otherwise) {
+    return declared.is_constant() ? constant_argument(*this, declared.name, otherwise, unused)
+                                  : launch_argument(declared, unused);
+  };
   Scope* type = struct_in(function.annotations[position]);
-  if (type == nullptr) return launch_argument(declarations[0], unused);
+  if (type == nullptr) return argument(declarations[0], function.defaults[position]);
   Scope& instance = new_scope(Scope::Kind::instance, "a " + type->name, type);
   for (const Declaration& field : declarations)
-    instance.names[field.name.substr(node.text.size() + 1)] = launch_argument(field, unused);
+    instance.names[field.name.substr(node.text.size() + 1)] = argument(field, std::nullopt);
+  instance.open_at_depth = builder.depth();
+  call_special({&instance}, "__post_init__");
+  instance.open_at_depth = -1;
   return {&instance};
 }
 

@@ -41,6 +41,7 @@ std::optional<Object> place_attribute(const Elaborator& e, const Place& place, c
 // The upper level is written in the lower.
 std::optional<Object> language_member(Elaborator& e, const std::string& name) {
   if (std::optional<Object> format = find_format(name)) return format;
+  if (name == "Weight") return e.attribute(e.import("bitlathe.kernels.tiles.weights"), name);
   for (const char* file :
        {"operations", "reductions", "math", "products", "dequantizing", "scans", "random", "blocks"}) {
     Scope* module = e.import(text("bitlathe.kernels.tiles.{}", file)).scope();
@@ -181,7 +182,16 @@ Object Elaborator::attribute(const Object& object, const std::string& name) {
   return usable(name, *result);
 }
 
+std::optional<Object> Elaborator::call_special(const Object& object, const std::string& name, Objects positional) {
+  const Scope* instance = object.scope();
+  if (instance == nullptr || instance->kind != Scope::Kind::instance || instance->parent == nullptr ||
+      !instance->parent->names.contains(name))
+    return std::nullopt;
+  return call(attribute(object, name), std::move(positional));
+}
+
 Object Elaborator::subscript(const Object& object, const Object& index) {
+  if (std::optional<Object> item = call_special(object, "__getitem__", {index})) return *item;
   if (const auto* type = object.get<ir::Type>(); type != nullptr && type->lanes == 1) {
     const std::int64_t lanes = constant_integer(index);
     const bool whole_chunks = target->family == Family::cuda && lanes > 0 && lanes % 4 == 0 && type->size() == 4;

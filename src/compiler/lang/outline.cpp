@@ -12,13 +12,14 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
   const Function& function = elaborator.find_kernel(program, name);
   Signature signature{function.node->text};
   for (std::size_t i = 0; i < function.parameters().size(); ++i) {
-    const std::vector<Declaration> declarations = elaborator.declarations_of(function, i);
-    if (declarations.empty()) signature.constants.push_back(function.parameters()[i].text);
-    for (const auto& [parameter, annotation] : declarations) {
-      const auto* tensor = annotation.get<Annotation>();
-      signature.parameters.push_back({parameter, tensor == nullptr ? Kind::scalar
-                                                 : tensor->dtype   ? Kind::tensor
-                                                                   : Kind::any_tensor});
+    for (const Declaration& declared : elaborator.declarations_of(function, i)) {
+      const auto* tensor = declared.annotation.get<Annotation>();
+      const Kind kind = tensor == nullptr ? Kind::scalar : tensor->dtype ? Kind::tensor : Kind::any_tensor;
+      if (declared.is_constant()) {
+        signature.constants.push_back(declared.name);
+      } else {
+        signature.parameters.push_back({declared.name, kind});
+      }
     }
   }
   return signature;

@@ -180,6 +180,30 @@ Object reduce(Elaborator& e, Arguments& arguments) {
   return {};
 }
 
+// per_thread(function, axes, tiles...) gives the fragments that spread. `function` gets a thread's cells of those, and
+// the shared tiles whole.
+Object per_thread(Elaborator& e, Arguments& arguments) {
+  const Object function = arguments.next("function");
+  const Spread spread = *e.spread_from(arguments.next("axes"));
+  ir::Op op{.code = OpCode::per_thread, .regions = {{}}};
+  Objects parts;
+  for (const Object& given : arguments.rest()) {
+    const Tensor& tile = *given.get<Tensor>();
+    const ir::Type type = e.builder.type(tile.pointer);
+    const bool is_fragment = e.is_fragment(given);
+    if (is_fragment) e.kernel.tile(tile.pointer).spread = spread;
+    Tensor part = is_fragment ? e.row_major(whole(spread.local_count())) : tile;
+    part.pointer = e.builder.fresh(is_fragment ? type.in(ir::Space::local) : type);
+    op.operands.push_back(tile.pointer);
+    op.regions[0].arguments.push_back(part.pointer);
+    parts.push_back(boxed(std::move(part)));
+  }
+  op.number = e.builder.domain(e.kernel.tile(op.operands[0]).shape);
+  e.for_one_element(op.regions[0], [&] { e.call(function, parts); });
+  e.builder.emit(std::move(op));
+  return {};
+}
+
 // What the passes can lay out is a "fragment" or "shared". A part of those, or a thread's own array, is a "view".
 Object tile_kind(Elaborator& e, Arguments& arguments) {
   const Object object = arguments.next("object");
@@ -208,6 +232,17 @@ void add_range(Scope& scope, const std::string& name, ir::Unrolling unrolling) {
 
 bool Elaborator::is_fragment(const Object& object) const {
   return object.is<Tensor>() && builder.type(object.get<Tensor>()->pointer).space == ir::Space::fragment;
+}
+
+std::optional<Spread> Elaborator::spread_from(const Object& axes) {
+  if (axes.is_none()) return std::nullopt;
+  std::vector<Spread::Axis> all;
+  for (const Object& digits : items_of(axes)) {
+    all.emplace_back();
+    for (const Object& digit : items_of(digits))
+      all.back().push_back({constant_integer(items_of(digit)[0]), constant_integer(items_of(digit)[1])});
+  }
+  return Spread(all);
 }
 
 void Elaborator::need_whole_block() const {
@@ -274,8 +309,13 @@ void add_tile_primitives(Scope& scope) {
   add_builtin(scope, "emit_gemm", gemm);
   add_builtin(scope, "emit_reduce", reduce);
   add_builtin(scope, "emit_decode", decode);
+  add_builtin(scope, "per_thread", per_thread);
   add_builtin(scope, "stride_of",
               [](Elaborator& e, Arguments& arguments) { return whole(e.stride_of(arguments.next("index"))); });
+  add_builtin(scope, "need_whole_block", [](Elaborator& e, Arguments&) {
+    e.need_whole_block();
+    return Object{};
+  });
   add_builtin(scope, "permuted", permuted);
   add_builtin(scope, "dense_shape", dense_shape);
   add_builtin(scope, "is_instance", [](Elaborator&, Arguments& arguments) {

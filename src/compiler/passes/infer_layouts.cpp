@@ -41,17 +41,6 @@ struct Site {
   const Op* keeper = nullptr;                // a loop all through which that may stay the same
 };
 
-std::optional<Spread> spread_from(lang::Elaborator& e, const lang::Object& object) {
-  if (object.is_none()) return std::nullopt;
-  std::vector<Spread::Axis> axes;
-  for (const lang::Object& digits : e.items_of(object)) {
-    axes.emplace_back();
-    for (const lang::Object& digit : e.items_of(digits))
-      axes.back().push_back({e.constant_integer(e.items_of(digit)[0]), e.constant_integer(e.items_of(digit)[1])});
-  }
-  return Spread(axes);
-}
-
 // The widest that divides a row. Eight rows of it then cover each bank once.
 int span_for(const Shape& shape, ir::Type type) {
   const std::int64_t row = shape.back() * type.size();
@@ -64,7 +53,8 @@ class Inference {
       : kernel_(&kernel), uses_(kernel), library_(kernel, target), insertions_(kernel) {
     walk(kernel.body, [&](Op& op) {
       if (is_on_tiles(op.code)) add_site(op);
-      if (op.result && kernel.is_tile(*op.result) && !is_fragment(*op.result) && !tile(*op.result).plain)
+      if (op.result && kernel.is_tile(*op.result) && !is_fragment(*op.result) && !tile(*op.result).plain &&
+          std::ranges::count(uses_.users(*op.result), OpCode::per_thread, &Op::code) == 0)
         tile(*op.result).span = span_for(tile(*op.result).shape, kernel.type(*op.result));
     });
   }
@@ -184,8 +174,8 @@ class Inference {
     op.text = *plan[0].get<std::string>();
     if (const auto* reason = plan[3].get<std::string>())
       log(op.where.annotate(text("this product gets no tensor cores: {}", *reason)));
-    domain(site).spread = spread_from(library_, plan[1]);
-    site.first_operand = spread_from(library_, plan[2]);
+    domain(site).spread = library_.spread_from(plan[1]);
+    site.first_operand = library_.spread_from(plan[2]);
     if (op.text == "wgmma" && is_fragment(a)) site.keeper = loop_that_keeps(op, a);
     if (domain(site).spread) give(op.operands[ir::gemm_accumulator], *domain(site).spread);
   }

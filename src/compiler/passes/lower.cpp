@@ -17,12 +17,13 @@ struct Pass {
   void (*run)(ir::Kernel&, const Target&);
 };
 
-constexpr std::array<Pass, 10> on_tiles{{
+constexpr std::array<Pass, 11> on_tiles{{
     {"check_aliases", check_aliases},
     {"remove_dead_code", remove_dead_code},
     {"check_tiles", check_tiles},
     {"share_statements", share_statements},
     {"find_alignments", find_alignments},
+    {"fuse_strips", fuse_strips},
     {"infer_layouts", infer_layouts},
     {"plan_pipelines", plan_pipelines},
     {"reuse_memory", reuse_memory},

@@ -15,7 +15,7 @@ using lang::whole;
 
 namespace {
 
-constexpr int copy_engine_axes = 4;
+constexpr int tma_axes = 4;
 
 std::vector<const Op*> staged_copies(const ir::Kernel& kernel, const Op& loop, bool has_producer) {
   std::vector<const Op*> copies;
@@ -69,11 +69,10 @@ void TileLowering::produce(const Op& copy) {
   slots_[tile_of(&copy)] = method(ring, "slot");
   const Object tile = tile_object(tile_of(&copy));
   const Value handle = e_.builder.fresh({DType::uint8, 1, ir::Space::global}, "map");
-  const int span = kernel_->tile(tile_of(&copy)).span;
+  const Objects box = e_.items_of(e_.call_library("pipeline", "box_of", {tile}));
   kernel_->tensor_maps.push_back(
-      {handle, *uses_.parameter_of(copy.operands[ir::copy_source]),
-       static_cast<int>(e_.constant_integer(e_.call_library("pipeline", "box_rows", {tile}))), span, span,
-       copy_engine_axes});
+      {handle, *uses_.parameter_of(copy.operands[ir::copy_source]), static_cast<int>(e_.constant_integer(box[0])),
+       static_cast<int>(e_.constant_integer(box[1])), kernel_->tile(tile_of(&copy)).span, tma_axes});
   e_.call_library("pipeline", "fill", {ring, side_of(copy, ir::copy_source), tile, lang::boxed(lang::Place{handle})});
 }
 
@@ -148,12 +147,14 @@ void TileLowering::turn(const Op& loop, Value counter, const Overlap& overlap) {
       rewriter_.emit(op);
       if (&op == overlap.first) finish_trailing(*overlap.trailing);
     }
+    bool is_fenced = false;
     for (auto [next, end] = lasts.equal_range(&op); next != end; ++next) {
       const bool was_loaded = std::ranges::any_of(uses_.users(next->second), [&](const Op* user) {
         return user->text != "wgmma" && staged_by(*kernel_, *user) != &kernel_->tile(next->second);
       });
       &op == overlap.trailing ? method(rings_.at(next->second), "give_back_previous")
-                              : method(rings_.at(next->second), "give_back", {{was_loaded}});
+                              : method(rings_.at(next->second), "give_back", {{was_loaded && !is_fenced}});
+      is_fenced |= was_loaded && &op != overlap.trailing;
     }
   }
 }

@@ -61,6 +61,8 @@ Object TileLowering::tile_object(Value tile) {
                      : e_.call_library("storage", "Shared", {cells, e_.integers(facts.shape), whole(facts.span)});
 }
 
+Value TileLowering::cells_of(const Object& tile) { return e_.attribute(tile, "cells").get<lang::Tensor>()->pointer; }
+
 Object TileLowering::side_of(const Op& copy, ir::CopyOperand side) {
   if (kernel_->is_tile(copy.operands[side])) return tile_object(copy.operands[side]);
   Objects axes;
@@ -69,9 +71,11 @@ Object TileLowering::side_of(const Op& copy, ir::CopyOperand side) {
     axes.push_back(e_.tuple({number(0), number(1), number(2)}));
   }
   return e_.call_library("storage", "Window",
-                         {boxed(lang::Place{rewriter_.renamed(copy.operands[side])}), e_.tuple(axes),
+                         {boxed(lang::Place{rewriter_.renamed(copy.operands[side])}),
+                          e_.tuple(axes),
                           e_.integers(kernel_->tiles[copy.number].shape),
-                          whole(*e_.builder.known_integer(copy.operands[ir::copy_chunk]))});
+                          whole(*e_.builder.known_integer(copy.operands[ir::copy_chunk])),
+                          {copy.text != ir::inside}});
 }
 
 Value TileLowering::element(const Op& op) {
@@ -83,8 +87,7 @@ Value TileLowering::element(const Op& op) {
     index.push_back(is_unit ? whole(0) : is_local ? local_indices_[position] : Object{rewriter_.renamed(position)});
   }
   const Object tile = tile_object(op.operands[0]);
-  return e_.builder.offset(e_.attribute(tile, "cells").get<lang::Tensor>()->pointer,
-                           e_.value_of(method(tile, "offset", {e_.tuple(index)})));
+  return e_.builder.offset(cells_of(tile), e_.value_of(method(tile, "offset", {e_.tuple(index)})));
 }
 
 void TileLowering::parallel(const Op& op) {
@@ -150,6 +153,10 @@ std::optional<Value> TileLowering::lower(const Op& op) {
     });
     e_.call_library("reduce", "reduce",
                     {tile_object(old.operands[0]), tile_object(old.operands[1]), {op.operands[2]}, combine});
+  } else if (op.code == OpCode::per_thread) {
+    std::vector<Value> cells;
+    for (const Value tile : old.operands) cells.push_back(cells_of(tile_object(tile)));
+    rewriter_.emit(old.regions[0], cells);
   } else if (op.code == OpCode::barrier) {
     e_.call_library("pipeline", "barrier", {{has_wgmma_}});
   } else if (op.code == OpCode::for_loop && op.stages > 1) {

@@ -23,6 +23,9 @@ void share_statements(ir::Kernel& kernel, const Target& target);
 // Tells each copy how many elements of its tensor are sure to be aligned neighbours.
 void find_alignments(ir::Kernel& kernel, const Target& target);
 
+// On a CPU, neighbouring operations on rows of one shape go through them together, a few vectors at a time.
+void fuse_strips(ir::Kernel& kernel, const Target& target);
+
 // Gives each fragment and operation a spread, each product a method, and each shared tile a swizzle.
 void infer_layouts(ir::Kernel& kernel, const Target& target);
 

@@ -46,6 +46,13 @@ bool suits_producer_warp(const ir::Kernel& kernel, const Uses& uses) {
   return kernel.may_specialize && has_wgmma(kernel) && kernel.threads <= 4 * warpgroup && !has(kernel.body, may_wait);
 }
 
+// As `box_of` in kernels/tiles/pipeline.py cuts it. Each box must start at a multiple of 128 bytes.
+bool fits_boxes(const ir::Tile& tile, ir::Type type) {
+  const std::int64_t row = tile.shape.back() * type.size();
+  return tile.span > 0 ||
+         (tile.shape.size() <= 2 && tile.count() / tile.shape.back() <= 256 && (row <= 2048 || row % 128 == 0));
+}
+
 // A tensor map has a parameter's own axes.
 bool has_axes_in_order(const ir::Kernel& kernel, const Uses& uses, const Op& copy) {
   std::vector<Value> extents;
@@ -69,8 +76,8 @@ void plan_pipelines(ir::Kernel& kernel, const Target& target) {
     ir::Tile& tile = kernel.tile(op.operands[ir::copy_target]);
     const std::size_t rank = (op.operands.size() - ir::copy_window) / 3;
     tile.stages = loop->stages;
-    tile.has_producer = may_have_producer && tile.span > 0 && rank <= 4 && has_axes_in_order(kernel, uses, op) &&
-                        uses.slice(op, nullptr);
+    tile.has_producer = may_have_producer && fits_boxes(tile, kernel.type(op.operands[ir::copy_target])) && rank <= 4 &&
+                        has_axes_in_order(kernel, uses, op) && uses.slice(op, nullptr);
   });
 }
 

@@ -67,8 +67,10 @@ struct Slot {
 }  // namespace
 
 std::int64_t stage_size(const ir::Kernel& kernel, ir::Value tile) {
-  return round_up(kernel.tile(tile).count() * kernel.type(tile).size(),
-                  kernel.tile(tile).span > 0 ? swizzle_period : 16);
+  const ir::Tile& facts = kernel.tile(tile);
+  return round_up(facts.count() * kernel.type(tile).size(), facts.span > 0       ? swizzle_period
+                                                            : facts.has_producer ? 128
+                                                                                 : 16);
 }
 
 void reuse_memory(ir::Kernel& kernel, const Target& target) {

@@ -39,9 +39,10 @@ class Rewriter {
   // Emits an instruction's body in the place of a call.
   std::optional<ir::Value> expand(const ir::Op& call);
 
- private:
+  // A region of its own, with new arguments.
   ir::Region copy(const ir::Region& region);
 
+ private:
   ir::Builder* builder_;
   Rule rule_;
   std::unordered_map<int, ir::Value> renamed_;

@@ -34,6 +34,7 @@ class TileLowering {
   Object method(const Object& object, const std::string& name, lang::Objects arguments = {});
   Object spread_object(const ir::Tile& tile);
   Object tile_object(ir::Value tile);
+  ir::Value cells_of(const Object& tile);
   Object side_of(const ir::Op& copy, ir::CopyOperand side);
   std::optional<ir::Value> lower(const ir::Op& op);
   ir::Value element(const ir::Op& op);

@@ -18,6 +18,12 @@ bool may_write(const ir::Kernel& kernel, const Op& op) {
          has(instruction.body, [&](const Op& inner) { return may_write(kernel, inner); });
 }
 
+bool may_write(const ir::Kernel& kernel, const Op& op, std::size_t operand) {
+  if (op.code == OpCode::per_thread) return kernel.type(op.operands[operand]).space == ir::Space::fragment;
+  if (op.code == OpCode::gemm) return operand == ir::gemm_accumulator;
+  return is_on_tiles(op.code) ? operand == 1 : may_write(kernel, op);
+}
+
 }  // namespace
 
 Uses::Uses(const ir::Kernel& kernel)
@@ -45,7 +51,7 @@ const Op* Uses::child_of(const Op* outer, const Op& op) const {
 }
 
 Value Uses::memory_of(Value pointer) const {
-  while (definition(pointer) != nullptr && definition(pointer)->code != OpCode::allocate)
+  while (definition(pointer) != nullptr && definition(pointer)->result && definition(pointer)->code != OpCode::allocate)
     pointer = definition(pointer)->operands[0];
   return pointer;
 }
@@ -65,8 +71,7 @@ std::vector<Touch> Uses::touches(const Op& op) const {
   std::vector<Touch> result;
   for (std::size_t i = 0; i < op.operands.size() && !kernel_->is_pure(op); ++i) {
     if (!kernel_->type(op.operands[i]).is_pointer()) continue;
-    const std::size_t target = op.code == OpCode::gemm ? std::size_t{ir::gemm_accumulator} : 1;
-    result.push_back({memory_of(op.operands[i]), is_on_tiles(op.code) ? i == target : may_write(*kernel_, op)});
+    result.push_back({memory_of(op.operands[i]), may_write(*kernel_, op, i)});
   }
   return result;
 }

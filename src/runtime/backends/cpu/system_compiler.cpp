@@ -15,6 +15,8 @@ std::string compile(const std::string& source, const Target& target) {
   std::vector<std::string> options{"-std=c++17",
                                    "-O2",
                                    "-ftree-vectorize",
+                                   "-fpeel-loops",  // so that a strip's tiles become registers
+
                                    "-fno-trapping-math",
                                    "-ffp-contract=off",
                                    "-fwrapv",

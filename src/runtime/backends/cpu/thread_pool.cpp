@@ -235,8 +235,22 @@ std::int64_t parallel_for(std::int64_t count, const std::function<void(std::int6
 Interruptible::Interruptible(Interruption* interruption) : outer_(std::exchange(interrupter, interruption)) {}
 Interruptible::~Interruptible() { interrupter = outer_; }
 
+namespace {
+
+// Drawing a task costs as much as a short one takes, and neighbours read memory that the prefetcher has ready.
+void in_batches(std::int64_t count, const std::function<void(std::int64_t)>& task) {
+  constexpr std::int64_t least_batches = 64;  // for each thread, so that they end together
+  const std::int64_t size = std::max<std::int64_t>(count / (least_batches * threads_at_hand()), 1);
+  const auto batch = [&](std::int64_t number) {
+    for (std::int64_t i = number * size; i < std::min(count, (number + 1) * size); ++i) task(i);
+  };
+  parallel_for((count + size - 1) / size, std::cref(batch));
+}
+
+}  // namespace
+
 void interruptible_for(std::int64_t count, const std::function<void(std::int64_t)>& task) {
-  if (interrupter == nullptr) return static_cast<void>(parallel_for(count, task));
+  if (interrupter == nullptr) return in_batches(count, task);
   Interruption& interruption = *interrupter;
   for (std::int64_t done = 0;; interruption.serve()) {
     const auto watchful = [&, due = interruption.due](std::int64_t i) {
