@@ -1,4 +1,4 @@
-"""Published models as ONNX files, with inputs for them. Those that have no such file are exported into a folder, once."""
+"""Published models as ONNX files, with inputs. Those that have no such file are exported into a folder, once."""
 
 import warnings
 from collections.abc import Callable

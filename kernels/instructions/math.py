@@ -26,7 +26,6 @@ def fused_if_cheap(a, b, c):
     return unfused(a, b, c)
 
 
-EXP2_SERIES = [LN_2**i / factorial(i) for i in range(7)]
 EXP2_FIT = (1.0, 0.6931517, 0.24015927, 0.055818677, 0.008990995, 0.0018793186)  # minimax on [0, 1]; exact at both ends
 
 

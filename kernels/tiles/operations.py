@@ -14,7 +14,7 @@ from bitlathe.kernels.tiles.primitives import (
     typed,
 )
 from bitlathe.kernels.tiles.storage import product, row_major
-from bitlathe.kernels.tiles.windows import Decoded, Sliced
+from bitlathe.kernels.tiles.windows import Sliced, WeightWindow
 
 _USE_A_COLON = "Mark the axis that you mean with a colon, as in x[i, j:] or x[i:, j]"
 
@@ -109,8 +109,8 @@ def _copy_codes(source, target):
 
 def copy(source: T.place, target: T.place, fill=0, mask=None):
     """Copies a tile, or the window of its shape that starts at an element. Past a tensor's edge, `fill` is read."""
-    assert not is_instance(target, Decoded), "a weight can only be read"
-    if is_instance(source, Decoded):
+    assert not is_instance(target, WeightWindow), "a weight can only be read"
+    if is_instance(source, WeightWindow):
         _need_tile(target)
         copy(source.weight.tile_at(source.start, target.shape, target.dtype, fill), target, fill, mask)
         return
@@ -169,7 +169,7 @@ def _copy_elements(source: T.place, target: T.place, shape, fill, mask):
 
 def read(source: T.place, shape, dtype=None, fill=0, mask=None):
     """A new tile with the window that starts at `source`. It is in registers, unless its elements are packed."""
-    is_window = kind_of(source) or is_instance(source, Sliced) or is_instance(source, Decoded)
+    is_window = kind_of(source) or is_instance(source, Sliced) or is_instance(source, WeightWindow)
     assert is_window, ("expected an element of a tensor, not", source)
     dtype = source.dtype if dtype is None else dtype
     tile = (T.shared if is_format(dtype) else T.fragment)(shape, dtype)

@@ -35,6 +35,7 @@ class _Scan:
         self.tiles, self.combine, self.reverse, self.extent = tiles, combine, reverse, spread.shape[axis]
         self.stride, self.lines = product(spread.counts[axis + 1 :]), product(spread.counts) // self.run
         self.holder, self.lanes = T.thread_index() // self.place % self.count, _lanes_of(self.count, self.place)
+        self.threads = product([count for count, _ in spread.threads])  # any others repeat what these hold
         self.step, self.last_lane = (-1, 0) if reverse else (1, self.lanes - 1)
 
     def position(self, rank):
@@ -92,18 +93,19 @@ class _Scan:
 
     def slot(self):
         """Which the lanes that scan together have in common."""
-        return T.thread_index() // (self.lanes * self.place) * self.place + T.thread_index() % self.place
+        thread = T.thread_index() % self.threads
+        return thread // (self.lanes * self.place) * self.place + thread % self.place
 
     def complete(self):
         lines, has_groups = self.lines, self.count > self.lanes
         own = [T.local(lines, tile.dtype) for tile in self.tiles]
-        slots = (lines, T.block_size() // self.lanes)
+        slots = (lines, self.threads // self.lanes)
         totals = [T.shared(slots, tile.dtype, swizzled=False) for tile in self.tiles if has_groups]
         for line in unrolled(lines):
             self.in_run(line)
             for i, number in enumerate(self.in_warp(line)):
                 own[i][line] = number
-                if has_groups and self.holder % self.lanes == self.last_lane:
+                if has_groups and self.holder % self.lanes == self.last_lane and T.thread_index() < self.threads:
                     totals[i][line, self.slot()] = number
         if has_groups:
             T.barrier()

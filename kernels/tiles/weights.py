@@ -11,7 +11,7 @@ from bitlathe.kernels.tiles.gemm import divisors
 from bitlathe.kernels.tiles.operations import _is_inside, _moved
 from bitlathe.kernels.tiles.primitives import is_format, is_number, per_thread, unrolled
 from bitlathe.kernels.tiles.storage import Spread
-from bitlathe.kernels.tiles.windows import Decoded
+from bitlathe.kernels.tiles.windows import WeightWindow
 
 
 class Weight:
@@ -34,7 +34,7 @@ class Weight:
 
     def __getitem__(self, start):
         assert not is_number(start) and len(start) == 2, "a window on a weight starts at a row and a column"
-        return Decoded(self, start)
+        return WeightWindow(self, start)
 
     def at(self, row, column):
         """By the reference decoder's operations."""
@@ -47,7 +47,8 @@ class Weight:
         assert len(shape) == 2, ("a tile of a weight has two axes, not the shape", shape)
         tile = T.fragment(shape, T.float32 if is_format(dtype) else dtype)
         if _decodes_in_pairs(self.scheme, tile):
-            _decode_pairs(self, start, tile, fill)
+            decoder = _PairDecoder(self, start, tile, fill)
+            per_thread(decoder.decode, decoder.spread.axes, tile, *decoder.stage())
         else:
             for index in T.parallel(shape):
                 tile[index] = self.at(*_moved(start, index)) if _is_inside(self, start, index) else fill
@@ -81,49 +82,67 @@ def _staged(packed, row, first, shape):
     return held
 
 
-def _decode_pairs(w, start, target, fill):
+class _PairDecoder:
     """The packed tiles go through shared memory, and each lane decodes what tensor cores want of it."""
-    (row, column), (rows, columns), dtype, scheme = start, target.shape, target.dtype, w.scheme
-    tile, span, k_tiles = Tile(scheme.bits), scheme.block_span, columns // 128
-    warps = max([count for count in divisors(T.block_size() // 32) if rows % (16 * count) == 0])
-    spread = Spread(
-        target.shape, ([(8, 4), (2, 0), (warps, 32), (rows // 16 // warps, 0)], [(2, 0), (4, 1), (columns // 8, 0)])
-    )
-    staged = [_staged(w.words, row, column // 128 * tile.words, (rows, k_tiles * tile.words))]
-    if scheme.scale_block_size > 0:
-        size, blocks = scheme.scale_block_size, columns // span if span <= 128 else (columns - 128) // span + 2
-        staged = staged + [_staged(w.scale_blocks, row, column // span * size, (rows, blocks * size))]
 
-    def decode_row_tile(pairs, i, words, table):
-        own = i * warps + T.thread_index() // 32 % warps
-        decoder = Decoder(scheme, dtype, w.values, False)
-        factors = early_global_scales(scheme, w.global_scales, max(row, 0) // 16 + own, 1)[0]
-        for j in T.unroll(k_tiles):
+    def __init__(self, w, start, target, fill):
+        self.w, self.start, self.dtype, self.fill = w, start, target.dtype, fill
+        self.tile, (rows, columns) = Tile(w.scheme.bits), target.shape
+        self.warps = max([count for count in divisors(T.block_size() // 32) if rows % (16 * count) == 0])
+        self.row_tiles, self.k_tiles = rows // 16 // self.warps, columns // 128
+        row_digits = [(8, 4), (2, 0), (self.warps, 32), (self.row_tiles, 0)]
+        self.spread = Spread(target.shape, (row_digits, [(2, 0), (4, 1), (columns // 8, 0)]))
+
+    def stage(self):
+        """The words, and the scale blocks if there are any."""
+        (row, column), (rows, columns), words = self.start, self.spread.shape, self.tile.words
+        staged = [_staged(self.w.words, row, column // 128 * words, (rows, self.k_tiles * words))]
+        size, span = self.w.scheme.scale_block_size, self.w.scheme.block_span
+        if size == 0:
+            return staged
+        blocks = columns // span if span <= 128 else (columns - 128) // span + 2
+        return staged + [_staged(self.w.scale_blocks, row, column // span * size, (rows, blocks * size))]
+
+    def decode_row_tile(self, pairs, i, words, table):
+        (row, column), scheme, span = self.start, self.w.scheme, self.w.scheme.block_span
+        row_tile = i * self.warps + T.thread_index() // 32 % self.warps
+        decoder = Decoder(scheme, self.dtype, self.w.values, False)
+        factors = early_global_scales(scheme, self.w.global_scales, max(row // 16 + row_tile, 0), 1)[0]
+        for j in T.unroll(self.k_tiles):
             first = j * 128 // span if span <= 128 else T.int32((column % span + 128 * j) // span)
-            scales = TileScales(scheme, table[own], first, T.int32(column // 128) + j, factors)
-            parts = [[_Scaling(scheme, each, dtype) for each in scales.part(p)] for p in range(scales.parts)]
-            codes = tile.load_words([T.view(words[own, j * tile.words], tile.words, T.uint32)], T.lane())
+            scales = TileScales(scheme, table[row_tile], first, T.int32(column // 128) + j, factors)
+            parts = [[_Scaling(scheme, each, self.dtype) for each in scales.part(p)] for p in range(scales.parts)]
+            packed = T.view(words[row_tile, j * self.tile.words], self.tile.words, T.uint32)
+            codes = self.tile.load_words([packed], T.lane())
             for step in T.unroll(8):
                 for k, pair in enumerate(T.bitcast(decoder.scaled_fragment(codes, step, parts), T.uint32[4])):
-                    pairs[(2 * i + k % 2) * (columns // 8) + 2 * (8 * j + step) + k // 2] = pair
+                    pairs[(2 * i + k % 2) * 16 * self.k_tiles + 2 * (8 * j + step) + k // 2] = pair
 
-    def decode(cells, *shared):
-        pairs, is_aligned = T.local(len(cells) // 2, T.uint32), (row % 16 == 0) & (column % 128 == 0)
+    def mend_edges(self, pairs):
+        """Fills what lies outside the weight. If the window is not aligned, this decodes all of it anew."""
+        w, start, dtype, (rows, columns) = self.w, self.start, self.dtype, self.spread.shape
+        is_aligned = (start[0] % 16 == 0) & (start[1] % 128 == 0)
+
+        def value(decoded, at):
+            if _is_inside(w, start, at):
+                decoded = decoded if is_aligned else dtype(w.at(*_moved(start, at)))
+            else:
+                decoded = dtype(self.fill)
+            return decoded
 
         def mend(local, index):
-            place = (local[0] * spread.counts[1] + local[1]) // 2
-            halves = [
-                (half if is_aligned else dtype(w.at(*_moved(start, at)))) if _is_inside(w, start, at) else dtype(fill)
-                for i, half in enumerate(T.bitcast(pairs[place], dtype[2]))
-                for at in [(index[0], index[1] + i)]
-            ]
-            pairs[place] = T.bitcast(dtype[2](halves), T.uint32)
+            place = (local[0] * self.spread.counts[1] + local[1]) // 2
+            halves = T.bitcast(pairs[place], dtype[2])
+            mended = [value(half, (index[0], index[1] + i)) for i, half in enumerate(halves)]
+            pairs[place] = T.bitcast(dtype[2](mended), T.uint32)
 
-        for i in T.unroll(rows // 16 // warps):
-            decode_row_tile(pairs, i, shared[0], shared[-1])
         if ~(is_aligned & _is_inside(w, start, (0, 0)) & _is_inside(w, start, (rows - 1, columns - 1))):
-            spread.each(mend, 2)
-        for i in unrolled(len(pairs)):
-            cells[2 * i], cells[2 * i + 1] = T.bitcast(pairs[i], dtype[2])
+            self.spread.each(mend, 2)
 
-    per_thread(decode, spread.axes, target, *staged)
+    def decode(self, cells, *staged):
+        pairs = T.local(len(cells) // 2, T.uint32)
+        for i in T.unroll(self.row_tiles):
+            self.decode_row_tile(pairs, i, staged[0], staged[-1])
+        self.mend_edges(pairs)
+        for i in unrolled(len(pairs)):
+            cells[2 * i], cells[2 * i + 1] = T.bitcast(pairs[i], self.dtype[2])

@@ -4,8 +4,8 @@ import bitlathe.lang as T
 from bitlathe.kernels.tiles.primitives import is_format, permuted
 
 
-class Decoded:
-    """On a T.Weight."""
+class WeightWindow:
+    """Such as w[row, column], where w is a T.Weight."""
 
     def __init__(self, weight, start):
         self.weight, self.start, self.dtype = weight, start, weight.dtype

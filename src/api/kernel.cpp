@@ -19,7 +19,7 @@ void Kernel::run(const std::vector<Argument>& arguments, const KernelOptions& op
   Call call{.constants = options.constants, .stream = options.stream};
   for (const Argument& argument : arguments) {
     if (const auto* weight = std::get_if<Weight>(&argument)) {
-      call.add(impl_->struct_at(call.arguments.size()), *weight);
+      call.add(impl_->weight_at(call.arguments.size()), *weight);
       continue;
     }
     bitlathe::Argument& next = call.arguments.emplace_back();

@@ -73,11 +73,10 @@ const lang::Signature& UserKernel::signature(const Target& target) const {
   return signature_ ? *signature_ : signature_.emplace(std::move(found));
 }
 
-std::string UserKernel::struct_at(std::size_t position) const {
+std::string UserKernel::weight_at(std::size_t position) const {
   const lang::Signature& takes = signature(device_named("cpu").facts.target);
-  const std::string field = position < takes.parameters.size() ? takes.parameters[position].name : "";
-  if (!field.ends_with(".words")) throw type_error("{} takes no T.Weight where one is given", takes.name);
-  return field.substr(0, field.find('.'));
+  if (!takes.weights.contains(position)) throw type_error("{} takes no T.Weight where one is given", takes.name);
+  return takes.weights.at(position);
 }
 
 Request UserKernel::request(const Call& call, const Target& target) const {

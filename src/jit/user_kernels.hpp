@@ -42,8 +42,8 @@ class UserKernel {
   // Read once, for the first target that is asked about.
   [[nodiscard]] const lang::Signature& signature(const Target& target) const;
 
-  // The name of the struct whose first field is that argument.
-  [[nodiscard]] std::string struct_at(std::size_t position) const;
+  // The name of the T.Weight whose first field is that argument.
+  [[nodiscard]] std::string weight_at(std::size_t position) const;
 
   // Adds to the constants all that compiling must know of the arguments. Every call, compilation and tuning starts
   // here.

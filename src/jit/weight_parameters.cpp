@@ -66,18 +66,15 @@ lang::Constants weight_constants(const std::string& parameter, const PackedWeigh
 
 lang::Constants with_described_weights(lang::Constants constants, const lang::Signature& signature,
                                        const Target& target) {
-  for (const std::string& name : signature.constants) {
-    if (!name.ends_with(".scheme")) continue;
-    const std::string parameter = name.substr(0, name.find('.'));
+  for (const auto& [place, parameter] : signature.weights) {
     const auto given = constants.extract(parameter);
-    if (!given) throw value_error("{0} is a T.Weight, so name its format, as in -D {0}=int4", parameter);
-    const auto* dtype = std::get_if<DType>(&given.mapped());
-    const auto* format = std::get_if<std::string>(&given.mapped());
+    const auto* dtype = given ? std::get_if<DType>(&given.mapped()) : nullptr;
+    const auto* format = given ? std::get_if<std::string>(&given.mapped()) : nullptr;
+    if (dtype == nullptr && format == nullptr)
+      throw value_error("{0} is a T.Weight, so name its format, as in -D {0}=int4", parameter);
     std::vector<float> ones(1024, 1);
     const Weight weight =
-        quantize({ones.data(), DType::float32, {1, std::ssize(ones)}}, format != nullptr  ? *format
-                                                                       : dtype != nullptr ? name_of(*dtype)
-                                                                                          : "");
+        quantize({ones.data(), DType::float32, {1, std::ssize(ones)}}, format != nullptr ? *format : name_of(*dtype));
     constants.merge(weight_constants(parameter, weight.packed(), target));
   }
   return constants;

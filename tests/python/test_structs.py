@@ -70,6 +70,7 @@ def test_what_a_call_must_give():
     [
         ("inner: S", "a field is a tensor, a number or a T.const, but 'inner'"),
         ("n: T.int32\n    n: T.int64", "S has the field 'n' twice"),
+        ("n: T.const = 1", "'n' is a field and a T.const, so it can have no default"),
         ("n = 1", "a class with such fields, but 's' is marked"),
     ],
 )

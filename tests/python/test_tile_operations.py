@@ -76,6 +76,14 @@ def test_long_rows_keep_the_order_of_reads_and_writes(device, columns):
     np.testing.assert_array_equal(y, tile[:, ::-1] + tile)
 
 
+def test_a_tile_is_read_whole_before_an_overlapping_array_is_written():
+    x = whole_numbers(1025)
+    expected = np.hstack([x[:1], x[:-1] + 1])
+    parameters = "x: T.Dense[T.float32, 1], y: T.Dense[T.float32, 1]"
+    run(kernel_source("T.copy(T.read(x, 1024) + 1, y)", parameters), "cpu", x[:-1], x[1:])
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_the_first_extreme_is_found_and_nan_is_one(device):
     x = whole_numbers(5, 70)
     x[2, [9, 30]] = np.nan

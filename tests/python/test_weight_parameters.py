@@ -44,7 +44,7 @@ def test_every_scheme_decodes(device, case):
 
 @pytest.mark.parametrize(("top", "left"), [(16, 128), (-16, -128), (3, 0), (-1, 40)])
 def test_a_window_may_start_anywhere(device, top, left):
-    assert_tiles(device, Case(k=600, group=256), "float16", top, left)
+    assert_tiles(device, Case(k=600, group=256, global_scale=True), "float16", top, left)
 
 
 @pytest.mark.parametrize(("dtype", "BN", "BK"), [("float32", 16, 128), ("float16", 5, 24), ("bfloat16", 64, 128)])

@@ -9,8 +9,9 @@ from bitlathe.kernels.instructions.cpu import (
     dot_signed_bytes,
     multiply_add,
 )
-from bitlathe.kernels.instructions.math import EXP2_SERIES, ROUNDER, polynomial
+from bitlathe.kernels.instructions.math import LN_2, ROUNDER, factorial, polynomial
 
+EXP2_SERIES = [LN_2**i / factorial(i) for i in range(7)]
 LANES = min(T.target.vector_size // 4, 16)
 FLOATS, WORDS = T.float32[LANES], T.int32[LANES]
 IN_HALVES = T.target.has("avx2") and not T.target.has("avxvnni") and not T.target.has("avx512")

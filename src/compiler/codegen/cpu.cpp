@@ -1,7 +1,7 @@
 // C++ with the vector extension that GCC and Clang share. No access needs to be aligned.
 #include <algorithm>
 
-#include "base/support/text.hpp"
+#include "base/support/error.hpp"
 #include "base/types/dtype.hpp"
 #include "compiler/codegen/c_printer.hpp"
 #include "compiler/codegen/codegen.hpp"
@@ -115,9 +115,15 @@ class CpuPrinter final : public CPrinter {
   }
 
   std::string assembly(const ir::Instruction& instruction) override {
-    if (instruction.forms[0].is_expression)
+    if (instruction.forms[0].is_expression) {
+      for (const auto& values : {instruction.body.arguments, instruction.body.yields}) {
+        if (std::ranges::any_of(values, [&](ir::Value value) { return is_narrow_float(kernel().type(value).dtype); }))
+          throw type_error("T.cxx in {} can take and give no float under 32 bits; use its bits, or a float32",
+                           instruction.name);
+      }
       return (instruction.body.yields.empty() ? "" : "result = ") +
              form_expression(instruction, [&](ir::Value value) { return whole(value); });
+    }
     const bool is_arm = instruction.forms[0].needs[0] == "neon";
     return form_assembly(instruction, is_arm ? "%" : "%{}|", [&](Type type, const std::string& value) {
       const char* vector_register = is_arm ? "w" : "v";

@@ -137,6 +137,8 @@ std::vector<Declaration> Elaborator::declarations_of(const Function& function, s
     if (!is_plain(declared))
       throw error("a field is a tensor, a number or a T.const, but '{}' is marked {}", field->text,
                   describe(declared.annotation));
+    if (declared.is_constant() && type->names.contains(field->text))
+      throw error("'{}' is a field and a T.const, so it can have no default", field->text);
     if (std::ranges::count(fields, declared.name, &Declaration::name) > 0)
       throw error("{} has the field '{}' twice", type->name, field->text);
     fields.push_back(declared);

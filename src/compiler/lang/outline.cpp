@@ -12,6 +12,10 @@ Signature signature_of(const Program& program, std::string_view name, const Targ
   const Function& function = elaborator.find_kernel(program, name);
   Signature signature{function.node->text};
   for (std::size_t i = 0; i < function.parameters().size(); ++i) {
+    if (const Scope* type = function.annotations[i].scope();
+        type != nullptr &&
+        type == elaborator.attribute(elaborator.import("bitlathe.kernels.tiles.weights"), "Weight").scope())
+      signature.weights[signature.parameters.size()] = function.parameters()[i].text;
     for (const Declaration& declared : elaborator.declarations_of(function, i)) {
       const auto* tensor = declared.annotation.get<Annotation>();
       const Kind kind = tensor == nullptr ? Kind::scalar : tensor->dtype ? Kind::tensor : Kind::any_tensor;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +22,7 @@ struct Signature {
   std::string name;
   std::vector<Parameter> parameters = {};  // those that take an argument at launch
   std::vector<std::string> constants = {};
+  std::map<std::size_t, std::string> weights = {};  // each T.Weight, by the place of its first field in `parameters`
 };
 
 // Of the kernel that `elaborate` would take.

@@ -26,6 +26,7 @@ struct MemoryUse {
   bool is_elementwise = false;  // a fragment, at the operation's own index
   bool reads = false;
   bool writes = false;
+  bool is_global = false;  // a caller's arrays may overlap
 };
 
 struct Run {
@@ -35,8 +36,8 @@ struct Run {
   // Strips change the order of any two accesses, unless both are elementwise.
   [[nodiscard]] bool admits(const MemoryUse& next) const {
     return std::ranges::none_of(accesses, [&](const MemoryUse& access) {
-      return access.memory == next.memory && (access.writes || next.writes) &&
-             !(access.is_elementwise && next.is_elementwise);
+      const bool may_overlap = access.memory == next.memory || (access.is_global && next.is_global);
+      return may_overlap && (access.writes || next.writes) && !(access.is_elementwise && next.is_elementwise);
     });
   }
 };
@@ -73,10 +74,15 @@ class RunFinder {
   [[nodiscard]] const Shape& shape_of(const Op& op) const { return kernel_->tiles[op.number].shape; }
   [[nodiscard]] bool is_fragment(Value value) const { return kernel_->type(value).space == ir::Space::fragment; }
 
+  [[nodiscard]] MemoryUse use_of(Value pointer, bool is_elementwise, bool reads, bool writes) const {
+    return {uses_->memory_of(pointer), is_elementwise, reads, writes,
+            kernel_->type(pointer).space == ir::Space::global};
+  }
+
   // A run is emitted where its last operation stood.
   [[nodiscard]] bool may_go_first(const Run& run, const Op& op) const {
     return kernel_->is_pure(op) || op.code == OpCode::allocate ||
-           (op.code == OpCode::load && run.admits({uses_->memory_of(op.operands[0])}));
+           (op.code == OpCode::load && run.admits(use_of(op.operands[0], false, true, false)));
   }
 
   [[nodiscard]] bool touches_outside(const Op& whole, const Op& op) const {
@@ -95,7 +101,7 @@ class RunFinder {
       for (const auto& [memory, writes] : uses_->touches(op)) {
         const Op* address = uses_->definition(op.operands[0]);
         const bool elementwise = address != nullptr && is_elementwise(*address, loop);
-        accesses.push_back({memory, elementwise, !writes || uses_->parent(op) != &loop, writes});
+        accesses.push_back(use_of(memory, elementwise, !writes || uses_->parent(op) != &loop, writes));
         suits &= elementwise || !writes;
       }
     });
@@ -112,8 +118,8 @@ class RunFinder {
                      kernel_->tile(target).shape.back() != 1 ||
                      has(op.regions[0], [&](const Op& inner) { return touches_outside(op, inner); })))
       return std::nullopt;
-    return std::vector<MemoryUse>{{uses_->memory_of(source), is_fragment(source), true, false},
-                                  {uses_->memory_of(target), is_copy && is_fragment(target), false, true}};
+    return std::vector{use_of(source, is_fragment(source), true, false),
+                       use_of(target, is_copy && is_fragment(target), false, true)};
   }
 
   bool join(Run& run, const Op& op) const {
