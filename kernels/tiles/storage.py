@@ -215,3 +215,22 @@ def strips_inside(axes, width, most):
     start, extent, stride = axes[-1]
     is_there = every([T.uint64(start) < T.uint64(extent) for start, extent, _ in axes]) & (stride == 1)
     return T.int32(min((extent - start) // width, most)) if is_there else 0
+
+
+@T.instruction
+def _address_of(place: T.place):
+    T.cxx("(long long){place}")
+    return T.int64(0)
+
+
+def _bounds(first: T.place, *numbers):
+    """The addresses that a parameter spans. `numbers` are its extents, and then its strides."""
+    rank, address = len(numbers) // 2, _address_of(first)
+    reaches = [(extent - 1) * stride * first.dtype.size for extent, stride in zip(numbers[:rank], numbers[rank:])]
+    low, high = [address + sum([pick(reach, 0) for reach in reaches]) for pick in (min, max)]
+    return low, high + first.dtype.size
+
+
+def are_apart(pairs):
+    bounds = [(_bounds(*a), _bounds(*b)) for a, b in pairs]
+    return every([(a[1] <= b[0]) | (b[1] <= a[0]) for a, b in bounds])

@@ -116,8 +116,11 @@ class CpuPrinter final : public CPrinter {
 
   std::string assembly(const ir::Instruction& instruction) override {
     if (instruction.forms[0].is_expression) {
+      const auto is_narrow = [&](ir::Value value) {
+        return !kernel().type(value).is_pointer() && is_narrow_float(kernel().type(value).dtype);
+      };
       for (const auto& values : {instruction.body.arguments, instruction.body.yields}) {
-        if (std::ranges::any_of(values, [&](ir::Value value) { return is_narrow_float(kernel().type(value).dtype); }))
+        if (std::ranges::any_of(values, is_narrow))
           throw type_error("T.cxx in {} can take and give no float under 32 bits; use its bits, or a float32",
                            instruction.name);
       }

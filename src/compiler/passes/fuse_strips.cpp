@@ -36,9 +36,13 @@ struct Run {
   // Strips change the order of any two accesses, unless both are elementwise.
   [[nodiscard]] bool admits(const MemoryUse& next) const {
     return std::ranges::none_of(accesses, [&](const MemoryUse& access) {
-      const bool may_overlap = access.memory == next.memory || (access.is_global && next.is_global);
-      return may_overlap && (access.writes || next.writes) && !(access.is_elementwise && next.is_elementwise);
+      return access.memory == next.memory && (access.writes || next.writes) &&
+             !(access.is_elementwise && next.is_elementwise);
     });
+  }
+
+  [[nodiscard]] bool writes_global() const {
+    return std::ranges::any_of(accesses, [](const MemoryUse& access) { return access.is_global && access.writes; });
   }
 };
 
@@ -81,8 +85,9 @@ class RunFinder {
 
   // A run is emitted where its last operation stood.
   [[nodiscard]] bool may_go_first(const Run& run, const Op& op) const {
-    return kernel_->is_pure(op) || op.code == OpCode::allocate ||
-           (op.code == OpCode::load && run.admits(use_of(op.operands[0], false, true, false)));
+    if (op.code != OpCode::load) return kernel_->is_pure(op) || op.code == OpCode::allocate;
+    const MemoryUse use = use_of(op.operands[0], false, true, false);
+    return run.admits(use) && !(use.is_global && run.writes_global());
   }
 
   [[nodiscard]] bool touches_outside(const Op& whole, const Op& op) const {
@@ -175,9 +180,36 @@ class Fusion {
     if (op.code == OpCode::allocate && kernel_->is_tile(*op.result))
       return e_.builder.allocate(kernel_->type(*op.result), kernel_->tile(*op.result));
     const auto found = run_of_.find(&old);
-    if (found == run_of_.end()) return rewriter_.keep(op);
-    if (&old == found->second->ops.back()) emit_rows(*found->second, {});
+    if (found == run_of_.end() || is_unfused_) return rewriter_.keep(op);
+    if (&old == found->second->ops.back()) emit_run(*found->second);
     return std::nullopt;
+  }
+
+  lang::Object span_of(Value memory) {
+    lang::Objects span{lang::boxed(lang::Place{memory})};
+    for (const Value number : std::span(kernel_->parameters[*uses_.parameter_of(memory)].values).subspan(1))
+      span.push_back({number});
+    return e_.tuple(span);
+  }
+
+  // Where the caller's arrays overlap, the operations run one after another.
+  void emit_run(const Run& run) {
+    lang::Objects pairs;
+    for (const MemoryUse& store : run.accesses) {
+      for (const MemoryUse& other : run.accesses) {
+        if (store.is_global && store.writes && other.is_global && other.memory != store.memory)
+          pairs.push_back(e_.tuple({span_of(store.memory), span_of(other.memory)}));
+      }
+    }
+    if (pairs.empty()) return emit_rows(run, {});
+    Op choice{OpCode::if_else, {e_.value_of(e_.call_library("storage", "are_apart", {e_.tuple(pairs)}))}};
+    choice.regions.push_back(e_.builder.region([&] { emit_rows(run, {}); }));
+    is_unfused_ = true;
+    choice.regions.push_back(e_.builder.region([&] {
+      for (const Op* op : run.ops) rewriter_.emit(*op);
+    }));
+    is_unfused_ = false;
+    e_.builder.emit(std::move(choice));
   }
 
   Value number(std::int64_t value) { return e_.builder.integer(DType::int32, value); }
@@ -336,6 +368,7 @@ class Fusion {
   std::map<const Op*, Value> parts_;  // of each reduction, one for each lane
   const Op* loop_ = nullptr;          // the `parallel` being emitted
   Value lane_;
+  bool is_unfused_ = false;
 };
 
 }  // namespace
