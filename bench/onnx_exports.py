@@ -187,3 +187,13 @@ def located(title: str, folder: Path, dynamo: bool = True) -> tuple[Path, Arrays
         export(given := EXPORTS[title](), path, dynamo, 23 if dynamo else None)
         np.savez(path.with_suffix(".npz"), **given.inputs)
     return path, dict(np.load(path.with_suffix(".npz")))
+
+
+def shortened(title: str, inputs: Arrays, by: int = 3) -> Arrays:
+    """With fewer tokens, if the model takes any number of them."""
+    if title in ("whisper-decoder", "smollm2-growing"):
+        axes = {name: 1 if name == "mask" else 2 for name in inputs if name.startswith(("past", "mask"))}
+    else:
+        axes = {name: 1 for name, x in inputs.items() if title in FILES and x.ndim == 2 and x.dtype == np.int64}
+    shorter = inputs | {name: np.delete(inputs[name], np.s_[1 : 1 + by], axis) for name, axis in axes.items()}
+    return shorter | {name: x - by for name, x in inputs.items() if name == "input_lengths"}

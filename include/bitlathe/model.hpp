@@ -23,6 +23,12 @@ struct ModelOptions {
 
 using NamedViews = std::map<std::string, ArrayView>;
 
+struct ModelRun {
+  NamedViews out = {};  // where some of the outputs are to go; they may lie over inputs
+  Stream stream = nullptr;
+  bool wait = true;  // without it, a GPU's outputs are ready only for later work on the stream
+};
+
 struct CompiledModel;
 
 // An ONNX model. Copies are cheap. Threads may share one, and then take turns.
@@ -44,6 +50,10 @@ class Model {
 
   // The outputs are on the host if all inputs are, and are ready when this returns.
   [[nodiscard]] std::map<std::string, Array> run(const NamedViews& inputs, Stream stream = nullptr) const;
+  std::map<std::string, Array> run(const NamedViews& inputs, const ModelRun& options) const;
+
+  // For the runs that did not. Throws if one of them met an index that is out of range.
+  void wait() const;
 
  private:
   std::shared_ptr<CompiledModel> compiled_;

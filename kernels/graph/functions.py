@@ -1,10 +1,12 @@
 """What a model's expressions call, beside the language's own functions."""
 
+import bitlathe.kernels.graph.doubles as doubles
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.math import larger, smaller
+from bitlathe.kernels.instructions.math import larger, polynomial, smaller
 from bitlathe.kernels.tiles.copy import converted
 from bitlathe.kernels.tiles.primitives import is_constant
 
+QUARTER_PI = 0.7853981633974483
 Index, Count = (T.int32, T.uint32) if T.target.is_gpu else (T.int64, T.uint64)
 
 
@@ -70,6 +72,39 @@ def power(base, exponent):
     size = product if is_whole & (exponent >= 0) & (exponent < 32) else size
     flips = is_odd & (abs(exponent) < 2.0**24) & (T.bitcast(base, T.int32) < 0)
     return T.nan if (base < 0) & (base > -T.inf) & (not is_whole) else -size if flips else size
+
+
+def exp(x):
+    return doubles.exp(x) if x.dtype == T.float64 else T.exp(x)
+
+
+def log(x):
+    return doubles.log(x) if x.dtype == T.float64 else T.log(x)
+
+
+def sqrt(x):
+    return doubles.sqrt(x) if x.dtype == T.float64 else T.sqrt(x)
+
+
+def fmod(a, b):
+    """By long division, which is exact."""
+    rest, unit = abs(a), abs(b)
+    is_finite, step = (unit > 0) & (rest < T.inf), unit
+    while is_finite & (step + step <= rest):
+        step += step
+    while is_finite & (rest >= unit):
+        rest, step = rest - step if rest >= step else rest, step * 0.5
+    return a.dtype(T.nan) if not is_finite else a if a == 0 else rest * -1 if a < 0 else rest
+
+
+def atan(x):
+    """Two identities bring the argument under tan(pi / 8), where the series is short."""
+    size = abs(x)
+    is_large, is_middling = size > 1 + 2**0.5, size > 2**0.5 - 1
+    t = (-1 if is_large else size - 1 if is_middling else size) / (size if is_large else size + 1 if is_middling else 1)
+    series = t * polynomial(t * t, [(-1) ** i / (2 * i + 1) for i in range(9)])
+    angle = series + (2 * QUARTER_PI if is_large else QUARTER_PI if is_middling else 0.0)
+    return T.bitcast(T.bitcast(angle, T.uint32) | T.bitcast(x, T.uint32) & 1 << 31, T.float32)
 
 
 def checked(position, extent):

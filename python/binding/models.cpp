@@ -43,18 +43,31 @@ Reference save_model(Arguments in) {
   return none();
 }
 
+NamedViews named_views(PyObject* pairs) {
+  NamedViews views;
+  for (PyObject* pair : items_of(pairs)) {
+    const std::string name = string_of("an array's name", items_of(pair).at(0));
+    views[name] = view_of(name, items_of(pair).at(1));
+  }
+  return views;
+}
+
+// It gives None for an output that is in `out`.
 Reference run_model(Arguments in) {
   const Model& model = inside<Model>(in[0], model_name);
-  NamedViews inputs;
-  for (PyObject* pair : items_of(in[1])) {
-    const std::string name = string_of("an input's name", items_of(pair).at(0));
-    inputs[name] = view_of(name, items_of(pair).at(1));
-  }
-  const Stream stream = stream_of(in[2]);
-  const cpu::OpenMpGuest guest(threads_of(in[3]));
-  const std::map<std::string, Array> outputs = without_lock([&] { return model.run(inputs, stream); });
-  return tuple_of(model.outputs(),
-                  [&](const std::string& name) { return capsule(outputs.at(name), array_name).release(); });
+  const NamedViews inputs = named_views(in[1]);
+  const ModelRun options{named_views(in[2]), stream_of(in[4]), truth_of(in[3])};
+  const cpu::OpenMpGuest guest(threads_of(in[5]));
+  const std::map<std::string, Array> outputs = without_lock([&] { return model.run(inputs, options); });
+  return tuple_of(model.outputs(), [&](const std::string& name) {
+    return (options.out.contains(name) ? none() : capsule(outputs.at(name), array_name)).release();
+  });
+}
+
+Reference wait_for_model(Arguments in) {
+  const Model& model = inside<Model>(in[0], model_name);
+  without_lock([&] { model.wait(); });
+  return none();
 }
 
 Reference einsum(Arguments in) {
@@ -96,15 +109,11 @@ Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::su
 }  // namespace
 
 std::vector<PyMethodDef> model_functions() {
-  return {method<compile_model, 6>("compile_model"),
-          method<open_model, 2>("open_model"),
-          method<save_model, 2>("save_model"),
-          method<run_model, 4>("run_model"),
-          method<einsum, 5>("einsum"),
-          method<load_bundle, 2>("load_bundle"),
-          method<bundled_model, 3>("bundled_model"),
-          method<onnx_operators, 0>("onnx_operators"),
-          {}};
+  return {method<compile_model, 6>("compile_model"),   method<open_model, 2>("open_model"),
+          method<save_model, 2>("save_model"),         method<run_model, 6>("run_model"),
+          method<wait_for_model, 1>("wait_for_model"), method<einsum, 5>("einsum"),
+          method<load_bundle, 2>("load_bundle"),       method<bundled_model, 3>("bundled_model"),
+          method<onnx_operators, 0>("onnx_operators"), {}};
 }
 
 }  // namespace bitlathe::python

@@ -4,10 +4,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bitlathe import _core
-from bitlathe._arrays import DeviceArray, as_kind_of, borrow, device_name, dtype_name, stream_of, threads_of, to_numpy
+from bitlathe._arrays import (
+    DeviceArray,
+    as_kind_of,
+    borrow,
+    device_name,
+    dtype_name,
+    is_writable,
+    stream_of,
+    threads_of,
+    to_numpy,
+)
 from bitlathe._checkpoint import AnyPath, _encoded
 from bitlathe._weight import Weight
-from bitlathe.errors import InvalidType
+from bitlathe.errors import InvalidType, InvalidValue
 
 
 def _like(arrays: Iterable[Any], owned: object) -> Any:
@@ -26,14 +36,26 @@ class Model:
     def __repr__(self) -> str:
         return f"Model(inputs={self.inputs}, outputs={self.outputs})"
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Each output by its name, as an array of the inputs' kind."""
-        if not isinstance(inputs, Mapping):
-            raise InvalidType(f"inputs must map names to arrays, but is a {type(inputs).__name__}")
-        arrays = list(inputs.values())
-        borrowed = tuple((name, borrow(name, array)) for name, array in inputs.items())
-        results = _core.run_model(self._handle, borrowed, stream_of(*arrays), threads_of(*arrays))
-        return {name: _like(arrays, result) for name, result in zip(self.outputs, results, strict=True)}
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, wait: bool = True) -> dict[str, Any]:
+        """Each output by its name, as an array of the inputs' kind. `out` has arrays for some of them to go into.
+        Without `wait`, a GPU's outputs are ready only for later work on the same stream."""
+        out = {} if out is None else out
+        for role, given in ("inputs", inputs), ("out", out):
+            if not isinstance(given, Mapping):
+                raise InvalidType(f"{role} must map names to arrays, but is a {type(given).__name__}")
+        arrays = [*inputs.values(), *out.values()]
+        sources, targets = (tuple((name, borrow(name, a)) for name, a in given.items()) for given in (inputs, out))
+        if fixed := [name for name, array in out.items() if not is_writable(array)]:
+            raise InvalidValue(f"the array for '{fixed[0]}' is read-only")
+        results = _core.run_model(self._handle, sources, targets, wait, stream_of(*arrays), threads_of(*arrays))
+        return {
+            name: out[name] if result is None else _like(arrays, result)
+            for name, result in zip(self.outputs, results, strict=True)
+        }
+
+    def wait(self) -> None:
+        """Waits for the runs that did not, and raises if one of them met an index that is out of range."""
+        _core.wait_for_model(self._handle)
 
     def save(self, path: AnyPath) -> None:
         """Writes the model, its options, and the kernels for the shapes that it has met, for `bl.load_model`."""

@@ -88,22 +88,21 @@ class Builder {
     if (order_->weights && order_->group_size != usual_group_size)
       throw value_error("--group-size does not go with --weights: a model's groups have {}", usual_group_size);
     has_model_ = true;
-    const graph::onnx::File file = graph::onnx::read(path, graph::onnx::files_at(path));
-    std::vector<graph::Program::Outline> outlines;
-    for (const auto& settings : order_->extents.empty() ? std::vector<std::vector<std::string>>(1) : order_->extents) {
-      const graph::Extents extents = graph::extents_named(settings, file.inputs);
-      graph::Program::Outline& outline = outlines.emplace_back();
-      for (const graph::onnx::Port& port : file.inputs)
-        outline.push_back(
-            {{nullptr, graph::onnx::type_numbered(port.type).dtype, graph::shape_with(extents, port)}, {}});
+    graph::Settings settings = settings_for(
+        {.weights = order_->weights, .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]});
+    settings.device = nullptr;
+    std::tie(settings.bundled, settings.choose) =
+        std::pair(&target_named(kernels.facts.target.name), kernels.chooser());
+    CompiledModel model(path, settings);
+    for (const auto& given : order_->extents.empty() ? std::vector<std::vector<std::string>>(1) : order_->extents) {
+      const graph::Extents extents = graph::extents_named(given, model.file.inputs);
+      std::vector<Shape> shapes;
+      for (const graph::onnx::Port& port : model.file.inputs) shapes.push_back(graph::shape_with(extents, port));
+      if (!model.prepare(shapes))
+        throw value_error("a shape in this model depends on an input's values, so it cannot be planned ahead");
     }
-    const ModelOptions options{.weights = order_->weights,
-                               .dtype = order_->dtypes.empty() ? DType::float32 : order_->dtypes[0]};
-    const ModelParts parts = parts_of(file, options, outlines);
-    const auto compiled =
-        model_from(parts, path, {.bundled = &target_named(kernels.facts.target.name), .choose = kernels.chooser()});
-    for (const graph::Program::Outline& outline : outlines) kernels.add(compiled->program.kernels_for(outline));
-    store(draft, path.stem(), parts);
+    kernels.add(model.executor.plans.all_kernels());
+    store(draft, path.stem(), parts_of(model));
   }
 
   const Order* order_;

@@ -22,7 +22,7 @@ using graph::onnx::Port;
 Array made_up(const Port& port, const graph::Extents& extents) {
   if (!port.shape) throw value_error("the model gives no shape for '{}'; pass it with --inputs", port.name);
   const Shape shape = graph::shape_with(extents, port);
-  const std::int64_t count = std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, graph::product);
+  const std::int64_t count = graph::count_of(graph::sizes_of(shape)).hint();
   const DType dtype = graph::onnx::type_numbered(port.type).dtype;
   const Array array = host_array(dtype, shape);
   std::mt19937 random(count);
@@ -44,14 +44,25 @@ double seconds_of(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-Json describe(const graph::Program::Report& report) {
+// Inputs by name, and kernels by number.
+std::vector<std::string> reads_of(const graph::Step& step) {
+  std::vector<std::string> reads = step.inputs;
+  for (const std::size_t earlier : step.earlier) reads.push_back(std::to_string(earlier + 1));
+  return reads;
+}
+
+Json describe(const graph::Report& report) {
   Json kernels = Json::array();
   for (const graph::Step& step : report.steps) {
-    Json kernel{{"kind", step.kind},         {"operators", step.operators},
-                {"result", step.name},       {"dtype", name_of(step.dtype)},
-                {"shape", step.shape},       {"order", step.order},
-                {"converts", step.converts}, {"reads", step.reads}};
-    if (!step.sizes.empty()) kernel["sizes"] = step.sizes;
+    Json kernel{{"kind", step.kind},
+                {"operators", step.operators},
+                {"result", step.name},
+                {"dtype", name_of(step.dtype)},
+                {"shape", hints_of(step.shape)},
+                {"order", step.order},
+                {"converts", step.converts},
+                {"reads", reads_of(step)}};
+    if (!step.sizes.empty()) kernel["sizes"] = hints_of(step.sizes);
     if (step.source) kernel["source"] = step.source->text;
     if (!report.seconds.empty()) kernel["microseconds"] = 1e6 * report.seconds[kernels.size()];
     kernels.push_back(kernel);
@@ -66,7 +77,7 @@ std::string layout_of(const graph::Step& step) {
   return std::ranges::is_sorted(order) ? "" : " as " + bracketed(order);
 }
 
-void print_steps(const graph::Program::Report& report, bool explain) {
+void print_steps(const graph::Report& report, bool explain) {
   const double total = std::reduce(report.seconds.begin(), report.seconds.end());
   for (std::size_t i = 0; const graph::Step& step : report.steps) {
     std::string line = text("{:>4}  ", i + 1);
@@ -78,10 +89,10 @@ void print_steps(const graph::Program::Report& report, bool explain) {
                    step.sizes[0] > 1 ? text(", {} times", step.sizes[0]) : "");
     print(printable(line) + "\n");
     const std::string result =
-        text("{} {}{}  {}", name_of(step.dtype), bracketed(step.shape), layout_of(step), step.name);
+        text("{} {}{}  {}", name_of(step.dtype), graph::bracketed(step.shape), layout_of(step), step.name);
     if (explain)
-      print(text("      |<- {}\n      '-> {}\n", printable(step.reads.empty() ? "constants" : join(step.reads, ", ")),
-                 printable(result)));
+      print(text("      |<- {}\n      '-> {}\n",
+                 printable(reads_of(step).empty() ? "constants" : join(reads_of(step), ", ")), printable(result)));
     ++i;
   }
   print(text("\n{} kernels, of which {} only convert a layout; {:.1f} MB for tensors\n", report.steps.size(),
@@ -119,8 +130,8 @@ void run_model(const RunOptions& options) {
   std::ranges::sort(times);
   if (!options.output.empty()) save(options.output, {outputs.begin(), outputs.end()}, "run");
 
-  const graph::Program::Report report =
-      compiled->program.report(compiled->in_order(inputs), options.profile ? options.runs : 0);
+  graph::Report report{options.profile ? options.runs : 0};
+  compiled->run(inputs, {}, &report);
   Json summary{{"first_run_seconds", compiling},
                {"milliseconds", 1e3 * times[times.size() / 2]},
                {"arena_bytes", report.arena_size}};

@@ -34,22 +34,22 @@ bool has(const Labels& labels, char label) { return labels.find(label) != Labels
 
 // The product of one or two operands, summed over all labels that are not kept.
 Operand contract(Graph& graph, std::span<const Operand> operands, const Labels& kept) {
-  std::map<char, std::int64_t> extents;
+  std::map<char, Size> extents;
   Labels summed;
   for (const auto& [tensor, labels] : operands) {
     for (int i = 0; i < tensor->rank(); ++i) {
-      std::int64_t& extent = extents.try_emplace(labels[i], 1).first->second;
-      const std::int64_t size = tensor->shape[i];
-      if (tensor->shape[labels.find(labels[i])] != size || (extent != size && extent != 1 && size != 1)) {
+      Size& extent = extents.try_emplace(labels[i], 1).first->second;
+      const Size size = tensor->shape[i];
+      if (tensor->shape[labels.find(labels[i])] != size || (extent != 1 && size != 1 && extent != size)) {
         throw value_error("the subscript '{}' stands for both {} and {} elements",
                           labels[i] < 'A' ? "..." : std::string(1, labels[i]), extent, size);
       }
-      if (size != 1) extent = size;
+      if (extent == 1) extent = size;
       if (!has(kept + summed, labels[i])) summed += labels[i];
     }
   }
   const auto shape_of = [&](const Labels& labels) {
-    Shape shape;
+    Sizes shape;
     for (const char label : labels) shape.push_back(extents.at(label));
     return shape;
   };

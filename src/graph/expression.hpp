@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "bitlathe/array.hpp"
+#include "graph/size.hpp"
 
 namespace bitlathe::graph {
 
@@ -28,6 +28,7 @@ using Key = std::pair<std::uint64_t, std::uint64_t>;  // equal for equal express
 
 enum class Kind : std::uint8_t {
   // Indices, which are int64.
+  size,       // numbers[0], which is not fixed
   axis,       // numbers: its id, and its extent
   sum,        // numbers: each operand's factor, and then a constant
   quotient,   // by numbers[0], rounding down
@@ -39,12 +40,14 @@ enum class Kind : std::uint8_t {
   inside,      // whether an index is in [0, numbers[0])
   load,        // (indices...)
   field,       // (byte, shift): numbers[0] bits of it
-  dequantize,  // (code, zero, scale). numbers: the code's bits, and the scale's own dtype
+  dequantize,  // (code, zero, scale), as float32 or int32. numbers: the code's bits, and the scale's own dtype
   argument,    // numbers[0] of those that a kernel passes to one of its functions
   cast,
+  bitcast,
   select,  // (condition, if true, if false)
   apply,
-  reduce,  // (value, axes...). numbers[0] is the dtype of the tensors that it reads
+  reduce,   // (value, axes...). numbers[0] is the dtype of the tensors that it reads
+  scatter,  // (value, destination...): only as the whole body of a scatter's updates. `numbers[0]`: it combines them
 };
 
 // functions.cpp has a line for each.
@@ -55,11 +58,15 @@ enum class Function : std::uint8_t {
   divide,
   floor_divide,
   modulo,
+  fmod,
   minimum,
   maximum,
   bit_and,
   bit_or,
   bit_xor,
+  shift_left,
+  shift_right,
+  random,  // 32 bits, for a seed and a counter
   equal,
   not_equal,
   less,
@@ -72,6 +79,7 @@ enum class Function : std::uint8_t {
   tanh,
   sin,
   cos,
+  atan,
   floor,
   round,
 };
@@ -80,18 +88,20 @@ struct Node {
   Kind kind = Kind::number;
   DType dtype = DType::int64;
   Exprs operands = {};
-  Shape numbers = {};
-  Function function = Function::add;  // of apply and reduce
+  Sizes numbers = {};
+  Function function = Function::add;  // of apply, reduce and scatter
   Tensor* tensor = nullptr;
 
   // These follow from the rest.
-  std::int64_t low = 0;  // an index's least and greatest values
-  std::int64_t high = 0;
+  Size low = 0;  // bounds of an index
+  Size high = 0;
   Shape axes = {};  // the ids of those that it depends on, in order
   int depth = 1;
   bool is_index = false;
-  bool is_constant = true;  // no input of the model reaches it
+  bool is_constant = true;  // no input of the model reaches it, nor a size that varies
   Key key = {};
+
+  [[nodiscard]] std::int64_t first() const { return numbers[0].hint(); }  // where that is no size
 };
 
 Key key_of(std::string_view bytes);
@@ -102,11 +112,21 @@ inline bool same(const Expr& a, const Expr& b) { return a->key == b->key; }
 DType value_type(DType dtype);
 
 Expr number(double value, DType dtype);
-Expr whole(std::int64_t value);
+Expr whole(const Size& value);
 std::optional<std::int64_t> known_integer(const Expr& expr);
 std::optional<double> known_number(const Expr& expr);
 
+// Of an integer that is a number or a size.
+std::optional<Size> known_size(const Expr& expr);
+
+// Of any expression of sizes and numbers, as a cast to int64 gives it.
+Size as_size(const Expr& expr);
+
+// With each size at its value of now, which the plan then needs.
+Expr pinned(const Expr& expr);
+
 Expr cast(const Expr& value, DType dtype);
+Expr bitcast(const Expr& value, DType dtype);
 Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 Expr call(Function function, const Expr& a, const Expr& b = nullptr);
 Expr load(Tensor& tensor, const Exprs& index);
@@ -117,12 +137,18 @@ inline Expr operator-(const Expr& a, const Expr& b) { return call(Function::subt
 inline Expr operator*(const Expr& a, const Expr& b) { return call(Function::multiply, a, b); }
 inline Expr operator/(const Expr& a, const Expr& b) { return call(Function::divide, a, b); }
 inline Expr operator&(const Expr& a, const Expr& b) { return call(Function::bit_and, a, b); }
+inline Expr operator|(const Expr& a, const Expr& b) { return call(Function::bit_or, a, b); }
 inline Expr operator+(const Expr& a, double b) { return a + number(b, a->dtype); }
 inline Expr operator-(const Expr& a, double b) { return a - number(b, a->dtype); }
 inline Expr operator*(const Expr& a, double b) { return a * number(b, a->dtype); }
 inline Expr operator/(const Expr& a, double b) { return a / number(b, a->dtype); }
 inline Expr less(const Expr& a, const Expr& b) { return call(Function::less, a, b); }
 inline Expr less(const Expr& a, double b) { return less(a, number(b, a->dtype)); }
+
+inline Exprs operator+(Exprs first, const Exprs& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
 
 // Each distinct node once, after its operands.
 void visit(const Expr& root, const std::function<void(const Expr&)>& visitor);

@@ -69,7 +69,7 @@ class Evaluator {
     for (const Expr& operand : is_load ? Exprs{flat(expr->operands, expr->tensor->shape)} : expr->operands) {
       slots_[slot.operands.emplace_back(place(operand))].is_spread |= slot.is_wide;
     }
-    if (expr->kind == Kind::axis) axis_slots_[expr->numbers[0]] = static_cast<int>(slots_.size());
+    if (expr->kind == Kind::axis) axis_slots_[expr->first()] = static_cast<int>(slots_.size());
     for (const std::int64_t id : expr->axes) {
       if (axis_slots_.contains(id)) slot.axes.push_back(axis_slots_[id]);
     }
@@ -91,11 +91,11 @@ class Evaluator {
   void reduce(Slot& slot, int count) {
     const Node& node = *slot.expr;
     const Exprs bound(node.operands.begin() + 1, node.operands.end());
-    std::fill_n(slot.values.begin(), count, identity_of(node.function, node.dtype)->numbers[0]);
-    for (std::int64_t step = 0, steps = count_of(bound); step < steps; ++step) {
+    std::fill_n(slot.values.begin(), count, identity_of(node.function, node.dtype)->first());
+    for (std::int64_t step = 0, steps = count_of(bound).hint(); step < steps; ++step) {
       for (std::int64_t rest = step; const Expr& axis : bound) {
-        move(axis, rest % extent_of(axis));
-        rest /= extent_of(axis);
+        move(axis, rest % extent_of(axis).hint());
+        rest /= extent_of(axis).hint();
       }
       compute(node.function, node.dtype, slot.values.data(), values(slot.operands[0]), slot.values.data(), count);
     }
@@ -118,7 +118,7 @@ class Evaluator {
     Bits* result = slot.values.data();
     std::array<const Bits*, 3> in{};
     for (std::size_t i = 0; i < std::min(slot.operands.size(), in.size()); ++i) in.at(i) = values(slot.operands[i]);
-    const std::int64_t first = node.numbers.empty() ? 0 : node.numbers[0];
+    const std::int64_t first = node.numbers.empty() ? 0 : node.first();
     const auto each = [&](const auto& of_integer) {
       for (int i = 0; i < count; ++i) result[i] = of_integer(static_cast<std::int64_t>(in[0][i]), i);
     };
@@ -127,10 +127,12 @@ class Evaluator {
         for (int i = 0; i < count; ++i) result[i] = slot.position + i;
         break;
       case Kind::sum:
-        std::fill_n(result, count, node.numbers.back());
+        std::fill_n(result, count, node.numbers.back().hint());
         for (std::size_t term = 0; term < slot.operands.size(); ++term) {
           in[0] = values(slot.operands[term]);
-          each([&, factor = node.numbers[term]](std::int64_t value, int i) { return result[i] + value * factor; });
+          each([&, factor = node.numbers[term].hint()](std::int64_t value, int i) {
+            return result[i] + value * factor;
+          });
         }
         break;
       case Kind::quotient: each([&](std::int64_t at, int) { return at / first - (at % first < 0 ? 1 : 0); }); break;
@@ -139,7 +141,7 @@ class Evaluator {
         break;
       case Kind::clamped: each([&](std::int64_t at, int) { return std::clamp<std::int64_t>(at, 0, first - 1); }); break;
       case Kind::checked:
-        each([&](std::int64_t at, int) { return at >= 0 && at < first ? at : checked(whole(at), first)->low; });
+        each([&](std::int64_t at, int) { return at >= 0 && at < first ? at : checked(whole(at), first)->first(); });
         break;
       case Kind::number: result[0] = first; break;
       case Kind::inside: each([&](std::int64_t at, int) { return at >= 0 && at < first ? 1 : 0; }); break;
@@ -153,8 +155,10 @@ class Evaluator {
         ir::cast_function(node.operands[0]->dtype, DType::float32)(in[0], in[0], result, count);
         compute(Function::subtract, DType::float32, result, in[1], result, count);
         compute(Function::multiply, DType::float32, result, in[2], result, count);
+        if (node.dtype != DType::float32) ir::cast_function(DType::float32, node.dtype)(result, result, result, count);
         break;
       case Kind::cast: ir::cast_function(node.operands[0]->dtype, node.dtype)(in[0], in[0], result, count); break;
+      case Kind::bitcast: std::copy_n(in[0], count, result); break;
       case Kind::select: each([&](std::int64_t holds, int i) { return in[holds != 0 ? 1 : 2][i]; }); break;
       default: compute(node.function, node.operands[0]->dtype, in[0], in[slot.operands.size() - 1], result, count);
     }
@@ -173,10 +177,10 @@ class Evaluator {
 Array fold_alone(const Expr& body, const Shape& shape, DType dtype, void* memory) {
   Array result =
       memory != nullptr ? Array{{memory, dtype, shape, row_major_strides(shape)}, {}} : host_array(dtype, shape);
-  Exprs axes = axes_of(shape);
+  Exprs axes = axes_of(sizes_of(shape));
   std::erase_if(axes, [](const Expr& one) { return one->kind != Kind::axis; });
   if (axes.empty()) axes.push_back(whole(0));
-  const std::int64_t columns = extent_of(axes.back());
+  const std::int64_t columns = extent_of(axes.back()).hint();
   const std::int64_t length = std::min(columns, longest_run);
   const std::int64_t runs_in_row = ceil_div(columns, length);
   const std::int64_t runs = element_count(shape) / columns * runs_in_row;
@@ -186,8 +190,8 @@ Array fold_alone(const Expr& body, const Shape& shape, DType dtype, void* memory
     Evaluator evaluator(stored, axes.back(), static_cast<int>(length));
     for (std::int64_t run = number * together; run < std::min(runs, (number + 1) * together); ++run) {
       const std::int64_t position = run / runs_in_row * columns + run % runs_in_row * length;
-      for (std::int64_t i = std::ssize(axes), rest = position; i-- > 0; rest /= extent_of(axes[i]))
-        evaluator.move(axes[i], rest % extent_of(axes[i]));
+      for (std::int64_t i = std::ssize(axes), rest = position; i-- > 0; rest /= extent_of(axes[i]).hint())
+        evaluator.move(axes[i], rest % extent_of(axes[i]).hint());
       const auto count = static_cast<int>(std::min(length, columns - position % columns));
       const Bits* values = evaluator.run(count);
       with_word(dtype, [&]<typename Word>(Word) {
@@ -202,20 +206,26 @@ Array fold_alone(const Expr& body, const Shape& shape, DType dtype, void* memory
 }  // namespace
 
 // Chains of constants can be long, so this does not recurse.
-Array fold(const Expr& body, const Shape& shape, DType dtype, void* memory) {
+Array fold(const Expr& body, const Sizes& shape, DType dtype, void* memory) {
   std::map<std::int64_t, Tensor*> missing;
   std::vector<Expr> waiting{body};
   while (!waiting.empty()) {
     const Exprs loads = find_all(waiting.back(), Kind::load);
     waiting.pop_back();
     for (const Expr& one : loads) {
+      if (one->tensor->data.view.data == nullptr && one->tensor->fetch) one->tensor->data = one->tensor->fetch();
       if (one->tensor->data.view.data == nullptr && missing.emplace(one->tensor->serial, one->tensor).second)
         waiting.push_back(one->tensor->body);
     }
   }
   for (const auto& [serial, tensor] : missing)
-    tensor->data = fold_alone(tensor->body, tensor->shape, tensor->dtype, nullptr);
-  return fold_alone(body, shape, dtype, memory);
+    tensor->data = fold_alone(tensor->body, hints_of(tensor->shape), tensor->dtype, nullptr);
+  return fold_alone(body, hints_of(shape), dtype, memory);
+}
+
+Array values_of(Tensor& tensor) {
+  return tensor.count() > 0 ? fold(tensor(axes_of(tensor.shape)), tensor.shape, tensor.dtype)
+                            : host_array(tensor.dtype, hints_of(tensor.shape));
 }
 
 }  // namespace bitlathe::graph

@@ -1,14 +1,23 @@
-// A model for one set of input shapes: tensors, each defined by an expression over earlier ones.
+// A model for one segment of its inputs' shapes: tensors, each defined by an expression over earlier ones.
 #pragma once
 
 #include <deque>
 
+#include "base/support/text.hpp"
 #include "bitlathe/weight.hpp"
 #include "graph/indices.hpp"
 
 namespace bitlathe::graph {
 
+using bitlathe::bracketed;
+
 inline constexpr std::size_t max_rank = 16;
+
+// A constant matrix that `weights=` has rounded. Its first axis is the weight's rows, or if it is transposed its last.
+struct RoundedMatrix {
+  Weight weight;
+  bool is_transposed;
+};
 
 struct Tensor {
   enum class Role : std::uint8_t {
@@ -16,16 +25,20 @@ struct Tensor {
     given,     // a constant with its data
     computed,  // by `body`
     joined,    // its `parts` lie one after another along `axis`
+    updated,   // parts[0], into which parts[1] is then scattered
     weight,    // a Weight: what `pack` makes, or else an input
     product,   // parts[0] times the transpose of parts[1], by the library's matmul, and then `epilogue`
   };
 
   Role role = Role::computed;
   DType dtype = DType::float32;
-  Shape shape = {};
+  Sizes shape = {};
   std::string name = {};
   Expr body = {};
-  Array data = {};  // row-major and on the host; a computed constant has it once it is folded
+  Array data = {};                    // row-major and on the host; a computed constant has it once it is folded
+  std::function<Array()> fetch = {};  // gives that, if it is made only on demand
+  std::optional<RoundedMatrix> rounded = {};
+  Exprs elements = {};  // of a small one that follows from sizes, as a shape does
   std::vector<Tensor*> parts = {};
   struct Epilogue {
     Tensor* bias = nullptr;
@@ -47,11 +60,13 @@ struct Tensor {
   bool is_stored = false;       // it has memory, however it is used
   std::vector<int> order = {};  // of its axes in memory, outermost first
   Tensor* host = nullptr;       // it lies within another's memory,
-  std::int64_t offset = 0;      // starting at this element
-  Shape strides = {};
+  Size offset = 0;              // starting at this element
+  Sizes strides = {};           // a port has them from the start if it is not dense
   DType storage = DType::float32;
 
-  [[nodiscard]] std::int64_t count() const;
+  [[nodiscard]] Size count() const { return count_of(shape); }
+  [[nodiscard]] bool is_known() const { return is_constant || !elements.empty(); }  // before a run
+  [[nodiscard]] bool has_parts() const { return role == Role::joined || role == Role::updated; }
   [[nodiscard]] int rank() const { return static_cast<int>(shape.size()); }
   Expr operator()(const Exprs& index) { return load(*this, index); }
 
@@ -62,11 +77,12 @@ struct Tensor {
 // Thrown when a shape depends on the values of a tensor that is no constant.
 struct NeedsValues {
   Tensor* tensor;
+  std::size_t node = 0;  // of the program, which asked
 };
 
 struct IndexCheck {
   Tensor* indices;
-  Shape extents;
+  Sizes extents;
   Tensor* faults;  // int32, with a 1 for each run of the indices that has a bad one
   std::string name;
 };
@@ -80,20 +96,28 @@ class Graph {
 
   // Equal identities must mean equal data, throughout a model.
   Tensor& constant(Array data, std::string_view identity);
-  Tensor& constant(const Shape& values, const Shape& shape);
+
+  // A small tensor of numbers and sizes.
+  Tensor& listed(DType dtype, const Exprs& elements, const Sizes& shape);
+  Tensor& listed(const Sizes& values, const Sizes& shape);
 
   // `element` is not called for an empty tensor. A small constant is folded at once.
-  Tensor& compute(DType dtype, const Shape& shape, const Element& element);
+  Tensor& compute(DType dtype, const Sizes& shape, const Element& element);
 
   // `element` gets the kept axes and the reduced ones.
-  Tensor& reduce(Function combine, DType dtype, const Shape& shape, const Shape& reduced,
+  Tensor& reduce(Function combine, DType dtype, const Sizes& shape, const Sizes& reduced,
                  const std::function<Expr(const Exprs&, const Exprs&)>& element);
 
   // With NumPy's broadcasting. `dtype` is the result's, and `function` gets an element of each.
   Tensor& map(DType dtype, const std::vector<Tensor*>& operands, const Element& function);
 
-  Tensor& reshape(Tensor& tensor, const Shape& shape);
+  Tensor& reshape(Tensor& tensor, const Sizes& shape);
   Tensor& join(const std::vector<Tensor*>& parts, int axis);
+
+  // `data`, with each element of `updates` put at the index that `destination` gives for it, or combined with what is
+  // there. Where several go to one place and are not combined, any may stay.
+  Tensor& scatter(Tensor& data, Tensor& updates, const std::function<Exprs(const Exprs&)>& destination,
+                  std::optional<Function> combine);
 
   // The same integers, known to fit in so many bits; or the tensor itself, for 0.
   Tensor& narrowed(Tensor& tensor, int bits);
@@ -104,9 +128,9 @@ class Graph {
   // Makes a run fail, with `name`, unless each index is a position on an axis of its extent. With several extents they
   // take turns along the last axis. This is apart from the loads, which may be fused away. Constants are checked at
   // once.
-  void check_indices(Tensor& indices, const Shape& extents, const std::string& name);
+  void check_indices(Tensor& indices, const Sizes& extents, const std::string& name);
 
-  Expr fresh_axis(std::int64_t extent) { return axis(next_axis_++, extent); }
+  Expr fresh_axis(const Size& extent) { return axis(next_axis_++, extent); }
 
   std::vector<Tensor*> tensors;  // each after its sources
   std::vector<Tensor*> inputs;
@@ -115,6 +139,8 @@ class Graph {
   std::map<int, std::string> current_operator;  // which new tensors are noted to come from
 
  private:
+  Tensor& empty(DType dtype, const Sizes& shape);
+
   std::deque<Tensor> owned_;
   std::map<Key, Tensor*> constants_;
   std::int64_t next_axis_ = 2 * max_rank;
@@ -122,13 +148,19 @@ class Graph {
 
 bool is_view(const Expr& body);
 
+// The tensor that the body loads with its axes in some order, and for each of its axes which one indexes it.
+std::optional<std::pair<Tensor*, std::vector<int>>> permuted_source(const Expr& body, const Sizes& shape);
+
+// The tensor that the body only copies, or null.
+Tensor* copied_source(const Expr& body, const Sizes& shape);
+
 // The tensor whose memory this one lies in, which may be itself.
 Tensor& root_of(Tensor& tensor);
 
 // With the tensor's own expression in the place of each load of it.
 Expr with_body_of(const Tensor& tensor, const Expr& root);
 
-Shape broadcast_shape(const Shape& a, const Shape& b);
+Sizes broadcast_shape(const Sizes& a, const Sizes& b);
 
 // The element of a tensor that an index of a larger shape stands for.
 Expr broadcast_load(Tensor& tensor, const Exprs& index);

@@ -10,8 +10,8 @@ bool split_an_axis(Graph& graph, Group& group, Product& product) {
   for (const Expr& operand : {product.a, product.b}) {
     for (const Expr& division : operand->is_constant ? Exprs{} : find_all(operand, Kind::quotient)) {
       const Expr old = division->operands[0];
-      const std::int64_t low = division->numbers[0];
-      if (old->kind != Kind::axis || extent_of(old) % low != 0) continue;
+      const Size low = division->numbers[0];
+      if (old->kind != Kind::axis || !surely_divides(low, extent_of(old))) continue;
       const Exprs halves{graph.fresh_axis(extent_of(old) / low), graph.fresh_axis(low)};
       const Exprs value{flat(halves, extents_of(halves))};
       for (Exprs* axes : {&group.loops, &product.k}) {
@@ -49,6 +49,12 @@ Group classify(Graph& graph, Tensor& result, const Expr& body) {
   Group plain{&result, axes_of(result.shape), {}, body};
   std::ranges::copy_if(plain.index, std::back_inserter(plain.loops),
                        [](const Expr& one) { return one->kind == Kind::axis; });
+  if (body->kind == Kind::scatter) {
+    plain.index.assign(body->operands.begin() + 1, body->operands.end());
+    plain.body = body->operands[0];
+    if (body->first() != 0) plain.combine = body->function;
+    return plain;
+  }
   const Exprs reductions = find_all(body, Kind::reduce);
   if (reductions.size() != 1 || reductions[0]->axes.size() != plain.loops.size() || !is_sum_of_products(reductions[0]))
     return plain;
@@ -57,7 +63,7 @@ Group classify(Graph& graph, Tensor& result, const Expr& body) {
   Group group = plain;
   group.body = with_arguments(body, reductions);
   const Exprs& factors = sum->operands[0]->operands;
-  Product product{factors[0], factors[1], static_cast<DType>(sum->numbers[0]), {}, {}, {}, bound_axes(sum)};
+  Product product{factors[0], factors[1], static_cast<DType>(sum->first()), {}, {}, {}, bound_axes(sum)};
   while (split_an_axis(graph, group, product)) continue;
   for (const Expr& loop : group.loops)
     (!depends_on(product.a, loop)  ? product.columns
@@ -93,11 +99,6 @@ std::optional<Exprs> row_axes(const Exprs& loops, const Exprs& reductions) {
   });
   return rows.size() < loops.size() && std::ranges::any_of(reductions, is_for_rows) ? std::optional(rows)
                                                                                     : std::nullopt;
-}
-
-Exprs operator+(Exprs first, const Exprs& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
 }
 
 }  // namespace bitlathe::graph

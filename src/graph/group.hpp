@@ -36,6 +36,7 @@ struct Group {
   Expr body = {};  // with a product, its sum is `argument(0)`
   std::optional<Product> product = {};
   std::optional<Chain> chain = {};
+  std::optional<Function> combine = {};  // of a scatter's value with what is there
 };
 
 Expr argument(std::int64_t position, DType dtype);
@@ -56,7 +57,5 @@ inline Exprs bound_axes(const Expr& reduction) { return {reduction->operands.beg
 // Those of the loops that some reduction depends on, apart from reductions that depend on all. The first kind is
 // computed once for each row.
 std::optional<Exprs> row_axes(const Exprs& loops, const Exprs& reductions);
-
-Exprs operator+(Exprs first, const Exprs& second);
 
 }  // namespace bitlathe::graph

@@ -6,7 +6,7 @@
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
 #include "base/types/format.hpp"
-#include "graph/onnx/import.hpp"
+#include "runtime/queue/recording.hpp"
 
 namespace bitlathe {
 namespace {
@@ -43,6 +43,54 @@ std::string disagreement(const std::vector<Port>& ports, const NamedViews& input
   return {};
 }
 
+// Once each is known to have the type and the shape that the model declares.
+graph::onnx::Values checked_inputs(const std::vector<Port>& ports, const NamedViews& inputs) {
+  const auto refusal = [&](std::string_view fault) {
+    return value_error("{}; the model's inputs are {}", fault, ports.empty() ? "none" : join(names_of(ports), ", "));
+  };
+  const auto is_given = [&](const Port& port) { return inputs.contains(port.name); };
+  if (inputs.size() != ports.size() || !std::ranges::all_of(ports, is_given)) {
+    for (const auto& [name, array] : inputs) {
+      if (std::ranges::count(ports, name, &Port::name) == 0) throw refusal(text("there is no input '{}'", name));
+    }
+    throw refusal(text("the input '{}' is missing", std::ranges::find_if_not(ports, is_given)->name));
+  }
+  graph::onnx::Values values;
+  for (const Port& port : ports) {
+    const ArrayView& array = values[port.name].view = checked(port.name, inputs.at(port.name));
+    if (const DType dtype = graph::onnx::type_numbered(port.type).dtype; array.dtype != dtype)
+      throw type_error("{} is {}, but the model takes {}", port.name, name_of(array.dtype), name_of(dtype));
+    const auto fits = [](std::int64_t declared, std::int64_t extent) { return declared < 0 || declared == extent; };
+    if (port.shape && !std::ranges::equal(*port.shape, array.shape, fits))
+      throw value_error("{} has shape {}, but the model takes {}", port.name, bracketed(array.shape),
+                        declared_shape(port));
+  }
+  return values;
+}
+
+std::vector<std::optional<ArrayView>> checked_out(const std::vector<std::string>& names, const NamedViews& out,
+                                                  const Device& device) {
+  std::vector<std::optional<ArrayView>> arrays(out.empty() ? 0 : names.size());
+  std::multimap<const std::byte*, std::size_t> by_start;
+  for (const auto& [name, given] : out) {
+    const std::size_t number = std::ranges::find(names, name) - names.begin();
+    if (number == names.size())
+      throw value_error("there is no output '{}'; the model's outputs are {}", name, join(names, ", "));
+    const ArrayView& array = arrays[number].emplace(checked(name, given));
+    if (array.device != "cpu" && array.device != device.facts.memory)
+      throw value_error("the array for '{}' is on {}, but this runs on {}", name, array.device, device.facts.name);
+    if (!elements_are_distinct(array)) throw value_error("the elements of the array for '{}' overlap", name);
+    if (bytes_of(array) > 0)
+      by_start.emplace(static_cast<const std::byte*>(array.data) + extent_of(array).begin, number);
+  }
+  const auto overlap = [&](const auto& a, const auto& b) {
+    return extents_overlap(*arrays[a.second], *arrays[b.second]);
+  };
+  if (const auto found = std::ranges::adjacent_find(by_start, overlap); found != by_start.end())
+    throw value_error("the arrays for '{}' and '{}' overlap", names[found->second], names[std::next(found)->second]);
+  return arrays;
+}
+
 }  // namespace
 
 graph::Settings settings_for(const ModelOptions& options) {
@@ -52,16 +100,17 @@ graph::Settings settings_for(const ModelOptions& options) {
   return {&device_named(options.device), options.weights, options.dtype};
 }
 
-CompiledModel::CompiledModel(graph::onnx::File given, const graph::Settings& settings)
-    : file(std::move(given)),
-      program(settings, names_of(file.inputs), std::bind_front(graph::onnx::import, std::cref(file))) {
+CompiledModel::CompiledModel(graph::onnx::File given, const graph::Settings& settings,
+                             std::vector<graph::Outline> precedents)
+    : file(std::move(given)), executor(settings) {
   graph::onnx::check(file);
-  graph::Program::Outline inputs;
+  executor.plans.adopt(std::move(precedents));
+  std::vector<Shape> shapes;
   for (const Port& port : file.inputs) {
     if (!port.shape || std::ranges::count(*port.shape, -1) > 0) return;
-    inputs.push_back({{nullptr, graph::onnx::type_numbered(port.type).dtype, *port.shape}, {}});
+    shapes.push_back(*port.shape);
   }
-  program.prepare(inputs);
+  prepare(shapes);
 }
 
 CompiledModel::CompiledModel(const std::filesystem::path& path, const graph::Settings& settings)
@@ -70,27 +119,36 @@ CompiledModel::CompiledModel(const std::filesystem::path& path, const graph::Set
     sources.push_back(absolute(location.empty() ? path : path.parent_path() / location));
 }
 
-std::vector<graph::Input> CompiledModel::in_order(const NamedViews& inputs) const {
-  const auto refusal = [&](std::string_view fault) {
-    return value_error("{}; the model's inputs are {}", fault,
-                       file.inputs.empty() ? "none" : join(names_of(file.inputs), ", "));
-  };
-  for (const auto& [name, array] : inputs) {
-    if (std::ranges::count(file.inputs, name, &Port::name) == 0) throw refusal(text("there is no input '{}'", name));
+bool CompiledModel::prepare(const std::vector<Shape>& shapes) {
+  graph::onnx::Values values;
+  for (const Port& port : file.inputs)
+    values.emplace(port.name, Array{{nullptr, graph::onnx::type_numbered(port.type).dtype, shapes[values.size()]}, {}});
+  const std::lock_guard lock(executor.mutex);
+  return pipeline.prepare(values);
+}
+
+std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const ModelRun& options,
+                                                graph::Report* report) {
+  using Ending = graph::RunOptions::Ending;
+  const Device& device = *executor.settings.device;
+  graph::onnx::Values values = checked_inputs(file.inputs, inputs);
+  const std::vector<std::string> names = names_of(file.outputs);
+  const std::vector<std::optional<ArrayView>> out = checked_out(names, options.out, device);
+  if (!out.empty() && queue::is_recording()) throw value_error("a run with out cannot be recorded");
+  bool is_on_host = true;
+  for (const auto& [name, array] : values) is_on_host &= graph::is_on_host(name, array.view, device);
+  const graph::RunOptions given{options.stream, graph::home_for(is_on_host, device),
+                                options.wait ? Ending::waits : Ending::queues, out, names};
+  const std::lock_guard lock(executor.mutex);
+  executor.report = report;
+  std::map<std::string, Array> named;
+  try {
+    for (auto name = names.begin(); Array & result : pipeline.run(std::move(values), given))
+      named.emplace(*name++, std::move(result));
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what() + disagreement(file.inputs, inputs));
   }
-  std::vector<graph::Input> ordered;
-  for (const Port& port : file.inputs) {
-    if (!inputs.contains(port.name)) throw refusal(text("the input '{}' is missing", port.name));
-    const ArrayView array = checked(port.name, inputs.at(port.name));
-    if (const DType dtype = graph::onnx::type_numbered(port.type).dtype; array.dtype != dtype)
-      throw type_error("{} is {}, but the model takes {}", port.name, name_of(array.dtype), name_of(dtype));
-    const auto fits = [](std::int64_t declared, std::int64_t extent) { return declared < 0 || declared == extent; };
-    if (port.shape && !std::ranges::equal(*port.shape, array.shape, fits))
-      throw value_error("{} has shape {}, but the model takes {}", port.name, bracketed(array.shape),
-                        declared_shape(port));
-    ordered.emplace_back(array);
-  }
-  return ordered;
+  return named;
 }
 
 Model Model::compile(const std::filesystem::path& path, const ModelOptions& options) {
@@ -101,15 +159,16 @@ std::vector<std::string> Model::inputs() const { return names_of(compiled_->file
 std::vector<std::string> Model::outputs() const { return names_of(compiled_->file.outputs); }
 
 std::map<std::string, Array> Model::run(const NamedViews& inputs, Stream stream) const {
-  std::map<std::string, Array> named;
-  auto port = compiled_->file.outputs.begin();
-  const std::vector<graph::Input> ordered = compiled_->in_order(inputs);
-  try {
-    for (Array& result : compiled_->program.run(ordered, stream)) named[port++->name] = std::move(result);
-  } catch (const Error& error) {
-    throw Error(error.kind(), error.what() + disagreement(compiled_->file.inputs, inputs));
-  }
-  return named;
+  return compiled_->run(inputs, {.stream = stream});
+}
+
+std::map<std::string, Array> Model::run(const NamedViews& inputs, const ModelRun& options) const {
+  return compiled_->run(inputs, options);
+}
+
+void Model::wait() const {
+  const std::lock_guard lock(compiled_->executor.mutex);
+  compiled_->executor.wait();
 }
 
 }  // namespace bitlathe

@@ -1,6 +1,8 @@
 #include "graph/plan.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <set>
 
 #include "base/support/error.hpp"
@@ -19,8 +21,6 @@ namespace {
 
 using Role = Tensor::Role;
 
-constexpr std::int64_t most_on_gpu = (std::int64_t{1} << 31) - (1 << 16);  // elements; its kernels count in int32
-
 // Whether a copy takes other steps through what it reads than through what it writes.
 bool changes_order(const Group& group) {
   return !group.body->is_constant &&
@@ -28,18 +28,50 @@ bool changes_order(const Group& group) {
 }
 
 std::pair<const char*, decltype(&loops_kernel)> kernel_for(const Group& group, bool on_cpu) {
+  if (group.combine) return {"scatter", scatter_kernel};
   if (group.chain) return {"chain", on_cpu ? cpu_chain_kernel : gpu_chain_kernel};
   if (group.product) return {"product", on_cpu ? cpu_product_kernel : gpu_product_kernel};
+  if (group.result->body->kind == Kind::scatter) return {"scatter", loops_kernel};
   return {group.body->kind == Kind::load && is_view(group.body) ? "copy" : "loops", loops_kernel};
+}
+
+Size span_of(const Sizes& shape, const Sizes& strides) {
+  if (std::ranges::count(shape, 0) > 0) return 0;
+  return std::transform_reduce(shape.begin(), shape.end(), strides.begin(), Size(1), std::plus(),
+                               [](const Size& extent, const Size& stride) { return (extent - 1) * stride; });
+}
+
+// A scatter's updates have a shape of their own, but go anywhere in their host.
+const Sizes& shape_in_memory(const Tensor& tensor) {
+  return tensor.host != nullptr && tensor.host->role == Role::updated ? tensor.host->shape : tensor.shape;
 }
 
 // Part of a tensor's memory.
 struct Window {
   Tensor* tensor;
-  Shape shape;
-  Shape strides;
-  std::int64_t offset = 0;  // from the tensor's first element
+  Sizes shape;
+  Sizes strides;
+  Size offset = 0;  // from the tensor's first element
 };
+
+// An array that each run finds anew.
+struct LateView {
+  std::optional<std::size_t> base;
+  Size offset;  // in bytes from that; without one, the address
+  DType dtype;
+  Sizes shape;
+  Sizes strides;
+  std::string memory;
+
+  [[nodiscard]] ArrayView at(const Binding& binding) const {
+    const std::intptr_t start = base ? std::bit_cast<std::intptr_t>(binding.bases[*base]) : 0;
+    return {std::bit_cast<void*>(start + offset.at(binding.point)), dtype, values_at(shape, binding.point),
+            values_at(strides, binding.point), memory};
+  }
+};
+
+// Addresses for what is only planned: aligned, and far apart.
+std::byte* nowhere(std::size_t number) { return std::bit_cast<std::byte*>((number + 1) << 44); }
 
 class Planner {
  public:
@@ -51,8 +83,8 @@ class Planner {
         shared_(&shared) {}
 
   Plan run() {
-    Tensor* faults = gather_faults();
-    choose_library(*graph_, *settings_);
+    gather_faults();
+    choose_library(*graph_, *settings_, shared_->rounded);
     fuse(*graph_, *settings_);
     fuse_epilogues(*graph_, *settings_);
     place_parts(*graph_);
@@ -67,33 +99,28 @@ class Planner {
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
     plan_memory();
-    for (Tensor* input : graph_->inputs) {
-      const bool is_array = input->role == Role::input && places_.contains(input);
-      plan_.inputs.push_back(is_array ? view_of({input, input->shape, input->strides}) : ArrayView{});
-      plan_.weights.push_back(given_weights_[input] = std::make_shared<std::optional<Weight>>());
-    }
     for (Tensor* tensor : results_) add_step(*tensor);
-    for (Tensor* output : graph_->outputs) plan_.outputs.push_back(view_of({output, output->shape, output->strides}));
-    if (faults != nullptr) {
-      plan_.faults = plan_.outputs.back();
-      plan_.outputs.pop_back();
-    }
-    if (device_ != nullptr) bind_steps();
     return std::move(plan_);
   }
 
  private:
+  struct Place {
+    std::size_t base;
+    std::int64_t offset = 0;
+  };
+
   // Those of all checks become one more output.
-  Tensor* gather_faults() {
+  void gather_faults() {
     std::vector<Tensor*> parts;
     for (const IndexCheck& check : graph_->index_checks) {
       parts.push_back(check.faults);
-      plan_.checked.insert(plan_.checked.end(), check.faults->count(), check.name);
+      plan_.checked.emplace_back(check.faults->count(), check.name);
     }
-    if (parts.empty()) return nullptr;
-    Tensor& all = parts.size() > 1 ? graph_->join(parts, 0) : graph_->stored(*parts[0]);
-    for (Tensor* part : parts.size() > 1 ? all.parts : std::vector{&all}) part->name = "the check of indices";
-    return graph_->outputs.emplace_back(&all);
+    if (parts.empty()) return;
+    Tensor& joined = graph_->join(parts, 0);
+    Tensor& all = joined.has_parts() ? joined : graph_->stored(joined);
+    for (Tensor* part : all.has_parts() ? all.parts : std::vector{&all}) part->name = "the check of indices";
+    graph_->outputs.push_back(&all);
   }
 
   // The library's matmul takes any strides, so its x and its residual need no copy if they are matrices already.
@@ -129,156 +156,202 @@ class Planner {
     return sources;
   }
 
+  // An output that starts as a copy of an input may lie over it, unless that would change what a later step reads.
+  [[nodiscard]] std::optional<std::size_t> input_under(Tensor& output) const {
+    Tensor* input = output.has_parts() ? copied_source(output.parts[0]->body, output.parts[0]->shape) : nullptr;
+    if (input == nullptr || input->role != Role::input || input->dtype != output.dtype) return std::nullopt;
+    const auto reads_it = [&](Tensor* result) { return std::ranges::count(reads_of(*result), input) > 0; };
+    if (output.role == Role::updated &&
+        std::any_of(std::ranges::find(results_, output.parts[1]), results_.end(), reads_it))
+      return std::nullopt;
+    return places_.at(input).base;
+  }
+
   void plan_memory() {
+    for (const auto& ports : {graph_->inputs, graph_->outputs}) {
+      for (Tensor* port : ports) {
+        if (port->role != Role::weight && !port->is_known()) places_[port] = {port_count_};
+        ++port_count_;
+      }
+    }
     std::vector<LiveRange> live_ranges;
     std::map<Tensor*, std::size_t> numbers;
+    std::set<Tensor*> used;
     const auto use = [&](Tensor& tensor, int step) {
-      Tensor& root = root_of(tensor);
+      Tensor& root = **used.insert(&root_of(tensor)).first;
       if (!on_cpu_ && root.count() > most_on_gpu)
         throw value_error("a tensor of shape {} is too large for a GPU's kernels, which count to 2^31",
                           bracketed(root.shape));
-      if (root.is_constant) return;
+      if (root.is_constant || places_.contains(&root)) return;
       if (numbers.try_emplace(&root, live_ranges.size()).second)
-        live_ranges.push_back({root.count() * size_of(root.storage), root.role == Role::input ? 0 : step, step});
+        live_ranges.push_back({product(root.count().most(), size_of(root.storage)), step, step});
       live_ranges[numbers[&root]].last = step;
     };
     for (int step = 0; step < std::ssize(results_); ++step) {
       use(*results_[step], step);
       for (Tensor* source : reads_of(*results_[step])) use(*source, step);
     }
-    for (Tensor* output : graph_->outputs) use(*output, static_cast<int>(results_.size()));
     plan_.arena_size = place_live_ranges(live_ranges);
-    if (device_ == nullptr) {
-      shared_->arena = {Buffer(), unplaced_.workspace(DType::uint8, {plan_.arena_size}).data};
-    } else if (!shared_->arena || plan_.arena_size > shared_->arena_size) {
-      const std::int64_t size = std::max(plan_.arena_size, shared_->arena_size * 3 / 2);
-      std::tie(shared_->arena, shared_->arena_size) = std::pair(device_->allocate(size), size);
-    }
-    plan_.held.push_back(shared_->arena);
-    for (const auto& [root, number] : numbers)
-      places_[root] = static_cast<std::byte*>(shared_->arena.get()) + live_ranges[number].offset;
+    const auto layout_of = [&](Tensor* port) {
+      const bool has_data = used.contains(port) && port->role != Role::weight && !port->is_constant;
+      const Size span = has_data ? span_of(port->shape, port->strides) * size_of(port->dtype) : 0;
+      return PortLayout{port->dtype, port->shape, port->strides, span, input_under(*port)};
+    };
+    std::ranges::transform(graph_->inputs, std::back_inserter(plan_.inputs), layout_of);
+    std::ranges::transform(graph_->outputs, std::back_inserter(plan_.outputs), layout_of);
+    for (const auto& [root, number] : numbers) places_[root] = {port_count_, live_ranges[number].offset};
   }
 
   std::byte* place_of_constant(Tensor& tensor) {
-    if (device_ == nullptr) return static_cast<std::byte*>(unplaced_.workspace(tensor.storage, tensor.shape).data);
+    if (device_ == nullptr) return nowhere(port_count_ + 1);
     const std::string key =
         text("{} {} {} {}", tensor.key.first, tensor.key.second, bracketed(tensor.strides), name_of(tensor.storage));
     Buffer buffer = shared_->constants[key].lock();
     if (!buffer) {
-      Shape shape;
+      Sizes shape;
       Exprs index(tensor.rank());
       for (const int position : tensor.order) shape.push_back(tensor.shape[position]);
       for (std::size_t i = 0; i < shape.size(); ++i)
         index[tensor.order[i]] = axis(static_cast<std::int64_t>(i), shape[i]);
       const Expr values = tensor.body ? substitute(tensor.body, axes_of(tensor.shape), index) : tensor(index);
-      shared_->constants[key] = buffer = device_->allocate(tensor.count() * size_of(tensor.storage));
+      shared_->constants[key] = buffer = device_->allocate(tensor.count().hint() * size_of(tensor.storage));
       const Array folded = fold(values, shape, tensor.storage, on_cpu_ ? buffer.get() : nullptr);
       if (folded.memory) device_->upload(buffer.get(), folded.view.data, bytes_of(folded.view), nullptr);
     }
-    return static_cast<std::byte*>(plan_.held.emplace_back(buffer).get());
+    plan_.held.push_back(buffer);
+    return static_cast<std::byte*>(buffer.get());
   }
 
-  ArrayView view_of(const Window& window) {
+  // Notes what the step then depends on.
+  LateView view_of(Step& step, const Window& window) {
     Tensor& tensor = *window.tensor;
-    std::byte* first = tensor.is_constant ? place_of_constant(tensor) : places_.at(&root_of(tensor));
-    return {first + (tensor.offset + window.offset) * size_of(tensor.storage), tensor.storage, window.shape,
-            window.strides, (device_ != nullptr ? device_->facts : settings_->facts()).memory};
+    LateView view{std::nullopt,   (tensor.offset + window.offset) * size_of(tensor.storage),
+                  tensor.storage, window.shape,
+                  window.strides, (device_ != nullptr ? device_->facts : settings_->facts()).memory};
+    if (tensor.is_constant) {
+      view.offset += std::bit_cast<std::intptr_t>(place_of_constant(tensor));
+    } else {
+      const Place& place = places_.at(&root_of(tensor));
+      view.base = *step.bases.insert(place.base).first;
+      view.offset += place.offset;
+    }
+    step.varies |= !view.offset.is_fixed() || !are_fixed(view.shape) || !are_fixed(view.strides);
+    return view;
   }
 
   std::shared_ptr<Weight> weight_of(const Tensor& tensor) {
     std::shared_ptr<Weight> weight = shared_->weights[tensor.key].lock();
     if (weight) return weight;
     const Weight on_host = tensor.pack();
-    if (device_ == nullptr) plan_.packing.merge(packing_kernels(on_host.packed()));
+    if (device_ == nullptr || !on_cpu_) shared_->packing.merge(packing_kernels(on_host.packed()));
     shared_->weights[tensor.key] = weight = std::make_shared<Weight>(
         device_ != nullptr ? on_host.to(device_->facts.name)
                            : described_for(settings_->facts(), source_of(on_host), on_host.shape()));
     return weight;
   }
 
-  // A Weight among the inputs is known only at each run.
-  LaunchList with_weight(Tensor& tensor, const std::function<LaunchList(const Weight&)>& prepare) {
-    LaunchList list;
+  using WithWeight = std::function<LaunchList(const Binding&, const Weight&)>;
+
+  // A Weight among the inputs is known only at each run, and may have to come from another tier.
+  void set_launches(Step& step, Tensor& tensor, const WithWeight& prepare) {
     if (tensor.pack) {
-      const std::shared_ptr<Weight> weight = weight_of(tensor);
-      list = prepare(*weight);
-      list.owners.push_back(weight);
-    } else {
-      list.add([prepare, given = given_weights_.at(&tensor)](std::span<const ArrayView> /*none*/, Stream stream) {
-        run_once(**given, prepare(**given), stream);
-      });
+      step.launches = [prepare, weight = weight_of(tensor)](const Binding& binding) {
+        return prepare(binding, *weight);
+      };
+      return;
     }
-    return list;
+    const std::size_t input = std::ranges::find(graph_->inputs, &tensor) - graph_->inputs.begin();
+    step.launches = [prepare, input](const Binding& binding) {
+      LaunchList list;
+      list.add([=](std::span<const ArrayView> /*none*/, Stream stream) {
+        run_once(binding.weights.at(input), prepare(binding, binding.weights.at(input)), stream);
+      });
+      return list;
+    };
   }
 
-  void add_generated(Step& step, const KernelText& kernel) {
-    const Key form = key_of(text("{} {}", kernel.values.size(), kernel.form));
-    auto& [values, open] =
-        shared_->forms
-            .try_emplace({form, counts_[form]++}, Shared::Form{kernel.values, std::vector<bool>(kernel.values.size())})
-            .first->second;
-    std::vector<Argument> arguments;
-    for (Tensor* tensor : kernel.tensors) {
-      const std::int64_t count = extent_of(DType::uint8, tensor->shape, tensor->strides).end;
-      arguments.emplace_back(view_of({tensor, {count}, {1}}), tensor->is_constant);
+  void add_library(Step& step, Tensor& result) {
+    const auto& [bias, residual, activation, gated] = result.epilogue;
+    const LateView x = view_of(step, matrix_of(*result.parts[0]));
+    std::tie(step.kind, step.sizes) = std::pair("library", Sizes{1, x.shape[0], result.parts[1]->shape[0], x.shape[1]});
+    const Sizes shape{x.shape[0], step.sizes[2] / (gated ? 2 : 1)};
+    const LateView y = view_of(step, {&result, shape, dense_strides(shape)});
+    std::array<std::optional<LateView>, 2> added;
+    if (bias != nullptr) added[0] = view_of(step, {bias, bias->shape, {1}});
+    if (residual != nullptr) added[1] = view_of(step, matrix_of(*residual));
+    const MatmulOptions common{.activation = activation, .gated = gated};
+    set_launches(step, *result.parts[1], [=, choose = settings_->choose](const Binding& binding, const Weight& w) {
+      MatmulOptions options = common;
+      if (added[0]) options.bias = added[0]->at(binding);
+      if (added[1]) options.residual = added[1]->at(binding);
+      return matmul_launches(x.at(binding), w, y.at(binding), options, {choose});
+    });
+  }
+
+  void add_generated(Step& step, const KernelText& text) {
+    std::vector<LateView> arrays;
+    for (Tensor* tensor : text.tensors)
+      arrays.push_back(view_of(step, {tensor, {span_of(shape_in_memory(*tensor), tensor->strides)}, {1}}));
+    step.varies |= !text.sizes.empty();
+    step.source = make_source("<model>", text.source());
+    auto& kernel = shared_->generated[step.source->text];
+    if (!kernel) kernel = lazy({"", "fused", {}, {step.source}, settings_->bundled});
+    const auto direction = on_cpu_ ? std::nullopt : std::optional(std::ssize(plan_.steps) % 2);
+    step.launches = [kernel = kernel, arrays, sizes = text.sizes, direction](const Binding& binding) {
+      LaunchList list;
+      std::vector<Argument>& arguments = list.add(kernel).arguments;
+      arguments.reserve(arrays.size() + sizes.size() + 1);
+      for (const LateView& array : arrays) arguments.emplace_back(array.at(binding), !array.base);
+      for (const Size& size : sizes) arguments.emplace_back(size.at(binding.point));
+      if (direction) arguments.emplace_back(*direction);
+      return list;
+    };
+  }
+
+  void add_group(Step& step, const Group& group) {
+    const auto [kind, write] = kernel_for(group, on_cpu_);
+    step.kind = kind;
+    step.converts = step.kind == "copy" && changes_order(group);
+    if (const auto& product = group.product)
+      step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
+                    count_of(product->k)};
+    const KernelText kernel = write(*graph_, group, *settings_);
+    if (!on_cpu_ && kernel.beyond_gpus)
+      throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", step.name,
+                        *kernel.beyond_gpus);
+    add_generated(step, kernel);
+  }
+
+  // Where an output lies over its input, the copy has nothing to do.
+  void skip_if_in_place(Step& step, Tensor& part) const {
+    const std::size_t base = places_.at(&root_of(part)).base;
+    if (part.host == nullptr || root_of(part).parts[0] != &part || base == port_count_) return;
+    if (const std::optional<std::size_t> input = plan_.outputs[base - plan_.inputs.size()].extends) {
+      step.launches = [copy = step.launches, base, input](const Binding& binding) {
+        return binding.bases[base] == binding.bases[*input] ? LaunchList{} : copy(binding);
+      };
     }
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      open[i] = open[i] || values[i] != kernel.values[i];
-      if (open[i]) arguments.emplace_back(kernel.values[i]);
-    }
-    if (!on_cpu_) arguments.emplace_back(std::ssize(plan_.steps) % 2);
-    step.source = make_source("<model>", kernel.source(open));
-    const Request request{"", "fused", {}, {step.source}, settings_->bundled};
-    step.launches.launches.push_back(
-        {*generated_.insert(std::make_shared<LazyKernel>(request)).first, std::move(arguments)});
   }
 
   void add_step(Tensor& result) {
-    Step step{"dequantize", {}, result.name, result.storage, result.shape, result.order};
+    Step step{"dequantize", {}, result.name, result.storage, shape_in_memory(result), result.order};
     for (const auto& [position, type] : result.operators) step.operators.push_back(type);
     for (Tensor* source : reads_of(result)) {
-      const std::vector<std::string>& writers = writers_[&root_of(*source)];
-      if (source->role == Role::input) step.reads.push_back(source->name);
-      step.reads.insert(step.reads.end(), writers.begin(), writers.end());
+      if (source->role == Role::input) step.inputs.push_back(source->name);
+      std::ranges::copy(writers_[&root_of(*source)], std::back_inserter(step.earlier));
     }
-    writers_[&root_of(result)].push_back(std::to_string(plan_.steps.size() + 1));
-    const ArrayView y = view_of({&result, result.shape, result.strides});
+    writers_[&root_of(result)].push_back(plan_.steps.size());
     if (result.role == Role::weight) {
-      step.launches = with_weight(result, [y](const Weight& w) { return dequantize_launches(w, y); });
+      const LateView y = view_of(step, {&result, result.shape, result.strides});
+      set_launches(step, result,
+                   [y](const Binding& binding, const Weight& w) { return dequantize_launches(w, y.at(binding)); });
     } else if (result.role == Role::product) {
-      const ArrayView x = view_of(matrix_of(*result.parts[0]));
-      std::tie(step.kind, step.sizes) =
-          std::pair("library", Shape{1, x.shape[0], result.parts[1]->shape[0], x.shape[1]});
-      const auto& [bias, residual, activation, gated] = result.epilogue;
-      MatmulOptions options{.activation = activation, .gated = gated};
-      if (bias != nullptr) options.bias = view_of({bias, bias->shape, {1}});
-      if (residual != nullptr) options.residual = view_of(matrix_of(*residual));
-      const ArrayView out = reshaped(y, {x.shape[0], step.sizes[2] / (gated ? 2 : 1)});
-      step.launches = with_weight(*result.parts[1], [=, choose = settings_->choose](const Weight& w) {
-        return matmul_launches(x, w, out, options, {choose});
-      });
+      add_library(step, result);
     } else {
-      const Group& group = *groups_.at(&result);
-      const auto& product = group.product;
-      const auto [kind, write] = kernel_for(group, on_cpu_);
-      step.kind = kind;
-      step.converts = step.kind == "copy" && changes_order(group);
-      if (product)
-        step.sizes = {count_of(product->batch), count_of(product->rows), count_of(product->columns),
-                      count_of(product->k)};
-      const KernelText kernel = write(*graph_, group, *settings_);
-      if (!on_cpu_ && kernel.largest_index > most_on_gpu)
-        throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", result.name,
-                          kernel.largest_index);
-      add_generated(step, kernel);
+      add_group(step, *groups_.at(&result));
+      skip_if_in_place(step, result);
     }
     plan_.steps.push_back(std::move(step));
-  }
-
-  void bind_steps() {
-    load_all(*device_, plan_.kernels_to_load());
-    for (Step& step : plan_.steps) step.run = bound_to(*device_, std::exchange(step.launches, {}));
-    for (const auto& kernel : generated_) plan_.kernels.insert(&kernel->on(*device_));
   }
 
   Graph* graph_;
@@ -287,33 +360,22 @@ class Planner {
   bool on_cpu_;
   Shared* shared_;
   Plan plan_;
+  std::size_t port_count_ = 0;
   std::vector<Tensor*> results_;  // of the steps
   std::map<Tensor*, const Group*> groups_;
   std::map<Tensor*, Window> matrices_;
-  std::map<Tensor*, std::byte*> places_;
-  std::map<Tensor*, std::shared_ptr<std::optional<Weight>>> given_weights_;
-  std::map<Tensor*, std::vector<std::string>> writers_;
-  std::map<Key, int> counts_;
-  Kernels generated_;
-  LaunchList unplaced_;  // gives addresses where there is no device
+  std::map<Tensor*, Place> places_;
+  std::map<Tensor*, std::vector<std::size_t>> writers_;
 };
 
 }  // namespace
 
-Kernels Plan::kernels_to_load() const {
-  Kernels all = packing;
-  for (const Step& step : steps) all.merge(step.launches.kernels());
+Kernels Plan::kernels_at(const Point& point) const {
+  Binding binding{point, {}};
+  while (binding.bases.size() <= arena()) binding.bases.push_back(nowhere(binding.bases.size()));
+  Kernels all;
+  for (const Step& step : steps) all.merge(step.launches(binding).kernels());
   return all;
-}
-
-void Plan::check_indices(Device& device, Stream stream) const {
-  if (checked.empty()) return;
-  std::vector<std::int32_t> found(checked.size());
-  device.download(found.data(), faults.data, bytes_of(faults), stream);
-  if (const auto first = std::ranges::find(found, 1); first != found.end()) {
-    throw value_error("an index lies outside the tensor that it picks from, on the way to '{}'",
-                      checked[first - found.begin()]);
-  }
 }
 
 Plan make_plan(Graph& graph, const Settings& settings, Shared& shared) {

@@ -6,53 +6,61 @@
 
 namespace bitlathe::graph {
 
+// One run's sizes and memory.
+struct Binding {
+  Point point;
+  std::vector<std::byte*> bases;               // of each input, each output, and the arena
+  std::map<std::size_t, Weight> weights = {};  // among the inputs
+};
+
 struct Step {
-  std::string kind;  // "product", "chain", "loops", "library" or "dequantize"; "copy" for loops that only move
+  std::string
+      kind;  // "product", "chain", "loops", "scatter", "library" or "dequantize"; "copy" for loops that only move
   std::vector<std::string> operators;
   std::string name;  // of the result
   DType dtype;
-  Shape shape;
+  Sizes shape;
   std::vector<int> order;
   bool converts = false;                          // it is a copy between two orders
-  Shape sizes = {};                               // the last product's batch, rows, columns and K
-  std::vector<std::string> reads = {};            // steps by number, and inputs by name
+  Sizes sizes = {};                               // the last product's batch, rows, columns and K
+  std::vector<std::string> inputs = {};           // that it reads,
+  std::vector<std::size_t> earlier = {};          // and the steps whose results it does
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
-  LaunchList launches = {};                       // until they are bound,
-  Work run = {};                                  // which gives this
+
+  std::function<LaunchList(const Binding&)> launches = {};
+  std::set<std::size_t> bases = {};  // that those depend on,
+  bool varies = false;               // and whether they do on the point
 };
 
-// What a model's plans share. They never run at the same time.
-struct Shared {
-  struct Form {
-    Shape values;
-    std::vector<bool> open;  // the numbers that have differed between plans
-  };
+struct PortLayout {
+  DType dtype;
+  Sizes shape;
+  Sizes strides;
+  Size span;                                // in bytes; 0 for an input that no kernel reads
+  std::optional<std::size_t> extends = {};  // an input that this output may lie over, with the same start and strides
+};
 
+// What a model's plans share.
+struct Shared {
   std::map<std::string, std::weak_ptr<void>> constants;
   std::map<Key, std::weak_ptr<Weight>> weights;
-  std::map<std::pair<Key, int>, Form> forms;  // by the kernel's text, and how many before it in a plan have the same
-  Buffer arena;
-  std::int64_t arena_size = 0;
+  RoundedMatrices rounded;
+  Kernels packing;                                                     // that put those on a device
+  std::map<std::string, std::shared_ptr<const LazyKernel>> generated;  // by their text
 };
 
 struct Plan {
-  std::vector<ArrayView> inputs;                                // where each is to be put; no data if nothing reads it
-  std::vector<std::shared_ptr<std::optional<Weight>>> weights;  // or, for a Weight, this
-  std::vector<ArrayView> outputs;
+  std::vector<PortLayout> inputs;
+  std::vector<PortLayout> outputs;                    // the faults of indices come last, if any are checked
+  std::vector<std::pair<Size, std::string>> checked;  // how many of those there are for each result that indices pick
   std::vector<Step> steps;
-  std::set<const Executable*> kernels;  // all but the library's
-  Kernels packing;                      // with no device: those that will put its weights on one
-  std::int64_t arena_size = 0;
-  std::vector<std::shared_ptr<void>> held;  // the arena, and then constants
-  Work replay;                              // all steps, once they have run one by one
-  ArrayView faults;                         // of the graph's checks of indices
-  std::vector<std::string> checked;         // for each of those, the name of the result that the indices pick
+  std::int64_t arena_size = 0;                    // for any point of the segment
+  std::vector<std::shared_ptr<const void>> held;  // constants
 
-  // Those of the steps that are not bound yet, and `packing`.
-  [[nodiscard]] Kernels kernels_to_load() const;
+  [[nodiscard]] std::size_t arena() const { return inputs.size() + outputs.size(); }  // its place among the bases
 
-  // After the steps. If there are checks it waits for them, and throws if one has failed.
-  void check_indices(Device& device, Stream stream) const;
+  // Those that a run at this point launches, but for a Weight that is an input.
+  [[nodiscard]] Kernels kernels_at(const Point& point) const;
 };
 
 Plan make_plan(Graph& graph, const Settings& settings, Shared& shared);

@@ -216,7 +216,8 @@ def test_a_saved_model_needs_no_compiler(tmp_path):
     assert done.returncode == 0, done.stderr
     assert_agrees(bl.load_model(saved, "sim:sm_90").run(inputs[5]), list(model.run(inputs[5]).values()))
     whole = saved.read_bytes()
-    for changed, words in [(whole[:-9] + b"different", "is damaged"), (whole.replace(b' 1":', b' 2":'), "version 2")]:
+    later = re.sub(rb'("model \w+) 2"', rb'\1 3"', whole)
+    for changed, words in [(whole[:-9] + b"different", "is damaged"), (later, "version 3")]:
         (tmp_path / "changed").write_bytes(changed)
         with pytest.raises(ValueError, match=words):
             bl.load_model(tmp_path / "changed")
@@ -253,7 +254,9 @@ def test_weights_are_rounded_as_quantize_rounds_them(name, device, tmp_path):
     net = Net(tmp_path)
     w, vocabulary, x = net.normal(64, 256), net.normal(1030, 64), net.input("x", net.normal(2, 3, 256))
     path = net.save(net.MatMul(net.Relu(net.MatMul(x, w.T)), vocabulary.T))
-    first, second = (np.asarray(bl.quantize(a, dtype).dequantize()) for a, dtype in ((w, name), (vocabulary, "int8")))
+    first, second = (
+        np.asarray(bl.quantize(a, dtype, search=True).dequantize()) for a, dtype in ((w, name), (vocabulary, "int8"))
+    )
     assert_agrees(
         bl.compile_model(path, device, weights=name).run(net.inputs), [(net.inputs["x"] @ first.T).clip(0) @ second.T]
     )

@@ -16,21 +16,21 @@ def net(tmp_path):
 
 
 def test_all_that_is_not_supported_is_in_one_message(net):
-    first = net.Celu(net.Celu(net.Pad("x", [0] * 8, mode="mirror")))
+    first = net.Det(net.Det(net.Pad("x", [0] * 8, mode="mirror")))
     outputs = (
         first,
         net.Relu("x", slope=2),
-        net.Exp(net.Cast("x", to=onnx.TensorProto.DOUBLE)),
+        net.Erf(net.Cast("x", to=onnx.TensorProto.DOUBLE)),
         net.Mine("x", domain="org"),
     )
     net.Unused("x")
     with pytest.raises(ValueError) as caught:
         bl.compile_model(net.save(*outputs))
     assert [line.strip() for line in str(caught.value).splitlines()[1:]] == [
-        "Exp: it is not supported for float64",
+        "Erf: it is not supported for float64",
         "Pad with mode = mirror",
         "the attribute 'slope' of Relu",
-        "the operator Celu (2 times)",
+        "the operator Det (2 times)",
         "the operator org.Mine",
     ]
 

@@ -42,7 +42,7 @@ std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const
                           const Target& target, std::string_view prefix = {}) {
   const Exprs& k = product.parts.k;
   const std::size_t inner_axes = fusable_suffix(*product.graph, {flattened(product.parts.a)}, k);
-  const Expr inner = product.graph->fresh_axis(count_of({k.end() - inner_axes, k.end()}));
+  const Expr inner = product.graph->fresh_axis(count_of(Exprs(k.end() - inner_axes, k.end())));
   const Expr outer = product.graph->fresh_axis(count_of(k) / extent_of(inner));
   const auto function = [&](std::string_view name, const Expr& side, const Expr& operand) -> std::string {
     if (operand->kind == Kind::argument) return "None";  // the kernel makes it
@@ -53,13 +53,14 @@ std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const
     return symbol;
   };
   const std::int64_t width = panel_width(product, target);
-  const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / extent_of(inner), 1, extent_of(outer));
+  const std::int64_t together =
+      std::clamp<std::int64_t>(tile.block_k / extent_of(inner).most(), 1, extent_of(outer).most());
   const std::string left = function("left", product.row, product.parts.a);
-  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.k), width))
+  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.k).hint(), width))
                                                : function("right", product.column, product.parts.b);
   return text("{}, ({}), {}, {}",
               kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})),
-              kernel.tiling({tile.block_m, tile.block_n, width, tile.block_k, together}), left, right);
+              tiling({tile.block_m, tile.block_n, width, tile.block_k, together}), left, right);
 }
 
 void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -100,7 +101,7 @@ KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const std::string functions = define_weights(kernel, first, *group.chain);
   const std::string before = cpu_arguments(kernel, first, first_tile, facts.target, "first_");
   const std::string after = cpu_arguments(kernel, second, tile, facts.target);
-  finish_on_cpu(kernel, second, group, text("Chain(({}), ({}), {})", before, after, kernel.tiling({span})), functions);
+  finish_on_cpu(kernel, second, group, text("Chain(({}), ({}), {})", before, after, tiling({span})), functions);
   return kernel;
 }
 

@@ -34,11 +34,14 @@ KernelText::Parameters FusedProduct::element(const KernelText::Parameters& more)
   return parameters;
 }
 
-bool FusedProduct::may_pack() const { return parts.b->is_constant && find_all(parts.b, Kind::dequantize).empty(); }
+bool FusedProduct::may_pack() const {
+  return are_fixed(extents_of({batch, column, k})) && parts.b->is_constant &&
+         find_all(parts.b, Kind::dequantize).empty();
+}
 
 Tensor& FusedProduct::packed(std::int64_t length, std::int64_t width) const {
-  const std::int64_t columns = extent_of(column);
-  const Shape shape{extent_of(batch), ceil_div(columns, width), length, width};
+  const Size columns = extent_of(column);
+  const Sizes shape{extent_of(batch), divided_up(columns, width), length, width};
   Tensor& panels = graph->compute(dtype, shape, [&](const Exprs& index) {
     const Expr j = index[1] * whole(width) + index[3];
     const Exprs position{index[0], row, clamped(j, columns), clamped(index[2], extent_of(k))};
@@ -46,7 +49,7 @@ Tensor& FusedProduct::packed(std::int64_t length, std::int64_t width) const {
                   number(0, DType::float32));
   });
   std::tie(panels.order, panels.strides, panels.storage) =
-      std::tuple(std::vector{0, 1, 2, 3}, row_major_strides(shape), dtype);
+      std::tuple(std::vector{0, 1, 2, 3}, dense_strides(shape), dtype);
   return panels;
 }
 

@@ -14,7 +14,7 @@ namespace {
 bool has_neighbouring_sides(const Expr& operand, const Exprs& sides, const Exprs& k) {
   const Expr value = flattened(operand);
   return !sides.empty() && !k.empty() &&
-         (extent_of(k.back()) < Runs::usual_width ||
+         (extent_of(k.back()).most() < Runs::usual_width ||
           step_in_memory(value, sides.back()) < step_in_memory(value, k.back()));
 }
 
@@ -39,11 +39,11 @@ GpuOperand right_of(const FusedProduct& p) {
             true,
             has_neighbouring_sides(p.parts.b, p.parts.columns, p.parts.k)};
   }
-  const Exprs index{p.batch, p.column, p.graph->fresh_axis(round_up(extent_of(p.k), Runs::usual_width))};
+  const Exprs index{p.batch, p.column, p.graph->fresh_axis(round_up(extent_of(p.k).hint(), Runs::usual_width))};
   const Expr value = make({.kind = Kind::load,
                            .dtype = DType::float32,
                            .operands = {flat(index, extents_of(index))},
-                           .tensor = &p.packed(extent_of(index[2]), 1)});
+                           .tensor = &p.packed(extent_of(index[2]).hint(), 1)});
   return {value, p.batch, p.column, index[2], p.dtype, false, false};
 }
 
@@ -54,7 +54,7 @@ std::string gpu_arguments(KernelText& kernel, const FusedProduct& product, const
   const std::string right = right_of(product).write(kernel, prefix + "right");
   return text("({}, ({}), T.{}, {}, {})",
               kernel.numbers(extents_of({product.batch, product.row, product.column, product.k})),
-              kernel.tiling({tile.block_m, tile.block_n, tile.block_k}), name_of(product.dtype), left, right);
+              tiling({tile.block_m, tile.block_n, tile.block_k}), name_of(product.dtype), left, right);
 }
 
 void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
@@ -75,8 +75,7 @@ KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& 
   const GpuTiling plan = tile_product(product, left_of(product).is_copied(), settings.facts());
   KernelText kernel("gpu_product");
   const std::string factors = gpu_arguments(kernel, product, plan.tile);
-  finish_on_gpu(kernel, product, group, text("Product({}, {})", factors, kernel.tiling({plan.stages, plan.cluster})),
-                plan);
+  finish_on_gpu(kernel, product, group, text("Product({}, {})", factors, tiling({plan.stages, plan.cluster})), plan);
   return kernel;
 }
 
@@ -90,8 +89,7 @@ KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
       gpu_arguments(kernel, first, {plan.tile.block_m, plan.tile.block_k, whole_side(first.k)}, "first_");
   const std::string after = gpu_arguments(kernel, second, plan.tile);
   finish_on_gpu(kernel, second, group,
-                text("Chain({}, {}, {})", before, after, kernel.tiling({rounded(extent_of(first.column))})), plan,
-                functions);
+                text("Chain({}, {}, {})", before, after, tiling({rounded(extent_of(first.column))})), plan, functions);
   return kernel;
 }
 

@@ -34,7 +34,7 @@ std::int64_t largest_side(DType dtype, const Target& target) {
 
 // A constant's extent is the same in each plan.
 std::int64_t planned(const FusedProduct& product, const Expr& axis) {
-  return product.parts.b->is_constant ? extent_of(axis) : whole_side(axis);
+  return product.parts.b->is_constant ? extent_of(axis).most() : whole_side(axis);
 }
 
 std::int64_t blocks_for(const FusedProduct& product, const ProductTile& tile) {

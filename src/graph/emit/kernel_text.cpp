@@ -11,10 +11,6 @@
 namespace bitlathe::graph {
 namespace {
 
-constexpr char hole = '\0';
-constexpr char tiling_mark = 't';
-constexpr double largest_hole = 1 << 24;
-
 std::string type_of(DType dtype) { return text("T.{}", name_of(dtype)); }
 
 std::string names_of(const KernelText::Parameters& parameters) {
@@ -31,28 +27,30 @@ Expr flattened(const Expr& root) {
   });
 }
 
-std::string KernelText::number(std::int64_t value) {
-  values.push_back(value);
-  largest_index = std::max(largest_index, std::abs(value));
-  return text("{}{}{}", hole, values.size() - 1, hole);
+void KernelText::note_index(const Size& bound) {
+  if (bound > most_on_gpu || bound < -most_on_gpu) beyond_gpus = bound;
 }
 
-std::string KernelText::numbers(const Shape& given) {
-  return text("({})", join(given, ", ", [&](std::int64_t one) { return number(one); }));
+std::string KernelText::number(const Size& value) {
+  note_index(value);
+  if (value.is_fixed()) return std::to_string(value.hint());
+  const auto place = std::ranges::find(sizes, value.identity(), &Size::identity) - sizes.begin();
+  if (place == std::ssize(sizes)) sizes.push_back(value);
+  return text("n{}", place);
 }
 
-std::string KernelText::tiling(const Shape& sizes) {
-  tilings_.push_back(join(sizes, ", ", [](std::int64_t size) { return std::to_string(size); }));
-  return text("{0}{1}{2}{0}", hole, tiling_mark, tilings_.size() - 1);
+std::string KernelText::numbers(const Sizes& given) {
+  return text("({})", join(given, ", ", [&](const Size& one) { return number(one); }));
 }
 
-// A mean's divisor is a float that follows from a shape.
+std::string tiling(const Shape& sizes) {
+  return join(sizes, ", ", [](std::int64_t size) { return std::to_string(size); });
+}
+
 std::string KernelText::constant(const Expr& expr) {
   const double real = *known_number(expr);
   std::string digits = text("{:#}", real);
-  if (std::abs(real) < largest_hole && std::abs(real) > 1 && real == std::floor(real)) {
-    digits = number(static_cast<std::int64_t>(real));
-  } else if (!is_float(expr->dtype)) {
+  if (!is_float(expr->dtype)) {
     digits = text("T.int64(~{})", ~*known_integer(expr));
     if (*known_integer(expr) >= 0) digits = std::to_string(*known_integer(expr));
   } else if (!std::isfinite(real)) {
@@ -96,16 +94,20 @@ std::string KernelText::spell(const Expr& expr) {
     const std::string first = expr->kind == Kind::checked ? in(0) : index(0);
     return text(fmt::runtime(pattern), first, number(expr->numbers[0]));
   };
-  if (expr->is_index) largest_index = std::max({largest_index, -expr->low, expr->high});
+  for (const Size& bound : expr->is_index ? Sizes{expr->low, expr->high} : Sizes{}) note_index(bound);
   std::vector<std::string> parts;
   switch (expr->kind) {
+    case Kind::size: return number(expr->numbers[0]);
     case Kind::sum:
       for (std::size_t i = 0; i < expr->operands.size(); ++i)
-        parts.push_back(expr->numbers[i] == 1 ? index(i) : text("{} * {}", index(i), number(expr->numbers[i])));
-      if (expr->numbers.back() != 0) parts.push_back(number(expr->numbers.back()));
+        parts.push_back(identical(expr->numbers[i], 1) ? index(i)
+                                                       : text("{} * {}", index(i), number(expr->numbers[i])));
+      if (!identical(expr->numbers.back(), 0)) parts.push_back(number(expr->numbers.back()));
       return join(parts, " + ");
-    case Kind::quotient: return with_number(expr->operands[0]->low < 0 ? "{} // {}" : "F.quotient({}, {})");
-    case Kind::remainder: return with_number(expr->operands[0]->low < 0 ? "{} % {}" : "F.remainder({}, {})");
+    case Kind::quotient:
+      return with_number(!surely_at_most(0, expr->operands[0]->low) ? "{} // {}" : "F.quotient({}, {})");
+    case Kind::remainder:
+      return with_number(!surely_at_most(0, expr->operands[0]->low) ? "{} % {}" : "F.remainder({}, {})");
     case Kind::clamped: return with_number("min(max({}, 0), {} - 1)");
     case Kind::checked: return with_number("F.checked({}, {})");
     case Kind::inside: return with_number("({0} >= 0) & ({0} < {1})");
@@ -114,11 +116,13 @@ std::string KernelText::spell(const Expr& expr) {
       parts = {in(0), index(1)};
       return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
     case Kind::cast: return text("{}({})", type_of(expr->dtype), in(0));
+    case Kind::bitcast: return text("T.bitcast({}, {})", in(0), type_of(expr->dtype));
+    case Kind::dequantize:
+      parts = {in(0), in(1), in(2)};
+      return text("{}((T.float32({}) - {}) * {})", type_of(expr->dtype), parts[0], parts[1], parts[2]);
     default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
   }
-  const std::string_view pattern = expr->kind == Kind::select       ? "F.select({}, {}, {})"
-                                   : expr->kind == Kind::dequantize ? "(T.float32({}) - {}) * {}"
-                                                                    : spelling_of(expr->function);
+  const std::string_view pattern = expr->kind == Kind::select ? "F.select({}, {}, {})" : spelling_of(expr->function);
   return text(fmt::runtime(pattern), parts[0], parts[1], parts[2]);
 }
 
@@ -137,13 +141,25 @@ std::string KernelText::compute(const Expr& root, const Parameters& parameters) 
 
 void KernelText::define(std::string_view name, const Parameters& parameters, const Expr& result) {
   const std::string lines = compute(result, parameters);
-  form += text("    def {}({}):\n{}        return {}\n\n", name, names_of(parameters), lines, value(result));
+  body_ += text("    def {}({}):\n{}        return {}\n\n", name, names_of(parameters), lines, value(result));
 }
 
 void KernelText::define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset) {
   const std::string lines = compute(offset, parameters);
-  form +=
+  body_ +=
       text("    def store({}, value):\n{}        {} = value\n\n", names_of(parameters), lines, place(tensor, offset));
+}
+
+void KernelText::define_update(const Parameters& parameters, Tensor& tensor, const Expr& offset, const Expr& added,
+                               Function combine, bool is_atomic) {
+  define("added", parameters, added);
+  const std::string lines = compute(offset, parameters);
+  const std::string target = place(tensor, offset);
+  const std::string other = text("added({})", names_of(parameters));
+  const std::string both =
+      text(fmt::runtime(spelling_of(combine)), text("{}({})", type_of(added->dtype), target), other);
+  body_ += text("    def update({}):\n{}        {}\n\n", names_of(parameters), lines,
+                is_atomic ? text("T.atomic_add({}, {})", target, other) : text("{} = {}", target, both));
 }
 
 // The lines for the run, and those for each lane.
@@ -180,56 +196,44 @@ void KernelText::define_run(std::string_view name, const Parameters& parameters,
   all.insert(all.end(), more.begin(), more.end());
   const Expr root = runs.cut(result);
   const auto [once, each] = compute_run(root, all, runs);
-  form += text("    def {}({}):\n{}\n        def of(lane, {}):\n{}            return {}\n\n        return of\n\n", name,
-               names_of(parameters), once, names_of(more), each, value(root));
+  body_ += text("    def {}({}):\n{}\n        def of(lane, {}):\n{}            return {}\n\n        return of\n\n",
+                name, names_of(parameters), once, names_of(more), each, value(root));
 }
 
 void KernelText::define_run_store(const Parameters& parameters, const Runs& runs, Tensor& tensor, const Expr& offset) {
   const Expr in_runs = runs.cut(offset);
   const Expr start = runs.start(tensor, in_runs);
   const auto [once, each] = compute_run(start ? start : in_runs, parameters, runs);
-  form += text("    def store({}, values):\n{}", names_of(parameters), once);
-  form += start ? text("        F.store_run({}, values)\n\n", place(tensor, start))
-                : text("        for lane, value in enumerate(values):\n{}            {} = value\n\n", each,
-                       place(tensor, in_runs));
+  body_ += text("    def store({}, values):\n{}", names_of(parameters), once);
+  body_ += start ? text("        F.store_run({}, values)\n\n", place(tensor, start))
+                 : text("        for lane, value in enumerate(values):\n{}            {} = value\n\n", each,
+                        place(tensor, in_runs));
 }
 
 void KernelText::add_cpu_grid(std::string_view work, std::string_view arguments) {
-  form += text("    work = L.{}\n    with T.grid(work.blocks, threads=1) as block:\n        work.run(block, {})\n",
-               work, arguments);
+  body_ += text("    work = L.{}\n    with T.grid(work.blocks, threads=1) as block:\n        work.run(block, {})\n",
+                work, arguments);
 }
 
 void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster,
                               int resident) {
-  form += text(
+  body_ += text(
       "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
       "        work.run(F.in_order(block, work.blocks, {2}, backwards), {4})\n",
-      work, tiling({threads}), tiling({cluster}), tiling({resident}), arguments);
+      work, threads, cluster, resident, arguments);
   has_direction_ = true;
 }
 
-std::string KernelText::source(const std::vector<bool>& open) const {
+std::string KernelText::source() const {
   std::vector<std::string> parameters;
   parameters.reserve(tensors.size());
   for (const Tensor* tensor : tensors)
     parameters.push_back(text("t{}: T.Dense[{}, 1]", parameters.size(), type_of(tensor->storage)));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    if (open[i]) parameters.push_back(text("n{}: F.Index", i));
-  }
+  for (std::size_t i = 0; i < sizes.size(); ++i) parameters.push_back(text("n{}: F.Index", i));
   if (has_direction_) parameters.emplace_back("backwards: T.bool");
   std::string result = "import bitlathe as bl\n";
   for (const auto& [name, module] : modules) result += text("import bitlathe.kernels.graph.{} as {}\n", module, name);
-  result += text("import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n", join(parameters, ", "));
-  for (std::size_t start = 0; start < form.size();) {
-    const std::size_t next = std::min(form.find(hole, start), form.size());
-    result.append(form, start, next - start);
-    if (next == form.size()) break;
-    const bool is_tiling = form[next + 1] == tiling_mark;
-    const std::size_t i = std::stoul(&form[next + (is_tiling ? 2 : 1)]);
-    result += is_tiling ? tilings_[i] : open[i] ? text("n{}", i) : std::to_string(values[i]);
-    start = form.find(hole, next + 1) + 1;
-  }
-  return result;
+  return text("{}import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n{}", result, join(parameters, ", "), body_);
 }
 
 }  // namespace bitlathe::graph

@@ -7,17 +7,17 @@
 
 namespace bitlathe::graph {
 
-// A kernel with a hole for each number that may follow from a shape. So those of two shapes can be compared, and the
-// numbers that differ made arguments. The sizes of its tiles are holes too, but always stay constants.
+inline constexpr std::int64_t most_on_gpu = (std::int64_t{1} << 31) - (1 << 16);  // its kernels count in int32
+
+// A kernel's source. Each size that is not fixed becomes an argument.
 class KernelText {
  public:
   using Parameters = std::vector<std::pair<std::string, Expr>>;
 
   explicit KernelText(std::string library) : modules{{"F", "functions"}, {"L", std::move(library)}} {}
 
-  std::string number(std::int64_t value);
-  std::string numbers(const Shape& values);              // a tuple
-  std::string tiling(const Shape& sizes);                // separated by commas
+  std::string number(const Size& value);
+  std::string numbers(const Sizes& values);              // a tuple
   std::string combiner(Function function, DType dtype);  // a reduction's function, a comma, and its identity
 
   // The name of the parameter that is all of the tensor's memory.
@@ -26,6 +26,10 @@ class KernelText {
   // Each load in these has one index, as after `flattened`.
   void define(std::string_view name, const Parameters& parameters, const Expr& value);
   void define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset);
+
+  // Defines `update`, which combines the value with the element at that offset.
+  void define_update(const Parameters& parameters, Tensor& tensor, const Expr& offset, const Expr& value,
+                     Function combine, bool is_atomic);
 
   // For a whole run, with the expressions as they were before it was cut. The first does the loads that it can, and
   // returns a function of a lane and of `more`. The second takes a list of values.
@@ -38,16 +42,16 @@ class KernelText {
   void add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster = 1,
                     int resident = 1);
 
-  // The file, with the numbers that are `open` as parameters after the arrays. A GPU's then takes `backwards`.
-  [[nodiscard]] std::string source(const std::vector<bool>& open) const;
+  // The file. Its parameters are the arrays and the sizes, and on a GPU then `backwards`.
+  [[nodiscard]] std::string source() const;
 
   std::map<std::string, std::string> modules;  // of kernels/graph, by what it calls them
-  std::string form;
-  Shape values;
-  std::int64_t largest_index = 0;  // in size, of all that it computes
-  std::vector<Tensor*> tensors;    // of its arrays
+  Sizes sizes;
+  std::optional<Size> beyond_gpus;  // an index that they cannot count to
+  std::vector<Tensor*> tensors;     // of its arrays
 
  private:
+  void note_index(const Size& bound);
   std::string constant(const Expr& number);
   std::string place(Tensor& tensor, const Expr& offset);
   std::string spell(const Expr& expr);
@@ -55,10 +59,13 @@ class KernelText {
   std::string compute(const Expr& root, const Parameters& parameters);
   std::array<std::string, 2> compute_run(const Expr& root, const Parameters& parameters, const Runs& runs);
 
-  std::vector<std::string> tilings_;
+  std::string body_;
   std::map<Key, std::string> names_;
   bool has_direction_ = false;
 };
+
+// The sizes of a tile, separated by commas.
+std::string tiling(const Shape& sizes);
 
 inline std::string_view spelled(bool truth) { return truth ? "True" : "False"; }
 

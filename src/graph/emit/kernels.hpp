@@ -9,13 +9,16 @@
 namespace bitlathe::graph {
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings);
+KernelText scatter_kernel(Graph& graph, const Group& group, const Settings& settings);
 KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
 KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
 KernelText gpu_product_kernel(Graph& graph, const Group& group, const Settings& settings);
 KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings);
 
 // Tiles follow from these, so that sizes which round alike share a kernel.
-inline std::int64_t rounded(std::int64_t size) { return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size)); }
+inline std::int64_t rounded(const Size& size) {
+  return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size.most()));
+}
 
 // Of a flattened expression: the least step in memory that the axis makes in a load of something that is no constant.
 std::int64_t step_in_memory(const Expr& expr, const Expr& axis);

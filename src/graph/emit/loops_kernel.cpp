@@ -17,7 +17,7 @@ constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lane
 // A reduction along memory is done across lanes, even if nothing is left for the columns.
 bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
   const Exprs bound = bound_axes(reduction);
-  return count_of(bound) >= shortest_row &&
+  return count_of(bound).most() >= shortest_row &&
          (loops.empty() || std::ranges::any_of(bound, [&](const Expr& axis) {
             return step_in_memory(reduction, axis) < step_in_memory(reduction, loops.back());
           }));
@@ -43,7 +43,7 @@ struct Nest {
 
 Nest nest_of(Graph& graph, const Group& group) {
   const Expr body = flattened(group.body);
-  const Expr offset = weighted_sum(group.index, group.result->strides);
+  const Expr offset = flattened(weighted_sum(group.index, group.result->strides));
   Exprs reductions = find_all(body, Kind::reduce);
   std::optional<Exprs> for_rows = row_axes(group.loops, reductions);
   if (!for_rows && !reductions.empty() && runs_along_memory(reductions.back(), group.loops)) for_rows = group.loops;
@@ -75,9 +75,9 @@ KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
   KernelText kernel("cpu_loops");
   KernelText::Parameters parameters{{"row", nest.row}, {"column", nest.column}};
   kernel.define_store(parameters, result, nest.offset);
-  const std::int64_t columns = extent_of(nest.column);
+  const Size columns = extent_of(nest.column);
   std::array<std::string, 2> lists;  // of the reductions for rows, and for elements
-  std::int64_t widest = columns;
+  std::int64_t widest = columns.most();
   std::int64_t row_work = 0;
   std::int64_t element_work = 1;
   for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
@@ -86,8 +86,8 @@ KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
     kernel.define(text("term{}", i), with_k, term);
     const std::string combiner = kernel.combiner(combine, dtype);
     lists.at(is_for_rows ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(extent_of(counter)));
-    (is_for_rows ? row_work : element_work) += extent_of(counter);
-    if (is_for_rows) widest = std::max(widest, extent_of(counter));
+    (is_for_rows ? row_work : element_work) += extent_of(counter).most();
+    if (is_for_rows) widest = std::max(widest, extent_of(counter).most());
     parameters.emplace_back(text("r{}", i), argument(i, dtype));
     ++i;
   }
@@ -95,10 +95,10 @@ KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
 
   const std::int64_t width = std::min(rounded(widest), cpu_width);
   const std::int64_t block_work = std::max(cpu_block_work / rounded(element_work), width);
-  const std::int64_t span = nest.takes_whole_rows ? columns : block_work;
-  const std::int64_t block_rows = ceil_div(block_work, std::min(span, columns) + row_work);
+  const Size span = nest.takes_whole_rows ? columns : block_work;
+  const std::int64_t block_rows = ceil_div(block_work, std::min(span.most(), columns.most()) + row_work);
   kernel.add_cpu_grid(
-      text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), kernel.tiling({width})),
+      text("Loops({}, {})", kernel.numbers({extent_of(nest.row), columns, block_rows, span}), tiling({width})),
       text("[{}], [{}], result, store, T.{}", lists[0], lists[1], name_of(result.storage)));
   return kernel;
 }
@@ -109,7 +109,7 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
   const KernelText::Parameters parameters{{"row", nest.row}, {"column", runs.run()}};
   kernel.define_run_store(parameters, runs, result, nest.offset);
   std::array<std::string, 2> lists;
-  std::int64_t widest = extent_of(runs.run());
+  std::int64_t widest = extent_of(runs.run()).most();
   KernelText::Parameters known;
   for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
     const Runs term_runs = is_for_rows ? Runs(counter) : runs;
@@ -118,7 +118,7 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
     const std::string combiner = kernel.combiner(combine, dtype);
     lists.at(is_for_rows ? 0 : 1) +=
         text("(term{}, {}, {}, {}), ", i, combiner, kernel.number(extent_of(k)), term_runs.width());
-    if (is_for_rows) widest = std::max(widest, extent_of(k));
+    if (is_for_rows) widest = std::max(widest, extent_of(k).most());
     known.emplace_back(text("r{}", i), argument(i, dtype));
     ++i;
   }
@@ -126,7 +126,7 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
 
   const std::int64_t lanes = std::min<std::int64_t>(rounded(widest), gpu_threads);
   kernel.add_gpu_grid(text("Loops({}, ({}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
-                           kernel.tiling({gpu_threads / lanes, lanes}), spelled(nest.takes_whole_rows)),
+                           tiling({gpu_threads / lanes, lanes}), spelled(nest.takes_whole_rows)),
                       text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);
   return kernel;
 }

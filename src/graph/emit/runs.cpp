@@ -11,8 +11,8 @@ constexpr std::int64_t lane_id = -1;  // no other axis has it
 
 Runs::Runs(const Expr& whole, std::int64_t width)
     : whole_(whole),
-      lane_(axis(lane_id, extent_of(whole) % width == 0 ? width : 1)),
-      run_(axis(whole->numbers[0], extent_of(whole) / extent_of(lane_))) {}
+      lane_(axis(lane_id, surely_divides(width, extent_of(whole)) ? width : 1)),
+      run_(axis(whole->first(), extent_of(whole) / extent_of(lane_))) {}
 
 Expr Runs::cut(const Expr& expr) const {
   return substitute(expr, {whole_}, {weighted_sum({run_, lane_}, {width(), 1})});
@@ -22,7 +22,7 @@ Expr Runs::start(const Tensor& tensor, const Expr& offset) const {
   if (!depends_on(offset, lane_) || value_type(tensor.storage) != DType::float32 || size_of(tensor.storage) < 2)
     return nullptr;
   const Expr first = weighted_sum({offset, lane_}, {1, -1});
-  const bool is_aligned = known_integer(remainder(first, width())) == 0 && tensor.offset % width() == 0;
+  const bool is_aligned = known_integer(remainder(first, width())) == 0 && surely_divides(width(), tensor.offset);
   return is_aligned && !depends_on(first, lane_) && find_all(first, Kind::argument).empty() ? first : nullptr;
 }
 

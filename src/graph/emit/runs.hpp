@@ -14,7 +14,7 @@ class Runs {
 
   [[nodiscard]] const Expr& run() const { return run_; }
   [[nodiscard]] const Expr& lane() const { return lane_; }
-  [[nodiscard]] std::int64_t width() const { return extent_of(lane_); }
+  [[nodiscard]] std::int64_t width() const { return extent_of(lane_).hint(); }
 
   // With the run and the lane in the place of the axis.
   [[nodiscard]] Expr cut(const Expr& expr) const;

@@ -5,7 +5,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <protozero/pbf_reader.hpp>
+#include <protozero/pbf_writer.hpp>
+#include <ranges>
 #include <set>
 
 #include "base/support/error.hpp"
@@ -13,15 +14,18 @@
 #include "base/support/integers.hpp"
 #include "base/types/array_view.hpp"
 #include "base/types/dtype.hpp"
-#include "graph/indices.hpp"
+#include "graph/onnx/arrange.hpp"
+#include "graph/onnx/protobuf.hpp"
+#include "graph/polynomial.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {
 
 namespace fs = std::filesystem;
-using protozero::pbf_wire_type;
 
 constexpr std::int64_t largest_message = (std::int64_t{1} << 31) - 1;
+constexpr int deepest = 64;                   // subgraphs and calls of functions, within each other
+constexpr std::int64_t most_nodes = 1 << 20;  // once functions are inlined
 
 std::optional<Type> find_type(std::int64_t number) {
   using enum DType;
@@ -31,49 +35,6 @@ std::optional<Type> find_type(std::int64_t number) {
       {16, {bfloat16}}, {21, {uint8, 4}}, {22, {int8, 4}}, {25, {uint8, 2}}, {26, {int8, 2}}};
   const auto found = types.find(number);
   return found != types.end() ? std::optional(found->second) : std::nullopt;
-}
-
-// One field of a message: a number's bits, or some bytes.
-struct Field {
-  std::uint32_t tag;
-  std::optional<std::uint64_t> bits = {};
-  std::string_view bytes = {};
-
-  [[nodiscard]] std::int64_t integer() const { return static_cast<std::int64_t>(bits.value_or(0)); }
-  [[nodiscard]] std::string string() const { return std::string(bytes); }
-
-  // A repeated number comes alone or packed with others: in `size` bytes each, or with 0 as varints.
-  void append_to(Shape& numbers, std::size_t size = 0) const {
-    if (bits) numbers.push_back(integer());
-    for (const char *next = bytes.data(), *end = next + bytes.size(); next != end; next += size) {
-      if (end - next < static_cast<std::ptrdiff_t>(size)) throw protozero::end_of_buffer_exception();
-      numbers.push_back(size == 0 ? static_cast<std::int64_t>(protozero::decode_varint(&next, end)) : 0);
-      std::memcpy(&numbers.back(), next, size);
-    }
-  }
-};
-
-std::vector<Field> fields_of(std::string_view message) {
-  std::vector<Field> fields;
-  for (protozero::pbf_reader reader(message.data(), message.size()); reader.next();) {
-    Field& field = fields.emplace_back(Field{reader.tag()});
-    if (reader.wire_type() == pbf_wire_type::length_delimited) {
-      const protozero::data_view view = reader.get_view();
-      field.bytes = {view.data(), view.size()};
-    } else {
-      field.bits = reader.wire_type() == pbf_wire_type::varint    ? reader.get_uint64()
-                   : reader.wire_type() == pbf_wire_type::fixed32 ? reader.get_fixed32()
-                                                                  : reader.get_fixed64();
-    }
-  }
-  return fields;
-}
-
-// The last one with this tag, or an empty one.
-Field field_in(std::string_view message, std::uint32_t tag) {
-  Field found{0};
-  for (const Field& field : fields_of(message)) found = field.tag == tag ? field : found;
-  return found;
 }
 
 Port port_in(std::string_view message) {
@@ -89,59 +50,150 @@ Port port_in(std::string_view message) {
   return port;
 }
 
+bool is_own_domain(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
+
+std::string full_name(std::string_view domain, std::string_view type) {
+  return is_own_domain(domain) ? std::string(type) : text("{}.{}", domain, type);
+}
+
+// Of a model or a function, whose field with this tag lists them.
+std::optional<std::int64_t> opset_in(std::string_view message, std::uint32_t tag) {
+  for (const Field& field : fields_of(message)) {
+    if (field.tag == tag && is_own_domain(field_in(field.bytes, 1).bytes)) return field_in(field.bytes, 2).integer();
+  }
+  return std::nullopt;
+}
+
+// The graph or the call of a function that is being read.
+struct Scope {
+  const Scope* outer = nullptr;  // of a subgraph
+  std::int64_t opset = 0;
+  int depth = 0;
+  std::map<std::string, std::string, std::less<>> names = {};     // what those that it defines are called in the file
+  std::map<std::string, Attribute, std::less<>> attributes = {};  // of the call
+
+  [[nodiscard]] std::string resolved(std::string_view name) const {
+    const auto found = names.find(name);
+    return found != names.end() ? found->second : outer != nullptr ? outer->resolved(name) : std::string(name);
+  }
+
+  [[nodiscard]] const Attribute* argument(std::string_view name) const {
+    const auto found = attributes.find(name);
+    return found != attributes.end() ? &found->second : outer != nullptr ? outer->argument(name) : nullptr;
+  }
+};
+
 class Reader {
  public:
-  explicit Reader(const Opener& open) : open_(&open), parts_{{"", open("")}}, main_(parts_[""]) {}
+  Reader(const Opener& open, const std::map<std::string, Data>& stored) : open_(&open), stored_(&stored) {}
 
   File read() {
-    File file;
-    const Field graph = field_in(letters_in(main_), 7);
-    for (const Field& field : fields_of(letters_in(main_))) {
-      if (field.tag == 8 && is_own_domain(field_in(field.bytes, 1).bytes))
-        file.opset = field_in(field.bytes, 2).integer();
+    const std::string_view model = letters_in(main_);
+    file_.opset = opset_in(model, 8).value_or(0);
+    for (const Field& field : fields_of(model)) {
+      if (field.tag != 25) continue;
+      const std::string type = full_name(field_in(field.bytes, 10).bytes, field_in(field.bytes, 1).bytes);
+      functions_[{type, field_in(field.bytes, 13).string()}] = field.bytes;
     }
+    const Field graph = field_in(model, 7);
     if (graph.tag == 0) throw value_error("it has no graph");
-    for (const Field& field : fields_of(graph.bytes)) {
-      if (field.tag == 1) file.nodes.push_back(node_in(field.bytes));
-      if (field.tag == 5) file.initializers.push_back(data_in(field.bytes));
-      if (field.tag == 11 || field.tag == 12)
-        (field.tag == 11 ? file.inputs : file.outputs).push_back(port_in(field.bytes));
-      if (field.tag == 15) throw value_error("sparse initializers are not supported");
-    }
-    file.parts = parts_;
-    return file;
+    static_cast<Body&>(file_) = body_in(graph.bytes, {.opset = file_.opset});
+    file_.parts = parts_;
+    return std::move(file_);
   }
 
  private:
-  static bool is_own_domain(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
-
-  Node node_in(std::string_view message) {
-    Node node;
-    std::string domain;
-    for (const Field& field : fields_of(message)) {
-      if (field.tag == 1 || field.tag == 2) (field.tag == 1 ? node.inputs : node.outputs).push_back(field.string());
-      if (field.tag == 3 || field.tag == 4) (field.tag == 3 ? node.name : node.type) = field.string();
-      if (field.tag == 5) node.attributes[field_in(field.bytes, 1).string()] = attribute_in(field.bytes);
-      if (field.tag == 7 && !is_own_domain(field.bytes)) domain = field.string() + ".";
-    }
-    node.type.insert(0, domain);
-    return node;
+  // Those of the main graph stay as they are.
+  void define(Scope& scope, std::string_view name) {
+    if (scope.depth > 0 && !name.empty()) scope.names.try_emplace(std::string(name), text("{}#{}", name, ++renamed_));
   }
 
-  Attribute attribute_in(std::string_view message) {
+  void define_outputs(Scope& scope, std::string_view node) {
+    for (const Field& field : fields_of(node)) {
+      if (field.tag == 2) define(scope, field.bytes);
+    }
+  }
+
+  Body body_in(std::string_view message, Scope scope) {
+    const std::vector<Field> fields = fields_of(message);
+    for (const Field& field : scope.depth > 0 ? fields : std::vector<Field>{}) {
+      if (field.tag == 1) define_outputs(scope, field.bytes);
+      if (field.tag == 5 || field.tag == 11) define(scope, field_in(field.bytes, field.tag == 5 ? 8 : 1).bytes);
+    }
+    Body body;
+    for (const Field& field : fields) {
+      if (field.tag == 1) add_node(body, field.bytes, scope);
+      if (field.tag == 5) {
+        const std::string name = scope.resolved(field_in(field.bytes, 8).bytes);
+        file_.initializers[name] = data_in(field.bytes, stored_->contains(name) ? &stored_->at(name) : nullptr, false);
+      }
+      if (field.tag == 11 || field.tag == 12) {
+        Port& port = (field.tag == 11 ? body.inputs : body.outputs).emplace_back(port_in(field.bytes));
+        port.name = scope.resolved(port.name);
+      }
+      if (field.tag == 15) throw value_error("sparse initializers are not supported");
+    }
+    return body;
+  }
+
+  void add_node(Body& body, std::string_view message, const Scope& scope) {
+    if (scope.depth > deepest || ++node_count_ > most_nodes)
+      throw value_error("it may have {} nodes, in subgraphs and functions up to {} deep", most_nodes, deepest);
+    Node node{full_name(field_in(message, 7).bytes, field_in(message, 4).bytes), {}, {}, {}, {}, scope.opset};
+    for (const Field& field : fields_of(message)) {
+      if (field.tag == 1 || field.tag == 2)
+        (field.tag == 1 ? node.inputs : node.outputs).push_back(scope.resolved(field.bytes));
+      if (field.tag == 3) node.name = field.string();
+      if (field.tag == 5) add_attribute(node.attributes, field.bytes, scope);
+    }
+    if (node.name.empty() && !node.outputs.empty()) node.name = node.outputs[0];
+    const auto function = functions_.find({node.type, field_in(message, 8).string()});
+    function != functions_.end() ? add_call(body, std::move(node), function->second, scope)
+                                 : body.nodes.push_back(std::move(node));
+  }
+
+  void add_call(Body& body, Node call, std::string_view function, const Scope& caller) {
+    Scope scope{
+        nullptr, opset_in(function, 9).value_or(caller.opset), caller.depth + 1, {}, std::move(call.attributes)};
+    const std::vector<Field> fields = fields_of(function);
+    for (const Field& field : fields) {
+      const std::size_t given = scope.names.size();
+      if (field.tag == 4) scope.names[field.string()] = given < call.inputs.size() ? call.inputs[given] : "";
+    }
+    for (const Field& field : fields) {
+      if (field.tag == 7) define_outputs(scope, field.bytes);
+      if (field.tag == 11) add_attribute(scope.attributes, field.bytes, scope);
+    }
+    auto output = call.outputs.begin();
+    for (const Field& field : fields) {
+      if (field.tag == 7) add_node(body, field.bytes, scope);
+      if (field.tag == 5 && output != call.outputs.end())
+        body.nodes.push_back({"Identity", {scope.resolved(field.bytes)}, {*output++}, {}, call.name, scope.opset});
+    }
+  }
+
+  // Unless one of its name is there.
+  void add_attribute(std::map<std::string, Attribute, std::less<>>& all, std::string_view message, const Scope& scope) {
+    const std::string name = field_in(message, 1).string();
+    if (const Field reference = field_in(message, 21); !reference.bytes.empty()) {
+      if (const Attribute* given = scope.argument(reference.bytes)) all.emplace(name, *given);
+      return;
+    }
     Attribute attribute;
     Shape reals;
     for (const Field& field : fields_of(message)) {
       if (field.tag == 2 || field.tag == 7) field.append_to(reals, 4);
       if (field.tag == 3 || field.tag == 8) field.append_to(attribute.integers);
-      if (field.tag == 4) attribute.word = field.string();
-      if (field.tag == 5) attribute.tensor = data_in(field.bytes);
+      if (field.tag == 4 || field.tag == 9) attribute.words.push_back(field.string());
+      if (field.tag == 5) attribute.tensor = data_in(field.bytes, nullptr, true);
+      if (field.tag == 6)
+        attribute.body = std::make_shared<Body>(body_in(field.bytes, {&scope, scope.opset, scope.depth + 1}));
     }
     const std::int64_t type = field_in(message, 20).integer();  // some writers leave out a value of 0
     if (type == 1 || type == 2) (type == 1 ? reals : attribute.integers).resize(1);
     for (const std::int64_t bits : reals)
       attribute.reals.push_back(std::bit_cast<float>(static_cast<std::uint32_t>(bits)));
-    return attribute;
+    all.emplace(name, std::move(attribute));
   }
 
   std::pair<std::string_view, std::shared_ptr<void>> external(const std::string& name,
@@ -161,7 +213,7 @@ class Reader {
     return {letters_in(file).substr(offset, length), file.memory};
   }
 
-  Data data_in(std::string_view message) {
+  Data data_in(std::string_view message, const Data* stored, bool is_attribute) {
     Data data{field_in(message, 8).string(), field_in(message, 2).integer()};
     Shape numbers;
     std::map<std::string, std::string> entries;
@@ -178,14 +230,23 @@ class Reader {
       if (extent < 0) throw value_error("'{}' has the shape {}", data.name, bracketed(data.shape));
       count = product(count, extent);
     }
+    if (stored != nullptr && stored->rounded) {
+      if (element_count(stored->rounded->weight.shape()) != count)
+        throw value_error("'{}' has another shape", data.name);
+      data.rounded = stored->rounded;
+      return data;
+    }
     ArrayView& view = data.array.view;
     view = type->bits == 0 ? ArrayView{nullptr, type->dtype, data.shape}
                            : ArrayView{nullptr, DType::uint8, {ceil_div(count * type->bits, 8)}};
     const std::int64_t size = type->bits == 0 ? count * size_of(view.dtype) : view.shape[0];
     std::string_view bytes = field_in(message, 9).bytes;
     data.array.memory = main_.memory;
-    if (field_in(message, 14).integer() == 1) {
+    if (stored != nullptr) {
+      std::tie(bytes, data.array.memory) = std::pair(letters_in(stored->array), stored->array.memory);
+    } else if (field_in(message, 14).integer() == 1) {
       std::tie(bytes, data.array.memory) = external(data.name, entries, size);
+      if (is_attribute) file_.needed_parts.insert(fs::path(entries["location"]).lexically_normal());
     } else if (bytes.empty()) {
       const auto held = std::make_shared<std::string>();
       for (const std::int64_t& bits : numbers) held->append(reinterpret_cast<const char*>(&bits), size_of(view.dtype));
@@ -200,47 +261,76 @@ class Reader {
   }
 
   const Opener* open_;
-  std::map<std::string, Array> parts_;
-  Array main_;
+  const std::map<std::string, Data>* stored_;
+  Array main_ = (*open_)("");
+  std::map<std::string, Array> parts_{{"", main_}};
+  File file_;
+  std::map<std::pair<std::string, std::string>, std::string_view> functions_;  // by their types and overloads
+  std::int64_t node_count_ = 0;
+  std::int64_t renamed_ = 0;
 };
 
-void sort_nodes(File& file) {
-  constexpr int from_outside = -1;
-  std::map<std::string, int> makers;
-  for (const Data& data : file.initializers) makers[data.name] = from_outside;
-  std::erase_if(file.inputs, [&](const Port& port) { return !makers.emplace(port.name, from_outside).second; });
-  for (int i = 0; i < std::ssize(file.nodes); ++i) {
-    for (const std::string& name : file.nodes[i].outputs) {
-      if (!name.empty() && !makers.emplace(name, i).second) throw value_error("it defines '{}' twice", name);
-    }
+// A message with each field that has this tag changed. Its own numbers are all varints.
+std::string with_changed(std::string_view message, std::uint32_t tag, std::string (*change)(std::string_view)) {
+  std::string changed;
+  protozero::pbf_writer writer(changed);
+  for (const Field& field : fields_of(message)) {
+    field.bits ? writer.add_uint64(field.tag, *field.bits)
+               : writer.add_bytes(field.tag, field.tag == tag ? change(field.bytes) : field.string());
   }
-  enum class State : std::uint8_t { unseen, open, done };
-  std::vector<State> states(file.nodes.size());
-  std::vector<std::pair<int, std::size_t>> path;  // a node, and how many of its inputs have been followed
-  const auto follow = [&](const std::string& name) {
-    const auto found = makers.find(name);
-    if (found == makers.end()) throw value_error("it uses '{}', but nothing defines that", name);
-    if (found->second == from_outside || states[found->second] == State::done) return;
-    if (states[found->second] == State::open) throw value_error("it has a cycle: '{}' is made from itself", name);
-    states[path.emplace_back(found->second, 0).first] = State::open;
-  };
-  std::vector<Node> sorted;
-  for (const Port& output : file.outputs) {
-    for (follow(output.name); !path.empty();) {
-      Node& node = file.nodes[path.back().first];
-      if (const std::size_t next = path.back().second++; next < node.inputs.size()) {
-        if (!node.inputs[next].empty()) follow(node.inputs[next]);
-        continue;
-      }
-      states[path.back().first] = State::done;
-      sorted.push_back(std::move(node));
-      path.pop_back();
-    }
+  return changed;
+}
+
+// Its shape, type and name.
+std::string description_of(std::string_view tensor) {
+  std::string description;
+  protozero::pbf_writer writer(description);
+  for (const Field& field : fields_of(tensor)) {
+    if (field.tag == 1 || field.tag == 2 || field.tag == 8)
+      field.bits ? writer.add_uint64(field.tag, *field.bits) : writer.add_bytes(field.tag, field.string());
   }
-  file.nodes = std::move(sorted);
+  return description;
 }
 
 }  // namespace
+
+std::vector<std::string> Node::uses() const {
+  std::vector<std::string> all = inputs;
+  std::erase(all, "");
+  all.insert(all.end(), captures.begin(), captures.end());
+  return all;
+}
+
+std::vector<Body*> Node::bodies() const {
+  std::vector<Body*> all;
+  for (const auto& [key, attribute] : attributes) {
+    if (attribute.body) all.push_back(attribute.body.get());
+  }
+  return all;
+}
+
+std::map<std::string, int> File::readers() const {
+  std::map<std::string, int> counts;
+  const auto add = [&](const auto& again, const Body& body) -> void {
+    for (const Port& port : body.outputs) ++counts[port.name];
+    for (const Node& node : body.nodes) {
+      for (const std::string& name : node.inputs) ++counts[name];
+      for (const Body* inner : node.bodies()) again(again, *inner);
+    }
+  };
+  add(add, *this);
+  for (const Node& node : std::views::reverse(constants)) {
+    for (const std::string& name : node.inputs) {
+      for (const std::string& output : node.outputs) counts[name] += output.empty() ? 0 : counts[output];
+    }
+  }
+  return counts;
+}
+
+std::string without_initializers(const File& file) {
+  return with_changed(letters_in(file.parts.at("")), 7,
+                      [](std::string_view graph) { return with_changed(graph, 5, description_of); });
+}
 
 Type type_numbered(std::int64_t number) {
   static const std::map<std::int64_t, std::string_view> others{{0, "a sequence, map or optional"},
@@ -267,10 +357,10 @@ Opener files_at(const fs::path& path) {
   };
 }
 
-File read(const fs::path& path, const Opener& open) try {
-  File file = Reader(open).read();
+File read(const fs::path& path, const Opener& open, const std::map<std::string, Data>& stored) try {
+  File file = Reader(open, stored).read();
   if (file.outputs.empty()) throw value_error("it has no outputs");
-  sort_nodes(file);
+  arrange(file);
   return file;
 } catch (const protozero::exception& error) {
   throw value_error("'{}' is damaged, or is no ONNX model (a saved model needs load_model): {}", path.string(),

@@ -49,12 +49,12 @@ bool take_first_product(Chain& chain, const Expr& score, const Product& second) 
   if (sums.size() != 1 || !is_sum_of_products(sums[0])) return false;
   Exprs factors = sums[0]->operands[0]->operands;
   if (depends_on(factors[0], second.k[0])) std::swap(factors[0], factors[1]);
-  chain.first = {factors[0], factors[1],         static_cast<DType>(sums[0]->numbers[0]), second.batch, second.rows,
+  chain.first = {factors[0], factors[1],         static_cast<DType>(sums[0]->first()), second.batch, second.rows,
                  second.k,   bound_axes(sums[0])};
   chain.score = with_arguments(score, sums);
   return !depends_on(factors[0], second.k[0]) && std::ranges::none_of(factors, &Node::is_constant) &&
          std::ranges::none_of(second.rows, std::bind_front(depends_on, factors[1])) &&
-         count_of(chain.first.k) <= widest;
+         count_of(chain.first.k).most() <= widest;
 }
 
 class Chainer {
@@ -71,9 +71,9 @@ class Chainer {
   std::vector<Tensor*> join(Group& group) {
     if (!group.product || !pays(*group.product)) return {};
     Product& second = *group.product;
-    const std::int64_t count = count_of(second.batch + second.rows + second.k);
+    const Size count = count_of(second.batch + second.rows + second.k);
     const auto may_vanish = [&](Tensor* tensor) {
-      return groups_.contains(tensor) && users_[tensor] == 1 && tensor->count() == count &&
+      return groups_.contains(tensor) && users_[tensor] == 1 && tensor->count().hint() == count.hint() &&
              tensor->body->dtype == DType::float32;
     };
     Tensor* weights = second.a->tensor;
@@ -94,11 +94,11 @@ class Chainer {
 
  private:
   [[nodiscard]] bool pays(const Product& second) const {
-    if (second.k.size() != 1 || second.b->is_constant || count_of(second.columns) > widest) return false;
-    const std::int64_t length = count_of(second.k);
-    const std::int64_t blocks = count_of(second.batch) * ceil_div(count_of(second.rows), block_rows);
-    return (length <= short_row || blocks >= facts_.processors) &&
-           (length <= longest_on_cpu || facts_.target.family != Family::cpu);
+    if (second.k.size() != 1 || second.b->is_constant || count_of(second.columns).most() > widest) return false;
+    const Size length = count_of(second.k);
+    const std::int64_t blocks = count_of(second.batch).most() * ceil_div(count_of(second.rows).most(), block_rows);
+    return (length.hint() <= short_row || blocks >= facts_.processors) &&
+           (facts_.target.family != Family::cpu || surely_at_most(length, longest_on_cpu));
   }
 
   Device::Facts facts_;

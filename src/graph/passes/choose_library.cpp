@@ -20,7 +20,7 @@ constexpr std::int64_t vocabulary_ratio = 16;
 // For how many steps of the axis the expression stays the same: 0 if for all.
 std::int64_t period_along(const Expr& expr, const Expr& axis) {
   if (!depends_on(expr, axis)) return 0;
-  if (expr->kind == Kind::quotient && same(expr->operands[0], axis)) return expr->numbers[0];
+  if (expr->kind == Kind::quotient && same(expr->operands[0], axis)) return expr->first();
   std::int64_t period = expr->kind == Kind::axis ? 1 : 0;
   for (const Expr& operand : expr->operands) period = std::gcd(period, period_along(operand, axis));
   return period;
@@ -28,23 +28,23 @@ std::int64_t period_along(const Expr& expr, const Expr& axis) {
 
 // `values` is over the axes of [N, K].
 void pack_from_codes(Tensor& weight, const Expr& values) {
-  const Shape shape = weight.shape;
+  const Sizes shape = weight.shape;
   const Exprs axes = axes_of(shape);
   const Expr& zero = values->operands[1];
   const Expr& scale = values->operands[2];
   const std::int64_t period = std::gcd(period_along(zero, axes[1]), period_along(scale, axes[1]));
   if (period != 0 && period < smallest_group) return;
   const Expr& code = values->operands[0];
-  const std::int64_t bits = values->numbers[0];
+  const std::int64_t bits = values->first();
   const std::string format = text("{}int{}", is_signed_integer(code->dtype) ? "" : "u", bits);
   weight.name = text("{} in groups of {}", format, period);
   weight.pack = [=] {
-    const Shape groups{shape[0], period != 0 ? ceil_div(shape[1], period) : 1};
+    const Sizes groups{shape[0], period != 0 ? divided_up(shape[1], period) : 1};
     const auto table = [&](const Expr& expr, DType dtype) {
       return fold(substitute(expr, {axes[1]}, {axes_of(groups)[1] * whole(period)}), groups, dtype);
     };
     const Array codes = fold(cast(code, DType::uint8) & number((1 << bits) - 1, DType::uint8), shape, DType::uint8);
-    const Array scales = table(scale, static_cast<DType>(values->numbers[1]));
+    const Array scales = table(scale, static_cast<DType>(values->numbers[1].hint()));
     const Array zeros = table(zero, DType::float32);
     return Weight::from_codes(codes.view, format,
                               {.scales = scales.view,
@@ -53,8 +53,22 @@ void pack_from_codes(Tensor& weight, const Expr& values) {
   };
 }
 
-Tensor* weight_for(Graph& graph, const Product& product, const Settings& settings) {
-  const Shape shape{count_of(product.columns), count_of(product.k)};
+// If the values are all of a named constant, in its order or transposed, a saved model can hold the weight instead.
+std::function<Weight(const Weight&)> notes_of(const Expr& values, const Sizes& shape, RoundedMatrices& rounded) {
+  const Tensor* source = values->kind == Kind::load ? values->tensor : nullptr;
+  if (source == nullptr || source->role != Tensor::Role::given || source->count() != count_of(shape))
+    return std::identity();
+  const std::optional<Sizes> steps = linear_in(flat(values->operands, source->shape), axes_of(shape));
+  const bool is_transposed = steps == Sizes{1, shape[0], 0};
+  if (!is_transposed && steps != Sizes{shape[1], 1, 0}) return std::identity();
+  return [&rounded, name = source->name, is_transposed](const Weight& weight) {
+    return rounded.insert_or_assign(name, RoundedMatrix{weight, is_transposed}).first->second.weight;
+  };
+}
+
+Tensor* weight_for(Graph& graph, const Product& product, const Settings& settings, RoundedMatrices& rounded) {
+  const Sizes shape{count_of(product.columns), count_of(product.k)};
+  if (!are_fixed(shape)) return nullptr;
   const Exprs axes = axes_of(shape);
   const Expr values = substitute(product.b, product.columns + product.k,
                                  digits(axes[0], extents_of(product.columns)) + digits(axes[1], extents_of(product.k)));
@@ -65,12 +79,18 @@ Tensor* weight_for(Graph& graph, const Product& product, const Settings& setting
                : nullptr;
   }
   Tensor weight{.role = Tensor::Role::weight, .shape = shape, .is_constant = true};
+  const Tensor* whole = copied_source(values, shape);
   if (values->kind == Kind::dequantize) {
     pack_from_codes(weight, values);
+  } else if (whole != nullptr && whole->rounded) {
+    weight.name = whole->rounded->weight.dtype();
+    weight.pack = [rounded = whole->rounded->weight] { return rounded; };
   } else if (settings.weights && shape[0] >= fewest_rows && shape[1] >= fewest_columns) {
     const bool needs_more = shape[0] > vocabulary_ratio * shape[1] && format_named(*settings.weights).bits < 8;
     weight.name = needs_more ? "int8" : *settings.weights;
-    weight.pack = [=, format = weight.name] { return quantize(fold(values, shape, DType::float32).view, format); };
+    weight.pack = [=, format = weight.name, note = notes_of(values, shape, rounded)] {
+      return note(quantize(fold(values, shape, DType::float32).view, format, usual_group_size, nullptr, true));
+    };
   }
   weight.key = key_of(text("weight {} {} {}", bracketed(shape), values->key.first, values->key.second));
   return weight.pack ? &graph.add(weight) : nullptr;
@@ -88,16 +108,16 @@ bool repeats_elements(const Product& product) {
 
 }  // namespace
 
-void choose_library(Graph& graph, const Settings& settings) {
+void choose_library(Graph& graph, const Settings& settings, RoundedMatrices& rounded) {
   for (Tensor* tensor : std::exchange(graph.tensors, {})) {
     const bool is_candidate = tensor->body && tensor->body->kind == Kind::reduce && !tensor->is_constant;
     const Group group = is_candidate ? classify(graph, *tensor, tensor->body) : Group{};
     const std::optional<Product>& product = group.product;
     Tensor* weight = product && product->batch.empty() && !repeats_elements(*product)
-                         ? weight_for(graph, *product, settings)
+                         ? weight_for(graph, *product, settings, rounded)
                          : nullptr;
     if (weight != nullptr) {
-      const Shape shape{count_of(product->rows), count_of(product->k)};
+      const Sizes shape{count_of(product->rows), count_of(product->k)};
       const Exprs axes = axes_of(shape);
       const Expr rows =
           substitute(product->a, product->rows + product->k,

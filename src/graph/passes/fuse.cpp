@@ -11,11 +11,11 @@ constexpr std::size_t most_nodes = 300;  // in one kernel: a compiler's time gro
 constexpr std::size_t most_sources = 24;
 constexpr double most_repeats = 3;  // of an element's arithmetic, to spare its trip through memory
 
-double size_of(const Exprs& axes) { return static_cast<double>(count_of(axes)); }
+double size_of(const Exprs& axes) { return static_cast<double>(count_of(axes).hint()); }
 
 double size_of(const Expr& expr, const Exprs& loops) {
   double size = 1;
-  for (const Expr& loop : loops) size *= depends_on(expr, loop) ? static_cast<double>(extent_of(loop)) : 1;
+  for (const Expr& loop : loops) size *= depends_on(expr, loop) ? static_cast<double>(extent_of(loop).hint()) : 1;
   return size;
 }
 
@@ -65,7 +65,7 @@ class Fuser {
     std::erase_if(sources, [](const Tensor* source) { return source->is_constant; });
     const auto is_statistic = [&](Tensor* source) { return statistics_.contains(source); };
     const auto is_sum = [&](Tensor* source) {
-      return after_products_.contains(source) && source->count() == tensor.count();
+      return after_products_.contains(source) && source->count().hint() == tensor.count().hint();
     };
     if (std::ranges::all_of(sources, is_statistic)) statistics_.insert(&tensor);
     if (std::ranges::any_of(sources, is_sum) && std::ranges::none_of(sources, is_statistic))
@@ -110,17 +110,18 @@ class Fuser {
       if (sources.insert(expr->tensor).second || expr->tensor == nullptr) nodes += code_size_of(expr->function);
     });
     if (nodes > most_nodes || sources.size() > most_sources) return false;
+    if (body->kind == Kind::scatter && !find_all(body, Kind::reduce).empty()) return false;
     const Group before = classify(*graph_, user, user.body);
     const Group after = classify(*graph_, user, body);
     if (before.product && !after.product) return false;
     if (tensor.body->kind != Kind::reduce) {
       const double allowed = after_products_.contains(&tensor) ? 1 : most_repeats;
       return uses_of(tensor, {.loops = classify(*graph_, user, whole(0)).loops}, user.body) <=
-             allowed * static_cast<double>(tensor.count());
+             allowed * static_cast<double>(tensor.count().hint());
     }
     const Group alone = classify(*graph_, tensor, tensor.body);
     const auto sides = [](const Product& product) {
-      return std::minmax({count_of(product.rows), count_of(product.columns)});
+      return std::minmax({count_of(product.rows).hint(), count_of(product.columns).hint()});
     };
     if (alone.product && !(after.product && sides(*after.product) == sides(*alone.product))) return false;
     return work_of(after) <= work_of(before) + work_of(alone);
@@ -151,13 +152,11 @@ void fuse(Graph& graph, const Settings& settings) {
 
 void place_parts(Graph& graph) {
   for (Tensor* whole : graph.tensors) {
-    if (whole->role != Tensor::Role::joined) continue;
+    if (!whole->has_parts()) continue;
     for (Tensor*& part : whole->parts) {
-      Tensor* source = part->body->tensor;
-      const bool is_copy = source != nullptr && source->shape == part->shape && source->dtype == part->dtype &&
-                           std::ranges::equal(part->body->operands, axes_of(part->shape), same);
-      if (is_copy && !source->is_constant && !source->is_stored && source->host == nullptr &&
-          (source->role == Tensor::Role::computed || source->role == Tensor::Role::joined))
+      Tensor* source = whole->role == Tensor::Role::joined ? copied_source(part->body, part->shape) : nullptr;
+      if (source != nullptr && source->dtype == part->dtype && !source->is_constant && !source->is_stored &&
+          source->host == nullptr && (source->role == Tensor::Role::computed || source->role == Tensor::Role::joined))
         part = source;
       part->host = whole;
     }

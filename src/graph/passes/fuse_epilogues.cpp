@@ -9,16 +9,16 @@ namespace bitlathe::graph {
 namespace {
 
 // Each term's factor, by its unknowns. Exporters write one function in many ways, which this form makes alike.
-using Polynomial = std::map<std::multiset<std::string>, double>;
+using Expansion = std::map<std::multiset<std::string>, double>;
 constexpr std::size_t most_terms = 16;
 
-std::string spelled(const Polynomial& sum) {
+std::string spelled(const Expansion& sum) {
   return join(sum, " + ",
               [](const auto& term) { return text("{:.6g} {}", term.second, join(term.first, " ", std::identity())); });
 }
 
-Polynomial times(const Polynomial& a, const Polynomial& b) {
-  Polynomial result;
+Expansion times(const Expansion& a, const Expansion& b) {
+  Expansion result;
   for (const auto& [left, first] : a) {
     for (const auto& [right, second] : b) {
       std::multiset<std::string> unknowns = left;
@@ -30,20 +30,20 @@ Polynomial times(const Polynomial& a, const Polynomial& b) {
 }
 
 // Whatever is no sum or product is one more unknown.
-Polynomial expanded(const Expr& expr, std::map<Key, Polynomial>& known) {
+Expansion expanded(const Expr& expr, std::map<Key, Expansion>& known) {
   if (const auto found = known.find(expr->key); found != known.end()) return found->second;
   if (const std::optional<double> value = known_number(expr)) return {{{}, *value}};
-  Polynomial opaque{{{text("#{} {}", expr->key.first, expr->key.second)}, 1}};
+  Expansion opaque{{{text("#{} {}", expr->key.first, expr->key.second)}, 1}};
   if (expr->kind != Kind::apply) return opaque;
-  Polynomial a = expanded(expr->operands[0], known);
-  const Polynomial b = expanded(expr->operands.back(), known);
+  Expansion a = expanded(expr->operands[0], known);
+  const Expansion b = expanded(expr->operands.back(), known);
   const std::optional<double> number = known_number(expr->operands.back());
   if (expr->function == Function::add || expr->function == Function::subtract) {
     for (const auto& [unknowns, factor] : b) a[unknowns] += expr->function == Function::add ? factor : -factor;
   } else if (expr->function == Function::multiply) {
     a = times(a, b);
   } else if (expr->function == Function::divide) {
-    a = times(a, number ? Polynomial{{{}, 1 / *number}} : Polynomial{{{text("1/({})", spelled(b))}, 1}});
+    a = times(a, number ? Expansion{{{}, 1 / *number}} : Expansion{{{text("1/({})", spelled(b))}, 1}});
   } else {
     a = {{{text("f{}({}, {})", static_cast<int>(expr->function), spelled(a), spelled(b))}, 1}};
   }
@@ -74,7 +74,7 @@ struct Use {
 
 class Matcher {
  public:
-  Matcher(Graph& graph, Tensor& tensor, const Shape& shape)
+  Matcher(Graph& graph, Tensor& tensor, const Sizes& shape)
       : graph_(&graph),
         tensor_(&tensor),
         shape_(shape),
@@ -87,7 +87,7 @@ class Matcher {
     std::vector<Use> uses;
     for (Tensor* product : products) uses.push_back(use_of(*product));
     for (std::size_t turn = 0; turn < uses.size(); ++turn, std::ranges::reverse(uses)) {
-      std::map<Key, Polynomial> known;
+      std::map<Key, Expansion> known;
       for (const Use& use : uses) known[use.value->key] = {{{text("u{}", known.size())}, 1}};
       const std::string wanted = spelled(expanded(body_, known));
       for (const auto& [name, activated] : activations_of(uses[0].value)) {
@@ -157,7 +157,7 @@ class Matcher {
 
   Graph* graph_;
   Tensor* tensor_;
-  Shape shape_;  // of the matmul's result
+  Sizes shape_;  // of the matmul's result
   Exprs axes_;
   Expr body_;
   Expr residual_;
@@ -165,8 +165,8 @@ class Matcher {
 
 bool may_be_gate_and_up(const Tensor& a, const Tensor& b) {
   const Tensor& x = *a.parts[0];
-  return a.shape == b.shape && x.body && b.parts[0]->body && same(x.body, b.parts[0]->body) && a.parts[1]->pack &&
-         a.parts[1]->shape == b.parts[1]->shape && a.parts[1]->name == b.parts[1]->name;
+  return identical(a.shape, b.shape) && x.body && b.parts[0]->body && same(x.body, b.parts[0]->body) &&
+         a.parts[1]->pack && a.parts[1]->shape == b.parts[1]->shape && a.parts[1]->name == b.parts[1]->name;
 }
 
 }  // namespace
@@ -178,7 +178,8 @@ void fuse_epilogues(Graph& graph, const Settings& settings) {
   std::set<const Tensor*> bare;  // products that have no epilogue
   for (Tensor* tensor : graph.tensors) {
     for (const Tensor* source : tensor->sources()) ++users[source];
-    if (tensor->role == Tensor::Role::joined) kept.insert(tensor->parts.begin(), tensor->parts.end());
+    if (tensor->has_parts()) kept.insert(tensor->parts.begin(), tensor->parts.end());
+    if (!tensor->strides.empty()) kept.insert(tensor);
     if (tensor->role == Tensor::Role::product) bare.insert(tensor);
   }
   // A float32 result would keep a GPU from its fastest kernels.
@@ -189,7 +190,7 @@ void fuse_epilogues(Graph& graph, const Settings& settings) {
     std::erase_if(products, [&](const Tensor* source) { return !bare.contains(source) || users[source] > 1; });
     if (products.size() == 2 && !may_be_gate_and_up(*products[0], *products[1])) products.pop_back();
     if (!products.empty() && products.size() <= 2 && !kept.contains(tensor) && is_float(tensor->dtype) &&
-        tensor->dtype != DType::float64 && tensor->count() == products[0]->count() && tensor->count() > 0)
+        tensor->dtype != DType::float64 && identical(tensor->count(), products[0]->count()) && tensor->count() > 0)
       Matcher(graph, *tensor, products[0]->shape).fuse(products);
     graph.tensors.push_back(tensor);
   }

@@ -25,8 +25,10 @@ inline DType operand_type(const Product& product, const Settings& settings) {
   return is_narrow_float(product.dtype) ? product.dtype : settings.floats;
 }
 
+using RoundedMatrices = std::map<std::string, RoundedMatrix>;  // by the names of the constants that they were
+
 // A product with a low-bit matrix goes to the library's matmul, which chooses where to dequantize.
-void choose_library(Graph& graph, const Settings& settings);
+void choose_library(Graph& graph, const Settings& settings, RoundedMatrices& rounded);
 
 // Puts a tensor's expression in the place of its loads wherever that adds little work. Leaves only the tensors that are
 // stored or are constants.

@@ -32,7 +32,7 @@ Order order_for(const Tensor& root, const Exprs& index, const Exprs& loops) {
   }
   if (innermost) ranks[*innermost] = std::ssize(loops);
   Order order = row_major(root);
-  std::ranges::stable_sort(order, {}, [&](int axis) { return std::pair(root.shape[axis] > 1, ranks[axis]); });
+  std::ranges::stable_sort(order, {}, [&](int axis) { return std::pair(root.shape[axis].hint() > 1, ranks[axis]); });
   return order;
 }
 
@@ -65,7 +65,7 @@ class Propagation {
 
   void request(Tensor& tensor, const Exprs& index, const Exprs& loops, double weight) {
     Tensor& root = root_of(tensor);
-    requests_[&root][order_for(root, index, loops)] += weight * static_cast<double>(tensor.count());
+    requests_[&root][order_for(root, index, loops)] += weight * static_cast<double>(tensor.count().hint());
   }
 
   void settle(Tensor& root) {
@@ -101,8 +101,9 @@ class Propagation {
 };
 
 void set_strides(Tensor& tensor) {
+  if (!tensor.strides.empty()) return;
   tensor.strides.assign(tensor.rank(), 0);
-  std::int64_t stride = 1;
+  Size stride = 1;
   for (auto axis = tensor.order.rbegin(); axis != tensor.order.rend(); stride *= tensor.shape[*axis++])
     tensor.strides[*axis] = stride;
 }
@@ -127,12 +128,11 @@ void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings&
       propagation.settle(tensor);
       set_strides(tensor);
     }
-    for (std::int64_t start = 0;
-         Tensor * part : tensor.role == Tensor::Role::joined ? tensor.parts : std::vector<Tensor*>{}) {
-      std::tie(part->order, part->strides) = std::tie(tensor.order, tensor.strides);
+    for (Size start = 0; Tensor * part : tensor.has_parts() ? tensor.parts : std::vector<Tensor*>{}) {
+      std::tie(part->order, part->strides, part->offset) = std::tie(tensor.order, tensor.strides, tensor.offset);
       part->host = &root_of(tensor);
-      part->offset =
-          tensor.offset + std::exchange(start, start + part->shape[tensor.axis]) * tensor.strides[tensor.axis];
+      if (tensor.role == Tensor::Role::joined)
+        part->offset += std::exchange(start, start + part->shape[tensor.axis]) * tensor.strides[tensor.axis];
     }
   }
 }

@@ -1,4 +1,4 @@
-#include "graph/onnx/operator.hpp"
+#include "graph/onnx/rules/rules.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {
@@ -36,12 +36,32 @@ Results gemm(Operator& op) {
   });
 }
 
+Results grouped_matmul(Operator& op) {
+  op.need_rank(0, 2);
+  op.need_rank(1, 3);
+  op.need_rank(2, 2);
+  const bool flips = op.flag("transB");
+  const Sizes shape{op[0].shape[0], op[2].shape[1], op[1].shape[flips ? 1 : 2]};
+  check_depth(op, 1, flips ? 2 : 1);
+  op.need_shape(2, {shape[0], shape[1]});
+  if (op.has(3)) op.need_shape(3, {op[1].shape[0], shape[2]});
+  op.check_indices(2, {op[1].shape[0]});
+  const auto group = [&](const Exprs& at) { return checked(op[2]({at[0], at[1]}), op[1].shape[0]); };
+  Tensor& sums =
+      op.graph.reduce(Function::add, op[0].dtype, shape, {op[0].shape[1]}, [&](const Exprs& at, const Exprs& k) {
+        return op[0]({at[0], k[0]}) * op[1](flips ? Exprs{group(at), at[2], k[0]} : Exprs{group(at), k[0], at[2]});
+      });
+  if (!op.has(3)) return sums;
+  return op.graph.compute(sums.dtype, shape, [&](const Exprs& at) { return sums(at) + op[3]({group(at), at[2]}); });
+}
+
 }  // namespace
 
 std::vector<Rule> product_rules() {
   return {
       {"MatMul", "", matmul},
       {"Gemm", "alpha beta transA transB", gemm},
+      {"GroupedMatMul", "transB", grouped_matmul},
       {"Einsum", "equation",
        [](Operator& op) -> Results { return einsum(op.graph, op.word("equation", ""), op.all_inputs()); }},
   };

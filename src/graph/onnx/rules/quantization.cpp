@@ -1,6 +1,6 @@
 // Quantized weights become views of their codes, so that they stay packed until a kernel needs them.
 #include "base/support/integers.hpp"
-#include "graph/onnx/operator.hpp"
+#include "graph/onnx/rules/rules.hpp"
 
 namespace bitlathe::graph::onnx {
 namespace {
@@ -23,10 +23,10 @@ Expr parameter(const Operator& op, std::size_t position, Exprs index) {
   Tensor& table = op[position];
   if (table.count() == 1) return table(Exprs(table.rank(), whole(0)));
   const int axis = op.axis(1);
-  const std::int64_t block = std::min(op.integer("block_size", 0), op[0].shape[axis]);
-  Shape blocks = op[0].shape;
-  blocks[axis] = block > 0 ? ceil_div(blocks[axis], block) : 0;
-  if (table.shape != (block > 0 ? blocks : Shape{op[0].shape[axis]}))
+  const std::int64_t block = std::min(op.integer("block_size", 0), op[0].shape[axis].most());
+  Sizes blocks = op[0].shape;
+  blocks[axis] = block > 0 ? divided_up(blocks[axis], block) : 0;
+  if (table.shape != (block > 0 ? blocks : Sizes{op[0].shape[axis]}))
     throw value_error("its input {} has the shape {}, which does not fit {}", position, bracketed(table.shape),
                       bracketed(op[0].shape));
   if (block <= 0) return table({index[axis]});
@@ -91,6 +91,30 @@ Results matmul_n_bits(Operator& op) {
   return graph.map(sums.dtype, {&sums, &graph.reshape(op[5], {rows})}, [](const Exprs& x) { return x[0] + x[1]; });
 }
 
+// Codes in bytes are packed along their last axis, and their zero point is by default the middle one.
+Results gather_blocks(Operator& op) {
+  Graph& graph = op.graph;
+  const bool is_packed = op[0].dtype == DType::uint8 && op[0].bits == 0;
+  const Type type{op[0].dtype, is_packed ? static_cast<int>(op.integer("bits", 4)) : op[0].bits};
+  const int axis = axis_among(op[0].rank(), op.integer("quantize_axis", 1));
+  const auto unpacked = [&](Tensor& bytes, const Size& count) -> Tensor& {
+    const int last = bytes.rank() - 1;
+    if (is_packed && (last < 0 || count * type.bits > 8 * bytes.shape.back()))
+      throw value_error("its zero points are too few");
+    return !is_packed ? bytes : graph.compute(type.dtype, with_item(bytes.shape, last, count), [&](const Exprs& at) {
+      return packed_code(bytes, spliced(at, last, last + 1), at.back(), type);
+    });
+  };
+  op.need_rank(2, op[0].rank());
+  Tensor& codes = graph.narrowed(unpacked(op[0], op[0].shape.back() * 8 / bits_of(type)), type.bits);
+  Tensor& zeros = op.has(3) ? unpacked(op[3], op[2].shape.back())
+                            : graph.compute(type.dtype, op[2].shape,
+                                            [&](const Exprs&) { return whole(is_packed ? 1 << (type.bits - 1) : 0); });
+  Tensor& values = op.apply("DequantizeLinear", {&codes, &op[2], &zeros},
+                            {{"axis", axis}, {"block_size", op.integer("block_size", 128)}});
+  return op.apply("Gather", {&values, &op[1]}, {{"axis", op.integer("gather_axis", 0)}});
+}
+
 }  // namespace
 
 std::vector<Rule> quantization_rules() {
@@ -98,6 +122,7 @@ std::vector<Rule> quantization_rules() {
       {"DequantizeLinear", "axis block_size output_dtype", dequantize},
       {"QuantizeLinear", "axis block_size output_dtype precision=0 saturate", quantize},
       {"com.microsoft.MatMulNBits", "K N bits=2|4|8 block_size accuracy_level", matmul_n_bits},
+      {"com.microsoft.GatherBlockQuantized", "bits=2|4|8 block_size gather_axis quantize_axis", gather_blocks},
   };
 }
 
