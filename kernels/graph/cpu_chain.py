@@ -1,49 +1,118 @@
-"""Two products on a CPU, as in attention: the first makes scores, and weights made of those are the second's left.
+"""Two products on a CPU, as in attention, with the softmax between them taken online.
 
-A block keeps whole rows of scores, of up to `span`. A statistic of a row is (term, combine, identity).
+Vectors run along the queries. So keys and values are read where they lie, one number for all lanes, and a row's
+statistics need no sum across lanes.
 """
 
 import bitlathe.lang as T
-from bitlathe.kernels.graph.cpu_loops import Loops
-from bitlathe.kernels.graph.cpu_product import Product
-from bitlathe.kernels.graph.functions import Index
+from bitlathe.kernels.graph.functions import LOWEST, Index
+from bitlathe.kernels.tiles.outer_products import Line
+from bitlathe.kernels.tiles.storage import CPU_LANES
 
-PIECE = 64  # of a row, whose partial statistics stay in registers
+Floats = T.float32[CPU_LANES]
+LINES, VECTORS = (8, 3) if T.target.has("avx512") or T.target.has("neon") else (6, 2)  # of the microkernel
+KEYS = 96  # at a time, whose scores stay in the first-level cache
+
+
+def multiply(read, count, right, steps, sums, start):
+    """sums[line] = start(line, lane) + the sum over k of read(line, k) * right[k], for `count` lines."""
+    lanes = range(0, right.shape[1], CPU_LANES)
+
+    for first in range(0, Index(count), LINES):
+        lines = [Line([start(first + i, lane) for lane in lanes]) for i in range(LINES)]
+        for k in range(Index(steps)):
+            rights = [T.load(right[k, lane], Floats) for lane in lanes]
+            for i, line in enumerate(lines):
+                line.add(read(min(first + i, count - 1), k), rights)
+        for i, line in enumerate(lines):
+            for lane, total in zip(lanes, line.totals()):
+                T.store(sums[first + i, lane], total)
+
+
+def weigh(scores, count, peaks, sums, decays):
+    """Turns scores into weights under the new peaks. `decays` is what that makes of the earlier weights."""
+    lanes = len(peaks)
+    shifts, added = T.local(lanes, T.float32), T.local(lanes, T.float32)
+    for i in range(Index(lanes)):
+        shifts[i], added[i] = peaks[i], 0
+    for j in range(count):
+        for i in range(Index(lanes)):
+            shifts[i] = max(scores[j, i], shifts[i])
+    for i in range(Index(lanes)):
+        before, peaks[i] = max(peaks[i], LOWEST), shifts[i]
+        shifts[i] = max(shifts[i], LOWEST)
+        decays[i] = T.exp(before - shifts[i])
+    for j in range(count):
+        for i in range(Index(lanes)):
+            scores[j, i] = T.exp(scores[j, i] - shifts[i])
+            added[i] += scores[j, i]
+    for i in range(Index(lanes)):
+        sums[i] = sums[i] * decays[i] + added[i]
 
 
 class Chain:
-    def __init__(self, first, second, span):
-        self.first, self.second, self.span = Product(*first), Product(*second), span
-        self.blocks = self.second.batches * self.second.down
+    def __init__(self, sizes, room, fills_vector, operands):
+        """`room` has the most that the depth and the width can be. An operand is a function of b, a side and k."""
+        self.batches, self.rows, self.keys, self.depth, self.width = sizes
+        self.room, (self.query, self.key, self.entry) = room, operands
+        self.fills_vector = fills_vector  # with rows
+        self.down = T.cdiv(self.rows, VECTORS * CPU_LANES)
+        self.blocks = self.batches * self.down
 
-    def run(self, block, score, statistics, weight, result, store, dtype):
-        first, second = self.first, self.second
-        b, top = Index(block) // second.down, Index(block) % second.down * second.block_rows
-        scores = T.local((second.room, self.span), T.float32)
+    def run_rows(self, b, own, lanes, score, normalized, epilogue):
+        """The rows from `own` on. Near the end the vectors start before that, so that all lanes have a row."""
+        top = max(min(own, self.rows - lanes), 0)
 
-        def keep(b, i, j, value):
-            scores[i - top, j] = value
+        def row(i):
+            return top + i if lanes > CPU_LANES or self.fills_vector else min(top + i, self.rows - 1)
 
-        def along_row(term):
-            def at(i, column, j, *known):
-                return term(b, i, j, scores[i - top, j], *known)
+        queries, scores = T.local((self.room[0], lanes), T.float32), T.local((KEYS, lanes), T.float32)
+        totals = T.local((self.room[1] + LINES, lanes), T.float32)
+        peaks, sums, decays = [T.local(lanes, T.float32) for _ in range(3)]
+        for i in range(Index(lanes)):
+            peaks[i], sums[i], decays[i] = -T.inf, 0, 1
+            for k in range(Index(self.depth)):
+                queries[k, i] = self.query(b, row(i), k)
+        for first in range(0, Index(self.keys), KEYS):
+            count = min(KEYS, self.keys - first)
 
-            return at
+            def key(j, k):
+                return self.key(b, first + j, k)
 
-        def weigh(i, j, *known):
-            return weight(b, i, j, scores[i - top, j], *known)
+            def entry(column, j):
+                return self.entry(b, column, first + j)
 
-        def replace(i, j, value):
-            keep(b, i, j, value)
+            def nothing(line, lane):
+                return Floats(0)
 
-        def kept(b, i, o, k):
-            return scores[i - top, k]
+            def decayed(line, lane):
+                return T.load(totals[line, lane], Floats) * T.load(decays[lane], Floats) if first > 0 else Floats(0)
 
-        for start in range(0, Index(first.columns), first.block_n):
-            first.run_tile(b, (top, start), first.left, score, keep, T.float32)
-        loops = Loops((first.rows, first.columns, 1, first.columns), min(self.span, PIECE))
-        reductions = [(along_row(term), combine, identity, first.columns) for term, combine, identity in statistics]
-        for i in range(top, min(top + second.block_rows, second.rows)):
-            loops.run_row(i, Index(0), reductions, [], weigh, replace, T.float32)
-        for start in range(0, Index(second.columns), second.block_n):
-            second.run_tile(b, (top, start), kept, result, store, dtype)
+            multiply(key, count, queries, self.depth, scores, nothing)
+            for j in range(count):
+                for i in range(Index(lanes)):
+                    scores[j, i] = score(b, row(i), first + j, scores[j, i])
+            if normalized is not None:
+                weigh(scores, count, peaks, sums, decays)
+            multiply(entry, self.width, scores, count, totals, decayed)
+        for column in range(Index(self.width)) if normalized is not None else ():
+            for i in range(Index(lanes)):
+                totals[column, i] = normalized(b, row(i), totals[column, i], peaks[i], sums[i])
+        result, store, dtype = epilogue
+        values = T.local(self.room[1], dtype)
+        for i in range(own - top, min(lanes, self.rows - top)):
+            result_at = result(b, top + i)
+            for column in range(Index(self.width)):
+                values[column] = result_at(column, totals[column, i])
+            for column in range(Index(self.width)):
+                store(b, top + i, column, values[column])
+
+    def run(self, block, score, normalized, result, store, dtype):
+        """The last rows go one vector at a time."""
+        lanes = VECTORS * CPU_LANES
+        b, top = Index(block) // self.down, Index(block) % self.down * lanes
+        if (self.rows - top > lanes - CPU_LANES) & (self.rows >= lanes):
+            self.run_rows(b, top, lanes, score, normalized, (result, store, dtype))
+        else:
+            for first in range(top, Index(self.rows), CPU_LANES):
+                self.run_rows(b, first, CPU_LANES, score, normalized, (result, store, dtype))

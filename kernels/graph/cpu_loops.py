@@ -1,7 +1,8 @@
 """A CPU's kernel that is no matmul: rows and columns of a result, with reductions for each row and for each element.
 
-A reduction is (term, combine, identity, count). Its term gets the row, the column, its own counter, and the values of
-the reductions before it.
+A reduction is (term, combine, identity, count). A row's term gets the row and the reductions before it, and gives a
+function of its counter. An element's gets the row, its counter and the row's reductions, and gives a function of the
+column and the element's reductions before it. So does `result`, which has no counter.
 """
 
 import bitlathe.lang as T
@@ -9,24 +10,13 @@ from bitlathe.kernels.graph.functions import Index
 from bitlathe.kernels.tiles.primitives import is_constant
 
 
-def in_pieces(begin, end, width, is_even, visit):
-    """Calls visit(first, has), where has(position) says if that is before the end."""
-
-    def always(position):
-        return True
-
-    def before_end(position):
-        return position < end
-
-    rest = end - (end - begin) % width  # vectors come from loops with no guard
-    for first in range(begin, rest, width):
-        visit(first, always)
-    if not is_even and rest < end:
-        visit(rest, before_end)
-
-
-def values_at(tiles, j):
-    return [tile[j if len(tile) > 1 else 0] for tile in tiles]
+def in_pieces(begin, end, width, visit):
+    """Calls visit(first, length). The whole pieces have a loop of their own, whose length is known."""
+    rest = end - (end - begin) % width
+    for first in range(Index(begin), rest, width):
+        visit(first, width)
+    if rest < end:
+        visit(Index(rest), end - rest)
 
 
 class Loops:
@@ -39,43 +29,48 @@ class Loops:
     def of_row(self, row, reductions, known):
         if not reductions:
             return known
-        term, combine, identity, count = reductions[0]
-        parts = T.full(self.width, identity, identity.dtype)
+        (term, combine, identity, count), width = reductions[0], self.width
+        parts, term_at = T.local(width, identity.dtype), term(row, *known)
+        for j in range(Index(width)):
+            parts[j] = identity
 
-        def add(first, has):
-            for j in T.parallel(self.width):
-                if has(first + Index(j)):
-                    parts[j] = combine(parts[j], term(row, 0, first + Index(j), *values_at(known, j)))
+        def add(first, length):
+            for j in range(Index(length)):
+                parts[j] = combine(parts[j], term_at(first + j))
 
-        in_pieces(Index(0), Index(count), self.width, count % self.width == 0, add)
-        return self.of_row(row, reductions[1:], known + [T.reduce(parts, combine, identity, axis=0)])
+        in_pieces(0, count, width, add)
+        for half in [width >> step for step in range(1, 7) if width >> step]:
+            for j in range(Index(half)):
+                parts[j] = combine(parts[j], parts[half + j])
+        return self.of_row(row, reductions[1:], known + [identity.dtype(parts[0])])
 
-    def of_elements(self, row, first, has, width, reductions, known):
+    def of_elements(self, row, first, length, reductions, statistics, known):
         if not reductions:
             return known
         term, combine, identity, count = reductions[0]
-        totals = T.full(width, identity, identity.dtype)
+        totals = T.local(self.width, identity.dtype)
+        for j in range(Index(length)):
+            totals[j] = identity
         for k in range(Index(count)):
-            for j in T.parallel(width):
-                if has(first + Index(j)):
-                    totals[j] = combine(totals[j], term(row, first + Index(j), k, *values_at(known, j)))
-        return self.of_elements(row, first, has, width, reductions[1:], known + [totals])
+            term_at = term(row, k, *statistics)
+            for j in range(Index(length)):
+                totals[j] = combine(totals[j], term_at(first + j, *[tile[j] for tile in known]))
+        return self.of_elements(row, first, length, reductions[1:], statistics, known + [totals])
 
     def run_row(self, row, left, for_rows, for_elements, result, store, dtype):
         statistics = self.of_row(row, for_rows, [])
-        width = 1 if is_constant(self.columns) and self.columns == 1 else self.width
+        result_at = result(row, *statistics)
 
-        def finish(first, has):
-            known = self.of_elements(row, first, has, width, for_elements, statistics)
-            values = T.fragment(width, dtype)  # so that no load has to wait for a store
-            for j in T.parallel(width):
-                if has(first + Index(j)):
-                    values[j] = result(row, first + Index(j), *values_at(known, j))
-            for j in T.parallel(width):
-                if has(first + Index(j)):
-                    store(row, first + Index(j), values[j])
+        def finish(first, length):
+            known = self.of_elements(row, first, length, for_elements, statistics, [])
+            values = T.local(self.width, dtype)  # so that no load has to wait for a store
+            for j in range(Index(length)):
+                values[j] = result_at(first + j, *[tile[j] for tile in known])
+            for j in range(Index(length)):
+                store(row, first + j, values[j])
 
-        in_pieces(left, min(left + self.span, self.columns), width, self.columns % width == 0, finish)
+        is_whole = is_constant(self.parts) and self.parts == 1
+        in_pieces(*((0, self.columns) if is_whole else (left, min(left + self.span, self.columns))), self.width, finish)
 
     def run(self, block, for_rows, for_elements, result, store, dtype):
         first, left = Index(block) // self.parts * self.block_rows, Index(block) % self.parts * self.span

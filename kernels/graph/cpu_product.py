@@ -1,103 +1,182 @@
 """A model's product on a CPU: for each b, result[i, j] = the sum over o and k of left(b, i, o, k) * right(b, j, o, k).
 
-A block gathers some rows of `left` for a stretch of K, and multiplies them by panels of `right`. A constant one
-is an array [batch, panels, K, width].
+A lane holds a float, or `depth` codes that follow each other along K. A constant right operand is an array of panels,
+[batch, panels, outer, steps, width, depth].
 """
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import Index
-from bitlathe.kernels.instructions.cpu import prefetch
+from bitlathe.kernels.instructions.cpu import dot_bytes, dot_halves, dot_signed_bytes, multiply_add, prefetch
 from bitlathe.kernels.tiles.copy import converted
-from bitlathe.kernels.tiles.outer_products import add_outer_products
+from bitlathe.kernels.tiles.outer_products import Line
 from bitlathe.kernels.tiles.primitives import is_constant
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
-Floats = T.float32[CPU_LANES]
 MICRO_M = 6  # rows of the microkernel, whose accumulators stay in registers
 
 
-def multiply(left, panel: T.place, accumulator, corner, shape, k_extent, ahead):
-    """Accumulates at `corner`. Each step also asks for one line, from `ahead` elements past the panel's start."""
-    (row, column), vectors = corner, shape[1] // CPU_LANES
+def add_pairs(right, left, total):
+    return total + dot_halves(left, right)
 
-    def load(i, j):
-        return T.load(accumulator[row + i, column + j * CPU_LANES], Floats)
 
-    def store(i, j, total):
-        T.store(accumulator[row + i, column + j * CPU_LANES], total)
+def add_quads(right, left, total):
+    return (dot_signed_bytes if T.target.has("neon") else dot_bytes)(total, left, right)
 
-    def factors(k, _):
-        prefetch(T.offset(panel, ahead + k * (64 // panel.dtype.size)))
-        stored = [T.load(T.offset(panel, k * shape[1] + j * CPU_LANES), panel.dtype[CPU_LANES]) for j in range(vectors)]
-        return [left[row + i, k] for i in range(shape[0])], [converted(vector, T.float32) for vector in stored]
 
-    add_outer_products((shape[0], vectors), load, store, k_extent, factors)
+class InPlace:
+    """A left operand whose runs lie in an array, from start(b, i, o, 0) on."""
+
+    def __init__(self, array, start):
+        self.array, self.start = array, start
+
+    def stretch(self, product, b, top, rows, stretch):
+        o, first = stretch[:2]
+
+        def run_of(i, run):
+            start = Index(self.start(b, top + min(i, rows - 1), o + run, 0)) + first * product.depth
+
+            def at(step):
+                return T.load(self.array[start + step * product.depth], product.lane)
+
+            return at
+
+        return run_of
+
+
+class Gathered:
+    """Any other, of which a block copies its rows."""
+
+    def __init__(self, read, dtype):
+        self.read, self.dtype = read, dtype
+
+    def stretch(self, product, b, top, rows, stretch):
+        (o, first, runs, steps), depth = stretch, product.depth
+        held = T.local((product.block_m + MICRO_M, product.together, product.block_k * depth), self.dtype)
+        is_short = is_constant(product.inner) and product.inner < CPU_LANES
+        for i in range(rows):
+            for run in range(runs):
+                for k in (
+                    T.unroll(product.inner) if is_short else range(min(steps * depth, product.inner - first * depth))
+                ):
+                    held[i, run, k] = self.read(b, top + i, o + run, first * depth + k)
+
+        def run_of(i, run):
+            def at(step):
+                return T.load(held[min(i, rows - 1), run, step * depth], product.lane)
+
+            return at
+
+        return run_of
 
 
 class Product:
     def __init__(self, sizes, tile, left, right):
-        """A stretch of K is up to `block_k` of one o, or else `together` whole ones."""
+        """A stretch of K is up to `block_k` steps of one o, or else `together` whole ones."""
         self.batches, self.rows, self.columns, self.outer, self.inner = sizes
-        self.block_m, self.block_n, self.width, self.block_k, self.together = tile
-        self.left, self.right = left, right
+        self.block_m, self.block_n, self.width, self.block_k, self.together, self.depth = tile
+        self.left, self.right, self.steps = left, right, T.cdiv(self.inner, self.depth)
+        self.lane = T.float32 if self.depth == 1 else T.int32
+        self.add_product = multiply_add if self.depth == 1 else add_pairs if self.depth == 2 else add_quads
         self.block_rows = T.cdiv(self.rows, T.cdiv(self.rows, self.block_m) * MICRO_M) * MICRO_M
         self.down, self.across = T.cdiv(self.rows, self.block_rows), T.cdiv(self.columns, self.block_n)
         self.blocks = self.batches * self.down * self.across
-        self.room = T.cdiv(self.block_m, MICRO_M) * MICRO_M
-        self.is_short = is_constant(self.inner) and self.inner < CPU_LANES
 
-    def multiply_rows(self, left, panel: T.place, accumulator, column, rows, k_extent, ahead):
+    def vector_at(self, place: T.place):
+        if self.depth > 1:
+            return T.load(place, T.int32[CPU_LANES])
+        return converted(T.load(place, place.dtype[CPU_LANES]), T.float32)
+
+    def multiply(self, left, panel: T.place, sums: T.place, row, rows, stretch, ahead):
+        """Adds to `rows` of the sums. Each step also asks for one line, from `ahead` elements past the panel's start."""
+        (o, first, runs, steps), vector, line = stretch, self.lane[CPU_LANES], 64 // panel.dtype.size
+        starts = range(0, self.width, CPU_LANES)
+        lines = [Line([vector(0) for _ in starts]) for _ in range(rows)]
+        if (o > 0) | (first > 0):
+            for i, of_row in enumerate(lines):
+                of_row.assign([T.load(T.offset(sums, i * self.width + j), vector) for j in starts])
+        for run in range(runs):
+            readers = [left(row + i, run) for i in range(rows)]
+            for step in range(steps):
+                at = run * steps + step
+                prefetch(T.offset(panel, ahead + at * line))
+                rights = [self.vector_at(T.offset(panel, (at * self.width + j) * self.depth)) for j in starts]
+                for of_row, read in zip(lines, readers):
+                    of_row.add(read(step), rights, self.add_product)
+        for i, of_row in enumerate(lines):
+            for j, total in zip(starts, of_row.totals()):
+                T.store(T.offset(sums, i * self.width + j), total)
+
+    def multiply_rows(self, left, panel: T.place, sums, rows, stretch, ahead, finish):
         """While it works on this panel, the next comes in from memory."""
-        if self.block_m == 1:
-            multiply(left, panel, accumulator, (0, column), (1, self.width), k_extent, ahead)
-            return
-        whole, lines = (rows + 1) // MICRO_M * MICRO_M, k_extent * (64 // panel.dtype.size)
-        for row in range(0, whole, MICRO_M):
-            skip = min(row // MICRO_M * lines, max(k_extent * self.width - lines, 0))
-            multiply(left, panel, accumulator, (row, column), (MICRO_M, self.width), k_extent, ahead + skip)
-        for row in range(whole, rows, 2):
-            multiply(left, panel, accumulator, (row, column), (2, self.width), k_extent, ahead)
-
-    def add_stretch(self, b, corner, size, read_left, accumulator, o, first):
-        (top, start), (rows, columns) = corner, size
-        count, length = min(self.together, self.outer - o), min(self.block_k, self.inner - first)
-        left, k_extent = T.local((self.room, self.block_k), T.float32), count * length
-        for i in range(rows + rows % 2 if self.block_m > 1 else rows):
-            for run in range(count):
-                for k in T.unroll(self.inner) if self.is_short else range(length):
-                    left[i, run * length + k] = read_left(b, top + min(i, rows - 1), o + run, first + k)
-        for column in range(0, columns, self.width):
-            if T.is_tensor(self.right):
-                panels, apart = T.cdiv(self.columns, self.width), self.outer * self.inner * self.width
-                at = (b * panels + (start + column) // self.width) * apart + (o * self.inner + first) * self.width
-                ahead = apart if column + self.width < columns else k_extent * self.width - column // self.width * apart
-                self.multiply_rows(left, self.right[at], accumulator, column, rows, k_extent, ahead)
+        (o, first, runs, steps), size = stretch, stretch[2] * stretch[3]
+        lines = size * (64 // panel.dtype.size)
+        for row in range(0, rows, MICRO_M):
+            if self.block_m == 1:
+                self.multiply(left, panel, sums[0, 0], 0, 1, stretch, ahead)
+            elif self.block_m > 4 and rows - row > 4:
+                skip = min(row // MICRO_M * lines, max(size * self.width * self.depth - lines, 0))
+                self.multiply(left, panel, sums[row, 0], row, MICRO_M, stretch, ahead + skip)
             else:
-                panel = T.local((self.block_k, self.width), T.float32)
-                for run in range(count):
-                    for k in range(length):
-                        T.store(panel[run * length + k, 0], T.float32[self.width](0))
-                        for j in range(min(self.width, columns - column)):
-                            panel[run * length + k, j] = self.right(b, start + column + j, o + run, first + k)
-                self.multiply_rows(left, panel[0, 0], accumulator, column, rows, k_extent, 0)
+                for pair in range(row, rows, 2):
+                    self.multiply(left, panel, sums[pair, 0], pair, 2, stretch, ahead)
+            if (o + runs == self.outer) & (first + steps == self.steps):
+                for i in range(row, min(row + MICRO_M, rows)):
+                    finish(i)
 
-    def run_tile(self, b, corner, read_left, result, store, dtype):
-        top, start = corner
-        rows, columns = min(self.block_rows, self.rows - top), min(self.block_n, self.columns - start)
-        accumulator, values = T.local((self.room, self.block_n), T.float32), T.local(self.block_n, dtype)
-        for i in range(min(rows + 1, self.room)):
-            for j in range(0, self.block_n, CPU_LANES):
-                T.store(accumulator[i, j], Floats(0))
-        for o in range(0, Index(self.outer), self.together):
-            for first in range(0, Index(self.inner), self.block_k):
-                self.add_stretch(b, corner, (rows, columns), read_left, accumulator, o, first)
-        for i in range(rows):
-            for j in range(columns):
-                values[j] = result(b, top + i, start + j, accumulator[i, j])
-            for j in range(columns):
-                store(b, top + i, start + j, values[j])
+    def gathered_panel(self, b, start, stretch):
+        (o, first, runs, steps), depth = stretch, self.depth
+        dtype = T.float32 if depth == 1 else T.int16 if depth == 2 else T.int8
+        panel = T.local((self.together * self.block_k, self.width * depth), dtype)
+        for run in range(runs):
+            for step in range(steps):
+                for j in range(0, self.width, CPU_LANES):
+                    T.store(panel[run * steps + step, j * depth], self.lane[CPU_LANES](0))
+            for k in range(min(steps * depth, self.inner - first * depth)):
+                for j in range(min(self.width, self.columns - start)):
+                    panel[run * steps + k // depth, j * depth + k % depth] = self.right(
+                        b, start + j, o + run, first * depth + k
+                    )
+        return panel
+
+    def add_stretch(self, b, corner, size, all_sums, stretch, epilogue):
+        (top, left_edge), (rows, columns), (result, store, dtype) = corner, size, epilogue
+        left = self.left.stretch(self, b, top, rows, stretch)
+        for column in range(0, columns, self.width):
+            start, sums = left_edge + column, all_sums[column // self.width]
+            count = (
+                self.width
+                if is_constant(self.columns) and self.columns % self.width == 0
+                else min(self.width, columns - column)
+            )
+
+            def finish(i):
+                result_at = result(b, top + i)
+                values = T.local(self.width, dtype)  # so that no load has to wait for a store
+                for j in range(Index(count)):
+                    values[j] = result_at(start + j, sums[i, j])
+                for j in range(Index(count)):
+                    store(b, top + i, start + j, values[j])
+
+            if T.is_tensor(self.right):
+                (o, first, runs, steps), line = stretch, self.width * self.depth
+                apart = self.outer * self.steps * line
+                at = (b * T.cdiv(self.columns, self.width) + start // self.width) * apart + (
+                    o * self.steps + first
+                ) * line
+                is_last = (o + runs == self.outer) & (first + steps == self.steps)
+                back = 0 if is_last else column // self.width * apart
+                ahead = apart if column + self.width < columns else runs * steps * line - back
+                self.multiply_rows(left, self.right[at], sums, rows, stretch, ahead, finish)
+            else:
+                self.multiply_rows(left, self.gathered_panel(b, start, stretch)[0, 0], sums, rows, stretch, 0, finish)
 
     def run(self, block, result, store, dtype):
         block = Index(block)
-        corner = block % self.down * self.block_rows, block // self.down % self.across * self.block_n
-        self.run_tile(block // self.down // self.across, corner, self.left, result, store, dtype)
+        b, top = block // self.down // self.across, block % self.down * self.block_rows
+        start = block // self.down % self.across * self.block_n
+        size = min(self.block_rows, self.rows - top), min(self.block_n, self.columns - start)
+        sums = T.local((self.block_n // self.width, self.block_m + MICRO_M, self.width), self.lane)
+        for o in range(0, Index(self.outer), self.together):
+            for first in range(0, Index(self.steps), self.block_k):
+                stretch = o, first, min(self.together, self.outer - o), min(self.block_k, self.steps - first)
+                self.add_stretch(b, (top, start), size, sums, stretch, (result, store, dtype))

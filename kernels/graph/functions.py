@@ -6,6 +6,7 @@ from bitlathe.kernels.instructions.math import larger, polynomial, smaller
 from bitlathe.kernels.tiles.copy import converted
 from bitlathe.kernels.tiles.primitives import is_constant
 
+LOWEST = -3.4028234663852886e38  # float32
 QUARTER_PI = 0.7853981633974483
 Index, Count = (T.int32, T.uint32) if T.target.is_gpu else (T.int64, T.uint64)
 
@@ -47,11 +48,11 @@ def multiply(a, b):
 
 def maximum(a, b):
     """NaN if either is."""
-    return larger(a, b) if T.target.is_gpu and a.dtype == T.float32 else a if (a > b) | (a != a) else b
+    return larger(a, b) if T.target.is_gpu and a.dtype == T.float32 else select((a > b) | (a != a), a, b)
 
 
 def minimum(a, b):
-    return smaller(a, b) if T.target.is_gpu and a.dtype == T.float32 else a if (a < b) | (a != a) else b
+    return smaller(a, b) if T.target.is_gpu and a.dtype == T.float32 else select((a < b) | (a != a), a, b)
 
 
 def select(condition, a, b):

@@ -24,12 +24,12 @@ def fragment(shape, axes, value):
 
 
 class TileAccumulator:
-    """`span` is the swizzle of the right operand."""
+    """`span` is the swizzle of the right operand. With `rows_first`, the rows are spread whatever the columns are."""
 
-    def __init__(self, sizes, dtype, span, k_is_last):
+    def __init__(self, sizes, dtype, span, k_is_last, rows_first):
         (m, n, _), threads, self.k_is_last = sizes, T.block_size(), k_is_last
         block = threads, REGISTERS
-        self.method, axes, _, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, 0, block, False)
+        self.method, axes, _, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, 0, block, rows_first)
         plain = [(threads // 16, 16), (16 * m // threads, 0)], [(16, 1), (n // 16, 0)]
         self.tile, self.is_async = fragment((m, n), axes or plain, T.float32(0)), self.method == "wgmma"
 

@@ -1,11 +1,7 @@
-"""Two products on a GPU, as in attention: the first makes scores, and weights made of those are the second's left.
-
-A statistic of a row is (term, combine, identity). Rows of scores, of up to `span`, stay in registers if one tile holds
-them. Longer ones are computed again for each statistic.
-"""
+"""Two products on a GPU, as in attention, with the softmax between them taken online."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.graph.functions import select, split, within
+from bitlathe.kernels.graph.functions import LOWEST, add, select, split, within
 from bitlathe.kernels.graph.gpu_accumulator import TileEpilogue, fragment
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
 from bitlathe.kernels.graph.gpu_product import Factors
@@ -16,67 +12,66 @@ from bitlathe.kernels.tiles.primitives import rolled, unrolled
 from bitlathe.kernels.tiles.reduce import reduce
 
 
-class Scores:
-    """Those of one block's rows. fetch(turn, is_last) brings in what a tile of them needs."""
+def each_cell(tile, visit):
+    """Calls visit(cell, the thread's row, the tile's index)."""
 
-    def __init__(self, product, span, b, top, tiles, fetch, score):
-        self.product, self.b, self.top, self.tiles, self.fetch, self.score = product, b, top, tiles, fetch, score
-        self.spread = product.zeros().tile.spread
-        self.kept = self.compute(0, True) if span <= product.block_n else None
+    def at(local, index):
+        visit(tile.offset(local), local[0], index)
 
-    def mapped(self, function, turn, tile, known, outside):
-        values = fragment(tile.shape, tile.spread.axes, outside)
+    tile.spread.each(at)
 
-        def visit(local, index):
-            i = within(self.top + index[0], self.product.rows)[1]
-            has, j = within(turn * self.product.block_n + index[1], self.product.columns)
-            value = function(self.b, i, j, tile.cells[tile.offset(local)], *[row.cells[local[0]] for row in known])
-            values.cells[tile.offset(local)] = select(has, value, outside)
 
-        tile.spread.each(visit)
-        return values
+class Softmax:
+    """The peaks and the sums of a block's rows so far."""
 
-    def compute(self, turn, is_last):
-        self.fetch(turn, is_last)
-        accumulator = self.product.zeros()
-        barrier(T.target.has("sm_90a"))
-        accumulator.start(*self.tiles)
-        accumulator.wait()
-        return self.mapped(self.score, turn, accumulator.tile, [], T.float32(0))
+    def __init__(self, spread):
+        self.peaks, self.sums, self.part = [
+            fragment((spread.shape[0], 1), (spread.axes[0], []), T.float32(start)) for start in (-T.inf, 0, 0)
+        ]
 
-    def each(self, function, known, outside, is_last, visit):
-        """Calls `visit` with the function's values for each tile of scores."""
-        if self.kept is not None:
-            visit(self.mapped(function, 0, self.kept, known, outside))
-            return
-        for turn in rolled(self.product.across):
-            visit(self.mapped(function, turn, self.compute(turn, is_last), known, outside))
-            T.barrier()
+    def weigh(self, scores, totals):
+        """Turns scores into weights under the new peaks, and brings the totals of earlier ones under those."""
+        decays = T.local(len(self.peaks.cells), T.float32)
+        reduce(scores, self.part, T.float32(-T.inf), max)
+        for i in unrolled(len(decays)):
+            before, self.peaks.cells[i] = max(self.peaks.cells[i], LOWEST), max(self.part.cells[i], self.peaks.cells[i])
+            decays[i] = T.exp(before - max(self.peaks.cells[i], LOWEST))
 
-    def reduced(self, statistics, known):
-        if not statistics:
-            return known
-        term, combine, identity = statistics[0]
-        total = fragment((self.product.block_m, 1), (self.spread.axes[0], []), identity)
-        part = fragment(total.shape, total.spread.axes, identity)
+        def weigh(cell, row, index):
+            scores.cells[cell] = T.exp(scores.cells[cell] - max(self.peaks.cells[row], LOWEST))
 
-        def add(terms):
-            reduce(terms, part, identity, combine)
-            for i in unrolled(len(total.cells)):
-                total.cells[i] = combine(total.cells[i], part.cells[i])
+        def decay(cell, row, index):
+            totals.cells[cell] *= decays[row]
 
-        self.each(term, known, identity, False, add)
-        return self.reduced(statistics[1:], known + [total])
+        each_cell(scores, weigh)
+        each_cell(totals, decay)
+        reduce(scores, self.part, T.float32(0), add)
+        for i in unrolled(len(decays)):
+            self.sums.cells[i] = self.sums.cells[i] * decays[i] + self.part.cells[i]
 
 
 class Chain:
     """The first product's `block_k` is its whole K, and the second's is a tile of scores."""
 
-    def __init__(self, first, second, span):
-        self.first, self.second, self.span = Factors(*first), Factors(*second), span
+    def __init__(self, first, second):
+        self.first, self.second = Factors(*first), Factors(*second)
         self.blocks = self.second.batches * self.second.down
 
-    def run(self, block, score, statistics, weight, width, result, store):
+    def scores(self, corner, tiles, score, outside):
+        (b, top, turn), accumulator = corner, self.first.zeros(rows_first=True)
+        barrier(T.target.has("sm_90a"))
+        accumulator.start(*tiles)
+        accumulator.wait()
+
+        def finish(cell, row, index):
+            has, j = within(turn * self.first.block_n + index[1], self.first.columns)
+            value = score(b, within(top + index[0], self.first.rows)[1], j, accumulator.tile.cells[cell])
+            accumulator.tile.cells[cell] = select(has, value, T.float32(outside))
+
+        each_cell(accumulator.tile, finish)
+        return accumulator.tile
+
+    def run(self, block, score, normalized, width, result, store):
         first, second = self.first, self.second
         b, row = split(block, second.down)
         top = row * second.block_m
@@ -86,24 +81,30 @@ class Chain:
         queries, keys = [before.tile(memory, number) for number in (0, 1)]
         weights, values = [after.tile(T.view(memory[before.size], after.size, T.uint8), number) for number in (0, 1)]
 
-        def fetch(turn, is_last):
-            first.fetch_right(keys, b, turn * first.block_n, 0)
-            if is_last:
-                second.fetch_right(values, b, 0, turn)
-            commit_copies()
-            wait_for_copies(0)
-
         dependent_launch_wait()
         launch_dependents()
         first.fetch_left(queries, b, top, 0)
-        scores = Scores(first, self.span, b, top, (queries, keys), fetch, score)
-        known, accumulator = scores.reduced(statistics, []), second.zeros()
-
-        def add(tile):
-            copy(tile, weights, tile.spread, 0, True)
+        accumulator = second.zeros(rows_first=True)
+        totals, softmax = accumulator.tile, Softmax(accumulator.tile.spread)
+        for turn in rolled(first.across):
+            first.fetch_right(keys, b, turn * first.block_n, 0)
+            second.fetch_right(values, b, 0, turn)
+            commit_copies()
+            wait_for_copies(0)
+            scores = self.scores((b, top, turn), (queries, keys), score, 0 if normalized is None else -T.inf)
+            if normalized is not None:
+                assert scores.spread.axes[0] == totals.spread.axes[0], "both products must spread their rows alike"
+                softmax.weigh(scores, totals)
+            copy(scores, weights, scores.spread, 0, True)
             barrier(accumulator.is_async)
             accumulator.start(weights, values)
             accumulator.wait()
+            T.barrier()
 
-        scores.each(weight, known, T.float32(0), True, add)
+        def normalize(cell, row, index):
+            statistics = softmax.peaks.cells[row], softmax.sums.cells[row]
+            totals.cells[cell] = normalized(b, within(top + index[0], first.rows)[1], totals.cells[cell], *statistics)
+
+        if normalized is not None:
+            each_cell(totals, normalize)
         epilogue.finish(accumulator, memory, (b, top, 0), 0, None, result, store)

@@ -29,9 +29,11 @@ class Factors:
     def fetch_right(self, tile, b, start, turn):
         self.right.fetch(tile, b, (start, turn * self.block_k), (self.columns, self.k_extent))
 
-    def zeros(self):
+    def zeros(self, rows_first=False):
         span = Stage(self.shapes, self.dtype).span(1)
-        return TileAccumulator((self.block_m, self.block_n, self.block_k), self.dtype, span, self.right.k_is_last)
+        return TileAccumulator(
+            (self.block_m, self.block_n, self.block_k), self.dtype, span, self.right.k_is_last, rows_first
+        )
 
 
 class Product:

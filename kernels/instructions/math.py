@@ -68,6 +68,7 @@ def sqrt(x):
     T.opencl("sqrt({x})")
     T.hip("__builtin_sqrtf({x})")
     T.sycl("__builtin_sqrtf({x})")
+    T.cxx("__builtin_sqrtf({x})")
     return T.float32(x * inverse_root(T.float64(x))) if 0 < x < T.inf else x if x >= 0 else T.nan
 
 
@@ -93,6 +94,8 @@ def nearest(x):
     """The nearest whole number, and of two the even one."""
     T.ptx("cvt.rni.f32.f32 {result}, {x};")
     T.hip("__builtin_rintf({x})")
+    T.cxx("__builtin_rintf({x})", needs="avx2")
+    T.cxx("__builtin_rintf({x})", needs="neon")
     big = 2.0**23 if x > 0 else -(2.0**23)
     return x + big - big if abs(x) < 2.0**23 else x
 

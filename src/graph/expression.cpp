@@ -277,6 +277,10 @@ Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& replace) 
   return enter(enter, root);
 }
 
+Expr replaced(const Expr& root, const Expr& old, const Expr& fresh) {
+  return rewrite(root, [&](const Expr& expr) { return same(expr, old) ? fresh : nullptr; });
+}
+
 Expr substitute(const Expr& root, const Exprs& axes, const Exprs& values) {
   if (std::ranges::equal(axes, values, same)) return root;
   return rewrite(root, [&](const Expr& expr) -> Expr {

@@ -157,6 +157,8 @@ Exprs find_all(const Expr& root, Kind kind);
 // `replace` is asked about each node before its operands are rewritten, and gives null to go on into them.
 Expr rewrite(const Expr& root, const std::function<Expr(const Expr&)>& replace);
 
+Expr replaced(const Expr& root, const Expr& old, const Expr& fresh);
+
 // Puts `values` in the place of `axes`, all at once.
 Expr substitute(const Expr& root, const Exprs& axes, const Exprs& values);
 

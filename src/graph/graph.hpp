@@ -39,7 +39,8 @@ struct Tensor {
   std::function<Array()> fetch = {};  // gives that, if it is made only on demand
   std::optional<RoundedMatrix> rounded = {};
   Exprs elements = {};  // of a small one that follows from sizes, as a shape does
-  std::vector<Tensor*> parts = {};
+  std::vector<Tensor*> parts =
+      {};  // as its role says; of a computed one, what its kernel reads beside the body's loads
   struct Epilogue {
     Tensor* bias = nullptr;
     Tensor* residual = nullptr;

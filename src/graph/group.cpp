@@ -41,8 +41,10 @@ Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t firs
 
 bool is_sum_of_products(const Expr& reduction) {
   const Expr& term = reduction->operands[0];
-  return reduction->function == Function::add && reduction->dtype == DType::float32 && term->kind == Kind::apply &&
-         term->function == Function::multiply && std::ranges::all_of(term->operands, is_view);
+  const bool of_codes = reduction->dtype == DType::int32 && reduction->first() == static_cast<int>(DType::int8);
+  return reduction->function == Function::add && (reduction->dtype == DType::float32 || of_codes) &&
+         term->kind == Kind::apply && term->function == Function::multiply &&
+         std::ranges::all_of(term->operands, is_view);
 }
 
 Group classify(Graph& graph, Tensor& result, const Expr& body) {
@@ -81,8 +83,8 @@ Group classify(Graph& graph, Tensor& result, const Expr& body) {
     std::swap(product.rows, product.columns);
   }
   // Otherwise no element is used twice, as in a depthwise convolution, and plain loops do as well.
-  if (product.columns.empty() || (product.rows.empty() && !(is_fixed(product.b) && product.batch.empty())))
-    return plain;
+  const bool is_wide = product.batch.empty() || count_of(product.columns).most() >= 16;
+  if (product.columns.empty() || (product.rows.empty() && !(is_fixed(product.b) && is_wide))) return plain;
   group.product = std::move(product);
   return group;
 }

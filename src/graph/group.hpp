@@ -9,24 +9,21 @@ namespace bitlathe::graph {
 struct Product {
   Expr a;
   Expr b;         // the constant, if one of them is
-  DType dtype;    // of the model's tensors
+  DType dtype;    // of the model's tensors; int8 for any codes, whose sums are int32
   Exprs batch;    // both have these,
   Exprs rows;     // only a,
   Exprs columns;  // only b,
   Exprs k;        // and these are summed over
 };
 
-// A product's left operand, where its rows are made from another product's, as attention's weights are.
+// A product's left operand, where each element is made of one of another product's, or is a softmax of a row of those.
 struct Chain {
-  struct Statistic {  // of a row
-    Function combine;
-    Expr term;
-  };
-
   Product first = {};  // its columns are the other's K
   Expr score = {};     // of its sum, which is `argument(0)`
-  std::vector<Statistic> statistics = {};
-  Expr weight = {};  // here and in the terms, the score is `argument(0)` and the statistics follow
+
+  // With a softmax, the kernel weighs by exp(score - peak), for a row's peak that is no lower than the lowest float.
+  // This is then the true sum, of three arguments: that sum, the peak, and the weights' own sum.
+  Expr normalized = {};
 };
 
 struct Group {
@@ -43,6 +40,8 @@ Expr argument(std::int64_t position, DType dtype);
 
 // With `argument(first + i)` in the place of reduction i.
 Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t first = 0);
+
+inline bool has_codes(const Product& product) { return product.dtype == DType::int8; }
 
 bool is_sum_of_products(const Expr& reduction);
 

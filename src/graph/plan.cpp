@@ -84,7 +84,9 @@ class Planner {
 
   Plan run() {
     gather_faults();
+    multiply_codes(*graph_, *settings_);
     choose_library(*graph_, *settings_, shared_->rounded);
+    prepare_convolutions(*graph_, *settings_);
     fuse(*graph_, *settings_);
     fuse_epilogues(*graph_, *settings_);
     place_parts(*graph_);
@@ -96,6 +98,7 @@ class Planner {
     choose_storage(*graph_, groups, *settings_);
     propagate_layouts(*graph_, groups, *settings_);
     chain_products(*graph_, groups, *settings_);
+    split_statistics(*graph_, groups, *settings_);
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
     plan_memory();

@@ -21,7 +21,7 @@ def masked(rows, length):
     return between
 
 
-@pytest.mark.parametrize(("rows", "length", "width", "heads"), [(70, 64, 32, (2, 1)), (5, 275, 70, ())])
+@pytest.mark.parametrize(("rows", "length", "width", "heads"), [(70, 64, 32, (2, 1)), (7, 275, 70, ())])
 def test_attention(rows, length, width, heads, device, tmp_path):
     net = Net(tmp_path)
     path = two_products(net, masked(rows, length), rows, length, width, heads)
@@ -41,7 +41,7 @@ def test_the_widest_attention_fits_a_card_with_little_shared_memory(dtype, tmp_p
 
 BETWEEN = {
     "no statistics": (lambda net, s: [net.Relu(s)], True),
-    "a normalization": (lambda net, s: [net.LayerNormalization(s, net.normal(21), net.normal(21))], True),
+    "a normalization": (lambda net, s: [net.LayerNormalization(s, net.normal(21), net.normal(21))], False),
     "transposed scores": (lambda net, s: [net.Softmax(net.Transpose(s, perm=[0, 2, 1]))], True),
     "a softmax of columns": (lambda net, s: [net.Softmax(s, axis=1)], False),
     "two scores for a weight": (lambda net, s: [net.Softmax(net.Add(s, net.Transpose(s, perm=[0, 2, 1])))], False),

@@ -13,9 +13,8 @@ namespace {
 constexpr std::int64_t most_cpu_rows = 96;
 constexpr std::int64_t fewest_cpu_rows = 24;
 constexpr std::int64_t most_cpu_columns = 256;
-constexpr std::int64_t most_cpu_block_k = 256;
-constexpr std::int64_t most_cpu_scores = 1 << 17;  // of a block, which stay in the second-level cache
-constexpr std::int64_t panel_bytes = 32 << 10;     // of b, which stay in the first-level cache with AVX-512; else half
+constexpr std::int64_t most_cpu_block_k = 512;  // lanes' worth, of which a panel and a block's rows fit the L2 cache
+constexpr std::int64_t shortest_run = 8;        // of K, that is worth a loop of its own
 
 // The columns whose accumulators are in registers at once.
 std::int64_t panel_width(const FusedProduct& product, const Target& target) {
@@ -24,84 +23,94 @@ std::int64_t panel_width(const FusedProduct& product, const Target& target) {
                     (target.has("avx512") || target.has("neon") ? 4 : 2) * lanes);
 }
 
-ProductTile largest_cpu_tile(const FusedProduct& product, const Target& target) {
-  const std::int64_t width = panel_width(product, target);
-  return {std::min(rounded(extent_of(product.row)), most_cpu_rows),
-          std::clamp(rounded(extent_of(product.column)), width, most_cpu_columns),
-          std::min(panel_bytes / (target.has("avx512") ? 4 : 8) / width, most_cpu_block_k)};
+// The panels are shared evenly. Blocks are small enough for the threads to end together, unless each gathers its rows.
+ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device::Facts& facts) {
+  const std::int64_t width = panel_width(product, facts.target);
+  const std::int64_t panels = ceil_div(extent_of(product.column).most(), width);
+  ProductTile tile{std::min(rounded(extent_of(product.row)), most_cpu_rows), most_cpu_columns,
+                   product.may_pack() ? most_cpu_block_k : most_cpu_block_k / 4};
+  const auto are_few = [&](std::int64_t for_each) {
+    return extent_of(product.batch).most() * ceil_div(extent_of(product.row).most(), tile.block_m) *
+               ceil_div(panels * width, tile.block_n) <
+           for_each * facts.processors;
+  };
+  while (tile.block_n > width && are_few(is_in_place ? 16 : 4)) tile.block_n /= 2;
+  while (tile.block_m > fewest_cpu_rows && are_few(4)) tile.block_m /= 2;
+  tile.block_n = width * ceil_div(panels, ceil_div(panels * width, tile.block_n));
+  return tile;
 }
 
-bool leaves_few_blocks(const FusedProduct& product, const ProductTile& tile, const Device::Facts& facts) {
-  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.block_m) *
-             ceil_div(rounded(extent_of(product.column)), tile.block_n) <
-         std::int64_t{4} * facts.processors;
-}
-
-// For the class Product. K is cut into an outer part, and an inner one that is a run in memory.
-std::string cpu_arguments(KernelText& kernel, const FusedProduct& product, const ProductTile& tile,
-                          const Target& target, std::string_view prefix = {}) {
+// For the class Product. K is cut into an outer part, and an inner one that is a run in memory. A lane holds `depth`
+// codes of that.
+std::string cpu_arguments(KernelText& kernel, FusedProduct product, const Device::Facts& facts) {
+  const std::int64_t depth = !has_codes(product.parts) ? 1 : quad_codes(facts.target) ? 4 : 2;
+  const DType left_type = depth == 1 ? DType::float32 : quad_codes(facts.target).value_or(DType::int16);
+  if (depth > 1) product.dtype = depth == 4 ? DType::int8 : DType::int16;
   const Exprs& k = product.parts.k;
   const std::size_t inner_axes = fusable_suffix(*product.graph, {flattened(product.parts.a)}, k);
   const Expr inner = product.graph->fresh_axis(count_of(Exprs(k.end() - inner_axes, k.end())));
   const Expr outer = product.graph->fresh_axis(count_of(k) / extent_of(inner));
-  const auto function = [&](std::string_view name, const Expr& side, const Expr& operand) -> std::string {
-    if (operand->kind == Kind::argument) return "None";  // the kernel makes it
-    FusedProduct in_runs = product;
-    in_runs.k = outer * whole(extent_of(inner)) + inner;
-    std::string symbol = text("{}{}", prefix, name);
-    kernel.define(symbol, {{"b", product.batch}, {"side", side}, {"o", outer}, {"k", inner}}, in_runs.placed(operand));
-    return symbol;
+  FusedProduct in_runs = product;
+  in_runs.k = outer * whole(extent_of(inner)) + inner;
+  const auto function = [&](const char* name, const Expr& side, const Expr& value) -> std::string {
+    kernel.define(name, {{"b", product.batch}, {"side", side}, {"o", outer}, {"k", inner}}, value);
+    return name;
   };
-  const std::int64_t width = panel_width(product, target);
-  const std::int64_t together =
-      std::clamp<std::int64_t>(tile.block_k / extent_of(inner).most(), 1, extent_of(outer).most());
-  const std::string left = function("left", product.row, product.parts.a);
-  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(product.k).hint(), width))
-                                               : function("right", product.column, product.parts.b);
+
+  const Expr a = in_runs.placed(product.parts.a);
+  const Expr& load = a->kind == Kind::cast && depth > 1 ? a->operands[0] : a;
+  const Expr start = load->kind == Kind::load ? load->operands[0] - inner : nullptr;
+  const bool is_in_place = start && !depends_on(start, inner) && load->tensor->storage == left_type &&
+                           extent_of(inner).most() >= shortest_run && surely_divides(depth, extent_of(inner));
+  const std::string left =
+      is_in_place ? text("L.InPlace({}, {})", kernel.array(*load->tensor), function("left", product.row, start))
+                  : text("L.Gathered({}, T.{})", function("left", product.row, a), name_of(left_type));
+  const std::int64_t width = panel_width(product, facts.target);
+  const ProductTile tile = cpu_tile(product, is_in_place, facts);
+  const std::int64_t length = divided_up(extent_of(inner), depth).most();
+  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(inner), length, width, depth))
+                                               : function("right", product.column, in_runs.placed(product.parts.b));
+  const std::int64_t stretch = ceil_div(length, ceil_div(length, tile.block_k));
+  const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / length, 1, extent_of(outer).most());
   return text("{}, ({}), {}, {}",
               kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})),
-              tiling({tile.block_m, tile.block_n, width, tile.block_k, together}), left, right);
+              tiling({tile.block_m, tile.block_n, width, stretch, together, depth}), left, right);
 }
 
 void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,
                    std::string_view functions = {}) {
+  const Expr total = argument(0, has_codes(product.parts) ? DType::int32 : DType::float32);
   kernel.define_store(product.element(), *group.result,
                       product.placed(weighted_sum(group.index, group.result->strides)));
-  kernel.define("result", product.element({{"total", argument(0, DType::float32)}}),
-                product.placed(cast(group.body, group.result->storage)));
+  kernel.define_line("result", {{"b", product.batch}, {"i", product.row}}, {{"j", product.column}, {"total", total}},
+                     product.placed(cast(group.body, group.result->storage)));
   kernel.add_cpu_grid(work, text("{}result, store, T.{}", functions, name_of(group.result->storage)));
 }
 
 }  // namespace
 
 KernelText cpu_product_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const Device::Facts& facts = settings.facts();
   const FusedProduct product(graph, *group.product, settings);
-  ProductTile tile = largest_cpu_tile(product, facts.target);
-  while (leaves_few_blocks(product, tile, facts) && tile.block_n > panel_width(product, facts.target))
-    tile.block_n /= 2;
-  while (leaves_few_blocks(product, tile, facts) && tile.block_m > fewest_cpu_rows) tile.block_m /= 2;
   KernelText kernel("cpu_product");
-  finish_on_cpu(kernel, product, group, text("Product({})", cpu_arguments(kernel, product, tile, facts.target)));
+  finish_on_cpu(kernel, product, group, text("Product({})", cpu_arguments(kernel, product, settings.facts())));
   return kernel;
 }
 
 KernelText cpu_chain_kernel(Graph& graph, const Group& group, const Settings& settings) {
-  const Device::Facts& facts = settings.facts();
   const FusedProduct first(graph, group.chain->first, settings);
   const FusedProduct second(graph, *group.product, settings);
-  const std::int64_t span = rounded(extent_of(first.column));
-  ProductTile tile = largest_cpu_tile(second, facts.target);
-  tile.block_m = std::min(tile.block_m, most_cpu_scores / span);
-  while (leaves_few_blocks(second, tile, facts) && tile.block_m > fewest_cpu_rows) tile.block_m /= 2;
-  ProductTile first_tile = largest_cpu_tile(first, facts.target);
-  first_tile.block_m = tile.block_m;
-
   KernelText kernel("cpu_chain");
-  const std::string functions = define_weights(kernel, first, *group.chain);
-  const std::string before = cpu_arguments(kernel, first, first_tile, facts.target, "first_");
-  const std::string after = cpu_arguments(kernel, second, tile, facts.target);
-  finish_on_cpu(kernel, second, group, text("Chain(({}), ({}), {})", before, after, tiling({span})), functions);
+  const auto define = [&](const char* name, const FusedProduct& product, const Expr& side, const Expr& operand) {
+    kernel.define(name, {{"b", product.batch}, {"side", side}, {"k", product.k}}, product.placed(operand));
+  };
+  define("query", first, first.row, first.parts.a);
+  define("key", first, first.column, first.parts.b);
+  define("entry", second, second.column, second.parts.b);
+  const Sizes sizes = extents_of({first.batch, first.row, first.column, first.k, second.column});
+  finish_on_cpu(kernel, second, group,
+                text("Chain({}, ({}), {}, (query, key, entry))", kernel.numbers(sizes),
+                     tiling({sizes[3].most(), sizes[4].most()}), spelled(sizes[1].least() >= 16)),
+                define_weights(kernel, first, *group.chain));
   return kernel;
 }
 

@@ -39,32 +39,30 @@ bool FusedProduct::may_pack() const {
          find_all(parts.b, Kind::dequantize).empty();
 }
 
-Tensor& FusedProduct::packed(std::int64_t length, std::int64_t width) const {
+Tensor& FusedProduct::packed(const Size& inner, std::int64_t length, std::int64_t width, std::int64_t depth) const {
   const Size columns = extent_of(column);
-  const Sizes shape{extent_of(batch), divided_up(columns, width), length, width};
+  const Sizes shape{extent_of(batch), divided_up(columns, width), extent_of(k) / inner, length, width, depth};
   Tensor& panels = graph->compute(dtype, shape, [&](const Exprs& index) {
-    const Expr j = index[1] * whole(width) + index[3];
-    const Exprs position{index[0], row, clamped(j, columns), clamped(index[2], extent_of(k))};
-    return select(inside(j, columns) & inside(index[2], extent_of(k)), at_position(parts, parts.b, position),
-                  number(0, DType::float32));
+    const Expr j = index[1] * whole(width) + index[4];
+    const Expr step = index[3] * whole(depth) + index[5];
+    const Expr value = at_position(
+        parts, parts.b, {index[0], row, clamped(j, columns), index[2] * whole(inner) + clamped(step, inner)});
+    return select(inside(j, columns) & inside(step, inner), value, number(0, value->dtype));
   });
   std::tie(panels.order, panels.strides, panels.storage) =
-      std::tuple(std::vector{0, 1, 2, 3}, dense_strides(shape), dtype);
+      std::tuple(std::vector{0, 1, 2, 3, 4, 5}, dense_strides(shape), dtype);
   return panels;
 }
 
 std::string define_weights(KernelText& kernel, const FusedProduct& first, const Chain& chain) {
-  KernelText::Parameters known{{"s", argument(0, DType::float32)}};
-  kernel.define("score", first.element(known), first.placed(chain.score));
-  std::string statistics;
-  for (const auto& [combine, term] : chain.statistics) {
-    const std::int64_t position = std::ssize(known);
-    kernel.define(text("term{}", position), first.element(known), first.placed(term));
-    statistics += text("(term{}, {}), ", position, kernel.combiner(combine, term->dtype));
-    known.emplace_back(text("r{}", position), argument(position, term->dtype));
-  }
-  kernel.define("weight", first.element(known), first.placed(chain.weight));
-  return text("score, [{}], weight, ", statistics);
+  const auto number = [](std::int64_t position) { return argument(position, DType::float32); };
+  kernel.define("score", first.element({{"total", number(0)}}), first.placed(chain.score));
+  if (!chain.normalized) return "score, None, ";
+  kernel.define(
+      "normalized",
+      {{"b", first.batch}, {"i", first.row}, {"total", number(0)}, {"peak", number(1)}, {"weights", number(2)}},
+      first.placed(chain.normalized));
+  return "score, normalized, ";
 }
 
 }  // namespace bitlathe::graph

@@ -23,8 +23,10 @@ struct FusedProduct {
 
   [[nodiscard]] bool may_pack() const;
 
-  // Adds a constant right operand to the graph as [batch, panels, length, width], with zeros past its edges.
-  [[nodiscard]] Tensor& packed(std::int64_t length, std::int64_t width) const;
+  // Adds a constant right operand to the graph as [batch, panels, runs, length, width, depth], with zeros past its
+  // edges. A run is `inner` of K.
+  [[nodiscard]] Tensor& packed(const Size& inner, std::int64_t length, std::int64_t width,
+                               std::int64_t depth = 1) const;
 
   Graph* graph;
   Product parts;  // its K is in the order of the left operand's memory
@@ -35,7 +37,7 @@ struct FusedProduct {
   Expr k = graph->fresh_axis(count_of(parts.k));
 };
 
-// Defines a chain's `score`, terms and `weight`, and gives them as arguments.
+// Defines a chain's `score` and `normalized`, and gives them as arguments.
 std::string define_weights(KernelText& kernel, const FusedProduct& first, const Chain& chain);
 
 }  // namespace bitlathe::graph

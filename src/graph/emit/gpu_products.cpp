@@ -43,7 +43,7 @@ GpuOperand right_of(const FusedProduct& p) {
   const Expr value = make({.kind = Kind::load,
                            .dtype = DType::float32,
                            .operands = {flat(index, extents_of(index))},
-                           .tensor = &p.packed(extent_of(index[2]).hint(), 1)});
+                           .tensor = &p.packed(extent_of(p.k), extent_of(index[2]).hint(), 1)});
   return {value, p.batch, p.column, index[2], p.dtype, false, false};
 }
 
@@ -88,8 +88,7 @@ KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const std::string before =
       gpu_arguments(kernel, first, {plan.tile.block_m, plan.tile.block_k, whole_side(first.k)}, "first_");
   const std::string after = gpu_arguments(kernel, second, plan.tile);
-  finish_on_gpu(kernel, second, group,
-                text("Chain({}, {}, {})", before, after, tiling({rounded(extent_of(first.column))})), plan, functions);
+  finish_on_gpu(kernel, second, group, text("Chain({}, {})", before, after), plan, functions);
   return kernel;
 }
 

@@ -122,6 +122,11 @@ std::string KernelText::spell(const Expr& expr) {
       return text("{}((T.float32({}) - {}) * {})", type_of(expr->dtype), parts[0], parts[1], parts[2]);
     default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
   }
+  // These give their second operand if either is NaN, and are one instruction.
+  const bool is_bound = expr->kind == Kind::apply &&
+                        (expr->function == Function::maximum || expr->function == Function::minimum) &&
+                        is_float(expr->dtype) && !std::isnan(known_number(expr->operands[1]).value_or(NAN));
+  if (is_bound) return text("{}({}, {})", expr->function == Function::maximum ? "max" : "min", parts[1], parts[0]);
   const std::string_view pattern = expr->kind == Kind::select ? "F.select({}, {}, {})" : spelling_of(expr->function);
   return text(fmt::runtime(pattern), parts[0], parts[1], parts[2]);
 }
@@ -142,6 +147,28 @@ std::string KernelText::compute(const Expr& root, const Parameters& parameters) 
 void KernelText::define(std::string_view name, const Parameters& parameters, const Expr& result) {
   const std::string lines = compute(result, parameters);
   body_ += text("    def {}({}):\n{}        return {}\n\n", name, names_of(parameters), lines, value(result));
+}
+
+void KernelText::define_line(std::string_view name, const Parameters& parameters, const Parameters& more,
+                             const Expr& result) {
+  names_.clear();
+  std::set<Key> varying;
+  for (const auto& [parameter, expr] : parameters) names_[expr->key] = parameter;
+  for (const auto& [parameter, expr] : more) {
+    if (expr->kind != Kind::number) names_[*varying.insert(expr->key).first] = parameter;
+  }
+  std::array<std::string, 2> lines;
+  visit(result, [&](const Expr& expr) {
+    if (expr->kind == Kind::number || names_.contains(expr->key)) return;
+    const bool varies =
+        std::ranges::any_of(expr->operands, [&](const Expr& one) { return varying.contains(one->key); });
+    if (varies) varying.insert(expr->key);
+    const std::string spelling = spell(expr);
+    const std::string own = text("v{}", names_.size());
+    lines.at(varies ? 1 : 0) += text("{:{}}{} = {}\n", "", varies ? 12 : 8, names_[expr->key] = own, spelling);
+  });
+  body_ += text("    def {}({}):\n{}\n        def of({}):\n{}            return {}\n\n        return of\n\n", name,
+                names_of(parameters), lines[0], names_of(more), lines[1], value(result));
 }
 
 void KernelText::define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset) {

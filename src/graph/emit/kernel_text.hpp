@@ -25,6 +25,9 @@ class KernelText {
 
   // Each load in these has one index, as after `flattened`.
   void define(std::string_view name, const Parameters& parameters, const Expr& value);
+  // It works out all that it can, and returns a function of `more`. A C++ compiler would leave much of that in its
+  // loop.
+  void define_line(std::string_view name, const Parameters& parameters, const Parameters& more, const Expr& value);
   void define_store(const Parameters& parameters, Tensor& tensor, const Expr& offset);
 
   // Defines `update`, which combines the value with the element at that offset.

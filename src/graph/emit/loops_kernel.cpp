@@ -73,25 +73,27 @@ Nest nest_of(Graph& graph, const Group& group) {
 
 KernelText loops_on_cpu(const Nest& nest, Tensor& result) {
   KernelText kernel("cpu_loops");
-  KernelText::Parameters parameters{{"row", nest.row}, {"column", nest.column}};
-  kernel.define_store(parameters, result, nest.offset);
+  KernelText::Parameters of_row{{"row", nest.row}};
+  KernelText::Parameters of_element{{"column", nest.column}};
+  kernel.define_store({of_row[0], of_element[0]}, result, nest.offset);
   const Size columns = extent_of(nest.column);
   std::array<std::string, 2> lists;  // of the reductions for rows, and for elements
   std::int64_t widest = columns.most();
   std::int64_t row_work = 0;
   std::int64_t element_work = 1;
   for (std::int64_t i = 0; const auto& [term, counter, combine, dtype, is_for_rows] : nest.reductions) {
-    KernelText::Parameters with_k = parameters;
-    with_k.emplace(with_k.begin() + 2, "k", counter);
-    kernel.define(text("term{}", i), with_k, term);
+    KernelText::Parameters with_k = of_row;
+    if (!is_for_rows) with_k.emplace(with_k.begin() + 1, "k", counter);
+    kernel.define_line(text("term{}", i), with_k, is_for_rows ? KernelText::Parameters{{"k", counter}} : of_element,
+                       term);
     const std::string combiner = kernel.combiner(combine, dtype);
     lists.at(is_for_rows ? 0 : 1) += text("(term{}, {}, {}), ", i, combiner, kernel.number(extent_of(counter)));
     (is_for_rows ? row_work : element_work) += extent_of(counter).most();
     if (is_for_rows) widest = std::max(widest, extent_of(counter).most());
-    parameters.emplace_back(text("r{}", i), argument(i, dtype));
+    (is_for_rows ? of_row : of_element).emplace_back(text("r{}", i), argument(i, dtype));
     ++i;
   }
-  kernel.define("result", parameters, cast(nest.body, result.storage));
+  kernel.define_line("result", of_row, of_element, cast(nest.body, result.storage));
 
   const std::int64_t width = std::min(rounded(widest), cpu_width);
   const std::int64_t block_work = std::max(cpu_block_work / rounded(element_work), width);

@@ -1,16 +1,18 @@
 #include <algorithm>
+#include <limits>
 #include <set>
 
 #include "base/support/integers.hpp"
+#include "graph/passes/late_tensors.hpp"
 #include "graph/passes/passes.hpp"
 
 namespace bitlathe::graph {
 namespace {
 
-constexpr std::int64_t widest = 128;           // the first product's K, and the second's columns
-constexpr std::int64_t longest_on_cpu = 2048;  // row of scores; with longer ones a block has too few rows
-constexpr std::int64_t short_row = 512;        // for which one launch beats three, however few blocks it has
-constexpr std::int64_t block_rows = 64;        // about, on any device
+constexpr std::int64_t widest = 128;            // the first product's K, and the second's columns
+constexpr std::int64_t short_row = 512;         // for which one launch beats three, however few blocks it has
+constexpr std::int64_t block_rows = 64;         // about, on any device
+constexpr std::int64_t fewest_rows_on_cpu = 6;  // whose vectors run along them
 
 Exprs loads_of(const Tensor& tensor, const Expr& expr) {
   Exprs loads = find_all(expr, Kind::load);
@@ -18,35 +20,42 @@ Exprs loads_of(const Tensor& tensor, const Expr& expr) {
   return loads;
 }
 
-// Takes the reductions out of the weight. Fails unless each runs along the same row as `k`.
-bool take_statistics(Chain& chain, const Expr& k) {
-  const Exprs reductions = find_all(chain.weight, Kind::reduce);
+bool applies(const Expr& expr, Function function) { return expr->kind == Kind::apply && expr->function == function; }
+
+// Finds exp(score - shift) * factor, where the shift follows from the row's greatest score, and the factor from that
+// and the sum of such terms. PyTorch's older exporter then turns NaN into 0. Gives the score, or null.
+Expr take_softmax(Chain& chain, Expr weight, const Expr& k) {
+  const Exprs reductions = find_all(weight, Kind::reduce);
+  Exprs terms;
   for (const Expr& reduction : reductions) {
     const Exprs bound = bound_axes(reduction);
-    if (bound.size() != 1 || extent_of(bound[0]) != extent_of(k) || depends_on(reduction, k)) return false;
-    const Expr term = with_arguments(reduction->operands[0], reductions, 1);
-    chain.statistics.push_back({reduction->function, substitute(term, bound, {k})});
+    if (bound.size() != 1 || depends_on(reduction, k) || extent_of(bound[0]) != extent_of(k)) return nullptr;
+    terms.push_back(substitute(with_arguments(reduction->operands[0], reductions, 1), bound, {k}));
   }
-  chain.weight = with_arguments(chain.weight, reductions, 1);
-  return true;
-}
-
-// Takes the scores out of the weight and the statistics. Null unless all of them load the same one.
-Expr take_score(Chain& chain, const Tensor& scores) {
-  std::vector<Expr*> users{&chain.weight};
-  for (Chain::Statistic& statistic : chain.statistics) users.push_back(&statistic.term);
-  Exprs loads;
-  for (Expr* user : users) {
-    loads = loads + loads_of(scores, *user);
-    *user = rewrite(*user, [&](const Expr& one) { return one->tensor == &scores ? argument(0, one->dtype) : nullptr; });
-  }
-  return !loads.empty() && std::ranges::all_of(loads, std::bind_front(same, loads[0])) ? loads[0] : nullptr;
+  weight = with_arguments(weight, reductions, 1);
+  const bool drops_nan = weight->kind == Kind::select && known_number(weight->operands[1]) == 0 &&
+                         same(weight->operands[0], call(Function::not_equal, weight->operands[2], weight->operands[2]));
+  if (drops_nan) weight = Expr(weight->operands[2]);
+  if (terms.size() != 2 || reductions[0]->function != Function::maximum || reductions[1]->function != Function::add ||
+      !applies(terms[1], Function::exp) || !applies(terms[1]->operands[0], Function::subtract) ||
+      !same(terms[1]->operands[0]->operands[0], terms[0]) || !applies(weight, Function::multiply) ||
+      !same(weight->operands[0], terms[1]))
+    return nullptr;
+  const auto [shift, factor] = std::pair(terms[1]->operands[0]->operands[1], weight->operands[1]);
+  if (depends_on(shift, k) || depends_on(factor, k)) return nullptr;
+  const auto [peak, sum] = std::pair(argument(1, DType::float32), argument(2, DType::float32));
+  const Expr lowest = number(std::numeric_limits<float>::lowest(), DType::float32);
+  const Expr correction = call(Function::exp, call(Function::maximum, peak, lowest) - shift);
+  const Expr scale = correction * replaced(factor, sum, sum * correction);
+  const Expr total = argument(0, DType::float32) * scale;
+  chain.normalized = drops_nan ? select(call(Function::equal, scale, scale), total, number(0, DType::float32)) : total;
+  return terms[0];
 }
 
 // Fails unless the scores' product has the second's rows, and its K for columns.
 bool take_first_product(Chain& chain, const Expr& score, const Product& second) {
   const Exprs sums = find_all(score, Kind::reduce);
-  if (sums.size() != 1 || !is_sum_of_products(sums[0])) return false;
+  if (sums.size() != 1 || sums[0]->dtype != DType::float32 || !is_sum_of_products(sums[0])) return false;
   Exprs factors = sums[0]->operands[0]->operands;
   if (depends_on(factors[0], second.k[0])) std::swap(factors[0], factors[1]);
   chain.first = {factors[0], factors[1],         static_cast<DType>(sums[0]->first()), second.batch, second.rows,
@@ -81,10 +90,14 @@ class Chainer {
       return {};
     const bool is_direct = groups_.at(weights)->product.has_value();
     for (Tensor* scores : is_direct ? std::vector{weights} : weights->sources()) {
-      Chain chain{.weight = is_direct ? second.a : with_body_of(*weights, second.a)};
-      if (!may_vanish(scores) || !groups_.at(scores)->product || !take_statistics(chain, second.k[0])) continue;
-      const Expr score = take_score(chain, *scores);
-      if (!score || !take_first_product(chain, with_body_of(*scores, score), second)) continue;
+      if (!may_vanish(scores) || !groups_.at(scores)->product) continue;
+      Chain chain;
+      Expr score = is_direct ? second.a : with_body_of(*weights, second.a);
+      if (!find_all(score, Kind::reduce).empty()) score = take_softmax(chain, score, second.k[0]);
+      if (!score || loads_of(*scores, score).size() != 1 ||
+          (chain.normalized && !loads_of(*scores, chain.normalized).empty()) ||
+          !take_first_product(chain, with_body_of(*scores, score), second))
+        continue;
       group.chain = std::move(chain);
       second.a = argument(0, DType::float32);
       return is_direct ? std::vector{weights} : std::vector{weights, scores};
@@ -94,17 +107,41 @@ class Chainer {
 
  private:
   [[nodiscard]] bool pays(const Product& second) const {
-    if (second.k.size() != 1 || second.b->is_constant || count_of(second.columns).most() > widest) return false;
-    const Size length = count_of(second.k);
+    if (has_codes(second) || second.k.size() != 1 || second.b->is_constant || count_of(second.columns).most() > widest)
+      return false;
+    if (facts_.target.family == Family::cpu) return count_of(second.rows).most() >= fewest_rows_on_cpu;
     const std::int64_t blocks = count_of(second.batch).most() * ceil_div(count_of(second.rows).most(), block_rows);
-    return (length.hint() <= short_row || blocks >= facts_.processors) &&
-           (facts_.target.family != Family::cpu || surely_at_most(length, longest_on_cpu));
+    return count_of(second.k).hint() <= short_row || 2 * blocks >= facts_.processors;
   }
 
   Device::Facts facts_;
   std::map<Tensor*, int> users_;
   std::map<Tensor*, const Group*> groups_;
 };
+
+// A CPU's vectors run along the rows, so a mask that differs between them is copied with those innermost, once for all
+// layers.
+void transpose_masks(Graph& graph, std::vector<Group>& groups) {
+  std::map<Key, Tensor*> copies;
+  for (std::size_t i = 0, count = groups.size(); i < count; ++i) {
+    if (!groups[i].chain) continue;
+    const Product first = groups[i].chain->first;
+    Tensor& result = *groups[i].result;
+    for (const Expr& load : find_all(groups[i].chain->score, Kind::load)) {
+      const auto is_used = std::bind_front(depends_on, load);
+      if (std::ranges::none_of(first.rows, is_used) || std::ranges::none_of(first.columns, is_used)) continue;
+      Exprs axes;
+      std::ranges::copy_if(first.batch + first.columns + first.rows, std::back_inserter(axes), is_used);
+      Tensor*& copy = copies[substitute(load, axes, axes_of(extents_of(axes)))->key];
+      if (copy == nullptr)
+        copy = stored_before(result, cast(load, load->dtype == DType::boolean ? DType::float32 : load->dtype), axes,
+                             graph, groups)
+                   ->tensor;
+      groups[i].chain->score = replaced(groups[i].chain->score, load, cast((*copy)(axes), load->dtype));
+      result.parts.push_back(copy);
+    }
+  }
+}
 
 }  // namespace
 
@@ -121,6 +158,7 @@ void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& se
   }
   std::erase_if(groups, [&](const Group& group) { return gone.contains(group.result); });
   std::erase_if(graph.tensors, [&](Tensor* tensor) { return gone.contains(tensor); });
+  if (settings.is_for_cpu()) transpose_masks(graph, groups);
 }
 
 }  // namespace bitlathe::graph

@@ -113,7 +113,7 @@ void choose_library(Graph& graph, const Settings& settings, RoundedMatrices& rou
     const bool is_candidate = tensor->body && tensor->body->kind == Kind::reduce && !tensor->is_constant;
     const Group group = is_candidate ? classify(graph, *tensor, tensor->body) : Group{};
     const std::optional<Product>& product = group.product;
-    Tensor* weight = product && product->batch.empty() && !repeats_elements(*product)
+    Tensor* weight = product && !has_codes(*product) && product->batch.empty() && !repeats_elements(*product)
                          ? weight_for(graph, *product, settings, rounded)
                          : nullptr;
     if (weight != nullptr) {

@@ -64,11 +64,12 @@ class Fuser {
     std::vector<Tensor*> sources = tensor.sources();
     std::erase_if(sources, [](const Tensor* source) { return source->is_constant; });
     const auto is_statistic = [&](Tensor* source) { return statistics_.contains(source); };
+    const auto is_of_rows = [&](Tensor* source) { return is_statistic(source) && source->count().hint() > 1; };
     const auto is_sum = [&](Tensor* source) {
       return after_products_.contains(source) && source->count().hint() == tensor.count().hint();
     };
     if (std::ranges::all_of(sources, is_statistic)) statistics_.insert(&tensor);
-    if (std::ranges::any_of(sources, is_sum) && std::ranges::none_of(sources, is_statistic))
+    if (std::ranges::any_of(sources, is_sum) && std::ranges::none_of(sources, is_of_rows))
       after_products_.insert(&tensor);
   }
 
@@ -175,15 +176,13 @@ void fold_factors(Group& group, const Settings& settings) {
     if (!is(scaled, Function::multiply)) continue;
     const auto& [value, factor] = std::pair(scaled->operands[0], scaled->operands[1]);
     const bool has_bias = is(value, Function::add);
-    const auto replaced = [&](const Expr& other) {
-      return rewrite(group.body, [&](const Expr& expr) { return same(expr, scaled) ? other : nullptr; });
-    };
     const auto has = [&, factor = factor](const Expr& axis) { return depends_on(factor, axis); };
     if (!same(has_bias ? value->operands[0] : value, sum) || factor->axes.empty() ||
-        std::ranges::any_of(group.product->rows, has) || !find_all(replaced(factor), Kind::argument).empty())
+        std::ranges::any_of(group.product->rows, has) ||
+        !find_all(replaced(group.body, scaled, factor), Kind::argument).empty())
       continue;
     group.product->b = group.product->b * factor;
-    group.body = replaced(has_bias ? sum + value->operands[1] * factor : sum);
+    group.body = replaced(group.body, scaled, has_bias ? sum + value->operands[1] * factor : sum);
     return;
   }
 }

@@ -16,10 +16,17 @@ struct Settings {
   const Target* bundled = nullptr;  // kernels are planned for this, with no regard to the device, as a bundle's were
   PlanChooser choose = {};          // for the library's matmuls
 
+  [[nodiscard]] bool is_for_cpu() const { return facts().target.family == Family::cpu; }
   [[nodiscard]] const Device::Facts& facts() const {
     return bundled != nullptr ? usual_facts(*bundled) : device->facts;
   }
 };
+
+// The type of the left operand's codes that one instruction multiplies by four signed bytes, if there is one.
+inline std::optional<DType> quad_codes(const Target& target) {
+  if (target.has("avx512") || target.has("avxvnni")) return DType::uint8;
+  return target.has("neon") ? std::optional(DType::int8) : std::nullopt;
+}
 
 inline DType operand_type(const Product& product, const Settings& settings) {
   return is_narrow_float(product.dtype) ? product.dtype : settings.floats;
@@ -29,6 +36,12 @@ using RoundedMatrices = std::map<std::string, RoundedMatrix>;  // by the names o
 
 // A product with a low-bit matrix goes to the library's matmul, which chooses where to dequantize.
 void choose_library(Graph& graph, const Settings& settings, RoundedMatrices& rounded);
+
+// On a CPU, a product of two dequantized operands becomes one of their codes, and the zero points' share.
+void multiply_codes(Graph& graph, const Settings& settings);
+
+// On a CPU, a convolution reads a padded copy of its input, or goes by Winograd's algorithm along one axis.
+void prepare_convolutions(Graph& graph, const Settings& settings);
 
 // Puts a tensor's expression in the place of its loads wherever that adds little work. Leaves only the tensors that are
 // stored or are constants.
@@ -52,6 +65,9 @@ void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settin
 // Each kernel asks for an order of the axes of what it reads and writes. The weightiest request wins, and the others
 // use the strides that they get. Sets each tensor's strides.
 void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
+// On a CPU, a reduction for each row gets a kernel of its own where the rows have come to lie side by side in memory.
+void split_statistics(Graph& graph, std::vector<Group>& groups, const Settings& settings);
 
 // Two products become one kernel where each row of the second's left operand follows from a row of the first's result.
 void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& settings);

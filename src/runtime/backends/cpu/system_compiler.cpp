@@ -16,7 +16,7 @@ std::string compile(const std::string& source, const Target& target) {
                                    "-O2",
                                    "-ftree-vectorize",
                                    "-fpeel-loops",  // so that a strip's tiles become registers
-
+                                   "-fno-math-errno",
                                    "-fno-trapping-math",
                                    "-ffp-contract=off",
                                    "-fwrapv",
