@@ -59,11 +59,22 @@ class Net:
         return self.path
 
 
-def expected_of(path, inputs):
+def parsed(folder, text, opset=21):
+    """Saves a graph in ONNX's text form. Functions of the domain `local` may follow it."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    onnx.save(onnx.parser.parse_model(header + text), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def session_of(path):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 3
+    options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(path, options).run(None, inputs)
+    return onnxruntime.InferenceSession(path, options)
+
+
+def expected_of(path, inputs):
+    return session_of(path).run(None, inputs)
 
 
 def assert_agrees(results, expected, tolerance=2e-5):
@@ -75,6 +86,14 @@ def assert_agrees(results, expected, tolerance=2e-5):
 
 def check(path, inputs, device="cpu", tolerance=2e-5, **options):
     assert_agrees(bl.compile_model(path, device, **options).run(inputs), expected_of(path, inputs), tolerance)
+
+
+def check_each(path, runs, device="sim:sm_80", tolerance=2e-5):
+    """One model takes all of the inputs in turn, so later ones meet the plans of earlier ones."""
+    model, session = bl.compile_model(path, device), session_of(path)
+    for inputs in runs:
+        print({name: array.shape if array.size > 4 else array for name, array in inputs.items()})  # shown on failure
+        assert_agrees(model.run(inputs), session.run(None, inputs), tolerance)
 
 
 def kernels_of(path, *words):
