@@ -3,10 +3,10 @@
 //   model 2             the options as lines of text: the dtype, and the weights' format or nothing. 2 is the version
 //   onnx LOCATION       the ONNX file, with no location, and each file of external data that it still needs
 //   tensor NAME         the bytes of an initializer, which the ONNX file then only describes
-//   rounded PART NAME   in the place of those, a part of its Weight: a line with its dtype and shape, and then its
-//   bytes transposed NAME     no bytes: that Weight's rows are the initializer's columns kernel KEY          a binary,
-//   under its device's key for it plan N              int64s: the form and the numbers of the Nth call that a plan was
-//   made for
+//   rounded PART NAME   in the place of those, a part of its Weight: a line with its dtype and shape, then its bytes
+//   transposed NAME     no bytes: that Weight's rows are the initializer's columns
+//   kernel KEY          a binary, under its device's key for it
+//   plan N              int64s: the form and the numbers of the Nth call that a plan was made for
 //
 // So any release can run it on any device; kernels and plans that do not suit are not used. Version 1 has the ONNX file
 // whole, and in the place of plans the words `shape` and `values`, which served only its own release's kernels.
@@ -121,7 +121,7 @@ ModelParts parts_of(const CompiledModel& model) {
     const bool is_replaced = found != model.executor.plans.shared.rounded.end() && readers.at(name) == 1;
     if (data.rounded || is_replaced) {
       add_rounded(parts, name, data.rounded ? *data.rounded : found->second);
-    } else {
+    } else if (data.array.view.data != nullptr) {  // one of a type that is not supported has none, and no reader
       parts["tensor"][name] = bytes_of_array(data.array);
     }
   }
