@@ -182,7 +182,7 @@ Results reverse_sequences(Operator& op) {
   const int batch = axis_among(op[0].rank(), op.integer("batch_axis", 1));
   const int time = axis_among(op[0].rank(), op.integer("time_axis", 0));
   op.need_shape(1, {op[0].shape[batch]});
-  op.check_indices(1, {op[0].shape[time] + 1});
+  check_lengths(op, 1, op[0].shape[time]);
   return op.graph.compute(op[0].dtype, op[0].shape, [&](const Exprs& index) {
     const Expr length = wide(op[1]({index[batch]}));
     const Expr source = select(less(index[time], length), length - index[time] - 1, index[time]);

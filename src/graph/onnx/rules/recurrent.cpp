@@ -1,6 +1,7 @@
 // A recurrent operator becomes three: one prepares all steps at once, a Scan runs its cell, and one arranges the
 // results.
 #include <algorithm>
+#include <span>
 
 #include "graph/onnx/rules/attention.hpp"
 
@@ -45,6 +46,18 @@ Tensor& zeros_of(Graph& graph, DType dtype, const Sizes& shape) {
   return graph.compute(dtype, shape, [](const Exprs&) { return whole(0); });
 }
 
+// A Scan with no turn cannot tell its results' shapes. So it takes one step of zeros, which changes no state.
+std::vector<Tensor*> with_a_step(Graph& graph, std::vector<Tensor*> all, int states) {
+  for (Tensor*& scanned : std::span(all).subspan(states)) {
+    if (scanned->shape[0] == 0) scanned = &zeros_of(graph, scanned->dtype, with_item(scanned->shape, 0, 1));
+  }
+  return all;
+}
+
+Tensor& without_added_step(Graph& graph, Tensor& gathered, const Size& steps) {
+  return steps == 0 ? part_of(graph, gathered, 0, 0, 0) : gathered;
+}
+
 // What RNN, GRU and LSTM have in common. A state is [directions, batch, hidden], and the steps of a direction are in
 // its own order.
 class Layer {
@@ -69,7 +82,7 @@ class Layer {
     op.need_shape(r, {directions_, shape[3], hidden});
     if (op.has(bias)) op.need_shape(bias, {directions_, 2 * shape[3]});
     if (op.has(lengths)) op.need_shape(lengths, {shape[2]});
-    if (op.has(lengths)) op.check_indices(lengths, {steps() + 1});
+    if (op.has(lengths)) check_lengths(op, lengths, steps());
     std::vector<Tensor*> results;
     for (int i = first_state; i < first_state + states(); ++i) {
       const Sizes state{directions_, shape[2], hidden};
@@ -83,7 +96,7 @@ class Layer {
     }));
     results.push_back(
         &op.graph.compute(DType::boolean, {shape[0], 1, shape[2], 1}, std::bind_front(&Layer::is_real, this)));
-    return results;
+    return with_a_step(op.graph, results, states());
   }
 
   // Its inputs are the states, the step's sums, whether the step is real, and then R, B and an LSTM's peepholes.
@@ -102,7 +115,7 @@ class Layer {
 
   Results after() {
     Operator& op = *op_;
-    Tensor& steps = *op.inputs.back();
+    Tensor& steps = without_added_step(op.graph, *op.inputs.back(), this->steps());
     const Sizes& all = steps.shape;
     std::vector results{
         &op.graph.compute(steps.dtype, has_batch_first_ ? Sizes{all[2], all[0], all[1], all[3]} : all, [&](Exprs at) {
@@ -248,7 +261,7 @@ Results linear_attention_before(Operator& op) {
   all.push_back(op.has(5) ? steps(5, op[5].rank() == 3 && op[5].shape[2] == 1 ? 1 : heads, heads) : none);
   const Sizes state{all[1]->shape[1], heads, all[1]->shape[3], all[2]->shape[3]};
   if (op.has(3)) op.need_shape(3, state);
-  return spliced(all, 0, 0,
+  return spliced(with_a_step(graph, all, 0), 0, 0,
                  {op.has(3) ? &converted(graph, op[3], DType::float32) : &zeros_of(graph, DType::float32, state)});
 }
 
@@ -268,7 +281,8 @@ Results linear_attention_cell(Operator& op) {
 }
 
 Results linear_attention_after(Operator& op) {
-  Tensor& steps = op.apply("Transpose", {&op[7]}, {{"perm", Shape{1, 0, 2, 3, 4}}});
+  Tensor& gathered = without_added_step(op.graph, op[7], op[0].shape[1]);
+  Tensor& steps = op.apply("Transpose", {&gathered}, {{"perm", Shape{1, 0, 2, 3, 4}}});
   Tensor& merged = op.graph.reshape(steps, {steps.shape[0], steps.shape[1], steps.shape[2] * steps.shape[4]});
   return std::vector{&converted(op.graph, merged, op[0].dtype),
                      &converted(op.graph, op[6], op[op.has(3) ? 3 : 0].dtype)};

@@ -26,6 +26,14 @@ Tensor& converted(Graph& graph, Tensor& x, DType dtype) {
   return x.dtype == dtype ? x : graph.map(dtype, {&x}, [&](const Exprs& one) { return cast(one[0], dtype); });
 }
 
+void check_lengths(const Operator& op, std::size_t position, const Size& most) {
+  Tensor& given = op[position];
+  if (!is_integer(given.dtype)) throw type_error("its lengths are {}, but must be integers", name_of(given.dtype));
+  Tensor& lengths = op.graph.map(
+      DType::int64, {&given}, [&](const Exprs& x) { return select(less(wide(x[0]), 0), whole(most + 1), wide(x[0])); });
+  op.graph.check_indices(lengths, {most + 1}, op.node.name);
+}
+
 Tensor& part_of(Graph& graph, Tensor& x, int axis, const Size& first, const Size& count) {
   if (first < 0 || first + count > x.shape[axis])
     throw value_error("axis {} of {} has no {} positions from {} on", axis, bracketed(x.shape), count, first);

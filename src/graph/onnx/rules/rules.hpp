@@ -47,6 +47,9 @@ Tensor& converted(Graph& graph, Tensor& x, DType dtype);
 // `count` positions of an axis.
 Tensor& part_of(Graph& graph, Tensor& x, int axis, const Size& first, const Size& count);
 
+// Those of an input must be from 0 to `most`. Unlike an index, none counts from the end.
+void check_lengths(const Operator& op, std::size_t position, const Size& most);
+
 // Each position of the axis combines those up to it, or with `is_exclusive` those before it.
 Tensor& cumulative(Graph& graph, Function combine, Tensor& x, int axis, bool is_exclusive = false);
 
