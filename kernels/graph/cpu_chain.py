@@ -29,6 +29,21 @@ def multiply(read, count, right, steps, sums, start):
                 T.store(sums[first + i, lane], total)
 
 
+def transpose(source, target):
+    """Both have whole vectors each way. Each step interleaves two lines, which is one instruction."""
+    half = CPU_LANES // 2
+    for top in range(0, source.shape[0], CPU_LANES):
+        for left in range(0, source.shape[1], CPU_LANES):
+            lines = [T.load(source[top + i, left], Floats) for i in range(CPU_LANES)]
+            for _ in [step for step in (1, 2, 4, 8) if step < CPU_LANES]:
+                lines = [
+                    Floats([lines[i // 2 + lane % 2 * half][i % 2 * half + lane // 2] for lane in range(CPU_LANES)])
+                    for i in range(CPU_LANES)
+                ]
+            for i, line in enumerate(lines):
+                T.store(target[left + i, top], line)
+
+
 def weigh(scores, count, peaks, sums, decays):
     """Turns scores into weights under the new peaks. `decays` is what that makes of the earlier weights."""
     lanes = len(peaks)
@@ -59,6 +74,30 @@ class Chain:
         self.down = T.cdiv(self.rows, VECTORS * CPU_LANES)
         self.blocks = self.batches * self.down
 
+    def add_keys(self, b, first, tiles, statistics, score, is_softmax):
+        (queries, scores, totals), (peaks, sums, decays) = tiles, statistics
+        count = min(KEYS, self.keys - first)
+
+        def key(j, k):
+            return self.key(b, first + j, k)
+
+        def entry(column, j):
+            return self.entry(b, column, first + j)
+
+        def nothing(line, lane):
+            return Floats(0)
+
+        def decayed(line, lane):
+            return T.load(totals[line, lane], Floats) * T.load(decays[lane], Floats) if first > 0 else Floats(0)
+
+        multiply(key, count, queries, self.depth, scores, nothing)
+        for j in range(count):
+            for i in range(Index(len(peaks))):
+                scores[j, i] = score(i, first + j, scores[j, i])
+        if is_softmax:
+            weigh(scores, count, peaks, sums, decays)
+        multiply(entry, self.width, scores, count, totals, decayed)
+
     def run_rows(self, b, own, lanes, score, normalized, epilogue):
         """The rows from `own` on. Near the end the vectors start before that, so that all lanes have a row."""
         top = max(min(own, self.rows - lanes), 0)
@@ -66,44 +105,30 @@ class Chain:
         def row(i):
             return top + i if lanes > CPU_LANES or self.fills_vector else min(top + i, self.rows - 1)
 
-        queries, scores = T.local((self.room[0], lanes), T.float32), T.local((KEYS, lanes), T.float32)
-        totals = T.local((self.room[1] + LINES, lanes), T.float32)
+        def score_at(i, j, total):
+            return score(b, row(i), j, total)
+
+        depth, width = [T.cdiv(room, CPU_LANES) * CPU_LANES for room in self.room]
+        given, queries = T.local((lanes, depth), T.float32), T.local((depth, lanes), T.float32)
+        scores, totals = T.local((KEYS, lanes), T.float32), T.local((width + LINES, lanes), T.float32)
         peaks, sums, decays = [T.local(lanes, T.float32) for _ in range(3)]
         for i in range(Index(lanes)):
             peaks[i], sums[i], decays[i] = -T.inf, 0, 1
             for k in range(Index(self.depth)):
-                queries[k, i] = self.query(b, row(i), k)
+                given[i, k] = self.query(b, row(i), k)
+        transpose(given, queries)
         for first in range(0, Index(self.keys), KEYS):
-            count = min(KEYS, self.keys - first)
-
-            def key(j, k):
-                return self.key(b, first + j, k)
-
-            def entry(column, j):
-                return self.entry(b, column, first + j)
-
-            def nothing(line, lane):
-                return Floats(0)
-
-            def decayed(line, lane):
-                return T.load(totals[line, lane], Floats) * T.load(decays[lane], Floats) if first > 0 else Floats(0)
-
-            multiply(key, count, queries, self.depth, scores, nothing)
-            for j in range(count):
-                for i in range(Index(lanes)):
-                    scores[j, i] = score(b, row(i), first + j, scores[j, i])
-            if normalized is not None:
-                weigh(scores, count, peaks, sums, decays)
-            multiply(entry, self.width, scores, count, totals, decayed)
+            self.add_keys(b, first, (queries, scores, totals), (peaks, sums, decays), score_at, normalized is not None)
         for column in range(Index(self.width)) if normalized is not None else ():
             for i in range(Index(lanes)):
                 totals[column, i] = normalized(b, row(i), totals[column, i], peaks[i], sums[i])
         result, store, dtype = epilogue
-        values = T.local(self.room[1], dtype)
+        values, rows = T.local(width, dtype), T.local((lanes, width), T.float32)
+        transpose(T.view(totals[0, 0], (width, lanes), T.float32), rows)
         for i in range(own - top, min(lanes, self.rows - top)):
             result_at = result(b, top + i)
             for column in range(Index(self.width)):
-                values[column] = result_at(column, totals[column, i])
+                values[column] = result_at(column, rows[i, column])
             for column in range(Index(self.width)):
                 store(b, top + i, column, values[column])
 

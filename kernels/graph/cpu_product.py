@@ -70,11 +70,11 @@ class Gathered:
 
 
 class Product:
-    def __init__(self, sizes, tile, left, right):
+    def __init__(self, sizes, tile, by_rows, left, right):
         """A stretch of K is up to `block_k` steps of one o, or else `together` whole ones."""
         self.batches, self.rows, self.columns, self.outer, self.inner = sizes
         self.block_m, self.block_n, self.width, self.block_k, self.together, self.depth = tile
-        self.left, self.right, self.steps = left, right, T.cdiv(self.inner, self.depth)
+        self.by_rows, self.left, self.right, self.steps = by_rows, left, right, T.cdiv(self.inner, self.depth)
         self.lane = T.float32 if self.depth == 1 else T.int32
         self.add_product = multiply_add if self.depth == 1 else add_pairs if self.depth == 2 else add_quads
         self.block_rows = T.cdiv(self.rows, T.cdiv(self.rows, self.block_m) * MICRO_M) * MICRO_M
@@ -87,7 +87,7 @@ class Product:
         return converted(T.load(place, place.dtype[CPU_LANES]), T.float32)
 
     def multiply(self, left, panel: T.place, sums: T.place, row, rows, stretch, ahead):
-        """Adds to `rows` of the sums. Each step also asks for one line, from `ahead` elements past the panel's start."""
+        """Adds to `rows` of the sums. Each step also asks for a line, from `ahead` elements into the panel on."""
         (o, first, runs, steps), vector, line = stretch, self.lane[CPU_LANES], 64 // panel.dtype.size
         starts = range(0, self.width, CPU_LANES)
         lines = [Line([vector(0) for _ in starts]) for _ in range(rows)]
@@ -108,7 +108,7 @@ class Product:
 
     def multiply_rows(self, left, panel: T.place, sums, rows, stretch, ahead, finish):
         """While it works on this panel, the next comes in from memory."""
-        (o, first, runs, steps), size = stretch, stretch[2] * stretch[3]
+        size = stretch[2] * stretch[3]
         lines = size * (64 // panel.dtype.size)
         for row in range(0, rows, MICRO_M):
             if self.block_m == 1:
@@ -119,7 +119,7 @@ class Product:
             else:
                 for pair in range(row, rows, 2):
                     self.multiply(left, panel, sums[pair, 0], pair, 2, stretch, ahead)
-            if (o + runs == self.outer) & (first + steps == self.steps):
+            if self.is_last(stretch):
                 for i in range(row, min(row + MICRO_M, rows)):
                     finish(i)
 
@@ -138,45 +138,46 @@ class Product:
                     )
         return panel
 
-    def add_stretch(self, b, corner, size, all_sums, stretch, epilogue):
-        (top, left_edge), (rows, columns), (result, store, dtype) = corner, size, epilogue
-        left = self.left.stretch(self, b, top, rows, stretch)
-        for column in range(0, columns, self.width):
-            start, sums = left_edge + column, all_sums[column // self.width]
-            count = (
-                self.width
-                if is_constant(self.columns) and self.columns % self.width == 0
-                else min(self.width, columns - column)
-            )
+    def add_panel(self, b, corner, rows, left, sums, stretch, onward, epilogue):
+        """`onward` is the step to the block's next panel, which after its last is back to its first."""
+        (top, start), (o, first, runs, steps), (result, store, dtype) = corner, stretch, epilogue
+        is_whole = is_constant(self.columns) and self.columns % self.width == 0
+        count = self.width if is_whole else min(self.width, self.columns - start)
 
-            def finish(i):
-                result_at = result(b, top + i)
-                values = T.local(self.width, dtype)  # so that no load has to wait for a store
-                for j in range(Index(count)):
-                    values[j] = result_at(start + j, sums[i, j])
-                for j in range(Index(count)):
-                    store(b, top + i, start + j, values[j])
+        def finish(i):
+            result_at, values = result(b, top + i), T.local(self.width, dtype)  # so that no load waits for a store
+            for j in range(Index(count)):
+                values[j] = result_at(start + j, sums[i, j])
+            for j in range(Index(count)):
+                store(b, top + i, start + j, values[j])
 
-            if T.is_tensor(self.right):
-                (o, first, runs, steps), line = stretch, self.width * self.depth
-                apart = self.outer * self.steps * line
-                at = (b * T.cdiv(self.columns, self.width) + start // self.width) * apart + (
-                    o * self.steps + first
-                ) * line
-                is_last = (o + runs == self.outer) & (first + steps == self.steps)
-                back = 0 if is_last else column // self.width * apart
-                ahead = apart if column + self.width < columns else runs * steps * line - back
-                self.multiply_rows(left, self.right[at], sums, rows, stretch, ahead, finish)
-            else:
-                self.multiply_rows(left, self.gathered_panel(b, start, stretch)[0, 0], sums, rows, stretch, 0, finish)
+        if not T.is_tensor(self.right):
+            self.multiply_rows(left, self.gathered_panel(b, start, stretch)[0, 0], sums, rows, stretch, 0, finish)
+            return
+        line = self.width * self.depth
+        apart = self.outer * self.steps * line
+        at = (b * T.cdiv(self.columns, self.width) + start // self.width) * apart + (o * self.steps + first) * line
+        ahead = apart if onward == 1 else runs * steps * line + (0 if self.is_last(stretch) else onward * apart)
+        self.multiply_rows(left, self.right[at], sums, rows, stretch, ahead, finish)
+
+    def is_last(self, stretch):
+        o, first, runs, steps = stretch
+        return (o + runs == self.outer) & (first + steps == self.steps)
 
     def run(self, block, result, store, dtype):
-        block = Index(block)
-        b, top = block // self.down // self.across, block % self.down * self.block_rows
-        start = block // self.down % self.across * self.block_n
-        size = min(self.block_rows, self.rows - top), min(self.block_n, self.columns - start)
+        """Threads take ranges of blocks. So they share out the rows if there are many, and else the weights."""
+        block, wide = Index(block), self.batches * self.across
+        down, along = (block // wide, block % wide) if self.by_rows else (block % self.down, block // self.down)
+        b, top, start = along // self.across, down * self.block_rows, along % self.across * self.block_n
+        rows, panels = (
+            min(self.block_rows, self.rows - top),
+            T.cdiv(min(self.block_n, self.columns - start), self.width),
+        )
         sums = T.local((self.block_n // self.width, self.block_m + MICRO_M, self.width), self.lane)
         for o in range(0, Index(self.outer), self.together):
             for first in range(0, Index(self.steps), self.block_k):
                 stretch = o, first, min(self.together, self.outer - o), min(self.block_k, self.steps - first)
-                self.add_stretch(b, (top, start), size, sums, stretch, (result, store, dtype))
+                left = self.left.stretch(self, b, top, rows, stretch)
+                for panel in range(panels):
+                    corner, onward = (top, start + panel * self.width), 1 if panel + 1 < panels else -panel
+                    self.add_panel(b, corner, rows, left, sums[panel], stretch, onward, (result, store, dtype))

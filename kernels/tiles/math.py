@@ -74,6 +74,10 @@ def sigmoid(x):
     return _in_float32(_sigmoid, x)
 
 
+def _fused(x, terms):
+    return math.polynomial(x, [T.float32(term) for term in terms], math.fused_if_cheap)
+
+
 def _tanh(x):
     series = x * math.polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
     return series if abs(x) < 0.25 else 1 - 2 * math.reciprocal(1 + _exp(2 * x))
@@ -85,9 +89,9 @@ def tanh(x):
 
 def _erf(x):
     """Near 0 its own series; elsewhere formula 7.1.26 of Abramowitz and Stegun."""
-    series = x * math.polynomial(x * x, [2 / _PI**0.5 * (-1) ** i / math.factorial(i) / (2 * i + 1) for i in range(5)])
+    series = x * _fused(x * x, [2 / _PI**0.5 * (-1) ** i / math.factorial(i) / (2 * i + 1) for i in range(5)])
     t = math.reciprocal(1 + 0.3275911 * abs(x))
-    rest = t * math.polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * _exp(-x * x)
+    rest = t * _fused(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)) * _exp(-x * x)
     return series if abs(x) < 0.375 else 1 - rest if x > 0 else rest - 1
 
 
@@ -95,19 +99,20 @@ def erf(x):
     return _in_float32(_erf, x)
 
 
-def _sine(turns):
-    """Whole turns are taken off in float64, and the rest is folded into a quarter turn on either side of 0."""
-    rest = turns - (turns + 1.5 * 2.0**52 - 1.5 * 2.0**52)
-    angle = T.float32(2 * _PI * (0.5 - rest if rest > 0.25 else -0.5 - rest if rest < -0.25 else rest))
-    return angle * math.polynomial(angle * angle, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+def _sine(half_turns):
+    """Whole half turns are taken off in float64, and their parity is the sign."""
+    rounded = half_turns + 1.5 * 2.0**52
+    angle = T.float32(_PI * (half_turns - (rounded - 1.5 * 2.0**52)))
+    size = angle * _fused(angle * angle, [(-1) ** i / math.factorial(2 * i + 1) for i in range(7)])
+    return T.bitcast(T.bitcast(size, T.uint32) ^ T.uint32(T.bitcast(rounded, T.uint64)) << 31, T.float32)
 
 
 def _sin(x):
-    return _sine(T.float64(x) / (2 * _PI))
+    return _sine(T.float64(x) * (1 / _PI))
 
 
 def _cos(x):
-    return _sine(T.float64(x) / (2 * _PI) + 0.25)
+    return _sine(T.float64(x) * (1 / _PI) + 0.5)
 
 
 @T.instruction

@@ -89,7 +89,7 @@ std::vector<Array> Executor::run(Program& program, std::span<const Input> inputs
   const Binding binding = ports.bind(memory);
   if (report != nullptr) add_to_report(*entry, binding);
   entry->bound.run(plan, binding, device, plans.kernels, stream);
-  std::vector<Array> results = ports.finish(binding);
+  std::vector<Array> outputs = ports.finish(binding);
 
   const void* faults = plan.checked.empty() ? nullptr : binding.bases[plan.arena() - 1];
   const bool defers = options.ending == Ending::queues && device.has_streams();
@@ -97,7 +97,7 @@ std::vector<Array> Executor::run(Program& program, std::span<const Input> inputs
   if (faults != nullptr && !defers) check_indices(plan, point, faults, device, stream);
   if (options.ending == Ending::waits) device.synchronize(stream);
   queued_ = options.ending == Ending::waits ? nullptr : device.mark(stream);
-  return results;
+  return outputs;
 }
 
 void Executor::wait() {

@@ -41,6 +41,7 @@ class Executor {
 
   const Settings settings;
   Plans plans;
+  ResultPool results;
   Report* report = nullptr;  // that runs add themselves to
 
  private:
@@ -55,7 +56,7 @@ class Executor {
   DeferredChecks checks_;
 
  public:
-  ForkSafeMutex mutex{[this] { abandon(plans, report, memory_, memory_size_, queued_, checks_); }};
+  ForkSafeMutex mutex{[this] { abandon(plans, results, report, memory_, memory_size_, queued_, checks_); }};
 };
 
 }  // namespace bitlathe::graph

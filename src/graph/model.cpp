@@ -137,10 +137,12 @@ std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const 
   if (!out.empty() && queue::is_recording()) throw value_error("a run with out cannot be recorded");
   bool is_on_host = true;
   for (const auto& [name, array] : values) is_on_host &= graph::is_on_host(name, array.view, device);
-  const graph::RunOptions given{options.stream, graph::home_for(is_on_host, device),
-                                options.wait ? Ending::waits : Ending::queues, out, names};
+  const graph::RunOptions given{
+      options.stream,   graph::home_for(is_on_host, device), options.wait ? Ending::waits : Ending::queues, out, names,
+      &executor.results};
   const std::lock_guard lock(executor.mutex);
   executor.report = report;
+  executor.results.start_run();
   std::map<std::string, Array> named;
   try {
     for (auto name = names.begin(); Array & result : pipeline.run(std::move(values), given))

@@ -55,6 +55,8 @@ void copy_out(Device& device, const ArrayView& array, const void* place, Stream 
 Array new_result(Device& device, DType dtype, const Shape& shape, const RunOptions& options) {
   if (options.home == RunOptions::Home::scratch && device.facts.memory != "cpu")
     return scratch_array(device, dtype, shape, options.stream);
+  if (options.pool != nullptr && (options.home == RunOptions::Home::host || device.facts.memory == "cpu"))
+    return options.pool->take(dtype, shape);
   return new_array(options.home == RunOptions::Home::host ? device_named("cpu") : device, dtype, shape);
 }
 

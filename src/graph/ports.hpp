@@ -4,6 +4,7 @@
 
 #include "graph/plan.hpp"
 #include "graph/program.hpp"
+#include "graph/result_pool.hpp"
 
 namespace bitlathe::graph {
 
@@ -16,6 +17,7 @@ struct RunOptions {
   Ending ending = Ending::waits;
   std::span<const std::optional<ArrayView>> out = {};  // for each output, where the caller wants it
   std::span<const std::string> out_names = {};
+  ResultPool* pool = nullptr;
 };
 
 bool is_dense(const ArrayView& view);

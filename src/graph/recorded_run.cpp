@@ -87,15 +87,15 @@ std::vector<Array> Executor::record(Program& program, std::span<const Input> inp
     };
     add({"check of indices", rough_seconds(device, 0, 0), true, [check](BoundArrays /*the memory*/) { return check; }});
   }
-  std::vector<Array> results;
+  std::vector<Array> outputs;
   for (std::size_t i = 0; i < plan.outputs.size() - (plan.checked.empty() ? 0 : 1); ++i) {
     const PortLayout& output = plan.outputs[i];
-    const Array& result = results.emplace_back(result_array(device, output.dtype, values_at(output.shape, point)));
+    const Array& result = outputs.emplace_back(result_array(device, output.dtype, values_at(output.shape, point)));
     add_copy(result.view, true, [&device, run, base = inputs.size() + i, result](const ArrayView& to, Stream stream) {
       copy_out(device, to, run->binding.bases[base], stream);
     });
   }
-  return results;
+  return outputs;
 }
 
 }  // namespace bitlathe::graph

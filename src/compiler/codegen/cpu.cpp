@@ -42,7 +42,12 @@ class CpuPrinter final : public CPrinter {
     std::string body;
     for (const ir::Parameter& parameter : kernel().parameters) {
       for (const ir::Value value : parameter.values) {
-        body += text("  {} = {};\n", declare(value), load(kernel().type(value), text("values + {}", value_count_++)));
+        // GCC would take a pointer that came through memcpy to reach local arrays too, and guard each loop for that.
+        const Type type = kernel().type(value);
+        const int place = value_count_++;
+        body += text("  {} = {};\n", declare(value),
+                     type.is_pointer() ? text("(({} const*)values)[{}]", type_name(type), place)
+                                       : load(type, text("values + {}", place)));
       }
     }
     body += statements(kernel().body);

@@ -10,8 +10,10 @@
 namespace bitlathe::graph {
 namespace {
 
+constexpr std::int64_t micro_rows = 6;
 constexpr std::int64_t most_cpu_rows = 96;
 constexpr std::int64_t fewest_cpu_rows = 24;
+constexpr std::int64_t rows_for_thread = 48;  // whose work hides the reading of all weights
 constexpr std::int64_t most_cpu_columns = 256;
 constexpr std::int64_t most_cpu_block_k = 512;  // lanes' worth, of which a panel and a block's rows fit the L2 cache
 constexpr std::int64_t shortest_run = 8;        // of K, that is worth a loop of its own
@@ -21,6 +23,10 @@ std::int64_t panel_width(const FusedProduct& product, const Target& target) {
   const std::int64_t lanes = std::min(target.vector_size / 4, 16);
   return std::clamp(rounded(extent_of(product.column)), lanes,
                     (target.has("avx512") || target.has("neon") ? 4 : 2) * lanes);
+}
+
+bool shares_rows(const FusedProduct& product, const Device::Facts& facts) {
+  return product.may_pack() && extent_of(product.row).most() >= rows_for_thread * facts.processors;
 }
 
 // The panels are shared evenly. Blocks are small enough for the threads to end together, unless each gathers its rows.
@@ -35,6 +41,10 @@ ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device
            for_each * facts.processors;
   };
   while (tile.block_n > width && are_few(is_in_place ? 16 : 4)) tile.block_n /= 2;
+  const std::int64_t rows = extent_of(product.row).most();
+  const std::int64_t down = round_up(ceil_div(rows, tile.block_m), facts.processors);
+  if (shares_rows(product, facts) && extent_of(product.row).is_fixed())
+    tile.block_m = round_up(ceil_div(rows, down), micro_rows);
   while (tile.block_m > fewest_cpu_rows && are_few(4)) tile.block_m /= 2;
   tile.block_n = width * ceil_div(panels, ceil_div(panels * width, tile.block_n));
   return tile;
@@ -72,9 +82,10 @@ std::string cpu_arguments(KernelText& kernel, FusedProduct product, const Device
                                                : function("right", product.column, in_runs.placed(product.parts.b));
   const std::int64_t stretch = ceil_div(length, ceil_div(length, tile.block_k));
   const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / length, 1, extent_of(outer).most());
-  return text("{}, ({}), {}, {}",
+  return text("{}, ({}), {}, {}, {}",
               kernel.numbers(extents_of({product.batch, product.row, product.column, outer, inner})),
-              tiling({tile.block_m, tile.block_n, width, stretch, together, depth}), left, right);
+              tiling({tile.block_m, tile.block_n, width, stretch, together, depth}),
+              spelled(shares_rows(product, facts)), left, right);
 }
 
 void finish_on_cpu(KernelText& kernel, const FusedProduct& product, const Group& group, std::string_view work,

@@ -105,7 +105,7 @@ std::vector<Array> Pipeline::run_on_host(const Stage& stage, const Values& value
 }
 
 std::vector<Array> Pipeline::run(Values values, const RunOptions& options) {
-  const RunOptions between{options.stream, RunOptions::Home::scratch, RunOptions::Ending::checks};
+  const RunOptions between{options.stream, RunOptions::Home::scratch, RunOptions::Ending::checks, {}, {}, options.pool};
   for (auto stage = stages_.begin();;) try {
       if (queue::is_recording() && stages_.size() > 1)
         throw value_error("what follows depends on the values of '{}', so this cannot be recorded", first_cut_);

@@ -66,7 +66,7 @@ class Fuser {
     const auto is_statistic = [&](Tensor* source) { return statistics_.contains(source); };
     const auto is_of_rows = [&](Tensor* source) { return is_statistic(source) && source->count().hint() > 1; };
     const auto is_sum = [&](Tensor* source) {
-      return after_products_.contains(source) && source->count().hint() == tensor.count().hint();
+      return after_products_.contains(source) && (source->is_stored || source->count().hint() == tensor.count().hint());
     };
     if (std::ranges::all_of(sources, is_statistic)) statistics_.insert(&tensor);
     if (std::ranges::any_of(sources, is_sum) && std::ranges::none_of(sources, is_of_rows))

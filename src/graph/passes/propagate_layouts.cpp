@@ -36,13 +36,14 @@ Order order_for(const Tensor& root, const Exprs& index, const Exprs& loops) {
   return order;
 }
 
-// As they stand in the result's memory.
-void sort_loops(Exprs& loops, const Group& group) {
-  const Order& order = root_of(*group.result).order;
+// As they stand in the memory of a tensor of that order, which has that index.
+void sort_loops(Exprs& loops, const Order& order, const Exprs& index) {
   std::ranges::stable_sort(loops, {}, [&](const Expr& loop) {
-    return std::ranges::find_if(order, [&](int axis) { return depends_on(group.index[axis], loop); });
+    return std::ranges::find_if(order, [&](int axis) { return depends_on(index[axis], loop); });
   });
 }
+
+void sort_loops(Exprs& loops, const Group& group) { sort_loops(loops, root_of(*group.result).order, group.index); }
 
 // A convolution's taps move with its rows, and go outside its channels.
 void sort_depth(Product& product) {
@@ -78,6 +79,7 @@ class Propagation {
   void pass_through(Group& group) {
     std::optional<Product>& product = group.product;
     if (product) request(*group.result, group.index, product->batch + product->rows + product->columns, result_weight);
+    if (!product) follow_settled(group);
     settle(root_of(*group.result));
     sort_loops(group.loops, group);
     request(group.body, group.loops, plain_weight);
@@ -97,6 +99,16 @@ class Propagation {
   }
 
  private:
+  // A source whose order a pass has set asks for the same of what is made from it.
+  void follow_settled(const Group& group) {
+    for (const Expr& load : find_all(group.body, Kind::load)) {
+      if (!load->tensor->is_stored || load->tensor->order.empty() || load->axes != group.body->axes) continue;
+      Exprs loops = group.loops;
+      sort_loops(loops, load->tensor->order, load->operands);
+      request(*group.result, group.index, loops, plain_weight);
+    }
+  }
+
   std::map<Tensor*, std::map<Order, double>> requests_;
 };
 

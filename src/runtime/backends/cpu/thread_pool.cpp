@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <cfenv>
 #include <chrono>
 #include <exception>
@@ -96,6 +97,8 @@ struct Job {
   }
 };
 
+thread_local int pool_seat = 0;  // 0 for a thread that is not the pool's
+
 // A caller waits only for the threads that joined its job, never for one that is still waking up.
 class Pool {
  public:
@@ -120,13 +123,14 @@ class Pool {
  private:
   void start() {
     try {
-      for (int i = 1; i < thread_count(); ++i) std::thread([this] { serve(); }).detach();
+      for (int i = 1; i < thread_count(); ++i) std::thread([this, i] { serve(i); }).detach();
     } catch (const std::system_error& error) {
       log(text("the pool goes on with fewer threads: {}", error.what()));
     }
   }
 
-  [[noreturn]] void serve() {
+  [[noreturn]] void serve(int number) {
+    pool_seat = number;
     for (std::uint32_t seen = 0;;) {
       const auto sleep_at = std::chrono::steady_clock::now() + spin_time;
       for (unsigned turn = 0; epoch_ == seen && std::chrono::steady_clock::now() < sleep_at; ++turn) relax(turn);
@@ -237,14 +241,28 @@ Interruptible::~Interruptible() { interrupter = outer_; }
 
 namespace {
 
-// Drawing a task costs as much as a short one takes, and neighbours read memory that the prefetcher has ready.
+// Each thread starts on a range of its own, and then helps the others. So from kernel to kernel it meets much the same
+// rows, which are in its own cache. Tasks are drawn in batches, as drawing one costs as much as a short one takes.
 void in_batches(std::int64_t count, const std::function<void(std::int64_t)>& task) {
   constexpr std::int64_t least_batches = 64;  // for each thread, so that they end together
-  const std::int64_t size = std::max<std::int64_t>(count / (least_batches * threads_at_hand()), 1);
-  const auto batch = [&](std::int64_t number) {
-    for (std::int64_t i = number * size; i < std::min(count, (number + 1) * size); ++i) task(i);
+  constexpr std::int64_t most_ranges = 64;
+  struct alignas(64) Range {
+    std::atomic<std::int64_t> drawn;
   };
-  parallel_for((count + size - 1) / size, std::cref(batch));
+  const std::int64_t threads = std::min<std::int64_t>(threads_at_hand(), count);
+  const std::int64_t ranges = std::min(threads, most_ranges);
+  const std::int64_t size = std::max<std::int64_t>(count / (least_batches * threads_at_hand()), 1);
+  std::array<Range, most_ranges> own;
+  const auto work = [&](std::int64_t turn) {
+    const std::int64_t seat = host_threads > 0 ? turn : pool_seat;
+    for (std::int64_t range = seat % ranges, left = ranges; left > 0; range = (range + 1) % ranges, --left) {
+      const auto [begin, end] = std::pair(count * range / ranges, count * (range + 1) / ranges);
+      for (std::int64_t first = 0; (first = begin + own.at(range).drawn.fetch_add(size)) < end; check_cancelled()) {
+        for (std::int64_t i = first; i < std::min(end, first + size); ++i) task(i);
+      }
+    }
+  };
+  parallel_for(threads, std::cref(work));
 }
 
 }  // namespace
