@@ -6,6 +6,7 @@ statistics need no sum across lanes.
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import LOWEST, Index
+from bitlathe.kernels.instructions.cpu import permute_words
 from bitlathe.kernels.tiles.outer_products import Line
 from bitlathe.kernels.tiles.storage import CPU_LANES
 
@@ -29,17 +30,23 @@ def multiply(read, count, right, steps, sums, start):
                 T.store(sums[first + i, lane], total)
 
 
+def interleaved(a, b, first):
+    """Their lanes from `first` on, in turns."""
+    picks = T.int32[CPU_LANES]([first + lane // 2 + lane % 2 * CPU_LANES for lane in range(CPU_LANES)])
+    return permute_words(a, b, picks)
+
+
 def transpose(source, target):
-    """Both have whole vectors each way. Each step interleaves two lines, which is one instruction."""
+    """Both have whole vectors each way."""
     half = CPU_LANES // 2
     for top in range(0, source.shape[0], CPU_LANES):
         for left in range(0, source.shape[1], CPU_LANES):
             lines = [T.load(source[top + i, left], Floats) for i in range(CPU_LANES)]
-            for _ in [step for step in (1, 2, 4, 8) if step < CPU_LANES]:
-                lines = [
-                    Floats([lines[i // 2 + lane % 2 * half][i % 2 * half + lane // 2] for lane in range(CPU_LANES)])
-                    for i in range(CPU_LANES)
-                ]
+            if T.target.has("avx512"):
+                for _ in T.unroll(4):
+                    lines = [interleaved(lines[i // 2], lines[half + i // 2], i % 2 * half) for i in range(CPU_LANES)]
+            else:
+                lines = [Floats([line[i] for line in lines]) for i in range(CPU_LANES)]
             for i, line in enumerate(lines):
                 T.store(target[left + i, top], line)
 

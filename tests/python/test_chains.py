@@ -28,7 +28,8 @@ def test_attention(rows, length, width, heads, device, tmp_path):
     check(path, net.inputs, device)
     if device != "cpu":
         check(path, net.inputs, device, 1e-2, dtype="float16")
-    assert [kernel["kind"] for kernel in kernels_of(path, "--device", device)] == ["chain"]
+    kinds = [kernel["kind"] for kernel in kernels_of(path, "--device", device)]
+    assert kinds == ["loops"] * (device == "cpu") + ["chain"]  # a CPU transposes the mask
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -16,6 +16,7 @@ constexpr std::int64_t trial_extent = 2;
 std::vector<std::string> refusals_of(const Node& node) {
   const auto rule = rules().find(node.type);
   if (rule == rules().end()) return {text("the operator {}", node.type)};
+  if (node.opset < 1 && node.type.find_first_of(".#") == std::string::npos) return {"operators of ONNX with no opset"};
   const std::set<std::string_view> redefined{"BatchNormalization", "Dropout", "PRelu",
                                              "Tile"};  // with no new attribute
   if (node.opset < 7 && redefined.contains(node.type)) return {text("{} before opset 7", node.type)};
@@ -145,8 +146,7 @@ Error at_node(const Node& node, const Error& error) {
 
 void check(const File& file) {
   std::map<std::string, int> refusals;
-  if (file.opset < 1 || file.opset > newest_opset)
-    ++refusals[text("opset {}; the newest is {}", file.opset, newest_opset)];
+  if (file.opset > newest_opset) ++refusals[text("opset {}; the newest is {}", file.opset, newest_opset)];
   Graph graph;
   Importer importer(file, graph);
   importer.is_trial = true;

@@ -193,7 +193,11 @@ void prepare_convolution(Graph& graph, Tensor& tensor, const Settings& settings)
     tensor.body = by_winograd(graph, tensor, product, *x, *slide);
   } else if (!known_number(guard) || (x->source->role == Tensor::Role::input && product.k.size() > 1)) {
     const Expr element = x->element(axes_of(x->shape), number(0, load->dtype));
-    Tensor& copy = graph.add({.dtype = x->source->dtype, .shape = x->shape, .body = element, .is_stored = true});
+    Tensor& copy = graph.add({.dtype = x->source->dtype,
+                              .shape = x->shape,
+                              .body = element,
+                              .operators = tensor.operators,
+                              .is_stored = true});
     tensor.body =
         make({Kind::reduce, DType::float32, Exprs{copy(x->index) * product.b} + product.k, tensor.body->numbers});
   }

@@ -64,21 +64,26 @@ class Propagation {
     });
   }
 
-  void request(Tensor& tensor, const Exprs& index, const Exprs& loops, double weight) {
+  // A kernel's stores hardly care for more than the innermost axis.
+  void request(Tensor& tensor, const Exprs& index, const Exprs& loops, double weight, double outer_share = 1) {
     Tensor& root = root_of(tensor);
-    requests_[&root][order_for(root, index, loops)] += weight * static_cast<double>(tensor.count().hint());
+    const Order order = order_for(root, index, loops);
+    weight *= static_cast<double>(tensor.count().hint());
+    if (!order.empty()) requests_[&root].innermost[order.back()] += weight;
+    requests_[&root].whole[order] += weight * outer_share;
   }
 
   void settle(Tensor& root) {
     if (std::ssize(root.order) == root.rank()) return;
-    const std::map<Order, double>& votes = requests_[&root];
-    root.order = votes.empty() ? row_major(root)
-                               : std::ranges::max_element(votes, {}, &std::pair<const Order, double>::second)->first;
+    Votes& votes = requests_[&root];
+    const auto support = [&](const auto& vote) { return std::pair(votes.innermost[vote.first.back()], vote.second); };
+    root.order = votes.whole.empty() ? row_major(root) : std::ranges::max_element(votes.whole, {}, support)->first;
   }
 
   void pass_through(Group& group) {
     std::optional<Product>& product = group.product;
-    if (product) request(*group.result, group.index, product->batch + product->rows + product->columns, result_weight);
+    if (product)
+      request(*group.result, group.index, product->batch + product->rows + product->columns, result_weight, 0.25);
     if (!product) follow_settled(group);
     settle(root_of(*group.result));
     sort_loops(group.loops, group);
@@ -109,7 +114,12 @@ class Propagation {
     }
   }
 
-  std::map<Tensor*, std::map<Order, double>> requests_;
+  struct Votes {
+    std::map<int, double> innermost;
+    std::map<Order, double> whole;
+  };
+
+  std::map<Tensor*, Votes> requests_;
 };
 
 void set_strides(Tensor& tensor) {

@@ -54,6 +54,7 @@ Results quantize(Operator& op) {
     const Expr ratio = cast(cast(op[0](index), DType::float32) / parameter(op, 1, index), op[1].dtype);
     const Expr level =
         call(Function::round, cast(ratio, DType::float32)) + cast(parameter(op, 2, index), DType::float32);
+    if (type.bits == 0) return level;  // the cast saturates
     return call(Function::minimum, call(Function::maximum, level, number(least, DType::float32)),
                 number(least + (1 << bits_of(type)) - 1, DType::float32));
   });

@@ -7,6 +7,7 @@ namespace bitlathe::graph::onnx {
 namespace {
 
 constexpr std::int64_t longest_transform = 8192;
+constexpr double faint = 0x1p-40;
 
 // The cosine of `part` / `whole` of a turn, less `quarters` right angles. It is exact at the right angles.
 Expr cosine_of_turn(const Expr& part, const Size& count, const Expr& quarters) {
@@ -17,11 +18,18 @@ Expr cosine_of_turn(const Expr& part, const Size& count, const Expr& quarters) {
 }
 
 // [bins, 2, samples, parts]: what a sample's real or imaginary part adds to those of a bin.
+//
+// A real signal's first and middle bins are real. Exporters write their phase with a test that takes an imaginary part
+// of 0 for negative, and so gives -pi where atan2 gave +pi. A faint part, far below any rounding, keeps it at +pi.
 Tensor& fourier_table(Graph& graph, const Sizes& shape, const Size& length, bool is_inverse) {
   if (length < 1 || length > longest_transform)
     throw value_error("a transform of {} points is not supported; the longest has {}", length, longest_transform);
   return graph.compute(DType::float32, shape, [&](const Exprs& at) {
-    return cosine_of_turn(at[0] * at[2] * whole(is_inverse ? 1 : -1), length, at[1] - at[3]);
+    const Expr turns = at[0] * at[2] * whole(is_inverse ? 1 : -1);
+    const Expr entry = cosine_of_turn(turns, length, at[1] - at[3]);
+    if (shape[3] != 1) return entry;
+    const Expr vanishes = inside(at[1] - whole(1), 1) & inside(remainder(at[0] * 2, length), 1);
+    return select(vanishes, cosine_of_turn(turns, length, whole(0)) * -faint, entry);
   });
 }
 
