@@ -19,7 +19,13 @@ import transformers
 from torch import Tensor
 
 ROUNDS = 7
-CASES = {"resnet50": ("resnet", 1), "bert": ("bert", 1), "resnet50-128": ("resnet", 128)}  # the model, and its batch
+CASES = {  # the model, and its batch
+    "resnet50": ("resnet", 1),
+    "bert": ("bert", 1),
+    "resnet50-128": ("resnet", 128),
+    "dinov2": ("dinov2", 1),
+    "whisper-encoder": ("whisper", 1),
+}
 
 
 class FirstOutput(torch.nn.Module):  # type: ignore[misc]
@@ -35,6 +41,12 @@ def model_and_input(name: str, batch: int) -> tuple[Any, Tensor]:
     if name == "bert":
         bert = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
         return FirstOutput(bert).eval(), torch.randint(30000, (batch, 128))
+    if name == "dinov2":  # the small one
+        config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14)
+        return FirstOutput(transformers.Dinov2Model(config)).eval(), torch.randn(batch, 3, 224, 224)
+    if name == "whisper":  # the tiny one
+        encoder = transformers.WhisperModel(transformers.WhisperConfig()).encoder
+        return FirstOutput(encoder).eval(), torch.randn(batch, 80, 3000)
     model = FirstOutput(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)))
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -51,7 +63,8 @@ def export(model: Any, x: Tensor, path: Path) -> None:
 
 
 def graphed(model: Any, x: Tensor) -> Callable[[], Tensor]:
-    x = x.half().contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+    x = x.half() if x.is_floating_point() else x
+    x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
     for _ in range(3):
         model(x)
     graph = torch.cuda.CUDAGraph()

@@ -3,6 +3,7 @@
 import bitlathe.kernels.graph.doubles as doubles
 import bitlathe.lang as T
 from bitlathe.kernels.instructions.math import larger, polynomial, smaller
+from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.tiles.copy import converted
 from bitlathe.kernels.tiles.primitives import is_constant
 
@@ -32,6 +33,16 @@ def within(index, extent):
 def in_order(block, blocks, cluster, backwards):
     """A GPU's kernels alternate their direction, so that each starts on what its predecessor left in the L2 cache."""
     return blocks - cluster - block + 2 * remainder(block, cluster) if backwards else block
+
+
+def wait():
+    """For the kernel before this one."""
+    dependent_launch_wait()
+    launch_dependents()
+
+
+def go_on():
+    launch_dependents()
 
 
 def store_run(place: T.place, values):

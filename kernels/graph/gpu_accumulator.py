@@ -28,10 +28,10 @@ class TileAccumulator:
 
     def __init__(self, sizes, dtype, span, k_is_last, rows_first):
         (m, n, _), threads, self.k_is_last = sizes, T.block_size(), k_is_last
-        block = threads, REGISTERS
-        self.method, axes, _, _ = gemm.plan(sizes, dtype, T.float32, True, span, k_is_last, 0, 0, block, rows_first)
+        block, total = (threads, REGISTERS), T.int32 if dtype == T.int8 else T.float32
+        self.method, axes, _, _ = gemm.plan(sizes, dtype, total, True, span, k_is_last, 0, 0, block, rows_first)
         plain = [(threads // 16, 16), (16 * m // threads, 0)], [(16, 1), (n // 16, 0)]
-        self.tile, self.is_async = fragment((m, n), axes or plain, T.float32(0)), self.method == "wgmma"
+        self.tile, self.is_async = fragment((m, n), axes or plain, total(0)), self.method == "wgmma"
 
     def start(self, left, right):
         gemm.multiply(self.method, left, right, self.tile, self.k_is_last, 0, True, REGISTERS)
@@ -75,7 +75,10 @@ class TileEpilogue:
         return [one(T.thread_index() + (first + i) * T.block_size()) for i in range(self.together)]
 
     def leave(self, accumulator, memory):
-        box, width = T.view(memory[0], self.shape, T.float32), min(accumulator.spread.run & -accumulator.spread.run, 4)
+        box, width = (
+            T.view(memory[0], self.shape, accumulator.dtype),
+            min(accumulator.spread.run & -accumulator.spread.run, 4),
+        )
 
         def store(register, index):
             T.store(box[0, index[0], index[1]], accumulator.load(register, index, width))
@@ -86,7 +89,7 @@ class TileEpilogue:
         return box
 
     def write(self, box, loaded, store):
-        vector = T.float32[self.width]
+        vector = box.dtype[self.width]
         totals = [
             self.split_k.total(box, (row, run * self.width), vector) if has else vector(0)
             for has, (row, run), _, _ in loaded

@@ -5,8 +5,8 @@ from bitlathe.kernels.graph.functions import LOWEST, add, select, split, within
 from bitlathe.kernels.graph.gpu_accumulator import TileEpilogue, fragment
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
 from bitlathe.kernels.graph.gpu_product import Factors
-from bitlathe.kernels.instructions.ptx import commit_copies, dependent_launch_wait, launch_dependents, wait_for_copies
-from bitlathe.kernels.tiles.copy import copy
+from bitlathe.kernels.instructions.ptx import commit_copies, wait_for_copies
+from bitlathe.kernels.tiles.copy import converted, copy
 from bitlathe.kernels.tiles.pipeline import barrier
 from bitlathe.kernels.tiles.primitives import rolled, unrolled
 from bitlathe.kernels.tiles.reduce import reduce
@@ -19,6 +19,18 @@ def each_cell(tile, visit):
         visit(tile.offset(local), local[0], index)
 
     tile.spread.each(at)
+
+
+def as_operand(weights, shared, accumulator):
+    """If each warp has whole rows, CUDA's tensor cores take them from the registers that they are in."""
+    if accumulator.method in ("mma", "wgmma") and weights.spread.axes[1][-1][0] == 1:
+        narrow = fragment(weights.shape, weights.spread.axes, shared.dtype(0))
+        for i in unrolled(0, len(narrow.cells), 2):
+            T.store(narrow.cells[i], converted(T.float32[2]([weights.cells[i], weights.cells[i + 1]]), shared.dtype))
+        return narrow
+    copy(weights, shared, weights.spread, 0, True)
+    barrier(accumulator.is_async)
+    return shared
 
 
 class Softmax:
@@ -59,7 +71,6 @@ class Chain:
 
     def scores(self, corner, tiles, score, outside):
         (b, top, turn), accumulator = corner, self.first.zeros(rows_first=True)
-        barrier(T.target.has("sm_90a"))
         accumulator.start(*tiles)
         accumulator.wait()
 
@@ -71,35 +82,44 @@ class Chain:
         each_cell(accumulator.tile, finish)
         return accumulator.tile
 
-    def run(self, block, score, normalized, width, result, store):
+    def run(self, block, wait, score, normalized, width, result, store):
         first, second = self.first, self.second
         b, row = split(block, second.down)
         top = row * second.block_m
         epilogue = TileEpilogue((second.block_m, second.block_n), (second.rows, second.columns), width, 1)
-        before, after = Stage(first.shapes, first.dtype), Stage(second.shapes, second.dtype)
-        memory = shared_bytes(max(before.size + after.size, epilogue.size))
-        queries, keys = [before.tile(memory, number) for number in (0, 1)]
-        weights, values = [after.tile(T.view(memory[before.size], after.size, T.uint8), number) for number in (0, 1)]
+        held = Stage([first.shapes[0]], first.dtype), Stage([second.shapes[0]], second.dtype)
+        ringed = Stage([first.shapes[1]], first.dtype), Stage([second.shapes[1]], second.dtype)
+        sizes = [stage.size for stage in held] + [2 * stage.size for stage in ringed]
+        memory = shared_bytes(max(sum(sizes), epilogue.size))
+        parts = [T.view(memory[sum(sizes[:i])], size, T.uint8) for i, size in enumerate(sizes)]
+        queries, weights = [stage.tile(part, 0) for stage, part in zip(held, parts[:2])]
 
-        dependent_launch_wait()
-        launch_dependents()
-        first.fetch_left(queries, b, top, 0)
-        accumulator = second.zeros(rows_first=True)
-        totals, softmax = accumulator.tile, Softmax(accumulator.tile.spread)
-        for turn in rolled(first.across):
+        def tiles_of(turn):
+            return [stage.tile(part, 0, turn % 2) for stage, part in zip(ringed, parts[2:])]
+
+        def fetch(turn):
+            keys, values = tiles_of(turn)
             first.fetch_right(keys, b, turn * first.block_n, 0)
             second.fetch_right(values, b, 0, turn)
             commit_copies()
+
+        wait()
+        first.fetch_left(queries, b, top, 0)
+        fetch(0)
+        accumulator = second.zeros(rows_first=True)
+        totals, softmax = accumulator.tile, Softmax(accumulator.tile.spread)
+        for turn in rolled(first.across):
+            keys, values = tiles_of(turn)
             wait_for_copies(0)
+            barrier(T.target.has("sm_90a"))
+            if turn + 1 < first.across:
+                fetch(turn + 1)
             scores = self.scores((b, top, turn), (queries, keys), score, 0 if normalized is None else -T.inf)
             if normalized is not None:
                 assert scores.spread.axes[0] == totals.spread.axes[0], "both products must spread their rows alike"
                 softmax.weigh(scores, totals)
-            copy(scores, weights, scores.spread, 0, True)
-            barrier(accumulator.is_async)
-            accumulator.start(weights, values)
+            accumulator.start(as_operand(scores, weights, accumulator), values)
             accumulator.wait()
-            T.barrier()
 
         def normalize(cell, row, index):
             statistics = softmax.peaks.cells[row], softmax.sums.cells[row]

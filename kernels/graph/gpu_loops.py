@@ -7,7 +7,6 @@ the reductions before it. A reduction is (term, combine, identity, count, width)
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import select, split, within
 from bitlathe.kernels.graph.gpu_accumulator import fragment
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.tiles.primitives import is_constant, unrolled
 from bitlathe.kernels.tiles.reduce import reduce
 
@@ -75,15 +74,14 @@ class Loops:
                 totals[i] = combine(totals[i], loaded(i, *known[i]))
         return self.of_run(row, run, reductions[1:], [known[i] + [totals[i]] for i in range(width)])
 
-    def run(self, block, for_rows, for_elements, width, result, store):
+    def run(self, block, wait, for_rows, for_elements, width, result, store):
         (line, part), (down, lane) = split(block, self.parts), split(T.thread_index(), self.lanes)
         has_row, row = within(line * self.block_m + down, self.rows)
 
         def load(run):
             return result(row, run)
 
-        dependent_launch_wait()
-        launch_dependents()
+        wait()
         terms = [self.terms_of(row, lane, reduction) for reduction in for_rows]
         results = ThreadRuns(load, part * self.lanes + lane, self.runs, self.lanes, self.turns)
         statistics = self.of_row(for_rows, terms, [])

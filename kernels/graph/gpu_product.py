@@ -7,7 +7,7 @@ import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import split
 from bitlathe.kernels.graph.gpu_accumulator import TileAccumulator, TileEpilogue
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents, wait_for_copies
+from bitlathe.kernels.instructions.ptx import wait_for_copies
 from bitlathe.kernels.tiles.pipeline import CopyPipeline, barrier
 from bitlathe.kernels.tiles.primitives import is_constant, rolled, unrolled
 
@@ -46,7 +46,7 @@ class Product:
         self.refills = not is_constant(self.turns) or self.turns > stages
         self.stages, self.ahead = (stages, stages - 1) if self.refills else (self.turns, self.turns)
 
-    def run(self, block, width, result, store):
+    def run(self, block, wait, width, result, store):
         factors, (tile, rank) = self.factors, split(block, self.cluster)
         (line, column), first = split(tile, factors.across), rank * self.turns if self.cluster > 1 else 0
         b, row = split(line, factors.down)
@@ -80,8 +80,7 @@ class Product:
 
         for turn in rolled(self.ahead):
             fetch(turn, turn, False, factors.right.is_constant)
-        dependent_launch_wait()
-        launch_dependents()
+        wait()
         # With its K known, a gather is left with little arithmetic.
         pipeline.fill(fetch_rest, unrolled if factors.left.is_gathered and not self.refills else rolled)
         has_room = epilogue.count <= 2 or not self.refills  # in registers, for the epilogue's loads to start now

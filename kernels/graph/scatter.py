@@ -2,7 +2,6 @@
 
 import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import Index
-from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 
 
 class Scatter:
@@ -10,11 +9,9 @@ class Scatter:
         (self.lines, self.turns), self.block_lines = sizes, block_lines
         self.blocks = T.cdiv(self.lines, block_lines)
 
-    def run(self, block, update):
+    def run(self, block, wait, update):
         first = Index(block) * self.block_lines
-        if T.target.is_gpu:
-            dependent_launch_wait()
-            launch_dependents()
+        wait()
         for turn in range(Index(self.turns)):
             for line in range(first + T.thread_index(), min(first + self.block_lines, self.lines), T.block_size()):
                 update(line, turn)

@@ -101,6 +101,7 @@ class Planner {
     split_statistics(*graph_, groups, *settings_);
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
+    find_overlaps();
     plan_memory();
     for (Tensor* tensor : results_) add_step(*tensor);
     return std::move(plan_);
@@ -159,6 +160,28 @@ class Planner {
     return sources;
   }
 
+  // A generated kernel that needs nothing of the last few runs beside them. Each of those has waited for all before it,
+  // or runs beside them too. A copy that may be skipped would break that chain.
+  void find_overlaps() {
+    constexpr std::size_t most_together = 4;
+    if (!settings_->facts().target.has("sm_90") || !settings_->fuses) return;
+    std::set<Tensor*> written;
+    for (std::size_t step = 0, first = 0; step < results_.size(); ++step) {
+      Tensor& result = *results_[step];
+      const bool is_plain = groups_.contains(&result) && std::ranges::count(graph_->outputs, result.host) == 0 &&
+                            root_of(result).role != Role::updated;
+      const auto is_written = [&](Tensor* source) { return written.contains(&root_of(*source)); };
+      if (is_plain && !written.empty() && step - first < most_together &&
+          std::ranges::none_of(reads_of(result), is_written)) {
+        overlaps_[&result] = static_cast<int>(first);
+      } else {
+        written.clear();
+        first = step;
+      }
+      if (is_plain) written.insert(&root_of(result));
+    }
+  }
+
   // An output that starts as a copy of an input may lie over it, unless that would change what a later step reads.
   [[nodiscard]] std::optional<std::size_t> input_under(Tensor& output) const {
     Tensor* input = output.has_parts() ? copied_source(output.parts[0]->body, output.parts[0]->shape) : nullptr;
@@ -187,7 +210,8 @@ class Planner {
                           bracketed(root.shape));
       if (root.is_constant || places_.contains(&root)) return;
       if (numbers.try_emplace(&root, live_ranges.size()).second)
-        live_ranges.push_back({product(root.count().most(), size_of(root.storage)), step, step});
+        live_ranges.push_back({product(root.count().most(), size_of(root.storage)),
+                               overlaps_.contains(&tensor) ? overlaps_.at(&tensor) : step, step});
       live_ranges[numbers[&root]].last = step;
     };
     for (int step = 0; step < std::ssize(results_); ++step) {
@@ -291,20 +315,21 @@ class Planner {
     });
   }
 
-  void add_generated(Step& step, const KernelText& text) {
+  void add_generated(Step& step, const KernelText& text, bool overlaps) {
     std::vector<LateView> arrays;
     for (Tensor* tensor : text.tensors)
       arrays.push_back(view_of(step, {tensor, {span_of(shape_in_memory(*tensor), tensor->strides)}, {1}}));
     step.varies |= !text.sizes.empty();
-    step.source = make_source("<model>", text.source());
+    step.source = make_source("<model>", text.source(overlaps));
     auto& kernel = shared_->generated[step.source->text];
     if (!kernel) kernel = lazy({"", "fused", {}, {step.source}, settings_->bundled});
     const auto direction = on_cpu_ ? std::nullopt : std::optional(std::ssize(plan_.steps) % 2);
-    step.launches = [kernel = kernel, arrays, sizes = text.sizes, direction](const Binding& binding) {
+    step.launches = [kernel = kernel, arrays, sizes = text.sizes, direction, overlaps](const Binding& binding) {
       LaunchList list;
       std::vector<Argument>& arguments = list.add(kernel).arguments;
       arguments.reserve(arrays.size() + sizes.size() + 1);
-      for (const LateView& array : arrays) arguments.emplace_back(array.at(binding), !array.base);
+      for (const LateView& array : arrays)
+        arguments.emplace_back(array.at(binding), !array.base || overlaps).exclusive = overlaps;
       for (const Size& size : sizes) arguments.emplace_back(size.at(binding.point));
       if (direction) arguments.emplace_back(*direction);
       return list;
@@ -322,7 +347,7 @@ class Planner {
     if (!on_cpu_ && kernel.beyond_gpus)
       throw value_error("on the way to '{}' an index reaches {}, but a GPU's kernels count to 2^31", step.name,
                         *kernel.beyond_gpus);
-    add_generated(step, kernel);
+    add_generated(step, kernel, overlaps_.contains(group.result));
   }
 
   // Where an output lies over its input, the copy has nothing to do.
@@ -366,6 +391,7 @@ class Planner {
   std::size_t port_count_ = 0;
   std::vector<Tensor*> results_;  // of the steps
   std::map<Tensor*, const Group*> groups_;
+  std::map<Tensor*, int> overlaps_;  // the first step that the one which makes it runs beside
   std::map<Tensor*, Window> matrices_;
   std::map<Tensor*, Place> places_;
   std::map<Tensor*, std::vector<std::size_t>> writers_;

@@ -38,6 +38,7 @@ struct Argument {
 
   std::variant<std::monostate, std::int64_t, double, ArrayView> value;  // an array has its strides filled in
   bool settled = false;                                                 // no queued work writes the array
+  bool exclusive = false;                                               // nor reads what the kernel writes of it
   bool replaced = false;
 };
 

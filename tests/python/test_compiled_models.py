@@ -298,7 +298,7 @@ QUANTIZED = {
     "8 bits": (lambda net: n_bits(net, 8, "packed"), "library"),
     "2 bits": (lambda net: n_bits(net, 2, ""), "library"),
     "blocks of int4": (blocks_of_int4, "library"),
-    "pointwise": (lambda net: quantized_convolution(net, 1), "library"),
+    "pointwise": (lambda net: quantized_convolution(net, 1), "product"),
     "3 x 3": (lambda net: quantized_convolution(net, 3), "product"),
 }
 
@@ -307,7 +307,6 @@ QUANTIZED = {
 def test_quantized_weights(name, device, tmp_path):
     net, (build, kind) = Net(tmp_path), QUANTIZED[name]
     check(net.save(build(net)), net.inputs, device)
-    kind = "product" if (name, device) == ("pointwise", "cpu") else kind  # of codes
     assert kind in [kernel["kind"] for kernel in kernels_of(net.path, "--device", device)]
 
 

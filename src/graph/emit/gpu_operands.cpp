@@ -35,6 +35,7 @@ std::optional<Copy> copy_along(const GpuOperand& operand, bool k_is_last) {
   Expr is_there = number(1, DType::boolean);
   for (; value->kind == Kind::select && known_number(value->operands[2]) == 0; value = value->operands[1])
     is_there = is_there & value->operands[0];
+  if (value->kind == Kind::cast && operand.dtype == DType::int8) value = Expr(value->operands[0]);
   if (value->kind != Kind::load || value->tensor->storage != operand.dtype || depends_on(is_there, runs.lane()))
     return std::nullopt;
   const Expr start = runs.start(*value->tensor, unclamped(value->operands[0], is_there));

@@ -36,12 +36,13 @@ GpuOperand right_of(const FusedProduct& p) {
             p.column,
             p.k,
             p.dtype,
-            true,
+            !has_codes(p.parts),
             has_neighbouring_sides(p.parts.b, p.parts.columns, p.parts.k)};
   }
-  const Exprs index{p.batch, p.column, p.graph->fresh_axis(round_up(extent_of(p.k).hint(), Runs::usual_width))};
+  const Exprs index{p.batch, p.column,
+                    p.graph->fresh_axis(round_up(extent_of(p.k).hint(), has_codes(p.parts) ? 16 : Runs::usual_width))};
   const Expr value = make({.kind = Kind::load,
-                           .dtype = DType::float32,
+                           .dtype = value_type(p.dtype),
                            .operands = {flat(index, extents_of(index))},
                            .tensor = &p.packed(extent_of(p.k), extent_of(index[2]).hint(), 1)});
   return {value, p.batch, p.column, index[2], p.dtype, false, false};
@@ -63,7 +64,9 @@ void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group&
   const KernelText::Parameters parameters{{"b", product.batch}, {"i", product.row}, {"j", runs.run()}};
   kernel.define_run_store(parameters, runs, *group.result,
                           product.placed(weighted_sum(group.index, group.result->strides)));
-  kernel.define_run("result", parameters, runs, {{"total", argument(0, DType::float32)}}, product.placed(group.body));
+  kernel.define_run("result", parameters, runs,
+                    {{"total", argument(0, has_codes(product.parts) ? DType::int32 : DType::float32)}},
+                    product.placed(group.body));
   kernel.add_gpu_grid(work, text("{}{}, result, store", functions, runs.width()), plan.threads, plan.cluster,
                       plan.resident);
 }

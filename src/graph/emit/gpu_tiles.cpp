@@ -29,7 +29,7 @@ std::int64_t box_size(const ProductTile& tile) {
 }
 
 std::int64_t largest_side(DType dtype, const Target& target) {
-  return size_of(dtype) == 2 && target.has("sm_80") ? 128 : 64;
+  return size_of(dtype) <= 2 && target.has("sm_80") ? 128 : 64;
 }
 
 // A constant's extent is the same in each plan.
@@ -62,7 +62,7 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   const std::int64_t size = size_of(product.dtype);
   const std::int64_t side = largest_side(product.dtype, facts.target);
   GpuTiling tiling{{std::min(whole_side(product.row), side), std::min(whole_side(product.column), side),
-                    std::min(whole_side(product.k), row_bytes / size)}};
+                    std::clamp(whole_side(product.k), 32 / size, row_bytes / size)}};
   ProductTile& tile = tiling.tile;
   const std::int64_t k = planned(product, product.k);
   const std::int64_t turns = ceil_div(k, tile.block_k);
@@ -89,8 +89,8 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
                    std::min(whole_side(second.k), side)};
   while (blocks_for(second, tile) * 2 < facts.processors && tile.block_m > least_side) tile.block_m /= 2;
   const auto is_too_large = [&] {
-    const std::int64_t operands = (tile.block_m + tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
-                                  (tile.block_m + tile.block_n) * tile.block_k * size_of(second.dtype);
+    const std::int64_t operands = (tile.block_m + 2 * tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
+                                  (tile.block_m + 2 * tile.block_n) * tile.block_k * size_of(second.dtype);
     return std::max(operands, box_size(tile)) + room_for_reductions > facts.target.shared_limit;
   };
   while (is_too_large() && std::max(tile.block_m, tile.block_k) > least_side)

@@ -246,12 +246,12 @@ void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments,
                               int resident) {
   body_ += text(
       "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
-      "        work.run(F.in_order(block, work.blocks, {2}, backwards), {4})\n",
+      "        work.run(F.in_order(block, work.blocks, {2}, backwards), wait, {4})\n",
       work, threads, cluster, resident, arguments);
   has_direction_ = true;
 }
 
-std::string KernelText::source() const {
+std::string KernelText::source(bool overlaps) const {
   std::vector<std::string> parameters;
   parameters.reserve(tensors.size());
   for (const Tensor* tensor : tensors)
@@ -260,7 +260,9 @@ std::string KernelText::source() const {
   if (has_direction_) parameters.emplace_back("backwards: T.bool");
   std::string result = "import bitlathe as bl\n";
   for (const auto& [name, module] : modules) result += text("import bitlathe.kernels.graph.{} as {}\n", module, name);
-  return text("{}import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n{}", result, join(parameters, ", "), body_);
+  const std::string wait = has_direction_ ? text("    wait = F.{}\n\n", overlaps ? "go_on" : "wait") : "";
+  return text("{}import bitlathe.lang as T\n\n\n@bl.kernel\ndef fused({}):\n{}{}{}", result, join(parameters, ", "),
+              wait, body_, overlaps ? "        F.dependent_launch_wait()\n" : "");
 }
 
 }  // namespace bitlathe::graph

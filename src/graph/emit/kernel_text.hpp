@@ -45,8 +45,9 @@ class KernelText {
   void add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster = 1,
                     int resident = 1);
 
-  // The file. Its parameters are the arrays and the sizes, and on a GPU then `backwards`.
-  [[nodiscard]] std::string source() const;
+  // The file. Its parameters are the arrays and the sizes, and on a GPU then `backwards`. One that overlaps the kernel
+  // before it waits for that only at its end, so that the next waits for both.
+  [[nodiscard]] std::string source(bool overlaps) const;
 
   std::map<std::string, std::string> modules;  // of kernels/graph, by what it calls them
   Sizes sizes;

@@ -19,8 +19,8 @@ Expr Runs::cut(const Expr& expr) const {
 }
 
 Expr Runs::start(const Tensor& tensor, const Expr& offset) const {
-  if (!depends_on(offset, lane_) || value_type(tensor.storage) != DType::float32 || size_of(tensor.storage) < 2)
-    return nullptr;
+  const bool has_floats = value_type(tensor.storage) == DType::float32 && size_of(tensor.storage) >= 2;
+  if (!depends_on(offset, lane_) || !(has_floats || tensor.storage == DType::int8)) return nullptr;
   const Expr first = weighted_sum({offset, lane_}, {1, -1});
   const bool is_aligned = known_integer(remainder(first, width())) == 0 && surely_divides(width(), tensor.offset);
   return is_aligned && !depends_on(first, lane_) && find_all(first, Kind::argument).empty() ? first : nullptr;

@@ -19,7 +19,7 @@ class Runs {
   // With the run and the lane in the place of the axis.
   [[nodiscard]] Expr cut(const Expr& expr) const;
 
-  // The offset of the run's first element, if all of it follows that in one aligned vector of floats.
+  // The offset of the run's first element, if all of it follows that in one aligned vector of floats or signed bytes.
   [[nodiscard]] Expr start(const Tensor& tensor, const Expr& offset) const;
 
  private:

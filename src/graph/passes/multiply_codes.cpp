@@ -98,7 +98,6 @@ void use_codes(Graph& graph, Tensor& tensor, const Target& target) {
 }  // namespace
 
 void multiply_codes(Graph& graph, const Settings& settings) {
-  if (!settings.is_for_cpu()) return;
   for (Tensor* tensor : std::exchange(graph.tensors, {})) {
     use_codes(graph, *tensor, settings.facts().target);
     graph.tensors.push_back(tensor);

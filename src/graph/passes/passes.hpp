@@ -22,14 +22,14 @@ struct Settings {
   }
 };
 
-// The type of the left operand's codes that one instruction multiplies by four signed bytes, if there is one.
+// The type of the left operand's codes, where they are multiplied by signed bytes. Other targets widen both.
 inline std::optional<DType> quad_codes(const Target& target) {
   if (target.has("avx512") || target.has("avxvnni")) return DType::uint8;
-  return target.has("neon") ? std::optional(DType::int8) : std::nullopt;
+  return target.has("neon") || target.family != Family::cpu ? std::optional(DType::int8) : std::nullopt;
 }
 
 inline DType operand_type(const Product& product, const Settings& settings) {
-  return is_narrow_float(product.dtype) ? product.dtype : settings.floats;
+  return is_narrow_float(product.dtype) || has_codes(product) ? product.dtype : settings.floats;
 }
 
 using RoundedMatrices = std::map<std::string, RoundedMatrix>;  // by the names of the constants that they were
@@ -37,10 +37,11 @@ using RoundedMatrices = std::map<std::string, RoundedMatrix>;  // by the names o
 // A product with a low-bit matrix goes to the library's matmul, which chooses where to dequantize.
 void choose_library(Graph& graph, const Settings& settings, RoundedMatrices& rounded);
 
-// On a CPU, a product of two dequantized operands becomes one of their codes, and the zero points' share.
+// A product of two dequantized operands becomes one of their codes, and the zero points' share.
 void multiply_codes(Graph& graph, const Settings& settings);
 
-// On a CPU, a convolution reads a padded copy of its input, or goes by Winograd's algorithm along one axis.
+// On a CPU, a convolution reads a padded copy of its input, or goes by Winograd's algorithm along one axis. On a GPU,
+// one of a model's input reads a copy whose runs can be fetched whole.
 void prepare_convolutions(Graph& graph, const Settings& settings);
 
 // Puts a tensor's expression in the place of its loads wherever that adds little work. Leaves only the tensors that are

@@ -1,212 +1,80 @@
-// Winograd's algorithm gets 4 outputs of a filter of 3 taps from 6 products, or of 4 taps from 7. A longer filter is
-// several of 4. For tile t and point p, with B, G and A from Cook and Toom's interpolation:
-//
-//   v[t, p] = sum over j of B[p, j] x[4 t + j]        u[p] = sum over j of G[p, j] w[j]
-//   m[t, p] = sum over the channels of v[t, p] u[p]   y[4 t + i] = sum over p of A[i, p] m[t, p]
-//
-// So m is a matmul for each point. A second axis would save less than its transforms cost.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "graph/passes/padding.hpp"
+#include "graph/emit/runs.hpp"
 #include "graph/passes/passes.hpp"
+#include "graph/passes/winograd.hpp"
 
 namespace bitlathe::graph {
 namespace {
 
-constexpr std::int64_t tile_length = 4;
-constexpr std::array<double, 6> finite_points{0, 1, -1, 0.5, -2, -0.5};  // infinity is the last point
-constexpr double least_saving = 96;        // multiplications for each output, to pay for the transforms
-constexpr std::int64_t fewest_tiles = 12;  // or the larger weights take longer to read than is saved
-constexpr std::int64_t fewest_filters = 32;
-
-// The three matrices, each with the points along its first axis.
-class Interpolation {
- public:
-  Interpolation(Graph& graph, std::int64_t taps) : graph_(&graph), points_(tile_length + taps - 1), taps_(taps) {}
-
-  [[nodiscard]] Tensor& of_inputs() const {
-    return table(points_, [&](std::int64_t point, std::int64_t j) { return vanishing_but_at(point)[j]; });
-  }
-
-  [[nodiscard]] Tensor& of_taps() const {
-    return table(taps_, [&](std::int64_t point, std::int64_t j) {
-      double scale = 1;
-      for (std::int64_t other = 0; other < points_ - 1 && point < points_ - 1; ++other)
-        scale *= other == point ? 1 : finite_points.at(point) - finite_points.at(other);
-      return power(point, j, taps_) / scale;
-    });
-  }
-
-  [[nodiscard]] Tensor& of_outputs() const {
-    return table(tile_length, [&](std::int64_t point, std::int64_t i) { return power(point, i, tile_length); });
-  }
-
- private:
-  [[nodiscard]] double power(std::int64_t point, std::int64_t exponent, std::int64_t count) const {
-    return point < points_ - 1 ? std::pow(finite_points.at(point), exponent) : exponent == count - 1 ? 1 : 0;
-  }
-
-  // The coefficients of the polynomial whose roots are the other finite points.
-  [[nodiscard]] std::vector<double> vanishing_but_at(std::int64_t point) const {
-    std::vector<double> terms(points_);
-    terms[0] = 1;
-    for (std::int64_t other = 0; other < points_ - 1; ++other) {
-      for (std::int64_t j = points_; other != point && j-- > 0;)
-        terms[j] = (j > 0 ? terms[j - 1] : 0) - terms[j] * finite_points.at(other);
-    }
-    return terms;
-  }
-
-  Tensor& table(std::int64_t columns, const std::function<double(std::int64_t, std::int64_t)>& entry) const {
-    Exprs entries;
-    for (std::int64_t i = 0; i < points_ * columns; ++i)
-      entries.push_back(number(entry(i / columns, i % columns), DType::float32));
-    return graph_->listed(DType::float32, entries, {points_, columns});
-  }
-
-  Graph* graph_;
-  std::int64_t points_;
-  std::int64_t taps_;
-};
-
-Expr sum_up_to(std::int64_t count, const std::function<Expr(const Expr&)>& term) {
-  Expr sum = term(whole(0));
-  for (std::int64_t i = 1; i < count; ++i) sum = sum + term(whole(i));
-  return sum;
+void read_from_copy(Graph& graph, Tensor& y, const Product& product, const Padded& x, std::vector<int> order = {}) {
+  const Expr element = x.element(axes_of(x.shape), number(0, DType::float32));
+  Tensor& copy = graph.add({.dtype = x.source->dtype,
+                            .shape = x.shape,
+                            .body = element,
+                            .operators = y.operators,
+                            .is_stored = true,
+                            .order = std::move(order)});
+  y.body = make({Kind::reduce, DType::float32, Exprs{copy(x.index) * product.b} + product.k, y.body->numbers});
 }
 
-// An axis of the input whose index is an output's position plus a tap times the dilation.
-struct Slide {
-  std::size_t axis;
-  Expr position;
-  Expr tap;
-  std::int64_t dilation;
-
-  [[nodiscard]] std::int64_t taps() const { return std::min(extent_of(tap).hint(), tile_length); }
-  [[nodiscard]] std::int64_t points() const { return tile_length + taps() - 1; }
-  [[nodiscard]] Size pieces() const { return divided_up(extent_of(tap), tile_length); }
-  [[nodiscard]] Size tiles() const { return divided_up(extent_of(position), tile_length * dilation); }
-
-  // How many products an output takes, as a share of those that it would.
-  [[nodiscard]] double share() const {
-    return static_cast<double>((tiles() * dilation * points() * pieces()).most()) /
-           static_cast<double>((extent_of(position) * extent_of(tap)).most());
+// Gives an axis of K more positions, whose weights are 0.
+void widen(Graph& graph, Product& product, Padded& x, const Expr& axis, std::int64_t multiple) {
+  const Expr wide = graph.fresh_axis(divided_up(extent_of(axis), multiple) * multiple);
+  const Expr weight = substitute(product.b, {axis}, {clamped(wide, extent_of(axis))});
+  product.b = select(inside(wide, extent_of(axis)), weight, number(0, DType::float32));
+  std::ranges::replace_if(product.k, std::bind_front(same, axis), wide);
+  for (std::size_t i = 0; i < x.index.size(); ++i) {
+    if (!depends_on(x.index[i], axis)) continue;
+    x.index[i] = substitute(x.index[i], {axis}, {wide});
+    x.shape[i] = divided_up(x.index[i]->high + 1, multiple) * multiple;
   }
-};
-
-std::optional<Slide> best_slide(const Padded& x, const Product& product) {
-  std::optional<Slide> best;
-  for (std::size_t axis = 0; axis < x.index.size(); ++axis) {
-    for (const Expr& position : product.rows) {
-      for (const Expr& tap : product.k) {
-        const std::optional<Sizes> steps = linear_in(x.index[axis], {position, tap});
-        const auto moves = [&](const Expr& at) { return depends_on(at, position) || depends_on(at, tap); };
-        if (!steps || !are_fixed(*steps) || (*steps)[0] != 1 || (*steps)[1] < 1 || (*steps)[2] != 0 ||
-            extent_of(tap) < 3 || std::ranges::count_if(x.index, moves) > 1)
-          continue;
-        const Slide slide{axis, position, tap, (*steps)[1].hint()};
-        if (!best || slide.share() <= best->share()) best = slide;
-      }
-    }
-  }
-  const bool pays = best && (1 - best->share()) * static_cast<double>(count_of(product.k).hint()) >= least_saving &&
-                    count_of(product.rows).most() >= tile_length * fewest_tiles &&
-                    count_of(product.columns) >= fewest_filters;
-  return pays ? best : std::nullopt;
 }
 
-// The axes that `is_inner` picks go innermost, after the points, which are the last axis.
-Tensor& add_with_points(Graph& graph, const Sizes& shape, const Expr& body, const std::function<bool(int)>& is_inner) {
-  std::vector<int> order(shape.size());
+// The channels go innermost and fill a run. An image's fill half of one, if its windows start at even columns.
+void align_runs(Graph& graph, Tensor& y, Product product, Padded x) {
+  const auto channels = std::ranges::find_first_of(x.index, product.k, same);
+  if (channels == x.index.end() || channels + 1 == x.index.end() || product.rows.empty()) return;
+  std::vector<int> order(x.index.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(order, [&](int axis) { return axis + 1 == std::ssize(shape) || !is_inner(axis); });
-  return graph.add({.shape = shape, .body = body, .is_stored = true, .order = order});
+  std::rotate(order.begin() + (channels - x.index.begin()), order.begin() + (channels - x.index.begin()) + 1,
+              order.end());
+  const Expr tap = product.k.back();
+  const bool takes_pairs = extent_of(*channels) <= Runs::usual_width / 2 && depends_on(x.index.back(), tap) &&
+                           known_integer(remainder(x.index.back() - tap, 2)) == 0;
+  widen(graph, product, x, Expr(*channels), Runs::usual_width / (takes_pairs ? 2 : 1));
+  if (takes_pairs) widen(graph, product, x, tap, 2);
+  read_from_copy(graph, y, product, x, order);
 }
 
-// v and m have the axes of x and y with tiles in the place of positions, and then a phase of the dilation and a point.
-Expr by_winograd(Graph& graph, const Tensor& y, const Product& product, const Padded& x, const Slide& slide) {
-  const Interpolation matrices(graph, slide.taps());
-  const auto tiled = [&](Sizes shape, std::size_t axis, const Size& tiles) {
-    shape[axis] = tiles;
-    shape.insert(shape.end(), {slide.dilation, slide.points()});
-    return shape;
-  };
-  const auto has_any = [](const Expr& index, const Exprs& axes) {
-    return std::ranges::any_of(axes, std::bind_front(depends_on, index));
-  };
-  const Sizes v_shape = tiled(x.shape, slide.axis, slide.tiles() + slide.pieces() - 1);
-  const Exprs v_axes = axes_of(v_shape);
-  const Expr v_body = sum_up_to(slide.points(), [&](const Expr& j) {
-    Exprs at(v_axes.begin(), v_axes.end() - 2);
-    at[slide.axis] = (at[slide.axis] * whole(tile_length) + j) * whole(slide.dilation) + v_axes.end()[-2];
-    return matrices.of_inputs()({v_axes.back(), j}) * x.element(at, number(0, DType::float32));
-  });
-  Tensor& v = add_with_points(graph, v_shape, v_body, [&](int axis) {
-    return axis < std::ssize(x.index) && has_any(x.index[axis], product.k) && !has_any(x.index[axis], product.rows);
-  });
-
-  const std::size_t along = slide.position->first();
-  const Sizes m_shape = tiled(y.shape, along, slide.tiles());
-  const Exprs m_axes = axes_of(m_shape);
-  const Expr piece = graph.fresh_axis(slide.pieces());
-  Exprs v_index = x.index + Exprs(m_axes.end() - 2, m_axes.end());
-  v_index[slide.axis] = m_axes[along] + piece;
-  Exprs k = product.k;
-  std::ranges::replace_if(k, std::bind_front(same, slide.tap), piece);
-  std::erase_if(k, [](const Expr& axis) { return axis->kind != Kind::axis; });
-  const Exprs u_index = product.columns + k + Exprs{m_axes.back()};
-  const Expr u_body = sum_up_to(slide.taps(), [&](const Expr& j) {
-    const Expr tap = piece * whole(tile_length) + j;
-    const Expr weight = substitute(product.b, {slide.tap}, {clamped(tap, extent_of(slide.tap))});
-    return matrices.of_taps()({m_axes.back(), j}) *
-           select(inside(tap, extent_of(slide.tap)), weight, number(0, DType::float32));
-  });
-  Tensor& u = graph.compute(DType::float32, extents_of(u_index),
-                            [&](const Exprs& at) { return substitute(u_body, u_index, at); });
-  const Expr m_body = make({Kind::reduce, DType::float32, Exprs{v(v_index) * u(u_index)} + k, y.body->numbers});
-  Tensor& m = add_with_points(graph, m_shape, m_body, [&](int axis) { return has_any(m_axes[axis], product.columns); });
-  m.operators = y.operators;
-
-  const Exprs place = digits(slide.position, {slide.tiles(), tile_length, slide.dilation});
-  return sum_up_to(slide.points(), [&](const Expr& point) {
-    Exprs at = axes_of(y.shape) + Exprs{place[2], point};
-    at[along] = place[0];
-    return matrices.of_outputs()({point, place[1]}) * m(at);
-  });
-}
-
-void prepare_convolution(Graph& graph, Tensor& tensor, const Settings& settings) {
-  if (!tensor.body || tensor.body->kind != Kind::reduce || tensor.is_constant) return;
-  const Group group = classify(graph, tensor, tensor.body);
+void prepare_convolution(Graph& graph, Tensor& y, const Settings& settings) {
+  if (!y.body || y.body->kind != Kind::reduce || y.is_constant) return;
+  const Group group = classify(graph, y, y.body);
   if (!group.product || has_codes(*group.product) || !group.product->batch.empty()) return;
   const Product& product = *group.product;
   const auto [load, guard] = unguarded(product.a);
   const std::optional<Padded> x = as_padded(load, guard);
   if (!x || !product.b->is_constant || !are_fixed(extents_of(product.columns + product.k)) ||
-      !std::ranges::equal(product.k, bound_axes(tensor.body), same) || group.loops.size() != tensor.body->axes.size())
+      !std::ranges::equal(product.k, bound_axes(y.body), same) || group.loops.size() != y.body->axes.size())
     return;
-  const bool is_exact =
-      operand_type(product, settings) == DType::float32 && find_all(product.b, Kind::dequantize).empty();
-  if (const std::optional<Slide> slide = is_exact ? best_slide(*x, product) : std::nullopt) {
-    tensor.body = by_winograd(graph, tensor, product, *x, *slide);
-  } else if (!known_number(guard) || (x->source->role == Tensor::Role::input && product.k.size() > 1)) {
-    const Expr element = x->element(axes_of(x->shape), number(0, load->dtype));
-    Tensor& copy = graph.add({.dtype = x->source->dtype,
-                              .shape = x->shape,
-                              .body = element,
-                              .operators = tensor.operators,
-                              .is_stored = true});
-    tensor.body =
-        make({Kind::reduce, DType::float32, Exprs{copy(x->index) * product.b} + product.k, tensor.body->numbers});
+  const bool reads_input = x->source->role == Tensor::Role::input && product.k.size() > 1;
+  const bool is_wide = operand_type(product, settings) == DType::float32;
+  if (!settings.is_for_cpu()) {
+    if (reads_input && !is_wide) align_runs(graph, y, product, *x);
+    return;
+  }
+  const bool may_transform = is_wide && find_all(product.b, Kind::dequantize).empty();
+  if (const Expr element = may_transform ? by_winograd(graph, y, product, *x) : nullptr) {
+    y.body = element;
+  } else if (!known_number(guard) || reads_input) {
+    read_from_copy(graph, y, product, *x);
   }
 }
 
 }  // namespace
 
 void prepare_convolutions(Graph& graph, const Settings& settings) {
-  if (!settings.is_for_cpu()) return;
   for (Tensor* tensor : std::exchange(graph.tensors, {})) {
     prepare_convolution(graph, *tensor, settings);
     graph.tensors.push_back(tensor);

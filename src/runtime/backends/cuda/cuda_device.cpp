@@ -88,11 +88,12 @@ class CudaExecutable final : public Executable {
     return std::max<std::int64_t>(kernel().shared_size, occupancy == Occupancy::over_half ? half + 128 : half / 4 * 3);
   }
 
-  // It may start before its predecessor ends if all that it touches until then is read-only and already in place.
+  // It may start before its predecessor ends if all that it touches until then is already in place, or is its alone.
   [[nodiscard]] bool may_overlap(const BoundLaunch& launch) const {
     return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments,
                                            [](const ir::Parameter& parameter, const Argument& argument) {
-                                             return !parameter.used_early || (argument.settled && !parameter.written);
+                                             return !parameter.used_early ||
+                                                    (argument.settled && (!parameter.written || argument.exclusive));
                                            });
   }
 
