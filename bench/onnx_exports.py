@@ -1,5 +1,7 @@
 """Published models as ONNX files, with inputs. Those that have no such file are exported into a folder, once."""
 
+import functools
+import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -176,8 +178,25 @@ def export(given: Export, path: Path, dynamo: bool, opset: int | None = None) ->
         torch.onnx.export(model, arguments, path, input_names=names, dynamo=dynamo, opset_version=opset, **axes)
 
 
+QUANTIZED = {"resnet50-int8": "QDQ", "resnet50-int8-qlinear": "QOperator"}
+
+
+def quantized(title: str, folder: Path) -> tuple[Path, Arrays]:
+    """By onnxruntime's quantizer, with unsigned activations as it advises for x86, and a scale for each filter."""
+    from onnxruntime import quantization as q
+
+    (source, inputs), path = located("resnet50", folder, dynamo=False), folder / f"{title}.onnx"
+    if not path.exists():
+        reader = types.SimpleNamespace(get_next=functools.partial(next, iter([inputs]), None))
+        form = q.QuantFormat[QUANTIZED[title]]
+        q.quantize_static(source, path, reader, form, per_channel=True, activation_type=q.QuantType.QUInt8)
+    return path, inputs
+
+
 def located(title: str, folder: Path, dynamo: bool = True) -> tuple[Path, Arrays]:
     """`dynamo` chooses between PyTorch's two exporters."""
+    if title in QUANTIZED:
+        return quantized(title, folder)
     if title in FILES:
         name, file, inputs = FILES[title]
         return Path(huggingface_hub.hf_hub_download(name, file)), inputs()

@@ -13,9 +13,10 @@ import bitlathe as bl
 import numpy as np
 import onnxruntime
 from cpu_timing import wait_for_idle_threads
-from onnx_exports import EXPORTS, FILES, Arrays, located, shortened
+from onnx_exports import EXPORTS, FILES, QUANTIZED, Arrays, located, shortened
 
 ROUNDS = 7
+TITLES = [*EXPORTS, *FILES, *QUANTIZED]
 
 
 def milliseconds(call: Callable[[], object]) -> float:
@@ -53,7 +54,7 @@ def measure(title: str, options: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=[*EXPORTS, *FILES], choices=[*EXPORTS, *FILES])
+    parser.add_argument("--models", nargs="+", default=TITLES, choices=TITLES)
     parser.add_argument("--traced", action="store_true", help="take PyTorch's older exporter")
     parser.add_argument("--folder", type=Path, default=Path("build/models"))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

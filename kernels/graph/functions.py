@@ -68,10 +68,32 @@ def minimum(a, b):
 
 def select(condition, a, b):
     """A C++ compiler would move a load under a choice, and then make no vectors of its loop."""
-    if T.target.is_gpu or a.dtype != T.float32:
+    if T.target.is_gpu or a.dtype not in (T.float32, T.uint8, T.int8):
         return a if condition else b
-    mask = -T.int32(condition)
-    return T.bitcast(T.bitcast(a, T.int32) & mask | T.bitcast(b, T.int32) & ~mask, T.float32)
+    bits = T.int32 if a.dtype == T.float32 else T.int8
+    mask = bits(-T.int32(condition))
+    return T.bitcast(T.bitcast(a, bits) & mask | T.bitcast(b, bits) & ~mask, a.dtype)
+
+
+@T.instruction
+def _truncated(x):
+    """Of a float that an int32 holds."""
+    T.cxx("(int){x}")
+    return T.int32(x)
+
+
+def narrowed(x, dtype, is_signed):
+    """The cast. A C++ compiler makes branches of bounds on floats, so these are on its bits and on integers."""
+    if T.target.is_gpu:
+        return dtype(x)
+    bits, least = T.bitcast(x, T.int32), -(1 << 8 * dtype.size - 1) if is_signed else 0
+    small = T.bitcast(min(bits & 0x7FFFFFFF, T.bitcast(T.float32(1 << 16), T.int32)) | bits & -(1 << 31), T.float32)
+    return dtype(min(max(_truncated(small) & -T.int32(x == x), least), least + (1 << 8 * dtype.size) - 1))
+
+
+def as_byte(x):
+    """A whole float, brought between 0 and 255. Those that are not negative are in the order of their bits."""
+    return T.bitcast(min(max(T.bitcast(x, T.int32), 0), T.bitcast(T.float32(255), T.int32)), T.float32)
 
 
 def power(base, exponent):

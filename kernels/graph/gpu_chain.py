@@ -43,14 +43,15 @@ class Softmax:
 
     def weigh(self, scores, totals):
         """Turns scores into weights under the new peaks, and brings the totals of earlier ones under those."""
-        decays = T.local(len(self.peaks.cells), T.float32)
+        decays, shifts = [T.local(len(self.peaks.cells), T.float32) for _ in range(2)]
         reduce(scores, self.part, T.float32(-T.inf), max)
         for i in unrolled(len(decays)):
             before, self.peaks.cells[i] = max(self.peaks.cells[i], LOWEST), max(self.part.cells[i], self.peaks.cells[i])
-            decays[i] = T.exp(before - max(self.peaks.cells[i], LOWEST))
+            shifts[i] = max(self.peaks.cells[i], LOWEST)
+            decays[i] = T.exp(before - shifts[i])
 
         def weigh(cell, row, index):
-            scores.cells[cell] = T.exp(scores.cells[cell] - max(self.peaks.cells[row], LOWEST))
+            scores.cells[cell] = T.exp(scores.cells[cell] - shifts[row])
 
         def decay(cell, row, index):
             totals.cells[cell] *= decays[row]
@@ -74,12 +75,19 @@ class Chain:
         accumulator.start(*tiles)
         accumulator.wait()
 
-        def finish(cell, row, index):
-            has, j = within(turn * self.first.block_n + index[1], self.first.columns)
-            value = score(b, within(top + index[0], self.first.rows)[1], j, accumulator.tile.cells[cell])
-            accumulator.tile.cells[cell] = select(has, value, T.float32(outside))
+        def finish(is_whole):
+            def of_cell(cell, row, index):
+                j = turn * self.first.block_n + index[1]
+                has, j = (True, j) if is_whole else within(j, self.first.columns)
+                value = score(b, within(top + index[0], self.first.rows)[1], j, accumulator.tile.cells[cell])
+                accumulator.tile.cells[cell] = select(has, value, T.float32(outside))
 
-        each_cell(accumulator.tile, finish)
+            each_cell(accumulator.tile, of_cell)
+
+        if (turn + 1) * self.first.block_n <= self.first.columns:
+            finish(True)
+        else:
+            finish(False)
         return accumulator.tile
 
     def run(self, block, wait, score, normalized, width, result, store):

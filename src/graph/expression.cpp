@@ -217,6 +217,7 @@ Expr call(Function function, const Expr& a, const Expr& b) {
   }
   if (const std::optional<Expr> index = of_indices(function, a, other)) return *index;
   const bool has_unit = function == Function::multiply || (function == Function::bit_and && dtype == DType::boolean);
+  if (function == Function::subtract && b->kind == Kind::number && b->first() == 0) return a;
   if (has_unit && known_number(a) == 1) return b;
   if ((has_unit || function == Function::divide) && known_number(b) == 1) return a;
   if (const Expr scaled = function == Function::erf ? without_division(a) : nullptr) return call(function, scaled);

@@ -108,6 +108,10 @@ Key key_of(std::string_view bytes);
 Expr make(Node node);  // as it is
 inline bool same(const Expr& a, const Expr& b) { return a->key == b->key; }
 
+inline bool applies(const Expr& expr, Function function) {
+  return expr->kind == Kind::apply && expr->function == function;
+}
+
 // Arithmetic on 16-bit floats is done in float32.
 DType value_type(DType dtype);
 

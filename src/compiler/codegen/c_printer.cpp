@@ -254,14 +254,9 @@ std::string CPrinter::cast(const ir::Op& op) {
   const ir::Bits all = ir::bits_of_integer(to.dtype, -1);
   const ir::Bits high = is_signed_integer(to.dtype) ? all >> 1 : all;
   const std::string name = text("{}_to_{}", short_name_of(from.dtype), short_name_of(to.dtype));
-  // A float holds a narrow type's bounds exactly, so it can be clamped first, which a C++ compiler makes vectors of.
-  const std::string_view body = size_of(to.dtype) <= 2
-                                    ? "{2} y = x > ({2}){3} ? x : ({2}){3}; y = y < ({2}){4} ? y : ({2}){4}; return "
-                                      "({0})((int)y & -(int)(x == x));"
-                                    : "return x != x ? 0 : x <= ({2}){3} ? {3} : x >= ({2}){4} ? {4} : ({0})x;";
   helper(name, "",
-         text(fmt::runtime(text("{{0}} {{1}}({{2}} x) {{{{ {} }}}}", body)), type_name(to), name, type_name(from),
-              literal(to.dtype, all ^ high), literal(to.dtype, high)));
+         text("{0} {1}({2} x) {{ return x != x ? 0 : x <= ({2}){3} ? {3} : x >= ({2}){4} ? {4} : ({0})x; }}",
+              type_name(to), name, type_name(from), literal(to.dtype, all ^ high), literal(to.dtype, high)));
   return text("{}({})", name, whole(op.operands[0]));
 }
 

@@ -17,6 +17,14 @@ std::string names_of(const KernelText::Parameters& parameters) {
   return join(parameters, ", ", [](const auto& parameter) { return parameter.first; });
 }
 
+// The whole float that an unsigned byte has just been made of, which spares the way there and back. Or null.
+Expr level_of(const Expr& code) {
+  if (code->kind != Kind::cast || code->dtype != DType::uint8) return nullptr;
+  const Expr& level = code->operands[0];
+  const double zero = applies(level, Function::add) ? known_number(level->operands[1]).value_or(0.5) : 0.5;
+  return applies(zero == std::floor(zero) ? level->operands[0] : level, Function::round) ? level : nullptr;
+}
+
 }  // namespace
 
 Expr flattened(const Expr& root) {
@@ -115,11 +123,15 @@ std::string KernelText::spell(const Expr& expr) {
     case Kind::field:
       parts = {in(0), index(1)};
       return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
-    case Kind::cast: return text("{}({})", type_of(expr->dtype), in(0));
+    case Kind::cast:
+      if (expr->operands[0]->dtype == DType::float32 && is_integer(expr->dtype) && size_of(expr->dtype) <= 2)
+        return text("F.narrowed({}, {}, {})", in(0), type_of(expr->dtype), spelled(is_signed_integer(expr->dtype)));
+      return text("{}({})", type_of(expr->dtype), in(0));
     case Kind::bitcast: return text("T.bitcast({}, {})", in(0), type_of(expr->dtype));
     case Kind::dequantize:
-      parts = {in(0), in(1), in(2)};
-      return text("{}((T.float32({}) - {}) * {})", type_of(expr->dtype), parts[0], parts[1], parts[2]);
+      parts = {text("T.float32({})", in(0)), in(1), in(2)};
+      if (const Expr level = level_of(expr->operands[0])) parts[0] = text("F.as_byte({})", value(level));
+      return text("{}(({} - {}) * {})", type_of(expr->dtype), parts[0], parts[1], parts[2]);
     default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
   }
   // These give their second operand if either is NaN, and are one instruction.

@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::int64_t cpu_width = 64;
 constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
+constexpr std::int64_t shortest_vector = 8;       // on a CPU; with fewer columns, the next axis takes their place
 constexpr int gpu_threads = 128;
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
 
@@ -41,15 +42,29 @@ struct Nest {
   std::vector<Reduction> reductions = {};
 };
 
-Nest nest_of(Graph& graph, const Group& group) {
+// A GPU's thread stores a whole run, even if that takes a division.
+std::ptrdiff_t column_axes(Graph& graph, const Exprs& flattened, const Exprs& loops, bool on_cpu) {
+  const auto count = static_cast<std::ptrdiff_t>(fusable_suffix(graph, flattened, loops));
+  const auto fills_runs = [&](std::ptrdiff_t axes) {
+    return surely_divides(Runs::usual_width, count_of(Exprs(loops.end() - axes, loops.end())));
+  };
+  const bool is_short = count_of(Exprs(loops.end() - count, loops.end())).most() < Runs::usual_width;
+  return !on_cpu && is_short && count < std::ssize(loops) && fills_runs(count + 1) ? count + 1 : count;
+}
+
+Nest nest_of(Graph& graph, const Group& group, bool on_cpu) {
   const Expr body = flattened(group.body);
   const Expr offset = flattened(weighted_sum(group.index, group.result->strides));
   Exprs reductions = find_all(body, Kind::reduce);
   std::optional<Exprs> for_rows = row_axes(group.loops, reductions);
   if (!for_rows && !reductions.empty() && runs_along_memory(reductions.back(), group.loops)) for_rows = group.loops;
-  const Exprs rows = for_rows.value_or(
-      Exprs(group.loops.begin(), group.loops.end() - fusable_suffix(graph, {body, offset}, group.loops)));
   Exprs columns = group.loops;
+  const bool is_short = columns.size() > 1 && extent_of(columns.back()).most() < shortest_vector &&
+                        fusable_suffix(graph, {body, offset}, columns) == 1;
+  if (on_cpu && is_short && extent_of(columns.end()[-2]).most() >= cpu_width)
+    std::swap(columns.end()[-2], columns.back());
+  const Exprs rows =
+      for_rows.value_or(Exprs(columns.begin(), columns.end() - column_axes(graph, {body, offset}, columns, on_cpu)));
   std::erase_if(columns, [&](const Expr& loop) { return std::ranges::count(rows, loop) > 0; });
   const auto is_for_rows = [&](const Expr& one) {
     return for_rows && std::ranges::none_of(columns, std::bind_front(depends_on, one));
@@ -159,7 +174,7 @@ std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& ax
 
 KernelText loops_kernel(Graph& graph, const Group& group, const Settings& settings) {
   const bool on_cpu = settings.facts().target.family == Family::cpu;
-  const Nest nest = nest_of(graph, group);
+  const Nest nest = nest_of(graph, group, on_cpu);
   return on_cpu ? loops_on_cpu(nest, *group.result) : loops_on_gpu(nest, *group.result);
 }
 

@@ -20,8 +20,6 @@ Exprs loads_of(const Tensor& tensor, const Expr& expr) {
   return loads;
 }
 
-bool applies(const Expr& expr, Function function) { return expr->kind == Kind::apply && expr->function == function; }
-
 // Finds exp(score - shift) * factor, where the shift follows from the row's greatest score, and the factor from that
 // and the sum of such terms. PyTorch's older exporter then turns NaN into 0. Gives the score, or null.
 Expr take_softmax(Chain& chain, Expr weight, const Expr& k) {

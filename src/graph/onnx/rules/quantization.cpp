@@ -1,4 +1,7 @@
 // Quantized weights become views of their codes, so that they stay packed until a kernel needs them.
+#include <algorithm>
+#include <cmath>
+
 #include "base/support/integers.hpp"
 #include "graph/onnx/rules/rules.hpp"
 
@@ -43,7 +46,18 @@ Results dequantize(Operator& op) {
                           });
 }
 
+// Within a few operators, as between a QDQ pair.
+bool follows_from_codes(const Tensor& tensor, int depth = 4) {
+  if (!tensor.body || tensor.is_constant || depth == 0) return false;
+  const auto is_computed = [](const Expr& value) { return !value->is_constant; };
+  return std::ranges::any_of(find_all(tensor.body, Kind::dequantize), is_computed) ||
+         std::ranges::any_of(tensor.sources(),
+                             [&](const Tensor* source) { return follows_from_codes(*source, depth - 1); });
+}
+
+// To requantize, it multiplies by a constant scale's inverse, as integer kernels do. A tie may then go the other way.
 Results quantize(Operator& op) {
+  const bool multiplies = op[1].is_constant && op[1].dtype == DType::float32 && follows_from_codes(op[0]);
   const std::int64_t wanted = op.integer("output_dtype", 0);
   const Type type = op.has(2)     ? Type{op[2].dtype, op[2].bits}
                     : wanted != 0 ? type_numbered(wanted)
@@ -51,9 +65,11 @@ Results quantize(Operator& op) {
   if (!is_integer(type.dtype) || bits_of(type) > 16) throw type_error("it is not supported to {}", name_of(type.dtype));
   const int least = is_signed_integer(type.dtype) ? -(1 << (bits_of(type) - 1)) : 0;
   Tensor& codes = op.graph.compute(type.dtype, op[0].shape, [&](const Exprs& index) {
-    const Expr ratio = cast(cast(op[0](index), DType::float32) / parameter(op, 1, index), op[1].dtype);
-    const Expr level =
-        call(Function::round, cast(ratio, DType::float32)) + cast(parameter(op, 2, index), DType::float32);
+    const auto [x, scale] = std::pair(real(op[0](index)), parameter(op, 1, index));
+    const double factor = multiplies ? known_number(inverse(scale)).value_or(0) : 0;
+    const Expr ratio = std::isnormal(static_cast<float>(factor)) ? x * factor : cast(x / scale, op[1].dtype);
+    const auto [steps, zero] = std::pair(call(Function::round, real(ratio)), real(parameter(op, 2, index)));
+    const Expr level = known_number(zero) == 0 ? steps : steps + zero;
     if (type.bits == 0) return level;  // the cast saturates
     return call(Function::minimum, call(Function::maximum, level, number(least, DType::float32)),
                 number(least + (1 << bits_of(type)) - 1, DType::float32));
