@@ -115,7 +115,7 @@ def fixed_cache() -> Export:
         mask = torch.where(torch.arange(LONGEST) <= positions[:, None], 0.0, -1e9)[None, None]
         return model(ids, attention_mask=mask, position_ids=positions[None], past_key_values=Written()).logits, *held
 
-    inputs = {"ids": tokens(1), "positions": np.int64([100]), **cache_inputs("past", 30, 1, 3, LONGEST, 64)}
+    inputs = {"ids": tokens(1), "positions": np.array([100], np.int64), **cache_inputs("past", 30, 1, 3, LONGEST, 64)}
     return Export(language_model(SMOL), forward, inputs, {})
 
 
@@ -153,11 +153,12 @@ def phonemes(count: int) -> Any:
 
 
 def piper() -> Arrays:
-    return {"input": phonemes(60), "input_lengths": np.int64([62]), "scales": np.float32([0, 1, 0])}  # with no noise
+    """With no noise."""
+    return {"input": phonemes(60), "input_lengths": np.array([62], np.int64), "scales": np.array([0, 1, 0], np.float32)}
 
 
 def kokoro() -> Arrays:
-    return {"input_ids": phonemes(20), "style": normal(1, 256) / 8, "speed": np.float32([1])}
+    return {"input_ids": phonemes(20), "style": normal(1, 256) / 8, "speed": np.array([1], np.float32)}
 
 
 FILES = {

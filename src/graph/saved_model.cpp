@@ -117,6 +117,7 @@ ModelParts parts_of(const CompiledModel& model) {
       bytes_with(text("{}\n{}", name_of(settings.floats), settings.weights.value_or("")));
   const std::map<std::string, int> readers = file.readers();
   for (const auto& [name, data] : file.initializers) {
+    if (data.is_nested) continue;
     const auto found = model.executor.plans.shared.rounded.find(name);
     const bool is_replaced = found != model.executor.plans.shared.rounded.end() && readers.at(name) == 1;
     if (data.rounded || is_replaced) {

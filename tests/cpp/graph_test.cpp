@@ -8,6 +8,7 @@
 #include "generators.hpp"
 #include "graph/arena.hpp"
 #include "graph/fold.hpp"
+#include "graph/segment.hpp"
 
 namespace bitlathe::graph {
 namespace {
@@ -35,7 +36,7 @@ Twin random_index(const Exprs& axes, int depth) {
   }
   const Twin b = random_index(axes, depth - 1);
   const Shape factors{between(-3, 12), between(-1, 2), between(-5, 5)};
-  return {weighted_sum({a.expr, b.expr}, factors, factors[2]),
+  return {weighted_sum({a.expr, b.expr}, sizes_of(factors), factors[2]),
           [=](const Shape& point) { return a.at(point) * factors[0] + b.at(point) * factors[1] + factors[2]; }};
 }
 
@@ -43,20 +44,56 @@ TEST(Indices, KeepTheirValuesAndTheirRangesWhenSimplified) {
   EXPECT_TRUE(rc::check([] {
     for (int attempt = 0; attempt < 5; ++attempt) {
       const Shape shape{between(1, 13), between(1, 13)};
-      const Twin index = random_index(axes_of(shape), 4);
-      const Array values = fold(index.expr, shape, DType::int64);
+      const Twin index = random_index(axes_of(sizes_of(shape)), 4);
+      const Array values = fold(index.expr, sizes_of(shape), DType::int64);
       for (std::int64_t i = 0; i < shape[0] * shape[1]; ++i) {
         const std::int64_t expected = index.at({i / shape[1], i % shape[1]});
         RC_ASSERT(static_cast<const std::int64_t*>(values.view.data)[i] == expected);
-        RC_ASSERT(index.expr->low <= expected && expected <= index.expr->high);
+        RC_ASSERT(index.expr->low.hint() <= expected && expected <= index.expr->high.hint());
       }
     }
   }));
 }
 
+// Arithmetic and comparisons that the seed chooses.
+Size random_size(const Sizes& given, std::uint64_t& seed, int depth) {
+  const auto draw = [&](std::int64_t count) {
+    return static_cast<std::int64_t>((seed = seed * 48271 % 2147483647) % count);
+  };
+  if (depth == 0) return draw(3) == 0 ? Size(draw(12) - 3) : given[draw(2)];
+  const Size a = random_size(given, seed, depth - 1);
+  const Size b = random_size(given, seed, depth - 1);
+  const std::int64_t choice = draw(7);
+  if (choice < 3) return choice == 0 ? a + b : choice == 1 ? a - b : a * b;
+  if (choice < 5) return b == 0 ? a : choice == 3 ? a / b : a % b;
+  return choice == 5 ? std::min(a, b) : a == b ? 1 : a;
+}
+
+TEST(Sizes, HaveTheirValuesThroughoutTheirSegment) {
+  EXPECT_TRUE(rc::check([] {
+    const std::uint64_t start = between(1, 1 << 30);
+    const auto size_for = [&](const Sizes& given) {
+      std::uint64_t seed = start;
+      return random_size(given, seed, 3);
+    };
+    const Shape planned{between(2, 32), between(2, 32)};
+    Segment segment(planned, {1, 1});
+    const Size size = size_for(segment.sizes());
+    RC_ASSERT(segment.locate(planned).has_value());
+    for (std::int64_t i = 0; i < 32 * 32; ++i) {
+      const Shape numbers{1 + i / 32, 1 + i % 32};
+      const std::optional<Point> point = segment.locate(numbers);
+      if (!point) continue;
+      const std::int64_t expected = size_for(sizes_of(numbers)).hint();
+      RC_ASSERT(size.at(*point) == expected);
+      RC_ASSERT(size.least() <= expected && expected <= size.most());
+    }
+  }));
+}
+
 TEST(Indices, AReshapeAndItsInverseCancel) {
-  const Shape heads{2, 7, 12, 64};
-  const Shape rows{14, 768};
+  const Sizes heads{2, 7, 12, 64};
+  const Sizes rows{14, 768};
   const Exprs index = axes_of(rows);
   EXPECT_TRUE(std::ranges::equal(digits(flat(digits(flat(index, rows), heads), heads), rows), index, same));
 }

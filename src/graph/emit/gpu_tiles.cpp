@@ -70,7 +70,7 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   const auto load = [&] { return static_cast<double>(blocks_for(product, tile) * tiling.cluster) / facts.processors; };
   const bool may_split = facts.target.has("sm_90") && size == 2;
 
-  const bool is_shallow = turns <= 2 && tile.block_n > 64;
+  const bool is_shallow = (turns <= 2 || (turns <= 8 && load() <= 1.5)) && tile.block_n > 64;
   if (left_is_copied && (load() <= 1 || is_shallow)) tile.block_m = std::min(tile.block_m, wgmma_rows);
   if (load() <= 1) tile.block_n = std::min<std::int64_t>(tile.block_n, 64);
   while (may_split && load() <= 1 && tiling.cluster < most_split && turns > most_turns * tiling.cluster)

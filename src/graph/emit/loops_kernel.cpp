@@ -13,6 +13,7 @@ constexpr std::int64_t cpu_width = 64;
 constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
 constexpr std::int64_t shortest_vector = 8;       // on a CPU; with fewer columns, the next axis takes their place
 constexpr int gpu_threads = 128;
+constexpr std::int64_t many_rows = 1024;   // with which a thread takes four runs, so that a row stays within a warp
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
 
 // A reduction along memory is done across lanes, even if nothing is left for the columns.
@@ -141,7 +142,8 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
   }
   kernel.define_run("result", parameters, runs, known, nest.body);
 
-  const std::int64_t lanes = std::min<std::int64_t>(rounded(widest), gpu_threads);
+  const bool are_many = nest.takes_whole_rows && extent_of(nest.row).most() >= many_rows && widest >= 32;
+  const std::int64_t lanes = std::min<std::int64_t>(rounded(widest) / (are_many ? 4 : 1), gpu_threads);
   kernel.add_gpu_grid(text("Loops({}, ({}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
                            tiling({gpu_threads / lanes, lanes}), spelled(nest.takes_whole_rows)),
                       text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);

@@ -125,7 +125,7 @@ class Reader {
       if (field.tag == 1) add_node(body, field.bytes, scope);
       if (field.tag == 5) {
         const std::string name = scope.resolved(field_in(field.bytes, 8).bytes);
-        file_.initializers[name] = data_in(field.bytes, stored_->contains(name) ? &stored_->at(name) : nullptr, false);
+        file_.initializers[name] = data_in(field.bytes, scope.depth > 0);
       }
       if (field.tag == 11 || field.tag == 12) {
         Port& port = (field.tag == 11 ? body.inputs : body.outputs).emplace_back(port_in(field.bytes));
@@ -185,7 +185,7 @@ class Reader {
       if (field.tag == 2 || field.tag == 7) field.append_to(reals, 4);
       if (field.tag == 3 || field.tag == 8) field.append_to(attribute.integers);
       if (field.tag == 4 || field.tag == 9) attribute.words.push_back(field.string());
-      if (field.tag == 5) attribute.tensor = data_in(field.bytes, nullptr, true);
+      if (field.tag == 5) attribute.tensor = data_in(field.bytes, true);
       if (field.tag == 6)
         attribute.body = std::make_shared<Body>(body_in(field.bytes, {&scope, scope.opset, scope.depth + 1}));
     }
@@ -213,8 +213,10 @@ class Reader {
     return {letters_in(file).substr(offset, length), file.memory};
   }
 
-  Data data_in(std::string_view message, const Data* stored, bool is_attribute) {
+  Data data_in(std::string_view message, bool is_nested) {
     Data data{field_in(message, 8).string(), field_in(message, 2).integer()};
+    data.is_nested = is_nested;
+    const Data* stored = !is_nested && stored_->contains(data.name) ? &stored_->at(data.name) : nullptr;
     Shape numbers;
     std::map<std::string, std::string> entries;
     for (const Field& field : fields_of(message)) {
@@ -246,7 +248,7 @@ class Reader {
       std::tie(bytes, data.array.memory) = std::pair(letters_in(stored->array), stored->array.memory);
     } else if (field_in(message, 14).integer() == 1) {
       std::tie(bytes, data.array.memory) = external(data.name, entries, size);
-      if (is_attribute) file_.needed_parts.insert(fs::path(entries["location"]).lexically_normal());
+      if (is_nested) file_.needed_parts.insert(fs::path(entries["location"]).lexically_normal());
     } else if (bytes.empty()) {
       const auto held = std::make_shared<std::string>();
       for (const std::int64_t& bits : numbers) held->append(reinterpret_cast<const char*>(&bits), size_of(view.dtype));

@@ -30,6 +30,7 @@ struct Data {
   Shape shape = {};
   Array array = {};                           // flat uint8, if the type is packed; empty if that is not supported
   std::optional<RoundedMatrix> rounded = {};  // in the place of that, in a saved model
+  bool is_nested = false;                     // in a subgraph or an attribute, and so no initializer of the main graph
 };
 
 struct Body;
@@ -77,7 +78,7 @@ struct File : Body {
   std::map<std::string, std::size_t> makers;  // of their outputs
   std::map<std::string, Array> parts;         // all that was opened
 
-  std::set<std::string> needed_parts;  // for more than initializers
+  std::set<std::string> needed_parts;  // for nested data
 
   // For each initializer, how many nodes and outputs read it. A constant node counts as its own readers do.
   [[nodiscard]] std::map<std::string, int> readers() const;
