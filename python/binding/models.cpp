@@ -24,9 +24,8 @@ Reference described(const Model& model) {
 
 Reference compile_model(Arguments in) {
   const std::filesystem::path path = path_of(in[0]);
-  graph::Settings settings =
+  const graph::Settings settings =
       settings_for({string_of("the device", in[1]), optional_string("weights", in[2]), dtype_of("dtype", in[3])});
-  std::tie(settings.fuses, settings.propagates) = std::pair(truth_of(in[4]), truth_of(in[5]));
   return described(Model(without_lock([&] { return std::make_shared<CompiledModel>(path, settings); })));
 }
 
@@ -109,7 +108,7 @@ Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::su
 }  // namespace
 
 std::vector<PyMethodDef> model_functions() {
-  return {method<compile_model, 6>("compile_model"),   method<open_model, 2>("open_model"),
+  return {method<compile_model, 4>("compile_model"),   method<open_model, 2>("open_model"),
           method<save_model, 2>("save_model"),         method<run_model, 6>("run_model"),
           method<wait_for_model, 1>("wait_for_model"), method<einsum, 5>("einsum"),
           method<load_bundle, 2>("load_bundle"),       method<bundled_model, 3>("bundled_model"),

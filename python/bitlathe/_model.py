@@ -66,7 +66,7 @@ def compile_model(path: AnyPath, device: Any = "cpu", weights: str | None = None
     """Compiles an ONNX file. `weights`, such as "int4", quantizes its constant matrices. `dtype`, such as "float16", is
     what float32 is stored and multiplied as inside it."""
     floats = "float32" if dtype is None else dtype_name(dtype)
-    return Model(*_core.compile_model(_encoded(path), device_name(device), weights, floats, True, True))
+    return Model(*_core.compile_model(_encoded(path), device_name(device), weights, floats))
 
 
 def load_model(path: AnyPath, device: Any = "cpu") -> Model:

@@ -87,7 +87,7 @@ class Planner {
     multiply_codes(*graph_, *settings_);
     choose_library(*graph_, *settings_, shared_->rounded);
     prepare_convolutions(*graph_, *settings_);
-    fuse(*graph_, *settings_);
+    fuse(*graph_);
     fuse_epilogues(*graph_, *settings_);
     place_parts(*graph_);
     std::vector<Group> groups;
@@ -96,7 +96,7 @@ class Planner {
         fold_factors(groups.emplace_back(classify(*graph_, *tensor, tensor->body)), *settings_);
     }
     choose_storage(*graph_, groups, *settings_);
-    propagate_layouts(*graph_, groups, *settings_);
+    propagate_layouts(*graph_, groups);
     chain_products(*graph_, groups, *settings_);
     split_statistics(*graph_, groups, *settings_);
     for (const Group& group : groups) groups_[group.result] = &group;
@@ -164,7 +164,7 @@ class Planner {
   // or runs beside them too. A copy that may be skipped would break that chain.
   void find_overlaps() {
     constexpr std::size_t most_together = 4;
-    if (!settings_->facts().target.has("sm_90") || !settings_->fuses) return;
+    if (!settings_->facts().target.has("sm_90")) return;
     std::set<Tensor*> written;
     for (std::size_t step = 0, first = 0; step < results_.size(); ++step) {
       Tensor& result = *results_[step];

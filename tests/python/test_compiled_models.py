@@ -160,14 +160,6 @@ def test_channels_go_innermost_and_the_command_shows_it(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("fuses", "propagates"), [(False, True), (True, False)])
-@pytest.mark.parametrize("build", [branching, transformer])
-def test_the_benchmark_s_switches_change_no_result(build, fuses, propagates, tmp_path):
-    net = Net(tmp_path)
-    model = bl.Model(*bl._core.compile_model(os.fsencode(build(net)), "sim:sm_80", None, "float32", fuses, propagates))
-    assert_agrees(model.run(net.inputs), expected_of(net.path, net.inputs))
-
-
 @pytest.mark.parametrize("name", sorted(path.stem for path in LIGHT.glob("*.onnx")))
 def test_the_light_models_of_the_onnx_package(name, tmp_path):
     if os.environ.get("BITLATHE_TEST_SAMPLE") and not re.search("densenet|shufflenet|resnet|alexnet", name):

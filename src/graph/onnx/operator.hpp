@@ -10,7 +10,13 @@
 
 namespace bitlathe::graph::onnx {
 
-struct Setting;
+// An attribute, as a rule writes it.
+struct Setting {
+  std::string name;
+  std::variant<std::int64_t, double, std::string, Shape, Attribute> value;
+};
+
+Attribute attribute_of(const Setting& setting);
 
 struct Attributes {
   const Node& node;
@@ -73,14 +79,6 @@ struct Operator : Attributes {
   // The attribute "axis", among those of the first input.
   [[nodiscard]] int axis(std::optional<std::int64_t> otherwise) const;
 };
-
-// An attribute, as a rule writes it.
-struct Setting {
-  std::string name;
-  std::variant<std::int64_t, double, std::string, Shape, Attribute> value;
-};
-
-Attribute attribute_of(const Setting& setting);
 
 // Counted from the end if it is negative.
 int axis_among(std::int64_t rank, std::int64_t axis);

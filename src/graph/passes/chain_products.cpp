@@ -144,7 +144,6 @@ void transpose_masks(Graph& graph, std::vector<Group>& groups) {
 }  // namespace
 
 void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& settings) {
-  if (!settings.fuses) return;
   Chainer chainer(graph, groups, settings);
   std::set<Tensor*> gone;
   for (Group& group : groups) {

@@ -40,7 +40,7 @@ double work_of(const Group& group) {
 
 class Fuser {
  public:
-  Fuser(Graph& graph, const Settings& settings) : graph_(&graph), settings_(&settings) {}
+  explicit Fuser(Graph& graph) : graph_(&graph) {}
 
   void run() {
     for (Tensor* tensor : graph_->tensors) note_origin(*tensor);
@@ -76,7 +76,7 @@ class Fuser {
   bool merge(Tensor& tensor, const std::set<Tensor*>& users) {
     if (!tensor.body || tensor.is_stored) return false;
     const bool only_moves = is_view(tensor.body);
-    if (!only_moves && (!settings_->fuses || users.size() > 1)) return false;
+    if (!only_moves && users.size() > 1) return false;
     for (Tensor* user : users) {
       const Expr body = with_body_of(tensor, user->body);
       if (!only_moves && !pays(tensor, *user, body)) return false;
@@ -129,7 +129,6 @@ class Fuser {
   }
 
   Graph* graph_;
-  const Settings* settings_;
   std::map<Tensor*, std::set<Tensor*>> users_;  // the kernels that load each
   std::set<Tensor*> after_products_;            // which could be computed in a product's epilogue
   std::set<Tensor*> statistics_;                // which follow from other reductions alone
@@ -146,8 +145,8 @@ void remove_unused(Graph& graph) {
   std::erase_if(graph.tensors, [&](Tensor* tensor) { return !used.contains(tensor); });
 }
 
-void fuse(Graph& graph, const Settings& settings) {
-  Fuser(graph, settings).run();
+void fuse(Graph& graph) {
+  Fuser(graph).run();
   remove_unused(graph);
 }
 

@@ -172,7 +172,6 @@ bool may_be_gate_and_up(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 void fuse_epilogues(Graph& graph, const Settings& settings) {
-  if (!settings.fuses) return;
   std::map<const Tensor*, int> users;
   std::set<const Tensor*> kept;  // as they are
   std::set<const Tensor*> bare;  // products that have no epilogue

@@ -11,8 +11,6 @@ struct Settings {
   Device* device = nullptr;                 // null while a bundle is made: plans then only list their launches
   std::optional<std::string> weights = {};  // the format that constant matrices are rounded to
   DType floats = DType::float32;            // what float32 is multiplied as, and stored as around products
-  bool fuses = true;                        // these two are turned off only to measure them
-  bool propagates = true;
   const Target* bundled = nullptr;  // kernels are planned for this, with no regard to the device, as a bundle's were
   PlanChooser choose = {};          // for the library's matmuls
 
@@ -46,7 +44,7 @@ void prepare_convolutions(Graph& graph, const Settings& settings);
 
 // Puts a tensor's expression in the place of its loads wherever that adds little work. Leaves only the tensors that are
 // stored or are constants.
-void fuse(Graph& graph, const Settings& settings);
+void fuse(Graph& graph);
 
 // A tensor that is a bias, an activation, a gate and a residual on the library's products, or some of those, becomes
 // one matmul with that epilogue.
@@ -65,7 +63,7 @@ void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settin
 
 // Each kernel asks for an order of the axes of what it reads and writes. The weightiest request wins, and the others
 // use the strides that they get. Sets each tensor's strides.
-void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+void propagate_layouts(Graph& graph, std::vector<Group>& groups);
 
 // On a CPU, a reduction for each row gets a kernel of its own where the rows have come to lie side by side in memory.
 void split_statistics(Graph& graph, std::vector<Group>& groups, const Settings& settings);

@@ -132,13 +132,12 @@ void set_strides(Tensor& tensor) {
 
 }  // namespace
 
-void propagate_layouts(Graph& graph, std::vector<Group>& groups, const Settings& settings) {
+void propagate_layouts(Graph& graph, std::vector<Group>& groups) {
   for (Tensor* port : graph.outputs) port->order = row_major(*port);
   for (Tensor* tensor : graph.tensors) {
     const bool is_matrix = tensor->role == Tensor::Role::product;
     for (Tensor* operand : is_matrix ? tensor->sources() : std::vector<Tensor*>{}) operand->order = row_major(*operand);
-    if (is_matrix || tensor->role == Tensor::Role::input || tensor->role == Tensor::Role::weight ||
-        (!settings.propagates && !tensor->is_constant))
+    if (is_matrix || tensor->role == Tensor::Role::input || tensor->role == Tensor::Role::weight)
       tensor->order = row_major(*tensor);
   }
   Propagation propagation;
