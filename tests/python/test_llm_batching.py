@@ -168,7 +168,7 @@ def test_any_mix_of_calls(llm, cramped, actions):
 
 
 def test_dropping_a_stream_frees_its_pages(llm):
-    started, closed, never_started = (llm.stream(random_tokens(n), 9000, ignore_eos=True) for n in (10, 140, 270))
+    started, closed, never_started = (llm.stream(random_tokens(n, n), 9000, ignore_eos=True) for n in (10, 140, 270))
     llm.generate([3], 4)
     next(started), next(closed)
     assert pages_in_use(llm) == 1 + 2 + 3

@@ -33,8 +33,8 @@ def through(weights, x):
     return x
 
 
-def layers_of(path, count):
-    return count * bl.load(path)["layers.0"].nbytes
+def layers_of(path, count, where="cpu"):
+    return count * bl.load(path, where)["layers.0"].nbytes
 
 
 def tiers_of(weights):
@@ -72,7 +72,7 @@ def test_each_tier_gives_the_same_bits(tmp_path, where, sparse, limits, tiers):
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
 def test_the_timeline_shows_each_load_before_its_use(model, tmp_path, where):
-    weights = bl.load(model, need(where), memory_limit=layers_of(model, 4), host_limit="1MB")
+    weights = bl.load(model, need(where), memory_limit=layers_of(model, 4, where), host_limit="1MB")
     with bl.trace(tmp_path / "trace.json"):
         to_host(through(weights, on(where, random_x((1, SIDE), "float16"))))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
