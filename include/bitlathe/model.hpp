@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -23,10 +24,14 @@ struct ModelOptions {
 
 using NamedViews = std::map<std::string, ArrayView>;
 
+// Memory for a dense array, on the model's device.
+using Allocator = std::function<std::shared_ptr<void>(DType, const Shape&)>;
+
 struct ModelRun {
   NamedViews out = {};  // where some of the outputs are to go; they may lie over inputs
   Stream stream = nullptr;
-  bool wait = true;  // without it, a GPU's outputs are ready only for later work on the stream
+  bool wait = true;         // without it, a GPU's outputs are ready only for later work on the stream
+  Allocator allocate = {};  // for the other outputs, unless they go to the host from a GPU
 };
 
 struct CompiledModel;

@@ -51,15 +51,42 @@ NamedViews named_views(PyObject* pairs) {
   return views;
 }
 
+// The deleter of memory that a PyTorch tensor owns.
+struct TensorOwner {
+  PyObject* tensor;
+
+  void operator()(void* /*address*/) const {
+    const WithLock lock;
+    Py_DecRef(tensor);
+  }
+};
+
+// `new_tensor` takes a dtype's name and a shape. It may be None.
+Allocator allocator_of(PyObject* new_tensor) {
+  if (new_tensor == Py_None) return {};
+  return [new_tensor](DType dtype, const Shape& shape) {
+    const WithLock lock;
+    const Reference sizes = tuple_of(shape, PyLong_FromLongLong);
+    Reference tensor = steal(PyObject_CallFunction(new_tensor, "sO", std::string(name_of(dtype)).c_str(), sizes.get()));
+    void* address = PyLong_AsVoidPtr(steal(PyObject_CallMethod(tensor.get(), "data_ptr", nullptr)).get());
+    return Buffer(address, TensorOwner{tensor.release()});
+  };
+}
+
+Reference result_from(const Array& array) {
+  const auto* owner = std::get_deleter<TensorOwner>(array.memory);
+  return owner != nullptr ? steal(Py_NewRef(owner->tensor)) : capsule(array, array_name);
+}
+
 // It gives None for an output that is in `out`.
 Reference run_model(Arguments in) {
   const Model& model = inside<Model>(in[0], model_name);
   const NamedViews inputs = named_views(in[1]);
-  const ModelRun options{named_views(in[2]), stream_of(in[4]), truth_of(in[3])};
+  const ModelRun options{named_views(in[2]), stream_of(in[4]), truth_of(in[3]), allocator_of(in[6])};
   const cpu::OpenMpGuest guest(threads_of(in[5]));
   const std::map<std::string, Array> outputs = without_lock([&] { return model.run(inputs, options); });
   return tuple_of(model.outputs(), [&](const std::string& name) {
-    return (options.out.contains(name) ? none() : capsule(outputs.at(name), array_name)).release();
+    return (options.out.contains(name) ? none() : result_from(outputs.at(name))).release();
   });
 }
 
@@ -109,7 +136,7 @@ Reference onnx_operators(Arguments /*none*/) { return names_from(graph::onnx::su
 
 std::vector<PyMethodDef> model_functions() {
   return {method<compile_model, 4>("compile_model"),   method<open_model, 2>("open_model"),
-          method<save_model, 2>("save_model"),         method<run_model, 6>("run_model"),
+          method<save_model, 2>("save_model"),         method<run_model, 7>("run_model"),
           method<wait_for_model, 1>("wait_for_model"), method<einsum, 5>("einsum"),
           method<load_bundle, 2>("load_bundle"),       method<bundled_model, 3>("bundled_model"),
           method<onnx_operators, 0>("onnx_operators"), {}};

@@ -1,6 +1,7 @@
 """`bl.compile_model`, `bl.load_model` and `bl.einsum`."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from bitlathe import _core
@@ -10,6 +11,7 @@ from bitlathe._arrays import (
     borrow,
     device_name,
     dtype_name,
+    is_torch,
     is_writable,
     stream_of,
     threads_of,
@@ -22,9 +24,19 @@ from bitlathe.errors import InvalidType, InvalidValue
 
 def _like(arrays: Iterable[Any], owned: object) -> Any:
     """In the library of the first array, or else in NumPy's."""
+    if is_torch(owned):
+        return owned
     first, result = next(iter(arrays), None), DeviceArray(owned)
     is_numpy = first is None or type(first).__module__.startswith("numpy")
     return to_numpy(result) if is_numpy and result.device == "cpu" else as_kind_of(first, result)
+
+
+def _tensor_maker(arrays: Sequence[Any]) -> Callable[[str, tuple[int, ...]], Any] | None:
+    """On a GPU PyTorch's allocator makes PyTorch's results, as the driver's waits for the device."""
+    if not (arrays and is_torch(arrays[0]) and arrays[0].is_cuda):
+        return None
+    torch = sys.modules["torch"]
+    return lambda dtype, shape: torch.empty(shape, dtype=getattr(torch, dtype), device=arrays[0].device)
 
 
 class Model:
@@ -47,7 +59,8 @@ class Model:
         sources, targets = (tuple((name, borrow(name, a)) for name, a in given.items()) for given in (inputs, out))
         if fixed := [name for name, array in out.items() if not is_writable(array)]:
             raise InvalidValue(f"the array for '{fixed[0]}' is read-only")
-        results = _core.run_model(self._handle, sources, targets, wait, stream_of(*arrays), threads_of(*arrays))
+        stream, threads = stream_of(*arrays), threads_of(*arrays)
+        results = _core.run_model(self._handle, sources, targets, wait, stream, threads, _tensor_maker(arrays))
         return {
             name: out[name] if result is None else _like(arrays, result)
             for name, result in zip(self.outputs, results, strict=True)

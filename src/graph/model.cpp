@@ -137,9 +137,13 @@ std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const 
   if (!out.empty() && queue::is_recording()) throw value_error("a run with out cannot be recorded");
   bool is_on_host = true;
   for (const auto& [name, array] : values) is_on_host &= graph::is_on_host(name, array.view, device);
-  const graph::RunOptions given{
-      options.stream,   graph::home_for(is_on_host, device), options.wait ? Ending::waits : Ending::queues, out, names,
-      &executor.results};
+  const graph::RunOptions given{.stream = options.stream,
+                                .home = graph::home_for(is_on_host, device),
+                                .ending = options.wait ? Ending::waits : Ending::queues,
+                                .out = out,
+                                .out_names = names,
+                                .pool = &executor.results,
+                                .allocate = options.allocate};
   const std::lock_guard lock(executor.mutex);
   executor.report = report;
   executor.results.start_run();

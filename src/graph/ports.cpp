@@ -53,6 +53,10 @@ void copy_out(Device& device, const ArrayView& array, const void* place, Stream 
 }
 
 Array new_result(Device& device, DType dtype, const Shape& shape, const RunOptions& options) {
+  if (options.home == RunOptions::Home::device && options.allocate) {
+    const Buffer memory = options.allocate(dtype, shape);
+    return {view_on(device, memory.get(), dtype, shape), memory};
+  }
   if (options.home == RunOptions::Home::scratch && device.facts.memory != "cpu")
     return scratch_array(device, dtype, shape, options.stream);
   if (options.pool != nullptr && (options.home == RunOptions::Home::host || device.facts.memory == "cpu"))

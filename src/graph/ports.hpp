@@ -2,6 +2,7 @@
 // the arena.
 #pragma once
 
+#include "bitlathe/model.hpp"
 #include "graph/plan.hpp"
 #include "graph/program.hpp"
 #include "graph/result_pool.hpp"
@@ -18,6 +19,7 @@ struct RunOptions {
   std::span<const std::optional<ArrayView>> out = {};  // for each output, where the caller wants it
   std::span<const std::string> out_names = {};
   ResultPool* pool = nullptr;
+  Allocator allocate = {};
 };
 
 bool is_dense(const ArrayView& view);

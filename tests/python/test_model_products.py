@@ -5,8 +5,8 @@ from pathlib import Path
 import bitlathe as bl
 import numpy as np
 import pytest
-from conftest import python
-from onnx_graphs import Net, check, kernels_of
+from conftest import need, python
+from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
 from reference import on, to_host
 
 
@@ -78,6 +78,20 @@ def test_only_independent_kernels_overlap(tmp_path):
     check(net.save(net.MatMul(net.Einsum(q, k, equation="id,jd->ij"), v)), net.inputs, "sim:sm_90")
     overlaps = ["F.go_on" in kernel["source"] for kernel in kernels_of(net.path, "--device", "sim:sm_90")]
     assert overlaps == [False, True, True, False]
+
+
+@pytest.mark.parametrize("rows", [0, 300])
+def test_pytorch_allocates_its_results_on_cuda(rows, tmp_path):
+    device, torch, net = need("cuda"), pytest.importorskip("torch"), Net(tmp_path)
+    x = net.input("x", net.normal(rows, 64))
+    model = bl.compile_model(net.save(net.Relu(x), net.IsNaN(x), net.Shape(x), net.Identity(x)), device)
+    inputs = {"x": on(device, net.inputs["x"])}
+    before = torch.cuda.memory_allocated()
+    results = model.run(inputs, wait=False)
+    assert torch.cuda.memory_allocated() - before >= sum(result.nbytes for result in results.values())
+    assert_agrees({name: to_host(result) for name, result in results.items()}, expected_of(net.path, net.inputs))
+    del results
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_a_run_that_does_not_wait_reports_its_bad_index_later(device, tmp_path):
