@@ -3,6 +3,7 @@
 import bitlathe as bl
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnx_graphs import Net, check, kernels_of
 
 
@@ -38,6 +39,16 @@ def test_the_widest_attention_fits_a_card_with_little_shared_memory(dtype, tmp_p
     q, k, v = (net.input(name, np.zeros((32, 512, 128), np.float32)) for name in "qkv")
     path = net.save(net.MatMul(net.Softmax(net.Einsum(q, k, equation="hid,hjd->hij")), v))
     assert bl.compile_model(path, "sim:sm_86", dtype=dtype).inputs == ("q", "k", "v")
+
+
+@pytest.mark.parametrize("types", [(np.float32, np.float16), (np.float16, np.float32), (np.float16, np.float16)])
+@pytest.mark.parametrize(("rows", "length", "width"), [(8, 8, 16), (70, 130, 128)])
+def test_attention_in_two_types(types, rows, length, width, device, tmp_path):
+    net = Net(tmp_path)
+    q, k = (net.input(name, types[0](net.normal(2, n, 16) / 2)) for name, n in (("q", rows), ("k", length)))
+    weights = net.Softmax(net.Cast(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), to=TensorProto.FLOAT))
+    v = net.input("v", types[1](net.normal(2, length, width)))
+    check(net.save(net.MatMul(net.CastLike(weights, v), v)), net.inputs, device, 1e-2)
 
 
 BETWEEN = {

@@ -66,7 +66,7 @@ bool take_first_product(Chain& chain, const Expr& score, const Product& second) 
 
 class Chainer {
  public:
-  Chainer(const Graph& graph, const std::vector<Group>& groups, const Settings& settings) : facts_(settings.facts()) {
+  Chainer(const Graph& graph, const std::vector<Group>& groups, const Settings& settings) : settings_(&settings) {
     for (Tensor* output : graph.outputs) ++users_[output];
     for (Tensor* tensor : graph.tensors) {
       for (Tensor* source : tensor->sources()) ++users_[source];
@@ -94,7 +94,7 @@ class Chainer {
       if (!find_all(score, Kind::reduce).empty()) score = take_softmax(chain, score, second.k[0]);
       if (!score || loads_of(*scores, score).size() != 1 ||
           (chain.normalized && !loads_of(*scores, chain.normalized).empty()) ||
-          !take_first_product(chain, with_body_of(*scores, score), second))
+          !take_first_product(chain, with_body_of(*scores, score), second) || !can_share_rows(chain, second))
         continue;
       group.chain = std::move(chain);
       second.a = argument(0, DType::float32);
@@ -107,12 +107,18 @@ class Chainer {
   [[nodiscard]] bool pays(const Product& second) const {
     if (has_codes(second) || second.k.size() != 1 || second.b->is_constant || count_of(second.columns).most() > widest)
       return false;
-    if (facts_.target.family == Family::cpu) return count_of(second.rows).most() >= fewest_rows_on_cpu;
+    if (settings_->is_for_cpu()) return count_of(second.rows).most() >= fewest_rows_on_cpu;
     const std::int64_t blocks = count_of(second.batch).most() * ceil_div(count_of(second.rows).most(), block_rows);
-    return count_of(second.k).hint() <= short_row || 2 * blocks >= facts_.processors;
+    return count_of(second.k).hint() <= short_row || 2 * blocks >= settings_->facts().processors;
   }
 
-  Device::Facts facts_;
+  // On a GPU a softmax needs each thread to hold the same rows of both products, and those depend on their types.
+  [[nodiscard]] bool can_share_rows(const Chain& chain, const Product& second) const {
+    return settings_->is_for_cpu() || !chain.normalized ||
+           operand_type(chain.first, *settings_) == operand_type(second, *settings_);
+  }
+
+  const Settings* settings_;
   std::map<Tensor*, int> users_;
   std::map<Tensor*, const Group*> groups_;
 };
