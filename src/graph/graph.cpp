@@ -61,7 +61,7 @@ Expr resolved(const Expr& root) {
       is_known = false;
       return expr;
     }
-    const Expr element = (*expr->tensor)(operands);
+    Expr element = (*expr->tensor)(operands);
     if (element->kind != Kind::load) return element;
     Tensor folded{.dtype = element->dtype, .data = fold(element, {}, element->dtype)};
     return folded({});

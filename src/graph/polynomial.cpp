@@ -13,7 +13,8 @@ void add_product(Polynomial& sum, const Polynomial& a, const Polynomial& b, std:
     for (const auto& [right, second] : b) {
       Monomial both(left.size() + right.size());
       std::ranges::merge(left, right, both.begin());
-      if ((sum[both] += product(product(first, second), factor)) == 0) sum.erase(both);
+      sum[both] += product(product(first, second), factor);
+      if (sum[both] == 0) sum.erase(both);
     }
   }
 }

@@ -82,7 +82,7 @@ std::vector<Array> Executor::record(Program& program, std::span<const Input> inp
          [run, work = works[i++]](BoundArrays /*the memory*/) -> Work { return std::cref(*work); }});
   }
   if (!plan.checked.empty()) {
-    const auto check = [&device, run](Stream stream) {
+    auto check = [&device, run](Stream stream) {
       check_indices(run->entry->plan, run->binding.point, run->binding.bases.end()[-2], device, stream);
     };
     add({"check of indices", rough_seconds(device, 0, 0), true, [check](BoundArrays /*the memory*/) { return check; }});

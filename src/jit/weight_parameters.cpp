@@ -60,7 +60,7 @@ lang::Constants weight_constants(const std::string& parameter, const PackedWeigh
                             {"scheme.reordered", packing.reordered},
                             {"scheme.fits_float16", fits_float16(scheme.format)}});
   lang::Constants constants;
-  for (auto& [name, value] : own) constants[parameter + "." + name] = std::move(value);
+  for (auto& [name, value] : own) constants[text("{}.{}", parameter, name)] = std::move(value);
   return constants;
 }
 

@@ -89,7 +89,7 @@ struct File : Body {
 };
 
 // The input that random operators are given: two int64, of which the first follows the same course in each process.
-inline const std::string random_input = "#random";
+inline constexpr const char* random_input = "#random";
 
 // Gives the bytes of the model for "", and those of its external data for each location.
 using Opener = std::function<Array(const std::string& location)>;

@@ -72,7 +72,7 @@ class Turns {
       if (part.view.shape != first.shape || part.view.dtype != first.dtype)
         throw value_error("its turns give {} and then {}", bracketed(first.shape), bracketed(part.view.shape));
       void* place = slice(all.view, i++, 1).data;
-      first.device == "cpu" ? void(std::copy_n(letters_in(part).data(), bytes_of(first), static_cast<char*>(place)))
+      first.device == "cpu" ? void(std::ranges::copy(letters_in(part), static_cast<char*>(place)))
                             : host_->device->queue_copy(place, part.view.data, bytes_of(first), host_->options.stream);
     }
     return all;

@@ -67,7 +67,7 @@ class Importer {
     std::vector<Tensor*> inputs;
     for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? nullptr : named(name));
     graph_->current_operator = {{count_++, node.operator_name()}};
-    Operator given{{node}, *graph_, inputs, inlined_};
+    Operator given{{node}, *graph_, inputs, std::bind_front(&Importer::add_body, this)};
     try {
       keep(node, rules().at(node.type).import(given).tensors);
     } catch (const Error& error) {
@@ -102,8 +102,6 @@ class Importer {
   const File* file_;
   Graph* graph_;
   int count_ = 0;
-  std::function<std::vector<Tensor*>(const Body&, const std::vector<Tensor*>&)> inlined_ =
-      std::bind_front(&Importer::add_body, this);
 };
 
 // A trial finds the types that operators are given. Its shapes may not suit each other, where the model leaves them

@@ -39,7 +39,7 @@ struct Operator : Attributes {
 
   Graph& graph;
   const std::vector<Tensor*> inputs;  // null for one that is left out
-  const std::function<std::vector<Tensor*>(const Body&, const std::vector<Tensor*>&)>& inlined;  // a subgraph's outputs
+  const std::function<std::vector<Tensor*>(const Body&, const std::vector<Tensor*>&)> inlined;  // a subgraph's outputs
 
   [[nodiscard]] bool wants(std::size_t output) const {
     return output < node.outputs.size() && !node.outputs[output].empty();

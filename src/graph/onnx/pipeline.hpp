@@ -48,6 +48,7 @@ class Pipeline {
   std::map<std::string, std::size_t> last_uses_;  // among the nodes; past them, for an output
   Stages stages_;
   std::string first_cut_;  // what it was made for
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the first is for operators that have a seed
   std::array<std::mt19937_64, 2> generators_{std::mt19937_64(), std::mt19937_64(std::random_device()())};
   std::array<std::uint64_t, 2> drawn_ = {};
 };

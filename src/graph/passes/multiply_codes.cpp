@@ -40,8 +40,7 @@ Codes codes_of(Graph& graph, const Expr& operand, std::optional<DType> wanted) {
   Codes codes{cast(load, DType::int32), zero + step, value->operands[2]};
   if (step == 0 && known_number(guard)) return codes;
   const Padded padded = *as_padded(load, guard);
-  const Expr element =
-      cast(cast(padded.element(axes_of(padded.shape), cast(zero, load->dtype)), DType::int32) + step, dtype);
+  Expr element = cast(cast(padded.element(axes_of(padded.shape), cast(zero, load->dtype)), DType::int32) + step, dtype);
   Tensor& copy = element->is_constant && are_fixed(padded.shape)
                      ? graph.compute(dtype, padded.shape, [&](const Exprs&) { return element; })
                      : graph.add({.dtype = dtype, .shape = padded.shape, .body = element, .is_stored = true});
@@ -55,8 +54,7 @@ Expr sum_of(Graph& graph, const Tensor& like, const Expr& term, DType operands) 
   Sizes shape = like.shape;
   for (std::size_t i = 0; i < axes.size() && operands != DType::int8; ++i)
     shape[i] = depends_on(term, axes[i]) ? shape[i] : 1;
-  const Expr body =
-      make({Kind::reduce, DType::int32, Exprs{term} + bound_axes(like.body), {static_cast<int>(operands)}});
+  Expr body = make({Kind::reduce, DType::int32, Exprs{term} + bound_axes(like.body), {static_cast<int>(operands)}});
   return broadcast_load(graph.compute(DType::int32, shape, [&](const Exprs&) { return body; }), axes);
 }
 

@@ -15,8 +15,9 @@ Tensor& decoded(Operator& op, Tensor& codes, Tensor* scale, Tensor* zero, int ax
   if (!is_integer(codes.dtype) || size_of(codes.dtype) != 1)
     throw type_error("it is not supported for {}", name_of(codes.dtype));
   for (Tensor** table : {&scale, &zero}) {
-    if (*table != nullptr &&
-        broadcast_shape(codes.shape, (*table = &along(op, **table, codes, axis))->shape) != codes.shape)
+    if (*table == nullptr) continue;
+    *table = &along(op, **table, codes, axis);
+    if (broadcast_shape(codes.shape, (*table)->shape) != codes.shape)
       throw value_error("scales or zero points of {} do not fit {}", bracketed((*table)->shape),
                         bracketed(codes.shape));
   }
@@ -56,7 +57,7 @@ Results dynamic_quantize(Operator& op) {
   Tensor& reach =
       graph.reshape(reduced(graph, Function::maximum, of_rows, with_item(axes_from(0, rank + 1), rank, false)), {2});
   const auto side = [&](int which) { return larger(reach({whole(which)}), real(0)); };
-  const Expr step = select(is_equal(side(0) + side(1), real(0)), real(1), (side(0) + side(1)) / 255);
+  Expr step = select(is_equal(side(0) + side(1), real(0)), real(1), (side(0) + side(1)) / 255);
   Tensor& scale = graph.compute(DType::float32, {}, [&](const Exprs&) { return step; });
   Tensor& zero = graph.compute(DType::uint8, {}, [&](const Exprs&) { return call(Function::round, side(0) / step); });
   return std::vector{&op.apply("QuantizeLinear", {&op[0], &scale, &zero}), &scale, &zero};

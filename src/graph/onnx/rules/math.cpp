@@ -82,7 +82,7 @@ Expr area_tangent(const Expr& x) { return (log_of_one_plus(x) - log_of_one_plus(
 
 Expr divided(const Expr& a, const Expr& b) {
   if (is_float(a->dtype)) return a / b;
-  const Expr below = call(Function::floor_divide, a, b);
+  Expr below = call(Function::floor_divide, a, b);
   const Expr is_negative = less(below, 0);
   if (known_integer(is_negative) == 0) return below;
   return below + cast(is_negative & call(Function::not_equal, call(Function::modulo, a, b), like(a, 0)), a->dtype);
@@ -90,7 +90,7 @@ Expr divided(const Expr& a, const Expr& b) {
 
 Expr modulo(const Expr& a, const Expr& b, bool truncates) {
   if (!is_float(a->dtype)) return truncates ? a - divided(a, b) * b : call(Function::modulo, a, b);
-  const Expr rest = call(Function::fmod, a, b);
+  Expr rest = call(Function::fmod, a, b);
   if (truncates) return rest;
   const Expr differs = call(Function::not_equal, less(rest, 0), less(b, 0));
   return select(is_equal(rest, like(a, 0)), select(less(b, 0), like(a, -0.0), like(a, 0)),
@@ -105,7 +105,7 @@ Expr raised(const Expr& base, const Expr& exponent) {
     result = result * base;
   }
   if (is_float(base->dtype)) return call(Function::power, base, cast(exponent, base->dtype));
-  const Expr exact = whole_power(base, wide(exponent));
+  Expr exact = whole_power(base, wide(exponent));
   if (!is_float(exponent->dtype)) return exact;
   return select(is_equal(floor_of(exponent), exponent), exact,
                 cast(call(Function::power, real(base), real(exponent)), base->dtype));

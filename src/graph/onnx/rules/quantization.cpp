@@ -69,7 +69,7 @@ Results quantize(Operator& op) {
     const double factor = multiplies ? known_number(inverse(scale)).value_or(0) : 0;
     const Expr ratio = std::isnormal(static_cast<float>(factor)) ? x * factor : cast(x / scale, op[1].dtype);
     const auto [steps, zero] = std::pair(call(Function::round, real(ratio)), real(parameter(op, 2, index)));
-    const Expr level = known_number(zero) == 0 ? steps : steps + zero;
+    Expr level = known_number(zero) == 0 ? steps : steps + zero;
     if (type.bits == 0) return level;  // the cast saturates
     return call(Function::minimum, call(Function::maximum, level, number(least, DType::float32)),
                 number(least + (1 << bits_of(type)) - 1, DType::float32));

@@ -7,7 +7,7 @@ namespace bitlathe::graph::onnx {
 namespace {
 
 std::vector<Node> with_random_input(Node node) {
-  node.inputs.push_back(random_input);
+  node.inputs.emplace_back(random_input);
   return {std::move(node)};
 }
 

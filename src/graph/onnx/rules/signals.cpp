@@ -26,7 +26,7 @@ Tensor& fourier_table(Graph& graph, const Sizes& shape, const Size& length, bool
     throw value_error("a transform of {} points is not supported; the longest has {}", length, longest_transform);
   return graph.compute(DType::float32, shape, [&](const Exprs& at) {
     const Expr turns = at[0] * at[2] * whole(is_inverse ? 1 : -1);
-    const Expr entry = cosine_of_turn(turns, length, at[1] - at[3]);
+    Expr entry = cosine_of_turn(turns, length, at[1] - at[3]);
     if (shape[3] != 1) return entry;
     const Expr vanishes = inside(at[1] - whole(1), 1) & inside(remainder(at[0] * 2, length), 1);
     return select(vanishes, cosine_of_turn(turns, length, whole(0)) * -faint, entry);
