@@ -269,6 +269,13 @@ def test_a_transposed_convolution(attributes, tmp_path):
     check(net.save(net.ConvTranspose(x, net.normal(4, 3, 3, 2), bias, **attributes)), net.inputs, SIM)
 
 
+def test_a_transposed_convolution_that_needs_negative_pads_is_refused(tmp_path):
+    net = Net(tmp_path)
+    y = net.ConvTranspose(net.input("x", net.normal(1, 1, 3)), net.normal(1, 1, 1), strides=[3], auto_pad="SAME_UPPER")
+    with pytest.raises(ValueError, match="negative pads"):
+        bl.compile_model(net.save(y), SIM)
+
+
 @pytest.mark.parametrize("rows", [2, "rows"])
 def test_a_saved_model_holds_codes_in_place_of_its_matrices(rows, tmp_path):
     """It has two stages, with a matrix in each."""

@@ -176,6 +176,9 @@ class TransposedWindow : public Geometry {
           (given_[i] - 1) * strides[i] + std::clamp<std::int64_t>(extra[i], 0, largest_setting) + reach(i);
       if (extents.size() == i)
         extents.push_back(is_derived ? given_[i] * strides[i] : full - pads[i] - pads[count + i]);
+      if (mode.starts_with("SAME") && full < extents[i])
+        throw value_error(
+            "auto_pad={} would need negative pads, on which runtimes disagree; give pads and output_padding", mode);
       const Size total = std::max<Size>(full - extents[i], 0);
       if (is_derived && op.find("pads") == nullptr) pads[i] = mode == "SAME_UPPER" ? total / 2 : total - total / 2;
       steps.push_back(divided_up(extents[i] + pads[i], strides[i]));
