@@ -77,8 +77,7 @@ std::vector<std::optional<ArrayView>> checked_out(const std::vector<std::string>
     if (number == names.size())
       throw value_error("there is no output '{}'; the model's outputs are {}", name, join(names, ", "));
     const ArrayView& array = arrays[number].emplace(checked(name, given));
-    if (array.device != "cpu" && array.device != device.facts.memory)
-      throw value_error("the array for '{}' is on {}, but this runs on {}", name, array.device, device.facts.name);
+    graph::is_on_host(text("the array for '{}'", name), array, device);  // which refuses another device
     if (!elements_are_distinct(array)) throw value_error("the elements of the array for '{}' overlap", name);
     if (bytes_of(array) > 0)
       by_start.emplace(static_cast<const std::byte*>(array.data) + extent_of(array).begin, number);
