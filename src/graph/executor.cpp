@@ -62,14 +62,15 @@ void Executor::add_to_report(Plans::Entry& entry, const Binding& binding) {
   }
   report->arena_size = std::max(report->arena_size, entry.plan.arena_size);
   if (report->runs == 0) return;
-  const BoundPlan::Works& works = entry.bound.bind(entry.plan, binding, *settings.device, plans.kernels);
-  std::vector<double> least(works.size(), std::numeric_limits<double>::infinity());
+  const BoundPlan::Lists& lists = entry.bound.bind(entry.plan, binding, {settings.device, &plans.kernels, &workspace_});
+  std::vector<double> least(lists.size(), std::numeric_limits<double>::infinity());
   settings.device->synchronize(nullptr);
   for (int run = 0; run < report->runs; ++run) {
-    for (std::size_t i = 0; i < works.size(); ++i) least[i] = std::min(least[i], settings.device->time(*works[i]));
+    for (std::size_t i = 0; i < lists.size(); ++i)
+      least[i] = std::min(least[i], settings.device->time(std::ref(*lists[i])));
   }
   report->seconds.resize(report->steps.size());
-  for (std::size_t i = 0; i < works.size(); ++i) report->seconds[first->second + i] += least[i];
+  for (std::size_t i = 0; i < lists.size(); ++i) report->seconds[first->second + i] += least[i];
 }
 
 std::vector<Array> Executor::run(Program& program, std::span<const Input> inputs, const RunOptions& options) {
@@ -88,7 +89,7 @@ std::vector<Array> Executor::run(Program& program, std::span<const Input> inputs
   if (queued_) device.follow(stream, queued_);
   const Binding binding = ports.bind(memory);
   if (report != nullptr) add_to_report(*entry, binding);
-  entry->bound.run(plan, binding, device, plans.kernels, stream);
+  entry->bound.run(plan, binding, {&device, &plans.kernels, &workspace_}, stream);
   std::vector<Array> outputs = ports.finish(binding);
 
   const void* faults = plan.checked.empty() ? nullptr : binding.bases[plan.arena() - 1];

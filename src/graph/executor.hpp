@@ -52,11 +52,12 @@ class Executor {
 
   Buffer memory_;
   std::int64_t memory_size_ = 0;
+  Workspace workspace_;
   Mark queued_;  // the end of the latest run, unless that has waited
   DeferredChecks checks_;
 
  public:
-  ForkSafeMutex mutex{[this] { abandon(plans, results, report, memory_, memory_size_, queued_, checks_); }};
+  ForkSafeMutex mutex{[this] { abandon(plans, results, report, memory_, memory_size_, workspace_, queued_, checks_); }};
 };
 
 }  // namespace bitlathe::graph

@@ -68,14 +68,15 @@ graph::onnx::Values checked_inputs(const std::vector<Port>& ports, const NamedVi
   return values;
 }
 
-std::vector<std::optional<ArrayView>> checked_out(const std::vector<std::string>& names, const NamedViews& out,
-                                                  const Device& device) {
+std::vector<std::optional<ArrayView>> checked_out(const std::vector<std::string>& names,
+                                                  const std::map<std::string, std::size_t>& numbers,
+                                                  const NamedViews& out, const Device& device) {
   std::vector<std::optional<ArrayView>> arrays(out.empty() ? 0 : names.size());
   std::multimap<const std::byte*, std::size_t> by_start;
   for (const auto& [name, given] : out) {
-    const std::size_t number = std::ranges::find(names, name) - names.begin();
-    if (number == names.size())
+    if (!numbers.contains(name))
       throw value_error("there is no output '{}'; the model's outputs are {}", name, join(names, ", "));
+    const std::size_t number = numbers.at(name);
     const ArrayView& array = arrays[number].emplace(checked(name, given));
     graph::is_on_host(text("the array for '{}'", name), array, device);  // which refuses another device
     if (!elements_are_distinct(array)) throw value_error("the elements of the array for '{}' overlap", name);
@@ -101,7 +102,8 @@ graph::Settings settings_for(const ModelOptions& options) {
 
 CompiledModel::CompiledModel(graph::onnx::File given, const graph::Settings& settings,
                              std::vector<graph::Outline> precedents)
-    : file(std::move(given)), executor(settings) {
+    : file(std::move(given)), output_names(names_of(file.outputs)), executor(settings) {
+  for (std::size_t i = 0; i < output_names.size(); ++i) output_numbers.emplace(output_names[i], i);
   graph::onnx::check(file);
   executor.plans.adopt(std::move(precedents));
   std::vector<Shape> shapes;
@@ -131,8 +133,7 @@ std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const 
   using Ending = graph::RunOptions::Ending;
   const Device& device = *executor.settings.device;
   graph::onnx::Values values = checked_inputs(file.inputs, inputs);
-  const std::vector<std::string> names = names_of(file.outputs);
-  const std::vector<std::optional<ArrayView>> out = checked_out(names, options.out, device);
+  const std::vector<std::optional<ArrayView>> out = checked_out(output_names, output_numbers, options.out, device);
   if (!out.empty() && queue::is_recording()) throw value_error("a run with out cannot be recorded");
   bool is_on_host = true;
   for (const auto& [name, array] : values) is_on_host &= graph::is_on_host(name, array.view, device);
@@ -140,7 +141,7 @@ std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const 
                                 .home = graph::home_for(is_on_host, device),
                                 .ending = options.wait ? Ending::waits : Ending::queues,
                                 .out = out,
-                                .out_names = names,
+                                .out_names = output_names,
                                 .pool = &executor.results,
                                 .allocate = options.allocate};
   const std::lock_guard lock(executor.mutex);
@@ -148,7 +149,7 @@ std::map<std::string, Array> CompiledModel::run(const NamedViews& inputs, const 
   executor.results.start_run();
   std::map<std::string, Array> named;
   try {
-    for (auto name = names.begin(); Array & result : pipeline.run(std::move(values), given))
+    for (auto name = output_names.begin(); Array & result : pipeline.run(std::move(values), given))
       named.emplace(*name++, std::move(result));
   } catch (const Error& error) {
     throw Error(error.kind(), error.what() + disagreement(file.inputs, inputs));
@@ -161,7 +162,7 @@ Model Model::compile(const std::filesystem::path& path, const ModelOptions& opti
 }
 
 std::vector<std::string> Model::inputs() const { return names_of(compiled_->file.inputs); }
-std::vector<std::string> Model::outputs() const { return names_of(compiled_->file.outputs); }
+std::vector<std::string> Model::outputs() const { return compiled_->output_names; }
 
 std::map<std::string, Array> Model::run(const NamedViews& inputs, Stream stream) const {
   return compiled_->run(inputs, {.stream = stream});

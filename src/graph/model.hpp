@@ -19,6 +19,8 @@ struct CompiledModel {
   std::map<std::string, Array> run(const NamedViews& inputs, const ModelRun& options, graph::Report* report = nullptr);
 
   const graph::onnx::File file;
+  const std::vector<std::string> output_names;
+  std::map<std::string, std::size_t> output_numbers;
   graph::Executor executor;
   graph::onnx::Pipeline pipeline{file, file, executor};
   std::vector<std::filesystem::path> sources;  // its ONNX files or its bundle, which no output may replace

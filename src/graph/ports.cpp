@@ -72,15 +72,13 @@ Ports::Ports(Device& device, std::span<const Input> inputs, const RunOptions& op
   for (const std::optional<ArrayView>& out : options.out) add(out ? &*out : nullptr);
 }
 
-// A GPU replays a graph only for the same addresses, which a caller who passes `out` is likely to keep. Other strides
-// need other kernels, and so are taken only from such a caller too.
+// Other strides need other kernels, so they are taken only from a caller who passes `out`, and is likely to keep them.
 bool Ports::can_use(const ArrayView& array) const {
-  const bool is_bound = !options_->out.empty();
   const std::int64_t alignment = device_->is_host() ? size_of(array.dtype) : run_alignment;
-  if (array.device != device_->facts.memory || (array.device != "cpu" && !is_bound) || !device_->reaches(array.data) ||
+  if (array.device != device_->facts.memory || !device_->reaches(array.data) ||
       std::bit_cast<std::intptr_t>(array.data) % alignment != 0)
     return false;
-  return is_dense(array) || (is_bound && dense_axes(array) > 0 && std::ranges::min(array.strides) >= 0);
+  return is_dense(array) || (!options_->out.empty() && dense_axes(array) > 0 && std::ranges::min(array.strides) >= 0);
 }
 
 std::vector<Shape> Ports::pitches() const {
@@ -94,16 +92,16 @@ std::vector<Shape> Ports::pitches() const {
   return all;
 }
 
+// The outputs lie apart, so only those just before the input's end can reach into it.
 bool Ports::is_overwritten(std::size_t input) const {
   const ArrayView& array = *ports_[input].array;
-  const Extent extent = extent_of(array);
   const auto* start = static_cast<const std::byte*>(array.data);
-  for (std::size_t i = 0; i < options_->out.size(); ++i) {
-    const Port& port = ports_[inputs_.size() + i];
-    if (!port.is_in_place) continue;
-    const auto* other = static_cast<const std::byte*>(port.array->data);
-    const bool overlaps = other < start + extent.end && start < other + port.span;
-    if (overlaps && !(plan_->outputs[i].extends == input && lie_alike(array, *port.array))) return true;
+  for (auto next = std::reverse_iterator(given_outputs_.lower_bound(start + extent_of(array).end));
+       next != given_outputs_.rend(); ++next) {
+    const auto [other, number] = *next;
+    const Port& port = ports_[inputs_.size() + number];
+    if (other + port.span <= start) break;
+    if (plan_->outputs[number].extends != input || !lie_alike(array, *port.array)) return true;
   }
   return false;
 }
@@ -112,17 +110,18 @@ void Ports::add_result(std::size_t number) {
   const PortLayout& layout = plan_->outputs[number];
   const Shape shape = values_at(layout.shape, point_);
   Port& port = ports_[inputs_.size() + number];
+  port.span = layout.span.at(point_);
   if (port.array == nullptr) {
     port.array = &results_.emplace_back(new_result(*device_, layout.dtype, shape, *options_)).view;
-    port.is_in_place = port.array->device == "cpu" && can_use(*port.array);
+    port.is_in_place = can_use(*port.array);
   } else if (port.array->dtype != layout.dtype || port.array->shape != shape) {
     throw value_error("the output '{}' is {} {}, but its array in out is {} {}", options_->out_names[number],
                       name_of(layout.dtype), bracketed(shape), name_of(port.array->dtype),
                       bracketed(port.array->shape));
   } else {
     results_.push_back({*port.array, nullptr});
+    if (port.is_in_place && port.span > 0) given_outputs_[static_cast<std::byte*>(port.array->data)] = number;
   }
-  port.span = layout.span.at(point_);
 }
 
 std::int64_t Ports::lay_out(const Plan& plan, const Point& point) {

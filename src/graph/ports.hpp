@@ -65,6 +65,7 @@ class Ports {
   const Plan* plan_ = nullptr;
   Point point_;
   std::vector<Array> results_;
+  std::map<const std::byte*, std::size_t> given_outputs_;  // the caller's that are written in place, by address
 };
 
 }  // namespace bitlathe::graph

@@ -76,10 +76,10 @@ std::vector<Array> Executor::record(Program& program, std::span<const Input> inp
       copy_in(device, run->binding.bases[i], from, stream);
     });
   }
-  const BoundPlan::Works works = BoundPlan().bind(plan, run->binding, device, plans.kernels);
+  const BoundPlan::Lists lists = BoundPlan().bind(plan, run->binding, {&device, &plans.kernels});
   for (std::size_t i = 0; const Step& step : plan.steps) {
     add({text("{} {}", step.kind, step.name), seconds_for(step, point, device), false,
-         [run, work = works[i++]](BoundArrays /*the memory*/) -> Work { return std::cref(*work); }});
+         [run, list = lists[i++]](BoundArrays /*the memory*/) -> Work { return std::ref(*list); }});
   }
   if (!plan.checked.empty()) {
     auto check = [&device, run](Stream stream) {

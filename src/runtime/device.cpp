@@ -22,6 +22,22 @@
 namespace bitlathe {
 namespace {
 
+class LaunchesInTurn final : public KernelGraph {
+ public:
+  explicit LaunchesInTurn(std::span<BoundLaunch* const> launches) {
+    for (const BoundLaunch* launch : launches) launches_.push_back(*launch);
+  }
+
+  void update(std::size_t node, BoundLaunch& launch) override { launches_[node] = launch; }
+
+  void start(Stream stream) override {
+    for (BoundLaunch& launch : launches_) launch.executable->start(launch, stream);
+  }
+
+ private:
+  std::vector<BoundLaunch> launches_;
+};
+
 std::unique_ptr<Device> open_device(const std::string& name) {
   if (name == "cpu") return cpu::open();
   if (name.starts_with("sim:")) return sim::open(name);
@@ -112,6 +128,10 @@ std::unique_ptr<Executable> Device::load(const Request& request) {
   }
   bundle::measure(code, "compiled " + facts.target.name, kernel.name);
   return install(std::move(kernel), code);
+}
+
+std::unique_ptr<KernelGraph> Device::graph_of(std::span<BoundLaunch* const> launches) {
+  return std::make_unique<LaunchesInTurn>(launches);
 }
 
 const Executable& Device::executable(const Request& request) {

@@ -17,6 +17,18 @@
 
 namespace bitlathe {
 
+// Launches that start as one, in order. Their arguments can be changed, but not their kernels.
+class KernelGraph {
+ public:
+  KernelGraph() = default;
+  KernelGraph(const KernelGraph&) = delete;
+  KernelGraph& operator=(const KernelGraph&) = delete;
+  virtual ~KernelGraph() = default;
+
+  virtual void update(std::size_t node, BoundLaunch& launch) = 0;  // starts that are queued keep what they had
+  virtual void start(Stream stream) = 0;
+};
+
 // Somewhere that kernels run. Each kind of device has a folder of its own.
 class Device : public Engine {
  public:
@@ -55,6 +67,9 @@ class Device : public Engine {
   // Taken from a bundle or compiled on first use, and then kept.
   const Executable& executable(const Request& request);
   [[nodiscard]] virtual bool can_compile() const { return true; }
+
+  // A device that has no graphs of its own starts the launches one by one.
+  virtual std::unique_ptr<KernelGraph> graph_of(std::span<BoundLaunch* const> launches);
 
  protected:
   // A device that has binaries overrides the last two, and one that has none the first.

@@ -114,7 +114,7 @@ std::optional<BoundLaunch> Executable::bind(std::vector<Argument> arguments) con
   if (arguments.size() != kernel_.parameters.size()) {
     throw type_error("{} takes {} arguments, not {}", kernel_.name, kernel_.parameters.size(), arguments.size());
   }
-  BoundLaunch launch{std::move(arguments), initial_values_};
+  BoundLaunch launch{this, std::move(arguments), initial_values_};
   std::vector<ir::Bits>& values = launch.values;
   ir::Bits* next = values.data();
   for (std::size_t i = 0; i < launch.arguments.size(); ++i)

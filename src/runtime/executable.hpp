@@ -46,8 +46,11 @@ struct Argument {
 // The two that are not `any` fit side by side.
 enum class Occupancy : std::uint8_t { any, under_half, over_half };
 
+class Executable;
+
 // Arguments that a kernel has accepted, and the grid that follows from them.
 struct BoundLaunch {
+  const Executable* executable = nullptr;
   std::vector<Argument> arguments;
   std::vector<ir::Bits> values;  // of the parameters, in order; what follows them is the setup's
   std::array<std::int64_t, 3> grid = {};

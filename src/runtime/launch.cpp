@@ -13,67 +13,6 @@ namespace {
 constexpr std::string_view in_workspace = "workspace";
 constexpr std::int64_t unplaced = 256;  // and the alignment of each
 
-class BoundList {
- public:
-  BoundList(Device& device, LaunchList list, Buffer workspace)
-      : device_(&device),
-        workspace_size_(list.workspace_size),
-        workspace_(std::move(workspace)),
-        owners_(std::move(list.owners)) {
-    steps_.reserve(list.launches.size());
-    for (Launch& launch : list.launches) add(std::move(launch));
-  }
-
-  void operator()(Stream stream) {
-    const Buffer workspace =
-        workspace_size_ > 0 && !workspace_ ? device_->scratch(workspace_size_, stream) : workspace_;
-    for (Step& step : steps_) {
-      for (const auto& [argument, offset] : step.offsets) {
-        void* address = static_cast<std::byte*>(workspace.get()) + offset;
-        if (step.on_host) step.arrays[argument].data = address;
-        if (!step.on_host) step.executable->move_array(step.bound, argument, address);
-      }
-      step.on_host ? step.on_host(step.arrays, stream) : step.executable->start(step.bound, stream);
-    }
-  }
-
- private:
-  struct Step {
-    const Executable* executable = nullptr;
-    BoundLaunch bound;
-    HostFunction on_host;
-    std::vector<ArrayView> arrays;                              // for that
-    std::vector<std::pair<std::size_t, std::int64_t>> offsets;  // of the arguments that lie in the workspace
-  };
-
-  void add(Launch launch) {
-    Step step;
-    for (std::size_t i = 0; i < launch.arguments.size(); ++i) {
-      auto* array = std::get_if<ArrayView>(&launch.arguments[i].value);
-      if (array == nullptr || array->device != in_workspace) continue;
-      array->device = device_->facts.memory;
-      step.offsets.emplace_back(i, std::bit_cast<std::int64_t>(array->data) - unplaced);
-    }
-    if (auto* function = std::get_if<HostFunction>(&launch.callee)) {
-      step.on_host = std::move(*function);
-      for (Argument& argument : launch.arguments) step.arrays.push_back(std::get<ArrayView>(std::move(argument.value)));
-    } else {
-      step.executable = &std::get<0>(launch.callee)->on(*device_);
-      std::optional<BoundLaunch> bound = step.executable->bind(std::move(launch.arguments));
-      if (!bound) return;
-      step.bound = std::move(*bound);
-      step.bound.occupancy = launch.occupancy;
-    }
-    steps_.push_back(std::move(step));
-  }
-
-  Device* device_;
-  std::int64_t workspace_size_;
-  Buffer workspace_;
-  std::vector<std::shared_ptr<const void>> owners_;
-  std::vector<Step> steps_;
-};
-
 }  // namespace
 
 const Executable& LazyKernel::on(Device& device) const {
@@ -119,6 +58,55 @@ void load_all(Device& device, const Kernels& kernels) {
   for (const auto& kernel : kernels) by_key.emplace(kernel->request.key(), kernel.get());
   const std::vector<std::pair<std::string, const LazyKernel*>> distinct(by_key.begin(), by_key.end());
   cpu::parallel_for(std::ssize(distinct), [&](std::int64_t i) { distinct[i].second->on(device); });
+}
+
+BoundList::BoundList(Device& device, LaunchList list, Buffer workspace)
+    : device_(&device), workspace_(std::move(workspace)), owners_(std::move(list.owners)) {
+  steps_.reserve(list.launches.size());
+  for (Launch& launch : list.launches) add(std::move(launch));
+  if (workspace_) place(workspace_.get());
+  if (!workspace_) scratch_size_ = list.workspace_size;
+}
+
+void BoundList::add(Launch launch) {
+  Step step;
+  for (std::size_t i = 0; i < launch.arguments.size(); ++i) {
+    auto* array = std::get_if<ArrayView>(&launch.arguments[i].value);
+    if (array == nullptr || array->device != in_workspace) continue;
+    array->device = device_->facts.memory;
+    step.offsets.emplace_back(i, std::bit_cast<std::int64_t>(array->data) - unplaced);
+  }
+  if (auto* function = std::get_if<HostFunction>(&launch.callee)) {
+    step.on_host = std::move(*function);
+    for (Argument& argument : launch.arguments) step.arrays.push_back(std::get<ArrayView>(std::move(argument.value)));
+  } else {
+    std::optional<BoundLaunch> bound = std::get<0>(launch.callee)->on(*device_).bind(std::move(launch.arguments));
+    if (!bound) return;
+    step.bound = std::move(*bound);
+    step.bound.occupancy = launch.occupancy;
+  }
+  steps_.push_back(std::move(step));
+}
+
+void BoundList::place(void* workspace) {
+  for (Step& step : steps_) {
+    for (const auto& [argument, offset] : step.offsets) {
+      void* address = static_cast<std::byte*>(workspace) + offset;
+      if (step.on_host) step.arrays[argument].data = address;
+      if (!step.on_host) step.bound.executable->move_array(step.bound, argument, address);
+    }
+  }
+}
+
+void BoundList::operator()(Stream stream) {
+  const Buffer scratch = scratch_size_ > 0 ? device_->scratch(scratch_size_, stream) : nullptr;
+  if (scratch) place(scratch.get());
+  for (Step& step : steps_)
+    step.on_host ? step.on_host(step.arrays, stream) : step.bound.executable->start(step.bound, stream);
+}
+
+bool BoundList::is_fixed() const {
+  return scratch_size_ == 0 && std::ranges::none_of(steps_, [](const Step& step) { return bool{step.on_host}; });
 }
 
 Work bound_to(Device& device, LaunchList list, Buffer workspace) {

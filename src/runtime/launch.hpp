@@ -88,8 +88,37 @@ struct LaunchList {
 // Compiles them side by side, or takes them from bundles or the cache.
 void load_all(Device& device, const Kernels& kernels);
 
-// Loads the kernels, and checks their arguments. The result only starts them, and on the CPU allocates nothing. It is
-// for one thread at a time. Unless it is given a workspace, each run takes one from the device.
+// Making one loads the kernels, and checks their arguments. A call only starts them, and on the CPU allocates nothing.
+// It is for one thread at a time. Unless it is given a workspace, each call takes one from the device.
+class BoundList {
+ public:
+  BoundList(Device& device, LaunchList list, Buffer workspace = nullptr);
+
+  void operator()(Stream stream);
+
+  // Whether a call starts just these launches, as they are: it needs neither the host nor a workspace.
+  [[nodiscard]] bool is_fixed() const;
+  [[nodiscard]] std::size_t size() const { return steps_.size(); }
+  BoundLaunch& operator[](std::size_t i) { return steps_[i].bound; }
+
+ private:
+  struct Step {
+    BoundLaunch bound;
+    HostFunction on_host;
+    std::vector<ArrayView> arrays;                              // for that
+    std::vector<std::pair<std::size_t, std::int64_t>> offsets;  // of the arguments that lie in the workspace
+  };
+
+  void add(Launch launch);
+  void place(void* workspace);
+
+  Device* device_;
+  Buffer workspace_;
+  std::int64_t scratch_size_ = 0;
+  std::vector<std::shared_ptr<const void>> owners_;
+  std::vector<Step> steps_;
+};
+
 Work bound_to(Device& device, LaunchList list, Buffer workspace = nullptr);
 
 }  // namespace bitlathe

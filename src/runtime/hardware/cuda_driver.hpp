@@ -40,6 +40,15 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNode {
+  Handle function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_size;
+  void** parameters;
+  void** extra = nullptr;
+};
+
 struct PoolProperties {
   int allocation_type = 1;  // pinned
   int handle_types = 0;
@@ -143,6 +152,7 @@ struct Driver {
   Function<Handle> destroy_graph{library, "cuGraphDestroy"};
   Function<Handle*, Handle, unsigned long long> instantiate_graph{library, "cuGraphInstantiateWithFlags"};
   Function<Handle> destroy_instance{library, "cuGraphExecDestroy"};
+  Function<Handle, Handle, const KernelNode*> update_node{library, "cuGraphExecKernelNodeSetParams"};
   Function<Handle, Handle> launch_graph{library, "cuGraphLaunch"};
 };
 

@@ -4,129 +4,27 @@
 #include <limits>
 
 #include "base/support/error.hpp"
-#include "base/types/dtype.hpp"
-#include "compiler/codegen/codegen.hpp"
 #include "runtime/backends/cuda/block_cache.hpp"
 #include "runtime/backends/cuda/capture.hpp"
 #include "runtime/backends/cuda/context.hpp"
 #include "runtime/backends/cuda/cuda.hpp"
+#include "runtime/backends/cuda/cuda_executable.hpp"
+#include "runtime/backends/cuda/cuda_graph.hpp"
 #include "runtime/backends/cuda/reservation.hpp"
 #include "runtime/hardware/cuda_driver.hpp"
 
 namespace bitlathe::cuda {
 namespace {
 
-constexpr int out_of_memory = 2;               // CUresult
-constexpr int not_ready = 600;                 // CUresult
-constexpr unsigned untimed = 2;                // CUevent_flags
-constexpr int highest_priority = -100;         // the driver clamps it
-constexpr unsigned non_blocking = 1;           // CUstream_flags
-constexpr int max_dynamic_shared = 8;          // CUfunction_attribute
-constexpr int shared_carveout = 9;             // CUfunction_attribute
-constexpr int programmatic_serialization = 6;  // CUlaunchAttributeID
-constexpr int release_threshold = 4;           // CUmemPool_attribute
-constexpr std::int64_t max_grid_height = 65535;
+constexpr int out_of_memory = 2;                 // CUresult
+constexpr int not_ready = 600;                   // CUresult
+constexpr unsigned untimed = 2;                  // CUevent_flags
+constexpr int highest_priority = -100;           // the driver clamps it
+constexpr int release_threshold = 4;             // CUmemPool_attribute
 constexpr std::uintptr_t per_thread_stream = 2;  // CU_STREAM_PER_THREAD
 constexpr std::int64_t pinned_size = 2 << 20;
 constexpr std::int64_t kept_scratch = 256 << 20;
 constexpr std::int64_t largest_graph_scratch = 32 << 20;  // that a graph holds on to
-
-thread_local bool is_own_capture = false;  // whose maker keeps the weights
-
-// Every map counts columns in units of 8 bytes, which allows the widest boxes.
-void encode(const ir::TensorMap& map, const BoundLaunch& launch, EncodedMap& encoded) {
-  constexpr int uint64_elements = 4;                      // CUtensorMapDataType
-  constexpr int promote_128 = 2;                          // CUtensorMapL2promotion
-  const int swizzle = std::bit_width(map.swizzle / 32U);  // CUtensorMapSwizzle: none, 32, 64, 128
-  const ArrayView& array = launch.array(map.parameter);
-  const std::uint64_t row_size = array.shape.back() * size_of(array.dtype);
-  std::array<std::uint64_t, 4> extents{row_size / 8, 1, 1, 1};
-  std::array<std::uint64_t, 3> strides{row_size, row_size, row_size};
-  for (int outer = 1; outer < std::ssize(array.shape); ++outer) {
-    extents.at(outer) = array.shape.rbegin()[outer];
-    if (extents.at(outer) > 1) strides.at(outer - 1) = array.strides.rbegin()[outer] * size_of(array.dtype);
-  }
-  const std::uint64_t rows = map.axes == 2 ? std::min<std::uint64_t>(map.box_rows, extents[1]) : map.box_rows;
-  const std::array<unsigned, 4> box{map.box_size / 8U, static_cast<unsigned>(rows), 1, 1};
-  const std::array<unsigned, 4> steps{1, 1, 1, 1};
-  driver().encode_map(&encoded, uint64_elements, map.axes, array.data, extents.data(), strides.data(), box.data(),
-                      steps.data(), 0, swizzle, promote_128, 0);
-}
-
-// PTX says in a comment which release made it.
-std::string origin_of(const std::string& code) {
-  const std::size_t at = code.find("Cuda compilation tools");
-  return at == std::string::npos
-             ? "a cubin"
-             : "the code of " + code.substr(at, code.find_first_of(std::string("\n\0", 2), at) - at);
-}
-
-class CudaExecutable final : public Executable {
- public:
-  CudaExecutable(ir::Kernel lowered, const std::string& code, const Device& device, Handle context)
-      : Executable(std::move(lowered), device.facts.memory),
-        context_(context),
-        facts_(&device.facts),
-        overlaps_(device.facts.target.has("sm_90") && kernel().has_dependent_launch_wait) {
-    const Entered entered(context_);
-    Handle module = nullptr;  // never unloaded: a captured graph may run it at any time
-    if (const int status = driver().load_module.unchecked(&module, code.c_str()); status != 0) {
-      check(status, text("loading {} into a driver for CUDA {}", origin_of(code), driver_version()));
-    }
-    driver().module_function(&function_, module, codegen::symbol_of(kernel()).c_str());
-    driver().set_function_attribute(function_, max_dynamic_shared, static_cast<int>(shared_size(Occupancy::over_half)));
-    if (overlaps_)
-      driver().set_function_attribute(function_, shared_carveout, 100);  // kernels that share an SM must agree on it
-  }
-
- private:
-  // A multiprocessor has a KiB more than a block may take, and each block needs one for itself. A large cluster must be
-  // able to double up, as it lies within one group of multiprocessors.
-  [[nodiscard]] std::int64_t shared_size(Occupancy occupancy) const {
-    const std::int64_t half = (facts_->target.shared_limit + 1024) / 2 - 1024;
-    if (occupancy == Occupancy::any || !overlaps_ || kernel().cluster > 2) return kernel().shared_size;
-    return std::max<std::int64_t>(kernel().shared_size, occupancy == Occupancy::over_half ? half + 128 : half / 4 * 3);
-  }
-
-  // It may start before its predecessor ends if all that it touches until then is already in place, or is its alone.
-  [[nodiscard]] bool may_overlap(const BoundLaunch& launch) const {
-    return overlaps_ && std::ranges::equal(kernel().parameters, launch.arguments,
-                                           [](const ir::Parameter& parameter, const Argument& argument) {
-                                             return !parameter.used_early ||
-                                                    (argument.settled && (!parameter.written || argument.exclusive));
-                                           });
-  }
-
-  void start(BoundLaunch& launch, Stream stream) const override {
-    const auto [x, y, z] = launch.grid;
-    if (std::max(y, z) > max_grid_height) {
-      throw value_error("{} has the grid {}, but on CUDA only its first axis may pass {}", kernel().name,
-                        bracketed(launch.grid), max_grid_height);
-    }
-    LaunchAttribute overlap{programmatic_serialization, {1}};
-    const LaunchConfig config{
-        {static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)},
-        {static_cast<unsigned>(kernel().threads), 1, 1},
-        static_cast<unsigned>(shared_size(x * y * z <= facts_->processors ? launch.occupancy : Occupancy::any)),
-        stream,
-        &overlap,
-        may_overlap(launch) ? 1U : 0U};
-    std::vector<void*> addresses(value_count());
-    for (std::size_t i = 0; i < addresses.size(); ++i) addresses[i] = &launch.values[i];
-    const Entered entered(context_);
-    std::vector<EncodedMap> maps(kernel().tensor_maps.size());
-    for (std::size_t i = 0; i < maps.size(); ++i) {
-      encode(kernel().tensor_maps[i], launch, maps[i]);
-      addresses.push_back(&maps[i]);
-    }
-    driver().launch(&config, function_, addresses.data(), nullptr);
-  }
-
-  Handle context_;
-  const Device::Facts* facts_;
-  bool overlaps_;
-  Handle function_ = nullptr;
-};
 
 class CudaDevice final : public Device {
  public:
@@ -229,7 +127,7 @@ class CudaDevice final : public Device {
   }
 
   void keep_for_capture(const Buffer& memory, Stream stream) override {
-    if (const std::optional<Capture> capture = is_own_capture ? std::nullopt : capture_on(stream)) {
+    if (const std::optional<Capture> capture = is_own_capture() ? std::nullopt : capture_on(stream)) {
       const Entered entered(context_);
       captured_memory_.keep(memory, capture->graph);
     }
@@ -310,11 +208,15 @@ class CudaDevice final : public Device {
 
   std::function<void(Stream)> record(std::function<void(Stream)> enqueue) override {
     const Entered entered(context_);
-    const Buffer stream = made(driver().create_stream, driver().destroy_stream, non_blocking);
-    return [this, instance = captured(enqueue, stream.get())](Stream on) {
+    const Buffer stream = capture_stream();
+    return [this, instance = instance_of(captured(enqueue, stream.get()))](Stream on) {
       const Entered again(context_);
       driver().launch_graph(instance.get(), on);
     };
+  }
+
+  std::unique_ptr<KernelGraph> graph_of(std::span<BoundLaunch* const> launches) override {
+    return std::make_unique<CudaGraph>(launches, context_);
   }
 
   // The work is captured once, and the graph replayed between two events.
@@ -322,7 +224,7 @@ class CudaDevice final : public Device {
     const Entered entered(context_);
     const Driver& api = driver();
     const Buffer stream = made(api.create_stream, api.destroy_stream, 0U);
-    const Buffer instance = captured(enqueue, stream.get());
+    const Buffer instance = instance_of(captured(enqueue, stream.get()));
     api.launch_graph(instance.get(), stream.get());  // keeps the device busy while the timed one is queued
     const Buffer before = timed_event(stream.get());
     api.launch_graph(instance.get(), stream.get());
@@ -390,29 +292,6 @@ class CudaDevice final : public Device {
 
   std::string compile_source(const std::string& source) override {
     return compile(source, facts.architecture, facts.target.architecture()).code;
-  }
-
-  template <typename Create, typename Destroy, typename... Arguments>
-  static Buffer made(const Create& create, const Destroy& destroy, Arguments... arguments) {
-    Handle handle = nullptr;
-    create(&handle, arguments...);
-    return Buffer(handle, destroy.unchecked);
-  }
-
-  static Buffer captured(const std::function<void(Stream)>& enqueue, Stream stream) {
-    const Driver& api = driver();
-    api.begin_capture(stream, relaxed_capture);
-    try {
-      is_own_capture = true;
-      enqueue(stream);
-      is_own_capture = false;
-    } catch (...) {
-      is_own_capture = false;
-      if (Handle part = nullptr; api.end_capture.unchecked(stream, &part) == 0) api.destroy_graph.unchecked(part);
-      throw;
-    }
-    const Buffer graph = made([&](Handle* handle) { api.end_capture(stream, handle); }, api.destroy_graph);
-    return made(api.instantiate_graph, api.destroy_instance, graph.get(), 0ULL);
   }
 
   bool is_ready(const Function<Handle>& query, Handle handle) {
