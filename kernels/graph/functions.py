@@ -2,12 +2,13 @@
 
 import bitlathe.kernels.graph.doubles as doubles
 import bitlathe.lang as T
-from bitlathe.kernels.instructions.math import larger, polynomial, smaller
+from bitlathe.kernels.instructions.math import ROUNDER, larger, polynomial, smaller
 from bitlathe.kernels.instructions.ptx import dependent_launch_wait, launch_dependents
 from bitlathe.kernels.tiles.copy import converted
 from bitlathe.kernels.tiles.primitives import is_constant
 
 LOWEST = -3.4028234663852886e38  # float32
+ROUNDER_BITS = 0x4B400000
 QUARTER_PI = 0.7853981633974483
 Index, Count = (T.int32, T.uint32) if T.target.is_gpu else (T.int64, T.uint64)
 
@@ -33,6 +34,10 @@ def within(index, extent):
 def in_order(block, blocks, cluster, backwards):
     """A GPU's kernels alternate their direction, so that each starts on what its predecessor left in the L2 cache."""
     return blocks - cluster - block + 2 * remainder(block, cluster) if backwards else block
+
+
+def padded(blocks, least):
+    return max(blocks, least) if blocks > 0 else 0
 
 
 def wait():
@@ -91,9 +96,20 @@ def narrowed(x, dtype, is_signed):
     return dtype(min(max(_truncated(small) & -T.int32(x == x), least), least + (1 << 8 * dtype.size) - 1))
 
 
-def as_byte(x):
-    """A whole float, brought between 0 and 255. Those that are not negative are in the order of their bits."""
-    return T.bitcast(min(max(T.bitcast(x, T.int32), 0), T.bitcast(T.float32(255), T.int32)), T.float32)
+def _rounded_bits(steps, zero, dtype):
+    """Of ROUNDER plus a code, less its zero point. Floats that are not negative are in the order of their bits."""
+    least = (-128 if dtype == T.int8 else 0) - zero
+    return min(T.bitcast(max(steps, T.float32(least)) + ROUNDER, T.int32), ROUNDER_BITS + least + 255)
+
+
+def quantized(steps, zero, dtype):
+    """The byte round(steps) + zero, saturated. NaN gives the least."""
+    return dtype(_rounded_bits(steps, zero, dtype) + zero)
+
+
+def saturated(steps, zero, dtype):
+    """That byte less its zero point, as a float."""
+    return T.bitcast(_rounded_bits(steps, zero, dtype), T.float32) - ROUNDER
 
 
 def power(base, exponent):

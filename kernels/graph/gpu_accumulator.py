@@ -47,10 +47,13 @@ def box_size(rows: T.int32, columns: T.int32):
 
 
 class TileEpilogue:
-    """Where `ranks` blocks split K, each adds up all parts of some rows."""
+    """Where `ranks` blocks split K, each adds up all parts of some rows.
 
-    def __init__(self, shape, extents, width, ranks):
-        self.extents, self.width, self.split_k = extents, width, SplitK(ranks)
+    Under a `softmax` the parts have different scales, so its statistics go with them, in the padding.
+    """
+
+    def __init__(self, shape, extents, width, ranks, softmax=None):
+        self.extents, self.width, self.split_k, self.softmax = extents, width, SplitK(ranks), softmax
         self.rows, self.runs = shape[0] // ranks, shape[1] // width
         self.shape, self.size = (1, shape[0], shape[1] + PADDING), box_size(*shape)
         self.count = T.cdiv(self.rows * self.runs, T.block_size())
@@ -85,15 +88,20 @@ class TileEpilogue:
 
         T.barrier() if self.split_k.ranks == 1 else self.split_k.wait_for_cluster()  # the operands were there
         accumulator.spread.each_once(store, width)
+        if self.softmax is not None:
+            self.softmax.leave(box, self.shape[2] - PADDING)
         self.split_k.wait_for_parts()
         return box
 
+    def total(self, box, row, run, at):
+        index, vector = (row, run * self.width), box.dtype[self.width]
+        if self.softmax is None:
+            return self.split_k.total(box, index, vector)
+        statistics = self.split_k.parts(box, (row, self.shape[2] - PADDING), T.float32[2])
+        return self.softmax.merged(*at[:2], self.split_k.parts(box, index, vector), statistics)
+
     def write(self, box, loaded, store):
-        vector = box.dtype[self.width]
-        totals = [
-            self.split_k.total(box, (row, run * self.width), vector) if has else vector(0)
-            for has, (row, run), _, _ in loaded
-        ]
+        totals = [self.total(box, *place, at) if has else box.dtype[self.width](0) for has, place, at, _ in loaded]
         for (has, _, at, finish), of_run in zip(loaded, totals):
             values = [finish(lane, total) for lane, total in enumerate(of_run)]
             if has:

@@ -1,7 +1,7 @@
 """Two products on a GPU, as in attention, with the softmax between them taken online."""
 
 import bitlathe.lang as T
-from bitlathe.kernels.graph.functions import LOWEST, add, select, split, within
+from bitlathe.kernels.graph.functions import LOWEST, add, maximum, select, split, within
 from bitlathe.kernels.graph.gpu_accumulator import TileEpilogue, fragment
 from bitlathe.kernels.graph.gpu_operands import Stage, shared_bytes
 from bitlathe.kernels.graph.gpu_product import Factors
@@ -21,22 +21,23 @@ def each_cell(tile, visit):
     tile.spread.each(at)
 
 
-def as_operand(weights, shared, accumulator):
-    """If each warp has whole rows, CUDA's tensor cores take them from the registers that they are in."""
-    if accumulator.method in ("mma", "wgmma") and weights.spread.axes[1][-1][0] == 1:
-        narrow = fragment(weights.shape, weights.spread.axes, shared.dtype(0))
-        for i in unrolled(0, len(narrow.cells), 2):
-            T.store(narrow.cells[i], converted(T.float32[2]([weights.cells[i], weights.cells[i + 1]]), shared.dtype))
-        return narrow
-    copy(weights, shared, weights.spread, 0, True)
-    barrier(accumulator.is_async)
-    return shared
+def stays_in_registers(accumulator):
+    """If each warp has whole rows of scores, CUDA's tensor cores take them from the registers that they are in."""
+    return accumulator.method in ("mma", "wgmma") and accumulator.tile.spread.axes[1][-1][0] == 1
+
+
+def narrowed(weights, dtype):
+    narrow = fragment(weights.shape, weights.spread.axes, dtype(0))
+    for i in unrolled(0, len(narrow.cells), 2):
+        T.store(narrow.cells[i], converted(T.float32[2]([weights.cells[i], weights.cells[i + 1]]), dtype))
+    return narrow
 
 
 class Softmax:
-    """The peaks and the sums of a block's rows so far."""
+    """The peaks and the sums of a block's rows so far. normalized(b, i, total, peak, sum) gives a result."""
 
-    def __init__(self, spread):
+    def __init__(self, spread, normalized):
+        self.normalized = normalized
         self.peaks, self.sums, self.part = [
             fragment((spread.shape[0], 1), (spread.axes[0], []), T.float32(start)) for start in (-T.inf, 0, 0)
         ]
@@ -44,7 +45,7 @@ class Softmax:
     def weigh(self, scores, totals):
         """Turns scores into weights under the new peaks, and brings the totals of earlier ones under those."""
         decays, shifts = [T.local(len(self.peaks.cells), T.float32) for _ in range(2)]
-        reduce(scores, self.part, T.float32(-T.inf), max)
+        reduce(scores, self.part, T.float32(-T.inf), maximum)
         for i in unrolled(len(decays)):
             before, self.peaks.cells[i] = max(self.peaks.cells[i], LOWEST), max(self.part.cells[i], self.peaks.cells[i])
             shifts[i] = max(self.peaks.cells[i], LOWEST)
@@ -62,13 +63,32 @@ class Softmax:
         for i in unrolled(len(decays)):
             self.sums.cells[i] = self.sums.cells[i] * decays[i] + self.part.cells[i]
 
+    def leave(self, box, column):
+        def store(local, index):
+            T.store(box[0, index[0], column], T.float32[2]([self.peaks.cells[local[0]], self.sums.cells[local[0]]]))
+
+        self.peaks.spread.each_once(store)
+
+    def merged(self, b, i, parts, statistics):
+        """A run of results, from the totals and the statistics that each block has left for its keys."""
+        peak = statistics[0][0]
+        for other in statistics[1:]:
+            peak = max(peak, other[0])
+        decays = [T.exp(max(own[0], LOWEST) - max(peak, LOWEST)) for own in statistics]
+        weights = sum([decay * own[1] for decay, own in zip(decays, statistics)])
+        totals = sum([part * decay for decay, part in zip(decays, parts)])
+        return T.float32[len(totals)]([self.normalized(b, i, total, peak, weights) for total in totals])
+
 
 class Chain:
-    """The first product's `block_k` is its whole K, and the second's is a tile of scores."""
+    """The first product's `block_k` is its whole K, and the second's is a tile of scores.
 
-    def __init__(self, first, second):
-        self.first, self.second = Factors(*first), Factors(*second)
-        self.blocks = self.second.batches * self.second.down
+    The blocks of a cluster share their rows, and take those tiles in turn.
+    """
+
+    def __init__(self, first, second, cluster):
+        self.first, self.second, self.cluster = Factors(*first), Factors(*second), cluster
+        self.blocks = self.second.batches * self.second.down * cluster
 
     def scores(self, corner, tiles, score, outside):
         (b, top, turn), accumulator = corner, self.first.zeros(rows_first=True)
@@ -91,19 +111,23 @@ class Chain:
         return accumulator.tile
 
     def run(self, block, wait, score, normalized, width, result, store):
-        first, second = self.first, self.second
-        b, row = split(block, second.down)
-        top = row * second.block_m
-        epilogue = TileEpilogue((second.block_m, second.block_n), (second.rows, second.columns), width, 1)
+        first, second, (tile, rank) = self.first, self.second, split(block, self.cluster)
+        b, row = split(tile, second.down)
+        top, accumulator = row * second.block_m, second.zeros(rows_first=True)
+        softmax = None if normalized is None else Softmax(accumulator.tile.spread, normalized)
+        shape = second.block_m, second.block_n
+        epilogue = TileEpilogue(shape, (second.rows, second.columns), width, self.cluster, softmax)
+        in_registers = accumulator.method != "fma" and stays_in_registers(first.zeros(rows_first=True))
         held = Stage([first.shapes[0]], first.dtype), Stage([second.shapes[0]], second.dtype)
         ringed = Stage([first.shapes[1]], first.dtype), Stage([second.shapes[1]], second.dtype)
-        sizes = [stage.size for stage in held] + [2 * stage.size for stage in ringed]
+        sizes = [held[0].size, 0 if in_registers else held[1].size] + [2 * stage.size for stage in ringed]
         memory = shared_bytes(max(sum(sizes), epilogue.size))
-        parts = [T.view(memory[sum(sizes[:i])], size, T.uint8) for i, size in enumerate(sizes)]
-        queries, weights = [stage.tile(part, 0) for stage, part in zip(held, parts[:2])]
+
+        def tile_of(stage, number, slot=0):
+            return stage.tile(T.view(memory[sum(sizes[:number])], sizes[number], T.uint8), 0, slot)
 
         def tiles_of(turn):
-            return [stage.tile(part, 0, turn % 2) for stage, part in zip(ringed, parts[2:])]
+            return [tile_of(stage, 2 + i, split(turn, self.cluster)[0] % 2) for i, stage in enumerate(ringed)]
 
         def fetch(turn):
             keys, values = tiles_of(turn)
@@ -111,28 +135,28 @@ class Chain:
             second.fetch_right(values, b, 0, turn)
             commit_copies()
 
+        def as_operand(weights):
+            if in_registers:
+                return narrowed(weights, second.dtype)
+            copy(weights, tile_of(held[1], 1), weights.spread, 0, True)
+            barrier(accumulator.is_async)
+            return tile_of(held[1], 1)
+
+        queries = tile_of(held[0], 0)
         wait()
         first.fetch_left(queries, b, top, 0)
-        fetch(0)
-        accumulator = second.zeros(rows_first=True)
-        totals, softmax = accumulator.tile, Softmax(accumulator.tile.spread)
-        for turn in rolled(first.across):
+        fetch(rank)
+        for turn in rolled(rank, first.across, self.cluster):
             keys, values = tiles_of(turn)
             wait_for_copies(0)
             barrier(T.target.has("sm_90a"))
-            if turn + 1 < first.across:
-                fetch(turn + 1)
-            scores = self.scores((b, top, turn), (queries, keys), score, 0 if normalized is None else -T.inf)
-            if normalized is not None:
-                assert scores.spread.axes[0] == totals.spread.axes[0], "both products must spread their rows alike"
-                softmax.weigh(scores, totals)
-            accumulator.start(as_operand(scores, weights, accumulator), values)
+            if turn + self.cluster < first.across:
+                fetch(turn + self.cluster)
+            scores = self.scores((b, top, turn), (queries, keys), score, 0 if softmax is None else -T.inf)
+            if softmax is not None:
+                assert scores.spread.axes[0] == softmax.peaks.spread.axes[0], "both products must spread rows alike"
+                softmax.weigh(scores, accumulator.tile)
+            accumulator.start(as_operand(scores), values)
             accumulator.wait()
-
-        def normalize(cell, row, index):
-            statistics = softmax.peaks.cells[row], softmax.sums.cells[row]
-            totals.cells[cell] = normalized(b, within(top + index[0], first.rows)[1], totals.cells[cell], *statistics)
-
-        if normalized is not None:
-            each_cell(totals, normalize)
-        epilogue.finish(accumulator, memory, (b, top, 0), 0, None, result, store)
+        wait_for_copies(0)  # of a block that has had no turn
+        epilogue.finish(accumulator, memory, (b, top, 0), rank, None, result, store)

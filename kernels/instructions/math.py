@@ -21,6 +21,7 @@ def factorial(n):
 
 @T.instruction
 def fused_if_cheap(a, b, c):
+    T.ptx("fma.rn.f32 {result}, {a}, {b}, {c};")
     T.cxx("__builtin_fmaf({a}, {b}, {c})", needs="avx2")
     T.cxx("__builtin_fmaf({a}, {b}, {c})", needs="neon")
     return unfused(a, b, c)

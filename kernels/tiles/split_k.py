@@ -70,9 +70,12 @@ class SplitK:
             wait_for_peers(self.filled[0], T.int32(0))
             acquire_from_peers()
 
-    def total(self, box, index, vector):
+    def parts(self, box, index, vector):
         boxes = [box] if self.ranks == 1 else [T.peer(box, rank) for rank in range(self.ranks)]
-        parts = [T.load(of_block[group][index], vector) for of_block in boxes for group in range(len(box))]
+        return [T.load(of_block[group][index], vector) for of_block in boxes for group in range(len(box))]
+
+    def total(self, box, index, vector):
+        parts = self.parts(box, index, vector)
         return sum(parts[1:], parts[0])
 
     def release(self, unstored=()):

@@ -39,6 +39,18 @@ Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t firs
   });
 }
 
+std::optional<Quantized> as_quantized(const Expr& code) {
+  if (!code || code->kind != Kind::cast || (code->dtype != DType::uint8 && code->dtype != DType::int8))
+    return std::nullopt;
+  const Expr& level = code->operands[0];
+  const bool has_zero = applies(level, Function::add);
+  const Expr& rounded = has_zero ? level->operands[0] : level;
+  const std::optional<double> zero = has_zero ? known_number(level->operands[1]) : 0;
+  if (!applies(rounded, Function::round) || !zero || known_number(number(*zero, code->dtype)) != zero)
+    return std::nullopt;
+  return Quantized{rounded->operands[0], static_cast<int>(*zero)};
+}
+
 bool is_sum_of_products(const Expr& reduction) {
   const Expr& term = reduction->operands[0];
   const bool of_codes = reduction->dtype == DType::int32 && reduction->first() == static_cast<int>(DType::int8);

@@ -43,6 +43,14 @@ Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t firs
 
 inline bool has_codes(const Product& product) { return product.dtype == DType::int8; }
 
+// A byte that is round(steps) + zero, saturated.
+struct Quantized {
+  Expr steps;
+  int zero;
+};
+
+std::optional<Quantized> as_quantized(const Expr& code);
+
 bool is_sum_of_products(const Expr& reduction);
 
 // An axis that an operand divides, as a grouped convolution does its filters, becomes two loops.

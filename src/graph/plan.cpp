@@ -21,6 +21,8 @@ namespace {
 
 using Role = Tensor::Role;
 
+constexpr std::int64_t arena_slack = 4;  // bytes, as a CPU's product of codes reads whole lanes
+
 // Whether a copy takes other steps through what it reads than through what it writes.
 bool changes_order(const Group& group) {
   return !group.body->is_constant &&
@@ -99,6 +101,7 @@ class Planner {
     propagate_layouts(*graph_, groups);
     chain_products(*graph_, groups, *settings_);
     split_statistics(*graph_, groups, *settings_);
+    fold_scales(*graph_, groups);
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
     find_overlaps();
@@ -218,7 +221,7 @@ class Planner {
       use(*results_[step], step);
       for (Tensor* source : reads_of(*results_[step])) use(*source, step);
     }
-    plan_.arena_size = place_live_ranges(live_ranges);
+    plan_.arena_size = place_live_ranges(live_ranges) + arena_slack;
     const auto layout_of = [&](Tensor* port) {
       const bool has_data = used.contains(port) && port->role != Role::weight && !port->is_constant;
       const Size span = has_data ? span_of(port->shape, port->strides) * size_of(port->dtype) : 0;

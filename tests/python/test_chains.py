@@ -4,7 +4,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_graphs import Net, check, kernels_of
+from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
 
 
 def two_products(net, between, rows=21, length=21, width=8, heads=(2,)):
@@ -31,6 +31,22 @@ def test_attention(rows, length, width, heads, device, tmp_path):
         check(path, net.inputs, device, 1e-2, dtype="float16")
     kinds = [kernel["kind"] for kernel in kernels_of(path, "--device", device)]
     assert kinds == ["loops"] * (device == "cpu") + ["chain"]  # a CPU transposes the mask
+
+
+@pytest.mark.parametrize("has_softmax", [True, False])
+def test_a_cluster_shares_the_keys(has_softmax, gpu, tmp_path):
+    """Some blocks have no keys, or only hidden ones, and the rows' peaks lie far apart in the others."""
+    net = Net(tmp_path)
+    q, k, v = net.input("q", net.normal(3, 16)), *(net.input(name, net.normal(1, 16), ["n", 16]) for name in "kv")
+    scores = net.Add(net.Einsum(q, k, equation="id,jd->ij"), net.input("bias", net.normal(3, 1), [3, "n"]))
+    model = bl.compile_model(net.save(net.MatMul((net.Softmax if has_softmax else net.Relu)(scores), v)), gpu)
+    for length in (300, 257, 512):
+        bias = net.normal(3, length) + np.float32([[0.3], [-0.3], [0]]) * np.arange(length, dtype=np.float32)
+        bias[2, :200] = -np.inf
+        inputs = net.inputs | {"k": net.normal(length, 16), "v": net.normal(length, 16), "bias": bias}
+        assert_agrees(model.run(inputs), expected_of(net.path, inputs))
+    (kernel,) = kernels_of(net.path, "--device", "sim:sm_90", "--dim", "n=512")
+    assert "cluster=8" in kernel["source"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

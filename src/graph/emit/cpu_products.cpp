@@ -50,6 +50,12 @@ ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device
   return tile;
 }
 
+// A lane's last codes may then be any, as the right operand has zeros there.
+bool may_read_past(const Graph& graph, Tensor& tensor) {
+  const Tensor* root = &root_of(tensor);
+  return !root->is_constant && root->role != Tensor::Role::input && std::ranges::count(graph.outputs, root) == 0;
+}
+
 // For the class Product. K is cut into an outer part, and an inner one that is a run in memory. A lane holds `depth`
 // codes of that.
 std::string cpu_arguments(KernelText& kernel, FusedProduct product, const Device::Facts& facts) {
@@ -71,7 +77,8 @@ std::string cpu_arguments(KernelText& kernel, FusedProduct product, const Device
   const Expr& load = a->kind == Kind::cast && depth > 1 ? a->operands[0] : a;
   const Expr start = load->kind == Kind::load ? load->operands[0] - inner : nullptr;
   const bool is_in_place = start && !depends_on(start, inner) && load->tensor->storage == left_type &&
-                           extent_of(inner).most() >= shortest_run && surely_divides(depth, extent_of(inner));
+                           extent_of(inner).most() >= shortest_run &&
+                           (surely_divides(depth, extent_of(inner)) || may_read_past(*product.graph, *load->tensor));
   const std::string left =
       is_in_place ? text("L.InPlace({}, {})", kernel.array(*load->tensor), function("left", product.row, start))
                   : text("L.Gathered({}, T.{})", function("left", product.row, a), name_of(left_type));

@@ -67,8 +67,11 @@ void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group&
   kernel.define_run("result", parameters, runs,
                     {{"total", argument(0, has_codes(product.parts) ? DType::int32 : DType::float32)}},
                     product.placed(group.body));
-  kernel.add_gpu_grid(work, text("{}{}, result, store", functions, runs.width()), plan.threads, plan.cluster,
-                      plan.resident);
+  const std::int64_t tiles = extent_of(product.batch).most() *
+                             ceil_div(extent_of(product.row).most(), plan.tile.block_m) *
+                             ceil_div(extent_of(product.column).most(), plan.tile.block_n);
+  kernel.add_gpu_grid(work, text("{}{}, result, store", functions, runs.width()),
+                      {tiles * plan.cluster, plan.threads, plan.cluster, plan.resident});
 }
 
 }  // namespace
@@ -91,7 +94,8 @@ KernelText gpu_chain_kernel(Graph& graph, const Group& group, const Settings& se
   const std::string before =
       gpu_arguments(kernel, first, {plan.tile.block_m, plan.tile.block_k, whole_side(first.k)}, "first_");
   const std::string after = gpu_arguments(kernel, second, plan.tile);
-  finish_on_gpu(kernel, second, group, text("Chain({}, {})", before, after), plan, functions);
+  finish_on_gpu(kernel, second, group, text("Chain({}, {}, {})", before, after, tiling({plan.cluster})), plan,
+                functions);
   return kernel;
 }
 

@@ -14,7 +14,6 @@ constexpr std::int64_t least_side = 16;
 constexpr std::int64_t wgmma_rows = 64;
 constexpr std::int64_t row_bytes = 128;  // of a stage's tiles
 constexpr std::int64_t most_turns = 12;  // that take less time than a cluster's start and exchange
-constexpr std::int64_t most_split = 8;
 constexpr std::int64_t most_stages = 12;
 
 // Bytes of a ring. With two on a multiprocessor, one block's ending or start hides behind the other's work.
@@ -37,9 +36,12 @@ std::int64_t planned(const FusedProduct& product, const Expr& axis) {
   return product.parts.b->is_constant ? extent_of(axis).most() : whole_side(axis);
 }
 
-std::int64_t blocks_for(const FusedProduct& product, const ProductTile& tile) {
-  return rounded(extent_of(product.batch)) * ceil_div(rounded(extent_of(product.row)), tile.block_m) *
-         ceil_div(planned(product, product.column), tile.block_n);
+// Blocks for each multiprocessor.
+double load_of(const FusedProduct& product, const GpuTiling& tiling, const Device::Facts& facts) {
+  const std::int64_t tiles = rounded(extent_of(product.batch)) *
+                             ceil_div(rounded(extent_of(product.row)), tiling.tile.block_m) *
+                             ceil_div(planned(product, product.column), tiling.tile.block_n);
+  return static_cast<double>(tiles * tiling.cluster) / facts.processors;
 }
 
 void give_room(GpuTiling& tiling, std::int64_t k, std::int64_t size, std::int64_t room, const Target& target) {
@@ -66,15 +68,13 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   ProductTile& tile = tiling.tile;
   const std::int64_t k = planned(product, product.k);
   const std::int64_t turns = ceil_div(k, tile.block_k);
-  // Blocks for each multiprocessor.
-  const auto load = [&] { return static_cast<double>(blocks_for(product, tile) * tiling.cluster) / facts.processors; };
-  const bool may_split = facts.target.has("sm_90") && size == 2;
+  const auto load = [&] { return load_of(product, tiling, facts); };
+  const std::int64_t most_split = size == 2 ? most_split_on(facts.target) : 1;
 
   const bool is_shallow = (turns <= 2 || (turns <= 8 && load() <= 1.5)) && tile.block_n > 64;
   if (left_is_copied && (load() <= 1 || is_shallow)) tile.block_m = std::min(tile.block_m, wgmma_rows);
   if (load() <= 1) tile.block_n = std::min<std::int64_t>(tile.block_n, 64);
-  while (may_split && load() <= 1 && tiling.cluster < most_split && turns > most_turns * tiling.cluster)
-    tiling.cluster *= 2;
+  while (load() <= 1 && tiling.cluster < most_split && turns > most_turns * tiling.cluster) tiling.cluster *= 2;
   if (load() <= 0.75) tile.block_n = std::min<std::int64_t>(tile.block_n, 32);
   if (left_is_copied && tile.block_n <= 32 && load() <= 1.5 && turns >= 4 && tiling.cluster == 1) tile.block_k *= 2;
 
@@ -83,11 +83,17 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
   return tiling;
 }
 
+// One block's softmax leaves the tensor cores idle, so a multiprocessor should have two or three.
 GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, const Device::Facts& facts) {
   const std::int64_t side = largest_side(second.dtype, facts.target);
-  ProductTile tile{std::min(whole_side(second.row), side / 2), whole_side(second.column),
-                   std::min(whole_side(second.k), side)};
-  while (blocks_for(second, tile) * 2 < facts.processors && tile.block_m > least_side) tile.block_m /= 2;
+  GpuTiling tiling{
+      {std::min(whole_side(second.row), side / 2), whole_side(second.column), std::min(whole_side(second.k), side)}};
+  ProductTile& tile = tiling.tile;
+  const auto load = [&] { return load_of(second, tiling, facts); };
+  while (load() <= 2 && 2 * tiling.cluster <=
+                            std::min(most_split_on(facts.target), ceil_div(extent_of(second.k).most(), tile.block_k)))
+    tiling.cluster *= 2;
+  while (load() < 0.35 && tile.block_m > least_side) tile.block_m /= 2;
   const auto is_too_large = [&] {
     const std::int64_t operands = (tile.block_m + 2 * tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
                                   (tile.block_m + 2 * tile.block_n) * tile.block_k * size_of(second.dtype);
@@ -95,7 +101,7 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
   };
   while (is_too_large() && std::max(tile.block_m, tile.block_k) > least_side)
     (tile.block_k > tile.block_m ? tile.block_k : tile.block_m) /= 2;
-  return {tile};
+  return tiling;
 }
 
 }  // namespace bitlathe::graph

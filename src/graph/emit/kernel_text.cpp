@@ -7,6 +7,7 @@
 #include "base/support/text.hpp"
 #include "base/types/dtype.hpp"
 #include "graph/functions.hpp"
+#include "graph/group.hpp"
 
 namespace bitlathe::graph {
 namespace {
@@ -15,14 +16,6 @@ std::string type_of(DType dtype) { return text("T.{}", name_of(dtype)); }
 
 std::string names_of(const KernelText::Parameters& parameters) {
   return join(parameters, ", ", [](const auto& parameter) { return parameter.first; });
-}
-
-// The whole float that an unsigned byte has just been made of, which spares the way there and back. Or null.
-Expr level_of(const Expr& code) {
-  if (code->kind != Kind::cast || code->dtype != DType::uint8) return nullptr;
-  const Expr& level = code->operands[0];
-  const double zero = applies(level, Function::add) ? known_number(level->operands[1]).value_or(0.5) : 0.5;
-  return applies(zero == std::floor(zero) ? level->operands[0] : level, Function::round) ? level : nullptr;
 }
 
 }  // namespace
@@ -102,6 +95,11 @@ std::string KernelText::spell(const Expr& expr) {
     const std::string first = expr->kind == Kind::checked ? in(0) : index(0);
     return text(fmt::runtime(pattern), first, number(expr->numbers[0]));
   };
+  const auto of_code = [&](std::string_view function, const Expr& code) -> std::optional<std::string> {
+    const std::optional<Quantized> made = as_quantized(code);
+    if (!made) return std::nullopt;
+    return text("F.{}({}, {}, {})", function, value(made->steps), made->zero, type_of(code->dtype));
+  };
   for (const Size& bound : expr->is_index ? Sizes{expr->low, expr->high} : Sizes{}) note_index(bound);
   std::vector<std::string> parts;
   switch (expr->kind) {
@@ -124,13 +122,17 @@ std::string KernelText::spell(const Expr& expr) {
       parts = {in(0), index(1)};
       return text("F.field({}, {}, {})", join(parts, ", "), expr->numbers[0], type_of(expr->dtype));
     case Kind::cast:
+      if (const auto code = of_code("quantized", expr)) return *code;
       if (expr->operands[0]->dtype == DType::float32 && is_integer(expr->dtype) && size_of(expr->dtype) <= 2)
         return text("F.narrowed({}, {}, {})", in(0), type_of(expr->dtype), spelled(is_signed_integer(expr->dtype)));
       return text("{}({})", type_of(expr->dtype), in(0));
     case Kind::bitcast: return text("T.bitcast({}, {})", in(0), type_of(expr->dtype));
     case Kind::dequantize:
       parts = {text("T.float32({})", in(0)), in(1), in(2)};
-      if (const Expr level = level_of(expr->operands[0])) parts[0] = text("F.as_byte({})", value(level));
+      if (const auto steps = of_code("saturated", expr->operands[0])) {  // which spares the way to a byte and back
+        const Expr zero = expr->operands[1] - as_quantized(expr->operands[0])->zero;
+        if (known_number(zero)) std::tie(parts[0], parts[1]) = std::pair(*steps, constant(zero));
+      }
       return text("{}(({} - {}) * {})", type_of(expr->dtype), parts[0], parts[1], parts[2]);
     default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
   }
@@ -254,12 +256,19 @@ void KernelText::add_cpu_grid(std::string_view work, std::string_view arguments)
                 work, arguments);
 }
 
-void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster,
-                              int resident) {
-  body_ += text(
-      "    work = L.{0}\n    with T.grid(work.blocks, threads={1}, cluster={2}, resident={3}) as block:\n"
-      "        work.run(F.in_order(block, work.blocks, {2}, backwards), wait, {4})\n",
-      work, threads, cluster, resident, arguments);
+// To change a grid in a CUDA graph takes the host as long as a small kernel runs. So such a kernel has the same grid
+// for all sizes of its segment, and the blocks that are left over end at once.
+void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments, const GpuGrid& grid) {
+  constexpr std::int64_t most_steady = 1024;
+  std::string blocks = "work.blocks";
+  std::string run = text("work.run(F.in_order(block, work.blocks, {}, backwards), wait, {})", grid.cluster, arguments);
+  if (!sizes.empty()) {
+    blocks = text("F.padded(work.blocks, n{})", sizes.size());
+    run = "if block < work.blocks:\n            " + run;
+    sizes.emplace_back(grid.most_blocks <= most_steady ? grid.most_blocks : 0);
+  }
+  body_ += text("    work = L.{}\n    with T.grid({}, threads={}, cluster={}, resident={}) as block:\n        {}\n",
+                work, blocks, grid.threads, grid.cluster, grid.resident, run);
   has_direction_ = true;
 }
 

@@ -9,6 +9,13 @@ namespace bitlathe::graph {
 
 inline constexpr std::int64_t most_on_gpu = (std::int64_t{1} << 31) - (1 << 16);  // its kernels count in int32
 
+struct GpuGrid {
+  std::int64_t most_blocks;  // over the segment
+  int threads;
+  std::int64_t cluster = 1;
+  int resident = 1;
+};
+
 // A kernel's source. Each size that is not fixed becomes an argument.
 class KernelText {
  public:
@@ -42,8 +49,7 @@ class KernelText {
 
   // These make `work`, of a class of the library, and call its `run` in each block.
   void add_cpu_grid(std::string_view work, std::string_view arguments);
-  void add_gpu_grid(std::string_view work, std::string_view arguments, int threads, std::int64_t cluster = 1,
-                    int resident = 1);
+  void add_gpu_grid(std::string_view work, std::string_view arguments, const GpuGrid& grid);
 
   // The file. Its parameters are the arrays and the sizes, and on a GPU then `backwards`. One that overlaps the kernel
   // before it waits for that only at its end, so that the next waits for both.

@@ -144,9 +144,11 @@ KernelText loops_on_gpu(const Nest& nest, Tensor& result) {
 
   const bool are_many = nest.takes_whole_rows && extent_of(nest.row).most() >= many_rows && widest >= 32;
   const std::int64_t lanes = std::min<std::int64_t>(rounded(widest) / (are_many ? 4 : 1), gpu_threads);
+  const std::int64_t blocks = ceil_div(extent_of(nest.row).most(), gpu_threads / lanes) *
+                              (nest.takes_whole_rows ? 1 : ceil_div(extent_of(runs.run()).most(), lanes));
   kernel.add_gpu_grid(text("Loops({}, ({}), {})", kernel.numbers(extents_of({nest.row, runs.run()})),
                            tiling({gpu_threads / lanes, lanes}), spelled(nest.takes_whole_rows)),
-                      text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), gpu_threads);
+                      text("[{}], [{}], {}, result, store", lists[0], lists[1], runs.width()), {blocks, gpu_threads});
   return kernel;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/support/integers.hpp"
 #include "base/support/text.hpp"
 #include "graph/emit/kernels.hpp"
 
@@ -25,8 +26,9 @@ KernelText scatter_kernel(Graph& graph, const Group& group, const Settings& sett
                        placed(weighted_sum(group.index, group.result->strides)), placed(group.body), *group.combine,
                        is_atomic);
   const std::string work = text("Scatter({}, {})", kernel.numbers(extents_of({line, turn})), lines_in_block);
-  family == Family::cpu ? kernel.add_cpu_grid(work, "F.go_on, update")
-                        : kernel.add_gpu_grid(work, "update", lines_in_block);
+  family == Family::cpu
+      ? kernel.add_cpu_grid(work, "F.go_on, update")
+      : kernel.add_gpu_grid(work, "update", {ceil_div(extent_of(line).most(), lines_in_block), lines_in_block});
   return kernel;
 }
 

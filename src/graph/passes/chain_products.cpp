@@ -108,8 +108,9 @@ class Chainer {
     if (has_codes(second) || second.k.size() != 1 || second.b->is_constant || count_of(second.columns).most() > widest)
       return false;
     if (settings_->is_for_cpu()) return count_of(second.rows).most() >= fewest_rows_on_cpu;
-    const std::int64_t blocks = count_of(second.batch).most() * ceil_div(count_of(second.rows).most(), block_rows);
-    return count_of(second.k).hint() <= short_row || 2 * blocks >= settings_->facts().processors;
+    const std::int64_t split = most_split_on(settings_->facts().target);
+    const std::int64_t tiles = count_of(second.batch).most() * ceil_div(count_of(second.rows).most(), block_rows);
+    return count_of(second.k).hint() <= short_row * split || 2 * tiles * split >= settings_->facts().processors;
   }
 
   // On a GPU a softmax needs each thread to hold the same rows of both products, and those depend on their types.

@@ -58,7 +58,8 @@ class Fuser {
   void note_origin(Tensor& tensor) {
     if (!tensor.body || tensor.is_constant || tensor.is_view) return;
     if (tensor.body->kind == Kind::reduce) {
-      (classify(*graph_, tensor, tensor.body).product ? after_products_ : statistics_).insert(&tensor);
+      if (classify(*graph_, tensor, tensor.body).product) after_products_[&tensor] = tensor.serial;
+      if (!after_products_.contains(&tensor)) statistics_.insert(&tensor);
       return;
     }
     std::vector<Tensor*> sources = tensor.sources();
@@ -69,8 +70,16 @@ class Fuser {
       return after_products_.contains(source) && (source->is_stored || source->count().hint() == tensor.count().hint());
     };
     if (std::ranges::all_of(sources, is_statistic)) statistics_.insert(&tensor);
-    if (std::ranges::any_of(sources, is_sum) && std::ranges::none_of(sources, is_of_rows))
-      after_products_.insert(&tensor);
+    if (std::ranges::any_of(sources, is_of_rows)) return;
+    for (Tensor* source : sources) {
+      if (is_sum(source)) after_products_[&tensor] = std::max(after_products_[&tensor], after_products_[source]);
+    }
+  }
+
+  // A kernel has one product. Any other had better store its codes than its sums, which are four times as large.
+  bool is_of_second_product(Tensor& tensor, Tensor& user) {
+    if (!as_quantized(tensor.body) || !after_products_.contains(&tensor)) return false;
+    return epilogues_.try_emplace(&user, after_products_[&tensor]).first->second != after_products_[&tensor];
   }
 
   bool merge(Tensor& tensor, const std::set<Tensor*>& users) {
@@ -79,7 +88,7 @@ class Fuser {
     if (!only_moves && users.size() > 1) return false;
     for (Tensor* user : users) {
       const Expr body = with_body_of(tensor, user->body);
-      if (!only_moves && !pays(tensor, *user, body)) return false;
+      if (!only_moves && (!pays(tensor, *user, body) || is_of_second_product(tensor, *user))) return false;
       user->body = body;
       user->operators.insert(tensor.operators.begin(), tensor.operators.end());
     }
@@ -130,8 +139,10 @@ class Fuser {
 
   Graph* graph_;
   std::map<Tensor*, std::set<Tensor*>> users_;  // the kernels that load each
-  std::set<Tensor*> after_products_;            // which could be computed in a product's epilogue
-  std::set<Tensor*> statistics_;                // which follow from other reductions alone
+  std::map<Tensor*, std::int64_t>
+      after_products_;                         // which could be computed in the epilogue of the one with that serial
+  std::map<Tensor*, std::int64_t> epilogues_;  // kernels that have taken in the codes of that one
+  std::set<Tensor*> statistics_;               // which follow from other reductions alone
 };
 
 }  // namespace

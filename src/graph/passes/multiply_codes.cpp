@@ -1,6 +1,7 @@
 // The sum of (a - za) sa (b - zb) sb is sa sb (sum(a b) - zb sum(a) - za (sum(b) - K zb)), in integers but for the
 // scales.
 #include <algorithm>
+#include <numeric>
 
 #include "base/types/array_view.hpp"
 #include "graph/fold.hpp"
@@ -30,6 +31,15 @@ bool are_plain_codes(const Expr& operand, const Exprs& k) {
          });
 }
 
+// The padded copy of an image changes its order, and so takes one element at a time. It is quantized before, in
+// vectors.
+void quantize_first(Tensor& codes) {
+  if (!as_quantized(codes.body) || std::ranges::count(codes.sources(), Tensor::Role::input, &Tensor::role) == 0) return;
+  codes.is_stored = true;
+  codes.order.resize(codes.shape.size());
+  std::iota(codes.order.begin(), codes.order.end(), 0);
+}
+
 // Codes of the other sign are moved by 128, and so is their zero point, which also pads them.
 Codes codes_of(Graph& graph, const Expr& operand, std::optional<DType> wanted) {
   const auto [value, guard] = unguarded(operand);
@@ -40,6 +50,7 @@ Codes codes_of(Graph& graph, const Expr& operand, std::optional<DType> wanted) {
   Codes codes{cast(load, DType::int32), zero + step, value->operands[2]};
   if (step == 0 && known_number(guard)) return codes;
   const Padded padded = *as_padded(load, guard);
+  if (!known_number(guard)) quantize_first(*padded.source);
   Expr element = cast(cast(padded.element(axes_of(padded.shape), cast(zero, load->dtype)), DType::int32) + step, dtype);
   Tensor& copy = element->is_constant && are_fixed(padded.shape)
                      ? graph.compute(dtype, padded.shape, [&](const Exprs&) { return element; })

@@ -26,6 +26,9 @@ inline std::optional<DType> quad_codes(const Target& target) {
   return target.has("neon") || target.family != Family::cpu ? std::optional(DType::int8) : std::nullopt;
 }
 
+// The blocks of a cluster, which can share a product's K.
+inline std::int64_t most_split_on(const Target& target) { return target.has("sm_90") ? 8 : 1; }
+
 inline DType operand_type(const Product& product, const Settings& settings) {
   return is_narrow_float(product.dtype) || has_codes(product) ? product.dtype : settings.floats;
 }
@@ -67,6 +70,9 @@ void propagate_layouts(Graph& graph, std::vector<Group>& groups);
 
 // On a CPU, a reduction for each row gets a kernel of its own where the rows have come to lie side by side in memory.
 void split_statistics(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
+// In a kernel that works on codes, the scales of a requantization are multiplied out, and constants become tables.
+void fold_scales(Graph& graph, std::vector<Group>& groups);
 
 // Two products become one kernel where each row of the second's left operand follows from a row of the first's result.
 void chain_products(Graph& graph, std::vector<Group>& groups, const Settings& settings);

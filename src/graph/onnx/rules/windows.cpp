@@ -37,7 +37,7 @@ struct Geometry {
 
 class Window : public Geometry {
  public:
-  Window(const Operator& op, Shape size) : Geometry(op, std::move(size), op[0].shape), shape(op[0].shape), x_(&op[0]) {
+  Window(const Operator& op, Shape size) : Geometry(op, std::move(size), op[0].shape), shape(op[0].shape), x(&op[0]) {
     const std::string mode = op.word("auto_pad", "NOTSET");
     for (std::size_t i = 0; i < taps.size(); ++i) {
       const auto [extent, stride, reach] = std::tuple(shape[2 + i], strides[i], this->reach(i));
@@ -51,7 +51,7 @@ class Window : public Geometry {
       const bool rounds_up = mode == "NOTSET" && op.integer("ceil_mode", 0) != 0;
       const Size room = extent + before + after - reach + (rounds_up ? stride - 1 : 0);
       if (room < 0 || extent == 0)
-        throw value_error("a window of {} does not fit {}", bracketed(taps), bracketed(x_->shape));
+        throw value_error("a window of {} does not fit {}", bracketed(taps), bracketed(x->shape));
       shape[2 + i] = room / stride + (rounds_up && room / stride * stride >= extent + before ? 0 : 1);
     }
   }
@@ -59,15 +59,15 @@ class Window : public Geometry {
   // The element under a tap. `index` is the result's, but for the channel.
   [[nodiscard]] Expr element(Exprs index, std::span<const Expr> tap, const Expr& fill) const {
     const Expr is_inside = covers(index, tap, false);
-    for (std::size_t i = 0; i < taps.size(); ++i) index[2 + i] = clamped(position(index, tap, i), x_->shape[2 + i]);
-    return select(is_inside, (*x_)(index), fill);
+    for (std::size_t i = 0; i < taps.size(); ++i) index[2 + i] = clamped(position(index, tap, i), x->shape[2 + i]);
+    return select(is_inside, (*x)(index), fill);
   }
 
   [[nodiscard]] Expr covers(const Exprs& index, std::span<const Expr> tap, bool with_pads) const {
     Expr all = number(1, DType::boolean);
     for (std::size_t i = 0; i < taps.size(); ++i) {
       const auto [before, after] = with_pads ? std::pair(pads[i], pads[taps.size() + i]) : std::pair<Size, Size>();
-      all = all & inside(position(index, tap, i) + whole(before), before + x_->shape[2 + i] + after);
+      all = all & inside(position(index, tap, i) + whole(before), before + x->shape[2 + i] + after);
     }
     return all;
   }
@@ -76,10 +76,14 @@ class Window : public Geometry {
     return weighted_sum({index[2 + i], tap[i]}, {strides[i], dilations[i]}, -pads[i]);
   }
 
-  Sizes shape;  // of the result
+  // Whether one may lie wholly in the padding.
+  [[nodiscard]] bool may_be_empty() const {
+    return std::ranges::max(dilations) > 1 ||
+           std::ranges::any_of(pads, [&](const Size& pad) { return pad.most() >= std::ranges::min(taps); });
+  }
 
- private:
-  Tensor* x_;
+  Sizes shape;  // of the result
+  Tensor* x;
 };
 
 Results convolution(Operator& op) {
@@ -110,9 +114,24 @@ Tensor& pooled(Operator& op, const Window& window, Function combine, DType dtype
                          });
 }
 
+// Codes are in the order of their values, and a vector holds four times as many.
+Tensor& greatest(Operator& op, const Window& window) {
+  const Expr& value = op[0].body;
+  if (!value || value->kind != Kind::dequantize || !known_number(value->operands[1]) ||
+      !(known_number(value->operands[2]) > 0) || window.may_be_empty())
+    return pooled(op, window, Function::maximum, op[0].dtype);
+  const DType dtype = value->operands[0]->dtype;
+  Window of_codes = window;
+  of_codes.x = &op.graph.compute(dtype, op[0].shape, [&](const Exprs&) { return value->operands[0]; });
+  Tensor& codes = pooled(op, of_codes, Function::maximum, dtype);
+  return op.graph.compute(op[0].dtype, window.shape, [&](const Exprs& index) {
+    return make({value->kind, value->dtype, {codes(index), value->operands[1], value->operands[2]}, value->numbers});
+  });
+}
+
 Results max_pool(Operator& op) {
   const Window window(op, op.integers("kernel_shape", {}));
-  Tensor& best = pooled(op, window, Function::maximum, op[0].dtype);
+  Tensor& best = greatest(op, window);
   if (!op.wants(1)) return best;
   const Expr none = identity_of(Function::minimum, DType::int64);
   const auto at = [&](const Exprs& index, const Exprs& tap) {
