@@ -9,6 +9,8 @@ import bitlathe.lang as T
 from bitlathe.kernels.graph.functions import Index
 from bitlathe.kernels.tiles.primitives import is_constant
 
+MOST_UNROLLED = 25  # terms, as of a window
+
 
 def in_pieces(begin, end, width, visit):
     """Calls visit(first, length). The whole pieces have a loop of their own, whose length is known."""
@@ -51,7 +53,7 @@ class Loops:
         totals = T.local(self.width, identity.dtype)
         for j in range(Index(length)):
             totals[j] = identity
-        for k in range(Index(count)):
+        for k in T.unroll(count) if is_constant(count) and count <= MOST_UNROLLED else range(Index(count)):
             term_at = term(row, k, *statistics)
             for j in range(Index(length)):
                 totals[j] = combine(totals[j], term_at(first + j, *[tile[j] for tile in known]))

@@ -1,7 +1,8 @@
 """A model's product on a CPU: for each b, result[i, j] = the sum over o and k of left(b, i, o, k) * right(b, j, o, k).
 
 A lane holds a float, or `depth` codes that follow each other along K. A constant right operand is an array of panels,
-[batch, panels, outer, steps, width, depth].
+[batch, panels, outer, steps, width, depth]. If the columns are fixed, the last panel ends with them, and so may repeat
+some of the one before.
 """
 
 import bitlathe.lang as T
@@ -138,11 +139,17 @@ class Product:
                     )
         return panel
 
+    def columns_of(self, panel):
+        """The first, and their count. A loop whose length is known becomes whole vectors."""
+        if not is_constant(self.columns):
+            return panel * self.width, min(self.width, self.columns - panel * self.width)
+        count = min(self.width, self.columns)
+        return panel * count if self.columns % count == 0 else min(panel * count, self.columns - count), count
+
     def add_panel(self, b, corner, rows, left, sums, stretch, onward, epilogue):
         """`onward` is the step to the block's next panel, which after its last is back to its first."""
-        (top, start), (o, first, runs, steps), (result, store, dtype) = corner, stretch, epilogue
-        is_whole = is_constant(self.columns) and self.columns % self.width == 0
-        count = self.width if is_whole else min(self.width, self.columns - start)
+        (top, panel), (o, first, runs, steps), (result, store, dtype) = corner, stretch, epilogue
+        start, count = self.columns_of(panel)
 
         def finish(i):
             result_at, values = result(b, top + i), T.local(self.width, dtype)  # so that no load waits for a store
@@ -156,7 +163,7 @@ class Product:
             return
         line = self.width * self.depth
         apart = self.outer * self.steps * line
-        at = (b * T.cdiv(self.columns, self.width) + start // self.width) * apart + (o * self.steps + first) * line
+        at = (b * T.cdiv(self.columns, self.width) + panel) * apart + (o * self.steps + first) * line
         ahead = apart if onward == 1 else runs * steps * line + (0 if self.is_last(stretch) else onward * apart)
         self.multiply_rows(left, self.right[at], sums, rows, stretch, ahead, finish)
 
@@ -179,5 +186,5 @@ class Product:
                 stretch = o, first, min(self.together, self.outer - o), min(self.block_k, self.steps - first)
                 left = self.left.stretch(self, b, top, rows, stretch)
                 for panel in range(panels):
-                    corner, onward = (top, start + panel * self.width), 1 if panel + 1 < panels else -panel
+                    corner, onward = (top, start // self.width + panel), 1 if panel + 1 < panels else -panel
                     self.add_panel(b, corner, rows, left, sums[panel], stretch, onward, (result, store, dtype))

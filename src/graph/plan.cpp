@@ -327,9 +327,12 @@ class Planner {
     auto& kernel = shared_->generated[step.source->text];
     if (!kernel) kernel = lazy({"", "fused", {}, {step.source}, settings_->bundled});
     const auto direction = on_cpu_ ? std::nullopt : std::optional(std::ssize(plan_.steps) % 2);
-    step.launches = [kernel = kernel, arrays, sizes = text.sizes, direction, overlaps](const Binding& binding) {
+    // Blocks that start early take whatever room there is, and two on one multiprocessor would halve its reads.
+    const Occupancy occupancy = step.sizes.empty() || overlaps ? Occupancy::any : Occupancy::over_half;
+    step.launches = [=, kernel = kernel, sizes = text.sizes](const Binding& binding) {
       LaunchList list;
-      std::vector<Argument>& arguments = list.add(kernel).arguments;
+      list.add(kernel).occupancy = occupancy;
+      std::vector<Argument>& arguments = list.launches[0].arguments;
       arguments.reserve(arrays.size() + sizes.size() + 1);
       for (const LateView& array : arrays)
         arguments.emplace_back(array.at(binding), !array.base || overlaps).exclusive = overlaps;

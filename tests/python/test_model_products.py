@@ -6,7 +6,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from conftest import need, python
-from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
+from onnx_graphs import Net, assert_agrees, check, check_each, expected_of, kernels_of
 from reference import on, to_host
 
 
@@ -61,6 +61,23 @@ def test_codes_and_attention_on_a_lower_instruction_set(level, tmp_path):
     if "lacks those instructions" in done.stderr:
         pytest.skip(f"this processor has no {level}")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_convolution_of_any_shape(seed, tmp_path):
+    """Its filters may end within a panel, its groups be narrow, and its outer taps never meet the image."""
+    net = Net(tmp_path, seed=seed)
+    groups, channels, filters = (
+        int(net.rng.choice(counts)) for counts in ([1, 1, 3], [3, 4, 16], [4, 24, 40, 72, 100])
+    )
+    taps, dilations, strides = (net.rng.integers(1, most, 2).tolist() for most in (5, 9, 4))
+    reaches = [(count - 1) * apart for count, apart in zip(taps, dilations, strict=True)]
+    before = [int(net.rng.integers(0, reach + 3)) for reach in reaches]
+    pads = before + [max(reach - pad, 0) for reach, pad in zip(reaches, before, strict=True)]
+    x = net.Relu(net.input("x", net.normal(1, groups * channels, 5, 6), [1, groups * channels, "height", 6]))
+    w = net.normal(groups * filters, channels, *taps)
+    y = net.Conv(x, w, net.normal(len(w)), group=groups, pads=pads, dilations=dilations, strides=strides)
+    check_each(net.save(y), ({"x": net.normal(1, groups * channels, height, 6)} for height in (5, 2, 8)), "cpu")
 
 
 @pytest.mark.parametrize("stride", [1, 2])

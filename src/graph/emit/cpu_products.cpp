@@ -1,5 +1,6 @@
 // The text of a product's or a chain's kernel on a CPU.
 #include <algorithm>
+#include <ranges>
 
 #include "base/support/integers.hpp"
 #include "base/support/text.hpp"
@@ -16,13 +17,19 @@ constexpr std::int64_t fewest_cpu_rows = 24;
 constexpr std::int64_t rows_for_thread = 48;  // whose work hides the reading of all weights
 constexpr std::int64_t most_cpu_columns = 256;
 constexpr std::int64_t most_cpu_block_k = 512;  // lanes' worth, of which a panel and a block's rows fit the L2 cache
-constexpr std::int64_t shortest_run = 8;        // of K, that is worth a loop of its own
+constexpr std::int64_t shortest_run = 4;        // of K, that is worth a loop of its own
 
-// The columns whose accumulators are in registers at once.
+// The columns whose accumulators are in registers at once. Fewer are slower, but may need less padding.
 std::int64_t panel_width(const FusedProduct& product, const Target& target) {
   const std::int64_t lanes = std::min(target.vector_size / 4, 16);
-  return std::clamp(rounded(extent_of(product.column)), lanes,
-                    (target.has("avx512") || target.has("neon") ? 4 : 2) * lanes);
+  const Size columns = extent_of(product.column);
+  const auto time_with = [&](std::int64_t vectors) {
+    constexpr std::array time_of_panel{0.0, 1.7, 2.2, 3.1, 4.0};
+    return static_cast<double>(ceil_div(columns.is_fixed() ? columns.hint() : rounded(columns), vectors * lanes)) *
+           time_of_panel.at(vectors);
+  };
+  const std::int64_t most_vectors = target.has("avx512") || target.has("neon") ? 4 : 2;
+  return lanes * std::ranges::min(std::views::iota(std::int64_t{1}, most_vectors + 1), {}, time_with);
 }
 
 bool shares_rows(const FusedProduct& product, const Device::Facts& facts) {
@@ -46,7 +53,7 @@ ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device
   if (shares_rows(product, facts) && extent_of(product.row).is_fixed())
     tile.block_m = round_up(ceil_div(rows, down), micro_rows);
   while (tile.block_m > fewest_cpu_rows && are_few(4)) tile.block_m /= 2;
-  tile.block_n = width * ceil_div(panels, ceil_div(panels * width, tile.block_n));
+  tile.block_n = width * ceil_div(panels, ceil_div(panels * width, std::max(tile.block_n, width)));
   return tile;
 }
 

@@ -43,7 +43,7 @@ Tensor& FusedProduct::packed(const Size& inner, std::int64_t length, std::int64_
   const Size columns = extent_of(column);
   const Sizes shape{extent_of(batch), divided_up(columns, width), extent_of(k) / inner, length, width, depth};
   Tensor& panels = graph->compute(dtype, shape, [&](const Exprs& index) {
-    const Expr j = index[1] * whole(width) + index[4];
+    const Expr j = clamped(index[1] * whole(width), std::max<Size>(columns - width, 0) + 1) + index[4];
     const Expr step = index[3] * whole(depth) + index[5];
     const Expr value = at_position(
         parts, parts.b, {index[0], row, clamped(j, columns), index[2] * whole(inner) + clamped(step, inner)});

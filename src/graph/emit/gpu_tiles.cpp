@@ -90,10 +90,11 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
       {std::min(whole_side(second.row), side / 2), whole_side(second.column), std::min(whole_side(second.k), side)}};
   ProductTile& tile = tiling.tile;
   const auto load = [&] { return load_of(second, tiling, facts); };
-  while (load() <= 2 && 2 * tiling.cluster <=
-                            std::min(most_split_on(facts.target), ceil_div(extent_of(second.k).most(), tile.block_k)))
-    tiling.cluster *= 2;
-  while (load() < 0.35 && tile.block_m > least_side) tile.block_m /= 2;
+  const auto can_split = [&] { return tiling.cluster < most_split_on(facts.target); };
+  const auto turns = [&] { return ceil_div(extent_of(second.k).most(), tile.block_k); };
+  while (load() < 0.5 && tile.block_m > least_side) tile.block_m /= 2;
+  while (can_split() && load() <= 2 && 2 * tiling.cluster <= turns()) tiling.cluster *= 2;
+  for (; can_split() && load() <= 0.25 && tile.block_k > 2 * least_side; tile.block_k /= 2) tiling.cluster *= 2;
   const auto is_too_large = [&] {
     const std::int64_t operands = (tile.block_m + 2 * tile.block_k) * whole_side(first.k) * size_of(first.dtype) +
                                   (tile.block_m + 2 * tile.block_n) * tile.block_k * size_of(second.dtype);

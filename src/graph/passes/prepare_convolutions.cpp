@@ -8,7 +8,8 @@
 namespace bitlathe::graph {
 namespace {
 
-void read_from_copy(Graph& graph, Tensor& y, const Product& product, const Padded& x, std::vector<int> order = {}) {
+void read_from_copy(Graph& graph, Tensor& y, const Padded& x, const Expr& weight, const Exprs& k,
+                    std::vector<int> order = {}) {
   const Expr element = x.element(axes_of(x.shape), number(0, DType::float32));
   Tensor& copy = graph.add({.dtype = x.source->dtype,
                             .shape = x.shape,
@@ -16,7 +17,7 @@ void read_from_copy(Graph& graph, Tensor& y, const Product& product, const Padde
                             .operators = y.operators,
                             .is_stored = true,
                             .order = std::move(order)});
-  y.body = make({Kind::reduce, DType::float32, Exprs{copy(x.index) * product.b} + product.k, y.body->numbers});
+  y.body = make({Kind::reduce, DType::float32, Exprs{copy(x.index) * weight} + k, y.body->numbers});
 }
 
 // Gives an axis of K more positions, whose weights are 0.
@@ -45,14 +46,26 @@ void align_runs(Graph& graph, Tensor& y, Product product, Padded x) {
                            known_integer(remainder(x.index.back() - tap, 2)) == 0;
   widen(graph, product, x, Expr(*channels), Runs::usual_width / (takes_pairs ? 2 : 1));
   if (takes_pairs) widen(graph, product, x, tap, 2);
-  read_from_copy(graph, y, product, x, order);
+  read_from_copy(graph, y, x, product.b, product.k, order);
+}
+
+// Its filters' axis has been split, so this goes by the tensor's own expression.
+void pad_groups(Graph& graph, Tensor& y) {
+  const Exprs& factors = y.body->operands[0]->operands;
+  const auto [load, guard] = unguarded(factors[0]);
+  const std::optional<Padded> x = as_padded(load, guard);
+  if (x && !known_number(guard)) read_from_copy(graph, y, *x, factors[1], bound_axes(y.body));
 }
 
 void prepare_convolution(Graph& graph, Tensor& y, const Settings& settings) {
   if (!y.body || y.body->kind != Kind::reduce || y.is_constant) return;
   const Group group = classify(graph, y, y.body);
-  if (!group.product || has_codes(*group.product) || !group.product->batch.empty()) return;
+  if (!group.product || has_codes(*group.product)) return;
   const Product& product = *group.product;
+  if (!product.batch.empty()) {
+    if (settings.is_for_cpu() && product.b->is_constant) pad_groups(graph, y);
+    return;
+  }
   const auto [load, guard] = unguarded(product.a);
   const std::optional<Padded> x = as_padded(load, guard);
   if (!x || !product.b->is_constant || !are_fixed(extents_of(product.columns + product.k)) ||
@@ -68,7 +81,7 @@ void prepare_convolution(Graph& graph, Tensor& y, const Settings& settings) {
   if (const Expr element = may_transform ? by_winograd(graph, y, product, *x) : nullptr) {
     y.body = element;
   } else if (!known_number(guard) || reads_input) {
-    read_from_copy(graph, y, product, *x);
+    read_from_copy(graph, y, *x, product.b, product.k);
   }
 }
 

@@ -59,6 +59,8 @@ class Resizer {
     std::erase_if(all, [&](const Stretch& one) {
       return identical(one.from, one.to) && known_number(one.scale) == 1 && coordinates_ != "tf_crop_and_resize";
     });
+    // Only the last axis needs a gather for each element, so it goes when there are fewest.
+    if (!all.empty() && all.back().to.hint() > all.back().from.hint()) std::ranges::reverse(all);
     for (const Stretch& one : all) x = mode_ == "nearest" ? &nearest(*x, one) : &interpolated(*x, one);
     if (is_integer(dtype) && x->dtype != dtype)
       x = &mapped(graph, *x, [](const Expr& y) { return call(Function::round, y); });

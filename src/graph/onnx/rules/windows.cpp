@@ -76,6 +76,14 @@ class Window : public Geometry {
     return weighted_sum({index[2 + i], tap[i]}, {strides[i], dilations[i]}, -pads[i]);
   }
 
+  // The first and the count of those that ever meet the input. With a large dilation the outer ones may not.
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> useful_taps(std::size_t i) const {
+    const std::int64_t below = pads[i].least() - (shape[2 + i].most() - 1) * strides[i];
+    const std::int64_t first = std::min(ceil_div(std::max<std::int64_t>(below, 0), dilations[i]), taps[i] - 1);
+    return {first,
+            std::clamp(ceil_div(pads[i].most() + x->shape[2 + i].most(), dilations[i]), first + 1, taps[i]) - first};
+  }
+
   // Whether one may lie wholly in the padding.
   [[nodiscard]] bool may_be_empty() const {
     return std::ranges::max(dilations) > 1 ||
@@ -96,13 +104,21 @@ Results convolution(Operator& op) {
   }
   Window window(op, pinned(spliced(filters, 0, 2)));
   window.shape[1] = filters[0];
+  Sizes reduced{filters[1]};
+  Sizes first_taps{0};
+  for (std::size_t i = 0; i < window.taps.size(); ++i) {
+    const auto [first, count] = window.useful_taps(i);
+    first_taps.emplace_back(first);
+    reduced.emplace_back(count);
+  }
   const auto term = [&](Exprs index, Exprs inner) {
+    for (std::size_t i = 0; i < inner.size(); ++i) inner[i] = inner[i] + whole(first_taps[i]);
     const Expr filter = std::exchange(index[1], quotient(index[1], filters[0] / groups) * whole(filters[1]) + inner[0]);
     const Expr x = window.element(index, std::span(inner).subspan(1), number(0, value_type(op[0].dtype)));
     inner.insert(inner.begin(), filter);
     return x * op[1](inner);
   };
-  Tensor& sums = op.graph.reduce(Function::add, op[0].dtype, window.shape, {filters.begin() + 1, filters.end()}, term);
+  Tensor& sums = op.graph.reduce(Function::add, op[0].dtype, window.shape, reduced, term);
   if (!op.has(2)) return sums;
   return op.graph.compute(sums.dtype, sums.shape, [&](const Exprs& index) { return sums(index) + op[2]({index[1]}); });
 }
