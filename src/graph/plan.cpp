@@ -91,6 +91,7 @@ class Planner {
     prepare_convolutions(*graph_, *settings_);
     fuse(*graph_);
     fuse_epilogues(*graph_, *settings_);
+    merge_projections(*graph_, *settings_);
     place_parts(*graph_);
     std::vector<Group> groups;
     for (Tensor* tensor : graph_->tensors) {

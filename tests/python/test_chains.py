@@ -4,7 +4,7 @@ import bitlathe as bl
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_graphs import Net, assert_agrees, check, expected_of, kernels_of
+from onnx_graphs import Net, assert_agrees, check, check_each, expected_of, kernels_of
 
 
 def two_products(net, between, rows=21, length=21, width=8, heads=(2,)):
@@ -47,6 +47,20 @@ def test_a_cluster_shares_the_keys(has_softmax, gpu, tmp_path):
         assert_agrees(model.run(inputs), expected_of(net.path, inputs))
     (kernel,) = kernels_of(net.path, "--device", "sim:sm_90", "--dim", "n=512")
     assert "cluster=8" in kernel["source"]
+
+
+@pytest.mark.parametrize("keeps_keys", [False, True])
+def test_a_gpu_makes_queries_keys_and_values_in_one_product(keeps_keys, gpu, tmp_path):
+    net = Net(tmp_path)
+    x = net.input("x", net.normal(2, 5, 24), ["batch", "n", 24])
+    q, k, v = net.linear(x, 24, 16), net.MatMul(x, net.normal(24, 16)), net.Mul(net.normal(32), net.linear(x, 24, 32))
+    heads = [net.Transpose(net.Reshape(part, [0, 0, 2, -1]), perm=[0, 2, 1, 3]) for part in (q, k, v)]
+    scores = net.MatMul(net.Mul(heads[0], 0.125), net.Transpose(heads[1], perm=[0, 1, 3, 2]))
+    path = net.save(net.MatMul(net.Softmax(scores), heads[2]), *[k] * keeps_keys)
+    check_each(path, ({"x": net.normal(batch, n, 24)} for batch, n in [(2, 5), (3, 7), (2, 6)]), gpu)
+    kernels = kernels_of(path, "--device", "sim:sm_90", "--dim", "n=5")
+    widths = [kernel["sizes"][2] for kernel in kernels if kernel["kind"] == "product"]
+    assert widths == ([48, 16] if keeps_keys else [64])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -91,7 +91,7 @@ def test_an_image_is_copied_into_whole_runs(stride, tmp_path):
 def test_only_independent_kernels_overlap(tmp_path):
     net = Net(tmp_path)
     x = net.input("x", net.normal(20, 32))
-    q, k, v = (net.linear(x, 32, 32) for _ in range(3))
+    q, k, v = (net.Relu(net.linear(x, 32, 32)) for _ in range(3))
     check(net.save(net.MatMul(net.Einsum(q, k, equation="id,jd->ij"), v)), net.inputs, "sim:sm_90")
     overlaps = ["F.go_on" in kernel["source"] for kernel in kernels_of(net.path, "--device", "sim:sm_90")]
     assert overlaps == [False, True, True, False]

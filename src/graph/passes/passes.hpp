@@ -53,6 +53,9 @@ void fuse(Graph& graph);
 // one matmul with that epilogue.
 void fuse_epilogues(Graph& graph, const Settings& settings);
 
+// On a GPU, products of one operand with constant matrices become one, if only products read their results.
+void merge_projections(Graph& graph, const Settings& settings);
+
 void remove_unused(Graph& graph);
 
 // The parts of a concatenation are written straight into it.
