@@ -63,12 +63,12 @@ def test_codes_and_attention_on_a_lower_instruction_set(level, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_convolution_of_any_shape(seed, tmp_path):
     """Its filters may end within a panel, its groups be narrow, and its outer taps never meet the image."""
     net = Net(tmp_path, seed=seed)
     groups, channels, filters = (
-        int(net.rng.choice(counts)) for counts in ([1, 1, 3], [3, 4, 16], [4, 24, 40, 72, 100])
+        int(net.rng.choice(counts)) for counts in ([1, 1, 3], [3, 4, 16], [1, 4, 24, 40, 72, 100])
     )
     taps, dilations, strides = (net.rng.integers(1, most, 2).tolist() for most in (5, 9, 4))
     reaches = [(count - 1) * apart for count, apart in zip(taps, dilations, strict=True)]

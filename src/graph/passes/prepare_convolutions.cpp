@@ -49,23 +49,30 @@ void align_runs(Graph& graph, Tensor& y, Product product, Padded x) {
   read_from_copy(graph, y, x, product.b, product.k, order);
 }
 
-// Its filters' axis has been split, so this goes by the tensor's own expression.
-void pad_groups(Graph& graph, Tensor& y) {
+// For one whose filters are in groups, or that has only one. Neither is a plain product.
+void pad_input(Graph& graph, Tensor& y) {
   const Exprs& factors = y.body->operands[0]->operands;
   const auto [load, guard] = unguarded(factors[0]);
   const std::optional<Padded> x = as_padded(load, guard);
   if (x && !known_number(guard)) read_from_copy(graph, y, *x, factors[1], bound_axes(y.body));
 }
 
+bool has_one_filter(const Expr& sum) {
+  if (sum->dtype != DType::float32 || !is_sum_of_products(sum)) return false;
+  const Expr& weight = sum->operands[0]->operands[1];
+  return weight->is_constant && std::ranges::find_first_of(weight->axes, sum->axes) == weight->axes.end();
+}
+
 void prepare_convolution(Graph& graph, Tensor& y, const Settings& settings) {
   if (!y.body || y.body->kind != Kind::reduce || y.is_constant) return;
   const Group group = classify(graph, y, y.body);
-  if (!group.product || has_codes(*group.product)) return;
-  const Product& product = *group.product;
-  if (!product.batch.empty()) {
-    if (settings.is_for_cpu() && product.b->is_constant) pad_groups(graph, y);
+  if (group.product && has_codes(*group.product)) return;
+  if (!group.product || !group.product->batch.empty()) {
+    if (settings.is_for_cpu() && (group.product ? group.product->b->is_constant : has_one_filter(y.body)))
+      pad_input(graph, y);
     return;
   }
+  const Product& product = *group.product;
   const auto [load, guard] = unguarded(product.a);
   const std::optional<Padded> x = as_padded(load, guard);
   if (!x || !product.b->is_constant || !are_fixed(extents_of(product.columns + product.k)) ||
