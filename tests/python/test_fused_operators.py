@@ -309,6 +309,17 @@ def test_another_operator_on_codes(name, dtype, tmp_path):
     check_codes(net, ON_CODES[name](net, dtype), SIM)
 
 
+@pytest.mark.parametrize("per_gate", [False, True])
+def test_a_quantized_lstm(per_gate, tmp_path):
+    """onnxruntime also rounds the activations to 8 bits."""
+    net, table = Fused(tmp_path), (2, 24) if per_gate else (2,)
+    w, r = (net.codes(np.int8, 2, depth, 24) for depth in (10, 6))
+    tables = [one for _ in range(2) for one in (net.scales(*table) / 3, np.zeros(table, np.int8) + 5 * (not per_gate))]
+    inputs = net.x(5, 3, 10), w, r, net.normal(2, 48), "", "", "", "", *tables
+    outputs = net.ms.DynamicQuantizeLSTM(*inputs, hidden_size=6, direction="bidirectional", outputs=3)
+    check(saved(net, outputs), net.inputs, SIM, 1e-2)
+
+
 def test_none_of_onnxruntime_s_operators_is_left_out():
     source = inspect.getsource(sys.modules[__name__])
     names = [name.removeprefix("com.microsoft") for name in bl._core.onnx_operators() if "microsoft" in name]

@@ -156,6 +156,25 @@ def test_a_recurrent_layer(operator, direction, attributes, tmp_path):
     check_each(net.path, [inputs(4, 4, 1, 3), inputs(1, 1), inputs(6, 2, 5), inputs(3, 1, 2)])
 
 
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("opset", [11, 16])
+def test_regions_within_and_across_the_edges(ratio, mode, opset, tmp_path):
+    net = Net(tmp_path, opset)
+
+    def regions(count, widest):
+        corners = net.rng.uniform(-6, 20, (count, 2))
+        boxes = np.hstack([corners, corners + net.rng.uniform(0, widest, (count, 2))]).astype(np.float32)
+        boxes[:1, 2:] = boxes[:1, :2]
+        return {"x": net.normal(2, 3, 9, 11), "boxes": boxes, "images": net.rng.integers(0, 2, count)}
+
+    shapes = [None, ["n", 4], ["n"]]
+    inputs = [net.input(*named, shape) for named, shape in zip(regions(1, 1).items(), shapes, strict=True)]
+    y = net.RoiAlign(*inputs, output_height=2, output_width=3, sampling_ratio=ratio, mode=mode, spatial_scale=0.5)
+    runs = [regions(*sizes) for sizes in [(5, 9), (7, 30), (6, 20), (0, 1)]]
+    check_each(net.save(y), runs, SIM if opset == 11 else "cpu")
+
+
 def test_a_sequence_of_no_length_keeps_its_state(tmp_path):
     inputs = recurrent(net := Net(tmp_path), "GRU", "bidirectional", {})(3, 0, 2)
     steps, last = bl.compile_model(net.path, SIM).run(inputs).values()

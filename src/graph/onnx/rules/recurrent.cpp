@@ -240,6 +240,34 @@ class Layer {
   bool has_batch_first_;
 };
 
+// Its inputs are codes of [directions, K, gates], and scales and zero points for each direction or each of its gates.
+Results decoded_gates(Operator& op) {
+  op.need_rank(0, 3);
+  const Sizes& codes = op[0].shape;
+  for (const int table : {1, 2})
+    op.need_shape(table, op[table].rank() == 1 ? Sizes{codes[0]} : Sizes{codes[0], codes[2]});
+  return op.graph.compute(DType::float32, {codes[0], codes[2], codes[1]}, [&](const Exprs& at) {
+    const auto entry = [&](Tensor& table) { return real(table({at.begin(), at.begin() + table.rank()})); };
+    return (real(op[0]({at[0], at[2], at[1]})) - entry(op[2])) * entry(op[1]);
+  });
+}
+
+// An LSTM on the decoded weights, whose scales and zero points follow its own inputs.
+std::vector<Node> quantized_lstm(Node node) {
+  constexpr std::size_t own_inputs = 8;
+  node.inputs.resize(own_inputs + 4);
+  std::vector<Node> all;
+  for (const std::size_t matrix : {Layer::w, Layer::r}) {
+    const std::size_t scale = own_inputs + 2 * (matrix - Layer::w);
+    const std::string decoded = text("{}#weights {}", join(node.outputs, " "), matrix);
+    const std::vector from{std::exchange(node.inputs[matrix], decoded), node.inputs[scale], node.inputs[scale + 1]};
+    all.push_back({node.type + "#weights", from, {decoded}, {}, node.name, node.opset});
+  }
+  std::tie(node.type, node.opset) = std::pair("LSTM", newest_opset);
+  std::ranges::move(rules().at("LSTM").expand(std::move(node)), std::back_inserter(all));
+  return all;
+}
+
 // A step has queries, keys, values, decays and rates, each [batch, heads, size] in float32.
 Results linear_attention_before(Operator& op) {
   Graph& graph = op.graph;
@@ -299,6 +327,8 @@ std::vector<Rule> recurrent_rules() {
   std::vector<Rule> all{{"RNN", {}, {}, Recurrence{6, 1, 2, 1, {Layer::r, Layer::bias}}},
                         {"GRU", {}, {}, Recurrence{6, 1, 2, 1, {Layer::r, Layer::bias}}},
                         {"LSTM", {}, {}, Recurrence{8, 2, 2, 1, {Layer::r, Layer::bias, 7}}},
+                        {"com.microsoft.DynamicQuantizeLSTM", {}, {}, quantized_lstm},
+                        {"com.microsoft.DynamicQuantizeLSTM#weights", "", decoded_gates},
                         {"LinearAttention", {}, {}, Recurrence{6, 1, 5, 1}},
                         {"LinearAttention#before", linear, linear_attention_before},
                         {"LinearAttention#cell", linear, linear_attention_cell},

@@ -6,11 +6,11 @@ const std::map<std::string_view, Rule>& rules() {
   static const auto all = [] {
     std::map<std::string_view, Rule> table;
     for (const auto& group :
-         {elementwise_rules,    shape_rules,        indexing_rules,  scatter_rules,   reduction_rules,
-          normalization_rules,  cumulative_rules,   loss_rules,      product_rules,   window_rules,
-          sampling_rules,       signal_rules,       attention_rules, recurrent_rules, random_rules,
-          selection_rules,      quantization_rules, integer_rules,   control_rules,   fused_rules,
-          fused_attention_rules}) {
+         {elementwise_rules,   shape_rules,          indexing_rules,     scatter_rules,   reduction_rules,
+          normalization_rules, cumulative_rules,     loss_rules,         product_rules,   window_rules,
+          sampling_rules,      region_rules,         signal_rules,       attention_rules, recurrent_rules,
+          random_rules,        selection_rules,      quantization_rules, integer_rules,   control_rules,
+          fused_rules,         fused_attention_rules}) {
       for (const Rule& rule : group()) table.emplace(rule.type, rule);
     }
     return table;

@@ -17,6 +17,7 @@ std::vector<Rule> loss_rules();
 std::vector<Rule> product_rules();
 std::vector<Rule> window_rules();
 std::vector<Rule> sampling_rules();
+std::vector<Rule> region_rules();
 std::vector<Rule> signal_rules();
 std::vector<Rule> attention_rules();
 std::vector<Rule> recurrent_rules();
