@@ -11,7 +11,9 @@ namespace bitlathe::graph {
 namespace {
 
 constexpr std::int64_t copy_alignment = 256;
-constexpr std::int64_t run_alignment = 32;  // of what a GPU's thread moves at once
+constexpr std::int64_t run_alignment = 32;                   // of what a GPU's thread moves at once
+constexpr std::int64_t large_array = 64 << 10;               // bytes
+constexpr std::int64_t widest_span = std::int64_t{1} << 30;  // in bytes, which a GPU's kernels surely count to
 
 // How many of the last axes are row-major.
 std::size_t dense_axes(const ArrayView& view) {
@@ -72,20 +74,24 @@ Ports::Ports(Device& device, std::span<const Input> inputs, const RunOptions& op
   for (const std::optional<ArrayView>& out : options.out) add(out ? &*out : nullptr);
 }
 
-// Other strides need other kernels, so they are taken only from a caller who passes `out`, and is likely to keep them.
+// Other strides need other kernels. Those pay for a caller who passes `out`, and so is likely to keep the strides, and
+// for a large array on a GPU, which would otherwise go by way of the host.
 bool Ports::can_use(const ArrayView& array) const {
   const std::int64_t alignment = device_->is_host() ? size_of(array.dtype) : run_alignment;
   if (array.device != device_->facts.memory || !device_->reaches(array.data) ||
       std::bit_cast<std::intptr_t>(array.data) % alignment != 0)
     return false;
-  return is_dense(array) || (!options_->out.empty() && dense_axes(array) > 0 && std::ranges::min(array.strides) >= 0);
+  if (is_dense(array)) return true;
+  const bool is_large = !device_->is_host() && bytes_of(array) >= large_array && extent_of(array).end < widest_span;
+  return (is_large || (!options_->out.empty() && dense_axes(array) > 0)) && std::ranges::min(array.strides) >= 0;
 }
 
 std::vector<Shape> Ports::pitches() const {
-  std::vector<Shape> all(options_->out.empty() ? 0 : ports_.size());
+  const auto has_pitches = [](const Port& port) { return port.is_in_place && !is_dense(*port.array); };
+  std::vector<Shape> all(options_->out.empty() && std::ranges::none_of(ports_, has_pitches) ? 0 : ports_.size());
   for (std::size_t i = 0; i < all.size(); ++i) {
     const ArrayView* array = ports_[i].array;
-    if (!ports_[i].is_in_place || is_dense(*array)) continue;
+    if (!has_pitches(ports_[i])) continue;
     for (std::size_t axis = 0; axis < array->shape.size(); ++axis)
       all[i].push_back(array->shape[axis] > 1 ? array->strides[axis] : 0);
   }

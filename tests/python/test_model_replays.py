@@ -3,7 +3,7 @@
 import bitlathe as bl
 import numpy as np
 import pytest
-from onnx_graphs import Net, assert_agrees, parsed, session_of
+from onnx_graphs import Net, assert_agrees, expected_of, parsed, session_of
 
 
 def layers(net, count=6):
@@ -43,6 +43,35 @@ def test_a_copy_that_only_some_runs_skip(gpu, tmp_path):
         cache, other = (placed(aligned(np.vstack([start, np.zeros((1, 8))])), gpu) for start in (rows[:-1], -rows[1:]))
         inputs = {"past": cache[:-1], "new": placed(rows[-1:], gpu)}
         assert_agrees(on_host(model.run(inputs, {"present": cache if is_in_place else other})), [rows], 0)
+
+
+STRIDED = {
+    "channels last": lambda room: room.reshape(2, 24, 24, 16).swapaxes(1, 3).swapaxes(2, 3),
+    "transposed": lambda room: room.reshape(2, 16, 24, 24).swapaxes(2, 3),
+    "every other": lambda room: room.reshape(2, 16, 24, 48)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_large_arrays_with_any_strides(name, gpu, tmp_path):
+    net, size = Net(tmp_path), 2 * 16 * 24 * 24 * (1 + (name == "every other"))
+    x = net.input("x", net.normal(2, 16, 24, 24))
+    y = net.Concat(net.Conv(x, net.normal(8, 16, 1, 1)), net.Slice(net.Softmax(x), [0], [8], [1]), axis=1)
+    model, given = bl.compile_model(net.save(y), gpu), aligned(net.normal(size))
+    expected = expected_of(net.path, {"x": STRIDED[name](given).copy()})
+    strided, out = (STRIDED[name](placed(room, gpu)) for room in (given, aligned(np.zeros(size))))
+    assert_agrees(on_host(model.run({"x": strided})), expected)
+    assert_agrees(on_host(model.run({"x": strided}, {y: out})), expected)
+
+
+@pytest.mark.parametrize("view", [np.transpose, lambda room: room.reshape(64, 512)[:, :256]], ids=["turned", "pitched"])
+def test_the_library_s_matmul_with_strides(view, tmp_path):
+    net = Net(tmp_path)
+    x, size = net.input("x", net.normal(64, 256)), (256, 64) if view is np.transpose else (2 * 256 * 64,)
+    y = net.Add(net.linear(x, 256, 256), x)
+    model = bl.compile_model(net.save(y), "sim:sm_80", "int8")
+    given, out = (view(aligned(net.normal(*size))) for _ in range(2))
+    np.testing.assert_allclose(model.run({"x": given}, {y: out})[y], model.run({"x": given.copy()})[y], atol=1e-5)
 
 
 def aligned(array):
