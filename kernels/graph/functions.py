@@ -36,7 +36,8 @@ def in_order(block, blocks, cluster, backwards):
     return blocks - cluster - block + 2 * remainder(block, cluster) if backwards else block
 
 
-def padded(blocks, least):
+def grid_size(blocks, least):
+    """With spare blocks, unless there is no work."""
     return max(blocks, least) if blocks > 0 else 0
 
 
@@ -97,7 +98,10 @@ def narrowed(x, dtype, is_signed):
 
 
 def _rounded_bits(steps, zero, dtype):
-    """Of ROUNDER plus a code, less its zero point. Floats that are not negative are in the order of their bits."""
+    """The bits of ROUNDER + n, where n is round(steps) within the codes' range less `zero`.
+
+    0 10010110 1000..0 + n    the last bit is worth 1, so the sum rounds, and its bits are in the order of n
+    """
     least = (-128 if dtype == T.int8 else 0) - zero
     return min(T.bitcast(max(steps, T.float32(least)) + ROUNDER, T.int32), ROUNDER_BITS + least + 255)
 

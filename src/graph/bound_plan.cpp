@@ -47,8 +47,10 @@ void BoundPlan::bind_chunks(const Plan& plan, const Binding& binding, const Cont
   for (Chunk& chunk : chunks_) {
     for (std::size_t i = chunk.begin; i < chunk.end; ++i) {
       const Step& step = plan.steps[i];
-      if (before.empty() || (step.varies && has_moved) || std::ranges::any_of(step.bases, is_new))
-        lists_[i] = bound(step, binding, context);
+      if (!before.empty() && !(step.varies && has_moved) && std::ranges::none_of(step.bases, is_new)) continue;
+      const bool is_updated = !before.empty() && step.update &&
+                              lists_[i]->update(std::bind_front(std::cref(step.update), std::cref(binding)));
+      if (!is_updated) lists_[i] = bound(step, binding, context);
     }
     when_bound(chunk);
   }

@@ -58,6 +58,7 @@ void Executor::add_to_report(Plans::Entry& entry, const Binding& binding) {
     for (Sizes* sizes : {&step.shape, &step.sizes}) *sizes = sizes_of(values_at(*sizes, binding.point));
     for (std::size_t& number : step.earlier) number += first->second;
     step.launches = {};
+    step.update = {};
     report->steps.push_back(std::move(step));
   }
   report->arena_size = std::max(report->arena_size, entry.plan.arena_size);

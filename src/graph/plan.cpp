@@ -21,7 +21,7 @@ namespace {
 
 using Role = Tensor::Role;
 
-constexpr std::int64_t arena_slack = 4;  // bytes, as a CPU's product of codes reads whole lanes
+constexpr std::int64_t arena_slack = 4;  // bytes, for `may_read_past` in emit/cpu_products.cpp
 
 // Whether a copy takes other steps through what it reads than through what it writes.
 bool changes_order(const Group& group) {
@@ -65,10 +65,20 @@ struct LateView {
   Sizes strides;
   std::string memory;
 
-  [[nodiscard]] ArrayView at(const Binding& binding) const {
+  [[nodiscard]] ArrayView blank() const { return {nullptr, dtype, Shape(shape.size()), Shape(strides.size()), memory}; }
+
+  void update(ArrayView& view, const Binding& binding) const {
     const std::intptr_t start = base ? std::bit_cast<std::intptr_t>(binding.bases[*base]) : 0;
-    return {std::bit_cast<void*>(start + offset.at(binding.point)), dtype, values_at(shape, binding.point),
-            values_at(strides, binding.point), memory};
+    view.data = std::bit_cast<void*>(start + offset.at(binding.point));
+    for (std::size_t axis = 0; axis < shape.size(); ++axis)
+      std::tie(view.shape[axis], view.strides[axis]) =
+          std::pair(shape[axis].at(binding.point), strides[axis].at(binding.point));
+  }
+
+  [[nodiscard]] ArrayView at(const Binding& binding) const {
+    ArrayView view = blank();
+    update(view, binding);
+    return view;
   }
 };
 
@@ -102,6 +112,7 @@ class Planner {
     propagate_layouts(*graph_, groups);
     chain_products(*graph_, groups, *settings_);
     split_statistics(*graph_, groups, *settings_);
+    split_reductions(*graph_, groups, *settings_);
     fold_scales(*graph_, groups);
     for (const Group& group : groups) groups_[group.result] = &group;
     order_steps();
@@ -327,18 +338,21 @@ class Planner {
     step.source = make_source("<model>", text.source(overlaps));
     auto& kernel = shared_->generated[step.source->text];
     if (!kernel) kernel = lazy({"", "fused", {}, {step.source}, settings_->bundled});
-    const auto direction = on_cpu_ ? std::nullopt : std::optional(std::ssize(plan_.steps) % 2);
     // Blocks that start early take whatever room there is, and two on one multiprocessor would halve its reads.
-    const Occupancy occupancy = step.sizes.empty() || overlaps ? Occupancy::any : Occupancy::over_half;
-    step.launches = [=, kernel = kernel, sizes = text.sizes](const Binding& binding) {
+    const bool multiplies = step.kind == "product" || step.kind == "chain";
+    const Occupancy occupancy = multiplies && !overlaps ? Occupancy::over_half : Occupancy::any;
+    std::vector<Argument> arguments;
+    for (const LateView& array : arrays)
+      arguments.emplace_back(array.blank(), !array.base || overlaps).exclusive = overlaps;
+    arguments.resize(arrays.size() + text.sizes.size());
+    if (!on_cpu_) arguments.emplace_back(std::ssize(plan_.steps) % 2);  // its direction
+    step.update = [arrays, sizes = text.sizes](const Binding& binding, std::span<Argument> given) {
+      for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i].update(std::get<ArrayView>(given[i].value), binding);
+      for (std::size_t i = 0; i < sizes.size(); ++i) given[arrays.size() + i] = sizes[i].at(binding.point);
+    };
+    step.launches = [launch = Launch{kernel, arguments, occupancy}, update = step.update](const Binding& binding) {
       LaunchList list;
-      list.add(kernel).occupancy = occupancy;
-      std::vector<Argument>& arguments = list.launches[0].arguments;
-      arguments.reserve(arrays.size() + sizes.size() + 1);
-      for (const LateView& array : arrays)
-        arguments.emplace_back(array.at(binding), !array.base || overlaps).exclusive = overlaps;
-      for (const Size& size : sizes) arguments.emplace_back(size.at(binding.point));
-      if (direction) arguments.emplace_back(*direction);
+      update(binding, list.launches.emplace_back(launch).arguments);
       return list;
     };
   }
@@ -362,6 +376,7 @@ class Planner {
     const std::size_t base = places_.at(&root_of(part)).base;
     if (part.host == nullptr || root_of(part).parts[0] != &part || base == port_count_) return;
     if (const std::optional<std::size_t> input = plan_.outputs[base - plan_.inputs.size()].extends) {
+      step.update = nullptr;
       step.launches = [copy = step.launches, base, input](const Binding& binding) {
         return binding.bases[base] == binding.bases[*input] ? LaunchList{} : copy(binding);
       };

@@ -28,8 +28,9 @@ struct Step {
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
 
   std::function<LaunchList(const Binding&)> launches = {};
-  std::set<std::size_t> bases = {};  // that those depend on,
-  bool varies = false;               // and whether they do on the point
+  std::function<void(const Binding&, std::span<Argument>)> update = {};  // if they are always one, of the same kernel
+  std::set<std::size_t> bases = {};                                      // that those depend on,
+  bool varies = false;                                                   // and whether they do on the point
 };
 
 struct PortLayout {

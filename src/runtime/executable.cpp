@@ -114,8 +114,12 @@ std::optional<BoundLaunch> Executable::bind(std::vector<Argument> arguments) con
   if (arguments.size() != kernel_.parameters.size()) {
     throw type_error("{} takes {} arguments, not {}", kernel_.name, kernel_.parameters.size(), arguments.size());
   }
-  BoundLaunch launch{this, std::move(arguments), initial_values_};
-  std::vector<ir::Bits>& values = launch.values;
+  BoundLaunch launch{this, std::move(arguments), {}};
+  return rebind(launch) ? std::optional(std::move(launch)) : std::nullopt;
+}
+
+bool Executable::rebind(BoundLaunch& launch) const {
+  std::vector<ir::Bits>& values = launch.values = initial_values_;
   ir::Bits* next = values.data();
   for (std::size_t i = 0; i < launch.arguments.size(); ++i)
     bind_argument(kernel_.parameters[i], launch.arguments[i], next);
@@ -133,7 +137,7 @@ std::optional<BoundLaunch> Executable::bind(std::vector<Argument> arguments) con
   std::ranges::transform(grid_slots_, launch.grid.begin(),
                          [&](int slot) { return static_cast<std::int64_t>(values[slot]); });
   const auto [x, y, z] = launch.grid;
-  if (std::min({x, y, z}) == 0) return std::nullopt;
+  if (std::min({x, y, z}) == 0) return false;
   constexpr double most_blocks = std::numeric_limits<std::int32_t>::max();
   if (std::min({x, y, z}) < 0 ||
       static_cast<double>(x) * static_cast<double>(y) * static_cast<double>(z) > most_blocks ||
@@ -145,7 +149,7 @@ std::optional<BoundLaunch> Executable::bind(std::vector<Argument> arguments) con
     const ir::Parameter& parameter = kernel_.parameters[map.parameter];
     if (!parameter.aligned) check_mappable(parameter.name, launch.array(map.parameter));
   }
-  return launch;
+  return true;
 }
 
 void Executable::run(std::vector<Argument> arguments, Stream stream) const {

@@ -23,15 +23,17 @@ std::unique_ptr<KernelGraph> graph_of(Device& device, GraphCache::Lists lists) {
   return device.graph_of(launches);
 }
 
-void update(KernelGraph& graph, GraphCache::Lists earlier, GraphCache::Lists lists) {
-  for (std::size_t number = 0, first_node = 0; number < lists.size(); first_node += lists[number++]->size()) {
-    BoundList& list = *lists[number];
-    if (&list == earlier[number].get()) continue;
-    for (std::size_t i = 0; i < list.size(); ++i) graph.update(first_node + i, list[i]);
+}  // namespace
+
+void GraphCache::Entry::update(Lists others) {
+  for (std::size_t number = 0, first_node = 0; number < others.size(); first_node += others[number++]->size()) {
+    BoundList& list = *others[number];
+    if (&list == lists[number].get() && list.revision() == revisions[number]) continue;
+    for (std::size_t i = 0; graph && i < list.size(); ++i) graph->update(first_node + i, list[i]);
+    lists[number] = others[number];
+    revisions[number] = list.revision();
   }
 }
-
-}  // namespace
 
 void GraphCache::run(Device& device, Lists lists, Stream stream) {
   const auto found = std::ranges::find_if(
@@ -44,10 +46,9 @@ void GraphCache::run(Device& device, Lists lists, Stream stream) {
   }
   Entry entry = std::move(*found);  // so that a graph which is updated only in part is dropped
   entries_.erase(found);
-  if (entry.graph) update(*entry.graph, entry.lists, lists);
+  entry.update(lists);
   if (!entry.graph) entry.graph = graph_of(device, lists);
   entry.graph->start(stream);
-  std::ranges::copy(lists, entry.lists.begin());
   entries_.push_front(std::move(entry));
 }
 

@@ -1,4 +1,5 @@
-// Runs bound lists as a KernelGraph. Where a list is another than last time, only its nodes are updated.
+// Runs bound lists as a KernelGraph. Where a list is another than last time or has been updated, only its nodes are
+// updated.
 #pragma once
 
 #include <list>
@@ -18,7 +19,10 @@ class GraphCache {
  private:
   struct Entry {
     std::vector<std::shared_ptr<BoundList>> lists;
+    std::vector<std::int64_t> revisions = std::vector<std::int64_t>(lists.size());  // of those, as the graph has them
     std::unique_ptr<KernelGraph> graph = {};
+
+    void update(Lists others);
   };
 
   std::list<Entry> entries_;  // the latest first

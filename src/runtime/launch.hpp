@@ -101,6 +101,19 @@ class BoundList {
   [[nodiscard]] std::size_t size() const { return steps_.size(); }
   BoundLaunch& operator[](std::size_t i) { return steps_[i].bound; }
 
+  // Changes the arguments of its only launch, which spares making a list anew. If that fails, or returns false as the
+  // grid was or has become empty, the list is of no more use.
+  template <typename Change>
+  [[nodiscard]] bool update(const Change& change) {
+    if (steps_.size() != 1) return false;
+    BoundLaunch& launch = steps_[0].bound;
+    change(std::span(launch.arguments));
+    ++revision_;
+    return launch.executable->rebind(launch);
+  }
+
+  [[nodiscard]] std::int64_t revision() const { return revision_; }
+
  private:
   struct Step {
     BoundLaunch bound;
@@ -115,6 +128,7 @@ class BoundList {
   Device* device_;
   Buffer workspace_;
   std::int64_t scratch_size_ = 0;
+  std::int64_t revision_ = 0;
   std::vector<std::shared_ptr<const void>> owners_;
   std::vector<Step> steps_;
 };

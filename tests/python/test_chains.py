@@ -63,6 +63,19 @@ def test_a_gpu_makes_queries_keys_and_values_in_one_product(keeps_keys, gpu, tmp
     assert widths == ([48, 16] if keeps_keys else [64])
 
 
+@pytest.mark.parametrize("widens_early", [False, True])
+def test_projections_in_two_types_stay_apart(widens_early, tmp_path):
+    """The second leaves the range of float16."""
+    net = Net(tmp_path)
+    x, w = net.input("x", np.float16(net.normal(5, 16))), np.float16(net.normal(16, 16))
+    narrow = net.MatMul(x, np.float16(net.normal(16, 16)))
+    if widens_early:
+        wide = net.MatMul(net.Cast(x, to=TensorProto.FLOAT), np.float32(w) * 1e5)
+    else:
+        wide = net.Mul(net.Cast(net.MatMul(x, w), to=TensorProto.FLOAT), 1e5)
+    check(net.save(net.MatMul(narrow, w), net.MatMul(wide, np.float32(w))), net.inputs, "sim:sm_80", 5e-3)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_widest_attention_fits_a_card_with_little_shared_memory(dtype, tmp_path):
     net = Net(tmp_path)

@@ -18,6 +18,15 @@ def test_quantizing_rounds_to_even_and_saturates(zero, device, tmp_path):
         np.testing.assert_array_equal(result, expected)
 
 
+def test_scales_whose_ratio_is_past_the_range_of_floats(tmp_path):
+    net = Net(tmp_path)
+    x = net.DequantizeLinear(net.input("x", np.uint8([2, 3, 4])), 1e30, np.uint8(3))
+    (codes,) = (
+        bl.compile_model(net.save(net.QuantizeLinear(x, 1e-10, np.uint8(3))), "sim:sm_80").run(net.inputs).values()
+    )
+    assert codes.tolist() == [0, 3, 255]
+
+
 def residual_block(net, dtype):
     """As onnxruntime's quantizer writes the start of a ResNet."""
 

@@ -24,7 +24,7 @@ std::int64_t panel_width(const FusedProduct& product, const Target& target) {
   const std::int64_t lanes = std::min(target.vector_size / 4, 16);
   const Size columns = extent_of(product.column);
   const auto time_with = [&](std::int64_t vectors) {
-    constexpr std::array time_of_panel{0.0, 1.7, 2.2, 3.1, 4.0};
+    constexpr std::array time_of_panel{0.0, 1.7, 2.2, 3.1, 4.0};  // by its vectors: an estimate, in full-speed vectors
     return static_cast<double>(ceil_div(columns.is_fixed() ? columns.hint() : rounded(columns), vectors * lanes)) *
            time_of_panel.at(vectors);
   };
@@ -57,7 +57,7 @@ ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device
   return tile;
 }
 
-// A lane's last codes may then be any, as the right operand has zeros there.
+// The arena has slack at its end. A lane's last codes may be any, as the right operand has zeros there.
 bool may_read_past(const Graph& graph, Tensor& tensor) {
   const Tensor* root = &root_of(tensor);
   return !root->is_constant && root->role != Tensor::Role::input && std::ranges::count(graph.outputs, root) == 0;

@@ -263,7 +263,7 @@ void KernelText::add_gpu_grid(std::string_view work, std::string_view arguments,
   std::string blocks = "work.blocks";
   std::string run = text("work.run(F.in_order(block, work.blocks, {}, backwards), wait, {})", grid.cluster, arguments);
   if (!sizes.empty()) {
-    blocks = text("F.padded(work.blocks, n{})", sizes.size());
+    blocks = text("F.grid_size(work.blocks, n{})", sizes.size());
     run = "if block < work.blocks:\n            " + run;
     sizes.emplace_back(grid.most_blocks <= most_steady ? grid.most_blocks : 0);
   }

@@ -16,15 +16,6 @@ constexpr int gpu_threads = 128;
 constexpr std::int64_t many_rows = 1024;   // with which a thread takes four runs, so that a row stays within a warp
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
 
-// A reduction along memory is done across lanes, even if nothing is left for the columns.
-bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
-  const Exprs bound = bound_axes(reduction);
-  return count_of(bound).most() >= shortest_row &&
-         (loops.empty() || std::ranges::any_of(bound, [&](const Expr& axis) {
-            return step_in_memory(reduction, axis) < step_in_memory(reduction, loops.back());
-          }));
-}
-
 // The kernel's expressions in terms of a row and a column. Reduction i is `argument(i)`, and those for rows come first.
 struct Nest {
   struct Reduction {
@@ -160,6 +151,14 @@ std::int64_t step_in_memory(const Expr& expr, const Expr& axis) {
     if (!one->is_constant && depends_on(one, axis)) least = std::min(least, stride_along(one->operands[0], axis));
   }
   return least;
+}
+
+bool runs_along_memory(const Expr& reduction, const Exprs& loops) {
+  const Exprs bound = bound_axes(reduction);
+  return count_of(bound).most() >= shortest_row &&
+         (loops.empty() || std::ranges::any_of(bound, [&](const Expr& axis) {
+            return step_in_memory(reduction, axis) < step_in_memory(reduction, loops.back());
+          }));
 }
 
 std::size_t fusable_suffix(Graph& graph, const Exprs& flattened, const Exprs& axes) {

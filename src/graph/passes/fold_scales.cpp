@@ -1,6 +1,8 @@
 // A requantization is a few instructions if its scales are one table:
 //
 //   round((sum * (sa * sb[j]) + bias[j]) * inverse)    becomes    round(sum * scale[j] + shift[j])
+#include <cmath>
+
 #include "graph/passes/late_tensors.hpp"
 #include "graph/passes/passes.hpp"
 
@@ -13,7 +15,8 @@ constexpr std::int64_t least_uses = 4;  // of each element of a table
 Expr scaled(const Expr& value, const Expr& factor) {
   const Exprs& operands = value->operands;
   if (value->is_constant) return value * factor;
-  if (value->kind == Kind::dequantize && operands[2]->is_constant)
+  if (value->kind == Kind::dequantize && operands[2]->is_constant &&
+      std::isfinite(known_number(operands[2] * factor).value_or(0)))
     return make({Kind::dequantize, value->dtype, {operands[0], operands[1], operands[2] * factor}, value->numbers});
   if (applies(value, Function::multiply) && operands[1]->is_constant && operands[0]->kind == Kind::cast &&
       operands[0]->operands[0]->dtype == DType::int32)

@@ -76,10 +76,11 @@ class Fuser {
     }
   }
 
-  // A kernel has one product. Any other had better store its codes than its sums, which are four times as large.
-  bool is_of_second_product(Tensor& tensor, Tensor& user) {
-    if (!as_quantized(tensor.body) || !after_products_.contains(&tensor)) return false;
-    return epilogues_.try_emplace(&user, after_products_[&tensor]).first->second != after_products_[&tensor];
+  // A kernel has one product, and the first codes that ask decide which. Any other product had better store its codes
+  // than its sums, which are four times as large.
+  bool claim_epilogue(Tensor& tensor, Tensor& user) {
+    if (!as_quantized(tensor.body) || !after_products_.contains(&tensor)) return true;
+    return claims_.try_emplace(&user, after_products_[&tensor]).first->second == after_products_[&tensor];
   }
 
   bool merge(Tensor& tensor, const std::set<Tensor*>& users) {
@@ -88,7 +89,7 @@ class Fuser {
     if (!only_moves && users.size() > 1) return false;
     for (Tensor* user : users) {
       const Expr body = with_body_of(tensor, user->body);
-      if (!only_moves && (!pays(tensor, *user, body) || is_of_second_product(tensor, *user))) return false;
+      if (!only_moves && (!pays(tensor, *user, body) || !claim_epilogue(tensor, *user))) return false;
       user->body = body;
       user->operators.insert(tensor.operators.begin(), tensor.operators.end());
     }
@@ -139,10 +140,12 @@ class Fuser {
 
   Graph* graph_;
   std::map<Tensor*, std::set<Tensor*>> users_;  // the kernels that load each
-  std::map<Tensor*, std::int64_t>
-      after_products_;                         // which could be computed in the epilogue of the one with that serial
-  std::map<Tensor*, std::int64_t> epilogues_;  // kernels that have taken in the codes of that one
-  std::set<Tensor*> statistics_;               // which follow from other reductions alone
+  std::set<Tensor*> statistics_;                // which follow from other reductions alone
+
+  // These have a product's serial number: for a tensor that could be computed in its epilogue, and for a kernel that
+  // has taken in its codes.
+  std::map<Tensor*, std::int64_t> after_products_;
+  std::map<Tensor*, std::int64_t> claims_;
 };
 
 }  // namespace

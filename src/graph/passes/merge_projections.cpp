@@ -10,12 +10,14 @@
 namespace bitlathe::graph {
 namespace {
 
+using Users = std::map<Tensor*, std::vector<Tensor*>>;
+
 struct Affine {
   Expr scale;
   Expr shift;
 };
 
-// Of a product's sum.
+// The epilogue as scale * sum + shift, if it is no more than that.
 std::optional<Affine> as_affine(const Expr& body) {
   if (body->kind == Kind::argument) return Affine{number(1, DType::float32), number(0, DType::float32)};
   if (!applies(body, Function::add) && !applies(body, Function::multiply)) return std::nullopt;
@@ -35,6 +37,13 @@ struct Projection {
   [[nodiscard]] Expr left(const Expr& row, const Expr& k) const {
     return fused(fused(product.a, product.rows, row), product.k, k);
   }
+
+  // Projections can be merged if this is the same: the left operand, K, and the types of the operands and the result.
+  using Signature = std::tuple<Key, std::int64_t, DType, DType>;
+  [[nodiscard]] Signature signature() const {
+    const Size k = count_of(product.k);
+    return {left(axis(0, count_of(product.rows)), axis(1, k))->key, k.hint(), product.dtype, result->dtype};
+  }
 };
 
 std::optional<Projection> as_projection(Graph& graph, Tensor& tensor) {
@@ -52,20 +61,23 @@ std::optional<Projection> as_projection(Graph& graph, Tensor& tensor) {
 }
 
 // The tensors that only products read. Others might need another type or layout.
-std::map<Tensor*, std::vector<Tensor*>> operands_with_users(Graph& graph) {
-  std::map<Tensor*, std::vector<Tensor*>> users;
+Users operands_with_users(Graph& graph) {
+  Users users;
   std::set<Tensor*> others(graph.outputs.begin(), graph.outputs.end());
   for (Tensor* user : graph.tensors) {
     if (user->is_constant) continue;
     const bool is_product = user->body && classify(graph, *user, user->body).product;
-    for (Tensor* source : user->sources()) is_product ? users[source].push_back(user) : void(others.insert(source));
+    for (Tensor* source : user->sources()) {
+      users[source].push_back(user);
+      if (!is_product) others.insert(source);
+    }
   }
   std::erase_if(users, [&](const auto& entry) { return others.contains(entry.first); });
   return users;
 }
 
-// Each of them becomes a view of the result.
-void merge(Graph& graph, const std::vector<Projection>& all) {
+// The projections' users then read columns of one result.
+void merge(Graph& graph, const std::vector<Projection>& all, const Users& users) {
   const Projection& first = all[0];
   const Size depth = count_of(first.product.k);
   std::vector<Tensor*> weights;
@@ -98,6 +110,7 @@ void merge(Graph& graph, const std::vector<Projection>& all) {
     merged.operators.insert(result->operators.begin(), result->operators.end());
     result->body = merged({flat(product.rows, extents_of(product.rows)),
                            flat(product.columns, extents_of(product.columns)) + whole(start)});
+    for (Tensor* user : users.at(result)) user->body = with_body_of(*result, user->body);
     start += count_of(product.columns);
   }
 }
@@ -106,24 +119,18 @@ void merge(Graph& graph, const std::vector<Projection>& all) {
 
 void merge_projections(Graph& graph, const Settings& settings) {
   if (settings.is_for_cpu()) return;
-  const std::map<Tensor*, std::vector<Tensor*>> users = operands_with_users(graph);
-  std::map<Key, std::vector<Projection>> by_operand;
-  std::map<Tensor*, Key> firsts;
+  const Users users = operands_with_users(graph);
+  std::map<Projection::Signature, std::vector<Projection>> groups;
   for (Tensor* tensor : graph.tensors) {
     const std::optional<Projection> one = users.contains(tensor) ? as_projection(graph, *tensor) : std::nullopt;
-    if (!one) continue;
-    const Expr k = axis(1, count_of(one->product.k));
-    const Key key = (one->left(axis(0, count_of(one->product.rows)), k) * cast(k, DType::float32))->key;
-    if (by_operand[key].empty()) firsts[tensor] = key;
-    by_operand[key].push_back(*one);
+    if (one) groups[one->signature()].push_back(*one);
+  }
+  std::map<Tensor*, const std::vector<Projection>*> by_first;
+  for (const auto& [signature, alike] : groups) {
+    if (alike.size() > 1) by_first[alike[0].result] = &alike;
   }
   for (Tensor* tensor : std::exchange(graph.tensors, {})) {
-    if (firsts.contains(tensor) && by_operand[firsts[tensor]].size() > 1) {
-      merge(graph, by_operand[firsts[tensor]]);
-      for (const Projection& one : by_operand[firsts[tensor]]) {
-        for (Tensor* user : users.at(one.result)) user->body = with_body_of(*one.result, user->body);
-      }
-    }
+    if (by_first.contains(tensor)) merge(graph, *by_first[tensor], users);
     graph.tensors.push_back(tensor);
   }
   remove_unused(graph);

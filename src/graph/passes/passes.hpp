@@ -71,8 +71,12 @@ void choose_storage(Graph& graph, const std::vector<Group>& groups, const Settin
 // use the strides that they get. Sets each tensor's strides.
 void propagate_layouts(Graph& graph, std::vector<Group>& groups);
 
-// On a CPU, a reduction for each row gets a kernel of its own where the rows have come to lie side by side in memory.
+// A reduction for each row gets a kernel of its own where the rows have come to lie side by side in memory, or are too
+// few for a GPU.
 void split_statistics(Graph& graph, std::vector<Group>& groups, const Settings& settings);
+
+// On a GPU, a long reduction with few results is taken in parts, and another kernel combines those.
+void split_reductions(Graph& graph, std::vector<Group>& groups, const Settings& settings);
 
 // In a kernel that works on codes, the scales of a requantization are multiplied out, and constants become tables.
 void fold_scales(Graph& graph, std::vector<Group>& groups);

@@ -49,7 +49,7 @@ void align_runs(Graph& graph, Tensor& y, Product product, Padded x) {
   read_from_copy(graph, y, x, product.b, product.k, order);
 }
 
-// For one whose filters are in groups, or that has only one. Neither is a plain product.
+// For a convolution whose filters are in groups, or that has only one. Neither is a plain product.
 void pad_input(Graph& graph, Tensor& y) {
   const Exprs& factors = y.body->operands[0]->operands;
   const auto [load, guard] = unguarded(factors[0]);

@@ -76,7 +76,7 @@ class Window : public Geometry {
     return weighted_sum({index[2 + i], tap[i]}, {strides[i], dilations[i]}, -pads[i]);
   }
 
-  // The first and the count of those that ever meet the input. With a large dilation the outer ones may not.
+  // The first and the count of the taps that ever meet the input. With a large dilation the outer ones may not.
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> useful_taps(std::size_t i) const {
     const std::int64_t below = pads[i].least() - (shape[2 + i].most() - 1) * strides[i];
     const std::int64_t first = std::min(ceil_div(std::max<std::int64_t>(below, 0), dilations[i]), taps[i] - 1);
@@ -84,7 +84,7 @@ class Window : public Geometry {
             std::clamp(ceil_div(pads[i].most() + x->shape[2 + i].most(), dilations[i]), first + 1, taps[i]) - first};
   }
 
-  // Whether one may lie wholly in the padding.
+  // Whether a window may lie wholly in the padding.
   [[nodiscard]] bool may_be_empty() const {
     return std::ranges::max(dilations) > 1 ||
            std::ranges::any_of(pads, [&](const Size& pad) { return pad.most() >= std::ranges::min(taps); });
