@@ -67,11 +67,8 @@ void finish_on_gpu(KernelText& kernel, const FusedProduct& product, const Group&
   kernel.define_run("result", parameters, runs,
                     {{"total", argument(0, has_codes(product.parts) ? DType::int32 : DType::float32)}},
                     product.placed(group.body));
-  const std::int64_t tiles = extent_of(product.batch).most() *
-                             ceil_div(extent_of(product.row).most(), plan.tile.block_m) *
-                             ceil_div(extent_of(product.column).most(), plan.tile.block_n);
   kernel.add_gpu_grid(work, text("{}{}, result, store", functions, runs.width()),
-                      {tiles * plan.cluster, plan.threads, plan.cluster, plan.resident});
+                      {most_blocks(product, plan), plan.threads, plan.cluster, plan.resident});
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ std::int64_t planned(const FusedProduct& product, const Expr& axis) {
   return product.parts.b->is_constant ? extent_of(axis).most() : whole_side(axis);
 }
 
-// Blocks for each multiprocessor.
+// Blocks for each multiprocessor, with the sizes rounded up as they would be if they varied.
 double load_of(const FusedProduct& product, const GpuTiling& tiling, const Device::Facts& facts) {
   const std::int64_t tiles = rounded(extent_of(product.batch)) *
                              ceil_div(rounded(extent_of(product.row)), tiling.tile.block_m) *
@@ -55,6 +55,11 @@ void give_room(GpuTiling& tiling, std::int64_t k, std::int64_t size, std::int64_
 }
 
 }  // namespace
+
+std::int64_t most_blocks(const FusedProduct& product, const GpuTiling& tiling) {
+  return extent_of(product.batch).most() * ceil_div(extent_of(product.row).most(), tiling.tile.block_m) *
+         ceil_div(extent_of(product.column).most(), tiling.tile.block_n) * tiling.cluster;
+}
 
 std::int64_t whole_side(const Expr& axis) { return std::max(rounded(extent_of(axis)), least_side); }
 
@@ -89,11 +94,11 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
   GpuTiling tiling{
       {std::min(whole_side(second.row), side / 2), whole_side(second.column), std::min(whole_side(second.k), side)}};
   ProductTile& tile = tiling.tile;
-  const auto load = [&] { return load_of(second, tiling, facts); };
+  const auto load = [&] { return static_cast<double>(most_blocks(second, tiling)) / facts.processors; };
   const auto can_split = [&] { return tiling.cluster < most_split_on(facts.target); };
   const auto turns = [&] { return ceil_div(extent_of(second.k).most(), tile.block_k); };
   while (load() < 0.5 && tile.block_m > least_side) tile.block_m /= 2;
-  while (can_split() && load() <= 2 && 2 * tiling.cluster <= turns()) tiling.cluster *= 2;
+  while (can_split() && load() <= 1.5 && (load() <= 0.25 ? 2 : 4) * tiling.cluster <= turns()) tiling.cluster *= 2;
   for (; can_split() && load() <= 0.25 && tile.block_k > 2 * least_side; tile.block_k /= 2) tiling.cluster *= 2;
   const auto is_too_large = [&] {
     const std::int64_t operands = (tile.block_m + 2 * tile.block_k) * whole_side(first.k) * size_of(first.dtype) +

@@ -18,6 +18,8 @@ GpuTiling tile_product(const FusedProduct& product, bool left_is_copied, const D
 // Of the second product, whose step is a tile of scores.
 GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, const Device::Facts& facts);
 
+std::int64_t most_blocks(const FusedProduct& product, const GpuTiling& tiling);  // over the segment
+
 // The least side of a tile that covers the axis.
 std::int64_t whole_side(const Expr& axis);
 
