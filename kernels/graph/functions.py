@@ -37,7 +37,7 @@ def in_order(block, blocks, cluster, backwards):
 
 
 def grid_size(blocks, least):
-    """With spare blocks, unless there is no work."""
+    """At least `least` blocks, but none if there is no work."""
     return max(blocks, least) if blocks > 0 else 0
 
 

@@ -36,6 +36,21 @@ Plans::Match Executor::plan_for(Call& call, Stream stream) {
   }
 }
 
+// A saved or bundled model may lack the kernels for some strides, and a compiler too. Then such arrays are copied.
+std::pair<Ports, Plans::Match> Executor::ports_and_plan(Program& program, std::span<const Input> inputs,
+                                                        const RunOptions& options) {
+  Ports ports(*settings.device, inputs, options, may_specialize_);
+  Call call{&program, inputs, ports.pitches()};
+  try {
+    return {std::move(ports), plan_for(call, options.stream)};
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::system || call.pitches.empty() || !may_specialize_ || settings.device->can_compile())
+      throw;
+    may_specialize_ = false;
+    return ports_and_plan(program, inputs, options);
+  }
+}
+
 bool Executor::prepare(Program& program, std::span<const Input> inputs) {
   const auto match = program.shaping.empty() ? plans.find({&program, inputs}, settings) : std::nullopt;
   if (match) plans.kernels.merge(match->entry->plan.kernels_at(match->point));  // the library's follow from the point
@@ -82,9 +97,8 @@ std::vector<Array> Executor::run(Program& program, std::span<const Input> inputs
   if (device.is_capturing(stream))
     throw value_error("this may wait for its results, so it cannot be part of a CUDA graph");
   checks_.report(device, options.ending == Ending::waits);
-  Ports ports(device, inputs, options);
-  Call call{&program, inputs, ports.pitches()};
-  const auto [entry, point] = plan_for(call, stream);
+  auto [ports, match] = ports_and_plan(program, inputs, options);
+  const auto& [entry, point] = match;
   const Plan& plan = entry->plan;
   std::byte* memory = memory_of(ports.lay_out(plan, point));
   if (queued_) device.follow(stream, queued_);

@@ -46,10 +46,13 @@ class Executor {
 
  private:
   Plans::Match plan_for(Call& call, Stream stream);
+  std::pair<Ports, Plans::Match> ports_and_plan(Program& program, std::span<const Input> inputs,
+                                                const RunOptions& options);
   std::vector<Array> record(Program& program, std::span<const Input> inputs);
   std::byte* memory_of(std::int64_t size);
   void add_to_report(Plans::Entry& entry, const Binding& binding);
 
+  bool may_specialize_ = true;  // as in Ports
   Buffer memory_;
   std::int64_t memory_size_ = 0;
   Workspace workspace_;

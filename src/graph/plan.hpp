@@ -28,9 +28,11 @@ struct Step {
   std::shared_ptr<const SourceFile> source = {};  // unless it is the library's
 
   std::function<LaunchList(const Binding&)> launches = {};
-  std::function<void(const Binding&, std::span<Argument>)> update = {};  // if they are always one, of the same kernel
-  std::set<std::size_t> bases = {};                                      // that those depend on,
-  bool varies = false;                                                   // and whether they do on the point
+  std::set<std::size_t> bases = {};  // that those depend on,
+  bool varies = false;               // and whether they do on the point
+
+  // A step that is always one launch of the same kernel can set that launch's arguments in place.
+  std::function<void(const Binding&, std::span<Argument>)> update = {};
 };
 
 struct PortLayout {

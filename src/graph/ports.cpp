@@ -66,8 +66,8 @@ Array new_result(Device& device, DType dtype, const Shape& shape, const RunOptio
   return new_array(options.home == RunOptions::Home::host ? device_named("cpu") : device, dtype, shape);
 }
 
-Ports::Ports(Device& device, std::span<const Input> inputs, const RunOptions& options)
-    : device_(&device), inputs_(inputs), options_(&options) {
+Ports::Ports(Device& device, std::span<const Input> inputs, const RunOptions& options, bool may_specialize)
+    : device_(&device), inputs_(inputs), options_(&options), may_specialize_(may_specialize) {
   const auto add = [&](const ArrayView* array) { ports_.push_back({array, array != nullptr && can_use(*array)}); };
   ports_.reserve(inputs.size() + options.out.size());
   for (const Input& input : inputs) add(std::get_if<ArrayView>(&input));
@@ -82,7 +82,8 @@ bool Ports::can_use(const ArrayView& array) const {
       std::bit_cast<std::intptr_t>(array.data) % alignment != 0)
     return false;
   if (is_dense(array)) return true;
-  const bool is_large = !device_->is_host() && bytes_of(array) >= large_array && extent_of(array).end < widest_span;
+  const bool is_large =
+      may_specialize_ && !device_->is_host() && bytes_of(array) >= large_array && extent_of(array).end < widest_span;
   return (is_large || (!options_->out.empty() && dense_axes(array) > 0)) && std::ranges::min(array.strides) >= 0;
 }
 

@@ -32,7 +32,8 @@ Array new_result(Device& device, DType dtype, const Shape& shape, const RunOptio
 
 class Ports {
  public:
-  Ports(Device& device, std::span<const Input> inputs, const RunOptions& options);
+  // With `may_specialize`, a GPU gets kernels for the strides of large arrays.
+  Ports(Device& device, std::span<const Input> inputs, const RunOptions& options, bool may_specialize);
 
   // As Call has them.
   [[nodiscard]] std::vector<Shape> pitches() const;
@@ -61,6 +62,7 @@ class Ports {
   Device* device_;
   std::span<const Input> inputs_;
   const RunOptions* options_;
+  bool may_specialize_;
   std::vector<Port> ports_;
   const Plan* plan_ = nullptr;
   Point point_;

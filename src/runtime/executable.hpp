@@ -73,7 +73,7 @@ class Executable {
 
   // Checks the arguments, and runs the kernel's setup on the host. Empty if the grid is.
   [[nodiscard]] std::optional<BoundLaunch> bind(std::vector<Argument> arguments) const;
-  [[nodiscard]] bool rebind(BoundLaunch& launch) const;  // the same, once its arguments have changed
+  [[nodiscard]] bool rebind(BoundLaunch& launch) const;  // for changed arguments; false if the grid is empty
   virtual void start(BoundLaunch& launch, Stream stream) const = 0;
   void run(std::vector<Argument> arguments, Stream stream) const;  // both
 

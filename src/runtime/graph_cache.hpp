@@ -1,5 +1,4 @@
-// Runs bound lists as a KernelGraph. Where a list is another than last time or has been updated, only its nodes are
-// updated.
+// Runs bound lists as a KernelGraph, and updates only the nodes of lists that have been replaced or changed.
 #pragma once
 
 #include <list>

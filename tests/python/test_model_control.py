@@ -158,9 +158,8 @@ def test_a_recurrent_layer(operator, direction, attributes, tmp_path):
 
 @pytest.mark.parametrize("ratio", [0, 2])
 @pytest.mark.parametrize("mode", ["avg", "max"])
-@pytest.mark.parametrize("opset", [11, 16])
-def test_regions_within_and_across_the_edges(ratio, mode, opset, tmp_path):
-    net = Net(tmp_path, opset)
+def test_regions_within_and_across_the_edges(ratio, mode, device, tmp_path):
+    net = Net(tmp_path, 16 if device == "cpu" else 11)
 
     def regions(count, widest):
         corners = net.rng.uniform(-6, 20, (count, 2))
@@ -172,7 +171,19 @@ def test_regions_within_and_across_the_edges(ratio, mode, opset, tmp_path):
     inputs = [net.input(*named, shape) for named, shape in zip(regions(1, 1).items(), shapes, strict=True)]
     y = net.RoiAlign(*inputs, output_height=2, output_width=3, sampling_ratio=ratio, mode=mode, spatial_scale=0.5)
     runs = [regions(*sizes) for sizes in [(5, 9), (7, 30), (6, 20), (0, 1)]]
-    check_each(net.save(y), runs, SIM if opset == 11 else "cpu")
+    check_each(net.save(y), runs, device)
+
+
+@pytest.mark.parametrize(("box", "image", "words"), [(np.nan, 0, "NaN"), (1e9, 0, "over 1024"), (3, -1, "outside")])
+def test_a_bad_region(box, image, words, tmp_path):
+    text = "g (float[2, 1, 4, 4] x, float[1, 4] boxes, int64[1] images) => (y) { y = RoiAlign(x, boxes, images) }"
+    inputs = {
+        "x": np.ones((2, 1, 4, 4), np.float32),
+        "boxes": np.float32([[0, 0, box, 3]]),
+        "images": np.int64([image]),
+    }
+    with pytest.raises(ValueError, match=words):
+        bl.compile_model(parsed(tmp_path, text), SIM).run(inputs)
 
 
 def test_a_sequence_of_no_length_keeps_its_state(tmp_path):

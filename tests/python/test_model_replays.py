@@ -3,6 +3,7 @@
 import bitlathe as bl
 import numpy as np
 import pytest
+from conftest import python
 from onnx_graphs import Net, assert_agrees, expected_of, parsed, session_of
 
 
@@ -72,6 +73,18 @@ def test_the_library_s_matmul_with_strides(view, tmp_path):
     model = bl.compile_model(net.save(y), "sim:sm_80", "int8")
     given, out = (view(aligned(net.normal(*size))) for _ in range(2))
     np.testing.assert_allclose(model.run({"x": given}, {y: out})[y], model.run({"x": given.copy()})[y], atol=1e-5)
+
+
+def test_a_saved_model_takes_new_strides_with_no_compiler(torch_cuda, tmp_path):
+    path = parsed(tmp_path, "g (float[256, 256] x) => (y) { y = Neg(x) }")
+    bl.compile_model(path, "cuda").save(tmp_path / "saved")
+    script = f"""
+        import bitlathe as bl, torch
+        model, x = bl.load_model({str(tmp_path / "saved")!r}, "cuda"), torch.randn(256, 256, device="cuda").T
+        assert all(torch.equal(model.run({{"x": x}})["y"], -x) for _ in range(3))
+    """
+    done = python(script, BITLATHE_NVRTC="/nowhere", BITLATHE_CACHE_DIR=str(tmp_path / "cache"))
+    assert done.returncode == 0, done.stderr
 
 
 def aligned(array):

@@ -98,6 +98,7 @@ GpuTiling tile_chain(const FusedProduct& first, const FusedProduct& second, cons
   const auto can_split = [&] { return tiling.cluster < most_split_on(facts.target); };
   const auto turns = [&] { return ceil_div(extent_of(second.k).most(), tile.block_k); };
   while (load() < 0.5 && tile.block_m > least_side) tile.block_m /= 2;
+  // By times on an H100: unless the GPU is nearly idle, a split pays only if each block keeps two turns.
   while (can_split() && load() <= 1.5 && (load() <= 0.25 ? 2 : 4) * tiling.cluster <= turns()) tiling.cluster *= 2;
   for (; can_split() && load() <= 0.25 && tile.block_k > 2 * least_side; tile.block_k /= 2) tiling.cluster *= 2;
   const auto is_too_large = [&] {

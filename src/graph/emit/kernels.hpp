@@ -20,7 +20,9 @@ inline std::int64_t rounded(const Size& size) {
   return static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(size.most()));
 }
 
-// Whether a flattened one is done across lanes, even if nothing is then left for the columns.
+inline constexpr int gpu_threads = 128;  // in a block of a loops kernel
+
+// Whether a flattened reduction is done across lanes, even if nothing is then left for the columns.
 bool runs_along_memory(const Expr& reduction, const Exprs& loops);
 
 // Of a flattened expression: the least step in memory that the axis makes in a load of something that is no constant.

@@ -12,7 +12,6 @@ namespace {
 constexpr std::int64_t cpu_width = 64;
 constexpr std::int64_t cpu_block_work = 1 << 13;  // elements, so that a block outlasts the handing out of it
 constexpr std::int64_t shortest_vector = 8;       // on a CPU; with fewer columns, the next axis takes their place
-constexpr int gpu_threads = 128;
 constexpr std::int64_t many_rows = 1024;   // with which a thread takes four runs, so that a row stays within a warp
 constexpr std::int64_t shortest_row = 16;  // that is worth reducing across lanes
 

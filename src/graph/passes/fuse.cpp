@@ -76,8 +76,8 @@ class Fuser {
     }
   }
 
-  // A kernel has one product, and the first codes that ask decide which. Any other product had better store its codes
-  // than its sums, which are four times as large.
+  // A kernel has one product, that of the first codes to be merged into it. Any other product had better store its
+  // codes than its sums, which are four times as large.
   bool claim_epilogue(Tensor& tensor, Tensor& user) {
     if (!as_quantized(tensor.body) || !after_products_.contains(&tensor)) return true;
     return claims_.try_emplace(&user, after_products_[&tensor]).first->second == after_products_[&tensor];

@@ -7,7 +7,6 @@
 namespace bitlathe::graph {
 namespace {
 
-constexpr std::int64_t block_threads = 128;
 constexpr std::int64_t thread_terms = 32;  // whose loads are under way together
 constexpr std::int64_t least_parts = 4;
 
@@ -25,13 +24,14 @@ Expr part_of(Graph& graph, const Expr& reduction, const Expr& part, std::int64_t
   return make({Kind::reduce, reduction->dtype, {within, k}, reduction->numbers, reduction->function});
 }
 
-// Returns whether it has. A reduction along memory has a block for each result, and any other a thread for each run.
+// Returns whether it split the reduction. One along memory has a block for each result, and any other a thread for each
+// run of results.
 bool split(Graph& graph, Group& group, const Expr& reduction, std::vector<Group>& groups, const Settings& settings) {
   if (reduction->axes.size() != group.loops.size() || find_all(reduction, Kind::reduce).size() > 1) return false;
   const bool is_along = runs_along_memory(flattened(reduction), group.loops);
   const std::int64_t results = count_of(group.loops).most();
-  const std::int64_t blocks = is_along ? results : results / (Runs::usual_width * block_threads);
-  const std::int64_t length = thread_terms * (is_along ? block_threads : 1);
+  const std::int64_t blocks = is_along ? results : results / (Runs::usual_width * gpu_threads);
+  const std::int64_t length = thread_terms * (is_along ? gpu_threads : 1);
   const Size terms = count_of(bound_axes(reduction));
   if (blocks >= settings.facts().processors || terms.most() < least_parts * length) return false;
 
@@ -50,8 +50,10 @@ bool split(Graph& graph, Group& group, const Expr& reduction, std::vector<Group>
 void split_reductions(Graph& graph, std::vector<Group>& groups, const Settings& settings) {
   if (settings.is_for_cpu()) return;
   for (Group& group : std::exchange(groups, {})) {
-    const auto is_split = [&](const Expr& reduction) { return split(graph, group, reduction, groups, settings); };
-    while (!group.product && std::ranges::any_of(find_all(group.body, Kind::reduce), is_split)) continue;
+    for (bool has_split = !group.product; std::exchange(has_split, false);) {
+      for (const Expr& reduction : find_all(group.body, Kind::reduce))
+        has_split |= split(graph, group, reduction, groups, settings);
+    }
     groups.push_back(std::move(group));
   }
 }

@@ -244,8 +244,12 @@ class Layer {
 Results decoded_gates(Operator& op) {
   op.need_rank(0, 3);
   const Sizes& codes = op[0].shape;
-  for (const int table : {1, 2})
-    op.need_shape(table, op[table].rank() == 1 ? Sizes{codes[0]} : Sizes{codes[0], codes[2]});
+  const auto fits = [&](int table) {
+    return op.has(table) && (op[table].shape == Sizes{codes[0]} || op[table].shape == Sizes{codes[0], codes[2]});
+  };
+  if (!fits(1) || !fits(2))
+    throw value_error("weights of {} need scales and zero points of [{}] or [{}, {}]", bracketed(codes), codes[0],
+                      codes[0], codes[2]);
   return op.graph.compute(DType::float32, {codes[0], codes[2], codes[1]}, [&](const Exprs& at) {
     const auto entry = [&](Tensor& table) { return real(table({at.begin(), at.begin() + table.rank()})); };
     return (real(op[0]({at[0], at[2], at[1]})) - entry(op[2])) * entry(op[1]);
