@@ -26,7 +26,7 @@ def stays_in_registers(accumulator):
     return accumulator.method in ("mma", "wgmma") and accumulator.tile.spread.axes[1][-1][0] == 1
 
 
-def narrowed(weights, dtype):
+def in_type(weights, dtype):
     narrow = fragment(weights.shape, weights.spread.axes, dtype(0))
     for i in unrolled(0, len(narrow.cells), 2):
         T.store(narrow.cells[i], converted(T.float32[2]([weights.cells[i], weights.cells[i + 1]]), dtype))
@@ -137,7 +137,7 @@ class Chain:
 
         def as_operand(weights):
             if in_registers:
-                return narrowed(weights, second.dtype)
+                return in_type(weights, second.dtype)
             copy(weights, tile_of(held[1], 1), weights.spread, 0, True)
             barrier(accumulator.is_async)
             return tile_of(held[1], 1)

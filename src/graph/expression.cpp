@@ -92,7 +92,7 @@ Expr with_sizes(const Expr& root, const std::function<std::int64_t(const Size&)>
 
 // Null unless it divides by a number. The result may differ in its last bit, which is less than the error of `erf`.
 Expr without_division(const Expr& value) {
-  if (value->kind != Kind::apply || value->function != Function::divide) return nullptr;
+  if (!applies(value, Function::divide)) return nullptr;
   const auto inverse = static_cast<float>(1 / known_number(value->operands[1]).value_or(0));
   return std::isnormal(inverse) ? value->operands[0] * inverse : nullptr;
 }

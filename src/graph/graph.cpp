@@ -109,6 +109,12 @@ Tensor* copied_source(const Expr& body, const Sizes& shape) {
   return source && std::ranges::is_sorted(source->second) ? source->first : nullptr;
 }
 
+std::vector<int> row_major(const Tensor& tensor) {
+  std::vector<int> order(tensor.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
 Tensor& root_of(Tensor& tensor) {
   Tensor* root = &tensor;
   while (root->host != nullptr) root = root->host;
@@ -129,8 +135,7 @@ std::vector<Tensor*> Tensor::sources() const {
 bool is_view(const Expr& body) {
   if (body->depth > deepest_view) return false;
   const auto is_guard = [](const auto& again, const Expr& condition) -> bool {
-    if (condition->kind != Kind::apply || condition->function != Function::bit_and)
-      return condition->kind == Kind::inside;
+    if (!applies(condition, Function::bit_and)) return condition->kind == Kind::inside;
     return again(again, condition->operands[0]) && again(again, condition->operands[1]);
   };
   switch (body->kind) {

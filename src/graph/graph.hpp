@@ -155,6 +155,8 @@ std::optional<std::pair<Tensor*, std::vector<int>>> permuted_source(const Expr& 
 // The tensor that the body only copies, or null.
 Tensor* copied_source(const Expr& body, const Sizes& shape);
 
+std::vector<int> row_major(const Tensor& tensor);  // as an order of its axes
+
 // The tensor whose memory this one lies in, which may be itself.
 Tensor& root_of(Tensor& tensor);
 

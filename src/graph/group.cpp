@@ -39,6 +39,11 @@ Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t firs
   });
 }
 
+bool may_pack(const Product& product) {
+  return are_fixed(extents_of(product.batch + product.columns + product.k)) && product.b->is_constant &&
+         find_all(product.b, Kind::dequantize).empty();
+}
+
 std::optional<Quantized> as_quantized(const Expr& code) {
   if (!code || code->kind != Kind::cast || (code->dtype != DType::uint8 && code->dtype != DType::int8))
     return std::nullopt;
@@ -55,8 +60,7 @@ bool is_sum_of_products(const Expr& reduction) {
   const Expr& term = reduction->operands[0];
   const bool of_codes = reduction->dtype == DType::int32 && reduction->first() == static_cast<int>(DType::int8);
   return reduction->function == Function::add && (reduction->dtype == DType::float32 || of_codes) &&
-         term->kind == Kind::apply && term->function == Function::multiply &&
-         std::ranges::all_of(term->operands, is_view);
+         applies(term, Function::multiply) && std::ranges::all_of(term->operands, is_view);
 }
 
 Group classify(Graph& graph, Tensor& result, const Expr& body) {

@@ -43,6 +43,9 @@ Expr with_arguments(const Expr& root, const Exprs& reductions, std::int64_t firs
 
 inline bool has_codes(const Product& product) { return product.dtype == DType::int8; }
 
+// Whether the right operand is a constant of fixed sizes that needs no decoding, and so can be stored in any order.
+bool may_pack(const Product& product);
+
 // A byte that is round(steps) + zero, saturated.
 struct Quantized {
   Expr steps;

@@ -78,7 +78,8 @@ std::vector<std::optional<ArrayView>> checked_out(const std::vector<std::string>
       throw value_error("there is no output '{}'; the model's outputs are {}", name, join(names, ", "));
     const std::size_t number = numbers.at(name);
     const ArrayView& array = arrays[number].emplace(checked(name, given));
-    graph::is_on_host(text("the array for '{}'", name), array, device);  // which refuses another device
+    if (array.device != device.facts.memory)
+      graph::is_on_host(text("the array for '{}'", name), array, device);  // which refuses another device
     if (!elements_are_distinct(array)) throw value_error("the elements of the array for '{}' overlap", name);
     if (bytes_of(array) > 0)
       by_start.emplace(static_cast<const std::byte*>(array.data) + extent_of(array).begin, number);

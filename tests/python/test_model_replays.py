@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from conftest import python
 from onnx_graphs import Net, assert_agrees, expected_of, parsed, session_of
+from reference import on, to_host
 
 
 def layers(net, count=6):
@@ -15,12 +16,8 @@ def layers(net, count=6):
     return net.save(x)
 
 
-def placed(array, device):
-    return pytest.importorskip("torch").from_numpy(array).cuda() if device == "cuda" else array
-
-
 def on_host(results):
-    return {name: y if isinstance(y, np.ndarray) else y.cpu().numpy() for name, y in results.items()}
+    return {name: to_host(y) for name, y in results.items()}
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
@@ -29,7 +26,7 @@ def test_runs_that_are_queued_keep_their_own_sizes_and_arrays(weights, gpu, tmp_
     model, session = bl.compile_model(layers(net), gpu, weights), session_of(net.path)
     lengths = [20, 17, 17, 32, 3, 25, 8, 5, 25, 18] + (net.rng.integers(2, 300, 200).tolist() if gpu == "cuda" else [])
     runs = [net.normal(rows, 64) for rows in lengths]
-    arrays = [placed(x, gpu) for x in runs]
+    arrays = [on(gpu, x) for x in runs]
     results = [model.run({"x": x}, wait=False) for x in arrays]
     model.wait()
     for x, result in zip(runs, results, strict=True):
@@ -41,8 +38,8 @@ def test_a_copy_that_only_some_runs_skip(gpu, tmp_path):
     model, rng = bl.compile_model(parsed(tmp_path, text), gpu), np.random.default_rng(0)
     for length, is_in_place in zip(rng.integers(9, 16, 24), rng.random(24) < 0.5, strict=True):
         rows = rng.standard_normal((length + 1, 8), np.float32)
-        cache, other = (placed(aligned(np.vstack([start, np.zeros((1, 8))])), gpu) for start in (rows[:-1], -rows[1:]))
-        inputs = {"past": cache[:-1], "new": placed(rows[-1:], gpu)}
+        cache, other = (on(gpu, aligned(np.vstack([start, np.zeros((1, 8))]))) for start in (rows[:-1], -rows[1:]))
+        inputs = {"past": cache[:-1], "new": on(gpu, rows[-1:])}
         assert_agrees(on_host(model.run(inputs, {"present": cache if is_in_place else other})), [rows], 0)
 
 
@@ -60,7 +57,7 @@ def test_large_arrays_with_any_strides(name, gpu, tmp_path):
     y = net.Concat(net.Conv(x, net.normal(8, 16, 1, 1)), net.Slice(net.Softmax(x), [0], [8], [1]), axis=1)
     model, given = bl.compile_model(net.save(y), gpu), aligned(net.normal(size))
     expected = expected_of(net.path, {"x": STRIDED[name](given).copy()})
-    strided, out = (STRIDED[name](placed(room, gpu)) for room in (given, aligned(np.zeros(size))))
+    strided, out = (STRIDED[name](on(gpu, room)) for room in (given, aligned(np.zeros(size))))
     assert_agrees(on_host(model.run({"x": strided})), expected)
     assert_agrees(on_host(model.run({"x": strided}, {y: out})), expected)
 

@@ -33,7 +33,7 @@ std::int64_t panel_width(const FusedProduct& product, const Target& target) {
 }
 
 bool shares_rows(const FusedProduct& product, const Device::Facts& facts) {
-  return product.may_pack() && extent_of(product.row).most() >= rows_for_thread * facts.processors;
+  return may_pack(product.parts) && extent_of(product.row).most() >= rows_for_thread * facts.processors;
 }
 
 // The panels are shared evenly. Blocks are small enough for the threads to end together, unless each gathers its rows.
@@ -41,7 +41,7 @@ ProductTile cpu_tile(const FusedProduct& product, bool is_in_place, const Device
   const std::int64_t width = panel_width(product, facts.target);
   const std::int64_t panels = ceil_div(extent_of(product.column).most(), width);
   ProductTile tile{std::min(rounded(extent_of(product.row)), most_cpu_rows), most_cpu_columns,
-                   product.may_pack() ? most_cpu_block_k : most_cpu_block_k / 4};
+                   may_pack(product.parts) ? most_cpu_block_k : most_cpu_block_k / 4};
   const auto are_few = [&](std::int64_t for_each) {
     return extent_of(product.batch).most() * ceil_div(extent_of(product.row).most(), tile.block_m) *
                ceil_div(panels * width, tile.block_n) <
@@ -92,8 +92,9 @@ std::string cpu_arguments(KernelText& kernel, FusedProduct product, const Device
   const std::int64_t width = panel_width(product, facts.target);
   const ProductTile tile = cpu_tile(product, is_in_place, facts);
   const std::int64_t length = divided_up(extent_of(inner), depth).most();
-  const std::string right = product.may_pack() ? kernel.array(product.packed(extent_of(inner), length, width, depth))
-                                               : function("right", product.column, in_runs.placed(product.parts.b));
+  const std::string right = may_pack(product.parts)
+                                ? kernel.array(product.packed(extent_of(inner), length, width, depth))
+                                : function("right", product.column, in_runs.placed(product.parts.b));
   const std::int64_t stretch = ceil_div(length, ceil_div(length, tile.block_k));
   const std::int64_t together = std::clamp<std::int64_t>(tile.block_k / length, 1, extent_of(outer).most());
   return text("{}, ({}), {}, {}, {}",

@@ -34,11 +34,6 @@ KernelText::Parameters FusedProduct::element(const KernelText::Parameters& more)
   return parameters;
 }
 
-bool FusedProduct::may_pack() const {
-  return are_fixed(extents_of({batch, column, k})) && parts.b->is_constant &&
-         find_all(parts.b, Kind::dequantize).empty();
-}
-
 Tensor& FusedProduct::packed(const Size& inner, std::int64_t length, std::int64_t width, std::int64_t depth) const {
   const Size columns = extent_of(column);
   const Sizes shape{extent_of(batch), divided_up(columns, width), extent_of(k) / inner, length, width, depth};

@@ -21,8 +21,6 @@ struct FusedProduct {
   // An element's batch, row and column, and then `more`.
   [[nodiscard]] KernelText::Parameters element(const KernelText::Parameters& more = {}) const;
 
-  [[nodiscard]] bool may_pack() const;
-
   // Adds a constant right operand to the graph as [batch, panels, runs, length, width, depth], with zeros past its
   // edges. A run is `inner` of K.
   [[nodiscard]] Tensor& packed(const Size& inner, std::int64_t length, std::int64_t width,

@@ -20,7 +20,7 @@ struct Copy {
 
 // What is not there is not read, so an index that the condition checks needs no clamp.
 Expr unclamped(const Expr& offset, const Expr& condition) {
-  if (condition->kind == Kind::apply && condition->function == Function::bit_and)
+  if (applies(condition, Function::bit_and))
     return unclamped(unclamped(offset, condition->operands[0]), condition->operands[1]);
   if (condition->kind != Kind::inside) return offset;
   const Expr guarded = clamped(condition->operands[0], condition->numbers[0]);

@@ -30,7 +30,7 @@ GpuOperand left_of(const FusedProduct& p) {
 
 // A panel of one column is a row along K, which is padded to whole runs.
 GpuOperand right_of(const FusedProduct& p) {
-  if (!p.may_pack()) {
+  if (!may_pack(p.parts)) {
     return {p.placed(p.parts.b),
             p.batch,
             p.column,

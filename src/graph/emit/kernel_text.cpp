@@ -137,8 +137,7 @@ std::string KernelText::spell(const Expr& expr) {
     default: parts = {in(0), in(1), expr->kind == Kind::apply ? "" : in(2)};
   }
   // These give their second operand if either is NaN, and are one instruction.
-  const bool is_bound = expr->kind == Kind::apply &&
-                        (expr->function == Function::maximum || expr->function == Function::minimum) &&
+  const bool is_bound = (applies(expr, Function::maximum) || applies(expr, Function::minimum)) &&
                         is_float(expr->dtype) && !std::isnan(known_number(expr->operands[1]).value_or(NAN));
   if (is_bound) return text("{}({}, {})", expr->function == Function::maximum ? "max" : "min", parts[1], parts[0]);
   const std::string_view pattern = expr->kind == Kind::select ? "F.select({}, {}, {})" : spelling_of(expr->function);

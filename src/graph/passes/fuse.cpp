@@ -183,7 +183,7 @@ void fold_factors(Group& group, const Settings& settings) {
   if (operand_type(*group.product, settings) == DType::float16) return;  // whose range the factor could leave
   const Expr sum = argument(0, DType::float32);
   const auto is = [](const Expr& expr, Function function) {
-    return expr->kind == Kind::apply && expr->function == function && expr->operands[1]->is_constant;
+    return applies(expr, function) && expr->operands[1]->is_constant;
   };
   for (const Expr& scaled : find_all(group.body, Kind::apply)) {
     if (!is(scaled, Function::multiply)) continue;

@@ -63,7 +63,7 @@ std::vector<std::pair<std::string, Expr>> activations_of(const Expr& x) {
           {"gelu_tanh", x * 0.5 * (call(Function::tanh, inner) + 1)}};
 }
 
-bool is_addition(const Expr& expr) { return expr->kind == Kind::apply && expr->function == Function::add; }
+bool is_addition(const Expr& expr) { return applies(expr, Function::add); }
 
 // One of the library's products, as an elementwise tensor uses it.
 struct Use {

@@ -1,16 +1,14 @@
 #include "graph/passes/late_tensors.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace bitlathe::graph {
 
 Expr stored_before(const Tensor& user, const Expr& value, const Exprs& axes, Graph& graph, std::vector<Group>& groups) {
   const Sizes shape = extents_of(axes);
   const Expr body = substitute(value, axes, axes_of(shape));
-  Tensor made{
-      .dtype = value->dtype, .shape = shape, .name = user.name, .body = body, .order = std::vector<int>(axes.size())};
-  std::iota(made.order.begin(), made.order.end(), 0);
+  Tensor made{.dtype = value->dtype, .shape = shape, .name = user.name, .body = body};
+  made.order = row_major(made);
   std::tie(made.strides, made.storage) = std::pair(dense_strides(shape), made.dtype);
   if (body->is_constant && are_fixed(shape))
     std::tie(made.is_constant, made.key) =

@@ -52,9 +52,7 @@ std::optional<Projection> as_projection(Graph& graph, Tensor& tensor) {
   if (!group.product || has_codes(*group.product) || group.loops.size() != tensor.body->axes.size()) return {};
   const Product& product = *group.product;
   const std::optional<Affine> epilogue = as_affine(group.body);
-  const bool is_plain = epilogue && product.batch.empty() && product.b->is_constant &&
-                        find_all(product.b, Kind::dequantize).empty() &&
-                        are_fixed(extents_of(product.columns + product.k)) &&
+  const bool is_plain = epilogue && product.batch.empty() && may_pack(product) &&
                         surely_divides(Runs::usual_width, count_of(product.columns)) &&
                         std::ranges::none_of(product.rows, std::bind_front(depends_on, group.body));
   return is_plain ? std::optional(Projection{&tensor, product, *epilogue}) : std::nullopt;

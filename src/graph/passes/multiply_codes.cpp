@@ -1,7 +1,6 @@
 // The sum of (a - za) sa (b - zb) sb is sa sb (sum(a b) - zb sum(a) - za (sum(b) - K zb)), in integers but for the
 // scales.
 #include <algorithm>
-#include <numeric>
 
 #include "base/types/array_view.hpp"
 #include "graph/fold.hpp"
@@ -36,8 +35,7 @@ bool are_plain_codes(const Expr& operand, const Exprs& k) {
 void quantize_first(Tensor& codes) {
   if (!as_quantized(codes.body) || std::ranges::count(codes.sources(), Tensor::Role::input, &Tensor::role) == 0) return;
   codes.is_stored = true;
-  codes.order.resize(codes.shape.size());
-  std::iota(codes.order.begin(), codes.order.end(), 0);
+  codes.order = row_major(codes);
 }
 
 // Codes of the other sign are moved by 128, and so is their zero point, which also pads them.
@@ -82,7 +80,7 @@ void use_codes(Graph& graph, Tensor& tensor, const Target& target) {
   if (!tensor.body || tensor.body->kind != Kind::reduce || tensor.is_constant) return;
   const Expr term = tensor.body->operands[0];
   const Exprs k = bound_axes(tensor.body);
-  if (tensor.body->function != Function::add || term->kind != Kind::apply || term->function != Function::multiply ||
+  if (tensor.body->function != Function::add || !applies(term, Function::multiply) ||
       !std::ranges::all_of(term->operands, [&](const Expr& operand) { return are_plain_codes(operand, k); }))
     return;
   const Expr probe = make({Kind::reduce, DType::int32, tensor.body->operands, {static_cast<int>(DType::int8)}});

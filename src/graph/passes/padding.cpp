@@ -20,7 +20,7 @@ std::optional<Padded> as_padded(const Expr& load, const Expr& guard) {
   for (Exprs tests{guard}; !tests.empty();) {
     const Expr test = tests.back();
     tests.pop_back();
-    if (test->kind == Kind::apply && test->function == Function::bit_and) tests = tests + test->operands;
+    if (applies(test, Function::bit_and)) tests = tests + test->operands;
     if (test->kind == Kind::apply ? test->function == Function::bit_and : known_number(test) == 1) continue;
     if (test->kind != Kind::inside) return std::nullopt;
     const auto [position, extent] = std::pair(test->operands[0], test->numbers[0]);

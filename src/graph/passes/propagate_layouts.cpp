@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "graph/passes/passes.hpp"
 
@@ -12,12 +11,6 @@ using Order = std::vector<int>;
 constexpr double operand_weight = 4;
 constexpr double result_weight = 3;
 constexpr double plain_weight = 1;
-
-Order row_major(const Tensor& tensor) {
-  Order order(tensor.rank());
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
 
 // The order in which these loops, of which the last is innermost, would walk through memory as they use the index.
 Order order_for(const Tensor& root, const Exprs& index, const Exprs& loops) {
